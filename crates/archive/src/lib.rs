@@ -1,0 +1,1 @@
+//! Verified etcd snapshots in object stores.

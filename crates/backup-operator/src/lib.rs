@@ -1,0 +1,1 @@
+//! Backs up etcd to object stores.

@@ -1,0 +1,1 @@
+//! API types, lease election, etcd access, scheduling and the process runtime of Quorate.

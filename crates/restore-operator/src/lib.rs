@@ -1,0 +1,1 @@
+//! Restores etcd backups into running clusters.

@@ -1,0 +1,1 @@
+//! Tests of Quorate against real Kubernetes, etcd and object stores.
