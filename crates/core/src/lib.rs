@@ -1,1 +1,9 @@
-//! API types, lease election, etcd access, scheduling and the process runtime of Quorate.
+//! What Quorate's operators share: API types, lease election, etcd access, scheduling and the process runtime.
+
+pub mod api;
+pub mod controller;
+mod election;
+pub mod etcd;
+mod ownership;
+pub mod runtime;
+pub mod secret;

@@ -1,0 +1,233 @@
+//! The spec of an EtcdCluster.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{
+    Affinity, EnvVar, LocalObjectReference, PersistentVolumeClaimSpec, PodSecurityContext, ResourceRequirements,
+    SecurityContext, Toleration, TopologySpreadConstraint,
+};
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{DURATION_PATTERN, EtcdClusterStatus};
+
+/// The etcd version of a new cluster that names none.
+pub const DEFAULT_VERSION: &str = "3.5.30";
+pub const DEFAULT_REPOSITORY: &str = "quay.io/coreos/etcd";
+
+/// An etcd cluster.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, CustomResource, JsonSchema)]
+#[kube(group = "etcd.database.coreos.com", version = "v1beta2", kind = "EtcdCluster", shortname = "etcd", namespaced)]
+#[kube(status = "EtcdClusterStatus", derive = "PartialEq", doc = "An etcd cluster that Quorate runs.")]
+#[kube(scale(
+    spec_replicas_path = ".spec.size",
+    status_replicas_path = ".status.size",
+    label_selector_path = ".status.selector"
+))]
+#[kube(
+    validation = Rule::new("self.metadata.name.matches('^[a-z]([-a-z0-9]{0,50}[a-z0-9])?$')").message("metadata.name must start with a letter, hold only lower-case letters, digits and '-', and be at most 52 characters long"),
+    printcolumn = r#"{"name":"Size","type":"integer","jsonPath":".spec.size"}"#,
+    printcolumn = r#"{"name":"Healthy","type":"integer","jsonPath":".status.healthy"}"#,
+    printcolumn = r#"{"name":"Version","type":"string","jsonPath":".status.currentVersion"}"#,
+    printcolumn = r#"{"name":"Available","type":"string","jsonPath":".status.conditions[?(@.type==\"Available\")].status"}"#,
+    printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name":"Leader","type":"string","priority":1,"jsonPath":".status.members.details[?(@.role==\"Leader\")].name"}"#,
+    printcolumn = r#"{"name":"Message","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type==\"Ready\")].message"}"#
+)]
+#[serde(rename_all = "camelCase")]
+pub struct EtcdClusterSpec {
+    /// The number of voting members. Odd numbers tolerate the most failures for their cost.
+    #[schemars(range(min = 1, max = 9))]
+    pub size: i32,
+    /// The image repository. The image is `<repository>:v<version>`. Defaults to `quay.io/coreos/etcd`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repository: Option<String>,
+    /// The etcd version, 3.4.0 or later. Unset, a new cluster takes the operator's default and keeps it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = r"^(v*[0-9]+\.[0-9]+\.[0-9]+([-+][0-9A-Za-z.+-]+)?)?$"))]
+    pub version: Option<String>,
+    /// The whole image reference, in place of `repository`. `version` must say which etcd it holds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    /// Stops the operator from changing anything. Status is still kept true.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub paused: bool,
+    /// Settings of the members' pods. A change is rolled out one member at a time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<PodPolicy>,
+    /// Mutual TLS for peers and clients. It cannot be turned on or off on a running cluster.
+    #[serde(rename = "TLS", skip_serializing_if = "Option::is_none")]
+    pub tls: Option<TlsPolicy>,
+    /// Settings of etcd itself. A change is rolled out one member at a time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etcd: Option<EtcdSettings>,
+    /// How long a member's node may be dead before the member is replaced. Defaults to `10m`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = DURATION_PATTERN))]
+    pub replace_after: Option<String>,
+    /// Whether volumes outlive their member and this EtcdCluster. Defaults to `Retain`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub volume_retention: Option<VolumeRetention>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum VolumeRetention {
+    #[default]
+    Retain,
+    Delete,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct EtcdSettings {
+    /// Flags for etcd, each as `--name` or `--name=value`. They win over `pod.etcdEnv`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 100), inner(regex(pattern = r"^--[a-z0-9][a-z0-9-]*(=.*)?$")))]
+    pub extra_args: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PodPolicy {
+    /// Labels for the pods. `app` and keys that start with `etcd_` are reserved.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(extend("maxProperties" = 200))]
+    #[x_kube(validation = Rule::new("self.all(key, key != 'app' && !key.startsWith('etcd_'))").message("the label 'app' and labels that start with 'etcd_' are reserved"))]
+    pub labels: BTreeMap<String, String>,
+    /// Annotations for the pods. `etcd.version` is reserved.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub annotations: BTreeMap<String, String>,
+    /// Labels that a node must have to run a member.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub node_selector: BTreeMap<String, String>,
+    /// The pods' affinity.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub affinity: Option<Affinity>,
+    /// Never run two members on one node. Has no effect where `affinity` is set.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub anti_affinity: bool,
+    /// Replaces the default, which prefers to spread members over nodes and zones. `[]` turns spreading off.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub topology_spread_constraints: Option<Vec<TopologySpreadConstraint>>,
+    /// The pods' tolerations.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tolerations: Vec<Toleration>,
+    /// Resources for etcd and for every init container.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resources: Option<ResourceRequirements>,
+    /// Environment of the etcd container. Variables that decide identity, addresses or the data directory are refused.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub etcd_env: Vec<EnvVar>,
+    /// Gives each member a volume. Without it a member's data lasts only as long as its pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub persistent_volume_claim_spec: Option<PersistentVolumeClaimSpec>,
+    /// Replaces the default, which runs as user and group 1000 and meets Pod Security `restricted`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub security_context: Option<PodSecurityContext>,
+    /// Replaces the containers' default, which drops all capabilities and makes the root file system read-only.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container_security_context: Option<SecurityContext>,
+    /// The pods' priority class.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority_class_name: Option<String>,
+    /// The pods' service account. Its token is not mounted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service_account_name: Option<String>,
+    /// Secrets for pulling the images.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub image_pull_secrets: Vec<LocalObjectReference>,
+    /// Adds an init container with this image, which waits until the member's own name resolves. etcd does not need it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub busybox_image: Option<String>,
+    /// Above 0, adds that init container and makes it fail, and start again, after this many lookups a second apart.
+    #[serde(rename = "DNSTimeoutInSecond", skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0))]
+    pub dns_timeout_in_second: Option<i64>,
+    /// Follows `.svc` in the members' names, as in `.cluster.local`. Unset, the short names work in any domain.
+    #[serde(rename = "ClusterDomain", skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = r"^(\.?[a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$"), length(max = 100))]
+    pub cluster_domain: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct TlsPolicy {
+    /// Certificates that you provide, in Secrets of this namespace.
+    #[serde(rename = "static", skip_serializing_if = "Option::is_none")]
+    pub static_: Option<StaticTls>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(validation = Rule::new("(has(self.operatorSecret) && size(self.operatorSecret) > 0) == (has(self.member) && has(self.member.serverSecret) && size(self.member.serverSecret) > 0)").message("operatorSecret and member.serverSecret must be set together"))]
+#[serde(rename_all = "camelCase")]
+pub struct StaticTls {
+    /// The members' certificates.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub member: Option<MemberTls>,
+    /// The operator's client certificate: `etcd-client.crt`, `etcd-client.key` and `etcd-client-ca.crt`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub operator_secret: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct MemberTls {
+    /// Turns on mutual TLS between members: `peer.crt`, `peer.key` and `peer-ca.crt`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peer_secret: Option<String>,
+    /// Turns on mutual TLS for clients: `server.crt`, `server.key` and `server-ca.crt`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server_secret: Option<String>,
+}
+
+/// coreos/etcd-operator stored unset strings as empty ones.
+fn given(text: &Option<String>) -> Option<&str> {
+    text.as_deref().filter(|text| !text.is_empty())
+}
+
+impl EtcdClusterSpec {
+    /// The version asked for, without a leading `v`.
+    pub fn requested_version(&self) -> Option<&str> {
+        given(&self.version).map(|version| version.trim_start_matches('v'))
+    }
+
+    /// The image that members of this version run.
+    pub fn image_for(&self, version: &str) -> String {
+        match given(&self.image) {
+            Some(image) => image.to_owned(),
+            None => format!("{}:v{version}", given(&self.repository).unwrap_or(DEFAULT_REPOSITORY)),
+        }
+    }
+
+    pub fn peer_secret(&self) -> Option<&str> {
+        given(&self.static_tls()?.member.as_ref()?.peer_secret)
+    }
+
+    pub fn server_secret(&self) -> Option<&str> {
+        given(&self.static_tls()?.member.as_ref()?.server_secret)
+    }
+
+    pub fn operator_secret(&self) -> Option<&str> {
+        given(&self.static_tls()?.operator_secret)
+    }
+
+    fn static_tls(&self) -> Option<&StaticTls> {
+        self.tls.as_ref()?.static_.as_ref()
+    }
+}
+
+impl EtcdCluster {
+    /// The etcd version that members run, or that a cluster with no members yet will start with.
+    pub fn running_version(&self) -> &str {
+        let recorded = self.status.as_ref().map(|status| status.current_version.as_str());
+        recorded.filter(|version| !version.is_empty()).or(self.spec.requested_version()).unwrap_or(DEFAULT_VERSION)
+    }
+
+    /// The etcd version whose image clones a donor for this cluster: its own, unless that cannot bump the revision.
+    pub fn restore_tool_version(&self) -> &str {
+        let version = self.running_version();
+        let has_bump = semver::Version::parse(version).is_ok_and(|it| (it.major, it.minor, it.patch) >= (3, 5, 10));
+        if has_bump { version } else { DEFAULT_VERSION }
+    }
+}

@@ -1,0 +1,70 @@
+//! How a restore passes from the restore operator to the cluster operator.
+//!
+//! Each writes only the status of its own kind. The restore operator puts a [`DonorOffer`] in an EtcdRestore whose
+//! phase is `Staged`. The cluster operator answers with [`RestoreProgress`] in the EtcdCluster.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// How far past the highest known revision a restored cluster starts.
+pub const REVISION_BUMP: i64 = 1_000_000_000;
+
+/// A donor that holds the checked data and is ready to be cloned.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DonorOffer {
+    /// The donor's client URL, as pods of this namespace reach it.
+    pub endpoint: String,
+    /// The Secret with the client certificate for the donor, under `tls.crt`, `tls.key` and `ca.crt`.
+    pub secret: String,
+    /// The revision of the donor's data.
+    pub revision: i64,
+    /// The highest revision that the archive knows this data's cluster to have reached.
+    #[serde(default)]
+    pub highest_revision: i64,
+    /// The UID of the EtcdCluster that the offer is for.
+    #[serde(rename = "clusterUID")]
+    pub cluster_uid: String,
+}
+
+/// The restore that this cluster is taking, or took last.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RestoreProgress {
+    /// The name of the EtcdRestore.
+    pub name: String,
+    /// The UID of the EtcdRestore.
+    pub uid: String,
+    /// The restore's identity, from its status.
+    pub id: String,
+    /// Until `Committed` the old data serves and the restore can be withdrawn. From then on it only goes forward.
+    pub phase: SwitchPhase,
+    /// The donor that is cloned.
+    pub donor: DonorOffer,
+    /// The first member of the restored cluster.
+    pub member: String,
+    /// The restored cluster's token.
+    pub token: String,
+    /// The revision at which the restored cluster starts.
+    pub revision: i64,
+    /// What the step waits for, or why its last attempt failed.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum SwitchPhase {
+    Seeding,
+    Committed,
+    Switching,
+    Done,
+}
+
+/// A restore that a cluster has committed, and will not take again.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct AppliedRestore {
+    /// The restore's identity.
+    pub id: String,
+    /// The UID of the EtcdRestore that applied it.
+    pub uid: String,
+}

@@ -1,0 +1,22 @@
+//! The `etcd.database.coreos.com/v1beta2` API. The CRDs in the charts are generated from these types.
+
+mod backup;
+mod cluster;
+mod cluster_status;
+mod condition;
+mod handover;
+mod restore;
+mod scalar;
+mod store;
+
+pub use backup::*;
+pub use cluster::*;
+pub use cluster_status::*;
+pub use condition::*;
+pub use handover::*;
+pub use restore::*;
+pub use scalar::*;
+pub use store::*;
+
+/// Hands an object over to the install that it names, as `<namespace>/<lease name>`.
+pub const MANAGED_BY_ANNOTATION: &str = "etcd.database.coreos.com/managed-by";

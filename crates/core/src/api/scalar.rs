@@ -1,0 +1,105 @@
+//! Values that travel as strings: etcd's IDs, and durations.
+
+use std::{borrow::Cow, fmt, num::ParseIntError, str::FromStr, time::Duration};
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+
+/// etcd's IDs are 64 bits wide, which JSON numbers cannot hold, so they are stored as etcd prints them: in hex.
+macro_rules! hex_id {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(try_from = "String", into = "String")]
+        pub struct $name(pub u64);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(f, "{:x}", self.0)
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                fmt::Display::fmt(self, f)
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = ParseIntError;
+
+            fn from_str(text: &str) -> Result<Self, ParseIntError> {
+                u64::from_str_radix(text, 16).map(Self)
+            }
+        }
+
+        impl TryFrom<String> for $name {
+            type Error = ParseIntError;
+
+            fn try_from(text: String) -> Result<Self, ParseIntError> {
+                text.parse()
+            }
+        }
+
+        impl From<$name> for String {
+            fn from(id: $name) -> String {
+                id.to_string()
+            }
+        }
+
+        impl JsonSchema for $name {
+            fn schema_name() -> Cow<'static, str> {
+                stringify!($name).into()
+            }
+
+            fn json_schema(_: &mut SchemaGenerator) -> Schema {
+                json_schema!({"type": "string", "pattern": "^[0-9a-f]{1,16}$"})
+            }
+        }
+    };
+}
+
+hex_id! {
+    /// The ID of an etcd cluster.
+    ClusterId
+}
+
+hex_id! {
+    /// The ID of an etcd member.
+    MemberId
+}
+
+/// The schema pattern of a duration field. [`parse_duration`] reads whatever matches it.
+pub(super) const DURATION_PATTERN: &str =
+    "^([0-9]{1,6}h([0-9]{1,6}m)?([0-9]{1,6}s)?|[0-9]{1,6}m([0-9]{1,6}s)?|[0-9]{1,6}s)$";
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a duration such as 90s, 10m or 1h30m")]
+pub struct InvalidDuration(String);
+
+/// Reads a duration such as `90s` or `1h30m`.
+pub fn parse_duration(text: &str) -> Result<Duration, InvalidDuration> {
+    let signed = text.parse::<jiff::SignedDuration>().ok();
+    signed.and_then(|signed| signed.try_into().ok()).ok_or_else(|| InvalidDuration(text.to_owned()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_keep_all_64_bits_in_json() {
+        let json = serde_json::to_string(&MemberId(u64::MAX - 1)).unwrap();
+        assert_eq!(json, r#""fffffffffffffffe""#);
+        assert_eq!(serde_json::from_str::<MemberId>(&json).unwrap(), MemberId(u64::MAX - 1));
+    }
+
+    #[test]
+    fn durations_need_a_unit_and_cannot_be_negative() {
+        assert_eq!(parse_duration("1h30m").unwrap(), Duration::from_secs(5400));
+        assert_eq!(parse_duration("500ms").unwrap(), Duration::from_millis(500));
+        for text in ["", "10", "-5s", "soon"] {
+            assert!(parse_duration(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,263 @@
+//! Drives a [`Reconciler`]: watches its kind, reads each object afresh, and contains whatever goes wrong with one.
+
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    fmt::Debug,
+    panic::AssertUnwindSafe,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use futures::{FutureExt, Stream, StreamExt, TryStreamExt, future::ready, stream::BoxStream};
+use jiff::Timestamp;
+use k8s_openapi::{NamespaceResourceScope, api::core::v1::ObjectReference};
+use kube::{
+    Api, Resource, ResourceExt,
+    api::{ApiResource, DynamicObject, PartialObjectMeta, PostParams},
+    runtime::{
+        Controller, Predicate, WatchStreamExt, controller::Action, predicates, reflector, reflector::ObjectRef, watcher,
+    },
+};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tracing::Instrument;
+
+use crate::{
+    api::{Condition, ConditionStatus, MANAGED_BY_ANNOTATION},
+    ownership,
+    runtime::{Operator, WATCH_TIMEOUT_SECONDS},
+};
+
+/// How often an object that we cannot work on is looked at again.
+const RECHECK: Duration = Duration::from_secs(15);
+
+/// A namespaced Kubernetes kind.
+pub trait Kind:
+    Resource<DynamicType = (), Scope = NamespaceResourceScope> + DeserializeOwned + Clone + Debug + Send + Sync + 'static
+{
+}
+
+impl<K> Kind for K where
+    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
+        + DeserializeOwned
+        + Clone
+        + Debug
+        + Send
+        + Sync
+        + 'static
+{
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ObjectKey {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl ObjectKey {
+    pub fn of(object: &impl Resource) -> Self {
+        Self { namespace: object.namespace().unwrap_or_default(), name: object.name_any() }
+    }
+}
+
+/// When to reconcile an object again, unless an edit or a trigger comes first. A status write is no trigger.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Next {
+    After(Duration),
+    OnChange,
+}
+
+pub trait Reconciler: Send + Sync + 'static {
+    /// Its status must keep `managedBy` and `conditions`, which the controller writes too.
+    type Object: Kind;
+    type Error: std::error::Error + Send;
+    /// The conditions that become Unknown, with reason `InvalidObject`, while an object cannot be parsed.
+    const CONDITIONS: &'static [&'static str];
+    /// The longest wait before a failed pass is tried again.
+    const MAX_BACKOFF: Duration = Duration::from_secs(30);
+
+    /// One pass over an object that was just read and that this install manages.
+    ///
+    /// Passes over one object never overlap. A pass is dropped, at any await, when the lease is lost.
+    fn reconcile(&self, object: Self::Object) -> impl Future<Output = Result<Next, Self::Error>> + Send;
+
+    /// Called when an object is deleted or another install manages it.
+    fn forget(&self, _key: &ObjectKey) {}
+}
+
+/// Reconciles every object in scope, and again whenever `triggers` names it. Dropping the future cancels all passes.
+pub async fn run<R: Reconciler>(operator: Operator, reconciler: R, triggers: BoxStream<'static, ObjectKey>) {
+    let api = operator.served::<PartialObjectMeta<R::Object>>();
+    let driver = Arc::new(Driver { operator, reconciler, failures: Mutex::default() });
+    let (store, writer) = reflector::store();
+    let on_delete = Arc::clone(&driver);
+    let edits = watch(api, watcher::Config::default())
+        .map(Ok)
+        .reflect(writer)
+        .inspect_ok(move |event| {
+            if let watcher::Event::Delete(object) = event {
+                on_delete.forget(&ObjectKey::of(object));
+            }
+        })
+        .applied_objects()
+        .predicate_filter(predicates::generation.combine(predicates::annotations), Default::default());
+    Controller::for_stream(edits, store)
+        .reconcile_on(triggers.map(|key| ObjectRef::new(&key.name).within(&key.namespace)))
+        .run(
+            |object, driver: Arc<Driver<R>>| async move {
+                let key = ObjectKey::of(&*object);
+                let span = tracing::info_span!("reconcile", namespace = key.namespace, name = key.name);
+                Ok::<_, Infallible>(driver.pass(key).instrument(span).await)
+            },
+            |_, never, _| match *never {},
+            driver,
+        )
+        .for_each(|_| ready(()))
+        .await;
+}
+
+/// Triggers for [`run`]: whatever `affected` names, for each change to a `K` in scope that has these labels.
+///
+/// `K` need not be installed yet. Use `PartialObjectMeta<K>` where metadata is enough, and `DeserializeGuard<K>` for a
+/// custom kind, so that one bad object cannot stop the watch.
+pub fn changes<K: Kind>(
+    operator: &Operator,
+    labels: &str,
+    affected: impl Fn(&K) -> Option<ObjectKey> + Send + 'static,
+) -> BoxStream<'static, ObjectKey> {
+    watch(operator.served::<K>(), watcher::Config::default().labels(labels))
+        .filter_map(move |event| {
+            ready(match event {
+                watcher::Event::Apply(object) | watcher::Event::InitApply(object) | watcher::Event::Delete(object) => {
+                    affected(&object)
+                }
+                watcher::Event::Init | watcher::Event::InitDone => None,
+            })
+        })
+        .boxed()
+}
+
+/// A watch that never ends and backs off by itself, so that a failing one delays no other.
+pub(crate) fn watch<K: Kind>(api: Api<K>, config: watcher::Config) -> impl Stream<Item = watcher::Event<K>> + Send {
+    watcher(api, config.timeout(WATCH_TIMEOUT_SECONDS)).default_backoff().filter_map(|event| {
+        match &event {
+            Err(watcher::Error::InitialListFailed(kube::Error::Api(status))) if status.is_not_found() => {
+                tracing::debug!(kind = %K::kind(&()), "this kind is not installed yet");
+            }
+            Err(error) => tracing::warn!(kind = %K::kind(&()), %error, "watch failed, and will be started again"),
+            Ok(_) => {}
+        }
+        ready(event.ok())
+    })
+}
+
+struct Driver<R> {
+    operator: Operator,
+    reconciler: R,
+    failures: Mutex<HashMap<ObjectKey, usize>>,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum PassError<E> {
+    #[error("cannot read or claim the object: {0}")]
+    Api(#[from] kube::Error),
+    #[error(transparent)]
+    Reconcile(E),
+    #[error("the reconciler panicked")]
+    Panic,
+}
+
+impl<R: Reconciler> Driver<R> {
+    async fn pass(&self, key: ObjectKey) -> Action {
+        let outcome = AssertUnwindSafe(self.try_pass(&key)).catch_unwind().await.unwrap_or(Err(PassError::Panic));
+        self.operator.count_reconcile(outcome.is_ok());
+        match outcome {
+            Ok(next) => {
+                self.failures().remove(&key);
+                match next {
+                    Next::After(delay) => Action::requeue(delay),
+                    Next::OnChange => Action::await_change(),
+                }
+            }
+            Err(error) => {
+                let earlier = *self.failures().entry(key).and_modify(|count| *count += 1).or_default();
+                let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_times(16);
+                let delay = backoff.build().nth(earlier).unwrap_or(R::MAX_BACKOFF).min(R::MAX_BACKOFF);
+                tracing::warn!(%error, retry_in = ?delay, "pass failed");
+                Action::requeue(delay)
+            }
+        }
+    }
+
+    async fn try_pass(&self, key: &ObjectKey) -> Result<Next, PassError<R::Error>> {
+        let kind = ApiResource::erase::<R::Object>(&());
+        let api = Api::<DynamicObject>::namespaced_with(self.operator.client(), &key.namespace, &kind);
+        let Some(mut raw) = api.get_opt(&key.name).await? else {
+            self.forget(key);
+            return Ok(Next::OnChange);
+        };
+        let me = self.operator.install();
+        let manager = raw.data["status"]["managedBy"].as_str();
+        let claims = [raw.annotations().get(MANAGED_BY_ANNOTATION).map(String::as_str), manager];
+        if let Some(other) = ownership::other_manager(&self.operator.client(), me, claims).await? {
+            self.reconciler.forget(key);
+            let note = format!(
+                "{me} leaves this object to {other}. To hand it over, annotate it with {MANAGED_BY_ANNOTATION}={me}"
+            );
+            self.operator.warn_once(&raw.object_ref(&kind), "ManagedElsewhere", &note).await;
+            return Ok(Next::After(RECHECK));
+        }
+        if manager != Some(me) {
+            set_status_field(&mut raw, "managedBy", json!(me));
+            raw = api.replace_status(&key.name, &PostParams::default(), &raw).await?;
+        }
+        match serde_path_to_error::deserialize(json!(raw)) {
+            Ok(object) => self.reconciler.reconcile(object).await.map_err(PassError::Reconcile),
+            Err(error) => {
+                self.report_invalid(&api, raw.object_ref(&kind), raw, &error.to_string()).await?;
+                Ok(Next::After(RECHECK))
+            }
+        }
+    }
+
+    async fn report_invalid(
+        &self,
+        api: &Api<DynamicObject>,
+        reference: ObjectReference,
+        mut raw: DynamicObject,
+        cause: &str,
+    ) -> Result<(), kube::Error> {
+        let stored: Vec<Condition> =
+            serde_json::from_value(raw.data["status"]["conditions"].clone()).unwrap_or_default();
+        let mut conditions = stored.clone();
+        let message = format!("{cause}. Nothing is done for this object until that field is corrected.");
+        for type_ in R::CONDITIONS {
+            Condition::new(type_, ConditionStatus::Unknown, "InvalidObject", &message)
+                .set_in(&mut conditions, Timestamp::now());
+        }
+        if conditions != stored {
+            set_status_field(&mut raw, "conditions", json!(conditions));
+            api.replace_status(&raw.name_any(), &PostParams::default(), &raw).await?;
+            self.operator.warn(&reference, "InvalidObject", &message).await;
+        }
+        Ok(())
+    }
+
+    fn forget(&self, key: &ObjectKey) {
+        self.failures().remove(key);
+        self.reconciler.forget(key);
+    }
+
+    fn failures(&self) -> MutexGuard<'_, HashMap<ObjectKey, usize>> {
+        self.failures.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn set_status_field(raw: &mut DynamicObject, field: &str, value: Value) {
+    if !raw.data["status"].is_object() {
+        raw.data["status"] = json!({});
+    }
+    raw.data["status"][field] = value;
+}

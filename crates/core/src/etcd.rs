@@ -1,0 +1,82 @@
+//! Connections to single etcd members, with deadlines and readable errors.
+
+use std::time::Duration;
+
+use etcd_client::{Certificate, Client, ConnectOptions, GetOptions, Identity, ResponseHeader, TlsOptions};
+
+use crate::secret::{self, SecretData};
+
+const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
+
+/// A failed call. After either kind, a call that changes something may still have taken effect.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("no answer within {0:?}")]
+    Timeout(Duration),
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl From<etcd_client::Error> for Error {
+    fn from(error: etcd_client::Error) -> Self {
+        let (summary, cause) = match &error {
+            etcd_client::Error::GRpcStatus(status) => (status.message().to_owned(), root_cause(status)),
+            etcd_client::Error::TransportError(transport) => (transport.to_string(), root_cause(transport)),
+            other => (other.to_string(), None),
+        };
+        Self::Failed(match cause {
+            Some(cause) if !summary.contains(&cause) => format!("{summary}: {cause}"),
+            _ => summary,
+        })
+    }
+}
+
+fn root_cause(error: &dyn std::error::Error) -> Option<String> {
+    std::iter::successors(error.source(), |cause| cause.source()).last().map(ToString::to_string)
+}
+
+/// A client certificate, its key, and the CA that signed the servers, in PEM.
+#[derive(Clone, PartialEq, Eq)]
+pub struct ClientTls {
+    pub certificate: Vec<u8>,
+    pub key: Vec<u8>,
+    pub ca: Vec<u8>,
+}
+
+impl ClientTls {
+    pub fn from_secret(secret: &SecretData) -> Result<Self, secret::Error> {
+        Ok(Self {
+            certificate: secret.require("etcd-client.crt")?.to_vec(),
+            key: secret.require("etcd-client.key")?.to_vec(),
+            ca: secret.require("etcd-client-ca.crt")?.to_vec(),
+        })
+    }
+}
+
+/// Makes a client for one endpoint. It connects at its first call; give each call a deadline with [`within`].
+pub async fn connect(endpoint: &str, tls: Option<&ClientTls>) -> Result<Client, Error> {
+    let mut options = ConnectOptions::new()
+        .with_connect_timeout(CONNECT_DEADLINE)
+        // etcd closes connections that ping while idle, or less than 5 s apart.
+        .with_keep_alive(Duration::from_secs(10), Duration::from_secs(10))
+        .with_keep_alive_while_idle(false);
+    if let Some(tls) = tls {
+        let identity = Identity::from_pem(&tls.certificate, &tls.key);
+        options = options.with_tls(TlsOptions::new().ca_certificate(Certificate::from_pem(&tls.ca)).identity(identity));
+    }
+    within(CONNECT_DEADLINE, Client::connect([endpoint], Some(options))).await
+}
+
+/// Runs one call, or one read from a stream, under a deadline.
+pub async fn within<T>(
+    deadline: Duration,
+    call: impl Future<Output = Result<T, etcd_client::Error>>,
+) -> Result<T, Error> {
+    tokio::time::timeout(deadline, call).await.map_err(|_| Error::Timeout(deadline))?.map_err(Error::from)
+}
+
+/// A linearizable read. An answer proves that the member has quorum and is current, which Status does not.
+pub async fn linearizable_read(client: &mut Client, deadline: Duration) -> Result<ResponseHeader, Error> {
+    let mut response = within(deadline, client.get("health", Some(GetOptions::new().with_count_only()))).await?;
+    response.take_header().ok_or_else(|| Error::Failed("the answer had no header".to_owned()))
+}

@@ -1,0 +1,162 @@
+//! The process around an operator: flags, logs, probes, metrics, signals and the lease.
+
+use std::{
+    env,
+    io::{self, IsTerminal},
+    path::Path,
+    process::ExitCode,
+    time::Duration,
+};
+
+use kube::{
+    Api, Client, Config,
+    client::ClientBuilder,
+    config::{KubeConfigOptions, Kubeconfig},
+    runtime::events::Reporter,
+};
+use prometheus_client::registry::Registry;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::EnvFilter;
+
+use crate::election::{self, ApiLease, Election};
+
+mod args;
+mod http;
+mod operator;
+
+pub use args::Args;
+use args::LogFormat;
+pub use operator::Operator;
+use operator::ReconcileCounts;
+
+/// The time that the API has to start answering a request.
+const API_DEADLINE: Duration = Duration::from_secs(10);
+/// Watches are renewed this often, which bounds how long one that was silently dropped goes unnoticed.
+pub(crate) const WATCH_TIMEOUT_SECONDS: u32 = 55;
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error("{0}")]
+    Flags(&'static str),
+    #[error("cannot find out how to reach Kubernetes (run in a pod, or pass --kubeconfig): {0}")]
+    Infer(#[from] kube::config::InferConfigError),
+    #[error("--kubeconfig: {0}")]
+    Kubeconfig(#[from] kube::config::KubeconfigError),
+    #[error("cannot make a Kubernetes client: {0}")]
+    Client(#[from] kube::Error),
+    #[error("--listen-addr: cannot listen: {0}")]
+    Listen(io::Error),
+    #[error("cannot start: {0}")]
+    Start(#[from] io::Error),
+}
+
+/// Chooses the cryptography behind every TLS connection. Call it before the first one; calling again is harmless.
+pub fn install_crypto_provider() {
+    // Deprecated only for lacking post-quantum key exchange. The alternative adds a large C build.
+    #[allow(deprecated)]
+    let _already_installed = rustls::crypto::ring::default_provider().install_default();
+}
+
+/// Runs the process until SIGTERM or SIGINT, and serves `registry` beside the shared metrics.
+///
+/// `term` is called each time the lease is won, and its future is dropped when the lease is lost. All work must end
+/// with that future: keep any task that it spawns in a `JoinSet` or behind an abort-on-drop handle.
+pub fn run<F: Future<Output = ()>>(
+    program: &'static str,
+    args: &Args,
+    registry: Registry,
+    term: impl Fn(Operator) -> F,
+) -> ExitCode {
+    install_crypto_provider();
+    start_logging(args.log_format);
+    // The work is I/O. A thread for each core of a large node would only cost memory.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+    let outcome = runtime.map_err(Error::Start).and_then(|runtime| {
+        let outcome = runtime.block_on(serve(program, args, registry, term));
+        // A DNS lookup cannot be cancelled, and must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
+    });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn serve<F: Future<Output = ()>>(
+    program: &'static str,
+    args: &Args,
+    mut registry: Registry,
+    term: impl Fn(Operator) -> F,
+) -> Result<(), Error> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let timing = args.timing().map_err(Error::Flags)?;
+    let client = connect(args.kubeconfig.as_deref()).await?;
+    let namespace = args.namespace.clone().unwrap_or_else(|| client.default_namespace().to_owned());
+    let lease = args.lease_name.clone().unwrap_or_else(|| format!("quorate-{program}"));
+    let pod = env::var("MY_POD_NAME").unwrap_or_else(|_| program.to_owned());
+    // With the pod's UID a restarted container resumes its own lease. No two live processes share one.
+    let uid = env::var("MY_POD_UID").unwrap_or_else(|_| format!("{:016x}", rand::random::<u64>()));
+
+    let (metrics, reconciles) = register_metrics(&mut registry);
+    tokio::spawn(http::serve(http::listen(args.listen_addr).await.map_err(Error::Listen)?, registry));
+
+    let operator = Operator {
+        client: client.clone(),
+        scope: (!args.all_namespaces).then(|| namespace.clone()),
+        install: format!("{namespace}/{lease}"),
+        reporter: Reporter { controller: program.to_owned(), instance: Some(pod.clone()) },
+        reconciles,
+        warned: Default::default(),
+    };
+    let serving = operator.scope.as_deref().unwrap_or("all namespaces");
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), install = operator.install, serving, "{program} started");
+
+    let store = ApiLease { api: Api::namespaced(client, &namespace), name: lease };
+    let shutdown = async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("stopping");
+    };
+    let election = Election { store, identity: format!("{pod}_{uid}"), timing, metrics };
+    election.run(|| term(operator.clone()), shutdown).await;
+    Ok(())
+}
+
+fn register_metrics(registry: &mut Registry) -> (election::Metrics, ReconcileCounts) {
+    let (lease, reconciles) = (election::Metrics::default(), ReconcileCounts::default());
+    registry.register("quorate_lease_held", "Whether this process holds the lease", lease.held.clone());
+    registry.register("quorate_lease_acquired", "Terms that this process began", lease.acquired.clone());
+    registry.register("quorate_lease_lost", "Terms that ended without a shutdown", lease.lost.clone());
+    registry.register("quorate_reconciles", "Passes over objects, by result", reconciles.clone());
+    (lease, reconciles)
+}
+
+async fn connect(kubeconfig: Option<&Path>) -> Result<Client, Error> {
+    let mut config = match kubeconfig {
+        Some(path) => {
+            Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default()).await?
+        }
+        None => Config::infer().await?,
+    };
+    // A repeated request would act on an observation that has grown stale. The next pass decides afresh.
+    config.default_retry = false;
+    // For a body that stalls. It must outlast the 90 s that a connection may idle in the pool, which count too.
+    config.read_timeout = Some(Duration::from_secs(120));
+    Ok(ClientBuilder::try_from(config)?.with_layer(&tower::timeout::TimeoutLayer::new(API_DEADLINE)).build())
+}
+
+fn start_logging(format: LogFormat) {
+    // kube_runtime's own spans repeat ours at length.
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info,kube_runtime=warn"));
+    let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).with_target(false);
+    match format {
+        LogFormat::Text => log.with_ansi(io::stderr().is_terminal()).init(),
+        LogFormat::Json => log.json().flatten_event(true).with_span_list(false).init(),
+    }
+}

@@ -1,0 +1,83 @@
+//! What a term of work is given: the API client, the scope, and a way to publish events.
+
+use std::{
+    collections::HashSet,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::{
+    Api, Client,
+    runtime::events::{Event, EventType, Recorder, Reporter},
+};
+use prometheus_client::metrics::{counter::Counter, family::Family};
+
+use crate::controller::Kind;
+
+/// The API refuses an event with a longer note.
+const NOTE_LIMIT: usize = 1024;
+
+pub(super) type ReconcileCounts = Family<[(&'static str, &'static str); 1], Counter>;
+
+#[derive(Clone)]
+pub struct Operator {
+    pub(super) client: Client,
+    /// The one namespace served, or `None` for all.
+    pub(super) scope: Option<String>,
+    pub(super) install: String,
+    pub(super) reporter: Reporter,
+    pub(super) reconciles: ReconcileCounts,
+    pub(super) warned: Arc<Mutex<HashSet<String>>>,
+}
+
+impl Operator {
+    /// A client whose every request has a deadline, and that retries nothing by itself.
+    pub fn client(&self) -> Client {
+        self.client.clone()
+    }
+
+    /// This install's name in `status.managedBy`.
+    pub fn install(&self) -> &str {
+        &self.install
+    }
+
+    pub(crate) fn served<K: Kind>(&self) -> Api<K> {
+        match &self.scope {
+            Some(namespace) => Api::namespaced(self.client(), namespace),
+            None => Api::all(self.client()),
+        }
+    }
+
+    pub(crate) fn count_reconcile(&self, succeeded: bool) {
+        self.reconciles.get_or_create(&[("result", if succeeded { "success" } else { "error" })]).inc();
+    }
+
+    /// Logs, and publishes a Normal event. Call it on a change, not on every pass.
+    pub async fn note(&self, object: &ObjectReference, reason: &str, note: &str) {
+        tracing::info!(reason, "{note}");
+        self.publish(object, EventType::Normal, reason, note).await;
+    }
+
+    /// Logs, and publishes a Warning event. Call it on a change, not on every pass.
+    pub async fn warn(&self, object: &ObjectReference, reason: &str, note: &str) {
+        tracing::warn!(reason, "{note}");
+        self.publish(object, EventType::Warning, reason, note).await;
+    }
+
+    /// For an object whose status is not ours to write, and so cannot remember what was said.
+    pub(crate) async fn warn_once(&self, object: &ObjectReference, reason: &str, note: &str) {
+        let said = format!("{:?} {note}", object.uid);
+        if self.warned.lock().unwrap_or_else(PoisonError::into_inner).insert(said) {
+            self.warn(object, reason, note).await;
+        }
+    }
+
+    async fn publish(&self, object: &ObjectReference, type_: EventType, reason: &str, note: &str) {
+        let note = Some(note[..note.floor_char_boundary(NOTE_LIMIT)].to_owned());
+        let event = Event { type_, reason: reason.to_owned(), note, action: "Reconcile".to_owned(), secondary: None };
+        // A new recorder each time: a shared one folds events by reason and keeps only the first note.
+        if let Err(error) = Recorder::new(self.client(), self.reporter.clone()).publish(&event, object).await {
+            tracing::warn!(%error, "cannot publish an event");
+        }
+    }
+}
