@@ -1,0 +1,27 @@
+//! Text from the keys of a Secret.
+
+use std::collections::BTreeMap;
+
+use crate::Error;
+
+/// The keys and values of a store's Secret.
+pub type SecretData = BTreeMap<String, Vec<u8>>;
+
+/// The value of `key` without a byte-order mark or surrounding white space; `None` if that leaves nothing.
+pub(crate) fn text(secret: &SecretData, key: &'static str) -> Result<Option<String>, Error> {
+    let Some(bytes) = secret.get(key) else { return Ok(None) };
+    let text = decode(bytes).ok_or_else(|| Error::BadKey { key, problem: "is not text".to_owned() })?;
+    let text = text.trim_start_matches('\u{feff}').trim();
+    Ok((!text.is_empty()).then(|| text.to_owned()))
+}
+
+fn decode(bytes: &[u8]) -> Option<String> {
+    // UTF-16 is what `>` writes in Windows PowerShell.
+    let unit: fn([u8; 2]) -> u16 = match bytes {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => return String::from_utf8(bytes.to_vec()).ok(),
+    };
+    let (pairs, []) = bytes.as_chunks::<2>() else { return None };
+    char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
+}

@@ -1,0 +1,67 @@
+//! Fixtures shared by this crate's tests.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::{Stream, stream};
+use jiff::Timestamp;
+use object_store::{ObjectStoreExt, memory::InMemory};
+use proptest::test_runner::{Config, RngSeed};
+
+use crate::{Origin, Provider, SecretData, store::Store};
+
+pub fn seeded() -> Config {
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
+pub fn at(second: i64) -> Timestamp {
+    Timestamp::from_second(second).unwrap()
+}
+
+pub fn origin(revision: i64, second: i64) -> Origin {
+    let (etcd_version, cluster_id, member_id) = ("3.5.30".into(), "c1".into(), "a2".into());
+    Origin { started_at: at(second), revision, etcd_version, cluster_id, member_id }
+}
+
+/// `database` bytes with a prime period, so that swapped parts show, followed by their SHA-256.
+pub fn snapshot(database: usize) -> Bytes {
+    let mut file = (0..251).collect::<Vec<u8>>().repeat(database / 251 + 1);
+    file.truncate(database);
+    let digest = ring::digest::digest(&ring::digest::SHA256, &file);
+    file.extend_from_slice(digest.as_ref());
+    file.into()
+}
+
+pub fn chunks(file: Bytes) -> impl Stream<Item = Result<Bytes, String>> {
+    stream::iter((0..file.len()).step_by(30_000).map(move |at| Ok(file.slice(at..file.len().min(at + 30_000)))))
+}
+
+pub fn memory() -> Store {
+    Store::new(Arc::new(InMemory::new()), "bucket", Vec::new())
+}
+
+/// Serves on loopback until the test ends, and returns the address.
+pub async fn serve(router: axum::Router) -> String {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(axum::serve(listener, router).into_future());
+    address
+}
+
+pub fn s3_at(address: &str) -> Store {
+    let file = "[default]\naws_access_key_id=id\naws_secret_access_key=secret-key\naws_session_token=session-token";
+    let provider = Provider::S3 { endpoint: Some(address.to_owned()), force_path_style: true };
+    Store::open(&provider, "bucket", &SecretData::from([("credentials".into(), file.into())])).unwrap()
+}
+
+pub async fn write(store: &Store, key: &str, bytes: Bytes) {
+    store.client.put(&store.path(key).unwrap(), bytes.into()).await.unwrap();
+}
+
+pub async fn read(store: &Store, key: &str) -> Option<Bytes> {
+    store.client.get(&store.path(key).unwrap()).await.ok()?.bytes().await.ok()
+}
+
+pub async fn keys(store: &Store) -> Vec<String> {
+    store.list("").await.unwrap()
+}

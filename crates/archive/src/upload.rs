@@ -1,0 +1,231 @@
+//! Streams a snapshot into the store in bounded memory.
+
+use std::{fmt::Display, pin::pin, time::Duration};
+
+use bytes::Bytes;
+use futures::{Stream, StreamExt};
+use object_store::{MultipartUpload, ObjectStoreExt, PutPayload, PutPayloadMut};
+use tokio::task::JoinSet;
+
+use crate::{
+    Error, Verified,
+    checksum::Verifier,
+    store::{STALL, Store},
+};
+
+/// The least that S3 accepts. Parts are of equal size because some dialects insist.
+const PART: usize = 5 << 20;
+const PARTS_IN_FLIGHT: usize = 2;
+/// Progress inside a request cannot be seen, so this is the stall deadline of an upload.
+const PART_DEADLINE: Duration = Duration::from_secs(120);
+
+/// The object appears, or is replaced, only if the whole stream arrived and matched its checksum.
+pub(crate) async fn upload<E: Display>(
+    store: &Store,
+    key: &str,
+    snapshot: impl Stream<Item = Result<Bytes, E>>,
+) -> Result<Verified, Error> {
+    let mut upload = Upload { store, key, buffer: PutPayloadMut::new(), multipart: None, parts: JoinSet::new() };
+    let result = upload.run(snapshot).await;
+    if let Some(abort) = upload.abort() {
+        abort.await;
+    }
+    result
+}
+
+struct Upload<'a> {
+    store: &'a Store,
+    key: &'a str,
+    buffer: PutPayloadMut,
+    /// Set while the store holds parts that are neither completed nor aborted.
+    multipart: Option<Box<dyn MultipartUpload>>,
+    parts: JoinSet<Result<(), Error>>,
+}
+
+impl Upload<'_> {
+    async fn run<E: Display>(&mut self, snapshot: impl Stream<Item = Result<Bytes, E>>) -> Result<Verified, Error> {
+        let mut snapshot = pin!(snapshot);
+        let mut verifier = Verifier::new();
+        loop {
+            let problem = match tokio::time::timeout(STALL, snapshot.next()).await {
+                Ok(None) => break,
+                Ok(Some(Ok(chunk))) => {
+                    verifier.update(&chunk);
+                    self.write(chunk).await?;
+                    continue;
+                }
+                Ok(Some(Err(error))) => format!("broke after {} bytes: {error}", verifier.size()),
+                Err(_) => format!("stalled for {} s after {} bytes", STALL.as_secs(), verifier.size()),
+            };
+            return Err(Error::Snapshot { problem });
+        }
+        let verified = verifier.finish().map_err(|problem| Error::Snapshot { problem })?;
+        self.complete().await?;
+        Ok(verified)
+    }
+
+    async fn write(&mut self, mut chunk: Bytes) -> Result<(), Error> {
+        while !chunk.is_empty() {
+            if self.buffer.content_length() == PART {
+                self.send_part().await?;
+            }
+            self.buffer.push(chunk.split_to(chunk.len().min(PART - self.buffer.content_length())));
+        }
+        Ok(())
+    }
+
+    async fn send_part(&mut self) -> Result<(), Error> {
+        self.wait_until_in_flight(PARTS_IN_FLIGHT - 1).await?;
+        let (store, key) = (self.store.clone(), self.key.to_owned());
+        let multipart = match self.multipart.take() {
+            Some(multipart) => multipart,
+            None => store.call("write", &key, STALL, store.client.put_multipart(&store.path(&key)?)).await?,
+        };
+        let part = self.multipart.insert(multipart).put_part(std::mem::take(&mut self.buffer).freeze());
+        self.parts.spawn(async move { store.call("write", &key, PART_DEADLINE, part).await });
+        Ok(())
+    }
+
+    async fn wait_until_in_flight(&mut self, most: usize) -> Result<(), Error> {
+        while self.parts.len() > most
+            && let Some(joined) = self.parts.join_next().await
+        {
+            joined.map_err(|error| Error::Store {
+                action: "write",
+                path: self.store.show(self.key),
+                cause: error.to_string(),
+            })??;
+        }
+        Ok(())
+    }
+
+    async fn complete(&mut self) -> Result<(), Error> {
+        let (store, key) = (self.store, self.key);
+        if self.multipart.is_some() {
+            self.send_part().await?;
+            self.wait_until_in_flight(0).await?;
+        }
+        if let Some(multipart) = &mut self.multipart {
+            store.call("write", key, PART_DEADLINE, multipart.complete()).await?;
+        } else {
+            let whole: PutPayload = std::mem::take(&mut self.buffer).freeze();
+            store.call("write", key, PART_DEADLINE, store.client.put(&store.path(key)?, whole)).await?;
+        }
+        self.multipart = None;
+        Ok(())
+    }
+
+    fn abort(&mut self) -> Option<impl Future<Output = ()> + use<>> {
+        let mut multipart = self.multipart.take()?;
+        let mut parts = std::mem::take(&mut self.parts);
+        let (store, key) = (self.store.clone(), self.key.to_owned());
+        Some(async move {
+            parts.shutdown().await;
+            if let Err(error) = store.call("abort the upload of", &key, STALL, multipart.abort()).await {
+                tracing::warn!(%error, "the parts of an unfinished upload stay in the store");
+            }
+        })
+    }
+}
+
+impl Drop for Upload<'_> {
+    /// S3 keeps, and bills, the parts of an upload that is merely dropped.
+    fn drop(&mut self) {
+        if let (Some(abort), Ok(runtime)) = (self.abort(), tokio::runtime::Handle::try_current()) {
+            runtime.spawn(abort);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    };
+
+    use axum::{extract::Request, http::Method, response::IntoResponse};
+    use futures::stream;
+    use object_store::throttle::{ThrottleConfig, ThrottledStore};
+    use tokio::sync::mpsc;
+
+    use super::*;
+    use crate::testing::{chunks, memory, read, s3_at, serve, snapshot};
+
+    #[tokio::test]
+    async fn snapshots_around_the_part_size_arrive_whole() {
+        for database in [512, PART - 512, PART, 3 * PART] {
+            let store = memory();
+            let file = snapshot(database);
+            assert_eq!(upload(&store, "k", chunks(file.clone())).await.unwrap().size, file.len() as u64);
+            assert!(read(&store, "k").await.unwrap() == file);
+        }
+    }
+
+    #[tokio::test]
+    async fn a_cut_stream_leaves_the_previous_object_in_place() {
+        let store = memory();
+        upload(&store, "k", chunks(snapshot(512))).await.unwrap();
+        let file = snapshot(2 * PART);
+        for cut in [0, PART + 32, file.len() - 32] {
+            let error = upload(&store, "k", chunks(file.slice(..cut))).await.unwrap_err();
+            assert_eq!(error.reason(), "SnapshotFailed");
+            assert_eq!(read(&store, "k").await.unwrap(), snapshot(512));
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_stalled_stream_fails_and_a_slow_one_does_not() {
+        let store = memory();
+        let error = upload(&store, "k", chunks(snapshot(512)).chain(stream::pending())).await.unwrap_err();
+        assert_eq!(error.to_string(), "the snapshot from etcd stalled for 30 s after 544 bytes");
+        let slow = chunks(snapshot(1 << 20)).then(|chunk| async {
+            tokio::time::sleep(STALL / 2).await;
+            chunk
+        });
+        upload(&store, "k", slow).await.unwrap();
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_slow_store_holds_back_the_stream() {
+        let slow = ThrottleConfig { wait_put_per_call: Duration::from_secs(60), ..ThrottleConfig::default() };
+        let store = Store::new(Arc::new(ThrottledStore::new(memory().client, slow)), "bucket", vec![]);
+        let taken = AtomicUsize::new(0);
+        let endless = stream::repeat(Ok::<_, String>(Bytes::from(vec![0; 1 << 20]))).take(100).inspect(|_| {
+            taken.fetch_add(1, Ordering::Relaxed);
+        });
+        tokio::time::timeout(Duration::from_secs(10), upload(&store, "k", endless)).await.unwrap_err();
+        assert_eq!(taken.into_inner(), 16, "MiB read: two parts in flight, one waiting, and one chunk");
+    }
+
+    /// An S3 that accepts parts and reports the method of each request.
+    async fn recording_s3() -> (Store, mpsc::UnboundedReceiver<Method>) {
+        let (seen, requests) = mpsc::unbounded_channel();
+        let handler = move |request: Request| async move {
+            let method = request.method().clone();
+            let _ = axum::body::to_bytes(request.into_body(), usize::MAX).await;
+            seen.send(method).unwrap();
+            ([("etag", "e")], "<R><UploadId>1</UploadId></R>").into_response()
+        };
+        (s3_at(&serve(axum::Router::new().fallback(handler)).await), requests)
+    }
+
+    #[tokio::test]
+    async fn a_broken_stream_aborts_the_upload() {
+        let (store, mut requests) = recording_s3().await;
+        let broken = chunks(snapshot(PART)).chain(stream::iter([Err("reset".to_owned())]));
+        upload(&store, "k", broken).await.unwrap_err();
+        let seen: Vec<_> = std::iter::from_fn(|| requests.try_recv().ok()).filter(|m| m != Method::PUT).collect();
+        assert_eq!(seen, [Method::POST, Method::DELETE]);
+    }
+
+    #[tokio::test]
+    async fn cancelling_aborts_the_upload() {
+        let (store, mut requests) = recording_s3().await;
+        tokio::select! {
+            _ = upload(&store, "k", chunks(snapshot(PART)).chain(stream::pending())) => panic!("ended by itself"),
+            () = async { while requests.recv().await != Some(Method::PUT) {} } => {}
+        }
+        assert_eq!(tokio::time::timeout(STALL, requests.recv()).await.unwrap(), Some(Method::DELETE));
+    }
+}
