@@ -5,5 +5,7 @@ pub mod controller;
 mod election;
 pub mod etcd;
 mod ownership;
+pub mod quorum;
 pub mod runtime;
+pub mod schedule;
 pub mod secret;

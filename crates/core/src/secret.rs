@@ -15,6 +15,17 @@ pub enum Error {
     Unreadable { field: &'static str, name: String, source: Box<kube::Error> },
 }
 
+impl Error {
+    /// The reason of a condition that reports this error.
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::Missing { .. } => "SecretNotFound",
+            Self::MissingKey { .. } => "SecretKeyMissing",
+            Self::Unreadable { .. } => "SecretUnreadable",
+        }
+    }
+}
+
 /// The content of one Secret. It has no `Debug`, so it cannot reach a log.
 pub struct SecretData {
     field: &'static str,

@@ -3,9 +3,90 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+const PATH_PATTERN: &str = "^(s3://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$";
+const NAME_PATTERN: &str = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum StorageType {
     S3,
     #[serde(rename = "ABS")]
     Abs,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct S3Store {
+    /// `<bucket>/<key>`. The bucket must exist.
+    #[schemars(regex(pattern = PATH_PATTERN), length(max = 900))]
+    pub path: String,
+    /// A Secret of this namespace with the AWS shared files `credentials` and, for the region, `config`.
+    #[schemars(regex(pattern = NAME_PATTERN), length(max = 253))]
+    pub aws_secret: String,
+    /// The address of a store other than AWS. Without a scheme it is HTTPS.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<String>,
+    /// Puts the bucket in the URL's path instead of its host name, as most self-hosted stores need.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub force_path_style: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct AbsStore {
+    /// `<container>/<blob>`. The container must exist.
+    #[schemars(regex(pattern = PATH_PATTERN), length(max = 900))]
+    pub path: String,
+    /// A Secret of this namespace with `storage-account`, `storage-key` and optionally `cloud`.
+    #[schemars(regex(pattern = NAME_PATTERN), length(max = 253))]
+    pub abs_secret: String,
+    /// The account's blob service URL, in place of the one that `cloud` implies. Without a scheme it is HTTPS.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<String>,
+}
+
+/// The store that a spec selects.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Store {
+    S3(S3Store),
+    Abs(AbsStore),
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("spec.{0} must be set for this storage type")]
+pub struct MissingStore(&'static str);
+
+impl Store {
+    pub(super) fn select(
+        type_: StorageType,
+        s3: &Option<S3Store>,
+        abs: &Option<AbsStore>,
+    ) -> Result<Self, MissingStore> {
+        match type_ {
+            StorageType::S3 => s3.clone().map(Self::S3).ok_or(MissingStore("s3")),
+            StorageType::Abs => abs.clone().map(Self::Abs).ok_or(MissingStore("abs")),
+        }
+    }
+
+    /// The spec's field that holds this store.
+    pub fn field(&self) -> &'static str {
+        match self {
+            Self::S3(_) => "spec.s3",
+            Self::Abs(_) => "spec.abs",
+        }
+    }
+
+    pub fn path(&self) -> &str {
+        match self {
+            Self::S3(S3Store { path, .. }) | Self::Abs(AbsStore { path, .. }) => path,
+        }
+    }
+
+    /// The name of the store's Secret, and the spec's field that gives it.
+    pub fn secret(&self) -> (&str, &'static str) {
+        match self {
+            Self::S3(s3) => (&s3.aws_secret, "spec.s3.awsSecret"),
+            Self::Abs(abs) => (&abs.abs_secret, "spec.abs.absSecret"),
+        }
+    }
 }

@@ -1,0 +1,260 @@
+//! Finds, among some endpoints, the members that have quorum and are current.
+//!
+//! etcd serves Status and Snapshot from a member's own disk, so a member that is cut off answers both with stale data.
+//! Only a linearizable read tells it from a good one.
+
+use std::{sync::Mutex, sync::PoisonError, time::Duration};
+
+use etcd_client::Client;
+use futures::{StreamExt, stream::FuturesUnordered};
+use tokio::time::{Instant, sleep, timeout_at};
+
+use crate::{
+    api::{ClusterId, MemberId, SkippedEndpoint},
+    etcd::{self, ClientTls},
+};
+
+const DEADLINE: Duration = Duration::from_secs(10);
+const CALL_DEADLINE: Duration = Duration::from_secs(3);
+/// How long the others are waited for once one member has qualified.
+const GRACE: Duration = Duration::from_secs(1);
+/// An endpoint may be a Service in front of several members, so each new connection is a new chance.
+const CONNECTIONS: usize = 6;
+const PAUSE: Duration = Duration::from_millis(100);
+
+/// A member that answered a linearizable read.
+#[non_exhaustive]
+pub struct Member {
+    pub endpoint: String,
+    /// The connection that was probed. Another to the same endpoint might reach a different member.
+    pub client: Client,
+    pub id: MemberId,
+    /// Empty if the member did not tell.
+    pub name: String,
+    pub cluster_id: ClusterId,
+    pub version: String,
+    pub revision: i64,
+    pub is_leader: bool,
+}
+
+#[non_exhaustive]
+pub struct Selection {
+    /// At least one. Followers come first, then the order is that of the endpoints.
+    pub members: Vec<Member>,
+    pub skipped: Vec<SkippedEndpoint>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("no member that answers has quorum: {}", list(.0))]
+    NoQuorum(Vec<SkippedEndpoint>),
+    #[error("no endpoint is usable: {}", list(.0))]
+    Unavailable(Vec<SkippedEndpoint>),
+    #[error("the endpoints belong to different clusters: {} is in {}, and {} is in {}", .0.0, .0.1, .1.0, .1.1)]
+    MixedClusters((String, ClusterId), (String, ClusterId)),
+}
+
+fn list(skipped: &[SkippedEndpoint]) -> String {
+    skipped.iter().map(|it| format!("{} ({})", it.endpoint, it.reason)).collect::<Vec<_>>().join("; ")
+}
+
+/// Why one connection did not qualify.
+#[derive(Clone)]
+struct Fault {
+    reason: String,
+    /// Known if the member answered at all.
+    cluster_id: Option<ClusterId>,
+    lacks_quorum: bool,
+}
+
+impl Fault {
+    fn unanswered(reason: impl ToString) -> Self {
+        Self { reason: reason.to_string(), cluster_id: None, lacks_quorum: false }
+    }
+}
+
+/// Probes all endpoints at once. Returns within 10 s, and within 1 s of the first member that qualifies.
+pub async fn select(endpoints: &[String], tls: Option<&ClientTls>) -> Result<Selection, Error> {
+    decide(endpoints, gather(endpoints, |endpoint| probe(endpoint, tls)).await)
+}
+
+async fn probe(endpoint: &str, tls: Option<&ClientTls>) -> Result<Member, Fault> {
+    let mut client = etcd::connect(endpoint, tls).await.map_err(Fault::unanswered)?;
+    let status = etcd::within(CALL_DEADLINE, client.status()).await.map_err(Fault::unanswered)?;
+    let header = status.header().ok_or_else(|| Fault::unanswered("the answer had no header"))?;
+    let (id, cluster_id) = (MemberId(header.member_id()), ClusterId(header.cluster_id()));
+    let fault = |reason, lacks_quorum| Fault { reason, cluster_id: Some(cluster_id), lacks_quorum };
+    if status.errors().iter().any(|error| is_corruption_of(error, id)) {
+        return Err(fault("it has a CORRUPT alarm".to_owned(), false));
+    }
+    let revision = match etcd::linearizable_read(&mut client, CALL_DEADLINE).await {
+        Ok(header) => header.revision(),
+        Err(etcd::Error::Failed(cause)) if !cause.contains("leader") && !cause.contains("timed out") => {
+            return Err(fault(cause, false));
+        }
+        // One wording for every symptom, so that status does not change from one attempt to the next.
+        Err(_) => return Err(fault("it answers, but cannot confirm a read with a quorum".to_owned(), true)),
+    };
+    let members = etcd::within(CALL_DEADLINE, client.member_list()).await;
+    let name = members.ok().and_then(|list| Some(list.members().iter().find(|it| it.id() == id.0)?.name().to_owned()));
+    Ok(Member {
+        endpoint: endpoint.to_owned(),
+        client,
+        id,
+        name: name.unwrap_or_default(),
+        cluster_id,
+        version: status.version().to_owned(),
+        revision,
+        is_leader: status.leader() == id.0,
+    })
+}
+
+/// Status lists every member's alarms, as `memberID:123 alarm:CORRUPT`. One without an ID is about all members.
+fn is_corruption_of(error: &str, member: MemberId) -> bool {
+    let about = error.split_whitespace().find_map(|word| word.strip_prefix("memberID:"));
+    error.contains("alarm:CORRUPT") && about.is_none_or(|id| id == member.0.to_string())
+}
+
+/// One outcome for each endpoint, in their order.
+async fn gather<'a, F>(endpoints: &'a [String], probe: impl Fn(&'a str) -> F) -> Vec<Result<Member, Fault>>
+where
+    F: Future<Output = Result<Member, Fault>>,
+{
+    // Shared, so that an endpoint that is still being retried at the deadline is reported with its last fault.
+    let faults = Mutex::new(vec![Fault::unanswered("no answer in time"); endpoints.len()]);
+    let (probe, shared) = (&probe, &faults);
+    let mut probes = FuturesUnordered::new();
+    for (index, endpoint) in endpoints.iter().enumerate() {
+        probes.push(async move {
+            for _ in 0..CONNECTIONS {
+                match probe(endpoint).await {
+                    Ok(member) => return Some((index, member)),
+                    Err(fault) => {
+                        let known = &mut shared.lock().unwrap_or_else(PoisonError::into_inner)[index];
+                        if fault.cluster_id.is_some() || known.cluster_id.is_none() {
+                            *known = fault;
+                        }
+                    }
+                }
+                sleep(PAUSE).await;
+            }
+            None
+        });
+    }
+    let mut members = Vec::new();
+    let mut deadline = Instant::now() + DEADLINE;
+    while let Ok(Some(outcome)) = timeout_at(deadline, probes.next()).await {
+        if let Some(member) = outcome {
+            members.push(member);
+            deadline = deadline.min(Instant::now() + GRACE);
+        }
+    }
+    drop(probes);
+    let mut outcomes: Vec<_> =
+        faults.into_inner().unwrap_or_else(PoisonError::into_inner).into_iter().map(Err).collect();
+    for (index, member) in members {
+        outcomes[index] = Ok(member);
+    }
+    outcomes
+}
+
+fn decide(endpoints: &[String], outcomes: Vec<Result<Member, Fault>>) -> Result<Selection, Error> {
+    let (mut members, mut skipped, mut clusters, mut lacks_quorum) = (Vec::new(), Vec::new(), Vec::new(), false);
+    for (endpoint, outcome) in endpoints.iter().zip(outcomes) {
+        let cluster_id = outcome.as_ref().map_or_else(|fault| fault.cluster_id, |member| Some(member.cluster_id));
+        clusters.extend(cluster_id.map(|id| (endpoint.clone(), id)));
+        match outcome {
+            Ok(member) => members.push(member),
+            Err(fault) => {
+                lacks_quorum |= fault.lacks_quorum;
+                skipped.push(SkippedEndpoint { endpoint: endpoint.clone(), reason: fault.reason });
+            }
+        }
+    }
+    if let Some([one, other]) = clusters.windows(2).find(|pair| pair[0].1 != pair[1].1) {
+        return Err(Error::MixedClusters(one.clone(), other.clone()));
+    }
+    members.sort_by_key(|member| member.is_leader);
+    match (members.is_empty(), lacks_quorum) {
+        (false, _) => Ok(Selection { members, skipped }),
+        (true, true) => Err(Error::NoQuorum(skipped)),
+        (true, false) => Err(Error::Unavailable(skipped)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    /// Selects among endpoints that behave as they are named, and returns the virtual time that it took.
+    async fn select_among(names: &[&str]) -> (Result<Selection, Error>, Duration) {
+        let endpoints: Vec<String> = names.iter().map(|&name| name.to_owned()).collect();
+        // Clients are lazy, and this one is never called.
+        let client = &etcd::connect("http://127.0.0.1:1", None).await.unwrap();
+        let service_calls = &Cell::new(0);
+        let probe = async |endpoint: &str| {
+            let cluster_id = ClusterId(if endpoint.ends_with("stranger") { 2 } else { 1 });
+            match endpoint {
+                "refuses" => return Err(Fault::unanswered("refused")),
+                "service" if service_calls.replace(service_calls.get() + 1) < 3 => {
+                    return Err(Fault::unanswered("sick"));
+                }
+                "isolated" | "isolated stranger" => {
+                    return Err(Fault { reason: "no read".into(), cluster_id: Some(cluster_id), lacks_quorum: true });
+                }
+                "hangs" => std::future::pending().await,
+                "slow" => sleep(GRACE / 2).await,
+                _ => {}
+            }
+            let (name, version, is_leader) = (String::new(), String::new(), endpoint == "leader");
+            let (endpoint, client) = (endpoint.to_owned(), client.clone());
+            Ok(Member { endpoint, client, id: MemberId(1), name, cluster_id, version, revision: 1, is_leader })
+        };
+        let start = Instant::now();
+        (decide(&endpoints, gather(&endpoints, probe).await), start.elapsed())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_bad_endpoint_in_any_position_costs_at_most_the_grace() {
+        for bad in ["refuses", "hangs", "isolated"] {
+            for position in 0..3 {
+                let mut names = vec!["leader", "slow"];
+                names.insert(position, bad);
+                let (selection, took) = select_among(&names).await;
+                let Selection { members, skipped } = selection.unwrap();
+                assert_eq!(members.iter().map(|it| &it.endpoint).collect::<Vec<_>>(), ["slow", "leader"]);
+                assert_eq!(skipped.iter().map(|it| &it.endpoint).collect::<Vec<_>>(), [bad]);
+                assert!(took <= GRACE, "{names:?}: {took:?}");
+            }
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_service_in_front_of_sick_members_is_tried_on_new_connections() {
+        assert_eq!(select_among(&["service"]).await.0.unwrap().members.len(), 1);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn failures_say_what_each_endpoint_did() {
+        for (names, expected) in [
+            (&["isolated", "refuses"], "no member that answers has quorum: isolated (no read); refuses (refused)"),
+            (&["hangs", "refuses"], "no endpoint is usable: hangs (no answer in time); refuses (refused)"),
+            (&["leader", "stranger"], "different clusters: leader is in 1, and stranger is in 2"),
+            (&["isolated stranger", "leader"], "different clusters: isolated stranger is in 2, and leader is in 1"),
+        ] {
+            let message = select_among(names).await.0.err().unwrap().to_string();
+            assert!(message.ends_with(expected), "{message}");
+        }
+    }
+
+    #[test]
+    fn only_a_members_own_corruption_or_everyones_disqualifies_it() {
+        assert!(is_corruption_of("memberID:12 alarm:CORRUPT ", MemberId(12)));
+        assert!(is_corruption_of("alarm:CORRUPT ", MemberId(12)));
+        assert!(!is_corruption_of("memberID:123 alarm:CORRUPT ", MemberId(12)));
+        assert!(!is_corruption_of("memberID:12 alarm:NOSPACE ", MemberId(12)));
+    }
+}

@@ -1,0 +1,169 @@
+//! Schedules that outlive the process: slots depend on the spec and on a cursor kept in status, and on nothing else.
+
+use std::{num::NonZeroU32, time::Duration};
+
+use jiff::{SignedDuration, Timestamp};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+const FIRST_RETRY: Duration = Duration::from_secs(2);
+const LONGEST_RETRY: Duration = Duration::from_secs(120);
+
+/// How far a schedule has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Cursor {
+    /// The first slot: when the operator first saw the schedule.
+    pub anchor: Timestamp,
+    /// The latest slot whose run succeeded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_slot: Option<Timestamp>,
+}
+
+impl Cursor {
+    /// A new schedule, which is due at once. Store it before acting on it.
+    pub fn new(now: Timestamp) -> Self {
+        Self { anchor: whole_second(now), last_slot: None }
+    }
+
+    /// Records that a slot's run succeeded. The cursor never moves back.
+    pub fn complete(&mut self, slot: Timestamp) {
+        self.last_slot = self.last_slot.max(Some(slot));
+    }
+}
+
+/// When runs are due. Slots fall on whole seconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Schedule {
+    seconds: NonZeroU32,
+}
+
+impl Schedule {
+    pub fn every(seconds: NonZeroU32) -> Self {
+        Self { seconds }
+    }
+
+    /// The slot to run now, if any. Of several missed slots it is the latest.
+    ///
+    /// Slots count from the last one that ran, so an edited interval applies from there and adds no run of its own.
+    pub fn due(&self, cursor: &Cursor, now: Timestamp) -> Option<Timestamp> {
+        let first = self.next(cursor);
+        if now < first {
+            return cursor.last_slot.is_none().then_some(first);
+        }
+        let (late, interval) = (now.duration_since(first).as_secs(), i64::from(self.seconds.get()));
+        Some(later(first, SignedDuration::from_secs(late - late % interval)))
+    }
+
+    /// The earliest slot that has not run. It may be in the past.
+    pub fn next(&self, cursor: &Cursor) -> Timestamp {
+        cursor.last_slot.map_or(cursor.anchor, |slot| self.after(slot))
+    }
+
+    /// The slot that follows `slot`.
+    pub fn after(&self, slot: Timestamp) -> Timestamp {
+        later(slot, SignedDuration::from_secs(self.seconds.get().into()))
+    }
+}
+
+/// The back-off after a failure. It is kept in status, so that a restart does not reset it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Retry {
+    /// Attempts that failed in a row.
+    #[schemars(range(max = u32::MAX))]
+    pub failures: u32,
+    /// The next attempt waits until then, unless the spec is edited.
+    pub not_before: Timestamp,
+}
+
+impl Retry {
+    /// One more failure: waits 2 s after the first, and twice as long after each, up to 2 minutes.
+    pub fn after_failure(earlier: Option<Self>, now: Timestamp) -> Self {
+        let before = earlier.map_or(0, |retry| retry.failures);
+        let delay = FIRST_RETRY.saturating_mul(2u32.saturating_pow(before)).min(LONGEST_RETRY);
+        let not_before = whole_second(now).checked_add(delay).unwrap_or(Timestamp::MAX);
+        Self { failures: before.saturating_add(1), not_before }
+    }
+}
+
+/// Drops the fraction of a second, which neither status nor an object's name shows.
+pub fn whole_second(time: Timestamp) -> Timestamp {
+    Timestamp::from_second(time.as_second()).unwrap_or(time)
+}
+
+/// The time from `now` to `then`, or zero if that has passed.
+pub fn until(then: Timestamp, now: Timestamp) -> Duration {
+    then.duration_since(now).try_into().unwrap_or_default()
+}
+
+fn later(time: Timestamp, by: SignedDuration) -> Timestamp {
+    time.checked_add(by).unwrap_or(Timestamp::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{
+        collection::vec,
+        prelude::*,
+        test_runner::{Config, RngSeed},
+    };
+
+    use super::*;
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::from_second(second).unwrap()
+    }
+
+    fn every(seconds: u32) -> Schedule {
+        Schedule::every(NonZeroU32::new(seconds).unwrap())
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+        /// The naive version walks the grid from the anchor and remembers every slot that ran.
+        #[test]
+        fn agrees_with_walking_the_grid(interval in 1..40u32, wakes in vec((0..90_000i64, any::<bool>()), 1..60)) {
+            let mut millis = 1_000_700;
+            let mut cursor = Cursor::new(Timestamp::from_millisecond(millis).unwrap());
+            let mut ran = Vec::new();
+            for (pause, succeeds) in wakes {
+                millis += pause;
+                let latest = (1000..).step_by(interval as usize).take_while(|slot| slot * 1000 <= millis).last().unwrap();
+                let due = every(interval).due(&cursor, Timestamp::from_millisecond(millis).unwrap());
+                prop_assert_eq!(due, (!ran.contains(&latest)).then(|| at(latest)));
+                if let (Some(slot), true) = (due, succeeds) {
+                    cursor.complete(slot);
+                    ran.push(latest);
+                    prop_assert_eq!(every(interval).next(&cursor), at(latest + i64::from(interval)));
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn an_edited_interval_counts_from_the_last_run() {
+        let cursor = Cursor { anchor: at(0), last_slot: Some(at(600)) };
+        assert_eq!(every(70).due(&cursor, at(669)), None);
+        assert_eq!(every(70).due(&cursor, at(670)), Some(at(670)));
+    }
+
+    #[test]
+    fn a_clock_that_goes_back_repeats_no_slot() {
+        let mut cursor = Cursor::new(at(100));
+        assert_eq!(every(10).due(&cursor, at(50)), Some(at(100)));
+        cursor.complete(at(120));
+        cursor.complete(at(110));
+        assert_eq!((50..130).find_map(|now| every(10).due(&cursor, at(now))), None);
+    }
+
+    #[test]
+    fn retries_double_up_to_two_minutes() {
+        let retries = std::iter::successors(Some(Retry::after_failure(None, at(0))), |&earlier| {
+            Some(Retry::after_failure(Some(earlier), at(0)))
+        });
+        let waits: Vec<_> = retries.take(100).map(|retry| retry.not_before.as_second()).collect();
+        assert_eq!((&waits[..8], waits[99]), (&[2, 4, 8, 16, 32, 64, 120, 120][..], 120));
+    }
+}
