@@ -1,0 +1,55 @@
+//! Why a backup failed, in the words of a condition.
+
+use quorate_archive as archive;
+use quorate_core::{
+    api::{MissingStore, Store},
+    quorum, secret,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn new(reason: &'static str, message: impl ToString) -> Self {
+        Self { reason, message: message.to_string() }
+    }
+
+    /// Names the part of the spec that the archive's error is about.
+    pub fn of_store(store: &Store, error: &archive::Error) -> Self {
+        let (secret, secret_field) = store.secret();
+        let message = match error {
+            archive::Error::MissingKey { .. } | archive::Error::BadKey { .. } => {
+                format!("{secret_field}: Secret {secret:?}: {error}")
+            }
+            archive::Error::Snapshot { .. } => error.to_string(),
+            _ => format!("{}: {error}", store.field()),
+        };
+        Self::new(error.reason(), message)
+    }
+}
+
+impl From<MissingStore> for Failure {
+    fn from(error: MissingStore) -> Self {
+        Self::new("InvalidSpec", error)
+    }
+}
+
+impl From<secret::Error> for Failure {
+    fn from(error: secret::Error) -> Self {
+        Self::new(error.reason(), error)
+    }
+}
+
+impl From<quorum::Error> for Failure {
+    fn from(error: quorum::Error) -> Self {
+        let reason = match error {
+            quorum::Error::NoQuorum(_) => "NoQuorum",
+            quorum::Error::MixedClusters(..) => "MixedClusters",
+            _ => "EtcdUnavailable",
+        };
+        Self::new(reason, format!("spec.etcdEndpoints: {error}"))
+    }
+}
