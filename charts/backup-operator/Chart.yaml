@@ -1,0 +1,7 @@
+apiVersion: v2
+name: backup-operator
+description: Backs up etcd to object stores (EtcdBackup)
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+keywords: [etcd, operator, quorate]

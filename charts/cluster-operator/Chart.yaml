@@ -1,0 +1,7 @@
+apiVersion: v2
+name: cluster-operator
+description: Runs etcd clusters (EtcdCluster)
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+keywords: [etcd, operator, quorate]

@@ -1,0 +1,46 @@
+{{- define "cluster-operator.args" -}}
+- --probe-period={{ .Values.probePeriod }}
+{{- end }}
+
+{{- define "cluster-operator.rules" -}}
+# Its own kind. The patch sets a finalizer; the operator never edits a spec.
+- apiGroups: [etcd.database.coreos.com]
+  resources: [etcdclusters]
+  verbs: [get, list, watch, patch]
+# Report, and record an intent before acting on it.
+- apiGroups: [etcd.database.coreos.com]
+  resources: [etcdclusters/status]
+  verbs: [update]
+# Needed to set blockOwnerDeletion on what a cluster owns.
+- apiGroups: [etcd.database.coreos.com]
+  resources: [etcdclusters/finalizers]
+  verbs: [update]
+# See the data that a restore offers.
+- apiGroups: [etcd.database.coreos.com]
+  resources: [etcdrestores]
+  verbs: [get, list, watch]
+# Members and their volumes. The patch keeps their labels true, and grows a volume.
+- apiGroups: [""]
+  resources: [pods, persistentvolumeclaims]
+  verbs: [get, list, watch, create, patch, delete]
+# Open the readiness gate that admits a member to the client Service.
+- apiGroups: [""]
+  resources: [pods/status]
+  verbs: [patch]
+# Restart a healthy member within the disruption budget.
+- apiGroups: [""]
+  resources: [pods/eviction]
+  verbs: [create]
+# The peer and client Services, and the join list.
+- apiGroups: [""]
+  resources: [services, configmaps]
+  verbs: [get, list, watch, create, update]
+# Keep a drain from costing quorum.
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  verbs: [get, list, watch, create, update]
+# The TLS Secrets that a cluster names, one at a time.
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [get]
+{{- end }}

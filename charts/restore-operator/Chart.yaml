@@ -1,0 +1,7 @@
+apiVersion: v2
+name: restore-operator
+description: Restores etcd clusters from backups (EtcdRestore)
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+keywords: [etcd, operator, quorate]

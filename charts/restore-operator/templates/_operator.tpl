@@ -1,0 +1,32 @@
+{{/* Donor pods run the operator's own image. */}}
+{{- define "restore-operator.args" -}}
+- {{ print "--image=" (include "quorate.image" .) | quote }}
+- --image-pull-policy={{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{- define "restore-operator.rules" -}}
+# Its own kind.
+- apiGroups: [etcd.database.coreos.com]
+  resources: [etcdrestores]
+  verbs: [get, list, watch]
+# Report, and offer the staged data to the cluster operator.
+- apiGroups: [etcd.database.coreos.com]
+  resources: [etcdrestores/status]
+  verbs: [update]
+# Needed to set blockOwnerDeletion on what a restore owns.
+- apiGroups: [etcd.database.coreos.com]
+  resources: [etcdrestores/finalizers]
+  verbs: [update]
+# Follow the target's side of the restore.
+- apiGroups: [etcd.database.coreos.com]
+  resources: [etcdclusters]
+  verbs: [get, list, watch]
+# The donor pod.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [get, list, watch, create, delete]
+# Read the Secrets that a restore names; make and remove the donor's throwaway certificates.
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [get, create, delete]
+{{- end }}

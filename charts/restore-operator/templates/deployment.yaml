@@ -1,0 +1,68 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "quorate.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  selector:
+    matchLabels:
+      {{- include "quorate.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "quorate.labels" . | nindent 8 }}
+    spec:
+      serviceAccountName: {{ include "quorate.name" . }}
+      terminationGracePeriodSeconds: 10
+      enableServiceLinks: false
+      # The user comes from the image, so that a platform may assign another.
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      # A standby is of most use on another node.
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels:
+                    {{- include "quorate.selector" . | nindent 20 }}
+      containers:
+        - name: operator
+          image: {{ include "quorate.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [/usr/local/bin/{{ .Chart.Name }}]
+          args:
+            {{- if eq .Values.watch "all" }}
+            - --all-namespaces
+            {{- end }}
+            - --log-format={{ .Values.logFormat }}
+            - --lease-name={{ include "quorate.name" . }}
+            - --lease-duration={{ .Values.leaderElection.leaseDuration }}
+            - --renew-deadline={{ .Values.leaderElection.renewDeadline }}
+            - --retry-period={{ .Values.leaderElection.retryPeriod }}
+            {{- with include (print .Chart.Name ".args") . }}
+            {{- . | nindent 12 }}
+            {{- end }}
+          env:
+            - {name: MY_POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: MY_POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+            - {name: MY_POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
+          ports:
+            - {name: metrics, containerPort: 8080}
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 10
+            timeoutSeconds: 5
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
