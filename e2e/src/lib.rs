@@ -1,1 +1,32 @@
-//! Tests of Quorate against real Kubernetes, etcd and object stores.
+//! The harness for tests on the testbed. Start at [`Journey`]; `docs/testing.md` says how to run them.
+
+mod audit;
+mod command;
+mod etcd;
+mod journey;
+mod namespace;
+mod operator;
+mod store;
+mod testbed;
+mod tls;
+mod wait;
+mod writer;
+
+pub use audit::{Write, check_only_holders_wrote};
+pub use command::{helm, kubectl, repository};
+pub use etcd::{Etcd, Member};
+pub use journey::Journey;
+pub use namespace::{Namespace, condition};
+pub use operator::{Install, Operator, Replica};
+pub use store::{Bucket, Store};
+pub use testbed::{Testbed, connect};
+pub use tls::{Authority, Identity};
+pub use wait::{PATIENCE, eventually, throughout, within};
+pub use writer::{Writer, Written};
+
+/// The etcd that tests use unless the version is their subject.
+pub const ETCD: &str = "3.5.30";
+/// An earlier patch of the same minor version.
+pub const ETCD_OLDER_PATCH: &str = "3.5.16";
+/// The minor version before. It has no `etcdutl` and no `/readyz`.
+pub const ETCD_3_4: &str = "3.4.23";

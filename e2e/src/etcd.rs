@@ -1,0 +1,197 @@
+//! An etcd cluster as its clients see it, and the checks that every cluster test ends with.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use etcd_client::{Certificate, Client, ConnectOptions, GetOptions, TlsOptions};
+use k8s_openapi::api::{core::v1::Pod, discovery::v1::EndpointSlice};
+use kube::{ResourceExt, api::ListParams};
+use serde_json::Value;
+
+use crate::{Authority, ETCD, Identity, Namespace, Writer, Written, condition, eventually};
+
+#[derive(Clone)]
+pub struct Etcd {
+    pub namespace: Namespace,
+    pub name: String,
+    /// The client certificate, if the cluster uses TLS.
+    pub tls: Option<Identity>,
+}
+
+/// A member's pod.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Member {
+    pub name: String,
+    pub node: String,
+    pub ip: IpAddr,
+}
+
+impl Namespace {
+    /// A handle on an EtcdCluster without TLS, which need not exist yet.
+    pub fn etcd(&self, name: &str) -> Etcd {
+        Etcd { namespace: self.clone(), name: name.into(), tls: None }
+    }
+
+    /// Creates an EtcdCluster and waits until it is [`ready`](Etcd::ready). The version defaults to [`ETCD`].
+    pub async fn cluster(&self, name: &str, spec: Value) -> Result<Etcd> {
+        self.etcd(name).create(spec).await
+    }
+
+    /// The same with static TLS, from the Secrets of [`Authority::secrets`].
+    pub async fn tls_cluster(&self, name: &str, mut spec: Value) -> Result<Etcd> {
+        let authority = Authority::new()?;
+        spec["TLS"] = authority.secrets(self, name).await?;
+        Etcd { tls: Some(authority.issue("test", &[])?), ..self.etcd(name) }.create(spec).await
+    }
+}
+
+impl Etcd {
+    async fn create(self, mut spec: Value) -> Result<Self> {
+        if spec.get("version").is_none() {
+            spec["version"] = ETCD.into();
+        }
+        self.namespace.put("EtcdCluster", &self.name, spec).await?;
+        self.ready().await?;
+        Ok(self)
+    }
+
+    /// Waits for the condition `Available`, and returns the status.
+    pub async fn available(&self) -> Result<Value> {
+        let available = |status: &Value| condition(status, "Available")["status"] == "True";
+        self.namespace.status("EtcdCluster", &self.name, "Available", available).await
+    }
+
+    /// Waits until it is available, with `spec.size` voters and no learner, and all serve behind the client Service.
+    pub async fn ready(&self) -> Result<()> {
+        self.available().await?;
+        eventually(&format!("all members of {} to serve", self.name), async || {
+            let size = self.namespace.get("EtcdCluster", &self.name).await?["spec"]["size"].clone();
+            let serving = self.serving().await?;
+            ensure!(size == serving.len(), "{size} are wanted, and the Service has {serving:?}");
+            for member in &serving {
+                self.connect(member).await?.get("ready", None).await.with_context(|| member.name.clone())?;
+            }
+            let list = self.client().await?.member_list().await?;
+            let members = list.members();
+            ensure!(size == members.len() && !members.iter().any(|m| m.is_learner()), "the members are {members:?}");
+            Ok(())
+        })
+        .await
+    }
+
+    fn scheme(&self) -> &str {
+        if self.tls.is_some() { "https" } else { "http" }
+    }
+
+    fn host(&self, member: &str) -> String {
+        format!("{member}.{}.{}.svc", self.name, self.namespace.name)
+    }
+
+    /// The URL of the client Service.
+    pub fn url(&self) -> String {
+        format!("{}://{}-client.{}.svc:2379", self.scheme(), self.name, self.namespace.name)
+    }
+
+    pub fn member_url(&self, member: &str) -> String {
+        format!("{}://{}:2379", self.scheme(), self.host(member))
+    }
+
+    pub async fn pods(&self) -> Result<Vec<Pod>> {
+        self.namespace.pods(&format!("app=etcd,etcd_cluster={}", self.name)).await
+    }
+
+    /// The pods that have an address, by name.
+    pub async fn members(&self) -> Result<Vec<Member>> {
+        let member = |pod: Pod| {
+            let name = pod.name_any();
+            Some(Member { name, node: pod.spec?.node_name?, ip: pod.status?.pod_ip?.parse().ok()? })
+        };
+        Ok(self.pods().await?.into_iter().filter_map(member).collect())
+    }
+
+    /// The ready endpoints of the client Service, by name.
+    pub async fn serving(&self) -> Result<Vec<Member>> {
+        let of_service = ListParams::default().labels(&format!("kubernetes.io/service-name={}-client", self.name));
+        let slices = self.namespace.api::<EndpointSlice>().list(&of_service).await?;
+        let ready = (slices.into_iter().flat_map(|slice| slice.endpoints))
+            .filter(|endpoint| endpoint.conditions.as_ref().and_then(|c| c.ready) != Some(false))
+            .filter_map(|e| {
+                Some(Member { name: e.target_ref?.name?, node: e.node_name?, ip: e.addresses.first()?.parse().ok()? })
+            });
+        Ok(ready.collect::<BTreeSet<_>>().into_iter().collect())
+    }
+
+    /// A client that goes through the client Service. Calls time out after 10 s.
+    pub async fn client(&self) -> Result<Client> {
+        self.dial(self.url(), format!("{}-client.{}.svc", self.name, self.namespace.name)).await
+    }
+
+    /// A client of one member. It dials the address, so it works without DNS.
+    pub async fn connect(&self, member: &Member) -> Result<Client> {
+        self.dial(format!("{}://{}", self.scheme(), SocketAddr::new(member.ip, 2379)), self.host(&member.name)).await
+    }
+
+    async fn dial(&self, url: String, host: String) -> Result<Client> {
+        let mut options =
+            ConnectOptions::new().with_connect_timeout(Duration::from_secs(3)).with_timeout(Duration::from_secs(10));
+        if let Some(tls) = &self.tls {
+            let identity = etcd_client::Identity::from_pem(&tls.certificate, &tls.key);
+            let trusting = TlsOptions::new().ca_certificate(Certificate::from_pem(&tls.authority));
+            options = options.with_tls(trusting.identity(identity).domain_name(host));
+        }
+        Ok(Client::connect([url], Some(options)).await?)
+    }
+
+    /// Writes a key through the client Service, and returns the revision.
+    pub async fn put(&self, key: &str, value: &str) -> Result<i64> {
+        let response = self.client().await?.put(key, value, None).await?;
+        Ok(response.header().context("no header")?.revision())
+    }
+
+    /// Reads all keys with this prefix through the client Service.
+    pub async fn read(&self, prefix: &str) -> Result<BTreeMap<String, String>> {
+        let mut client = self.client().await?.kv_client().max_decoding_message_size(usize::MAX);
+        let response = client.get(prefix, Some(GetOptions::new().with_prefix())).await?;
+        response.kvs().iter().map(|pair| Ok((pair.key_str()?.into(), pair.value_str()?.into()))).collect()
+    }
+
+    /// Starts a [`Writer`], and returns after its first acknowledgement.
+    pub async fn writer(&self) -> Result<Writer> {
+        Writer::start(self.clone(), Duration::from_secs(1)).await
+    }
+
+    /// The standing checks: no acknowledged write is lost, and the members [`agree`](Self::check_agreement).
+    pub async fn check(&self, written: &Written) -> Result<()> {
+        let found = eventually("a read of the writer's keys", async || self.read(&written.prefix).await).await?;
+        let lost: Vec<_> = written.keys().filter(|(key, value)| found.get(key) != Some(value)).collect();
+        ensure!(lost.is_empty(), "{} of {} writes are lost, from {:?}", lost.len(), written.revisions.len(), lost[0]);
+        self.check_agreement().await
+    }
+
+    /// All members behind the client Service have one cluster ID, and one HashKV at a common revision.
+    pub async fn check_agreement(&self) -> Result<()> {
+        // Only the asking is repeated, since a member may lag. Answers that differ fail at once.
+        let answers = eventually("each serving member's hash", async || {
+            // A fresh revision: etcd will not hash the one that it compacted at.
+            let revision = self.put("/agreement", "").await?;
+            let mut answers = BTreeMap::new();
+            for member in self.serving().await? {
+                let mut client = self.connect(&member).await?;
+                let hash = client.hash_kv(revision).await.with_context(|| member.name.clone())?;
+                let cluster = hash.header().context("no header")?.cluster_id();
+                answers.insert(member.name, (cluster, hash.compact_version(), hash.hash()));
+            }
+            let compactions: BTreeSet<_> = answers.values().map(|(_, compacted, _)| compacted).collect();
+            ensure!(compactions.len() == 1, "no common compaction; (cluster ID, compacted, hash): {answers:x?}");
+            Ok(answers)
+        })
+        .await?;
+        let distinct: BTreeSet<_> = answers.values().collect();
+        ensure!(distinct.len() == 1, "the members disagree; (cluster ID, compacted, hash): {answers:x?}");
+        Ok(())
+    }
+}

@@ -1,0 +1,99 @@
+//! The frame around each test: its turn on the testbed, its namespace, and what happens when it ends.
+
+use std::{any::Any, panic::AssertUnwindSafe};
+
+use anyhow::{Result, anyhow};
+use futures::FutureExt;
+use tokio::sync::RwLock;
+
+use crate::{Namespace, Operator, Testbed};
+
+// Always taken in this order, so tests cannot deadlock.
+static TESTBED: RwLock<()> = RwLock::const_new(());
+static OPERATORS: [RwLock<()>; 3] = [const { RwLock::const_new(()) }; 3];
+
+/// Says what a test needs, so that those that can run side by side do.
+///
+/// ```no_run
+/// # use quorate_e2e::{Journey, Operator};
+/// Journey::using([Operator::Cluster]).run(async |ns| {
+///     let etcd = ns.cluster("db", serde_json::json!({"size": 3})).await?;
+///     let writer = etcd.writer().await?;
+///     // Do something to the cluster.
+///     etcd.check(&writer.stop().await?).await
+/// });
+/// ```
+pub struct Journey {
+    alone: bool,
+    using: Vec<Operator>,
+    disturbing: Vec<Operator>,
+}
+
+impl Journey {
+    /// The test keeps to its namespace, and needs these operators undisturbed.
+    pub fn using(operators: impl IntoIterator<Item = Operator>) -> Self {
+        Self { alone: false, using: operators.into_iter().collect(), disturbing: Vec::new() }
+    }
+
+    /// The test also kills or scales this operator. Afterwards it has one replica again.
+    pub fn disturbing(mut self, operator: Operator) -> Self {
+        self.disturbing.push(operator);
+        self
+    }
+
+    /// The test may do anything to the [`Testbed`] and the operators. Afterwards all is put back.
+    pub fn alone() -> Self {
+        Self { alone: true, using: Vec::new(), disturbing: Operator::ALL.to_vec() }
+    }
+
+    /// Runs `test` in a fresh namespace. On an error or a panic, prints the namespace's state and keeps it.
+    pub fn run(self, test: impl AsyncFnOnce(&Namespace) -> Result<()>) {
+        let _turn = turn(&TESTBED, self.alone);
+        let _turns: Vec<_> = (Operator::ALL.iter().zip(&OPERATORS))
+            .filter(|(operator, _)| self.using.contains(operator) || self.disturbing.contains(operator))
+            .map(|(operator, lock)| turn(lock, self.disturbing.contains(operator)))
+            .collect();
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+        if let Err(error) = runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(self.frame(test))) {
+            panic!("{error:?}");
+        }
+    }
+
+    async fn frame(&self, test: impl AsyncFnOnce(&Namespace) -> Result<()>) -> Result<()> {
+        let testbed = Testbed::connect().await?;
+        // The test runner names each thread after its test.
+        let thread = std::thread::current();
+        let namespace = Namespace::create(&testbed, thread.name().unwrap_or("test")).await?;
+        let outcome = AssertUnwindSafe(test(&namespace)).catch_unwind().await;
+        let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("the test panicked, see above")));
+
+        // The API must answer for the dump, and the dump must see the operators' pods before they are replaced.
+        if self.alone {
+            testbed.thaw_api().await?;
+        }
+        if outcome.is_err() {
+            println!("{}", namespace.dump().await);
+        }
+        let restored = self.restore(&testbed).await;
+        outcome?;
+        restored?;
+        namespace.delete().await
+    }
+
+    async fn restore(&self, testbed: &Testbed) -> Result<()> {
+        if self.alone {
+            testbed.reset().await?;
+        }
+        for operator in &self.disturbing {
+            let install = operator.install(testbed);
+            if install.leases().get_opt(&install.name()).await?.is_some() {
+                install.scale(1).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn turn(lock: &'static RwLock<()>, exclusive: bool) -> Box<dyn Any> {
+    if exclusive { Box::new(lock.blocking_write()) } else { Box::new(lock.blocking_read()) }
+}

@@ -1,0 +1,147 @@
+//! Buckets in the testbed's MinIO and Azurite.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use bytes::Bytes;
+use futures::TryStreamExt;
+use object_store::{
+    ClientOptions, ObjectStore, ObjectStoreExt,
+    aws::{AmazonS3Builder, AwsAuthorizer, AwsCredential},
+    azure::{AzureAccessKey, AzureAuthorizer, AzureCredential, MicrosoftAzureBuilder},
+    client::{HttpConnector, HttpRequest, HttpRequestBody, ReqwestConnector},
+    path::Path,
+};
+use serde_json::{Value, json};
+
+use crate::Namespace;
+
+// As `testbed/hub.sh` starts MinIO.
+const S3_USER: &str = "testbed";
+const S3_PASSWORD: &str = "testbed-secret";
+const REGION: &str = "us-east-1";
+// The account that every Azurite has; the key is published.
+const AZURE_ACCOUNT: &str = "devstoreaccount1";
+const AZURE_KEY: &str = "Eby8vdM02xNOcqFlqUwJPLlmEtlCDXJ1OUzFT50uSRZ6IFsuFq2UVErCz4I6tq/K1SZFPTOtr/KBHBeksoGMGw==";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Store {
+    S3,
+    Azure,
+}
+
+/// A bucket or container, and the name of the Secret that opens it.
+#[derive(Clone)]
+pub struct Bucket {
+    pub store: Store,
+    pub name: String,
+    pub secret: String,
+    pub endpoint: String,
+    /// Direct access, for what the methods here do not cover.
+    pub objects: Arc<dyn ObjectStore>,
+    namespace: Namespace,
+}
+
+impl Namespace {
+    /// Creates a bucket named after the namespace, and its Secret.
+    pub async fn bucket(&self, store: Store) -> Result<Bucket> {
+        let bucket = Bucket::named(self, store, &self.name)?;
+        bucket.create().await?;
+        bucket.create_secret().await?;
+        Ok(bucket)
+    }
+}
+
+impl Bucket {
+    /// Creates neither the bucket nor its Secret, for tests of their absence.
+    pub fn named(namespace: &Namespace, store: Store, name: &str) -> Result<Self> {
+        // Keys are always given: without them object_store would ask the cloud's metadata address.
+        let (secret, endpoint, objects): (_, _, Arc<dyn ObjectStore>) = match store {
+            Store::S3 => {
+                let endpoint = namespace.testbed.url(9000);
+                let builder = AmazonS3Builder::new().with_access_key_id(S3_USER).with_secret_access_key(S3_PASSWORD);
+                let builder = builder.with_endpoint(&endpoint).with_allow_http(true).with_bucket_name(name);
+                ("s3", endpoint, Arc::new(builder.build()?))
+            }
+            Store::Azure => {
+                let endpoint = format!("{}/{AZURE_ACCOUNT}", namespace.testbed.url(10000));
+                let builder = MicrosoftAzureBuilder::new().with_account(AZURE_ACCOUNT).with_access_key(AZURE_KEY);
+                let builder = builder.with_endpoint(endpoint.clone()).with_allow_http(true).with_container_name(name);
+                ("abs", endpoint, Arc::new(builder.build()?))
+            }
+        };
+        Ok(Self { store, name: name.into(), secret: secret.into(), endpoint, objects, namespace: namespace.clone() })
+    }
+
+    pub async fn create(&self) -> Result<()> {
+        let mut request = HttpRequest::new(HttpRequestBody::empty());
+        *request.method_mut() = reqwest::Method::PUT;
+        request.headers_mut().insert(reqwest::header::CONTENT_LENGTH, 0.into());
+        let url = format!("{}/{}", self.endpoint, self.name);
+        match self.store {
+            Store::S3 => {
+                *request.uri_mut() = url.parse()?;
+                let key = AwsCredential { key_id: S3_USER.into(), secret_key: S3_PASSWORD.into(), token: None };
+                AwsAuthorizer::new(&key, "s3", REGION).try_authorize(&mut request, None)?;
+            }
+            Store::Azure => {
+                *request.uri_mut() = format!("{url}?restype=container").parse()?;
+                let key = AzureCredential::AccessKey(AzureAccessKey::try_new(AZURE_KEY)?);
+                AzureAuthorizer::new(&key, AZURE_ACCOUNT).try_authorize(&mut request)?;
+            }
+        }
+        let client = ReqwestConnector::default().connect(&ClientOptions::new().with_allow_http(true))?;
+        let response = client.execute(request).await?;
+        let (status, body) = (response.status(), response.into_body().bytes().await?);
+        ensure!(status.is_success(), "creating {url}: {status}: {}", String::from_utf8_lossy(&body));
+        Ok(())
+    }
+
+    pub async fn create_secret(&self) -> Result<()> {
+        let credentials = format!("[default]\naws_access_key_id = {S3_USER}\naws_secret_access_key = {S3_PASSWORD}\n");
+        let config = format!("[default]\nregion = {REGION}\n");
+        let data = match self.store {
+            Store::S3 => [("credentials", credentials.as_str()), ("config", &config)],
+            Store::Azure => [("storage-account", AZURE_ACCOUNT), ("storage-key", AZURE_KEY)],
+        };
+        self.namespace.secret(&self.secret, &data).await
+    }
+
+    /// The spec of an EtcdBackup of these endpoints to `key`.
+    pub fn backup_spec(&self, key: &str, endpoints: &[String]) -> Value {
+        let (kind, field, location) = self.location(key);
+        json!({"etcdEndpoints": endpoints, "storageType": kind, field: location})
+    }
+
+    /// The spec of an EtcdRestore of `key` into a cluster.
+    pub fn restore_spec(&self, key: &str, cluster: &str) -> Value {
+        let (kind, field, location) = self.location(key);
+        json!({"etcdCluster": {"name": cluster}, "backupStorageType": kind, field: location})
+    }
+
+    fn location(&self, key: &str) -> (&str, &str, Value) {
+        let (path, secret, endpoint) = (format!("{}/{key}", self.name), &self.secret, &self.endpoint);
+        match self.store {
+            Store::S3 => {
+                ("S3", "s3", json!({"path": path, "awsSecret": secret, "endpoint": endpoint, "forcePathStyle": true}))
+            }
+            Store::Azure => ("ABS", "abs", json!({"path": path, "absSecret": secret, "endpoint": endpoint})),
+        }
+    }
+
+    /// Every key in the bucket, sorted.
+    pub async fn keys(&self) -> Result<Vec<String>> {
+        let mut keys: Vec<_> = self.objects.list(None).map_ok(|meta| meta.location.to_string()).try_collect().await?;
+        keys.sort();
+        Ok(keys)
+    }
+
+    pub async fn read(&self, key: &str) -> Result<Bytes> {
+        Ok(self.objects.get(&Path::parse(key)?).await?.bytes().await?)
+    }
+
+    pub async fn write(&self, key: &str, content: impl Into<Bytes>) -> Result<()> {
+        self.objects.put(&Path::parse(key)?, content.into().into()).await?;
+        Ok(())
+    }
+}

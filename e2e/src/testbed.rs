@@ -1,0 +1,120 @@
+//! The testbed that the process runs in, and the faults that it can be given.
+
+use std::{
+    env,
+    net::{IpAddr, SocketAddr},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use kube::{
+    Client, Config,
+    config::{KubeConfigOptions, Kubeconfig},
+};
+
+use crate::{command::against_testbed, kubectl, repository};
+
+fn setting(name: &str) -> Result<String> {
+    env::var(name).with_context(|| format!("{name} is not set: run this in the testbed, with `e2e/run journeys`"))
+}
+
+pub(crate) fn state() -> Result<PathBuf> {
+    setting("TESTBED_STATE").map(PathBuf::from)
+}
+
+/// A client for exactly this kubeconfig, whatever the environment names.
+pub async fn connect(kubeconfig: &Path) -> Result<Client> {
+    quorate_core::runtime::install_crypto_provider();
+    let kubeconfig = Kubeconfig::read_from(kubeconfig)?;
+    Ok(Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?.try_into()?)
+}
+
+/// Faults need [`Journey::alone`](crate::Journey::alone), which also undoes them afterwards.
+#[derive(Clone)]
+pub struct Testbed {
+    /// Has every right.
+    pub client: Client,
+    /// Holds the kubeconfig, the volumes and the logs.
+    pub state: PathBuf,
+    /// This process's own address, which pods can reach. The object stores and DNS are there too.
+    pub hub: IpAddr,
+    /// The cluster's DNS domain.
+    pub domain: String,
+}
+
+impl Testbed {
+    pub const NODES: [&str; 3] = ["n1", "n2", "n3"];
+
+    /// Fails unless the process was started by `cluster run`.
+    pub async fn connect() -> Result<Self> {
+        let state = state()?;
+        let client = connect(&state.join("kubeconfig")).await?;
+        Ok(Self { client, state, hub: setting("TESTBED_HUB")?.parse()?, domain: setting("TESTBED_DOMAIN")? })
+    }
+
+    /// The URL of a port on the hub.
+    pub fn url(&self, port: u16) -> String {
+        format!("http://{}", SocketAddr::new(self.hub, port))
+    }
+
+    /// Kills all of the node's processes and takes it off the network. Its disk, page cache included, stays.
+    pub async fn stop_node(&self, node: &str) -> Result<()> {
+        cluster(&["stop-node", number(node)]).await
+    }
+
+    pub async fn start_node(&self, node: &str) -> Result<()> {
+        cluster(&["start-node", number(node)]).await
+    }
+
+    /// Drops all packets to and from the node. Its pods keep running.
+    pub async fn cut_node(&self, node: &str) -> Result<()> {
+        cluster(&["cut-node", number(node)]).await
+    }
+
+    pub async fn heal_node(&self, node: &str) -> Result<()> {
+        cluster(&["heal-node", number(node)]).await
+    }
+
+    /// Stops Kubernetes' own etcd, so that API calls hang.
+    pub async fn freeze_api(&self) -> Result<()> {
+        cluster(&["freeze-api"]).await
+    }
+
+    /// Returns once the API answers again.
+    pub async fn thaw_api(&self) -> Result<()> {
+        cluster(&["thaw-api"]).await
+    }
+
+    pub async fn stop_dns(&self) -> Result<()> {
+        cluster(&["stop-dns"]).await
+    }
+
+    pub async fn start_dns(&self) -> Result<()> {
+        cluster(&["start-dns"]).await
+    }
+
+    /// Sends a signal (`SIGKILL`, `SIGSTOP`, `SIGCONT`) to the first container of a pod, behind the kubelet's back.
+    pub async fn signal(&self, pod: &k8s_openapi::api::core::v1::Pod, signal: &str) -> Result<()> {
+        let spec = pod.spec.as_ref().context("the pod has no spec")?;
+        let node = spec.node_name.as_deref().context("the pod has no node")?;
+        let name = &spec.containers.first().context("the pod has no container")?.name;
+        let mut statuses = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+        let id = statuses.find(|status| &status.name == name).and_then(|status| status.container_id.as_deref());
+        let id = id.context("the container has not started")?.trim_start_matches("containerd://");
+        cluster(&["signal", number(node), id, signal]).await
+    }
+
+    /// Undoes every fault above but signals, and every cordon. Returns once all nodes are ready.
+    pub async fn reset(&self) -> Result<()> {
+        cluster(&["reset"]).await?;
+        kubectl(&[&["uncordon"], &Self::NODES[..]].concat()).await.map(drop)
+    }
+}
+
+fn number(node: &str) -> &str {
+    node.trim_start_matches('n')
+}
+
+async fn cluster(args: &[&str]) -> Result<()> {
+    against_testbed(repository().join("e2e/testbed/cluster"), args, "").await.map(drop)
+}

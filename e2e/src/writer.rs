@@ -1,0 +1,118 @@
+//! A client that keeps writing while a test does its worst.
+
+use std::{collections::VecDeque, time::Duration};
+
+use anyhow::{Context, Result};
+use etcd_client::Client;
+use tokio::{
+    sync::watch,
+    task::JoinHandle,
+    time::{Instant, sleep, timeout},
+};
+
+use crate::{Etcd, PATIENCE};
+
+const PACE: Duration = Duration::from_millis(50);
+
+/// Writes numbered keys, one at a time. After an error it tries the same key on the next member.
+pub struct Writer {
+    task: JoinHandle<()>,
+    written: watch::Receiver<Written>,
+}
+
+/// What etcd acknowledged.
+#[derive(Clone, Debug, Default)]
+pub struct Written {
+    pub prefix: String,
+    /// The revision of each acknowledgement, by the key's number.
+    pub revisions: Vec<i64>,
+    /// The longest time between two acknowledgements. It includes the writer's own pace of 50 ms.
+    pub longest_pause: Duration,
+    pub last_error: Option<String>,
+}
+
+impl Written {
+    fn pair(&self, number: usize) -> (String, String) {
+        (format!("{}{number:08}", self.prefix), number.to_string())
+    }
+
+    /// Each acknowledged key, with its value.
+    pub fn keys(&self) -> impl Iterator<Item = (String, String)> {
+        (0..self.revisions.len()).map(|number| self.pair(number))
+    }
+}
+
+impl Writer {
+    /// Returns after the first acknowledgement. A member that takes longer than `attempt` is given up for the next.
+    pub async fn start(etcd: Etcd, attempt: Duration) -> Result<Self> {
+        let prefix = format!("/writer/{:08x}/", rand::random::<u32>());
+        let (log, written) = watch::channel(Written { prefix, ..Default::default() });
+        let writer = Self { task: tokio::spawn(write(etcd, attempt, log)), written };
+        writer.progress().await?;
+        Ok(writer)
+    }
+
+    /// What has been acknowledged so far.
+    pub fn written(&self) -> Written {
+        self.written.borrow().clone()
+    }
+
+    /// Waits for the acknowledgement of a write that begins after this call.
+    pub async fn progress(&self) -> Result<()> {
+        let mut written = self.written.clone();
+        let wanted = written.borrow().revisions.len() + 2;
+        let waited = timeout(PATIENCE, written.wait_for(|written| written.revisions.len() >= wanted)).await;
+        waited.with_context(|| format!("no write is acknowledged: {:?}", self.written.borrow().last_error))??;
+        Ok(())
+    }
+
+    /// Stops after some more [`progress`](Self::progress), so that a pause that is still going on is counted.
+    pub async fn stop(self) -> Result<Written> {
+        self.progress().await?;
+        Ok(self.written())
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+async fn write(etcd: Etcd, attempt: Duration, log: watch::Sender<Written>) {
+    let mut members = Vec::new();
+    let mut untried = VecDeque::<Client>::new();
+    let mut acknowledged: Option<Instant> = None;
+    loop {
+        let Some(client) = untried.front_mut() else {
+            // While the API is away, the members last seen will do.
+            if let Ok(Ok(now)) = timeout(attempt, etcd.members()).await {
+                members = now;
+            }
+            for member in &members {
+                untried.extend(etcd.connect(member).await);
+            }
+            sleep(PACE).await;
+            continue;
+        };
+        let (key, value) = {
+            let written = log.borrow();
+            written.pair(written.revisions.len())
+        };
+        let put = async { anyhow::Ok(timeout(attempt, client.put(key, value, None)).await??) };
+        match put.await {
+            Ok(response) => {
+                let pause = acknowledged.replace(Instant::now()).map(|last| last.elapsed()).unwrap_or_default();
+                log.send_modify(|written| {
+                    written.revisions.push(response.header().map_or(0, |header| header.revision()));
+                    written.longest_pause = written.longest_pause.max(pause);
+                });
+                sleep(PACE).await;
+            }
+            Err(error) => {
+                log.send_modify(|written| written.last_error = Some(format!("{error:#}")));
+                untried.pop_front();
+            }
+        }
+    }
+}

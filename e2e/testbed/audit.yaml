@@ -1,0 +1,8 @@
+# Writes by service accounts, which here are the operators: Kubernetes' own components use the admin certificate.
+apiVersion: audit.k8s.io/v1
+kind: Policy
+omitStages: [RequestReceived]
+rules:
+  - level: Metadata
+    userGroups: [system:serviceaccounts]
+    verbs: [create, update, patch, delete, deletecollection]

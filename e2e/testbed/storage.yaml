@@ -1,0 +1,16 @@
+# Like a network disk: any node can use it, and it can grow.
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
+metadata:
+  name: standard
+  annotations: {storageclass.kubernetes.io/is-default-class: "true"}
+provisioner: quorate.test/directory
+allowVolumeExpansion: true
+---
+# Like a node's own disk: tied to the node of its first pod, and of a fixed size.
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
+metadata:
+  name: local
+provisioner: quorate.test/directory
+volumeBindingMode: WaitForFirstConsumer

@@ -1,0 +1,5 @@
+//! The operators as their charts install them, on the testbed. Run with `e2e/run journeys [FILTER]`.
+//!
+//! Tests in a module named `slow`, at any depth, run only with `e2e/run slow`.
+
+mod testbed;

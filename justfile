@@ -1,0 +1,121 @@
+# Run these with `e2e/run RECIPE`, which installs the tools first.
+# Always --workspace: building one package alone would compile the dependencies again with other features.
+
+set shell := ["bash", "-euo", "pipefail", "-c"]
+set positional-arguments
+
+# Names the testbed; several can run side by side.
+export TESTBED := env("TESTBED", "quorate")
+
+# How the operators on the testbed are built: dev or release.
+profile := env("PROFILE", "dev")
+target := absolute_path(env("CARGO_TARGET_DIR", "target"))
+cluster := justfile_directory() / "e2e/testbed/cluster"
+operators := `for main in crates/*-operator/src/main.rs; do [ ! -e "$main" ] || basename "${main%/src/*}"; done | xargs`
+just := quote(just_executable()) + " --justfile " + quote(justfile())
+build_journeys := "cargo test --workspace --features quorate-e2e/testbed --test journeys"
+
+_list:
+    @{{ just }} --list --unsorted
+
+# Everything that CI runs, on a testbed of its own that is removed afterwards
+test: check
+    #!/bin/bash
+    set -euo pipefail
+    export TESTBED=$TESTBED-test
+    trap '"{{ cluster }}" down' EXIT
+    "{{ cluster }}" down
+    {{ just }} journeys
+
+# All that needs no testbed: lints, generated files, unit tests
+check: lint drift
+    cargo test --workspace
+
+# rustfmt, clippy, shellcheck and the charts
+lint:
+    cargo fmt --all --check
+    cargo clippy --workspace --all-targets --all-features --locked -- -D warnings
+    cargo check --workspace --all-targets --locked
+    shellcheck --external-sources --source-path=SCRIPTDIR .ci/run tools/protoc e2e/run e2e/testbed/{cluster,image,tools,*.sh}
+    helm lint --quiet --strict charts/*
+    for chart in charts/*; do diff --recursive --exclude _operator.tpl charts/cluster-operator/templates "$chart/templates"; done
+
+# Write the CRDs from the Rust types, and copy the cluster chart's shared templates to the other charts
+generate: (_build "dev")
+    "{{ target }}/debug/crdgen" charts
+    for chart in charts/{backup,restore}-operator; do cp charts/cluster-operator/templates/{*.yaml,_helpers.tpl} "$chart/templates"; done
+
+# Fail if a committed CRD is not what the Rust types give
+drift: (_build "dev")
+    #!/bin/bash
+    set -euo pipefail
+    fresh=$(mktemp -d)
+    trap 'rm -rf "$fresh"' EXIT
+    cp -r charts/. "$fresh"
+    rm -f "$fresh"/*/crd.yaml
+    "{{ target }}/debug/crdgen" "$fresh"
+    diff --recursive --unified charts "$fresh" || { echo "the CRDs are out of date; run: e2e/run generate" >&2; exit 1; }
+
+# Start the testbed: [--domain NAME] [--dns-cache SECONDS] [--ipv6]
+up *options: (_build "dev")
+    @PROVISIONER="{{ target }}/debug/provisioner" "{{ cluster }}" up "$@"
+
+# Stop the testbed and delete all that it held
+down:
+    @"{{ cluster }}" down
+
+# Run a command where it reaches the testbed, such as: inside kubectl get pods -A
+[no-cd]
+inside +command:
+    @"{{ cluster }}" run "$@"
+
+# Write the release image quorate:dev to target/image/quorate.tar
+image: (_pack "release" "quorate.tar")
+
+# Build the operators, and install or restart them on the testbed
+deploy: _load
+    #!/bin/bash
+    set -euo pipefail
+    inside() { "{{ cluster }}" run "$@"; }
+    inside kubectl apply --filename e2e/namespace.yaml >/dev/null
+    inside kubectl --namespace quorate-system delete pods --all --wait=false >/dev/null
+    for operator in {{ operators }}; do
+      inside helm upgrade --install "$operator" "charts/$operator" --namespace quorate-system \
+        --values e2e/values.yaml --force-conflicts >/dev/null
+    done
+    inside kubectl --namespace quorate-system rollout status deployment --timeout 3m
+
+# Deploy, then run the journeys whose names contain a filter, or all but the slow ones
+journeys *filters: deploy
+    @{{ just }} rerun --skip slow:: "$@"
+
+# Deploy, then run the slow journeys, or those whose names contain the filter
+slow filter="slow::": deploy
+    @{{ just }} rerun "$1"
+
+# Run journeys against the operators as last deployed; takes the test runner's arguments
+rerun *arguments:
+    {{ build_journeys }} --no-run
+    @"{{ cluster }}" run kubectl delete namespaces --selector quorate.test/journey --wait=false >/dev/null
+    @RUST_TEST_THREADS=${RUST_TEST_THREADS:-3} "{{ cluster }}" run {{ build_journeys }} --offline -- "$@"
+
+_load: up (_pack profile "testbed.tar")
+    @"{{ cluster }}" load "{{ target }}/image/testbed.tar"
+
+_build profile:
+    cargo build --workspace --bins --profile {{ profile }}
+
+_pack profile archive: (_build profile)
+    #!/bin/bash
+    set -euo pipefail
+    . e2e/testbed/common.sh
+    [ "$(uname -s)" = Linux ] || die "the image holds this machine's own binaries, so it must be built on Linux"
+    stripped=$(mktemp -d)
+    trap 'rm -rf "$stripped"' EXIT
+    files=("$TOOLS/base/ssl/cacert.pem=/etc/ssl/certs/ca-certificates.crt")
+    for operator in {{ operators }}; do
+      strip -o "$stripped/$operator" "{{ target }}/{{ if profile == "dev" { "debug" } else { profile } }}/$operator"
+      files+=("$stripped/$operator=/usr/local/bin/$operator")
+    done
+    e2e/testbed/image "{{ target }}/image/{{ archive }}" quorate:dev '"User": "65532:65532"' "${files[@]}"
+    echo "wrote quorate:dev to {{ target }}/image/{{ archive }}"
