@@ -3,10 +3,10 @@
 use std::{any::Any, panic::AssertUnwindSafe};
 
 use anyhow::{Result, anyhow};
-use futures::FutureExt;
+use futures::{FutureExt, future::try_join_all};
 use tokio::sync::RwLock;
 
-use crate::{Namespace, Operator, Testbed};
+use crate::{Install, Namespace, Operator, Testbed};
 
 // Always taken in this order, so tests cannot deadlock.
 static TESTBED: RwLock<()> = RwLock::const_new(());
@@ -35,7 +35,7 @@ impl Journey {
         Self { alone: false, using: operators.into_iter().collect(), disturbing: Vec::new() }
     }
 
-    /// The test also kills or scales this operator. Afterwards it has one replica again.
+    /// The test also kills, scales or uninstalls this operator. Afterwards it has one replica again.
     pub fn disturbing(mut self, operator: Operator) -> Self {
         self.disturbing.push(operator);
         self
@@ -64,6 +64,12 @@ impl Journey {
         // The test runner names each thread after its test.
         let thread = std::thread::current();
         let namespace = Namespace::create(&testbed, thread.name().unwrap_or("test")).await?;
+        let mut installs = Vec::new();
+        for install in self.disturbing.iter().map(|operator| operator.install(&testbed)) {
+            if install.exists().await? {
+                installs.push(install);
+            }
+        }
         let outcome = AssertUnwindSafe(test(&namespace)).catch_unwind().await;
         let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("the test panicked, see above")));
 
@@ -74,23 +80,17 @@ impl Journey {
         if outcome.is_err() {
             println!("{}", namespace.dump().await);
         }
-        let restored = self.restore(&testbed).await;
+        let restored = self.restore(&testbed, &installs).await;
         outcome?;
         restored?;
         namespace.delete().await
     }
 
-    async fn restore(&self, testbed: &Testbed) -> Result<()> {
+    async fn restore(&self, testbed: &Testbed, installs: &[Install]) -> Result<()> {
         if self.alone {
             testbed.reset().await?;
         }
-        for operator in &self.disturbing {
-            let install = operator.install(testbed);
-            if install.leases().get_opt(&install.name()).await?.is_some() {
-                install.scale(1).await?;
-            }
-        }
-        Ok(())
+        try_join_all(installs.iter().map(Install::restore)).await.map(drop)
     }
 }
 

@@ -17,7 +17,7 @@ use kube::{
 };
 use serde_json::json;
 
-use crate::{Testbed, eventually};
+use crate::{Testbed, eventually, helm};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operator {
@@ -87,6 +87,38 @@ impl Install {
         Api::namespaced(self.testbed.client.clone(), &self.namespace)
     }
 
+    /// Installs the chart as `just deploy` does, with further arguments for Helm, and waits for a holder.
+    pub async fn deploy(&self, args: &[&str]) -> Result<()> {
+        let (release, chart) = (self.operator.name(), format!("charts/{}", self.operator.name()));
+        let install = ["install", release, &chart, "--namespace", &self.namespace, "--values=e2e/values.yaml"];
+        helm(&[&install, args].concat()).await?;
+        self.scale(1).await.map(drop)
+    }
+
+    /// Returns once its pods are gone.
+    pub async fn uninstall(&self) -> Result<()> {
+        helm(&["uninstall", self.operator.name(), "--namespace", &self.namespace]).await?;
+        eventually(&format!("the pods of {} to go", self.name()), async || {
+            let left: Vec<_> = self.replicas().await?.into_iter().map(|replica| replica.name).collect();
+            ensure!(left.is_empty(), "{left:?} are left");
+            Ok(())
+        })
+        .await
+    }
+
+    /// Back to one replica, installed again if need be.
+    pub(crate) async fn restore(&self) -> Result<()> {
+        if self.exists().await? { self.scale(1).await.map(drop) } else { self.deploy(&[]).await }
+    }
+
+    pub(crate) async fn exists(&self) -> Result<bool> {
+        Ok(self.deployments().get_opt(&self.name()).await?.is_some())
+    }
+
+    fn deployments(&self) -> Api<Deployment> {
+        Api::namespaced(self.testbed.client.clone(), &self.namespace)
+    }
+
     pub async fn lease(&self) -> Result<LeaseSpec> {
         Ok(self.leases().get(&self.name()).await?.spec.unwrap_or_default())
     }
@@ -112,7 +144,7 @@ impl Install {
 
     /// Waits for exactly this many pods, all ready, and for one of them to hold the lease.
     pub async fn scale(&self, replicas: usize) -> Result<Vec<Replica>> {
-        Api::<Deployment>::namespaced(self.testbed.client.clone(), &self.namespace)
+        self.deployments()
             .patch_scale(&self.name(), &Default::default(), &Patch::Merge(json!({"spec": {"replicas": replicas}})))
             .await?;
         let found = eventually(&format!("{replicas} ready replicas of {}", self.name()), async || {
@@ -171,13 +203,22 @@ impl Replica {
     }
 
     /// The sum of a metric over its labels, or one series of it: `quorate_reconciles_total{result="error"}`.
-    /// A labelled series does not exist until it is first counted, so this is 0 if only its family is declared.
     pub async fn metric(&self, name: &str) -> Result<f64> {
-        let text = self.get("/metrics").await?;
-        let family = name.split('{').next().unwrap_or(name).trim_end_matches("_total");
-        ensure!(text.contains(family), "{} has no metric {name}:\n{text}", self.name);
-        let series =
-            text.lines().filter_map(|line| line.strip_prefix(name)).filter(|rest| rest.starts_with([' ', '{']));
-        series.map(|rest| Ok(rest.rsplit(' ').next().unwrap_or(rest).parse::<f64>()?)).sum()
+        self.scrape(name).await?.with_context(|| format!("{} has no metric {name}", self.name))
+    }
+
+    /// Like [`metric`](Self::metric), for a counter with labels: it is absent until it first counts.
+    pub async fn count(&self, name: &str) -> Result<f64> {
+        Ok(self.scrape(name).await?.unwrap_or_default())
+    }
+
+    async fn scrape(&self, name: &str) -> Result<Option<f64>> {
+        let mut sum = None;
+        for rest in self.get("/metrics").await?.lines().filter_map(|line| line.strip_prefix(name)) {
+            if rest.starts_with([' ', '{']) {
+                *sum.get_or_insert(0.0) += rest.rsplit(' ').next().unwrap_or(rest).parse::<f64>()?;
+            }
+        }
+        Ok(sum)
     }
 }

@@ -2,4 +2,7 @@
 //!
 //! Tests in a module named `slow`, at any depth, run only with `e2e/run slow`.
 
+mod charts;
+mod lease;
 mod testbed;
+mod work;
