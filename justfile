@@ -9,7 +9,7 @@ export TESTBED := env("TESTBED", "quorate")
 
 # How the operators on the testbed are built: dev or release.
 profile := env("PROFILE", "dev")
-target := absolute_path(env("CARGO_TARGET_DIR", "target"))
+target := join(justfile_directory(), env("CARGO_TARGET_DIR", "target"))
 cluster := justfile_directory() / "e2e/testbed/cluster"
 operators := `for main in crates/*-operator/src/main.rs; do [ ! -e "$main" ] || basename "${main%/src/*}"; done | xargs`
 just := quote(just_executable()) + " --justfile " + quote(justfile())
@@ -18,6 +18,15 @@ build_journeys := "cargo test --workspace --features quorate-e2e/testbed --test 
 _list:
     @{{ just }} --list --unsorted
 
+# Create, back up and restore a cluster: on the testbed, or with --kubeconfig FILE --image REF on your own
+[no-cd]
+demo *options: (_build "dev")
+    #!/bin/bash
+    set -euo pipefail
+    [ $# = 0 ] || exec "{{ target }}/debug/demo" "$@"
+    {{ just }} _load _load-store
+    exec "{{ cluster }}" run "{{ target }}/debug/demo"
+
 # Everything that CI runs, on a testbed of its own that is removed afterwards
 test: check
     #!/bin/bash
@@ -25,6 +34,8 @@ test: check
     export TESTBED=$TESTBED-test
     trap '"{{ cluster }}" down' EXIT
     "{{ cluster }}" down
+    {{ just }} demo
+    "{{ cluster }}" run kubectl delete namespace quorate-demo --wait=false
     {{ just }} journeys
 
 # All that needs no testbed: lints, generated files, unit tests
@@ -78,7 +89,6 @@ deploy: _load
     set -euo pipefail
     inside() { "{{ cluster }}" run "$@"; }
     inside kubectl apply --filename e2e/namespace.yaml >/dev/null
-    inside kubectl --namespace quorate-system delete pods --all --wait=false >/dev/null
     for operator in {{ operators }}; do
       inside helm upgrade --install "$operator" "charts/$operator" --namespace quorate-system \
         --values e2e/values.yaml --force-conflicts >/dev/null
@@ -101,6 +111,16 @@ rerun *arguments:
 
 _load: up (_pack profile "testbed.tar")
     @"{{ cluster }}" load "{{ target }}/image/testbed.tar"
+    @"{{ cluster }}" run kubectl --namespace quorate-system delete pods --all >/dev/null
+
+# The testbed can pull nothing, so the MinIO of the tool cache stands in for the example's image.
+_load-store:
+    #!/bin/bash
+    set -euo pipefail
+    . e2e/testbed/common.sh
+    e2e/testbed/image "{{ target }}/image/store.tar" "$(sed -n 's/^ *image: //p' examples/store.yaml)" \
+      '"Cmd": ["minio"]' "$TOOLS/servers/bin/minio=/usr/bin/minio"
+    "{{ cluster }}" load "{{ target }}/image/store.tar"
 
 _build profile:
     cargo build --workspace --bins --profile {{ profile }}
