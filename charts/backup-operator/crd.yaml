@@ -11,27 +11,228 @@ spec:
     singular: etcdbackup
   scope: Namespaced
   versions:
-  - name: v1beta2
+  - additionalPrinterColumns:
+    - jsonPath: .spec.storageType
+      name: Store
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: State
+      type: string
+    - jsonPath: .status.etcdRevision
+      name: Revision
+      type: integer
+    - jsonPath: .status.lastSuccessDate
+      name: Last success
+      type: date
+    - jsonPath: .status.nextRun
+      name: Next run
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
+    name: v1beta2
     schema:
       openAPIV3Schema:
-        description: Auto-generated derived type for EtcdBackupSpec via `CustomResource`
+        description: A backup of etcd, taken once or on a schedule.
         properties:
           spec:
             description: A backup of an etcd cluster, taken once or on a schedule.
             properties:
+              abs:
+                description: Azure Blob Storage.
+                nullable: true
+                properties:
+                  absSecret:
+                    description: >-
+                      A Secret of this namespace with `storage-account`, `storage-key` and optionally
+                      `cloud`.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                  endpoint:
+                    description: >-
+                      The account's blob service URL, in place of the one that `cloud` implies.
+                      Without a scheme it is HTTPS.
+                    nullable: true
+                    type: string
+                  path:
+                    description: "`<container>/<blob>`. The container must exist."
+                    maxLength: 900
+                    pattern: ^(s3://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
+                    type: string
+                required:
+                - absSecret
+                - path
+                type: object
+              backupPolicy:
+                description: When to back up and what to keep. Without it, one backup is taken.
+                nullable: true
+                properties:
+                  backupIntervalInSecond:
+                    description: >-
+                      Above 0, backs up at once and then at this interval, to
+                      `<path>_v<revision>_<time>`.
+                    format: uint32
+                    maximum: 4294967295.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  maxBackups:
+                    description: >-
+                      Above 0, the number of this schedule's own backups to keep. Otherwise all are
+                      kept.
+                    format: uint32
+                    maximum: 4294967295.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  timeoutInSecond:
+                    description: >-
+                      A limit on one whole attempt. Unset or not above 0, an attempt fails only if it
+                      stalls.
+                    format: int64
+                    nullable: true
+                    type: integer
+                type: object
+              clientTLSSecret:
+                description: >-
+                  A Secret of this namespace with `etcd-client.crt`, `etcd-client.key` and
+                  `etcd-client-ca.crt`.
+                maxLength: 253
+                nullable: true
+                pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                type: string
+              etcdEndpoints:
+                description: "Client URLs of one etcd cluster: its members, or a Service in front of them. One with quorum is enough."
+                items:
+                  maxLength: 512
+                  minLength: 1
+                  type: string
+                maxItems: 32
+                minItems: 1
+                type: array
+              s3:
+                description: S3, or a store that speaks its protocol.
+                nullable: true
+                properties:
+                  awsSecret:
+                    description: >-
+                      A Secret of this namespace with the AWS shared files `credentials` and, for the
+                      region, `config`.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                  endpoint:
+                    description: The address of a store other than AWS. Without a scheme it is HTTPS.
+                    nullable: true
+                    type: string
+                  forcePathStyle:
+                    description: >-
+                      Puts the bucket in the URL's path instead of its host name, as most self-hosted
+                      stores need.
+                    type: boolean
+                  path:
+                    description: "`<bucket>/<key>`. The bucket must exist."
+                    maxLength: 900
+                    pattern: ^(s3://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
+                    type: string
+                required:
+                - awsSecret
+                - path
+                type: object
               storageType:
-                description: The kind of object store.
+                description: The kind of object store, which selects `s3` or `abs`.
                 enum:
                 - S3
                 - ABS
                 type: string
             required:
+            - etcdEndpoints
             - storageType
             type: object
+            x-kubernetes-validations:
+            - message: storageType S3 needs s3
+              rule: self.storageType != 'S3' || has(self.s3)
+            - message: storageType ABS needs abs
+              rule: self.storageType != 'ABS' || has(self.abs)
           status:
             nullable: true
             properties:
+              Reason:
+                description: Why the latest attempt failed.
+                type: string
+              attempt:
+                description: The upload that is under way, or that ended without a known result.
+                nullable: true
+                properties:
+                  etcdVersion:
+                    description: The member's etcd version.
+                    type: string
+                  member:
+                    description: The member that is read.
+                    properties:
+                      clusterID:
+                        description: The ID of its cluster.
+                        pattern: ^[0-9a-f]{1,16}$
+                        type: string
+                      endpoint:
+                        description: The endpoint through which it was reached.
+                        type: string
+                      id:
+                        description: Its ID in etcd.
+                        pattern: ^[0-9a-f]{1,16}$
+                        type: string
+                      name:
+                        description: Its name in etcd.
+                        type: string
+                    required:
+                    - clusterID
+                    - id
+                    type: object
+                  path:
+                    description: The object that is written.
+                    type: string
+                  revision:
+                    description: The revision that was read just before.
+                    format: int64
+                    type: integer
+                  skipped:
+                    description: The endpoints that could not be used.
+                    items:
+                      properties:
+                        endpoint:
+                          description: The endpoint.
+                          type: string
+                        reason:
+                          description: What was wrong with it.
+                          type: string
+                      required:
+                      - endpoint
+                      - reason
+                      type: object
+                    type: array
+                  slot:
+                    description: The schedule's slot that it is for.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  startedAt:
+                    description: When it started.
+                    format: date-time
+                    type: string
+                required:
+                - etcdVersion
+                - member
+                - path
+                - revision
+                - startedAt
+                type: object
               conditions:
+                description: "`Ready` is True if the latest attempt succeeded. `Degraded` is True if it left something to look at."
                 items:
                   description: One aspect of an object's present state.
                   properties:
@@ -62,8 +263,84 @@ spec:
                   - type
                   type: object
                 type: array
+              etcdRevision:
+                description: The latest backup holds at least this revision.
+                format: int64
+                nullable: true
+                type: integer
+              etcdVersion:
+                description: The version of the member that gave the latest backup.
+                type: string
+              lastBackup:
+                description: The latest backup.
+                nullable: true
+                properties:
+                  member:
+                    description: The member that it came from.
+                    properties:
+                      clusterID:
+                        description: The ID of its cluster.
+                        pattern: ^[0-9a-f]{1,16}$
+                        type: string
+                      endpoint:
+                        description: The endpoint through which it was reached.
+                        type: string
+                      id:
+                        description: Its ID in etcd.
+                        pattern: ^[0-9a-f]{1,16}$
+                        type: string
+                      name:
+                        description: Its name in etcd.
+                        type: string
+                    required:
+                    - clusterID
+                    - id
+                    type: object
+                  path:
+                    description: The object, in the form that an EtcdRestore's `path` takes.
+                    type: string
+                  sha256:
+                    description: Its SHA-256, as `sha256sum` prints it.
+                    type: string
+                  size:
+                    description: Its size in bytes.
+                    format: int64
+                    type: integer
+                  skipped:
+                    description: The endpoints that could not be used.
+                    items:
+                      properties:
+                        endpoint:
+                          description: The endpoint.
+                          type: string
+                        reason:
+                          description: What was wrong with it.
+                          type: string
+                      required:
+                      - endpoint
+                      - reason
+                      type: object
+                    type: array
+                required:
+                - member
+                - path
+                - sha256
+                - size
+                type: object
+              lastSuccessDate:
+                description: When the latest backup started.
+                format: date-time
+                nullable: true
+                type: string
               managedBy:
                 description: The install that manages this object, as `<namespace>/<lease name>`.
+                nullable: true
+                type: string
+              nextRun:
+                description: >-
+                  When the next backup is due. Absent while one is overdue, and once a one-shot
+                  backup is done.
+                format: date-time
                 nullable: true
                 type: string
               observedGeneration:
@@ -71,6 +348,44 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              retry:
+                description: The back-off after a failed upload.
+                nullable: true
+                properties:
+                  failures:
+                    description: Attempts that failed in a row.
+                    format: uint32
+                    maximum: 4294967295.0
+                    minimum: 0.0
+                    type: integer
+                  notBefore:
+                    description: The next attempt waits until then, unless the spec is edited.
+                    format: date-time
+                    type: string
+                required:
+                - failures
+                - notBefore
+                type: object
+              schedule:
+                description: How far the schedule has come.
+                nullable: true
+                properties:
+                  anchor:
+                    description: "The first slot: when the operator first saw the schedule."
+                    format: date-time
+                    type: string
+                  lastSlot:
+                    description: The latest slot whose run succeeded.
+                    format: date-time
+                    nullable: true
+                    type: string
+                required:
+                - anchor
+                type: object
+              succeeded:
+                default: false
+                description: Whether the latest attempt succeeded.
+                type: boolean
             type: object
         required:
         - spec

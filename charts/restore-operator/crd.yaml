@@ -11,30 +11,123 @@ spec:
     singular: etcdrestore
   scope: Namespaced
   versions:
-  - name: v1beta2
+  - additionalPrinterColumns:
+    - jsonPath: .spec.etcdCluster.name
+      name: Cluster
+      type: string
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: State
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
+    name: v1beta2
     schema:
       openAPIV3Schema:
-        description: Auto-generated derived type for EtcdRestoreSpec via `CustomResource`
+        description: Replaces an EtcdCluster's data with a backup, once.
         properties:
           spec:
             description: Replaces the data of an EtcdCluster with a backup.
             properties:
+              abs:
+                description: One object in Azure Blob Storage.
+                nullable: true
+                properties:
+                  absSecret:
+                    description: >-
+                      A Secret of this namespace with `storage-account`, `storage-key` and optionally
+                      `cloud`.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                  endpoint:
+                    description: >-
+                      The account's blob service URL, in place of the one that `cloud` implies.
+                      Without a scheme it is HTTPS.
+                    nullable: true
+                    type: string
+                  path:
+                    description: "`<container>/<blob>`. The container must exist."
+                    maxLength: 900
+                    pattern: ^(s3://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
+                    type: string
+                required:
+                - absSecret
+                - path
+                type: object
+              backupStorageType:
+                description: The kind of object store, which selects `s3` or `abs`.
+                enum:
+                - S3
+                - ABS
+                type: string
               etcdCluster:
                 description: The cluster whose data is replaced.
                 properties:
                   name:
                     description: The name of an EtcdCluster in this namespace.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
                 required:
                 - name
                 type: object
+              runID:
+                description: >-
+                  Any text. A cluster takes the same restore only once; a new value here makes it
+                  another.
+                maxLength: 253
+                type: string
+              s3:
+                description: One object in S3, or in a store that speaks its protocol.
+                nullable: true
+                properties:
+                  awsSecret:
+                    description: >-
+                      A Secret of this namespace with the AWS shared files `credentials` and, for the
+                      region, `config`.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                  endpoint:
+                    description: The address of a store other than AWS. Without a scheme it is HTTPS.
+                    nullable: true
+                    type: string
+                  forcePathStyle:
+                    description: >-
+                      Puts the bucket in the URL's path instead of its host name, as most self-hosted
+                      stores need.
+                    type: boolean
+                  path:
+                    description: "`<bucket>/<key>`. The bucket must exist."
+                    maxLength: 900
+                    pattern: ^(s3://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
+                    type: string
+                required:
+                - awsSecret
+                - path
+                type: object
             required:
+            - backupStorageType
             - etcdCluster
             type: object
+            x-kubernetes-validations:
+            - message: backupStorageType S3 needs s3
+              rule: self.backupStorageType != 'S3' || has(self.s3)
+            - message: backupStorageType ABS needs abs
+              rule: self.backupStorageType != 'ABS' || has(self.abs)
           status:
             nullable: true
             properties:
               conditions:
+                description: "`Ready` is True once the cluster has served this backup. Until then its reason is the step or the obstacle."
                 items:
                   description: One aspect of an object's present state.
                   properties:
@@ -96,7 +189,9 @@ spec:
                 - secret
                 type: object
               id:
-                description: A hash of the name, source and `runID`. A cluster takes each identity once.
+                description: >-
+                  A hash of the name, cluster, storage type, path and `runID`. A cluster takes
+                  each identity once.
                 nullable: true
                 type: string
               managedBy:
@@ -109,13 +204,67 @@ spec:
                 nullable: true
                 type: integer
               phase:
+                description: "`Succeeded`, `AlreadyApplied` and `Superseded` are final until the identity changes."
                 enum:
+                - Pending
                 - Staging
                 - Staged
                 - Succeeded
+                - AlreadyApplied
+                - Superseded
                 - null
                 nullable: true
                 type: string
+              reason:
+                description: What keeps the restore from running.
+                type: string
+              requestedAt:
+                description: When the operator first saw this identity.
+                format: date-time
+                nullable: true
+                type: string
+              retry:
+                description: The back-off after a donor failed.
+                nullable: true
+                properties:
+                  failures:
+                    description: Attempts that failed in a row.
+                    format: uint32
+                    maximum: 4294967295.0
+                    minimum: 0.0
+                    type: integer
+                  notBefore:
+                    description: The next attempt waits until then, unless the spec is edited.
+                    format: date-time
+                    type: string
+                required:
+                - failures
+                - notBefore
+                type: object
+              snapshot:
+                description: The object that was fetched and checked.
+                nullable: true
+                properties:
+                  revision:
+                    description: The revision of its data.
+                    format: int64
+                    type: integer
+                  sha256:
+                    description: Its SHA-256, as `sha256sum` prints it.
+                    type: string
+                  size:
+                    description: Its size in bytes.
+                    format: int64
+                    type: integer
+                required:
+                - revision
+                - sha256
+                - size
+                type: object
+              succeeded:
+                default: false
+                description: Whether this object replaced the cluster's data.
+                type: boolean
             type: object
         required:
         - spec

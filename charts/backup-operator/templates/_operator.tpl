@@ -2,10 +2,10 @@
 {{- end }}
 
 {{- define "backup-operator.rules" -}}
-# Its own kind.
+# Its own kind. The only patch removes the finalizer that coreos/etcd-operator put on schedules.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdbackups]
-  verbs: [get, list, watch]
+  verbs: [get, list, watch, patch]
 # Report, and keep a schedule's cursor.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdbackups/status]

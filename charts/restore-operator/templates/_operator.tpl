@@ -13,10 +13,6 @@
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdrestores/status]
   verbs: [update]
-# Needed to set blockOwnerDeletion on what a restore owns.
-- apiGroups: [etcd.database.coreos.com]
-  resources: [etcdrestores/finalizers]
-  verbs: [update]
 # Follow the target's side of the restore.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdclusters]
@@ -25,6 +21,10 @@
 - apiGroups: [""]
   resources: [pods]
   verbs: [get, list, watch, create, delete]
+# The Service that names the donor, so that a replacement has the same address.
+- apiGroups: [""]
+  resources: [services]
+  verbs: [get, create, delete]
 # Read the Secrets that a restore names; make and remove the donor's throwaway certificates.
 - apiGroups: [""]
   resources: [secrets]

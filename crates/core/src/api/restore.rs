@@ -1,24 +1,56 @@
 //! EtcdRestore.
 
-use kube::CustomResource;
+use jiff::Timestamp;
+use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Condition, DonorOffer};
+use super::{AbsStore, Condition, DonorOffer, MissingStore, NAME_PATTERN, S3Store, StorageType, Store};
+use crate::schedule::Retry;
 
 /// Replaces the data of an EtcdCluster with a backup.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, CustomResource, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, CustomResource, KubeSchema)]
 #[kube(group = "etcd.database.coreos.com", version = "v1beta2", kind = "EtcdRestore", namespaced)]
-#[kube(status = "EtcdRestoreStatus", derive = "PartialEq")]
+#[kube(status = "EtcdRestoreStatus", derive = "PartialEq", doc = "Replaces an EtcdCluster's data with a backup, once.")]
+#[kube(
+    printcolumn = r#"{"name":"Cluster","type":"string","jsonPath":".spec.etcdCluster.name"}"#,
+    printcolumn = r#"{"name":"Phase","type":"string","jsonPath":".status.phase"}"#,
+    printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name":"Message","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type==\"Ready\")].message"}"#
+)]
+#[x_kube(
+    validation = Rule::new("self.backupStorageType != 'S3' || has(self.s3)").message("backupStorageType S3 needs s3"),
+    validation = Rule::new("self.backupStorageType != 'ABS' || has(self.abs)").message("backupStorageType ABS needs abs")
+)]
 #[serde(rename_all = "camelCase")]
 pub struct EtcdRestoreSpec {
     /// The cluster whose data is replaced.
     pub etcd_cluster: ClusterReference,
+    /// The kind of object store, which selects `s3` or `abs`.
+    pub backup_storage_type: StorageType,
+    /// One object in S3, or in a store that speaks its protocol.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub s3: Option<S3Store>,
+    /// One object in Azure Blob Storage.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub abs: Option<AbsStore>,
+    /// Any text. A cluster takes the same restore only once; a new value here makes it another.
+    #[serde(rename = "runID", default, skip_serializing_if = "String::is_empty")]
+    #[schemars(length(max = 253))]
+    pub run_id: String,
+}
+
+impl EtcdRestoreSpec {
+    pub fn store(&self) -> Result<Store, MissingStore> {
+        Store::select(self.backup_storage_type, &self.s3, &self.abs)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ClusterReference {
     /// The name of an EtcdCluster in this namespace.
+    #[schemars(regex(pattern = NAME_PATTERN), length(max = 253))]
     pub name: String,
 }
 
@@ -26,14 +58,31 @@ pub struct ClusterReference {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct EtcdRestoreStatus {
+    /// Whether this object replaced the cluster's data.
+    #[serde(default)]
+    pub succeeded: bool,
+    /// What keeps the restore from running.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub reason: String,
+    /// `Succeeded`, `AlreadyApplied` and `Superseded` are final until the identity changes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub phase: Option<RestorePhase>,
-    /// A hash of the name, source and `runID`. A cluster takes each identity once.
+    /// A hash of the name, cluster, storage type, path and `runID`. A cluster takes each identity once.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
+    /// When the operator first saw this identity.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub requested_at: Option<Timestamp>,
+    /// The object that was fetched and checked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<StagedSnapshot>,
     /// The donor that the cluster is to clone, while the phase is `Staged`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub donor: Option<DonorOffer>,
+    /// The back-off after a donor failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retry: Option<Retry>,
+    /// `Ready` is True once the cluster has served this backup. Until then its reason is the step or the obstacle.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// The generation of the spec that this status describes.
@@ -44,9 +93,22 @@ pub struct EtcdRestoreStatus {
     pub managed_by: Option<String>,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct StagedSnapshot {
+    /// Its size in bytes.
+    pub size: i64,
+    /// Its SHA-256, as `sha256sum` prints it.
+    pub sha256: String,
+    /// The revision of its data.
+    pub revision: i64,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum RestorePhase {
+    Pending,
     Staging,
     Staged,
     Succeeded,
+    AlreadyApplied,
+    Superseded,
 }

@@ -1,0 +1,143 @@
+//! Reads a donor's state from its pod's status.
+//!
+//! It goes by our own containers and not by the pod's phase, which an injected sidecar keeps at Running for ever.
+
+use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, Pod, PodCondition, PodStatus};
+use kube::ResourceExt;
+
+use super::pod::{ETCD, FETCH, RESTORE};
+use crate::{
+    fetch::{Fetched, Outcome},
+    note::Note,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Health {
+    Starting(Note),
+    /// etcd's process runs. Whether it answers is for the operator to find out.
+    Running(Fetched),
+    Dead(Note),
+}
+
+pub fn health(pod: &Pod) -> Health {
+    let name = pod.name_any();
+    let status = pod.status.clone().unwrap_or_default();
+    let dead = |cause: &str| Health::Dead(Note::new("DonorFailed", format!("donor pod {name} {cause}")));
+    if pod.metadata.deletion_timestamp.is_some() {
+        return dead("was deleted");
+    }
+    let outcome = state(&status, FETCH).and_then(|it| it.terminated.as_ref()?.message.as_deref());
+    let fetched = match outcome.and_then(|json| serde_json::from_str(json).ok()) {
+        Some(Outcome::Failed(note)) => return Health::Dead(note),
+        Some(Outcome::Fetched(fetched)) => Some(fetched),
+        None => None,
+    };
+    if status.reason.is_some() && status.phase.as_deref() == Some("Failed") {
+        return dead(&format!("failed: {}", status.message.or(status.reason).unwrap_or_default()));
+    }
+    for container in [FETCH, RESTORE, ETCD] {
+        let ended = state(&status, container).and_then(|state| state.terminated.as_ref());
+        let unreported = container == FETCH && fetched.is_none();
+        if let Some(ended) = ended.filter(|ended| ended.exit_code != 0 || container == ETCD || unreported) {
+            return dead(&format!("failed in container {container}: {}", last_words(ended)));
+        }
+    }
+    if matches!(status.phase.as_deref(), Some("Failed" | "Succeeded")) {
+        return dead("has ended");
+    }
+    if node_is_lost(pod, &status) {
+        return dead("is on a node that stopped answering");
+    }
+    match fetched {
+        Some(fetched) if state(&status, ETCD).is_some_and(|it| it.running.is_some()) => Health::Running(fetched),
+        _ => Health::Starting(match obstacle(&status) {
+            Some(cause) => Note::new("DonorPending", format!("donor pod {name} cannot start: {cause}")),
+            None => staging(&name),
+        }),
+    }
+}
+
+pub fn staging(pod: &str) -> Note {
+    Note::new("Staging", format!("donor pod {pod} is fetching and unpacking the backup"))
+}
+
+fn state<'a>(status: &'a PodStatus, container: &str) -> Option<&'a ContainerState> {
+    let mut all = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
+    all.find(|it| it.name == container)?.state.as_ref()
+}
+
+fn condition<'a>(status: &'a PodStatus, type_: &str, value: &str) -> Option<&'a PodCondition> {
+    status.conditions.iter().flatten().find(|it| it.type_ == type_ && it.status == value)
+}
+
+/// The node controller clears `Ready` and leaves everything else as the kubelet last wrote it.
+fn node_is_lost(pod: &Pod, status: &PodStatus) -> bool {
+    let has_gates = pod.spec.as_ref().and_then(|spec| spec.readiness_gates.as_ref()).is_some_and(|it| !it.is_empty());
+    !has_gates
+        && condition(status, "ContainersReady", "True").is_some()
+        && condition(status, "Ready", "False").is_some()
+}
+
+fn obstacle(status: &PodStatus) -> Option<String> {
+    if let Some(unscheduled) = condition(status, "PodScheduled", "False") {
+        return unscheduled.message.clone();
+    }
+    let mut waiting = [FETCH, RESTORE, ETCD].into_iter().filter_map(|it| state(status, it)?.waiting.as_ref());
+    waiting.find_map(|it| Some(format!("{}: {}", it.reason.as_ref()?, it.message.as_ref()?)))
+}
+
+/// The line of the log's tail that most likely holds the cause. After a panic the last lines are only its stack.
+fn last_words(ended: &ContainerStateTerminated) -> String {
+    let mut lines = ended.message.as_deref().unwrap_or_default().lines().rev().filter(|line| !line.trim().is_empty());
+    let telling = lines.clone().find(|line| line.starts_with("panic") || line.starts_with("Error"));
+    let line: String = telling.or_else(|| lines.next()).unwrap_or_default().chars().take(400).collect();
+    format!("{}, exit code {}. {line}", ended.reason.as_deref().unwrap_or("ended"), ended.exit_code).trim().to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::testing::running_pod;
+
+    fn after(pointer: &str, value: Value) -> Health {
+        let mut pod = json!(running_pod(""));
+        *pod.pointer_mut(pointer).unwrap() = value;
+        health(&serde_json::from_value(pod).unwrap())
+    }
+
+    #[test]
+    fn an_unready_sidecar_does_not_matter() {
+        let unready = json!([{"type": "Ready", "status": "False"}, {"type": "ContainersReady", "status": "False"}]);
+        assert_eq!(after("/status/conditions", unready), Health::Running(Fetched { size: 544, sha256: "ab".into() }));
+    }
+
+    #[test]
+    fn every_kind_of_death_is_seen_while_the_pod_still_counts_as_running() {
+        let ended = |code: i32, message: &str| json!({"terminated": {"exitCode": code, "message": message}});
+        let damaged = r#"{"failed":{"reason":"ObjectDamaged","message":"cut short"}}"#;
+        for (pointer, value, reason, cause) in [
+            ("/status/initContainerStatuses/0/state", ended(1, damaged), "ObjectDamaged", "cut short"),
+            ("/status/initContainerStatuses/0/state", ended(137, ""), "DonorFailed", "exit code 137"),
+            (
+                "/status/initContainerStatuses/1/state",
+                ended(2, "panic: bad page\nmain.go:1"),
+                "DonorFailed",
+                "bad page",
+            ),
+            ("/status/containerStatuses/1/state", ended(0, ""), "DonorFailed", "container etcd"),
+            ("/status/conditions/0/status", json!("False"), "DonorFailed", "node"),
+        ] {
+            let Health::Dead(note) = after(pointer, value) else { panic!("{pointer} went unnoticed") };
+            assert!(note.reason == reason && note.message.contains(cause), "{note:?}");
+        }
+    }
+
+    #[test]
+    fn a_pod_that_cannot_start_says_why() {
+        let waiting = json!({"waiting": {"reason": "ErrImagePull", "message": "no such image"}});
+        let expected = Note::new("DonorPending", "donor pod d cannot start: ErrImagePull: no such image");
+        assert_eq!(after("/status/initContainerStatuses/0/state", waiting), Health::Starting(expected));
+    }
+}

@@ -1,0 +1,28 @@
+//! A step or an obstacle, in the words of a condition.
+
+use quorate_core::{api::MissingStore, secret};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Note {
+    pub reason: String,
+    pub message: String,
+}
+
+impl Note {
+    pub fn new(reason: &str, message: impl ToString) -> Self {
+        Self { reason: reason.to_owned(), message: message.to_string() }
+    }
+}
+
+impl From<MissingStore> for Note {
+    fn from(error: MissingStore) -> Self {
+        Self::new("InvalidSpec", error)
+    }
+}
+
+impl From<secret::Error> for Note {
+    fn from(error: secret::Error) -> Self {
+        Self::new(error.reason(), error)
+    }
+}

@@ -1,0 +1,77 @@
+//! Reads everything that the plan depends on.
+
+use futures::{StreamExt, stream, stream::BoxStream};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    Api, Client, ResourceExt,
+    api::{ListParams, PartialObjectMeta},
+    core::DeserializeGuard,
+};
+use quorate_core::{
+    api::{EtcdCluster, EtcdRestore, EtcdRestoreStatus, Store},
+    controller::{ObjectKey, changes},
+    runtime::Operator,
+};
+
+use crate::{
+    donor::{self, Donor},
+    identity,
+};
+
+pub struct World {
+    pub restore: EtcdRestore,
+    pub status: EtcdRestoreStatus,
+    pub store: Store,
+    /// The identity that the spec has now. The status may still be about an earlier one.
+    pub id: String,
+    pub target: Target,
+    /// The other restores of the same cluster.
+    pub rivals: Vec<EtcdRestore>,
+    /// The donor of the identity in the status.
+    pub donor: Donor,
+}
+
+pub enum Target {
+    /// Also if its kind is not installed, or it is being deleted.
+    Missing,
+    Unreadable(String),
+    Present(Box<EtcdCluster>),
+}
+
+pub async fn observe(client: &Client, restore: EtcdRestore, store: Store) -> Result<World, kube::Error> {
+    let namespace = restore.namespace().unwrap_or_default();
+    let status = restore.status.clone().unwrap_or_default();
+    let id = identity::of(&restore, &store);
+    let donor = Donor::named(&restore, status.id.as_ref().unwrap_or(&id)).observe(client).await?;
+
+    let restores = Api::<DeserializeGuard<EtcdRestore>>::namespaced(client.clone(), &namespace);
+    let all = restores.list(&ListParams::default()).await?.into_iter().filter_map(|guard| guard.0.ok());
+    let rivals =
+        all.filter(|it| it.uid() != restore.uid() && it.spec.etcd_cluster == restore.spec.etcd_cluster).collect();
+
+    let clusters = Api::<DeserializeGuard<EtcdCluster>>::namespaced(client.clone(), &namespace);
+    let target = match clusters.get(&restore.spec.etcd_cluster.name).await {
+        Ok(DeserializeGuard(Ok(cluster))) if cluster.metadata.deletion_timestamp.is_some() => Target::Missing,
+        Ok(DeserializeGuard(Ok(cluster))) => Target::Present(Box::new(cluster)),
+        Ok(DeserializeGuard(Err(invalid))) => Target::Unreadable(invalid.error),
+        // By code: for a kind that is not installed the answer is plain text, with no reason.
+        Err(kube::Error::Api(status)) if status.code == 404 => Target::Missing,
+        Err(error) => return Err(error),
+    };
+    Ok(World { restore, status, store, id, target, rivals, donor })
+}
+
+/// A restore is looked at as soon as its donor's pod changes, or the cluster that has taken it up.
+pub fn triggers(operator: &Operator) -> BoxStream<'static, ObjectKey> {
+    let pods = changes(operator, donor::LABEL, |pod: &PartialObjectMeta<Pod>| {
+        Some(ObjectKey { namespace: pod.namespace()?, name: pod.owner_references().first()?.name.clone() })
+    });
+    let clusters = changes(operator, "", |cluster: &DeserializeGuard<EtcdCluster>| {
+        let cluster = cluster.0.as_ref().ok()?;
+        Some(ObjectKey {
+            namespace: cluster.namespace()?,
+            name: cluster.status.as_ref()?.restore.as_ref()?.name.clone(),
+        })
+    });
+    stream::select(pods, clusters).boxed()
+}

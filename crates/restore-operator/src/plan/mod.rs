@@ -1,0 +1,212 @@
+//! Decides a restore's next step.
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+use quorate_core::api::{Condition, EtcdCluster, EtcdRestore, RestorePhase, RestoreProgress, SwitchPhase};
+
+use crate::{
+    donor::{Blueprint, FINGERPRINT, Health, health},
+    fetch::Fetched,
+    note::Note,
+    observe::{Target, World},
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Remove what an earlier identity left, and record the present one.
+    Begin,
+    /// Take back the offer. It comes before anything happens to the donor, so that no offer outlives its data.
+    Withdraw,
+    /// Remove the donor and record a final phase.
+    Conclude(RestorePhase, Note),
+    /// Remove the donor and leave the cluster to other restores.
+    StandBy(Note),
+    /// Remove a pod that failed, and back off.
+    Fail(Note),
+    /// Remove a pod that no longer matches the specs.
+    Discard,
+    BackOff {
+        until: Timestamp,
+    },
+    Stage,
+    /// Check the donor's data and offer it.
+    Offer(Fetched),
+    Wait(Note),
+    /// The cluster has committed. Say how far it is, and keep a donor at hand if it may need one.
+    Follow(Note, Upkeep),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Upkeep {
+    Nothing,
+    RemovePod,
+    CreatePod,
+}
+
+/// coreos/etcd-operator left a result without a generation, and had no `runID`.
+pub fn is_inherited(restore: &EtcdRestore) -> bool {
+    let has_old_result = restore
+        .status
+        .as_ref()
+        .is_some_and(|status| status.observed_generation.is_none() && (status.succeeded || !status.reason.is_empty()));
+    has_old_result && restore.spec.run_id.is_empty()
+}
+
+/// A restore that has ended stays ended, even if its cluster is later created anew.
+pub fn is_final(restore: &EtcdRestore, id: &str) -> bool {
+    restore.status.as_ref().is_some_and(|status| status.id.as_deref() == Some(id) && has_ended(status.phase))
+}
+
+fn has_ended(phase: Option<RestorePhase>) -> bool {
+    matches!(phase, Some(RestorePhase::Succeeded | RestorePhase::AlreadyApplied | RestorePhase::Superseded))
+}
+
+pub fn plan(world: &World, now: Timestamp) -> Step {
+    let name = &world.restore.spec.etcd_cluster.name;
+    let step = match &world.target {
+        Target::Present(cluster) => match after_commit(world, cluster, now) {
+            Some(step) => return step,
+            None => before_commit(world, cluster, now),
+        },
+        _ if world.status.id.as_ref() != Some(&world.id) => Step::Begin,
+        Target::Missing => {
+            let message = format!("spec.etcdCluster.name: EtcdCluster {name:?} does not exist in this namespace");
+            Step::StandBy(Note::new("ClusterNotFound", message))
+        }
+        // It may have committed, so everything stays as it is.
+        Target::Unreadable(cause) => {
+            Step::Wait(Note::new("ClusterInvalid", format!("EtcdCluster {name:?} cannot be read: {cause}")))
+        }
+    };
+    if world.status.donor.is_some() && !matches!(step, Step::Wait(_)) { Step::Withdraw } else { step }
+}
+
+fn progress(cluster: &EtcdCluster) -> Option<&RestoreProgress> {
+    cluster.status.as_ref()?.restore.as_ref()
+}
+
+fn is_ours(world: &World, uid: &str, id: &str) -> bool {
+    world.restore.uid().as_deref() == Some(uid) && world.status.id.as_deref() == Some(id)
+}
+
+/// The cluster's status decides, not ours: it may have committed an offer just as that was withdrawn.
+fn after_commit(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Option<Step> {
+    let status = cluster.status.as_ref().filter(|_| !has_ended(world.status.phase))?;
+    let ours = progress(cluster).filter(|it| is_ours(world, &it.uid, &it.id));
+    match ours {
+        Some(progress) if progress.phase == SwitchPhase::Seeding => return None,
+        Some(progress) if progress.phase != SwitchPhase::Done => {
+            let note = with_detail("Switching", "the cluster is switching to the restored data", &progress.message);
+            return Some(Step::Follow(note, upkeep(world, cluster, now)));
+        }
+        Some(_) => {}
+        None if world.status.donor.is_some()
+            && status.applied_restores.iter().any(|it| is_ours(world, &it.uid, &it.id)) => {}
+        None => return None,
+    }
+    Some(match Condition::find(&status.conditions, "Available") {
+        Some(available) if available.is_true() => {
+            let message = format!("EtcdCluster {:?} serves the backup's data", cluster.name_any());
+            Step::Conclude(RestorePhase::Succeeded, Note::new("Restored", message))
+        }
+        other => {
+            let detail = other.map_or("", |available| &available.message);
+            Step::Follow(with_detail("Switching", "the restored cluster is not available yet", detail), Upkeep::Nothing)
+        }
+    })
+}
+
+/// Without volumes the old data is gone by now, and the first new member clones the donor again if its pod restarts.
+fn upkeep(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Upkeep {
+    let has_volumes = cluster.spec.pod.as_ref().is_some_and(|pod| pod.persistent_volume_claim_spec.is_some());
+    if has_volumes || world.status.id.as_ref() != Some(&world.id) {
+        return Upkeep::Nothing;
+    }
+    match &world.donor.pod {
+        Some(pod) if matches!(health(pod), Health::Dead(_)) || !is_whole(world) => Upkeep::RemovePod,
+        None if world.status.retry.is_none_or(|retry| retry.not_before <= now) => Upkeep::CreatePod,
+        _ => Upkeep::Nothing,
+    }
+}
+
+fn is_whole(world: &World) -> bool {
+    world.donor.secret.is_some() && world.donor.service.is_some()
+}
+
+fn before_commit(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Step {
+    if world.status.id.as_ref() != Some(&world.id) {
+        return Step::Begin;
+    }
+    if cluster.status.iter().flat_map(|status| &status.applied_restores).any(|applied| applied.id == world.id) {
+        let message = "the cluster has taken this restore before. To run it again, set a new spec.runID";
+        return Step::Conclude(RestorePhase::AlreadyApplied, Note::new("AlreadyApplied", message));
+    }
+    if let Some(step) = give_way(world, cluster) {
+        return step;
+    }
+    let Some(pod) = &world.donor.pod else {
+        let edited = world.status.observed_generation != world.restore.metadata.generation;
+        return match world.status.retry {
+            Some(retry) if now < retry.not_before && !edited => Step::BackOff { until: retry.not_before },
+            _ => Step::Stage,
+        };
+    };
+    let fingerprint = Blueprint { store: &world.store, cluster }.fingerprint();
+    if pod.annotations().get(FINGERPRINT) != Some(&fingerprint) || !is_whole(world) {
+        return Step::Discard;
+    }
+    match health(pod) {
+        Health::Dead(note) => Step::Fail(note),
+        Health::Starting(note) => Step::Wait(note),
+        Health::Running(fetched) if world.status.donor.is_none() => Step::Offer(fetched),
+        Health::Running(_) => Step::Wait(offered(world, cluster)),
+    }
+}
+
+/// One restore of a cluster runs at a time, and the latest request has the last word.
+fn give_way(world: &World, cluster: &EtcdCluster) -> Option<Step> {
+    let phase = |restore: &EtcdRestore| restore.status.as_ref()?.phase;
+    let requested = |restore: &EtcdRestore| restore.status.as_ref()?.requested_at;
+    // Otherwise a forgotten restore would wipe the cluster on the day that its missing object appears.
+    let overtook = |rival: &&EtcdRestore| {
+        phase(rival) == Some(RestorePhase::Succeeded) && requested(rival) > world.status.requested_at
+    };
+    if let Some(rival) = world.rivals.iter().find(overtook) {
+        let message = format!(
+            "EtcdRestore {:?} was requested later and has succeeded. To run this one after all, set a new spec.runID",
+            rival.name_any()
+        );
+        return Some(Step::Conclude(RestorePhase::Superseded, Note::new("Superseded", message)));
+    }
+    let rank = |restore: &EtcdRestore| {
+        let stage = [RestorePhase::Staged, RestorePhase::Staging].iter().position(|it| Some(*it) == phase(restore));
+        stage.map(|stage| (stage, requested(restore), restore.name_any()))
+    };
+    let ahead = match progress(cluster).filter(|progress| progress.phase != SwitchPhase::Done) {
+        Some(progress) if is_ours(world, &progress.uid, &progress.id) => return None,
+        Some(progress) => progress.name.clone(),
+        None => {
+            let first = world.rivals.iter().filter_map(rank).min()?;
+            rank(&world.restore).is_none_or(|ours| first < ours).then_some(first.2)?
+        }
+    };
+    Some(Step::StandBy(Note::new("AnotherRestoreRunning", format!("waiting for EtcdRestore {ahead:?} to end"))))
+}
+
+/// What a restore says while its offer stands.
+pub fn offered(world: &World, cluster: &EtcdCluster) -> Note {
+    match progress(cluster).filter(|it| is_ours(world, &it.uid, &it.id)) {
+        _ if cluster.spec.paused => Note::new("ClusterPaused", "the backup is staged, but the EtcdCluster is paused"),
+        Some(it) => {
+            with_detail("Seeding", "the cluster is cloning the donor, and still serves its old data", &it.message)
+        }
+        None => Note::new("Offered", "the backup is staged, and waits for the cluster operator to take it"),
+    }
+}
+
+fn with_detail(reason: &str, summary: &str, detail: &str) -> Note {
+    Note::new(reason, if detail.is_empty() { summary.to_owned() } else { format!("{summary}: {detail}") })
+}
+
+#[cfg(test)]
+mod tests;

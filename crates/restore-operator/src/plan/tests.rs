@@ -1,0 +1,185 @@
+use RestorePhase::*;
+use k8s_openapi::api::core::v1::{Secret, Service};
+use quorate_core::{
+    api::{AppliedRestore, DonorOffer, EtcdClusterStatus, EtcdRestoreStatus},
+    schedule::Retry,
+};
+use serde_json::{from_value, json};
+
+use super::*;
+use crate::{
+    donor::Donor,
+    identity,
+    testing::{at, cluster, restore, running_pod},
+};
+
+/// A restore in `phase`, with the donor and the offer that go with that phase.
+fn world(phase: RestorePhase) -> World {
+    let (mut restore, cluster) = (restore("r"), cluster(json!({"size": 3})));
+    let store = restore.spec.store().unwrap();
+    let id = identity::of(&restore, &store);
+    let mut donor = Donor::named(&restore, &id);
+    if matches!(phase, Staging | Staged) {
+        donor.pod = Some(running_pod(&Blueprint { store: &store, cluster: &cluster }.fingerprint()));
+        (donor.service, donor.secret) = (Some(Service::default()), Some(Secret::default()));
+    }
+    let status = EtcdRestoreStatus { id: Some(id.clone()), ..status(phase, 10) };
+    restore.status = Some(status.clone());
+    World { restore, status, store, id, target: Target::Present(Box::new(cluster)), rivals: Vec::new(), donor }
+}
+
+fn status(phase: RestorePhase, requested: i64) -> EtcdRestoreStatus {
+    EtcdRestoreStatus {
+        phase: Some(phase),
+        requested_at: Some(at(requested)),
+        donor: (phase == Staged).then(DonorOffer::default),
+        observed_generation: Some(1),
+        ..Default::default()
+    }
+}
+
+impl World {
+    fn cluster(&mut self) -> &mut EtcdCluster {
+        let Target::Present(cluster) = &mut self.target else { panic!("no cluster") };
+        cluster
+    }
+
+    fn cluster_status(&mut self) -> &mut EtcdClusterStatus {
+        self.cluster().status.get_or_insert_default()
+    }
+
+    fn taken(mut self, uid: &str, phase: SwitchPhase) -> Self {
+        let progress = json!({
+            "name": uid, "uid": uid, "id": self.id, "phase": phase, "donor": DonorOffer::default(),
+            "member": "m", "token": "t", "revision": 1,
+        });
+        self.cluster_status().restore = Some(from_value(progress).unwrap());
+        self
+    }
+
+    fn rival(mut self, phase: RestorePhase, requested: i64) -> Self {
+        self.rivals.push(EtcdRestore { status: Some(status(phase, requested)), ..restore("rival") });
+        self
+    }
+
+    fn with(mut self, edit: impl FnOnce(&mut Self)) -> Self {
+        edit(&mut self);
+        self
+    }
+
+    /// The step's name, and its reason if it has one.
+    fn step(&self) -> String {
+        match plan(self, at(100)) {
+            Step::Conclude(phase, _) => format!("Conclude {phase:?}"),
+            Step::StandBy(note) => format!("StandBy {}", note.reason),
+            Step::Fail(note) => format!("Fail {}", note.reason),
+            Step::Wait(note) => format!("Wait {}", note.reason),
+            Step::Follow(_, upkeep) => format!("Follow {upkeep:?}"),
+            Step::Offer(_) => "Offer".to_owned(),
+            Step::BackOff { .. } => "BackOff".to_owned(),
+            other => format!("{other:?}"),
+        }
+    }
+}
+
+fn kill_donor(world: &mut World) {
+    world.donor.pod.as_mut().unwrap().status.as_mut().unwrap().phase = Some("Failed".into());
+}
+
+fn make_available(world: &mut World) {
+    world.cluster_status().conditions = vec![Condition::new("Available", true, "", "")];
+}
+
+#[test]
+fn a_restore_goes_from_staging_to_success() {
+    assert_eq!(world(Pending).with(|it| it.status.id = None).step(), "Begin");
+    assert_eq!(world(Pending).step(), "Stage");
+    assert_eq!(world(Staging).step(), "Offer");
+    assert_eq!(world(Staged).step(), "Wait Offered");
+    assert_eq!(world(Staged).taken("r", SwitchPhase::Seeding).step(), "Wait Seeding");
+    assert_eq!(world(Staged).taken("r", SwitchPhase::Switching).with(make_available).step(), "Follow Nothing");
+    assert_eq!(world(Staged).taken("r", SwitchPhase::Done).step(), "Follow Nothing");
+    assert_eq!(world(Staged).taken("r", SwitchPhase::Done).with(make_available).step(), "Conclude Succeeded");
+}
+
+#[test]
+fn an_offer_is_withdrawn_before_anything_happens_to_its_donor() {
+    type Change = fn(&mut World);
+    let changes: [(Change, &str); 7] = [
+        (kill_donor, "Fail DonorFailed"),
+        (|it| it.donor.pod = None, "Stage"),
+        (|it| it.donor.secret = None, "Discard"),
+        (|it| it.id = "edited".into(), "Begin"),
+        (|it| it.cluster().metadata.uid = Some("recreated".into()), "Discard"),
+        (|it| it.cluster().spec.version = Some("3.6.14".into()), "Discard"),
+        (|it| it.target = Target::Missing, "StandBy ClusterNotFound"),
+    ];
+    for (change, then) in changes {
+        assert_eq!(world(Staged).taken("r", SwitchPhase::Seeding).with(change).step(), "Withdraw", "{then}");
+        assert_eq!(world(Staging).with(change).step(), then);
+    }
+}
+
+#[test]
+fn after_the_commit_the_way_is_only_forward() {
+    let committed = |phase| world(phase).taken("r", SwitchPhase::Committed);
+    assert_eq!(committed(Staged).with(|it| it.id = "edited".into()).step(), "Follow Nothing");
+    assert_eq!(committed(Staged).with(kill_donor).step(), "Follow RemovePod");
+    assert_eq!(committed(Pending).step(), "Follow CreatePod", "committed just as the offer was withdrawn");
+    assert_eq!(committed(Staged).with(|it| it.target = Target::Unreadable("".into())).step(), "Wait ClusterInvalid");
+}
+
+#[test]
+fn an_identity_is_applied_once() {
+    let applied_by = |uid: &'static str| {
+        move |world: &mut World| {
+            let applied = AppliedRestore { id: world.id.clone(), uid: uid.into() };
+            world.cluster_status().applied_restores.push(applied);
+            make_available(world);
+        }
+    };
+    assert_eq!(world(Pending).with(applied_by("its former self")).step(), "Conclude AlreadyApplied");
+    assert_eq!(world(Pending).with(applied_by("r")).step(), "Conclude AlreadyApplied", "a runID that came back");
+    assert_eq!(world(Staged).with(applied_by("r")).step(), "Conclude Succeeded");
+
+    let done = world(Succeeded).taken("r", SwitchPhase::Done).with(applied_by("r"));
+    assert!(is_final(&done.restore, &done.id) && !is_final(&done.restore, "new runID"));
+    assert_eq!(done.with(|it| it.id = "new runID".into()).step(), "Begin");
+}
+
+#[test]
+fn one_restore_runs_at_a_time_and_a_stuck_one_blocks_nobody() {
+    const WAITS: &str = "StandBy AnotherRestoreRunning";
+    assert_eq!(world(Pending).rival(Staging, 20).step(), WAITS);
+    assert_eq!(world(Staging).rival(Staging, 5).step(), WAITS);
+    assert_eq!(world(Staging).rival(Staging, 20).step(), "Offer");
+    assert_eq!(world(Staging).rival(Staged, 20).step(), WAITS);
+    assert_eq!(world(Staged).rival(Staged, 5).taken("r", SwitchPhase::Seeding).step(), "Wait Seeding");
+    assert_eq!(world(Pending).taken("a deleted restore", SwitchPhase::Switching).step(), WAITS);
+    assert_eq!(world(Pending).rival(Pending, 5).step(), "Stage");
+}
+
+#[test]
+fn a_restore_never_undoes_a_later_one() {
+    assert_eq!(world(Pending).rival(Succeeded, 20).step(), "Conclude Superseded");
+    assert_eq!(world(Pending).rival(Succeeded, 5).step(), "Stage");
+}
+
+#[test]
+fn an_edit_cuts_the_back_off_short() {
+    let failed = || world(Pending).with(|it| it.status.retry = Some(Retry::after_failure(None, at(100))));
+    assert_eq!(failed().step(), "BackOff");
+    assert_eq!(failed().with(|it| it.restore.metadata.generation = Some(2)).step(), "Stage");
+}
+
+#[test]
+fn the_old_operators_result_is_final_until_a_run_id_is_set() {
+    for result in [json!({"succeeded": true}), json!({"succeeded": false, "reason": "failed"})] {
+        let mut old = EtcdRestore { status: Some(from_value(result).unwrap()), ..restore("r") };
+        assert!(is_inherited(&old));
+        old.spec.run_id = "again".into();
+        assert!(!is_inherited(&old));
+    }
+    let ours = EtcdRestoreStatus { reason: "no Secret".into(), ..status(Pending, 0) };
+    assert!(!is_inherited(&EtcdRestore { status: Some(ours), ..restore("r") }));
+}

@@ -1,0 +1,206 @@
+//! One pass over an EtcdRestore: observe, plan, act, report.
+
+use std::time::Duration;
+
+use futures::TryFutureExt;
+use jiff::Timestamp;
+use kube::{Api, Resource, ResourceExt, api::PostParams};
+use quorate_core::{
+    api::{Condition, DonorOffer, EtcdCluster, EtcdRestore, EtcdRestoreStatus},
+    controller::{Next, Reconciler},
+    runtime::Operator,
+    schedule::until,
+};
+
+use crate::{
+    donor::{self, Blueprint, Image},
+    fetch::Fetched,
+    identity,
+    inspect::{Unfit, inspect},
+    note::Note,
+    observe::{Target, World, observe},
+    plan::{self, Step, Upkeep},
+    report::{READY, Report},
+    store,
+};
+
+/// Secrets, buckets and other restores are not watched, so a change to one is found by looking again.
+const RECHECK: Next = Next::After(Duration::from_secs(3));
+const SOON: Next = Next::After(Duration::from_millis(500));
+const AT_ONCE: Next = Next::After(Duration::ZERO);
+
+pub struct Restores {
+    pub operator: Operator,
+    pub image: Image,
+}
+
+impl Reconciler for Restores {
+    type Object = EtcdRestore;
+    type Error = kube::Error;
+    const CONDITIONS: &'static [&'static str] = &[READY];
+
+    async fn reconcile(&self, restore: EtcdRestore) -> Result<Next, kube::Error> {
+        // The donor is owned by the EtcdRestore, and goes with it.
+        if restore.metadata.deletion_timestamp.is_some() {
+            return Ok(Next::OnChange);
+        }
+        let mut report = Report { status: restore.status.clone().unwrap_or_default(), now: Timestamp::now() };
+        let mut next = Next::OnChange;
+        if plan::is_inherited(&restore) {
+            report.inherited();
+        } else {
+            report.status.observed_generation = restore.metadata.generation;
+            match restore.spec.store() {
+                Err(missing) => report.obstacle(missing.into()),
+                Ok(store) if plan::is_final(&restore, &identity::of(&restore, &store)) => {}
+                Ok(store) => {
+                    let world = observe(&self.operator.client(), restore.clone(), store).await?;
+                    next = self.act(plan::plan(&world, report.now), &world, &mut report).await?;
+                }
+            }
+        }
+        self.save(restore, report.status).await?;
+        Ok(next)
+    }
+}
+
+impl Restores {
+    async fn act(&self, step: Step, world: &World, report: &mut Report) -> Result<Next, kube::Error> {
+        let client = self.operator.client();
+        match (step, &world.target) {
+            (Step::Begin, _) => {
+                world.donor.remove(&client).await?;
+                report.begin(&world.id);
+                return Ok(AT_ONCE);
+            }
+            (Step::Withdraw, _) => {
+                report.withdraw();
+                return Ok(AT_ONCE);
+            }
+            (Step::Conclude(phase, note), _) => {
+                world.donor.remove(&client).await?;
+                report.conclude(phase, note);
+                // The spec may have been given a new identity while this one ran.
+                return Ok(AT_ONCE);
+            }
+            (Step::StandBy(note), _) => {
+                world.donor.remove(&client).await?;
+                report.stand_by(note);
+            }
+            (Step::Fail(note), _) => {
+                world.donor.remove_pod(&client).await?;
+                report.fail(note);
+            }
+            (Step::Discard, _) => world.donor.remove_pod(&client).await?,
+            (Step::BackOff { until: then }, _) => return Ok(Next::After(until(then, report.now))),
+            (Step::Wait(note), _) => report.progress(note),
+            (Step::Stage, Target::Present(cluster)) => self.stage(world, cluster, report).await,
+            (Step::Offer(fetched), Target::Present(cluster)) => {
+                return self.offer(world, cluster, fetched, report).await;
+            }
+            (Step::Follow(note, upkeep), Target::Present(cluster)) => {
+                self.keep_donor(upkeep, world, cluster, report).await?;
+                report.progress(note);
+            }
+            // Never planned without a cluster.
+            (Step::Stage | Step::Offer(_) | Step::Follow(..), _) => {}
+        }
+        Ok(RECHECK)
+    }
+
+    async fn stage(&self, world: &World, cluster: &EtcdCluster, report: &mut Report) {
+        let (client, donor) = (self.operator.client(), &world.donor);
+        if let Err(note) = store::check(&client, &donor.namespace, &world.store).await {
+            return report.stand_by(note);
+        }
+        match donor.create(&client, Blueprint { store: &world.store, cluster }.pod(donor, &self.image, None)).await {
+            Ok(()) => report.staging(donor::staging(&donor.name)),
+            Err(note) => report.fail(note),
+        }
+    }
+
+    async fn offer(
+        &self,
+        world: &World,
+        cluster: &EtcdCluster,
+        fetched: Fetched,
+        report: &mut Report,
+    ) -> Result<Next, kube::Error> {
+        let (client, donor) = (self.operator.client(), &world.donor);
+        let Some(tls) = donor.client_tls() else {
+            donor.remove(&client).await?;
+            return Ok(SOON);
+        };
+        let revision = match inspect(&donor.endpoint(), &tls, &cluster.spec).await {
+            Ok(revision) => revision,
+            Err(Unfit::Silent(cause)) => {
+                report.staging(Note::new("Staging", format!("waiting for {} to answer: {cause}", donor.endpoint())));
+                return Ok(SOON);
+            }
+            Err(Unfit::Refused(note)) => {
+                donor.remove_pod(&client).await?;
+                report.fail(note);
+                return Ok(RECHECK);
+            }
+        };
+        match store::highest_revision(&client, &donor.namespace, &world.store).await {
+            Ok(highest) => {
+                let offer = DonorOffer {
+                    endpoint: donor.endpoint(),
+                    secret: donor.name.clone(),
+                    revision,
+                    highest_revision: highest.max(revision),
+                    cluster_uid: cluster.uid().unwrap_or_default(),
+                };
+                report.offer(offer, fetched, plan::offered(world, cluster));
+            }
+            Err(note) => report.obstacle(note),
+        }
+        Ok(RECHECK)
+    }
+
+    async fn keep_donor(
+        &self,
+        upkeep: Upkeep,
+        world: &World,
+        cluster: &EtcdCluster,
+        report: &mut Report,
+    ) -> Result<(), kube::Error> {
+        let (client, donor) = (self.operator.client(), &world.donor);
+        match upkeep {
+            Upkeep::Nothing => {}
+            Upkeep::RemovePod => donor.remove_pod(&client).await?,
+            Upkeep::CreatePod => {
+                let sha256 = world.status.snapshot.as_ref().map(|snapshot| snapshot.sha256.as_str());
+                let pod = Blueprint { store: &world.store, cluster }.pod(donor, &self.image, sha256);
+                let check = store::check(&client, &donor.namespace, &world.store);
+                if let Err(note) = check.and_then(|()| donor.create(&client, pod)).await {
+                    self.operator.warn(&world.restore.object_ref(&()), &note.reason, &note.message).await;
+                }
+                report.back_off();
+            }
+        }
+        Ok(())
+    }
+
+    /// The write carries the resourceVersion that the pass began with, so a holder that was replaced offers nothing.
+    async fn save(&self, restore: EtcdRestore, status: EtcdRestoreStatus) -> Result<(), kube::Error> {
+        let before = restore.status.clone().unwrap_or_default();
+        if before == status {
+            return Ok(());
+        }
+        let api = Api::<EtcdRestore>::namespaced(self.operator.client(), &restore.namespace().unwrap_or_default());
+        let restore = EtcdRestore { status: Some(status.clone()), ..restore };
+        api.replace_status(&restore.name_any(), &PostParams::default(), &restore).await?;
+
+        let [old, new] = [&before, &status].map(|status| Condition::find(&status.conditions, READY));
+        match new.filter(|new| old.is_none_or(|old| old.reason != new.reason)) {
+            Some(new) if new.is_true() || status.reason.is_empty() => {
+                self.operator.note(&restore.object_ref(&()), &new.reason, &new.message).await;
+            }
+            Some(new) => self.operator.warn(&restore.object_ref(&()), &new.reason, &new.message).await,
+            None => {}
+        }
+        Ok(())
+    }
+}

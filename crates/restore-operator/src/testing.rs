@@ -1,0 +1,44 @@
+//! Fixtures shared by this crate's tests.
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use quorate_core::api::{EtcdCluster, EtcdRestore};
+use serde_json::{Value, from_value, json};
+
+use crate::donor::FINGERPRINT;
+
+pub fn at(second: i64) -> Timestamp {
+    Timestamp::from_second(second).unwrap()
+}
+
+/// Its UID is its name.
+pub fn restore(name: &str) -> EtcdRestore {
+    from_value(json!({
+        "metadata": {"name": name, "namespace": "ns", "uid": name, "generation": 1},
+        "spec": {"etcdCluster": {"name": "db"}, "backupStorageType": "S3", "s3": {"path": "bucket/db", "awsSecret": "aws"}},
+    }))
+    .unwrap()
+}
+
+pub fn cluster(spec: Value) -> EtcdCluster {
+    from_value(json!({"metadata": {"name": "db", "namespace": "ns", "uid": "db"}, "spec": spec})).unwrap()
+}
+
+/// A donor whose etcd runs, beside an injected sidecar.
+pub fn running_pod(fingerprint: &str) -> Pod {
+    let container = |name: &str, state: Value| json!({"name": name, "state": state});
+    let fetched = r#"{"fetched":{"size":544,"sha256":"ab"}}"#;
+    from_value(json!({
+        "metadata": {"name": "d", "annotations": {FINGERPRINT: fingerprint}},
+        "status": {
+            "phase": "Running",
+            "conditions": [{"type": "Ready", "status": "True"}, {"type": "ContainersReady", "status": "True"}],
+            "initContainerStatuses": [
+                container("fetch", json!({"terminated": {"exitCode": 0, "message": fetched}})),
+                container("restore", json!({"terminated": {"exitCode": 0}})),
+            ],
+            "containerStatuses": [container("sidecar", json!({"running": {}})), container("etcd", json!({"running": {}}))],
+        },
+    }))
+    .unwrap()
+}
