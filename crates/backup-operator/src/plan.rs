@@ -4,9 +4,11 @@ use std::num::NonZeroU32;
 
 use jiff::Timestamp;
 use quorate_core::{
-    api::{EtcdBackup, EtcdBackupSpec, EtcdBackupStatus},
+    api::{Condition, EtcdBackup, EtcdBackupSpec, EtcdBackupStatus},
     schedule::{Cursor, Schedule},
 };
+
+use crate::report::READY;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
@@ -16,6 +18,10 @@ pub enum Step {
     Finished,
     Wait {
         until: Timestamp,
+    },
+    /// A schedule was edited between runs. Try its settings now, so that a mistake does not wait for the next slot.
+    Check {
+        next: Timestamp,
     },
     /// A one-shot backup has no slot.
     Run {
@@ -28,6 +34,7 @@ pub fn schedule(spec: &EtcdBackupSpec) -> Option<Schedule> {
 }
 
 pub fn plan(backup: &EtcdBackup, status: &EtcdBackupStatus, now: Timestamp) -> Step {
+    let edited = status.observed_generation != backup.metadata.generation;
     let slot = match schedule(&backup.spec) {
         // Only the old operator leaves a result without a generation.
         None if status.observed_generation.is_none() && (status.succeeded || !status.reason.is_empty()) => {
@@ -37,11 +44,14 @@ pub fn plan(backup: &EtcdBackup, status: &EtcdBackupStatus, now: Timestamp) -> S
         None => None,
         Some(schedule) => {
             let cursor = status.schedule.unwrap_or_else(|| Cursor::new(now));
-            let Some(slot) = schedule.due(&cursor, now) else { return Step::Wait { until: schedule.next(&cursor) } };
+            let Some(slot) = schedule.due(&cursor, now) else {
+                let next = schedule.next(&cursor);
+                let in_doubt = edited || Condition::find(&status.conditions, READY).is_some_and(|it| !it.is_true());
+                return if status.succeeded && in_doubt { Step::Check { next } } else { Step::Wait { until: next } };
+            };
             Some(slot)
         }
     };
-    let edited = status.observed_generation != backup.metadata.generation;
     match status.retry {
         Some(retry) if now < retry.not_before && !edited => Step::Wait { until: retry.not_before },
         _ => Step::Run { slot },
@@ -79,6 +89,17 @@ mod tests {
         let status = json!({"schedule": {"anchor": at(0), "lastSlot": at(60)}});
         assert_eq!(step(60, status.clone(), 119), Step::Wait { until: at(120) });
         assert_eq!(step(60, status, 12_030), Step::Run { slot: Some(at(12_000)) });
+    }
+
+    #[test]
+    fn an_edit_between_runs_is_checked_until_it_works() {
+        let status = |seen, ready| {
+            let (schedule, ready) = (json!({"anchor": at(0), "lastSlot": at(0)}), Condition::new(READY, ready, "", ""));
+            json!({"succeeded": true, "observedGeneration": seen, "schedule": schedule, "conditions": [ready]})
+        };
+        assert_eq!(step(60, status(1, true), 5), Step::Check { next: at(60) });
+        assert_eq!(step(60, status(2, false), 5), Step::Check { next: at(60) });
+        assert_eq!(step(60, status(2, true), 5), Step::Wait { until: at(60) });
     }
 
     #[test]

@@ -105,16 +105,31 @@ impl Backups {
                 Next::OnChange
             }
             Step::Wait { until } => {
-                report::latest_result(&mut status.draft, now);
                 status.draft.next_run = Some(until);
                 wake_at(until)
             }
+            Step::Check { next } => self.check(&backup, next, &mut status.draft).await,
             Step::Run { slot } => self.back_up(&backup, slot, &mut status).await?,
         };
         status.save().await?;
         self.metrics.set_last_success(key, status.draft.last_success_date);
         self.announce(&backup, &before, &status.draft).await;
         Ok(next)
+    }
+
+    async fn check(&self, backup: &EtcdBackup, next: Timestamp, status: &mut EtcdBackupStatus) -> Next {
+        status.next_run = Some(next);
+        let run = Run::prepare(self.operator.client(), backup, &self.uploading, Some(next));
+        match async { run.await?.check().await }.await {
+            Ok(()) => {
+                report::latest_result(status, Timestamp::now());
+                wake_at(next)
+            }
+            Err(failure) => {
+                report::not_ready(status, &failure, Timestamp::now());
+                Next::After(RECHECK.min(until(next, Timestamp::now())))
+            }
+        }
     }
 
     async fn back_up(

@@ -95,7 +95,7 @@ pub fn succeeded(status: &mut EtcdBackupStatus, success: Success, schedule: Opti
     .set_in(&mut status.conditions, now);
 }
 
-/// Makes `Ready` say what the last success was, also after it was Unknown for a while.
+/// Makes `Ready` say what the last success was, also after it said otherwise for a while.
 pub fn latest_result(status: &mut EtcdBackupStatus, now: Timestamp) {
     if let (true, Some(stored), Some(revision)) = (status.succeeded, &status.last_backup, status.etcd_revision) {
         let message = format!("revision {revision} is in {}", stored.path);
@@ -112,6 +112,10 @@ pub fn failed(status: &mut EtcdBackupStatus, failure: &Failure, next_slot: Optio
         Retry { not_before: next_slot.map_or(retry.not_before, |slot| slot.min(retry.not_before)), ..retry }
     });
     status.next_run = status.retry.map(|retry| retry.not_before);
+    not_ready(status, failure, now);
+}
+
+pub fn not_ready(status: &mut EtcdBackupStatus, failure: &Failure, now: Timestamp) {
     Condition::new(READY, false, failure.reason, &failure.message).set_in(&mut status.conditions, now);
 }
 

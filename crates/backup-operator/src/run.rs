@@ -118,7 +118,20 @@ impl<'a> Run<'a> {
             return Ok((manifest, None));
         }
         status.draft.attempt = None;
-        // Either request also finds a missing bucket before etcd is troubled for a snapshot.
+        match self.find().await? {
+            Some(manifest) => Ok((manifest, None)),
+            None => self.take(status).await,
+        }
+    }
+
+    /// Whether the store and etcd can be reached as the spec says. Writes nothing.
+    pub async fn check(&self) -> Result<(), Failure> {
+        self.find().await?;
+        self.select().await.map(drop)
+    }
+
+    /// The slot's backup. Asking also finds a missing bucket before etcd is troubled for a snapshot.
+    async fn find(&self) -> Result<Option<Manifest>, Failure> {
         let existing = match self.slot {
             Some(slot) => self.series.find(slot).await,
             None => match self.archive.probe().await {
@@ -126,10 +139,7 @@ impl<'a> Run<'a> {
                 Err(error) => Err(error),
             },
         };
-        match existing.map_err(|error| self.blame(&error))? {
-            Some(manifest) => Ok((manifest, None)),
-            None => self.take(status).await,
-        }
+        existing.map_err(|error| self.blame(&error))
     }
 
     /// A one-shot backup is not recovered but taken again: its object may be one that was there before.

@@ -46,6 +46,7 @@ pub async fn observe(client: &Client, restore: EtcdRestore, store: Store) -> Res
 
     let restores = Api::<DeserializeGuard<EtcdRestore>>::namespaced(client.clone(), &namespace);
     let all = restores.list(&ListParams::default()).await?.into_iter().filter_map(|guard| guard.0.ok());
+    let all = all.filter(|it| it.metadata.deletion_timestamp.is_none());
     let rivals =
         all.filter(|it| it.uid() != restore.uid() && it.spec.etcd_cluster == restore.spec.etcd_cluster).collect();
 
