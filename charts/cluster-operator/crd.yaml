@@ -1996,13 +1996,24 @@ spec:
                   - uid
                   type: object
                 type: array
+              bootstrapToken:
+                description: >-
+                  The token that the first members start with. It is dropped, for good, once they
+                  reach quorum.
+                nullable: true
+                type: string
+              clientPort:
+                description: The port of the client Service.
+                format: int32
+                nullable: true
+                type: integer
               clusterID:
                 description: etcd's ID for this cluster. Only a restore changes it.
                 nullable: true
                 pattern: ^[0-9a-f]{1,16}$
                 type: string
               conditions:
-                description: "`Available` is True while the cluster can commit a write. `Ready` says what the operator is doing or waiting for."
+                description: "`Available` is True while the cluster can commit a write. `Ready` says what the operator does or waits for."
                 items:
                   description: One aspect of an object's present state.
                   properties:
@@ -2033,19 +2044,150 @@ spec:
                   - type
                   type: object
                 type: array
+              controlPaused:
+                description: Whether `spec.paused` has taken effect.
+                type: boolean
               currentVersion:
                 default: ""
-                description: The version that every member runs.
+                description: The version that every member last ran.
                 type: string
+              figuresTime:
+                description: >-
+                  When `revision` or a member's `dbSize` was last updated. That happens at most
+                  once a minute.
+                format: date-time
+                nullable: true
+                type: string
+              healthy:
+                default: 0
+                description: The number of voters that answered a linearizable read.
+                format: int32
+                type: integer
               managedBy:
                 description: The install that manages this object, as `<namespace>/<lease name>`.
                 nullable: true
                 type: string
+              members:
+                default: {}
+                description: The cluster's members.
+                properties:
+                  details:
+                    description: Each member in full.
+                    items:
+                      properties:
+                        dbSize:
+                          description: The size of its database in bytes.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        departure:
+                          description: Why the member is leaving.
+                          enum:
+                          - Surplus
+                          - Abandoned
+                          - DataLost
+                          - Corrupt
+                          - Failed
+                          - RemovedByOthers
+                          - null
+                          nullable: true
+                          type: string
+                        failingSince:
+                          description: Since when it has been unhealthy while the others had quorum.
+                          format: date-time
+                          nullable: true
+                          type: string
+                        hasVolume:
+                          default: false
+                          description: Whether its data is on a volume.
+                          type: boolean
+                        healthy:
+                          default: false
+                          description: "Whether it answered the last probe: a linearizable read, or Status for a learner."
+                          type: boolean
+                        healthyOn:
+                          description: >-
+                            The hash of the settings that it was last healthy with. A failure under any
+                            others is blamed on the spec.
+                          nullable: true
+                          type: string
+                        id:
+                          description: etcd's ID for the member, while it is in the membership.
+                          nullable: true
+                          pattern: ^[0-9a-f]{1,16}$
+                          type: string
+                        name:
+                          description: >-
+                            The name of the member, of its pod and of its volume claim. It is never used
+                            again.
+                          type: string
+                        node:
+                          description: The node that its pod runs on.
+                          nullable: true
+                          type: string
+                        peerURL:
+                          description: The URL at which its peers reach it.
+                          type: string
+                        problem:
+                          description: What is wrong with an unhealthy member.
+                          type: string
+                        role:
+                          description: The member's role in raft, if it answered.
+                          enum:
+                          - Leader
+                          - Follower
+                          - Learner
+                          - null
+                          nullable: true
+                          type: string
+                        settings:
+                          description: The hash of the entry in `settings` that it is to run.
+                          type: string
+                        started:
+                          default: false
+                          description: Whether it has ever held data. From then on it is never started blank.
+                          type: boolean
+                        state:
+                          description: "`Joining`, `Promoting` and `Leaving` are recorded before the call to etcd, and any operator finishes them."
+                          enum:
+                          - Joining
+                          - Promoting
+                          - Active
+                          - Leaving
+                          type: string
+                        version:
+                          description: The etcd version that it last reported.
+                          type: string
+                      required:
+                      - name
+                      - peerURL
+                      - settings
+                      - state
+                      type: object
+                    type: array
+                  ready:
+                    description: Members that are healthy and in the client Service.
+                    items:
+                      type: string
+                    type: array
+                  unready:
+                    description: All other members.
+                    items:
+                      type: string
+                    type: array
+                type: object
               observedGeneration:
                 description: The generation of the spec that this status describes.
                 format: int64
                 nullable: true
                 type: integer
+              phase:
+                default: ""
+                description: "`Creating` until the members first reach quorum, then `Running`. `Failed` while too much data is gone."
+                type: string
+              reason:
+                description: Why the phase is `Failed`.
+                type: string
               restore:
                 description: The restore that this cluster is taking, or took last.
                 nullable: true
@@ -2079,6 +2221,10 @@ spec:
                     - revision
                     - secret
                     type: object
+                  hasVolume:
+                    default: false
+                    description: Whether that member's data is on a volume.
+                    type: boolean
                   id:
                     description: The restore's identity, from its status.
                     type: string
@@ -2105,6 +2251,10 @@ spec:
                     description: The revision at which the restored cluster starts.
                     format: int64
                     type: integer
+                  settings:
+                    default: ""
+                    description: The hash of the entry in `status.settings` that the member is to run.
+                    type: string
                   token:
                     description: The restored cluster's token.
                     type: string
@@ -2121,13 +2271,52 @@ spec:
                 - token
                 - uid
                 type: object
+              retiredVolumes:
+                description: Volume claims that no member uses any more. They are kept until you delete them.
+                items:
+                  type: string
+                type: array
               revision:
                 default: 0
-                description: The highest revision seen, at most a minute old.
+                description: The highest revision seen.
                 format: int64
                 type: integer
+              selector:
+                description: The label selector of the members' pods.
+                type: string
               serviceName:
                 description: The name of the client Service.
+                type: string
+              settings:
+                description: >-
+                  The settings that members run, oldest first. A lost pod comes back with its
+                  own, whatever the spec says by then.
+                items:
+                  properties:
+                    hash:
+                      description: Identifies these settings, here and on pods.
+                      type: string
+                    proven:
+                      default: false
+                      description: Whether a member has been healthy with them.
+                      type: boolean
+                    value:
+                      description: A copy of the parts of the spec that shape a pod.
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                  required:
+                  - hash
+                  - value
+                  type: object
+                type: array
+              size:
+                default: 0
+                description: The number of members in etcd's membership, learners included.
+                format: int32
+                type: integer
+              targetVersion:
+                default: ""
+                description: The version being rolled out, if any.
                 type: string
             type: object
         required:
@@ -2139,6 +2328,14 @@ spec:
             metadata.name must start with a letter, hold only lower-case letters, digits
             and '-', and be at most 52 characters long
           rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,50}[a-z0-9])?$')
+        - message: "spec.TLS.static.member.peerSecret cannot be added or removed: create a new EtcdCluster with the TLS you want, and restore a backup of this one into it"
+          rule: >-
+            (self.spec.?TLS.?static.?member.?peerSecret.orValue('') != '') ==
+            (oldSelf.spec.?TLS.?static.?member.?peerSecret.orValue('') != '')
+        - message: "spec.TLS.static.member.serverSecret cannot be added or removed: create a new EtcdCluster with the TLS you want, and restore a backup of this one into it"
+          rule: >-
+            (self.spec.?TLS.?static.?member.?serverSecret.orValue('') != '') ==
+            (oldSelf.spec.?TLS.?static.?member.?serverSecret.orValue('') != '')
     served: true
     storage: true
     subresources:

@@ -3,10 +3,10 @@
 {{- end }}
 
 {{- define "cluster-operator.rules" -}}
-# Its own kind. The patch sets a finalizer; the operator never edits a spec.
+# Its own kind. The operator never edits a spec.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdclusters]
-  verbs: [get, list, watch, patch]
+  verbs: [get, list, watch]
 # Report, and record an intent before acting on it.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdclusters/status]
@@ -18,7 +18,7 @@
 # See the data that a restore offers.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdrestores]
-  verbs: [get, list, watch]
+  verbs: [list, watch]
 # Members and their volumes. The patch keeps their labels true, and grows a volume.
 - apiGroups: [""]
   resources: [pods, persistentvolumeclaims]
@@ -34,11 +34,11 @@
 # The peer and client Services, and the join list.
 - apiGroups: [""]
   resources: [services, configmaps]
-  verbs: [get, list, watch, create, update]
+  verbs: [get, list, watch, create, patch]
 # Keep a drain from costing quorum.
 - apiGroups: [policy]
   resources: [poddisruptionbudgets]
-  verbs: [get, list, watch, create, update]
+  verbs: [get, list, watch, create, patch]
 # The TLS Secrets that a cluster names, one at a time.
 - apiGroups: [""]
   resources: [secrets]

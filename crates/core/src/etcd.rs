@@ -55,6 +55,15 @@ impl ClientTls {
 
 /// Makes a client for one endpoint. It connects at its first call; give each call a deadline with [`within`].
 pub async fn connect(endpoint: &str, tls: Option<&ClientTls>) -> Result<Client, Error> {
+    open(endpoint, tls, TlsOptions::new()).await
+}
+
+/// Like [`connect`], for an endpoint given by address whose certificate holds `server_name`.
+pub async fn connect_as(endpoint: &str, tls: Option<&ClientTls>, server_name: &str) -> Result<Client, Error> {
+    open(endpoint, tls, TlsOptions::new().domain_name(server_name)).await
+}
+
+async fn open(endpoint: &str, tls: Option<&ClientTls>, tls_options: TlsOptions) -> Result<Client, Error> {
     let mut options = ConnectOptions::new()
         .with_connect_timeout(CONNECT_DEADLINE)
         // etcd closes connections that ping while idle, or less than 5 s apart.
@@ -62,7 +71,7 @@ pub async fn connect(endpoint: &str, tls: Option<&ClientTls>) -> Result<Client, 
         .with_keep_alive_while_idle(false);
     if let Some(tls) = tls {
         let identity = Identity::from_pem(&tls.certificate, &tls.key);
-        options = options.with_tls(TlsOptions::new().ca_certificate(Certificate::from_pem(&tls.ca)).identity(identity));
+        options = options.with_tls(tls_options.ca_certificate(Certificate::from_pem(&tls.ca)).identity(identity));
     }
     within(CONNECT_DEADLINE, Client::connect([endpoint], Some(options))).await
 }

@@ -27,6 +27,8 @@ pub const DEFAULT_REPOSITORY: &str = "quay.io/coreos/etcd";
 ))]
 #[kube(
     validation = Rule::new("self.metadata.name.matches('^[a-z]([-a-z0-9]{0,50}[a-z0-9])?$')").message("metadata.name must start with a letter, hold only lower-case letters, digits and '-', and be at most 52 characters long"),
+    validation = tls_is_fixed("peerSecret"),
+    validation = tls_is_fixed("serverSecret"),
     printcolumn = r#"{"name":"Size","type":"integer","jsonPath":".spec.size"}"#,
     printcolumn = r#"{"name":"Healthy","type":"integer","jsonPath":".status.healthy"}"#,
     printcolumn = r#"{"name":"Version","type":"string","jsonPath":".status.currentVersion"}"#,
@@ -70,6 +72,16 @@ pub struct EtcdClusterSpec {
     /// Whether volumes outlive their member and this EtcdCluster. Defaults to `Retain`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub volume_retention: Option<VolumeRetention>,
+}
+
+/// Members and their clients would have to change scheme all at one moment.
+fn tls_is_fixed(secret: &str) -> kube::core::Rule {
+    let is_on = |object: &str| format!("({object}.spec.?TLS.?static.?member.?{secret}.orValue('') != '')");
+    let message = format!(
+        "spec.TLS.static.member.{secret} cannot be added or removed: create a new EtcdCluster with the TLS you want, \
+         and restore a backup of this one into it"
+    );
+    kube::core::Rule::new(format!("{} == {}", is_on("self"), is_on("oldSelf"))).message(message.as_str())
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -200,20 +212,22 @@ impl EtcdClusterSpec {
         }
     }
 
+    pub fn operator_secret(&self) -> Option<&str> {
+        self.tls.as_ref()?.operator_secret()
+    }
+}
+
+impl TlsPolicy {
     pub fn peer_secret(&self) -> Option<&str> {
-        given(&self.static_tls()?.member.as_ref()?.peer_secret)
+        given(&self.static_.as_ref()?.member.as_ref()?.peer_secret)
     }
 
     pub fn server_secret(&self) -> Option<&str> {
-        given(&self.static_tls()?.member.as_ref()?.server_secret)
+        given(&self.static_.as_ref()?.member.as_ref()?.server_secret)
     }
 
     pub fn operator_secret(&self) -> Option<&str> {
-        given(&self.static_tls()?.operator_secret)
-    }
-
-    fn static_tls(&self) -> Option<&StaticTls> {
-        self.tls.as_ref()?.static_.as_ref()
+        given(&self.static_.as_ref()?.operator_secret)
     }
 }
 
@@ -224,10 +238,14 @@ impl EtcdCluster {
         recorded.filter(|version| !version.is_empty()).or(self.spec.requested_version()).unwrap_or(DEFAULT_VERSION)
     }
 
-    /// The etcd version whose image clones a donor for this cluster: its own, unless that cannot bump the revision.
+    /// The version whose image has the tools to restore a snapshot for this cluster.
     pub fn restore_tool_version(&self) -> &str {
-        let version = self.running_version();
-        let has_bump = semver::Version::parse(version).is_ok_and(|it| (it.major, it.minor, it.patch) >= (3, 5, 10));
-        if has_bump { version } else { DEFAULT_VERSION }
+        restore_tool_version(self.running_version())
     }
+}
+
+/// The version whose `etcdutl` restores for members of `version`: their own, unless that cannot bump the revision.
+pub fn restore_tool_version(version: &str) -> &str {
+    let has_bump = semver::Version::parse(version).is_ok_and(|it| (it.major, it.minor, it.patch) >= (3, 5, 10));
+    if has_bump { version } else { DEFAULT_VERSION }
 }

@@ -1,14 +1,24 @@
 //! The status of an EtcdCluster. It is also the operator's only memory.
 
-use schemars::JsonSchema;
+use jiff::Timestamp;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
-use super::{AppliedRestore, ClusterId, Condition, RestoreProgress};
+use super::{AppliedRestore, ClusterId, Condition, EtcdSettings, MemberId, PodPolicy, RestoreProgress, TlsPolicy};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct EtcdClusterStatus {
-    /// `Available` is True while the cluster can commit a write. `Ready` says what the operator is doing or waiting for.
+    /// `Creating` until the members first reach quorum, then `Running`. `Failed` while too much data is gone.
+    #[serde(default)]
+    pub phase: String,
+    /// Why the phase is `Failed`.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub reason: String,
+    /// Whether `spec.paused` has taken effect.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub control_paused: bool,
+    /// `Available` is True while the cluster can commit a write. `Ready` says what the operator does or waits for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// The generation of the spec that this status describes.
@@ -17,21 +27,172 @@ pub struct EtcdClusterStatus {
     /// The install that manages this object, as `<namespace>/<lease name>`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub managed_by: Option<String>,
+    /// The number of members in etcd's membership, learners included.
+    #[serde(default)]
+    pub size: i32,
+    /// The number of voters that answered a linearizable read.
+    #[serde(default)]
+    pub healthy: i32,
+    /// The label selector of the members' pods.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub selector: String,
     /// The name of the client Service.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub service_name: String,
-    /// The version that every member runs.
+    /// The port of the client Service.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub client_port: Option<i32>,
+    /// The cluster's members.
+    #[serde(default)]
+    pub members: Members,
+    /// The version that every member last ran.
     #[serde(default)]
     pub current_version: String,
+    /// The version being rolled out, if any.
+    #[serde(default)]
+    pub target_version: String,
     /// etcd's ID for this cluster. Only a restore changes it.
     #[serde(rename = "clusterID", skip_serializing_if = "Option::is_none")]
     pub cluster_id: Option<ClusterId>,
-    /// The highest revision seen, at most a minute old.
+    /// The highest revision seen.
     #[serde(default)]
     pub revision: i64,
+    /// When `revision` or a member's `dbSize` was last updated. That happens at most once a minute.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub figures_time: Option<Timestamp>,
+    /// The token that the first members start with. It is dropped, for good, once they reach quorum.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bootstrap_token: Option<String>,
+    /// The settings that members run, oldest first. A lost pod comes back with its own, whatever the spec says by then.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub settings: Vec<SettingsRecord>,
+    /// Volume claims that no member uses any more. They are kept until you delete them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub retired_volumes: Vec<String>,
+    /// The restore that this cluster is taking, or took last.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restore: Option<RestoreProgress>,
     /// The restores that this cluster has taken.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub applied_restores: Vec<AppliedRestore>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Members {
+    /// Members that are healthy and in the client Service.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ready: Vec<String>,
+    /// All other members.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unready: Vec<String>,
+    /// Each member in full.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub details: Vec<MemberStatus>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct MemberStatus {
+    /// The name of the member, of its pod and of its volume claim. It is never used again.
+    pub name: String,
+    /// etcd's ID for the member, while it is in the membership.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<MemberId>,
+    /// `Joining`, `Promoting` and `Leaving` are recorded before the call to etcd, and any operator finishes them.
+    pub state: MemberState,
+    /// Why the member is leaving.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub departure: Option<Departure>,
+    /// The member's role in raft, if it answered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub role: Option<MemberRole>,
+    /// Whether it answered the last probe: a linearizable read, or Status for a learner.
+    #[serde(default)]
+    pub healthy: bool,
+    /// What is wrong with an unhealthy member.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub problem: String,
+    /// Since when it has been unhealthy while the others had quorum.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failing_since: Option<Timestamp>,
+    /// The etcd version that it last reported.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub version: String,
+    /// The size of its database in bytes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub db_size: Option<i64>,
+    /// The node that its pod runs on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    /// The URL at which its peers reach it.
+    #[serde(rename = "peerURL")]
+    pub peer_url: String,
+    /// Whether its data is on a volume.
+    #[serde(default)]
+    pub has_volume: bool,
+    /// Whether it has ever held data. From then on it is never started blank.
+    #[serde(default)]
+    pub started: bool,
+    /// The hash of the entry in `settings` that it is to run.
+    pub settings: String,
+    /// The hash of the settings that it was last healthy with. A failure under any others is blamed on the spec.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub healthy_on: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum MemberState {
+    Joining,
+    Promoting,
+    #[default]
+    Active,
+    Leaving,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum MemberRole {
+    Leader,
+    Follower,
+    Learner,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Departure {
+    Surplus,
+    Abandoned,
+    DataLost,
+    Corrupt,
+    Failed,
+    RemovedByOthers,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SettingsRecord {
+    /// Identifies these settings, here and on pods.
+    pub hash: String,
+    /// Whether a member has been healthy with them.
+    #[serde(default)]
+    pub proven: bool,
+    /// A copy of the parts of the spec that shape a pod.
+    #[schemars(schema_with = "any_object")]
+    pub value: MemberSettings,
+}
+
+/// What the user asked of a member's pod.
+// Its JSON is hashed, so a new field must be left out when unset, or an operator upgrade would restart every member.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct MemberSettings {
+    pub version: String,
+    pub image: String,
+    #[serde(default)]
+    pub pod: PodPolicy,
+    #[serde(default)]
+    pub etcd: EtcdSettings,
+    #[serde(default, rename = "TLS")]
+    pub tls: TlsPolicy,
+}
+
+/// The spec's schema has checked these values already, and a second copy would double the CRD.
+fn any_object(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
 }

@@ -43,6 +43,12 @@ pub struct RestoreProgress {
     pub donor: DonorOffer,
     /// The first member of the restored cluster.
     pub member: String,
+    /// Whether that member's data is on a volume.
+    #[serde(default)]
+    pub has_volume: bool,
+    /// The hash of the entry in `status.settings` that the member is to run.
+    #[serde(default)]
+    pub settings: String,
     /// The restored cluster's token.
     pub token: String,
     /// The revision at which the restored cluster starts.

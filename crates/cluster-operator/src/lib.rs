@@ -1,1 +1,0 @@
-//! Runs etcd clusters on Kubernetes.

@@ -1,0 +1,186 @@
+//! Carries out a plan's writes.
+
+use std::time::Duration;
+
+use etcd_client::{DowngradeOptions, MemberAddOptions};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+use kube::{
+    ResourceExt,
+    api::{DeleteParams, EvictParams, Patch, PatchParams, PostParams, Preconditions},
+};
+use quorate_core::{
+    controller::Kind,
+    etcd::{self, within},
+};
+use serde::Serialize;
+use serde_json::json;
+
+use super::Live;
+use crate::{
+    names::GATE,
+    observed::Seen,
+    resources::volume::set_size,
+    write::{ChildContent, EtcdCall, Refusal, Write},
+};
+
+const CALL_DEADLINE: Duration = Duration::from_secs(5);
+
+impl From<kube::Error> for Refusal {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) if status.is_conflict() || status.is_not_found() => Self::Stale,
+            // The disruption budget.
+            kube::Error::Api(status) if status.code == 429 => Self::NotYet(status.message),
+            kube::Error::Api(status) => Self::Failed(status.message),
+            error => Self::Failed(error.to_string()),
+        }
+    }
+}
+
+impl From<etcd::Error> for Refusal {
+    fn from(error: etcd::Error) -> Self {
+        // etcd's codes for these differ between versions. Its words do not.
+        let text = error.to_string();
+        let says = |words: &[&str]| words.iter().any(|word| text.contains(word));
+        if says(&["unhealthy cluster", "in sync with leader", "not enough started members"]) {
+            Self::NotYet(text)
+        } else if says(&[
+            "already exists",
+            "member not found",
+            "only promote a learner",
+            "not leader",
+            "job in progress",
+        ]) {
+            Self::Stale
+        } else {
+            Self::Failed(text)
+        }
+    }
+}
+
+impl Live<'_> {
+    pub(super) async fn perform(&self, write: &Write) -> Result<(), Refusal> {
+        let (parent, pods) = (&self.parent, self.api::<Pod>());
+        let volume = |seen: &Seen| self.read.volumes.get(&seen.name).cloned().ok_or(Refusal::Stale);
+        match write {
+            Write::Child { content, over } => self.write_child(content, over.as_ref()).await,
+            Write::CreateVolume { name, claim, marks, owned, is_seed } => {
+                self.save(parent.mark_volume(parent.new_volume(name, claim, *is_seed), marks, *owned)).await
+            }
+            Write::MarkVolume { volume: seen, marks, owned } => {
+                let marked = parent.mark_volume(volume(seen)?, marks, *owned);
+                self.patch(seen, &volume(seen)?, &marked).await
+            }
+            Write::GrowVolume { volume: seen, bytes } => {
+                let mut grown = volume(seen)?;
+                set_size(&mut grown, *bytes);
+                self.patch(seen, &volume(seen)?, &grown).await
+            }
+            Write::DeleteVolume(seen) => self.delete::<PersistentVolumeClaim>(seen).await,
+            Write::CreatePod(pod) => self.save(parent.pod(pod)).await,
+            Write::LabelPod { pod: seen, voter } => {
+                let pod = self.read.pods.get(&seen.name).ok_or(Refusal::Stale)?;
+                let mut labelled = pod.clone();
+                labelled.labels_mut().extend(parent.member_labels(&seen.name, *voter));
+                labelled.metadata.owner_references = Some(parent.owners(pod.owner_references(), true));
+                self.patch(seen, pod, &labelled).await
+            }
+            Write::Gate { pod, open } => {
+                Ok(pods.patch_status(&pod.name, &PatchParams::default(), &gate_patch(pod, *open)).await.map(drop)?)
+            }
+            Write::DeletePod(seen) => self.delete::<Pod>(seen).await,
+            Write::EvictPod(seen) => {
+                let params = EvictParams { delete_options: Some(only_if_unchanged(seen)), ..EvictParams::default() };
+                Ok(pods.evict(&seen.name, &params).await.map(drop)?)
+            }
+            Write::Etcd { via, call } => self.call(via, call).await,
+        }
+    }
+
+    async fn write_child(&self, content: &ChildContent, over: Option<&Seen>) -> Result<(), Refusal> {
+        let (parent, read) = (&self.parent, &self.read);
+        match content {
+            ChildContent::ClientService => {
+                self.apply(over.zip(read.client_service.as_ref()), |it| parent.client_service(it)).await
+            }
+            ChildContent::PeerService => {
+                self.apply(over.zip(read.peer_service.as_ref()), |it| parent.peer_service(it)).await
+            }
+            ChildContent::JoinList(data) => {
+                self.apply(over.zip(read.join_list.as_ref()), |it| parent.join_list(it, data.clone())).await
+            }
+            ChildContent::Budget(min) => self.apply(over.zip(read.budget.as_ref()), |it| parent.budget(it, *min)).await,
+        }
+    }
+
+    async fn apply<K: Kind + Serialize + Default>(
+        &self,
+        old: Option<(&Seen, &K)>,
+        build: impl Fn(K) -> K,
+    ) -> Result<(), Refusal> {
+        match old {
+            Some((seen, old)) => self.patch(seen, old, &build(old.clone())).await,
+            None => self.save(build(K::default())).await,
+        }
+    }
+
+    async fn save<K: Kind + Serialize>(&self, object: K) -> Result<(), Refusal> {
+        Ok(self.api::<K>().create(&PostParams::default(), &object).await.map(drop)?)
+    }
+
+    /// Sends only the difference, so that fields newer than our types survive.
+    async fn patch<K: Kind + Serialize>(&self, seen: &Seen, old: &K, new: &K) -> Result<(), Refusal> {
+        let mut patch = merge_patch(&json!(old), json!(new));
+        patch["metadata"]["resourceVersion"] = json!(seen.version);
+        Ok(self.api::<K>().patch(&seen.name, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)?)
+    }
+
+    async fn delete<K: Kind>(&self, seen: &Seen) -> Result<(), Refusal> {
+        Ok(self.api::<K>().delete(&seen.name, &only_if_unchanged(seen)).await.map(drop)?)
+    }
+
+    async fn call(&self, via: &str, call: &EtcdCall) -> Result<(), Refusal> {
+        let mut client = self.read.connections.get(via).cloned().ok_or(Refusal::Stale)?;
+        let mut maintenance = client.maintenance_client();
+        let call = async {
+            match call {
+                EtcdCall::AddLearner { peer_url } => {
+                    client.member_add([peer_url], Some(MemberAddOptions::new().with_is_learner())).await.map(drop)
+                }
+                EtcdCall::Promote(id) => client.member_promote(id.0).await.map(drop),
+                EtcdCall::Remove(id) => client.member_remove(id.0).await.map(drop),
+                EtcdCall::MoveLeader(id) => client.move_leader(id.0).await.map(drop),
+                EtcdCall::EnableDowngrade { minor } => {
+                    maintenance.downgrade(DowngradeOptions::Enable(format!("3.{minor}"))).await.map(drop)
+                }
+                EtcdCall::CancelDowngrade => maintenance.downgrade(DowngradeOptions::Cancel).await.map(drop),
+            }
+        };
+        Ok(within(CALL_DEADLINE, call).await?)
+    }
+}
+
+fn only_if_unchanged(seen: &Seen) -> DeleteParams {
+    let preconditions = Preconditions { uid: Some(seen.uid.clone()), resource_version: Some(seen.version.clone()) };
+    DeleteParams { preconditions: Some(preconditions), ..DeleteParams::default() }
+}
+
+fn gate_patch(pod: &Seen, open: bool) -> Patch<serde_json::Value> {
+    let now = format!("{:.0}", Timestamp::now());
+    let condition =
+        |type_| json!({"type": type_, "status": if open { "True" } else { "False" }, "lastTransitionTime": now});
+    // Only the kubelet derives Ready from the gate, and a dead node's would leave it True for most of a minute.
+    let conditions = if open { vec![condition(GATE)] } else { vec![condition(GATE), condition("Ready")] };
+    Patch::Strategic(json!({"metadata": {"resourceVersion": pod.version}, "status": {"conditions": conditions}}))
+}
+
+/// The JSON merge patch (RFC 7386) that turns `old` into `new`.
+fn merge_patch(old: &serde_json::Value, new: serde_json::Value) -> serde_json::Value {
+    let (Some(old), Some(fields)) = (old.as_object(), new.as_object()) else { return new };
+    let removed = old.keys().filter(|key| !fields.contains_key(*key)).map(|key| (key.clone(), json!(null)));
+    let changed = fields.iter().filter(|(key, value)| old.get(*key) != Some(value)).map(|(key, value)| {
+        (key.clone(), old.get(key).map_or_else(|| value.clone(), |old| merge_patch(old, value.clone())))
+    });
+    removed.chain(changed).collect::<serde_json::Map<_, _>>().into()
+}

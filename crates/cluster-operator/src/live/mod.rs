@@ -1,0 +1,151 @@
+//! The real world: Kubernetes and etcd.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use futures::{StreamExt, stream};
+use k8s_openapi::api::{
+    core::v1::{ConfigMap, PersistentVolumeClaim, Pod, Service},
+    policy::v1::PodDisruptionBudget,
+};
+use kube::{Api, Resource, ResourceExt, api::PartialObjectMeta, core::DeserializeGuard};
+use quorate_core::{
+    api::{EtcdCluster, EtcdClusterStatus, EtcdRestore},
+    controller::{self, Kind, Next, ObjectKey, Reconciler},
+    runtime::Operator,
+};
+
+use crate::{
+    names::{Names, label},
+    observed::Observed,
+    pass::{self, Pace, World},
+    plan::Event,
+    reason::condition,
+    resources::Parent,
+    write::{Refusal, Write},
+};
+
+mod act;
+mod observe;
+mod pod_view;
+mod probe;
+
+/// No call in a pass lacks a deadline. This bounds their sum, so that status cannot go stale behind one.
+const PASS_DEADLINE: Duration = Duration::from_secs(60);
+
+pub async fn run(operator: Operator, probe_period: Duration) {
+    let restores = controller::changes(&operator, "", |restore: &DeserializeGuard<EtcdRestore>| {
+        let restore = restore.0.as_ref().ok()?;
+        Some(ObjectKey { namespace: restore.namespace()?, name: restore.spec.etcd_cluster.name.clone() })
+    });
+    let triggers = stream::select_all([
+        children::<Pod>(&operator),
+        children::<PersistentVolumeClaim>(&operator),
+        children::<Service>(&operator),
+        children::<ConfigMap>(&operator),
+        children::<PodDisruptionBudget>(&operator),
+        restores,
+    ]);
+    controller::run(operator.clone(), Clusters { operator, probe_period }, triggers.boxed()).await;
+}
+
+fn children<K: Kind>(operator: &Operator) -> stream::BoxStream<'static, ObjectKey> {
+    controller::changes(operator, label::PART_OF, |child: &PartialObjectMeta<K>| {
+        Some(ObjectKey { namespace: child.namespace()?, name: child.labels().get(label::PART_OF)?.clone() })
+    })
+}
+
+struct Clusters {
+    operator: Operator,
+    probe_period: Duration,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error(transparent)]
+    Pass(#[from] pass::Error<kube::Error>),
+    #[error("the pass took more than {PASS_DEADLINE:?}")]
+    Deadline,
+}
+
+impl Reconciler for Clusters {
+    type Object = EtcdCluster;
+    type Error = Error;
+    const CONDITIONS: &'static [&'static str] = &[condition::AVAILABLE, condition::READY];
+    const MAX_BACKOFF: Duration = Duration::from_secs(5);
+
+    async fn reconcile(&self, cluster: EtcdCluster) -> Result<Next, Error> {
+        let owner = cluster.controller_owner_ref(&()).filter(|_| cluster.metadata.deletion_timestamp.is_none());
+        let Some(mut owner) = owner else { return Ok(Next::OnChange) };
+        // A foreground deletion then waits for the pods.
+        owner.block_owner_deletion = Some(true);
+        let names = Names { cluster: cluster.name_any(), namespace: cluster.namespace().unwrap_or_default() };
+        let mut world =
+            Live { operator: &self.operator, parent: Parent { names, owner }, cluster, read: Read::default() };
+        let pace = tokio::time::timeout(PASS_DEADLINE, pass::pass(&mut world)).await.map_err(|_| Error::Deadline)??;
+        Ok(Next::After(match pace {
+            Pace::AtOnce => Duration::from_millis(20),
+            Pace::Soon => Duration::from_millis(400),
+            Pace::Routine => self.probe_period,
+        }))
+    }
+}
+
+/// One pass's access to one cluster.
+struct Live<'a> {
+    operator: &'a Operator,
+    parent: Parent,
+    cluster: EtcdCluster,
+    read: Read,
+}
+
+/// The objects and connections behind the observation. Writes build on them, and so carry their revisions.
+#[derive(Default)]
+struct Read {
+    pods: BTreeMap<String, Pod>,
+    volumes: BTreeMap<String, PersistentVolumeClaim>,
+    client_service: Option<Service>,
+    peer_service: Option<Service>,
+    join_list: Option<ConfigMap>,
+    budget: Option<PodDisruptionBudget>,
+    connections: BTreeMap<String, etcd_client::Client>,
+}
+
+impl Live<'_> {
+    fn api<K: Kind>(&self) -> Api<K> {
+        Api::namespaced(self.operator.client(), &self.parent.names.namespace)
+    }
+}
+
+impl World for Live<'_> {
+    type Error = kube::Error;
+
+    async fn observe(&mut self) -> Result<Observed, kube::Error> {
+        self.look().await
+    }
+
+    async fn write_status(&mut self, status: &EtcdClusterStatus) -> Result<(), Refusal> {
+        self.cluster.status = Some(status.clone());
+        let api = self.api::<EtcdCluster>();
+        self.cluster = api.replace_status(&self.parent.names.cluster, &Default::default(), &self.cluster).await?;
+        Ok(())
+    }
+
+    async fn write(&mut self, write: &Write) -> Result<(), Refusal> {
+        let outcome = self.perform(write).await;
+        match &outcome {
+            Ok(()) => tracing::info!("did {write}"),
+            Err(refusal @ Refusal::Failed(_)) => tracing::warn!("cannot {write}: {refusal}"),
+            Err(refusal) => tracing::debug!("cannot {write}: {refusal}"),
+        }
+        outcome
+    }
+
+    async fn publish(&mut self, Event { is_warning, reason, note }: Event) {
+        let cluster = self.cluster.object_ref(&());
+        if is_warning {
+            self.operator.warn(&cluster, &reason, &note).await;
+        } else {
+            self.operator.note(&cluster, &reason, &note).await;
+        }
+    }
+}

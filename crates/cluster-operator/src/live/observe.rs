@@ -1,0 +1,191 @@
+//! Reads a cluster's objects afresh, with no cache between a decision and its grounds.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use k8s_openapi::{
+    api::core::v1::{ConfigMap, PersistentVolumeClaim, Pod, Service},
+    apimachinery::pkg::util::intstr::IntOrString,
+};
+use kube::{Resource, ResourceExt, api::ListParams, core::DeserializeGuard};
+use quorate_core::{
+    api::{EtcdRestore, RestorePhase},
+    controller::Kind,
+    etcd::ClientTls,
+    secret::{self, SecretData},
+};
+
+use super::{Live, Read, pod_view, probe::Prober};
+use crate::{
+    names::{annotation, label},
+    observed::{Binding, Child, Observed, Offer, Owner, Seen, VolumeView},
+    resources::volume::read_marks,
+    settings,
+};
+
+impl Live<'_> {
+    pub(super) async fn look(&mut self) -> Result<Observed, kube::Error> {
+        let (read, offers, client_tls, member_secrets) =
+            tokio::join!(self.read_objects(), self.offers(), self.client_tls(), self.check_member_secrets());
+        self.read = read?;
+        let mut probes = BTreeMap::new();
+        if let Ok(tls) = &client_tls {
+            let wanted_version = self.cluster.spec.requested_version();
+            let prober = Prober { names: &self.parent.names, tls: tls.as_ref(), wanted_version };
+            (probes, self.read.connections) = prober.probe_all(self.read.pods.values()).await;
+        }
+        let (read, parent) = (&self.read, &self.parent);
+        let join_list = |list: &ConfigMap| list.data.clone().unwrap_or_default();
+        let min_available = read.budget.as_ref().and_then(|budget| match budget.spec.as_ref()?.min_available {
+            Some(IntOrString::Int(min_available)) => Some(min_available),
+            _ => None,
+        });
+        let min_available = min_available.unwrap_or(-1);
+        Ok(Observed {
+            now: Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default(),
+            entropy: rand::random(),
+            cluster: self.cluster.clone(),
+            probed: client_tls.is_ok(),
+            secret_problem: client_tls.err().or(member_secrets.err()).map(|error| error.to_string()),
+            pods: read.pods.iter().map(|(name, pod)| (name.clone(), pod_view::view(pod, self.owner(pod)))).collect(),
+            volumes: read.volumes.iter().map(|(name, volume)| (name.clone(), self.volume_view(volume))).collect(),
+            probes,
+            client_service: self.child(&read.client_service, |_| (), |service| parent.client_service(service)),
+            peer_service: self.child(&read.peer_service, |_| (), |service| parent.peer_service(service)),
+            join_list: self.child(&read.join_list, join_list, |list| parent.join_list(list.clone(), join_list(&list))),
+            budget: self.child(&read.budget, |_| min_available, |budget| parent.budget(budget, min_available)),
+            offers,
+        })
+    }
+
+    async fn read_objects(&self) -> Result<Read, kube::Error> {
+        let names = &self.parent.names;
+        let (services, lists, budgets) = (self.api::<Service>(), self.api::<ConfigMap>(), self.api());
+        let (client_name, list_name) = (names.client_service(), names.join_list());
+        let (pods, volumes, client_service, peer_service, join_list, budget) = tokio::try_join!(
+            self.list::<Pod>(),
+            self.list::<PersistentVolumeClaim>(),
+            services.get_opt(&client_name),
+            services.get_opt(&names.cluster),
+            lists.get_opt(&list_name),
+            budgets.get_opt(&names.cluster),
+        )?;
+        Ok(Read { pods, volumes, client_service, peer_service, join_list, budget, connections: BTreeMap::new() })
+    }
+
+    async fn list<K: Kind>(&self) -> Result<BTreeMap<String, K>, kube::Error> {
+        let names = &self.parent.names;
+        let mut selectors = vec![format!("{}={}", label::PART_OF, names.cluster)];
+        // Before a bootstrap, anything that the cluster's Services would select counts, whoever made it.
+        if self.cluster.status.as_ref().is_none_or(|status| status.members.details.is_empty()) {
+            selectors.push(names.selector());
+        }
+        let mut found = BTreeMap::new();
+        for selector in selectors {
+            let list = self.api::<K>().list(&ListParams::default().labels(&selector)).await?;
+            found.extend(list.into_iter().map(|object| (object.name_any(), object)));
+        }
+        Ok(found)
+    }
+
+    async fn offers(&self) -> Option<Vec<Offer>> {
+        let restores = match self.api::<DeserializeGuard<EtcdRestore>>().list(&ListParams::default()).await {
+            Ok(list) => list.items,
+            // The restore operator's chart is not installed.
+            Err(kube::Error::Api(status)) if status.is_not_found() => Vec::new(),
+            Err(error) => {
+                tracing::warn!(%error, "cannot list EtcdRestores");
+                return None;
+            }
+        };
+        let offer = |restore: EtcdRestore| {
+            let status = restore.status.filter(|status| status.phase == Some(RestorePhase::Staged))?;
+            let donor = status.donor.filter(|donor| donor.cluster_uid == self.parent.owner.uid)?;
+            let metadata = Some(restore.metadata).filter(|metadata| metadata.deletion_timestamp.is_none())?;
+            Some(Offer { name: metadata.name?, uid: metadata.uid?, id: status.id?, donor })
+        };
+        Some(restores.into_iter().filter_map(|restore| offer(restore.0.ok()?)).collect())
+    }
+
+    async fn secret(&self, name: &str, field: &'static str) -> Result<SecretData, secret::Error> {
+        SecretData::read(&self.operator.client(), &self.parent.names.namespace, name, field).await
+    }
+
+    async fn client_tls(&self) -> Result<Option<ClientTls>, secret::Error> {
+        let Some(name) = self.cluster.spec.operator_secret() else { return Ok(None) };
+        ClientTls::from_secret(&self.secret(name, "spec.TLS.static.operatorSecret").await?).map(Some)
+    }
+
+    async fn check_member_secrets(&self) -> Result<(), secret::Error> {
+        let Some(tls) = &self.cluster.spec.tls else { return Ok(()) };
+        for (name, field, prefix) in [
+            (tls.peer_secret(), "spec.TLS.static.member.peerSecret", "peer"),
+            (tls.server_secret(), "spec.TLS.static.member.serverSecret", "server"),
+        ] {
+            let Some(name) = name else { continue };
+            let secret = self.secret(name, field).await?;
+            for suffix in [".crt", ".key", "-ca.crt"] {
+                secret.require(&format!("{prefix}{suffix}"))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn owner(&self, object: &impl Resource) -> Owner {
+        match object.owner_references().iter().find(|owner| owner.kind == self.parent.owner.kind) {
+            Some(owner) if owner.uid == self.parent.owner.uid => Owner::ThisCluster,
+            Some(_) => Owner::Predecessor,
+            None => Owner::Nobody,
+        }
+    }
+
+    fn child<K: Resource + Clone + PartialEq, T>(
+        &self,
+        object: &Option<K>,
+        value: impl Fn(&K) -> T,
+        build: impl Fn(K) -> K,
+    ) -> Child<T> {
+        let Some(object) = object else { return Child::Missing };
+        let is_labelled = object.labels().get(label::CLUSTER) == Some(&self.parent.names.cluster);
+        let is_controlled = object.owner_references().iter().any(|owner| owner.controller == Some(true));
+        match self.owner(object) {
+            Owner::Nobody if !is_labelled || is_controlled => Child::Foreign,
+            Owner::Predecessor if !is_labelled => Child::Foreign,
+            _ => Child::Present {
+                seen: seen(object),
+                value: value(object),
+                intact: build(object.clone()) == *object,
+                terminating: object.meta().deletion_timestamp.is_some(),
+            },
+        }
+    }
+
+    fn volume_view(&self, volume: &PersistentVolumeClaim) -> VolumeView {
+        let (spec, status) = (volume.spec.as_ref(), volume.status.as_ref());
+        let capacity = status.and_then(|status| status.capacity.as_ref()?.get("storage"));
+        VolumeView {
+            seen: seen(volume),
+            owner: self.owner(volume),
+            terminating: volume.metadata.deletion_timestamp.is_some(),
+            binding: match status.and_then(|status| status.phase.as_deref()) {
+                Some("Bound") => Binding::Bound,
+                Some("Lost") => Binding::Lost,
+                _ => Binding::Pending,
+            },
+            marks: read_marks(volume),
+            is_seed: volume.annotations().contains_key(annotation::SEED),
+            class: spec.and_then(|spec| spec.storage_class_name.clone()),
+            shape: volume.annotations().get(annotation::CLAIM_SHAPE).cloned().unwrap_or_default(),
+            requested_bytes: spec.and_then(settings::requested_bytes).unwrap_or_default(),
+            capacity_bytes: capacity.and_then(settings::bytes).unwrap_or_default(),
+        }
+    }
+}
+
+pub(super) fn seen(object: &impl Resource) -> Seen {
+    Seen {
+        name: object.name_any(),
+        uid: object.uid().unwrap_or_default(),
+        version: object.resource_version().unwrap_or_default(),
+    }
+}

@@ -1,0 +1,222 @@
+//! Reads what a pod's status says about its member.
+//!
+//! Only our own containers and annotations are looked at, so whatever a webhook adds changes nothing.
+
+use jiff::SignedDuration;
+use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod, PodCondition};
+use kube::ResourceExt;
+
+use super::observe::seen;
+use crate::{
+    names::{ETCD_CONTAINER, GATE, RESTORE_CONTAINER, annotation, label},
+    observed::{Crash, Owner, PodState, PodView, SeedState},
+    resources::pod::DATA_VOLUME,
+};
+
+/// etcd's last words when it starts without the log that its identity needs.
+const DATA_GONE: &[&str] =
+    &["couldn't find local name", "has already been bootstrapped", "raft log corrupted, truncated, or lost"];
+/// Its last words, or the end of its stack trace, on files that it cannot read.
+const DATA_CORRUPT: &[&str] = &[
+    "panic: failed to open database",
+    "panic: failed to recover v3 backend from snapshot",
+    "Page expected to be",
+    "bbolt.(*DB).freepages",
+    "crc mismatch",
+    "wal: max entry size limit exceeded",
+];
+const MESSAGE_LIMIT: usize = 300;
+
+pub(super) fn view(pod: &Pod, owner: Owner) -> PodView {
+    let annotation = |key: &str| pod.annotations().get(key).cloned().unwrap_or_default();
+    let is_true = |type_: &str| condition(pod, type_).is_some_and(|condition| condition.status == "True");
+    let spec = pod.spec.as_ref();
+    let data = spec.and_then(|spec| spec.volumes.iter().flatten().find(|volume| volume.name == DATA_VOLUME));
+    // The deletion timestamp lies one grace period after the request.
+    let grace = SignedDuration::from_secs(pod.metadata.deletion_grace_period_seconds.unwrap_or_default());
+    PodView {
+        seen: seen(pod),
+        owner,
+        created: pod.creation_timestamp().map(|time| time.0).unwrap_or_default(),
+        terminating_since: pod
+            .metadata
+            .deletion_timestamp
+            .as_ref()
+            .map(|due| due.0.checked_sub(grace).unwrap_or(due.0)),
+        node: spec.and_then(|spec| spec.node_name.clone()),
+        settings: annotation(annotation::SETTINGS),
+        version: annotation(annotation::VERSION),
+        peer_url: annotation(annotation::PEER_URL),
+        has_volume: data.is_some_and(|volume| volume.persistent_volume_claim.is_some()),
+        labelled: [label::APP, label::CLUSTER, label::MEMBER].iter().all(|key| pod.labels().contains_key(*key)),
+        labelled_voter: pod.labels().get(label::VOTER).is_some_and(|voter| voter == "true"),
+        seed: seed_state(pod),
+        state: state(pod),
+        gate_open: is_true(GATE),
+        ready: is_true("Ready"),
+    }
+}
+
+fn condition<'a>(pod: &'a Pod, type_: &str) -> Option<&'a PodCondition> {
+    pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == type_)
+}
+
+/// Init containers first, in the order in which they run.
+fn containers(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
+    pod.status
+        .iter()
+        .flat_map(|status| status.init_container_statuses.iter().chain(&status.container_statuses).flatten())
+}
+
+fn is_running(container: &ContainerStatus) -> bool {
+    container.state.as_ref().is_some_and(|state| state.running.is_some())
+}
+
+/// How it last ended, unless it is running again.
+fn exit(container: &ContainerStatus) -> Option<&ContainerStateTerminated> {
+    let mut states = container.state.iter().chain(&container.last_state);
+    states.find_map(|state| state.terminated.as_ref()).filter(|_| !is_running(container))
+}
+
+fn seed_state(pod: &Pod) -> Option<SeedState> {
+    let spec = pod.spec.as_ref()?;
+    spec.init_containers.iter().flatten().chain(&spec.containers).find(|it| it.name == RESTORE_CONTAINER)?;
+    Some(match containers(pod).find(|container| container.name == RESTORE_CONTAINER).and_then(exit) {
+        None => SeedState::Copying,
+        Some(exit) if exit.exit_code == 0 => SeedState::Done,
+        Some(_) => SeedState::Spoiled,
+    })
+}
+
+fn state(pod: &Pod) -> PodState {
+    if matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Failed" | "Succeeded")) {
+        return PodState::Finished;
+    }
+    if let Some(refusal) = condition(pod, "PodScheduled").filter(|scheduled| scheduled.status == "False") {
+        let message = refusal.message.as_deref().unwrap_or_default();
+        // What follows is about preemption, and repeats the count of nodes.
+        let message = message.split(" preemption:").next().unwrap_or_default().trim_end_matches(['.', ',']);
+        let is_pinned =
+            message.contains("volume node affinity") || message.contains("PersistentVolume's node affinity");
+        let stranded = is_pinned && !message.contains("were unschedulable");
+        return PodState::Unschedulable { message: shorten(message), stranded };
+    }
+    let etcd = containers(pod).find(|container| container.name == ETCD_CONTAINER);
+    if etcd.is_some_and(is_running) {
+        return PodState::Running;
+    }
+    if let Some(blocked) = containers(pod).find_map(obstacle) {
+        return PodState::Blocked(blocked);
+    }
+    match etcd.and_then(|etcd| exit(etcd).map(|exit| (etcd, exit))) {
+        Some((etcd, exit)) => PodState::Crashing { cause: cause(etcd, exit), message: last_words(exit) },
+        None => PodState::Starting,
+    }
+}
+
+fn obstacle(container: &ContainerStatus) -> Option<String> {
+    let name = &container.name;
+    if let Some(exit) = exit(container).filter(|exit| name != ETCD_CONTAINER && exit.exit_code != 0) {
+        return Some(format!("container {name} failed: {}", last_words(exit)));
+    }
+    let waiting = container.state.as_ref()?.waiting.as_ref()?;
+    match waiting.reason.as_deref()? {
+        "ContainerCreating" | "PodInitializing" | "CrashLoopBackOff" => None,
+        // The kubelet alternates between these two, and status should not.
+        "ErrImagePull" | "ImagePullBackOff" => Some(format!("image {} cannot be pulled", container.image)),
+        reason => Some(shorten(&format!("{reason}: {}", waiting.message.as_deref().unwrap_or_default()))),
+    }
+}
+
+fn cause(etcd: &ContainerStatus, exit: &ContainerStateTerminated) -> Crash {
+    let log = exit.message.as_deref().unwrap_or_default();
+    let is_fatal =
+        |line: &&str| !["info", "warn", "debug"].iter().any(|it| line.contains(&format!(r#""level":"{it}""#)));
+    let says = |signs: &[&str]| log.lines().filter(is_fatal).any(|line| signs.iter().any(|sign| line.contains(sign)));
+    let is_machine_at_fault =
+        ["permission denied", "no space left", "cannot allocate memory"].iter().any(|it| log.contains(it));
+    if exit.reason.as_deref() == Some("OOMKilled") {
+        Crash::OutOfMemory
+    } else if says(DATA_GONE) {
+        Crash::DataGone
+    } else if says(DATA_CORRUPT) && !is_machine_at_fault && etcd.restart_count > 0 {
+        // Only once a restart has not cured it.
+        Crash::DataCorrupt
+    } else {
+        Crash::Other
+    }
+}
+
+/// The line of the log that says why, without the times and stack traces that differ from one exit to the next.
+fn last_words(exit: &ContainerStateTerminated) -> String {
+    let log = exit.message.as_deref().unwrap_or_default();
+    let fatal = log.lines().rev().find_map(|line| {
+        let entry: serde_json::Value = serde_json::from_str(line).ok()?;
+        matches!(entry["level"].as_str()?, "fatal" | "panic" | "error" | "warn").then(|| {
+            [&entry["msg"], &entry["error"]].iter().filter_map(|it| it.as_str()).collect::<Vec<_>>().join(": ")
+        })
+    });
+    let starts = ["panic:", "Error:", "flag provided but not defined", "invalid value", "invalid boolean"];
+    let plain = log.lines().find(|line| starts.iter().any(|start| line.starts_with(start)));
+    let only_line = Some(log.trim()).filter(|log| log.lines().count() == 1 && !log.starts_with('{'));
+    let words = plain.map(str::to_owned).or(fatal).or(only_line.map(str::to_owned));
+    match (exit.reason.as_deref(), words) {
+        (Some("OOMKilled"), _) => "out of memory".to_owned(),
+        (_, Some(words)) => shorten(&words),
+        (_, None) => format!("status {}; its log has the details", exit.exit_code),
+    }
+}
+
+fn shorten(text: &str) -> String {
+    text[..text.floor_char_boundary(MESSAGE_LIMIT)].to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn crash(reason: &str, log: &str, restarts: i32) -> (Crash, String) {
+        let container = |name, state, last| json!({"name": name, "image": "i", "imageID": "", "ready": false, "restartCount": restarts, "state": state, "lastState": last});
+        let exit = json!({"terminated": {"exitCode": 1, "reason": reason, "message": log}});
+        let etcd = container("etcd", json!({"waiting": {"reason": "CrashLoopBackOff"}}), exit);
+        let sidecar = container("proxy", json!({"running": {}}), json!({}));
+        let pod = serde_json::from_value(json!({"status": {"containerStatuses": [sidecar, etcd]}})).unwrap();
+        match state(&pod) {
+            PodState::Crashing { cause, message } => (cause, message),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn only_etcds_own_last_words_count_as_lost_data() {
+        let wiped = r#"{"level":"fatal","ts":"now","msg":"discovery failed","error":"couldn't find local name \"a\""}"#;
+        let words = r#"discovery failed: couldn't find local name "a""#;
+        assert_eq!(crash("Error", wiped, 0), (Crash::DataGone, words.to_owned()));
+        assert_eq!(crash("OOMKilled", wiped, 5).0, Crash::OutOfMemory);
+        assert_eq!(crash("Error", r#"{"level":"warn","error":"crc mismatch"}"#, 5).0, Crash::Other);
+        assert_eq!(crash("Error", "", 5), (Crash::Other, "status 1; its log has the details".to_owned()));
+    }
+
+    #[test]
+    fn corruption_must_outlast_a_restart_and_not_be_the_machines_fault() {
+        let log = "panic: failed to open database\n\ngoroutine 1 [running]:";
+        assert_eq!(crash("Error", log, 0).0, Crash::Other);
+        assert_eq!(crash("Error", log, 1).0, Crash::DataCorrupt);
+        assert_eq!(crash("Error", &format!("open db: permission denied\n{log}"), 1).0, Crash::Other);
+    }
+
+    #[test]
+    fn a_volume_on_a_cordoned_node_is_not_stranded() {
+        let stranded = |message: &str| {
+            let conditions = json!([{"type": "PodScheduled", "status": "False", "message": message}]);
+            let pod = serde_json::from_value(json!({"status": {"conditions": conditions}})).unwrap();
+            matches!(state(&pod), PodState::Unschedulable { stranded: true, .. })
+        };
+        let pinned = "2 node(s) didn't match PersistentVolume's node affinity";
+        assert!(stranded(&format!("0/3 nodes are available: 1 node(s) had untolerated taint, {pinned}.")));
+        assert!(!stranded(&format!("0/3 nodes are available: 1 node(s) were unschedulable, {pinned}.")));
+        assert!(!stranded("0/3 nodes are available: 3 Insufficient cpu."));
+    }
+}

@@ -1,0 +1,41 @@
+//! Runs etcd clusters on Kubernetes.
+//!
+//! Data flows one way: `live` observes into an `Observed`, `plan` turns that into a status and `Write`s without any
+//! I/O, and `pass` carries them out in order. `sim` runs the same `pass` against a model.
+
+use std::{process::ExitCode, time::Duration};
+
+use clap::Parser;
+use quorate_core::{api::parse_duration, runtime};
+
+mod live;
+mod names;
+mod observed;
+mod pass;
+mod plan;
+mod reason;
+mod resources;
+mod settings;
+mod write;
+
+/// Runs the etcd clusters that EtcdCluster objects describe.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    /// How often each cluster's members are asked for their health
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = parse_period)]
+    probe_period: Duration,
+    #[command(flatten)]
+    runtime: runtime::Args,
+}
+
+fn parse_period(text: &str) -> Result<Duration, String> {
+    let period = parse_duration(text).map_err(|error| error.to_string())?;
+    let is_sensible = (Duration::from_secs(1)..=Duration::from_hours(1)).contains(&period);
+    if is_sensible { Ok(period) } else { Err("it must be between 1s and 1h".to_owned()) }
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    runtime::run("cluster-operator", &cli.runtime, Default::default(), |operator| live::run(operator, cli.probe_period))
+}

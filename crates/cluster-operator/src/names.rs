@@ -1,0 +1,106 @@
+//! Names, addresses, labels and annotations. Stored objects carry them, so none may change.
+
+pub const CLIENT_PORT: u16 = 2379;
+pub const PEER_PORT: u16 = 2380;
+pub const METRICS_PORT: u16 = 2381;
+
+pub const ETCD_CONTAINER: &str = "etcd";
+pub const FETCH_CONTAINER: &str = "fetch-snapshot";
+pub const RESTORE_CONTAINER: &str = "restore-snapshot";
+
+/// The condition that admits a pod to the client Service.
+pub const GATE: &str = "etcd.database.coreos.com/serving";
+
+pub mod label {
+    pub const APP: &str = "app";
+    pub const CLUSTER: &str = "etcd_cluster";
+    pub const MEMBER: &str = "etcd_node";
+    /// On everything that we make, even a seed pod, which must not match the cluster's selectors.
+    pub const PART_OF: &str = "etcd.database.coreos.com/cluster";
+    /// What the disruption budget selects.
+    pub const VOTER: &str = "etcd.database.coreos.com/voter";
+    pub const CLUSTER_ID: &str = "etcd.database.coreos.com/cluster-id";
+    pub const MEMBER_ID: &str = "etcd.database.coreos.com/member-id";
+    pub const STATE: &str = "etcd.database.coreos.com/state";
+}
+
+pub mod annotation {
+    pub const VERSION: &str = "etcd.version";
+    pub const SETTINGS: &str = "etcd.database.coreos.com/settings";
+    pub const PEER_URL: &str = "etcd.database.coreos.com/peer-url";
+    pub const CLAIM_SHAPE: &str = "etcd.database.coreos.com/claim-shape";
+    pub const APPLIED_RESTORES: &str = "etcd.database.coreos.com/applied-restores";
+    /// On a volume that was made to receive a restore.
+    pub const SEED: &str = "etcd.database.coreos.com/seed";
+}
+
+/// The names that belong to one EtcdCluster.
+#[derive(Clone, Debug)]
+pub struct Names {
+    pub cluster: String,
+    pub namespace: String,
+}
+
+impl Names {
+    pub fn client_service(&self) -> String {
+        format!("{}-client", self.cluster)
+    }
+
+    pub fn join_list(&self) -> String {
+        format!("{}-join", self.cluster)
+    }
+
+    pub fn selector(&self) -> String {
+        format!("{}=etcd,{}={}", label::APP, label::CLUSTER, self.cluster)
+    }
+
+    /// The name that server certificates hold, whatever the cluster domain.
+    pub fn short_host(&self, member: &str) -> String {
+        format!("{member}.{}.{}.svc", self.cluster, self.namespace)
+    }
+
+    /// The member of this cluster that a peer URL belongs to, or `None` if somebody else made it up.
+    pub fn member_at<'a>(&self, peer_url: &'a str) -> Option<&'a str> {
+        let host = host_of(peer_url);
+        let (member, _) = host.split_once('.')?;
+        let domain = host.strip_prefix(&self.short_host(member))?;
+        let is_ours = member.strip_prefix(&self.cluster).is_some_and(|suffix| suffix.starts_with('-'));
+        (is_ours && (domain.is_empty() || domain.starts_with('.'))).then_some(member)
+    }
+}
+
+pub fn host_of(url: &str) -> &str {
+    let authority = url.split_once("://").map_or(url, |(_, rest)| rest);
+    authority.rsplit_once(':').map_or(authority, |(host, _)| host)
+}
+
+pub fn seed_pod(member: &str) -> String {
+    format!("{member}-seed")
+}
+
+/// The keys of the join list that hold a member's `--initial-cluster` and `--initial-cluster-state`.
+pub fn join_keys(member: &str) -> [String; 2] {
+    [format!("{member}.cluster"), format!("{member}.state")]
+}
+
+/// The key of the join list that holds `--initial-cluster-token`.
+pub const TOKEN_KEY: &str = "token";
+
+/// A join list without the member's own name: with data it starts as ever, and without it exits.
+/// It cannot be empty, which etcd reads as "myself".
+pub const SEALED: &str = "sealed=http://sealed.invalid:2380";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_our_own_peer_urls_name_a_member() {
+        let names = Names { cluster: "db".into(), namespace: "prod".into() };
+        assert_eq!(names.member_at("http://db-x7.db.prod.svc:2380"), Some("db-x7"));
+        assert_eq!(names.member_at("https://db-x7.db.prod.svc.corp.test:2380"), Some("db-x7"));
+        for foreign in ["http://10.0.0.1:2380", "http://db-x7.db.test.svc:2380", "http://web.db.prod.svc:2380", ""] {
+            assert_eq!(names.member_at(foreign), None, "{foreign}");
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! Everything that one pass knows, as plain data.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+use quorate_core::api::{AppliedRestore, ClusterId, DonorOffer, EtcdCluster, MemberId};
+
+use crate::names::Names;
+
+/// The EtcdCluster is read first. The rest is no older, but is not of one instant.
+#[derive(Clone, Debug)]
+pub struct Observed {
+    pub now: Timestamp,
+    /// The seed of any name or token that this pass makes up.
+    pub entropy: u64,
+    pub cluster: EtcdCluster,
+    /// What is wrong with a Secret that the spec names.
+    pub secret_problem: Option<String>,
+    /// False if the members could not be asked, for want of a client certificate.
+    pub probed: bool,
+    pub pods: BTreeMap<String, PodView>,
+    pub volumes: BTreeMap<String, VolumeView>,
+    /// By pod name, for each pod whose etcd is running.
+    pub probes: BTreeMap<String, Result<Answer, String>>,
+    pub client_service: Child<()>,
+    pub peer_service: Child<()>,
+    pub join_list: Child<BTreeMap<String, String>>,
+    /// The disruption budget's `minAvailable`.
+    pub budget: Child<i32>,
+    /// `None` if the EtcdRestores could not be listed.
+    pub offers: Option<Vec<Offer>>,
+}
+
+impl Observed {
+    pub fn names(&self) -> Names {
+        Names { cluster: self.cluster.name_any(), namespace: self.cluster.namespace().unwrap_or_default() }
+    }
+}
+
+/// One revision of one object. A write that carries it cannot hit a later revision, or a successor of the same name.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Seen {
+    pub name: String,
+    pub uid: String,
+    pub version: String,
+}
+
+/// An object of which each cluster has exactly one.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Child<T> {
+    #[default]
+    Missing,
+    /// Its name is taken by something that is not ours to change.
+    Foreign,
+    Present {
+        seen: Seen,
+        value: T,
+        /// Whether the owner and all that we set, other than `value`, are as they should be.
+        intact: bool,
+        terminating: bool,
+    },
+}
+
+impl<T> Child<T> {
+    pub fn value(&self) -> Option<&T> {
+        match self {
+            Self::Present { value, .. } => Some(value),
+            Self::Missing | Self::Foreign => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Owner {
+    #[default]
+    ThisCluster,
+    Nobody,
+    /// An earlier EtcdCluster of this name. The garbage collector is about to take the object.
+    Predecessor,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct PodView {
+    pub seen: Seen,
+    pub owner: Owner,
+    pub created: Timestamp,
+    pub terminating_since: Option<Timestamp>,
+    pub node: Option<String>,
+    /// The hash of its settings. Empty on a pod that we did not make.
+    pub settings: String,
+    pub version: String,
+    pub peer_url: String,
+    pub has_volume: bool,
+    /// Whether it has the labels that the Services select.
+    pub labelled: bool,
+    pub labelled_voter: bool,
+    /// How far its copy of a donor has come, if it makes one.
+    pub seed: Option<SeedState>,
+    pub state: PodState,
+    pub gate_open: bool,
+    pub ready: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum SeedState {
+    Copying,
+    /// The tool left a partial data directory, so another try on the same storage cannot work.
+    Spoiled,
+    Done,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum PodState {
+    #[default]
+    Starting,
+    Running,
+    /// No node takes it.
+    Unschedulable {
+        message: String,
+        /// Its volume ties it to a node that is not merely cordoned.
+        stranded: bool,
+    },
+    /// Its image or configuration keeps it from starting.
+    Blocked(String),
+    Crashing {
+        cause: Crash,
+        message: String,
+    },
+    /// The kubelet has ended it, and will not start it again.
+    Finished,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Crash {
+    DataGone,
+    DataCorrupt,
+    OutOfMemory,
+    Other,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct VolumeView {
+    pub seen: Seen,
+    pub owner: Owner,
+    pub terminating: bool,
+    pub binding: Binding,
+    pub marks: VolumeMarks,
+    pub is_seed: bool,
+    pub class: Option<String>,
+    /// A hash of the claim spec that it was made from, without size and class.
+    pub shape: String,
+    pub requested_bytes: u64,
+    pub capacity_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Binding {
+    #[default]
+    Pending,
+    Bound,
+    Lost,
+}
+
+/// What a volume says about itself: enough to rebuild a lost status.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct VolumeMarks {
+    /// `None` on a volume that we did not make.
+    pub state: Option<VolumeState>,
+    pub cluster_id: Option<ClusterId>,
+    pub member_id: Option<MemberId>,
+    pub peer_url: String,
+    pub version: String,
+    pub applied_restores: Vec<AppliedRestore>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum VolumeState {
+    Joining,
+    Active,
+    Retired,
+}
+
+impl VolumeState {
+    pub const ALL: [Self; 3] = [Self::Joining, Self::Active, Self::Retired];
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Joining => "joining",
+            Self::Active => "active",
+            Self::Retired => "retired",
+        }
+    }
+}
+
+/// What one etcd process said.
+#[derive(Clone, Debug)]
+pub struct Answer {
+    pub cluster_id: ClusterId,
+    pub member_id: MemberId,
+    pub version: String,
+    pub db_size: i64,
+    pub is_leader: bool,
+    pub is_learner: bool,
+    pub applied_index: u64,
+    pub alarms: Vec<String>,
+    /// The minor version of the cluster as a whole. Asked for only while the spec names another than this member's.
+    pub cluster_minor: Option<u64>,
+    /// The minor version of its data's format, from etcd 3.6 on.
+    pub storage_minor: Option<u64>,
+    pub downgrading: bool,
+    /// For a learner, the name in its peer URL, if that is in a domain where it does not resolve.
+    pub unresolved: Option<String>,
+    /// A linearizable read and the member list after it. A learner serves neither.
+    pub quorum: Result<Quorum, String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Quorum {
+    pub revision: i64,
+    pub members: Vec<EtcdMember>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct EtcdMember {
+    pub id: MemberId,
+    pub peer_url: String,
+    pub is_learner: bool,
+    /// It has published its client URL through raft, so it has a log.
+    pub started: bool,
+}
+
+/// An EtcdRestore whose donor waits to be cloned into this cluster.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Offer {
+    pub name: String,
+    pub uid: String,
+    pub id: String,
+    pub donor: DonorOffer,
+}

@@ -1,0 +1,71 @@
+//! The planner's safety checks, by name, so that the simulator can show that each is needed.
+
+macro_rules! checks {
+    ($($(#[$doc:meta])* $name:ident,)+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Check {
+            $($(#[$doc])* $name,)+
+        }
+
+        #[cfg(test)]
+        impl Check {
+            pub const ALL: &[Self] = &[$(Self::$name,)+];
+        }
+    };
+}
+
+checks! {
+    /// Status is written, on the revision that was read, before anything else.
+    StatusFirst,
+    /// A cluster bootstraps only where no pod or volume of it exists.
+    NothingBeforeBootstrap,
+    /// A member that has started can never start blank.
+    SealStarted,
+    /// Clients reach only sealed, healthy voters.
+    AdmitOnlyVoters,
+    /// A revision below one that was seen means lost data.
+    RevisionNeverDrops,
+    /// A voter is stopped or removed by choice only while all others are healthy.
+    OthersHealthy,
+    /// A pod that may be serving is stopped only through the disruption budget.
+    Evict,
+    /// A learner is promoted only when it shows that it has caught up.
+    CaughtUp,
+    /// A member's pod and volume go only once etcd has forgotten it.
+    RemovedBeforeCleanup,
+    /// Only one member tries settings that have not worked yet.
+    OneCanary,
+    /// A failure that the spec may have caused replaces nobody.
+    SpecFaultReplacesNobody,
+    /// Without evidence of lost data, a member is replaced only after a restart and `replaceAfter`.
+    Patience,
+    /// A member without a volume is never restarted by deleting its pod.
+    KeepEphemeralPod,
+    /// Versions change only along etcd's supported paths.
+    VersionPath,
+    /// A restore is committed only when its copy is complete.
+    SeedBeforeCommit,
+    /// The restored member serves only once every old pod is gone.
+    OldPodsGone,
+}
+
+#[cfg(test)]
+thread_local! {
+    pub static REMOVED: std::cell::Cell<Option<Check>> = const { std::cell::Cell::new(None) };
+}
+
+impl Check {
+    #[cfg(not(test))]
+    pub fn is_on(self) -> bool {
+        true
+    }
+
+    #[cfg(test)]
+    pub fn is_on(self) -> bool {
+        REMOVED.get() != Some(self)
+    }
+
+    pub fn passes(self, condition: bool) -> bool {
+        condition || !self.is_on()
+    }
+}

@@ -1,0 +1,177 @@
+//! What is wrong with a member, and whether only a replacement can cure it.
+
+use std::time::Duration;
+
+use quorate_core::api::{Departure, MemberState, MemberStatus};
+
+use super::{Check, Planner, goal::Goal, majority};
+use crate::{
+    observed::{Binding, Crash, PodState, PodView},
+    reason::{Finding, Reason},
+};
+
+/// A member that has been down for less than this may simply be restarting.
+pub(super) const RESTART_TIME: Duration = Duration::from_secs(30);
+
+impl Planner<'_> {
+    /// Evidence that the member's data is gone or unusable. Silence is none.
+    pub(super) fn data_loss(&self, member: &MemberStatus) -> Option<Departure> {
+        if member.healthy {
+            return None;
+        }
+        let pod = self.live_pod(member).filter(|pod| pod.state != PodState::Finished);
+        match pod.map(|pod| &pod.state) {
+            Some(PodState::Crashing { cause: Crash::DataGone, .. }) => return Some(Departure::DataLost),
+            Some(PodState::Crashing { cause: Crash::DataCorrupt, .. }) if self.spec_is_cleared(member) => {
+                return Some(Departure::Corrupt);
+            }
+            _ => {}
+        }
+        let is_gone = match self.volume(member) {
+            _ if !member.has_volume => pod.is_none(),
+            // A claim that is being deleted lasts exactly as long as the pod that uses it.
+            Some(volume) => volume.binding == Binding::Lost || (volume.terminating && pod.is_none()),
+            None => true,
+        };
+        (member.started && is_gone).then_some(Departure::DataLost)
+    }
+
+    /// Whether the member has run well with the settings that it now fails with.
+    fn spec_is_cleared(&self, member: &MemberStatus) -> bool {
+        let Some(pod) = self.pod(member) else { return false };
+        Check::SpecFaultReplacesNobody.passes(match &member.healthy_on {
+            _ if pod.terminating_since.is_some() => true,
+            Some(settings) => *settings == pod.settings,
+            None => self.is_proven(&pod.settings),
+        })
+    }
+
+    /// The member's pod, if it fails in a way that a new member would not share.
+    fn failed_pod(&self, member: &MemberStatus) -> Option<&PodView> {
+        let pod = self.pod(member).filter(|_| !member.healthy && self.spec_is_cleared(member))?;
+        let would_recur = match pod.state {
+            PodState::Unschedulable { stranded, .. } => !stranded,
+            PodState::Blocked(_) | PodState::Crashing { cause: Crash::OutOfMemory, .. } => true,
+            PodState::Starting | PodState::Running | PodState::Crashing { .. } | PodState::Finished => false,
+        };
+        (pod.terminating_since.is_some() || Check::SpecFaultReplacesNobody.passes(!would_recur)).then_some(pod)
+    }
+
+    /// Halfway to `replaceAfter`, a failing member gets a new pod, in case that is all it needs.
+    pub(super) fn is_due_a_restart(&self, member: &MemberStatus, goal: &Goal) -> bool {
+        let (Some(pod), Some(since)) = (self.failed_pod(member), member.failing_since) else { return false };
+        Check::KeepEphemeralPod.passes(member.has_volume)
+            && pod.terminating_since.is_none()
+            && pod.created <= since
+            && self.since(since) >= goal.replace_after / 2
+    }
+
+    pub(super) fn has_failed_for_good(&self, member: &MemberStatus, goal: &Goal) -> bool {
+        let (Some(pod), Some(since)) = (self.failed_pod(member), member.failing_since) else { return false };
+        let restarted = pod.terminating_since.or(Some(pod.created).filter(|created| *created > since));
+        let restart_did_not_help = restarted.is_some_and(|restarted| self.since(restarted) >= goal.replace_after / 2);
+        Check::Patience.passes(self.since(since) >= goal.replace_after && (restart_did_not_help || !member.has_volume))
+    }
+
+    /// Why an unhealthy member is so, in words for its status.
+    pub(super) fn problem(&self, member: &MemberStatus) -> String {
+        let volume = self.volume(member).filter(|_| member.has_volume);
+        match (self.data_loss(member), self.pod(member)) {
+            (Some(Departure::Corrupt), _) => "its data is corrupt".to_owned(),
+            (Some(_), _) => "its data is gone".to_owned(),
+            (None, None) => "it has no pod".to_owned(),
+            (None, Some(pod)) if pod.terminating_since.is_some() => "its pod is terminating".to_owned(),
+            (None, Some(pod)) => match &pod.state {
+                PodState::Unschedulable { message, .. } => format!("its pod cannot be scheduled ({message})"),
+                PodState::Starting if volume.is_some_and(|volume| volume.binding == Binding::Pending) => {
+                    "its volume claim is not bound".to_owned()
+                }
+                PodState::Starting => "its pod is starting".to_owned(),
+                PodState::Blocked(message) => format!("its pod cannot start ({message})"),
+                PodState::Crashing { message, .. } => format!("etcd exited ({message})"),
+                PodState::Finished => "the kubelet has ended its pod".to_owned(),
+                PodState::Running => self.probe_problem(member),
+            },
+        }
+    }
+
+    fn probe_problem(&self, member: &MemberStatus) -> String {
+        match self.seen.probes.get(&member.name) {
+            None => "it could not be asked".to_owned(),
+            Some(Err(error)) => format!("it does not answer ({error})"),
+            Some(Ok(answer)) if self.status.cluster_id.is_some_and(|id| id != answer.cluster_id) => {
+                format!("it belongs to another etcd cluster, {}", answer.cluster_id)
+            }
+            Some(Ok(answer)) => match &answer.quorum {
+                Err(error) => format!("it cannot serve a linearizable read ({error})"),
+                Ok(_) => format!("it answers as another member, {}", answer.member_id),
+            },
+        }
+    }
+
+    pub(super) fn problems(&self) -> String {
+        let unhealthy = self.members().iter().filter(|member| !member.healthy);
+        unhealthy.map(|member| format!("{}: {}", member.name, member.problem)).collect::<Vec<_>>().join("; ")
+    }
+
+    pub(super) fn without_quorum(&self) -> Finding {
+        let problems = self.problems();
+        if self.status.bootstrap_token.is_some() {
+            return Reason::Bootstrapping
+                .because(format!("Waiting for the first members to reach quorum. {problems}."));
+        }
+        let voters = self.voters().count();
+        let with_data = self.voters().filter(|voter| self.data_loss(voter).is_none()).count();
+        if with_data < majority(voters) {
+            return Reason::DataLost.because(format!(
+                "Only {with_data} of {voters} voters still have their data, too few for quorum. Nothing is deleted or \
+                 started afresh. Restore a backup with an EtcdRestore. {problems}."
+            ));
+        }
+        Reason::QuorumLost.because(format!(
+            "{} of {voters} voters are healthy, and quorum needs {}. Membership stays as it is until enough are back. \
+             {problems}.",
+            self.voters().filter(|voter| voter.healthy).count(),
+            majority(voters)
+        ))
+    }
+
+    /// Explains the wait for an unhealthy voter.
+    pub(super) fn sick_member(&self, goal: &Goal) -> Option<Finding> {
+        let member = self.members().iter().find(|member| member.state == MemberState::Active && !member.healthy)?;
+        let (name, problem) = (&member.name, &member.problem);
+        if member.healthy_on.as_ref().is_some_and(|before| *before != member.settings) {
+            return Some(self.on_new_settings(member));
+        }
+        let outlook = match member.failing_since {
+            Some(since) if self.failed_pod(member).is_some() => {
+                let due = since.checked_add(goal.replace_after).unwrap_or(since);
+                format!("If it does not recover it is replaced, at {due:.0} at the earliest.")
+            }
+            _ => "It is not replaced for this: mend the cause.".to_owned(),
+        };
+        let is_starting =
+            self.live_pod(member).is_none_or(|pod| matches!(pod.state, PodState::Starting | PodState::Running));
+        Some(if !member.started && is_starting {
+            Reason::Bootstrapping.because(format!("Waiting for {name}: {problem}."))
+        } else {
+            Reason::MemberUnhealthy.because(format!("{name}: {problem}. {outlook}"))
+        })
+    }
+
+    /// Explains the wait for a member that is trying settings which are new to it.
+    pub(super) fn on_new_settings(&self, member: &MemberStatus) -> Finding {
+        let (name, problem) = (&member.name, &member.problem);
+        let cannot_work = self.live_pod(member).is_some_and(|pod| {
+            pod.settings == member.settings && matches!(pod.state, PodState::Blocked(_) | PodState::Crashing { .. })
+        });
+        if cannot_work || member.failing_since.is_some_and(|since| self.since(since) > RESTART_TIME) {
+            Reason::RolloutStuck.because(format!(
+                "{name} does not come up with the new settings: {problem}. No other member is touched. Correct or \
+                 undo the edit."
+            ))
+        } else {
+            Reason::RollingOut.because(format!("Waiting for {name} to come up with the new settings."))
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! What the spec asks for, as far as it can be had.
+
+use std::time::Duration;
+
+use quorate_core::api::{DEFAULT_VERSION, MemberState, MemberStatus, SettingsRecord, VolumeRetention, parse_duration};
+
+use super::{Check, Planner, version::Path};
+use crate::{
+    observed::{VolumeState, VolumeView},
+    reason::{Finding, Reason},
+    settings::{self, Claim},
+    write::EtcdCall,
+};
+
+const DEFAULT_REPLACE_AFTER: Duration = Duration::from_mins(10);
+const SIZES: std::ops::RangeInclusive<usize> = 1..=9;
+
+pub(super) struct Goal {
+    pub size: usize,
+    /// The spec's settings or, while `frozen`, the last that worked.
+    pub settings: SettingsRecord,
+    /// No healthy member is restarted or replaced for the spec's sake. Repairs and scaling go on.
+    pub frozen: bool,
+    /// The part of the spec that is refused or has to wait.
+    pub hold: Option<Finding>,
+    /// What etcd must be told before members change version.
+    pub version_call: Option<EtcdCall>,
+    pub claim: Option<Claim>,
+    /// The claim spec is refused, so no member can be given storage.
+    pub claim_refused: bool,
+    pub replace_after: Duration,
+    pub deletes_volumes: bool,
+}
+
+impl Planner<'_> {
+    pub(super) fn goal(&mut self) -> Goal {
+        let spec = &self.seen.cluster.spec;
+        let recorded = self.last_good_settings().map(|settings| settings.value.version.as_str());
+        let wanted = settings::from_spec(spec, spec.requested_version().or(recorded).unwrap_or(DEFAULT_VERSION));
+        let size = usize::try_from(spec.size).ok().filter(|size| SIZES.contains(size));
+        let replace_after = spec.replace_after.as_deref().map_or(Ok(DEFAULT_REPLACE_AFTER), parse_duration);
+        let claim = Claim::from_spec(spec);
+        let invalid = (size.is_none().then(|| format!("spec.size must be from 1 to 9, not {}", spec.size)))
+            .or(replace_after.as_ref().err().map(|error| format!("spec.replaceAfter: {error}")))
+            .or(claim.as_ref().err().cloned())
+            .or_else(|| settings::validate(spec, &wanted.value).and_then(|()| self.tls_is_unchanged(&wanted)).err())
+            .map(|message| Reason::InvalidSpec.because(format!("{message}.")))
+            .or(self.seen.secret_problem.as_ref().map(|problem| Reason::SecretProblem.because(format!("{problem}."))));
+        let Path { hold, call } = match invalid {
+            Some(invalid) => Path { hold: Some(invalid), call: None },
+            None => self.version_path(&wanted.value.version),
+        };
+        let frozen = hold.is_some();
+        let settings = match self.last_good_settings() {
+            Some(last_good) if frozen => last_good.clone(),
+            _ if frozen => wanted,
+            _ => self.remember(wanted),
+        };
+        let mut goal = Goal {
+            size: size.unwrap_or_else(|| self.members().iter().filter(|it| it.state == MemberState::Active).count()),
+            settings,
+            frozen,
+            hold,
+            version_call: call,
+            claim_refused: claim.is_err(),
+            claim: claim.unwrap_or_default(),
+            replace_after: replace_after.unwrap_or(DEFAULT_REPLACE_AFTER),
+            deletes_volumes: spec.volume_retention == Some(VolumeRetention::Delete),
+        };
+        self.refuse_shrinking(&mut goal);
+        goal
+    }
+
+    /// The newest settings that have worked or, if none has, the newest.
+    pub(super) fn last_good_settings(&self) -> Option<&SettingsRecord> {
+        self.status.settings.iter().rfind(|settings| settings.proven).or(self.status.settings.last())
+    }
+
+    fn remember(&mut self, mut wanted: SettingsRecord) -> SettingsRecord {
+        wanted.proven = self.is_proven(&wanted.hash);
+        self.status.settings.retain(|settings| settings.hash != wanted.hash);
+        self.status.settings.push(wanted.clone());
+        wanted
+    }
+
+    pub(super) fn forget_unused_settings(&mut self, goal: &Goal) {
+        let mut used: Vec<_> = self.members().iter().map(|member| member.settings.clone()).collect();
+        used.extend(self.status.restore.iter().filter(|_| self.is_restoring()).map(|it| it.settings.clone()));
+        used.extend(self.last_good_settings().map(|settings| settings.hash.clone()));
+        self.status.settings.retain(|settings| used.contains(&settings.hash) || settings.hash == goal.settings.hash);
+    }
+
+    fn tls_is_unchanged(&self, wanted: &SettingsRecord) -> Result<(), String> {
+        let is_on =
+            |it: &SettingsRecord| (it.value.tls.peer_secret().is_some(), it.value.tls.server_secret().is_some());
+        match self.last_good_settings() {
+            Some(running) if is_on(running) != is_on(wanted) => {
+                Err("spec.TLS: TLS cannot be turned on or off on an existing cluster".to_owned())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A new member must be able to hold whatever the others can, so it gets the larger size too.
+    fn refuse_shrinking(&self, goal: &mut Goal) {
+        let volumes = self.members().iter().filter_map(|member| self.volume(member));
+        let holds_data = |volume: &&VolumeView| volume.marks.state == Some(VolumeState::Active);
+        let largest = volumes.filter(holds_data).max_by_key(|volume| volume.requested_bytes);
+        let (Some(claim), Some(largest)) = (&mut goal.claim, largest) else { return };
+        if claim.bytes < largest.requested_bytes {
+            claim.bytes = largest.requested_bytes;
+            goal.hold.get_or_insert(Reason::VolumeShrinkRefused.because(format!(
+                "spec.pod.persistentVolumeClaimSpec.resources.requests.storage: volumes cannot shrink, and {} asks for \
+                 {} bytes. Set it back.",
+                largest.seen.name, largest.requested_bytes
+            )));
+        }
+    }
+
+    /// Whether a member other than `except` is already trying the goal's settings, which have not worked yet.
+    pub(super) fn other_canary(&self, goal: &Goal, except: &str) -> Option<&MemberStatus> {
+        let is_canary = |member: &&MemberStatus| {
+            member.settings == goal.settings.hash && member.name != except && member.state != MemberState::Leaving
+        };
+        self.members().iter().find(is_canary).filter(|_| !Check::OneCanary.passes(goal.settings.proven))
+    }
+
+    pub(super) fn settings_for_newcomer(&self, goal: &Goal, name: &str) -> String {
+        let last_good = self.last_good_settings().filter(|_| self.other_canary(goal, name).is_some());
+        last_good.unwrap_or(&goal.settings).hash.clone()
+    }
+
+    pub(super) fn new_member(&mut self, goal: &Goal, settings: &str) -> MemberStatus {
+        let name = self.fresh_member_name();
+        let record = self.settings(settings).unwrap_or(&goal.settings);
+        MemberStatus {
+            peer_url: settings::peer_url(&self.names, &name, &record.value),
+            name,
+            has_volume: goal.claim.is_some(),
+            settings: record.hash.clone(),
+            problem: "it has no pod".to_owned(),
+            ..MemberStatus::default()
+        }
+    }
+
+    /// Whether the member's storage is of another kind than the spec asks for.
+    pub(super) fn has_wrong_storage(&self, member: &MemberStatus, goal: &Goal) -> bool {
+        !goal.claim_refused
+            && match (&goal.claim, self.volume(member)) {
+                (Some(claim), Some(volume)) if member.has_volume => {
+                    let class = &claim.spec.storage_class_name;
+                    volume.shape != claim.shape || (class.is_some() && *class != volume.class)
+                }
+                (claim, _) => claim.is_some() != member.has_volume,
+            }
+    }
+
+    /// Whether the member can reach the goal only by giving way to a new one.
+    pub(super) fn needs_successor(&self, member: &MemberStatus, goal: &Goal) -> bool {
+        let pod = self.pod(member);
+        // A seeded pod would run its init containers again if its sandbox restarted.
+        let is_doomed = self.volume(member).is_some_and(|it| it.terminating) || pod.is_some_and(|it| it.seed.is_some());
+        let is_outdated = self.has_wrong_storage(member, goal)
+            || member.peer_url != settings::peer_url(&self.names, &member.name, &goal.settings.value)
+            || (!member.has_volume && pod.is_some_and(|pod| pod.settings != goal.settings.hash));
+        is_doomed || (is_outdated && !goal.frozen)
+    }
+}

@@ -1,0 +1,200 @@
+//! Decides, from one observation alone, the next status and the writes that follow it.
+//!
+//! Writes of one plan do not depend on each other: whatever a write needs must have been observed. At most one of
+//! them disrupts a member.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use quorate_core::api::{EtcdClusterStatus, MemberState, MemberStatus, SettingsRecord};
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+
+use crate::{
+    names::Names,
+    observed::{Answer, Observed, PodView, Quorum, VolumeView},
+    reason::{Finding, Reason},
+    write::Write,
+};
+
+mod check;
+mod children;
+mod diagnosis;
+mod events;
+mod goal;
+mod membership;
+mod origin;
+mod report;
+mod restore;
+mod rollout;
+mod roster;
+mod upkeep;
+mod version;
+
+pub use check::*;
+pub use events::{Event, events};
+use goal::Goal;
+
+pub struct Plan {
+    /// Complete but for the `Ready` condition.
+    pub status: EtcdClusterStatus,
+    pub writes: Vec<Write>,
+    /// What the operator is doing or waiting for, or `None` if the cluster is settled.
+    pub waiting: Option<Finding>,
+}
+
+pub fn plan(seen: &Observed) -> Plan {
+    let mut planner = Planner {
+        seen,
+        names: seen.names(),
+        status: seen.cluster.status.clone().unwrap_or_default(),
+        random: StdRng::seed_from_u64(seen.entropy),
+        quorum: None,
+        writes: Vec::new(),
+    };
+    let waiting = planner.decide();
+    Plan { status: planner.status, writes: planner.writes, waiting }
+}
+
+struct Planner<'a> {
+    seen: &'a Observed,
+    names: Names,
+    /// The status to be written.
+    status: EtcdClusterStatus,
+    random: StdRng,
+    /// What a member of this cluster answered with quorum behind it.
+    quorum: Option<&'a Quorum>,
+    writes: Vec<Write>,
+}
+
+impl<'a> Planner<'a> {
+    fn decide(&mut self) -> Option<Finding> {
+        if self.members().is_empty()
+            && let Err(held) = self.begin()
+        {
+            self.report_held(&held);
+            return Some(held);
+        }
+        self.take_roll();
+        let goal = self.goal();
+        let waiting = if self.seen.cluster.spec.paused {
+            Some(paused())
+        } else {
+            let restoring = self.advance_restore(&goal);
+            let step = if self.is_switching() { None } else { self.step(&goal) };
+            let name_taken = self.keep_children(&goal);
+            let upkeep = self.keep_members(&goal);
+            let chores =
+                (!self.writes.is_empty()).then(|| Reason::Reconciling.because("Updating the cluster's objects."));
+            restoring.or(name_taken).or(step).or(goal.hold.clone()).or(upkeep).or(chores)
+        };
+        self.report(&goal);
+        waiting
+    }
+
+    /// The one step that may disrupt a member, or the reason to take none.
+    fn step(&mut self, goal: &Goal) -> Option<Finding> {
+        if !self.seen.probed {
+            return self.unavailability();
+        }
+        if let Some(dropped) = self.revision_dropped() {
+            return Some(dropped);
+        }
+        // Before the health gate, which must let through the edit that repairs.
+        if let Some(restarting) = self.roll_sick_member(goal) {
+            return Some(restarting);
+        }
+        if !self.majority_is_healthy() {
+            return Some(self.without_quorum());
+        }
+        self.foreign_member()
+            .or_else(|| self.change_membership(goal))
+            .or_else(|| self.sick_member(goal))
+            .or_else(|| self.roll_healthy_member(goal))
+            .or_else(|| self.unavailability())
+    }
+
+    fn members(&self) -> &[MemberStatus] {
+        &self.status.members.details
+    }
+
+    fn member_mut(&mut self, name: &str) -> Option<&mut MemberStatus> {
+        self.status.members.details.iter_mut().find(|member| member.name == name)
+    }
+
+    fn pod(&self, member: &MemberStatus) -> Option<&'a PodView> {
+        self.seen.pods.get(&member.name)
+    }
+
+    /// The member's pod, unless it is on its way out.
+    fn live_pod(&self, member: &MemberStatus) -> Option<&'a PodView> {
+        self.pod(member).filter(|pod| pod.terminating_since.is_none())
+    }
+
+    fn volume(&self, member: &MemberStatus) -> Option<&'a VolumeView> {
+        self.seen.volumes.get(&member.name)
+    }
+
+    /// What the member's pod answered, if that really is this member of this cluster.
+    fn answer(&self, member: &MemberStatus) -> Option<&'a Answer> {
+        let answer = self.seen.probes.get(&member.name)?.as_ref().ok()?;
+        (Some(answer.cluster_id) == self.status.cluster_id && Some(answer.member_id) == member.id).then_some(answer)
+    }
+
+    fn settings(&self, hash: &str) -> Option<&SettingsRecord> {
+        self.status.settings.iter().find(|settings| settings.hash == hash)
+    }
+
+    fn is_proven(&self, hash: &str) -> bool {
+        self.settings(hash).is_some_and(|settings| settings.proven)
+    }
+
+    /// Whether the member counts towards quorum: by etcd's word where we have it, and otherwise by our record.
+    fn is_voter(&self, member: &MemberStatus) -> bool {
+        match self.quorum {
+            Some(quorum) => quorum.members.iter().any(|listed| Some(listed.id) == member.id && !listed.is_learner),
+            None => match member.state {
+                MemberState::Active => true,
+                MemberState::Leaving => member.id.is_some(),
+                MemberState::Joining | MemberState::Promoting => false,
+            },
+        }
+    }
+
+    fn voters(&self) -> impl Iterator<Item = &MemberStatus> {
+        self.members().iter().filter(|member| self.is_voter(member))
+    }
+
+    /// More than `quorum.is_some()`: we can see for ourselves who makes up the majority.
+    fn majority_is_healthy(&self) -> bool {
+        let Some(quorum) = self.quorum else { return false };
+        let voters = quorum.members.iter().filter(|listed| !listed.is_learner).count();
+        self.voters().filter(|voter| voter.healthy).count() >= majority(voters)
+    }
+
+    fn since(&self, then: Timestamp) -> Duration {
+        elapsed(then, self.seen.now)
+    }
+
+    fn fresh_word(&mut self, length: usize) -> String {
+        // No vowels, so that it never spells anything.
+        const LETTERS: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
+        (0..length).map(|_| char::from(LETTERS[self.random.random_range(0..LETTERS.len())])).collect()
+    }
+
+    fn fresh_member_name(&mut self) -> String {
+        let suffix = self.fresh_word(10);
+        format!("{}-{suffix}", self.names.cluster)
+    }
+}
+
+fn paused() -> Finding {
+    Reason::Paused.because("spec.paused is set: nothing is changed or repaired.")
+}
+
+fn majority(voters: usize) -> usize {
+    voters / 2 + 1
+}
+
+pub fn elapsed(then: Timestamp, now: Timestamp) -> Duration {
+    now.duration_since(then).try_into().unwrap_or_default()
+}

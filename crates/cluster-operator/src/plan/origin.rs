@@ -1,0 +1,146 @@
+//! Where the members of a cluster without records come from: its volumes, its pods, or, only if there are none, a
+//! bootstrap.
+
+use std::collections::BTreeSet;
+
+use quorate_core::api::{DEFAULT_VERSION, MemberStatus, SettingsRecord};
+
+use super::{Check, Planner, goal::Goal, paused, version};
+use crate::{
+    names::label,
+    observed::{Owner, VolumeState, VolumeView},
+    reason::{Finding, Reason},
+    settings,
+};
+
+impl Planner<'_> {
+    pub(super) fn begin(&mut self) -> Result<(), Finding> {
+        let seen = self.seen;
+        let foreign_pod = seen.pods.values().any(|pod| pod.settings.is_empty());
+        let foreign_volume = seen.volumes.values().any(|volume| volume.marks.state.is_none());
+        if !self.status.phase.is_empty() || foreign_pod || foreign_volume {
+            return Err(Reason::NotAdopted.because(format!(
+                "This cluster's status, or pods or volume claims labelled {}, were not made by this operator. It \
+                 leaves them as they are.",
+                self.names.selector()
+            )));
+        }
+        if seen.cluster.spec.paused {
+            return Err(paused());
+        }
+        let pods = seen.pods.values().map(|pod| (&pod.seen, pod.owner));
+        let volumes = seen.volumes.values().map(|volume| (&volume.seen, volume.owner));
+        if let Some((leftover, _)) = pods.chain(volumes).find(|(_, owner)| *owner == Owner::Predecessor) {
+            return Err(Reason::WaitingForCleanup.because(format!(
+                "Waiting until the pod or volume claim {} of an earlier EtcdCluster of this name is gone.",
+                leftover.name
+            )));
+        }
+        let goal = self.goal();
+        if let Some(refusal) = goal.hold {
+            return Err(refusal);
+        }
+        if Check::NothingBeforeBootstrap.passes(seen.pods.is_empty() && seen.volumes.is_empty()) {
+            self.bootstrap(&goal);
+            Ok(())
+        } else {
+            self.take_back()
+        }
+    }
+
+    fn bootstrap(&mut self, goal: &Goal) {
+        self.status.bootstrap_token = Some(self.fresh_word(24));
+        for _ in 0..goal.size {
+            let founder = self.new_member(goal, &goal.settings.hash);
+            self.status.members.details.push(founder);
+        }
+    }
+
+    /// Presumes that every volume and pod in use is a voter's. etcd's member list then corrects that.
+    fn take_back(&mut self) -> Result<(), Finding> {
+        let volumes = self.volumes_in_use()?;
+        let from_volumes = volumes.iter().map(|volume| MemberStatus {
+            name: volume.seen.name.clone(),
+            id: volume.marks.member_id,
+            peer_url: volume.marks.peer_url.clone(),
+            version: volume.marks.version.clone(),
+            has_volume: true,
+            started: volume.marks.state == Some(VolumeState::Active),
+            ..MemberStatus::default()
+        });
+        let from_pods = self.seen.pods.values().filter(|pod| pod.labelled && !pod.has_volume).map(|pod| MemberStatus {
+            name: pod.seen.name.clone(),
+            peer_url: pod.peer_url.clone(),
+            version: pod.version.clone(),
+            started: true,
+            ..MemberStatus::default()
+        });
+        let mut members: Vec<_> = from_volumes.chain(from_pods).collect();
+        if !members.iter().any(|member| member.started) {
+            return Err(self.ambiguous("none of them is marked active"));
+        }
+        let mut known = Vec::new();
+        for member in &mut members {
+            let settings = self.settings_for_found(member)?;
+            member.settings = settings.hash.clone();
+            if !known.contains(&settings) {
+                known.push(settings);
+            }
+        }
+        self.status.settings = known;
+        self.status.members.details = members;
+        self.status.cluster_id = volumes.iter().find_map(|volume| volume.marks.cluster_id);
+        let applied = volumes.iter().map(|volume| &volume.marks.applied_restores).max_by_key(|applied| applied.len());
+        self.status.applied_restores = applied.cloned().unwrap_or_default();
+        Ok(())
+    }
+
+    fn volumes_in_use(&self) -> Result<Vec<VolumeView>, Finding> {
+        let all = self.seen.volumes.values();
+        let is_active = |volume: &VolumeView| volume.marks.state == Some(VolumeState::Active);
+        let ids: BTreeSet<_> = all.clone().filter(|it| is_active(it)).map(|it| it.marks.cluster_id).collect();
+        if ids.len() > 1 {
+            return Err(self.ambiguous("the active ones belong to more than one etcd cluster"));
+        }
+        // A learner may have been promoted, or a first member have started, before its volume was marked.
+        let is_joining = |volume: &VolumeView| {
+            let of_this_cluster =
+                volume.marks.cluster_id.is_none() || ids.iter().all(|id| *id == volume.marks.cluster_id);
+            volume.marks.state == Some(VolumeState::Joining) && !volume.is_seed && of_this_cluster
+        };
+        Ok(all.filter(|volume| is_active(volume) || is_joining(volume)).cloned().collect())
+    }
+
+    /// The spec's settings, but at the version that wrote the data. Any change of version then takes the usual path.
+    fn settings_for_found(&self, member: &MemberStatus) -> Result<SettingsRecord, Finding> {
+        let spec = &self.seen.cluster.spec;
+        let asked = spec.requested_version();
+        let found = Some(member.version.as_str()).filter(|version| !version.is_empty());
+        let version = found.or(asked).unwrap_or(DEFAULT_VERSION);
+        let image_is_fixed = spec.image.as_ref().is_some_and(|image| !image.is_empty());
+        if image_is_fixed && asked.is_some_and(|asked| version::minor(asked) != version::minor(version)) {
+            return Err(Reason::VersionHeld.because(format!(
+                "spec.image: the data of {} was written by etcd {version}. Start with an image of that version.",
+                member.name
+            )));
+        }
+        let settings = settings::from_spec(spec, if image_is_fixed { asked.unwrap_or(version) } else { version });
+        if member.peer_url.starts_with("https") != settings.value.tls.peer_secret().is_some() {
+            return Err(Reason::InvalidSpec.because(format!(
+                "spec.TLS.static.member.peerSecret does not fit the existing member at {}.",
+                member.peer_url
+            )));
+        }
+        Ok(settings)
+    }
+
+    fn ambiguous(&self, cause: &str) -> Finding {
+        Reason::AmbiguousData.because(format!(
+            "Volume claims or pods labelled {}={} exist, but {cause}. Label the claims to use with {}=active and all \
+             others with retired, or delete them all to start an empty cluster.",
+            label::PART_OF,
+            self.names.cluster,
+            label::STATE
+        ))
+    }
+}

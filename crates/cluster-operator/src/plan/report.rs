@@ -1,0 +1,168 @@
+//! The parts of status that only describe: conditions, counts, versions and figures.
+
+use std::time::Duration;
+
+use quorate_core::api::{Condition, ConditionStatus, MemberState, MemberStatus};
+
+use super::{Planner, goal::Goal};
+use crate::{
+    names::CLIENT_PORT,
+    observed::VolumeState,
+    reason::{Finding, Reason, condition::*},
+};
+
+/// Figures that move with traffic would otherwise cost an API write on every pass.
+const FIGURES_PERIOD: Duration = Duration::from_mins(1);
+
+impl Planner<'_> {
+    fn set(&mut self, condition: Condition) {
+        condition.set_in(&mut self.status.conditions, self.seen.now);
+    }
+
+    /// For the conditions that coreos/etcd-operator showed only while they held.
+    fn set_while(&mut self, type_: &str, holds: Option<(&str, String)>) {
+        match holds {
+            Some((reason, message)) => self.set(Condition::new(type_, true, reason, message)),
+            None => self.status.conditions.retain(|condition| condition.type_ != type_),
+        }
+    }
+
+    /// For a cluster that has no members of ours.
+    pub(super) fn report_held(&mut self, held: &Finding) {
+        self.status.settings.clear();
+        self.status.observed_generation = self.seen.cluster.metadata.generation;
+        self.status.control_paused = self.seen.cluster.spec.paused;
+        let may_be_running = !self.seen.pods.is_empty();
+        self.set(held.condition(AVAILABLE, if may_be_running { ConditionStatus::Unknown } else { false.into() }));
+        self.report_spec(Some(held));
+    }
+
+    pub(super) fn report(&mut self, goal: &Goal) {
+        self.forget_unused_settings(goal);
+        self.report_members();
+        self.report_progress(goal);
+        self.report_figures();
+        self.report_spec(goal.hold.as_ref());
+        self.set(self.durability());
+        let unavailability = self.unavailability();
+        self.set(match &unavailability {
+            None => Condition::new(AVAILABLE, true, "Cluster available", ""),
+            Some(finding) if !self.seen.probed => finding.condition(AVAILABLE, ConditionStatus::Unknown),
+            Some(finding) => finding.condition(AVAILABLE, false),
+        });
+        let failure = unavailability.filter(|it| matches!(it.reason, Reason::DataLost | Reason::RevisionDropped));
+        let phase = if self.status.bootstrap_token.is_some() { "Creating" } else { "Running" };
+        self.status.phase = if failure.is_some() { "Failed" } else { phase }.to_owned();
+        self.status.reason = failure.map(|finding| finding.message).unwrap_or_default();
+        self.status.observed_generation = self.seen.cluster.metadata.generation;
+        self.status.control_paused = self.seen.cluster.spec.paused;
+    }
+
+    /// Why a client of the Service could not commit a write now.
+    pub(super) fn unavailability(&self) -> Option<Finding> {
+        if !self.seen.probed {
+            let problem = self.seen.secret_problem.as_deref().unwrap_or_default();
+            return Some(Reason::SecretProblem.because(format!("The members cannot be asked: {problem}.")));
+        }
+        let mut alarms = self.members().iter().filter_map(|member| self.answer(member)).flat_map(|it| &it.alarms);
+        if let Some(alarm) = alarms.next() {
+            return Some(Reason::Alarm.because(format!("etcd refuses writes while this alarm is raised: {alarm}.")));
+        }
+        if let Some(dropped) = self.revision_dropped() {
+            return Some(dropped);
+        }
+        if self.members().iter().any(|member| self.is_ready(member)) {
+            return None;
+        }
+        Some(match self.quorum {
+            _ if self.is_switching() => Reason::Restoring.because("The old members are stopped for a restore."),
+            None => self.without_quorum(),
+            Some(_) if self.is_new() => Reason::Bootstrapping.because("Admitting the first members to the Service."),
+            Some(_) => Reason::NoMemberServing.because("The cluster has quorum, but no member's pod is ready yet."),
+        })
+    }
+
+    fn is_new(&self) -> bool {
+        Condition::find(&self.status.conditions, AVAILABLE).is_some_and(|it| it.reason == Reason::Bootstrapping.name())
+    }
+
+    fn is_ready(&self, member: &MemberStatus) -> bool {
+        member.healthy && self.is_voter(member) && self.pod(member).is_some_and(|pod| pod.ready && pod.gate_open)
+    }
+
+    fn report_spec(&mut self, hold: Option<&Finding>) {
+        use Reason::{InvalidSpec, SecretProblem, VersionHeld, VolumeShrinkRefused};
+        self.set(
+            match hold.filter(|it| matches!(it.reason, InvalidSpec | SecretProblem | VersionHeld | VolumeShrinkRefused))
+            {
+                Some(refusal) => refusal.condition(SPEC_ACCEPTED, false),
+                None => Reason::Accepted.because("").condition(SPEC_ACCEPTED, true),
+            },
+        );
+    }
+
+    fn durability(&self) -> Condition {
+        if self.members().iter().all(|member| member.has_volume) {
+            let small = "With fewer than three members, any restart pauses the cluster.";
+            Reason::OnVolumes.because(if self.seen.cluster.spec.size < 3 { small } else { "" }).condition(DURABLE, true)
+        } else {
+            let message = "Members keep their data only as long as their pods. If most pods go at once, the data is \
+                           lost. spec.pod.persistentVolumeClaimSpec gives them volumes.";
+            Reason::NoVolumes.because(message).condition(DURABLE, false)
+        }
+    }
+
+    fn report_members(&mut self) {
+        let (ready, unready): (Vec<_>, Vec<_>) = self.members().iter().partition(|member| self.is_ready(member));
+        let names = |members: Vec<&MemberStatus>| members.into_iter().map(|member| member.name.clone()).collect();
+        (self.status.members.ready, self.status.members.unready) = (names(ready), names(unready));
+        let listed = self.members().iter().filter(|it| it.id.is_some() || it.state == MemberState::Active).count();
+        self.status.size = i32::try_from(listed).unwrap_or(i32::MAX);
+        self.status.healthy = i32::try_from(self.voters().filter(|voter| voter.healthy).count()).unwrap_or(i32::MAX);
+        self.status.selector = self.names.selector();
+        self.status.service_name = self.names.client_service();
+        self.status.client_port = Some(CLIENT_PORT.into());
+        let retired = self.seen.volumes.values().filter(|volume| volume.marks.state == Some(VolumeState::Retired));
+        self.status.retired_volumes = retired.map(|volume| volume.seen.name.clone()).collect();
+    }
+
+    fn report_progress(&mut self, goal: &Goal) {
+        let (voters, size) = (self.voters().count(), goal.size);
+        let direction = if voters < size { "Scaling up" } else { "Scaling down" };
+        let sizes = format!("Current cluster size: {voters}, desired cluster size: {size}");
+        self.set_while(SCALING, (voters != size).then_some((direction, sizes)));
+
+        let versions: Vec<_> = self.voters().filter_map(|voter| self.version_of(voter)).collect();
+        if let Some(first) = versions.first().filter(|first| versions.iter().all(|version| version == *first)) {
+            self.status.current_version.clone_from(first);
+        }
+        let target = &goal.settings.value.version;
+        let is_changing = versions.iter().any(|version| version != target);
+        self.status.target_version = if is_changing { target.clone() } else { String::new() };
+        self.set_while(UPGRADING, is_changing.then(|| ("Cluster upgrading", format!("upgrading to {target}"))));
+    }
+
+    /// The spec's spelling of the version where the member runs as asked, and otherwise its own word.
+    fn version_of(&self, member: &MemberStatus) -> Option<String> {
+        let asked = member.healthy_on.as_ref().and_then(|hash| self.settings(hash)).map(|it| it.value.version.clone());
+        asked.or(Some(member.version.clone())).filter(|version| !version.is_empty())
+    }
+
+    fn report_figures(&mut self) {
+        let is_due = self.status.figures_time.is_none_or(|time| self.since(time) >= FIGURES_PERIOD);
+        let revision = self.quorum.map_or(0, |quorum| quorum.revision).max(self.status.revision);
+        let sizes: Vec<_> = self.members().iter().map(|member| self.answer(member).map(|it| it.db_size)).collect();
+        let mut changed = false;
+        for (member, size) in self.status.members.details.iter_mut().zip(sizes) {
+            if size.is_some() && size != member.db_size && (is_due || member.db_size.is_none()) {
+                (member.db_size, changed) = (size, true);
+            }
+        }
+        if revision != self.status.revision && (is_due || changed) {
+            (self.status.revision, changed) = (revision, true);
+        }
+        if changed {
+            self.status.figures_time = Some(self.seen.now);
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! The cluster's half of a restore: seed a copy beside the live data, commit, and switch over.
+
+use std::time::Duration;
+
+use quorate_core::api::{AppliedRestore, MemberStatus, REVISION_BUMP, RestoreProgress, SwitchPhase};
+
+use super::{Check, Planner, goal::Goal};
+use crate::{
+    names::seed_pod,
+    observed::{Binding, Offer, PodState, PodView, SeedState, VolumeMarks, VolumeState},
+    reason::{Finding, Reason},
+    settings,
+    write::{NewPod, Write},
+};
+
+/// How long a spoiled seed stays, with its message in status, before another is tried.
+const RETRY_AFTER: Duration = Duration::from_secs(30);
+
+impl<'a> Planner<'a> {
+    fn restore_phase(&self) -> SwitchPhase {
+        self.status.restore.as_ref().map_or(SwitchPhase::Done, |restore| restore.phase)
+    }
+
+    pub(super) fn is_restoring(&self) -> bool {
+        self.restore_phase() != SwitchPhase::Done
+    }
+
+    pub(super) fn is_switching(&self) -> bool {
+        matches!(self.restore_phase(), SwitchPhase::Committed | SwitchPhase::Switching)
+    }
+
+    /// The names of the pods and volumes that are not strays.
+    pub(super) fn names_in_use(&self) -> Vec<String> {
+        let seeding = self.status.restore.iter().filter(|restore| restore.phase == SwitchPhase::Seeding);
+        let seeds = seeding.flat_map(|restore| [restore.member.clone(), seed_pod(&restore.member)]);
+        self.members().iter().map(|member| member.name.clone()).chain(seeds).collect()
+    }
+
+    pub(super) fn old_pod(&self) -> Option<&'a PodView> {
+        let in_use = self.names_in_use();
+        self.seen.pods.values().find(|pod| !in_use.contains(&pod.seen.name) && !pod.settings.is_empty())
+    }
+
+    pub(super) fn advance_restore(&mut self, goal: &Goal) -> Option<Finding> {
+        if !self.is_switching() {
+            self.follow_offers(goal);
+        }
+        let restore = self.status.restore.clone().filter(|_| self.is_restoring())?;
+        let message = if self.is_switching() { self.switch(&restore) } else { self.seed(&restore, goal) };
+        if let Some(restore) = &mut self.status.restore {
+            restore.message.clone_from(&message);
+        }
+        self.is_restoring().then(|| Reason::Restoring.because(format!("EtcdRestore {}: {message}", restore.name)))
+    }
+
+    fn is_offered(&self, restore: &RestoreProgress) -> Option<bool> {
+        let is_it = |offer: &Offer| offer.uid == restore.uid && offer.id == restore.id && offer.donor == restore.donor;
+        self.seen.offers.as_ref().map(|offers| offers.iter().any(is_it))
+    }
+
+    fn follow_offers(&mut self, goal: &Goal) {
+        let seeding = self.status.restore.as_ref().filter(|restore| restore.phase == SwitchPhase::Seeding);
+        let wrong_storage = |restore: &RestoreProgress| self.has_wrong_storage(&self.seeded_member(restore), goal);
+        match seeding {
+            Some(restore) if self.is_offered(restore) == Some(false) || wrong_storage(restore) => {
+                self.status.restore = None
+            }
+            Some(_) => return,
+            None => {}
+        }
+        let is_new = |offer: &&Offer| self.status.applied_restores.iter().all(|applied| applied.id != offer.id);
+        if let Some(offer) = self.seen.offers.iter().flatten().find(is_new).filter(|_| !goal.claim_refused) {
+            self.status.restore = Some(self.accept(offer, goal));
+        }
+    }
+
+    fn accept(&mut self, offer: &Offer, goal: &Goal) -> RestoreProgress {
+        let live = self.quorum.map_or(0, |quorum| quorum.revision);
+        let highest = live.max(self.status.revision).max(offer.donor.revision).max(offer.donor.highest_revision);
+        // The only member of the new cluster is no place to try out settings, unless the old ones work no more.
+        let settings =
+            self.last_good_settings().filter(|_| self.quorum.is_some()).unwrap_or(&goal.settings).hash.clone();
+        RestoreProgress {
+            name: offer.name.clone(),
+            uid: offer.uid.clone(),
+            id: offer.id.clone(),
+            phase: SwitchPhase::Seeding,
+            donor: offer.donor.clone(),
+            member: self.fresh_member_name(),
+            has_volume: goal.claim.is_some(),
+            settings,
+            token: self.fresh_word(24),
+            revision: highest.saturating_add(REVISION_BUMP),
+            message: String::new(),
+        }
+    }
+
+    fn seeded_member(&self, restore: &RestoreProgress) -> MemberStatus {
+        let settings = self.settings(&restore.settings).map(|it| it.value.clone()).unwrap_or_default();
+        MemberStatus {
+            name: restore.member.clone(),
+            peer_url: settings::peer_url(&self.names, &restore.member, &settings),
+            has_volume: restore.has_volume,
+            started: true,
+            settings: restore.settings.clone(),
+            problem: "it is starting".to_owned(),
+            ..MemberStatus::default()
+        }
+    }
+
+    fn create_seed_pod(&mut self, restore: &RestoreProgress) {
+        if let Some(settings) = self.settings(&restore.settings).cloned() {
+            let pod = NewPod { member: self.seeded_member(restore), settings, seed: Some(restore.clone()) };
+            self.writes.push(Write::CreatePod(Box::new(pod)));
+        }
+    }
+
+    fn seed(&mut self, restore: &RestoreProgress, goal: &Goal) -> String {
+        let copying = "Copying the donor. The old data still serves.".to_owned();
+        let member = self.seeded_member(restore);
+        let volume = self.volume(&member);
+        let pod_name = if restore.has_volume { seed_pod(&member.name) } else { member.name.clone() };
+        let Some(pod) = self.seen.pods.get(&pod_name) else {
+            match &goal.claim {
+                Some(claim) if volume.is_none() => {
+                    let marks = VolumeMarks {
+                        state: Some(VolumeState::Joining),
+                        peer_url: member.peer_url,
+                        ..Default::default()
+                    };
+                    let (claim, owned) = (Box::new(claim.clone()), goal.deletes_volumes);
+                    self.writes.push(Write::CreateVolume { name: member.name, claim, marks, owned, is_seed: true });
+                }
+                _ if volume.is_some_and(|volume| volume.terminating) => self.status.restore = None,
+                _ if restore.has_volume || self.is_sealed(&member) => self.create_seed_pod(restore),
+                _ => {}
+            }
+            return copying;
+        };
+        let volume_is_sound = volume.is_some_and(|volume| !volume.terminating && volume.binding != Binding::Lost);
+        let is_sound = pod.terminating_since.is_none() && (volume_is_sound || !restore.has_volume);
+        let serves = self.seen.probes.get(&pod_name).is_some_and(|it| it.as_ref().is_ok_and(|it| it.quorum.is_ok()));
+        let is_complete = is_sound && pod.seed == Some(SeedState::Done) && (restore.has_volume || serves);
+        if Check::SeedBeforeCommit.passes(is_complete) && self.is_offered(restore) == Some(true) {
+            return self.commit(restore, member);
+        }
+        let has_failed =
+            pod.seed == Some(SeedState::Spoiled) || matches!(pod.state, PodState::Finished | PodState::Crashing { .. });
+        if !is_sound || (has_failed && !is_complete && self.since(pod.created) >= RETRY_AFTER) {
+            self.status.restore = None;
+        }
+        match &pod.state {
+            PodState::Unschedulable { message, .. }
+            | PodState::Blocked(message)
+            | PodState::Crashing { message, .. } => {
+                format!("Pod {pod_name} cannot copy the donor ({message}). The old data still serves.")
+            }
+            _ => copying,
+        }
+    }
+
+    /// One status write. The old members lose their records, which makes their pods and volumes strays.
+    fn commit(&mut self, restore: &RestoreProgress, member: MemberStatus) -> String {
+        self.status.restore = Some(RestoreProgress { phase: SwitchPhase::Committed, ..restore.clone() });
+        self.status.applied_restores.push(AppliedRestore { id: restore.id.clone(), uid: restore.uid.clone() });
+        self.status.members.details = vec![member];
+        (self.status.cluster_id, self.status.bootstrap_token, self.quorum) = (None, None, None);
+        "Stopping the old members.".to_owned()
+    }
+
+    fn switch(&mut self, restore: &RestoreProgress) -> String {
+        let member = self.members().first().cloned().unwrap_or_default();
+        let (phase, message) = match self.old_pod() {
+            Some(old) if Check::OldPodsGone.is_on() => {
+                let (name, node) = (&old.seen.name, old.node.as_deref().unwrap_or("none"));
+                let advice = "If that node is dead, make sure that it is off, then force-delete the pod.";
+                (SwitchPhase::Switching, format!("Waiting for the old pod {name} on node {node} to stop. {advice}"))
+            }
+            _ if member.healthy && self.pod(&member).is_some_and(|pod| pod.ready) => (SwitchPhase::Done, String::new()),
+            _ if self.may_seed_again(restore, &member) => {
+                if self.pod(&member).is_none() {
+                    self.create_seed_pod(restore);
+                }
+                (SwitchPhase::Switching, "The restored member's pod was lost. Copying the donor again.".to_owned())
+            }
+            // Done, so that another restore can be taken.
+            _ if self.data_loss(&member).is_some() => (SwitchPhase::Done, "The restored data was lost.".to_owned()),
+            _ => (SwitchPhase::Switching, format!("Waiting for {}: {}.", member.name, member.problem)),
+        };
+        self.status.restore = Some(RestoreProgress { phase, ..restore.clone() });
+        message
+    }
+
+    /// Until it has the cluster's labels, no client can have written to the restored member.
+    fn may_seed_again(&self, restore: &RestoreProgress, member: &MemberStatus) -> bool {
+        !restore.has_volume
+            && self.live_pod(member).is_none()
+            && member.id.is_none()
+            && self.is_offered(restore) == Some(true)
+    }
+}

@@ -1,0 +1,127 @@
+//! Restarts members on their own data with new settings: sick ones first, then one at a time, the raft leader last.
+
+use quorate_core::api::{Condition, MemberRole, MemberState, MemberStatus};
+
+use super::{Check, Planner, diagnosis::RESTART_TIME, goal::Goal, membership::wrong_image};
+use crate::{
+    observed::{Binding, PodState, PodView},
+    reason::{Finding, Reason, condition::AVAILABLE},
+    write::Write,
+};
+
+impl Planner<'_> {
+    fn is_outdated(&self, member: &MemberStatus, goal: &Goal) -> bool {
+        let hash = &goal.settings.hash;
+        member.state == MemberState::Active
+            && (member.settings != *hash || self.live_pod(member).is_some_and(|pod| pod.settings != *hash))
+    }
+
+    /// Whether a member that has never run may be given blank storage. Without quorum we cannot know that it has not.
+    pub(super) fn is_surely_unstarted(&self, member: &MemberStatus) -> bool {
+        !member.started && (self.quorum.is_some() || self.status.bootstrap_token.is_some())
+    }
+
+    /// Needs no quorum, because the edit may be what brings it back.
+    pub(super) fn roll_sick_member(&mut self, goal: &Goal) -> Option<Finding> {
+        if let Some(replacing) = self.replace_unused_storage(goal) {
+            return Some(replacing);
+        }
+        let can_restart = |member: &&MemberStatus| {
+            let keeps_data = Check::KeepEphemeralPod.passes(member.has_volume || self.is_surely_unstarted(member));
+            !member.healthy && self.is_outdated(member, goal) && keeps_data && self.data_loss(member).is_none()
+        };
+        let sick = self.members().iter().filter(can_restart).filter(|member| self.may_try(member, goal));
+        // A member that runs may only be waiting for the others.
+        let member = sick.min_by_key(|it| self.pod(it).is_some_and(|pod| pod.state == PodState::Running))?.clone();
+        Some(self.restart(&member, goal))
+    }
+
+    /// A member that is only restarting must not be handed settings that another is already failing with.
+    fn may_try(&self, member: &MemberStatus, goal: &Goal) -> bool {
+        let Some(canary) = self.other_canary(goal, &member.name) else { return true };
+        let state = |member| self.live_pod(member).map(|pod| &pod.state);
+        let outage = Condition::find(&self.status.conditions, AVAILABLE).filter(|available| !available.is_true());
+        let since = outage.and_then(|outage| outage.last_transition_time.parse().ok());
+        // Without quorum the canary cannot prove itself, however good the settings are.
+        let canary_lacks_quorum = self.quorum.is_none()
+            && self
+                .live_pod(canary)
+                .is_some_and(|pod| pod.settings == canary.settings && pod.state == PodState::Running)
+            && since.is_some_and(|since| self.since(since) >= RESTART_TIME);
+        member.settings == goal.settings.hash
+            || self.status.bootstrap_token.is_some()
+            || matches!(state(member), Some(PodState::Crashing { .. } | PodState::Blocked(_)))
+            || canary_lacks_quorum
+    }
+
+    /// A first member whose claim never bound holds nothing, so a corrected claim spec simply takes its place.
+    fn replace_unused_storage(&mut self, goal: &Goal) -> Option<Finding> {
+        let is_unused = |member: &&MemberStatus| {
+            let never_bound = self.volume(member).is_none_or(|volume| volume.binding == Binding::Pending);
+            member.state == MemberState::Active && self.is_surely_unstarted(member) && member.has_volume && never_bound
+        };
+        let member = self.members().iter().filter(is_unused).find(|it| self.has_wrong_storage(it, goal))?.clone();
+        match (self.volume(&member), self.pod(&member)) {
+            (Some(volume), _) if !volume.terminating => self.writes.push(Write::DeleteVolume(volume.seen.clone())),
+            (_, Some(pod)) if pod.terminating_since.is_none() => self.writes.push(Write::DeletePod(pod.seen.clone())),
+            (None, None) => self.member_mut(&member.name)?.has_volume = goal.claim.is_some(),
+            _ => return None,
+        }
+        Some(Reason::Bootstrapping.because(format!("Replacing the unused volume claim of {}.", member.name)))
+    }
+
+    pub(super) fn roll_healthy_member(&mut self, goal: &Goal) -> Option<Finding> {
+        if let Some(call) = &goal.version_call {
+            self.call(call.clone(), None);
+            return Some(
+                goal.hold.clone().unwrap_or(Reason::PreparingVersionChange.because("Cancelling the downgrade.")),
+            );
+        }
+        if goal.frozen {
+            return None;
+        }
+        let tried = self.other_canary(goal, "").filter(|canary| canary.healthy && !self.is_outdated(canary, goal));
+        if let Some(canary) = tried {
+            return Some(Reason::RolloutStuck.because(format!("{}: {}.", canary.name, wrong_image(canary))));
+        }
+        let outdated = self.members().iter().filter(|member| member.has_volume && self.is_outdated(member, goal));
+        let member = outdated
+            .min_by_key(|member| (member.settings != goal.settings.hash, member.role == Some(MemberRole::Leader)))?
+            .clone();
+        // Without its claim, which somebody has deleted, it would not come back.
+        let would_return = self.volume(&member).is_some_and(|volume| !volume.terminating);
+        let is_counted =
+            self.budget_is_current(goal) && self.voters().all(|it| self.pod(it).is_some_and(|pod| pod.labelled_voter));
+        if !(self.others_are_healthy(&member) && would_return && is_counted) {
+            return Some(Reason::RollingOut.because(format!("{} restarts once every member serves.", member.name)));
+        }
+        if self.hand_over_leadership(&member, Some(goal)) {
+            return Some(Reason::RollingOut.because(format!("Moving raft leadership away from {}.", member.name)));
+        }
+        Some(self.restart(&member, goal))
+    }
+
+    fn restart(&mut self, member: &MemberStatus, goal: &Goal) -> Finding {
+        if let Some(record) = self.member_mut(&member.name).filter(|record| record.settings != goal.settings.hash) {
+            record.settings.clone_from(&goal.settings.hash);
+            record.failing_since = None;
+        }
+        if let Some(pod) = self.live_pod(member).filter(|pod| pod.settings != goal.settings.hash) {
+            self.writes.push(stop(member, pod));
+        }
+        let pause =
+            if self.voters().count() <= 2 { " With fewer than three members that pauses the cluster." } else { "" };
+        Reason::RollingOut.because(format!("Restarting {} with the new settings.{pause}", member.name))
+    }
+}
+
+/// The budget would hold an unready pod back exactly when it needs repair. Deleting it is safe because the write
+/// carries the pod's revision, which changes when it becomes ready.
+fn stop(member: &MemberStatus, pod: &PodView) -> Write {
+    let may_be_serving = member.healthy || pod.ready;
+    if may_be_serving && Check::Evict.is_on() {
+        Write::EvictPod(pod.seen.clone())
+    } else {
+        Write::DeletePod(pod.seen.clone())
+    }
+}

@@ -1,0 +1,199 @@
+//! Gives each recorded member its volume, pod, labels and gate, and clears away what no member uses.
+
+use quorate_core::api::{Departure, MemberState, MemberStatus};
+
+use super::{Check, Planner, goal::Goal};
+use crate::{
+    observed::{Binding, Owner, PodState, PodView, VolumeMarks, VolumeState, VolumeView},
+    reason::{Finding, Reason},
+    write::{NewPod, Write},
+};
+
+impl Planner<'_> {
+    pub(super) fn keep_members(&mut self, goal: &Goal) -> Option<Finding> {
+        // During a switch the restored member waits for the old ones to stop.
+        let may_start = !self.is_switching() || Check::OldPodsGone.passes(self.old_pod().is_none());
+        for member in self.members().to_vec() {
+            let is_out =
+                member.state == MemberState::Leaving && Check::RemovedBeforeCleanup.passes(member.id.is_none());
+            if is_out {
+                self.clean_up_after(&member, goal);
+            } else if may_start {
+                self.keep_volume(&member, goal);
+                self.keep_pod(&member, goal);
+            }
+        }
+        self.clear_strays(goal);
+        self.growing_volume()
+    }
+
+    fn marks(&self, member: &MemberStatus) -> VolumeMarks {
+        let is_active = member.started && matches!(member.state, MemberState::Active | MemberState::Leaving);
+        let was_active = self.volume(member).is_some_and(|volume| volume.marks.state == Some(VolumeState::Active));
+        let is_learner = member.departure == Some(Departure::Abandoned);
+        VolumeMarks {
+            state: Some(if was_active || (is_active && !is_learner) {
+                VolumeState::Active
+            } else {
+                VolumeState::Joining
+            }),
+            cluster_id: self.status.cluster_id,
+            member_id: member.id,
+            peer_url: member.peer_url.clone(),
+            version: member.version.clone(),
+            applied_restores: self.status.applied_restores.clone(),
+        }
+    }
+
+    fn mark(&mut self, volume: &VolumeView, marks: VolumeMarks, goal: &Goal) {
+        let owned = goal.deletes_volumes;
+        if volume.marks != marks || (volume.owner == Owner::ThisCluster) != owned {
+            self.writes.push(Write::MarkVolume { volume: volume.seen.clone(), marks, owned });
+        }
+    }
+
+    fn retire(&mut self, volume: &VolumeView, goal: &Goal) {
+        self.mark(volume, VolumeMarks { state: Some(VolumeState::Retired), ..volume.marks.clone() }, goal);
+    }
+
+    /// Whether the member may be given empty storage: etcd expects it, and it has never held anything.
+    fn may_start_blank(&self, member: &MemberStatus) -> bool {
+        let is_expected =
+            member.state == MemberState::Active || (member.state != MemberState::Leaving && member.id.is_some());
+        is_expected && self.is_surely_unstarted(member)
+    }
+
+    fn keep_volume(&mut self, member: &MemberStatus, goal: &Goal) {
+        let marks = self.marks(member);
+        match (self.volume(member).filter(|_| member.has_volume), &goal.claim) {
+            (None, Some(claim)) if member.has_volume && self.may_start_blank(member) && self.pod(member).is_none() => {
+                let (name, claim) = (member.name.clone(), Box::new(claim.clone()));
+                self.writes.push(Write::CreateVolume {
+                    name,
+                    claim,
+                    marks,
+                    owned: goal.deletes_volumes,
+                    is_seed: false,
+                });
+            }
+            (None, _) => {}
+            (Some(volume), claim) => {
+                let can_grow =
+                    volume.binding == Binding::Bound && !volume.terminating && !self.has_wrong_storage(member, goal);
+                let before = self.writes.len();
+                self.mark(volume, marks, goal);
+                let larger = claim.as_ref().filter(|claim| can_grow && claim.bytes > volume.requested_bytes);
+                if let Some(claim) = larger.filter(|_| self.writes.len() == before) {
+                    self.writes.push(Write::GrowVolume { volume: volume.seen.clone(), bytes: claim.bytes });
+                }
+            }
+        }
+    }
+
+    fn growing_volume(&self) -> Option<Finding> {
+        let mut volumes = self.members().iter().filter_map(|member| self.volume(member));
+        let volume = volumes.find(|it| it.binding == Binding::Bound && it.capacity_bytes < it.requested_bytes)?;
+        Some(Reason::GrowingVolumes.because(format!(
+            "Waiting for the storage driver to grow volume claim {}. Its events show the progress.",
+            volume.seen.name
+        )))
+    }
+
+    fn keep_pod(&mut self, member: &MemberStatus, goal: &Goal) {
+        let Some(pod) = self.pod(member) else { return self.create_pod(member, goal) };
+        if pod.terminating_since.is_some() {
+            return;
+        }
+        // The budget is raised first: one more counted pod under the old budget would allow two evictions.
+        let voter = self.wears_voter_label(member) && (pod.labelled_voter || self.budget_is_current(goal));
+        let waits_for_absent_claim = member.has_volume && self.volume(member).is_none_or(|volume| volume.terminating);
+        if pod.state == PodState::Finished || (waits_for_absent_claim && self.may_start_blank(member)) {
+            self.writes.push(Write::DeletePod(pod.seen.clone()));
+        } else if !pod.labelled || pod.labelled_voter != voter || pod.owner != Owner::ThisCluster {
+            self.writes.push(Write::LabelPod { pod: pod.seen.clone(), voter });
+        } else if let Some(open) = self.gate(member, pod).filter(|open| *open != pod.gate_open) {
+            self.writes.push(Write::Gate { pod: pod.seen.clone(), open });
+        }
+    }
+
+    fn create_pod(&mut self, member: &MemberStatus, goal: &Goal) {
+        let has_storage = match self.volume(member) {
+            _ if !member.has_volume => self.may_start_blank(member),
+            Some(volume) => {
+                let is_being_replaced = volume.binding == Binding::Pending && self.has_wrong_storage(member, goal);
+                !volume.terminating && volume.binding != Binding::Lost && !is_being_replaced
+            }
+            None => false,
+        };
+        if let Some(settings) =
+            self.settings(&member.settings).filter(|_| has_storage && self.join_entry_is_current(member))
+        {
+            let pod = NewPod { member: member.clone(), settings: settings.clone(), seed: None };
+            self.writes.push(Write::CreatePod(Box::new(pod)));
+        }
+    }
+
+    /// Whether clients should reach the pod, or `None` if we cannot tell. Then its own readiness probe decides, so
+    /// that an operator cut off from a sound cluster does not take it out of service.
+    fn gate(&self, member: &MemberStatus, pod: &PodView) -> Option<bool> {
+        let answer = self.seen.probes.get(&member.name).and_then(|probe| probe.as_ref().ok());
+        let is_foreign = answer.is_some_and(|it| self.status.cluster_id.is_some_and(|id| id != it.cluster_id));
+        if is_foreign || self.revision_dropped().is_some() || member.state == MemberState::Leaving {
+            return Some(false);
+        }
+        // Clients may write only once the loss of this member's data could be noticed, even with status lost.
+        let is_marked = self.volume(member).is_none_or(|volume| volume.marks == self.marks(member));
+        let is_fit = member.healthy && member.state == MemberState::Active && self.is_sealed(member) && is_marked;
+        if Check::AdmitOnlyVoters.passes(is_fit) {
+            return Some(true);
+        }
+        (pod.gate_open && !member.healthy && self.majority_is_healthy()).then_some(false)
+    }
+
+    /// The record goes last, so that a crash in between forgets nothing.
+    fn clean_up_after(&mut self, member: &MemberStatus, goal: &Goal) {
+        let before = self.writes.len();
+        if let Some(pod) = self.live_pod(member) {
+            self.writes.push(Write::DeletePod(pod.seen.clone()));
+        }
+        if let Some(volume) = self.volume(member).filter(|volume| !volume.terminating) {
+            // The volume of a member that failed is evidence, and stays whatever the retention.
+            let is_spare_copy = match member.departure {
+                Some(Departure::Abandoned) => true,
+                Some(Departure::Surplus) => goal.deletes_volumes,
+                _ => false,
+            };
+            if is_spare_copy && self.majority_is_healthy() && self.revision_dropped().is_none() {
+                self.writes.push(Write::DeleteVolume(volume.seen.clone()));
+            } else {
+                self.retire(volume, goal);
+            }
+        }
+        if self.writes.len() == before {
+            self.status.members.details.retain(|other| other.name != member.name);
+        }
+    }
+
+    /// A pod or volume without a record is let go only when etcd's own list, or a restore, shows that it is no member's.
+    fn clear_strays(&mut self, goal: &Goal) {
+        let seen = self.seen;
+        let is_certain = self.is_switching() || (self.majority_is_healthy() && self.revision_dropped().is_none());
+        let in_use = self.names_in_use();
+        for pod in seen.pods.values().filter(|pod| !in_use.contains(&pod.seen.name) && !pod.settings.is_empty()) {
+            if pod.terminating_since.is_none() && (is_certain || !pod.labelled) {
+                self.writes.push(Write::DeletePod(pod.seen.clone()));
+            }
+        }
+        for volume in seen.volumes.values().filter(|volume| !in_use.contains(&volume.seen.name) && !volume.terminating)
+        {
+            match volume.marks.state {
+                None => {}
+                Some(VolumeState::Joining) if volume.is_seed && !self.is_switching() => {
+                    self.writes.push(Write::DeleteVolume(volume.seen.clone()));
+                }
+                Some(state) if is_certain || state == VolumeState::Retired => self.retire(volume, goal),
+                Some(_) => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! etcd's supported paths between versions.
+
+use semver::Version;
+
+use super::{Check, Planner};
+use crate::{
+    reason::{Finding, Reason},
+    write::EtcdCall,
+};
+
+/// Learners came with 3.4.
+const OLDEST_MINOR: u64 = 4;
+const NEWEST_KNOWN_MINOR: u64 = 7;
+/// The Downgrade call works from 3.6.
+const OLDEST_DOWNGRADE_TARGET: u64 = 5;
+/// The patch that every member must have before the next minor version.
+const UPGRADE_FLOORS: [Version; 2] = [Version::new(3, 5, 32), Version::new(3, 6, 11)];
+
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct Path {
+    pub hold: Option<Finding>,
+    pub call: Option<EtcdCall>,
+}
+
+/// Where the members stand.
+struct Standing {
+    lowest: Version,
+    highest: Version,
+    /// Some member has been told to run the target's minor version.
+    under_way: bool,
+    all_healthy: bool,
+    cluster_minor: Option<u64>,
+    highest_storage_minor: Option<u64>,
+    downgrading: bool,
+}
+
+/// Reads a version without its suffix, which images use for their own builds, as in `3.5.21-0`.
+fn parse(text: &str) -> Option<Version> {
+    Version::parse(text).ok().map(|version| Version::new(version.major, version.minor, version.patch))
+}
+
+pub(super) fn minor(text: &str) -> Option<u64> {
+    parse(text).map(|version| version.minor)
+}
+
+impl Planner<'_> {
+    pub(super) fn version_path(&self, target: &str) -> Path {
+        let Some(target) = parse(target).filter(|it| it.major == 3 && it.minor >= OLDEST_MINOR) else {
+            return held(format!("{target:?} is not an etcd version from 3.{OLDEST_MINOR}.0 on"));
+        };
+        let versions = self.members().iter().filter_map(|member| parse(&member.version));
+        let (Some(lowest), Some(highest)) = (versions.clone().min(), versions.max()) else { return Path::default() };
+        if !Check::VersionPath.is_on() {
+            return Path::default();
+        }
+        let answers: Vec<_> = self.members().iter().filter_map(|member| self.answer(member)).collect();
+        let mut assigned = self.members().iter().filter_map(|member| self.settings(&member.settings));
+        let standing = Standing {
+            lowest,
+            highest,
+            under_way: assigned.any(|settings| minor(&settings.value.version) == Some(target.minor)),
+            all_healthy: self.quorum.is_some() && self.voters().all(|voter| voter.healthy),
+            cluster_minor: answers.iter().filter_map(|answer| answer.cluster_minor).max(),
+            highest_storage_minor: answers.iter().filter_map(|answer| answer.storage_minor).max(),
+            downgrading: answers.iter().any(|answer| answer.downgrading),
+        };
+        path(&standing, &target)
+    }
+}
+
+fn path(from: &Standing, target: &Version) -> Path {
+    if target.minor > from.lowest.minor {
+        upgrade(from, target)
+    } else if target.minor < from.lowest.minor.max(from.cluster_minor.unwrap_or_default()) {
+        downgrade(from, target)
+    } else {
+        // A patch change, the way back from a half-done upgrade, or the rest of a downgrade.
+        let is_called_off =
+            from.downgrading && from.highest.minor == target.minor && target.minor > OLDEST_DOWNGRADE_TARGET;
+        Path { hold: None, call: is_called_off.then_some(EtcdCall::CancelDowngrade) }
+    }
+}
+
+fn upgrade(from: &Standing, target: &Version) -> Path {
+    let lowest = &from.lowest;
+    if target.minor > NEWEST_KNOWN_MINOR {
+        return held(format!("this operator knows no upgrade path beyond 3.{NEWEST_KNOWN_MINOR}"));
+    }
+    if let Some(floor) = UPGRADE_FLOORS.iter().find(|floor| floor.minor == lowest.minor && lowest < floor) {
+        let next = lowest.minor + 1;
+        return held(format!("a member runs {lowest}, and 3.{next} needs {floor} or later first. Set that version"));
+    }
+    if target.minor > lowest.minor + 1 {
+        return held(format!(
+            "a member runs {lowest}, and etcd moves one minor version at a time. Go to 3.{} first",
+            lowest.minor + 1
+        ));
+    }
+    let call = from.downgrading.then_some(EtcdCall::CancelDowngrade);
+    let may_begin = from.all_healthy && from.cluster_minor == Some(lowest.minor) && !from.downgrading;
+    let hold = (!from.under_way && !may_begin).then(|| {
+        Reason::PreparingVersionChange.because(format!(
+            "The upgrade to {target} begins once every member is healthy and reports, on its metrics port, that the \
+             cluster is at 3.{}.",
+            lowest.minor
+        ))
+    });
+    Path { hold, call }
+}
+
+fn downgrade(from: &Standing, target: &Version) -> Path {
+    let (highest, minor) = (&from.highest, target.minor);
+    if minor < OLDEST_DOWNGRADE_TARGET {
+        return held(format!("a member runs {highest}, and etcd has no Downgrade call that leads to 3.{minor}"));
+    }
+    if minor + 1 < highest.minor {
+        return held(format!(
+            "a member runs {highest}, and etcd moves one minor version at a time. Go to 3.{} first",
+            highest.minor - 1
+        ));
+    }
+    let is_converted = from.cluster_minor == Some(minor) && from.highest_storage_minor == Some(minor);
+    // A cluster of one or two cannot be asked while its first member restarts.
+    let has_begun = from.under_way && from.cluster_minor.is_none_or(|cluster| cluster <= minor);
+    if has_begun || (from.downgrading && from.all_healthy && is_converted) {
+        return Path::default();
+    }
+    let hold = Reason::PreparingVersionChange.because(format!(
+        "The downgrade to {target} begins once every member is healthy and has converted its data to 3.{minor}."
+    ));
+    let may_enable = !from.downgrading && from.cluster_minor == Some(minor + 1);
+    Path { hold: Some(hold), call: may_enable.then_some(EtcdCall::EnableDowngrade { minor }) }
+}
+
+fn held(cause: String) -> Path {
+    Path { hold: Some(Reason::VersionHeld.because(format!("spec.version: {cause}."))), call: None }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn settled(lowest: &str, highest: &str) -> Standing {
+        let (lowest, highest) = (parse(lowest).unwrap(), parse(highest).unwrap());
+        Standing {
+            cluster_minor: Some(lowest.minor),
+            highest_storage_minor: Some(lowest.minor),
+            under_way: false,
+            all_healthy: true,
+            downgrading: false,
+            lowest,
+            highest,
+        }
+    }
+
+    fn towards(from: &Standing, target: &str) -> Path {
+        path(from, &parse(target).unwrap())
+    }
+
+    #[test]
+    fn supported_steps_go_ahead() {
+        for (lowest, highest, target) in [
+            ("3.4.23", "3.4.23", "3.5.30"),
+            ("3.5.30", "3.5.30", "3.5.16"),
+            ("3.5.32", "3.5.33", "3.6.14"),
+            ("3.6.11", "3.6.11", "3.7.1"),
+            ("3.4.23", "3.5.30", "3.4.23"),
+        ] {
+            assert_eq!(towards(&settled(lowest, highest), target), Path::default(), "{lowest} to {target}");
+        }
+    }
+
+    #[test]
+    fn any_other_step_is_held_with_the_one_needed() {
+        for (lowest, highest, target, advice) in [
+            ("3.5.19", "3.5.19", "3.6.14", "3.5.32 or later"),
+            ("3.5.30", "3.5.33", "3.6.14", "3.5.32 or later"),
+            ("3.6.10", "3.6.10", "3.7.1", "3.6.11 or later"),
+            ("3.5.33", "3.5.33", "3.7.1", "Go to 3.6 first"),
+            ("3.5.33", "3.6.14", "3.7.1", "Go to 3.6 first"),
+            ("3.7.1", "3.7.1", "3.5.33", "Go to 3.6 first"),
+            ("3.5.30", "3.5.30", "3.4.45", "no Downgrade call"),
+            ("3.7.1", "3.7.1", "3.8.0", "no upgrade path"),
+        ] {
+            let hold = towards(&settled(lowest, highest), target).hold.unwrap();
+            assert_eq!(hold.reason, Reason::VersionHeld);
+            assert!(hold.message.contains(advice), "{lowest} to {target}: {}", hold.message);
+        }
+    }
+
+    #[test]
+    fn the_next_upgrade_waits_for_the_cluster_version() {
+        let just_upgraded = Standing { cluster_minor: Some(5), ..settled("3.6.14", "3.6.14") };
+        assert_eq!(towards(&just_upgraded, "3.7.1").hold.unwrap().reason, Reason::PreparingVersionChange);
+    }
+
+    #[test]
+    fn a_downgrade_is_enabled_then_awaited_and_cancelled_if_called_off() {
+        let mut from = settled("3.6.14", "3.6.14");
+        assert_eq!(towards(&from, "3.5.33").call, Some(EtcdCall::EnableDowngrade { minor: 5 }));
+        (from.downgrading, from.cluster_minor) = (true, Some(5));
+        assert!(towards(&from, "3.5.33").hold.is_some());
+        from.highest_storage_minor = Some(5);
+        assert_eq!(towards(&from, "3.5.33"), Path::default());
+        assert_eq!(towards(&from, "3.6.14").call, Some(EtcdCall::CancelDowngrade));
+    }
+}

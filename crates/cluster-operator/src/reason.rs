@@ -1,0 +1,69 @@
+//! The typed reasons behind an EtcdCluster's conditions. `docs/runbook.md` explains each.
+
+use quorate_core::api::{Condition, ConditionStatus};
+
+pub mod condition {
+    pub const AVAILABLE: &str = "Available";
+    pub const READY: &str = "Ready";
+    pub const DURABLE: &str = "Durable";
+    pub const SPEC_ACCEPTED: &str = "SpecAccepted";
+    pub const SCALING: &str = "Scaling";
+    pub const UPGRADING: &str = "Upgrading";
+}
+
+macro_rules! reasons {
+    (routine: $($routine:ident),+; trouble: $($trouble:ident),+;) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Reason {
+            $($routine,)+
+            $($trouble,)+
+        }
+
+        impl Reason {
+            pub const ALL: &[Self] = &[$(Self::$routine,)+ $(Self::$trouble,)+];
+
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$routine => stringify!($routine),)+
+                    $(Self::$trouble => stringify!($trouble),)+
+                }
+            }
+
+            /// Whether somebody should have a look.
+            pub fn is_trouble(self) -> bool {
+                matches!(self, $(Self::$trouble)|+)
+            }
+        }
+    };
+}
+
+reasons! {
+    routine: Settled, Accepted, OnVolumes, NoVolumes, Paused, Bootstrapping, WaitingForCleanup, Reconciling, AddingMember,
+        RemovingMember, RollingOut, PreparingVersionChange, GrowingVolumes, Restoring;
+    trouble: InvalidSpec, SecretProblem, VersionHeld, VolumeShrinkRefused, NameTaken, NotAdopted, AmbiguousData,
+        QuorumLost, DataLost, RevisionDropped, Alarm, NoMemberServing, MemberUnhealthy, ReplacingMember, RolloutStuck,
+        ForeignMember, PodRefused, VolumeRefused, VolumeGrowthRefused, WriteRefused, EtcdCallFailed;
+}
+
+/// A reason, and what it means for this cluster right now.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Finding {
+    pub reason: Reason,
+    pub message: String,
+}
+
+impl Reason {
+    pub fn because(self, message: impl Into<String>) -> Finding {
+        Finding { reason: self, message: message.into() }
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|reason| reason.name() == name)
+    }
+}
+
+impl Finding {
+    pub fn condition(&self, type_: &str, status: impl Into<ConditionStatus>) -> Condition {
+        Condition::new(type_, status, self.reason.name(), &self.message)
+    }
+}

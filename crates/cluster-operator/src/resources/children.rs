@@ -1,0 +1,77 @@
+//! The Services, the join list and the disruption budget.
+//!
+//! Each builder changes only what we need on whatever is there, so that a user's Service type, annotations and extra
+//! ports survive. An object is intact if building on it changes nothing.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::{
+    api::{
+        core::v1::{ConfigMap, Service, ServicePort},
+        policy::v1::PodDisruptionBudget,
+    },
+    apimachinery::pkg::{
+        apis::meta::v1::{LabelSelector, ObjectMeta},
+        util::intstr::IntOrString,
+    },
+};
+
+use super::{Parent, strings};
+use crate::names::{CLIENT_PORT, PEER_PORT, label};
+
+impl Parent {
+    fn claim(&self, metadata: &mut ObjectMeta, name: &str) {
+        metadata.name = Some(name.to_owned());
+        metadata.labels.get_or_insert_default().extend(self.labels());
+        metadata.owner_references = Some(self.owners(metadata.owner_references.as_deref().unwrap_or_default(), true));
+    }
+
+    pub fn client_service(&self, mut service: Service) -> Service {
+        self.claim(&mut service.metadata, &self.names.client_service());
+        let spec = service.spec.get_or_insert_default();
+        spec.selector = Some(self.selector());
+        spec.publish_not_ready_addresses = None;
+        set_port(spec.ports.get_or_insert_default(), "client", CLIENT_PORT);
+        service
+    }
+
+    pub fn peer_service(&self, mut service: Service) -> Service {
+        self.claim(&mut service.metadata, &self.names.cluster);
+        let spec = service.spec.get_or_insert_default();
+        spec.selector = Some(self.selector());
+        spec.cluster_ip = Some("None".to_owned());
+        // Members must find each other before any of them is ready.
+        spec.publish_not_ready_addresses = Some(true);
+        set_port(spec.ports.get_or_insert_default(), "client", CLIENT_PORT);
+        set_port(spec.ports.get_or_insert_default(), "peer", PEER_PORT);
+        service
+    }
+
+    pub fn join_list(&self, mut list: ConfigMap, data: BTreeMap<String, String>) -> ConfigMap {
+        self.claim(&mut list.metadata, &self.names.join_list());
+        list.data = Some(data);
+        list
+    }
+
+    pub fn budget(&self, mut budget: PodDisruptionBudget, min_available: i32) -> PodDisruptionBudget {
+        self.claim(&mut budget.metadata, &self.names.cluster);
+        let spec = budget.spec.get_or_insert_default();
+        let voters = strings([(label::PART_OF, &self.names.cluster), (label::VOTER, "true")]);
+        spec.selector = Some(LabelSelector { match_labels: Some(voters), match_expressions: None });
+        (spec.min_available, spec.max_unavailable) = (Some(IntOrString::Int(min_available)), None);
+        budget
+    }
+}
+
+fn set_port(ports: &mut Vec<ServicePort>, name: &str, number: u16) {
+    let ours = ports.iter().position(|port| port.name.as_deref() == Some(name) || port.port == i32::from(number));
+    let index = ours.unwrap_or_else(|| {
+        ports.push(ServicePort::default());
+        ports.len() - 1
+    });
+    let port = &mut ports[index];
+    port.name = Some(name.to_owned());
+    port.port = number.into();
+    port.target_port = Some(IntOrString::Int(number.into()));
+    port.protocol = Some("TCP".to_owned());
+}

@@ -1,0 +1,225 @@
+//! A member's pod: the stock etcd image, with no shell and no sidecar.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::{
+    api::core::v1::{
+        Affinity, Capabilities, Container, ContainerPort, EmptyDirVolumeSource, HTTPGetAction,
+        PersistentVolumeClaimVolumeSource, Pod, PodAffinityTerm, PodAntiAffinity, PodReadinessGate, PodSecurityContext,
+        PodSpec, Probe, SeccompProfile, SecretVolumeSource, SecurityContext, TCPSocketAction, TopologySpreadConstraint,
+        Volume, VolumeMount,
+    },
+    apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
+};
+use kube::ResourceExt;
+use quorate_core::api::{MemberSettings, MemberState, MemberStatus, PodPolicy};
+
+use super::{Parent, flags, strings};
+use crate::{
+    names::{CLIENT_PORT, ETCD_CONTAINER, GATE, METRICS_PORT, PEER_PORT, annotation, host_of, label},
+    write::NewPod,
+};
+
+pub const DATA_VOLUME: &str = "etcd-data";
+const DEFAULT_BUSYBOX: &str = "busybox:1.28.0-glibc";
+const DEFAULT_USER: i64 = 1000;
+
+impl Parent {
+    pub fn pod(&self, NewPod { member, settings, seed }: &NewPod) -> Pod {
+        let mut pod = Pod {
+            metadata: self.metadata(&member.name),
+            spec: Some(self.pod_spec(member, &settings.value)),
+            status: None,
+        };
+        let policy = &settings.value.pod;
+        *pod.labels_mut() = policy.labels.clone();
+        pod.labels_mut().extend(self.member_labels(&member.name, member.state == MemberState::Active));
+        *pod.annotations_mut() = policy.annotations.clone();
+        pod.annotations_mut().extend(strings([
+            (annotation::VERSION, &settings.value.version),
+            (annotation::SETTINGS, &settings.hash),
+            (annotation::PEER_URL, &member.peer_url),
+        ]));
+        match seed {
+            Some(restore) => self.seeding(pod, member, &settings.value, restore),
+            None => pod,
+        }
+    }
+
+    pub fn member_labels(&self, member: &str, voter: bool) -> BTreeMap<String, String> {
+        let mut labels = self.labels();
+        labels.extend(strings([(label::MEMBER, member), (label::VOTER, if voter { "true" } else { "false" })]));
+        labels
+    }
+
+    fn pod_spec(&self, member: &MemberStatus, settings: &MemberSettings) -> PodSpec {
+        let policy = &settings.pod;
+        let mut volumes = vec![data_volume(member)];
+        let mut etcd = self.etcd_container(member, settings);
+        for (secret, name, path) in [
+            (settings.tls.peer_secret(), "member-peer-tls", flags::PEER_TLS_MOUNT),
+            (settings.tls.server_secret(), "member-server-tls", flags::SERVER_TLS_MOUNT),
+        ] {
+            if let Some(secret) = secret {
+                volumes.push(secret_volume(name, secret));
+                etcd.volume_mounts.get_or_insert_default().push(mount(name, path));
+            }
+        }
+        PodSpec {
+            containers: vec![etcd],
+            init_containers: dns_check(member, policy).map(|check| vec![check]),
+            volumes: Some(volumes),
+            hostname: Some(member.name.clone()),
+            subdomain: Some(self.names.cluster.clone()),
+            readiness_gates: Some(vec![PodReadinessGate { condition_type: GATE.to_owned() }]),
+            automount_service_account_token: Some(false),
+            // A Service named `etcd` would otherwise set variables that etcd reads as its own settings.
+            enable_service_links: Some(false),
+            security_context: Some(policy.security_context.clone().unwrap_or_else(restricted_pod)),
+            affinity: policy.affinity.clone().or_else(|| policy.anti_affinity.then(|| self.one_to_a_node())),
+            topology_spread_constraints: Some(
+                policy.topology_spread_constraints.clone().unwrap_or_else(|| self.spread()),
+            ),
+            node_selector: Some(policy.node_selector.clone()),
+            tolerations: Some(policy.tolerations.clone()),
+            priority_class_name: policy.priority_class_name.clone(),
+            service_account_name: policy.service_account_name.clone(),
+            image_pull_secrets: Some(policy.image_pull_secrets.clone()),
+            ..PodSpec::default()
+        }
+    }
+
+    fn etcd_container(&self, member: &MemberStatus, settings: &MemberSettings) -> Container {
+        let ports = [("server", PEER_PORT), ("client", CLIENT_PORT), ("metrics", METRICS_PORT)].map(|(name, port)| {
+            ContainerPort { name: Some(name.to_owned()), container_port: port.into(), ..ContainerPort::default() }
+        });
+        let (readiness, liveness) = probes(&settings.version);
+        Container {
+            env: Some(flags::environment(&self.names, member, settings)),
+            ports: Some(ports.into()),
+            volume_mounts: Some(vec![mount(DATA_VOLUME, flags::DATA_MOUNT)]),
+            readiness_probe: Some(readiness),
+            liveness_probe: Some(liveness),
+            ..container(ETCD_CONTAINER, &settings.image, flags::command(member, settings), &settings.pod)
+        }
+    }
+
+    fn cluster_selector(&self) -> Option<LabelSelector> {
+        Some(LabelSelector {
+            match_labels: Some(strings([(label::CLUSTER, &self.names.cluster)])),
+            match_expressions: None,
+        })
+    }
+
+    fn one_to_a_node(&self) -> Affinity {
+        let term = PodAffinityTerm {
+            label_selector: self.cluster_selector(),
+            topology_key: "kubernetes.io/hostname".to_owned(),
+            ..PodAffinityTerm::default()
+        };
+        let apart = PodAntiAffinity {
+            required_during_scheduling_ignored_during_execution: Some(vec![term]),
+            ..Default::default()
+        };
+        Affinity { pod_anti_affinity: Some(apart), ..Affinity::default() }
+    }
+
+    fn spread(&self) -> Vec<TopologySpreadConstraint> {
+        let over = |key: &str| TopologySpreadConstraint {
+            label_selector: self.cluster_selector(),
+            max_skew: 1,
+            topology_key: key.to_owned(),
+            when_unsatisfiable: "ScheduleAnyway".to_owned(),
+            ..TopologySpreadConstraint::default()
+        };
+        vec![over("kubernetes.io/hostname"), over("topology.kubernetes.io/zone")]
+    }
+}
+
+pub(super) fn container(name: &str, image: &str, command: Vec<String>, policy: &PodPolicy) -> Container {
+    let restricted = || SecurityContext {
+        allow_privilege_escalation: Some(false),
+        read_only_root_filesystem: Some(true),
+        capabilities: Some(Capabilities { drop: Some(vec!["ALL".to_owned()]), add: None }),
+        ..SecurityContext::default()
+    };
+    Container {
+        name: name.to_owned(),
+        image: Some(image.to_owned()),
+        command: Some(command),
+        resources: policy.resources.clone(),
+        security_context: Some(policy.container_security_context.clone().unwrap_or_else(restricted)),
+        // The last lines of the log are the evidence of why it exited, and reading them needs no right to logs.
+        termination_message_policy: Some("FallbackToLogsOnError".to_owned()),
+        ..Container::default()
+    }
+}
+
+fn restricted_pod() -> PodSecurityContext {
+    PodSecurityContext {
+        run_as_non_root: Some(true),
+        run_as_user: Some(DEFAULT_USER),
+        run_as_group: Some(DEFAULT_USER),
+        fs_group: Some(DEFAULT_USER),
+        fs_group_change_policy: Some("OnRootMismatch".to_owned()),
+        seccomp_profile: Some(SeccompProfile { type_: "RuntimeDefault".to_owned(), localhost_profile: None }),
+        ..PodSecurityContext::default()
+    }
+}
+
+/// Liveness never depends on quorum or alarms, and waits five minutes: a defragmentation or a long replay blocks it.
+fn probes(version: &str) -> (Probe, Probe) {
+    let has_readyz = semver::Version::parse(version).is_ok_and(|it| match it.minor {
+        4 => it.patch >= 29,
+        5 => it.patch >= 11,
+        _ => true,
+    });
+    let port = IntOrString::Int(METRICS_PORT.into());
+    let get =
+        |path: &str| Some(HTTPGetAction { path: Some(path.to_owned()), port: port.clone(), ..Default::default() });
+    let readiness = Probe {
+        http_get: get(if has_readyz { "/readyz" } else { "/health?exclude=NOSPACE" }),
+        period_seconds: Some(1),
+        timeout_seconds: Some(2),
+        failure_threshold: Some(3),
+        ..Probe::default()
+    };
+    let liveness = Probe {
+        http_get: get("/livez").filter(|_| has_readyz),
+        tcp_socket: (!has_readyz).then(|| TCPSocketAction { port: port.clone(), host: None }),
+        period_seconds: Some(10),
+        timeout_seconds: Some(5),
+        failure_threshold: Some(30),
+        ..Probe::default()
+    };
+    (readiness, liveness)
+}
+
+/// etcd retries its peers' names by itself, so this runs only for those who ask for it.
+fn dns_check(member: &MemberStatus, policy: &PodPolicy) -> Option<Container> {
+    const SCRIPT: &str = r#"n=0; until nslookup "$0" >/dev/null 2>&1; do n=$(($n + 1)); if [ "$1" -gt 0 ] && [ "$n" -ge "$1" ]; then echo "$0 does not resolve"; exit 1; fi; sleep 1; done"#;
+    let image = policy.busybox_image.as_deref().filter(|image| !image.is_empty());
+    let lookups = policy.dns_timeout_in_second.unwrap_or_default();
+    let command = ["/bin/sh", "-c", SCRIPT, host_of(&member.peer_url), &lookups.to_string()].map(str::to_owned);
+    (image.is_some() || lookups > 0)
+        .then(|| container("check-dns", image.unwrap_or(DEFAULT_BUSYBOX), command.into(), policy))
+}
+
+fn data_volume(member: &MemberStatus) -> Volume {
+    let claim = PersistentVolumeClaimVolumeSource { claim_name: member.name.clone(), read_only: None };
+    Volume {
+        name: DATA_VOLUME.to_owned(),
+        persistent_volume_claim: member.has_volume.then_some(claim),
+        empty_dir: (!member.has_volume).then(EmptyDirVolumeSource::default),
+        ..Volume::default()
+    }
+}
+
+pub(super) fn secret_volume(name: &str, secret: &str) -> Volume {
+    let source = SecretVolumeSource { secret_name: Some(secret.to_owned()), ..SecretVolumeSource::default() };
+    Volume { name: name.to_owned(), secret: Some(source), ..Volume::default() }
+}
+
+pub(super) fn mount(name: &str, path: &str) -> VolumeMount {
+    VolumeMount { name: name.to_owned(), mount_path: path.to_owned(), ..VolumeMount::default() }
+}

@@ -1,0 +1,167 @@
+//! Turns a spec into what members run, and refuses what they must not.
+
+use k8s_openapi::{api::core::v1::PersistentVolumeClaimSpec, apimachinery::pkg::api::resource::Quantity};
+use quorate_core::api::{EtcdClusterSpec, MemberSettings, SettingsRecord};
+use serde::Serialize;
+
+use crate::{
+    names::{Names, PEER_PORT, annotation, label},
+    resources::flags,
+};
+
+/// The settings that a spec asks for, at this etcd version.
+pub fn from_spec(spec: &EtcdClusterSpec, version: &str) -> SettingsRecord {
+    let mut value = MemberSettings {
+        version: version.to_owned(),
+        image: spec.image_for(version),
+        pod: spec.pod.clone().unwrap_or_default(),
+        etcd: spec.etcd.clone().unwrap_or_default(),
+        tls: spec.tls.clone().unwrap_or_default(),
+    };
+    // These two do not shape a pod, so editing them restarts nothing.
+    value.pod.persistent_volume_claim_spec = None;
+    if let Some(tls) = &mut value.tls.static_ {
+        tls.operator_secret = None;
+    }
+    SettingsRecord { hash: hash(&value), proven: false, value }
+}
+
+/// The checks that a schema cannot make, and those that objects stored before the schema never had.
+pub fn validate(spec: &EtcdClusterSpec, settings: &MemberSettings) -> Result<(), String> {
+    let is_reserved = |key: &&String| *key == label::APP || key.starts_with("etcd_") || is_ours(key);
+    if let Some(key) = settings.pod.labels.keys().find(is_reserved) {
+        return Err(format!("spec.pod.labels: {key:?} is reserved for the operator"));
+    }
+    if let Some(key) = settings.pod.annotations.keys().find(|key| *key == annotation::VERSION || is_ours(key)) {
+        return Err(format!("spec.pod.annotations: {key:?} is reserved for the operator"));
+    }
+    if settings.tls.server_secret().is_some() != spec.operator_secret().is_some() {
+        return Err("spec.TLS.static: operatorSecret and member.serverSecret must be set together".to_owned());
+    }
+    flags::validate(settings)
+}
+
+fn is_ours(key: &str) -> bool {
+    key.starts_with("etcd.database.coreos.com/")
+}
+
+pub fn peer_url(names: &Names, member: &str, settings: &MemberSettings) -> String {
+    let scheme = if settings.tls.peer_secret().is_some() { "https" } else { "http" };
+    let domain = settings.pod.cluster_domain.as_deref().unwrap_or_default().trim_start_matches('.');
+    let dot = if domain.is_empty() { "" } else { "." };
+    format!("{scheme}://{}{dot}{domain}:{PEER_PORT}", names.short_host(member))
+}
+
+/// The volume that each member is to have.
+#[derive(Clone, Debug)]
+pub struct Claim {
+    pub spec: PersistentVolumeClaimSpec,
+    pub bytes: u64,
+    /// A hash of all that cannot change on a claim, other than the class, which Kubernetes may fill in.
+    pub shape: String,
+}
+
+impl Claim {
+    pub fn from_spec(spec: &EtcdClusterSpec) -> Result<Option<Self>, String> {
+        const FIELD: &str = "spec.pod.persistentVolumeClaimSpec";
+        let Some(mut spec) = spec.pod.as_ref().and_then(|pod| pod.persistent_volume_claim_spec.clone()) else {
+            return Ok(None);
+        };
+        if spec.volume_name.as_ref().is_some_and(|name| !name.is_empty()) {
+            return Err(format!("{FIELD}.volumeName cannot be used: each member needs a volume of its own"));
+        }
+        if spec.data_source.is_some() || spec.data_source_ref.is_some() {
+            return Err(format!("{FIELD}.dataSource cannot be used: a new member must start empty"));
+        }
+        if spec.volume_mode.as_ref().is_some_and(|mode| mode != "Filesystem") {
+            return Err(format!("{FIELD}.volumeMode must be Filesystem"));
+        }
+        let bytes = requested_bytes(&spec)
+            .filter(|bytes| *bytes > 0)
+            .ok_or(format!("{FIELD}.resources.requests.storage must be a size, such as 8Gi"))?;
+        spec.access_modes.get_or_insert_with(|| vec!["ReadWriteOnce".to_owned()]);
+        let shape = hash(&(&spec.access_modes, &spec.selector, &spec.volume_attributes_class_name));
+        Ok(Some(Self { spec, bytes, shape }))
+    }
+}
+
+pub fn requested_bytes(claim: &PersistentVolumeClaimSpec) -> Option<u64> {
+    bytes(claim.resources.as_ref()?.requests.as_ref()?.get("storage")?)
+}
+
+pub fn bytes(quantity: &Quantity) -> Option<u64> {
+    // The API stores a fractional size such as 0.1Gi in thousandths.
+    match quantity.0.strip_suffix('m') {
+        Some(thousandths) => thousandths.parse::<u64>().ok().map(|it| it.saturating_add(500) / 1000),
+        None => parse_size::parse_size(&quantity.0).ok(),
+    }
+}
+
+fn hash(value: &impl Serialize) -> String {
+    let json = serde_json::to_vec(value).unwrap_or_default();
+    hex::encode(&ring::digest::digest(&ring::digest::SHA256, &json).as_ref()[..6])
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn spec(json: serde_json::Value) -> EtcdClusterSpec {
+        serde_json::from_value(json).unwrap()
+    }
+
+    /// If this fails, upgrading the operator would restart every member of every cluster.
+    #[test]
+    fn the_hash_of_given_settings_never_changes() {
+        let spec = spec(json!({
+            "size": 3,
+            "etcd": {"extraArgs": ["--snapshot-count=5000"]},
+            "TLS": {"static": {"member": {"peerSecret": "p", "serverSecret": "s"}, "operatorSecret": "o"}},
+            "pod": {"labels": {"a": "b"}, "resources": {"limits": {"memory": "1Gi"}}, "antiAffinity": true},
+        }));
+        assert_eq!(from_spec(&spec, "3.5.30").hash, "5961162e46b0");
+    }
+
+    #[test]
+    fn only_what_shapes_a_pod_changes_the_hash() {
+        let hash = |json| from_spec(&spec(json), "3.5.30").hash;
+        let claim = json!({"resources": {"requests": {"storage": "1Gi"}}});
+        let other =
+            json!({"size": 5, "paused": true, "replaceAfter": "1m", "pod": {"persistentVolumeClaimSpec": claim}});
+        assert_eq!(hash(json!({"size": 3})), hash(other));
+        assert_ne!(hash(json!({"size": 3})), hash(json!({"size": 3, "repository": "example.org/etcd"})));
+    }
+
+    #[test]
+    fn a_size_reads_the_same_as_typed_and_as_stored() {
+        for (typed, stored) in [("1.5Gi", "1536Mi"), ("0.1Gi", "107374182400m"), ("1e9", "1G"), ("1024", "1Ki")] {
+            let read = |text: &str| bytes(&Quantity(text.into())).unwrap();
+            assert_eq!(read(typed), read(stored), "{typed}");
+        }
+    }
+
+    #[test]
+    fn a_claim_that_members_cannot_use_is_refused_by_field() {
+        let size = json!({"requests": {"storage": "1Gi"}});
+        for (claim, field) in [
+            (json!({}), "resources.requests.storage"),
+            (json!({"resources": size, "volumeName": "pv"}), "volumeName"),
+            (json!({"resources": size, "volumeMode": "Block"}), "volumeMode"),
+            (json!({"resources": size, "dataSource": {"kind": "VolumeSnapshot", "name": "x"}}), "dataSource"),
+        ] {
+            let error = Claim::from_spec(&spec(json!({"size": 1, "pod": {"persistentVolumeClaimSpec": claim}})));
+            assert!(error.unwrap_err().contains(field), "{field}");
+        }
+    }
+
+    #[test]
+    fn the_domain_works_with_or_without_its_dot() {
+        let names = Names { cluster: "db".into(), namespace: "ns".into() };
+        for domain in [".corp.test", "corp.test"] {
+            let settings = from_spec(&spec(json!({"size": 1, "pod": {"ClusterDomain": domain}})), "3.5.30");
+            assert_eq!(peer_url(&names, "db-a", &settings.value), "http://db-a.db.ns.svc.corp.test:2380");
+        }
+    }
+}
