@@ -11,7 +11,7 @@ export TESTBED := env("TESTBED", "quorate")
 profile := env("PROFILE", "dev")
 target := join(justfile_directory(), env("CARGO_TARGET_DIR", "target"))
 cluster := justfile_directory() / "e2e/testbed/cluster"
-operators := `for main in crates/*-operator/src/main.rs; do [ ! -e "$main" ] || basename "${main%/src/*}"; done | xargs`
+operators := "cluster-operator backup-operator restore-operator"
 just := quote(just_executable()) + " --justfile " + quote(justfile())
 build_journeys := "cargo test --workspace --features quorate-e2e/testbed --test journeys"
 

@@ -3,7 +3,7 @@
 use std::{
     io::Write,
     path::PathBuf,
-    process::{Command, Stdio},
+    process::{Command, ExitCode, Stdio},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -69,10 +69,9 @@ impl Demo {
 
     /// Runs etcdctl in a ready member's pod.
     fn etcdctl(&self, args: &str) -> Result<String> {
-        let ready = r#"{.items[*].endpoints[?(@.conditions.ready==true)].targetRef.name}"#;
-        let slices = "endpointslices -l kubernetes.io/service-name=example-client";
-        let pods = self.quietly(&format!("kubectl -n {NAMESPACE} get {slices} -o jsonpath={ready}"), "")?;
-        let pod = pods.split_whitespace().next().context("the client Service has no ready member")?;
+        let ready = "jsonpath={.status.members.ready[*]}";
+        let pods = self.quietly(&format!("kubectl -n {NAMESPACE} get etcdcluster/example -o {ready}"), "")?;
+        let pod = pods.split_whitespace().next().context("the cluster has no ready member")?;
         self.kubectl(&format!("exec {pod} -- etcdctl {args}"))
     }
 
@@ -117,11 +116,7 @@ impl Demo {
     }
 
     fn await_members(&self) -> Result<()> {
-        self.kubectl(&format!("wait etcdcluster/example --for=condition=Available {TIMEOUT}"))?;
-        self.kubectl(&format!("wait etcdcluster/example --for=jsonpath={{.status.members.ready[2]}} {TIMEOUT}"))?;
-        let slices = "endpointslices -l kubernetes.io/service-name=example-client";
-        let ready = "jsonpath={.endpoints[0].conditions.ready}=true";
-        self.quietly(&format!("kubectl -n {NAMESPACE} wait {slices} --for={ready} {TIMEOUT}"), "")?;
+        self.kubectl(&format!("wait etcdcluster/example --for=condition=Ready {TIMEOUT}"))?;
         self.kubectl("get etcdclusters,pods").map(drop)
     }
 
@@ -173,8 +168,13 @@ fn step(title: &str) {
 }
 
 #[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<()> {
-    let args = Args::parse();
+async fn main() -> ExitCode {
+    // Returning the error would add a backtrace wherever RUST_BACKTRACE is set.
+    let outcome = demo(Args::parse()).await.inspect_err(|error| eprintln!("error: {error:#}"));
+    if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+async fn demo(args: Args) -> Result<()> {
     let (kubeconfig, prefix) = match &args.kubeconfig {
         Some(file) => {
             let file = file.canonicalize().with_context(|| format!("--kubeconfig {}", file.display()))?;
