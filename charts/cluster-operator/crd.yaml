@@ -2232,7 +2232,9 @@ spec:
                     description: The first member of the restored cluster.
                     type: string
                   message:
-                    description: What the step waits for, or why its last attempt failed.
+                    description: >-
+                      What the step waits for, or why its last attempt failed. With `Done` it is
+                      empty unless the data was lost.
                     type: string
                   name:
                     description: The name of the EtcdRestore.

@@ -204,12 +204,13 @@ spec:
                 nullable: true
                 type: integer
               phase:
-                description: "`Succeeded`, `AlreadyApplied` and `Superseded` are final until the identity changes."
+                description: "`Succeeded`, `Failed`, `AlreadyApplied` and `Superseded` are final until the identity changes."
                 enum:
                 - Pending
                 - Staging
                 - Staged
                 - Succeeded
+                - Failed
                 - AlreadyApplied
                 - Superseded
                 - null

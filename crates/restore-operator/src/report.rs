@@ -68,7 +68,7 @@ impl Report {
         (self.status.phase, self.status.donor, self.status.retry) = (Some(phase), None, None);
         self.status.reason = if self.status.succeeded { String::new() } else { note.message.clone() };
         // What was asked for holds, so a tool that waits for Ready after applying the same manifest again must pass.
-        self.ready(phase != RestorePhase::Superseded, note);
+        self.ready(matches!(phase, RestorePhase::Succeeded | RestorePhase::AlreadyApplied), note);
     }
 
     /// Leaves `observedGeneration` unset, which is what marks the result as inherited.

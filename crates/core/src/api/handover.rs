@@ -53,7 +53,7 @@ pub struct RestoreProgress {
     pub token: String,
     /// The revision at which the restored cluster starts.
     pub revision: i64,
-    /// What the step waits for, or why its last attempt failed.
+    /// What the step waits for, or why its last attempt failed. With `Done` it is empty unless the data was lost.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub message: String,
 }

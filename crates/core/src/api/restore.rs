@@ -64,7 +64,7 @@ pub struct EtcdRestoreStatus {
     /// What keeps the restore from running.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub reason: String,
-    /// `Succeeded`, `AlreadyApplied` and `Superseded` are final until the identity changes.
+    /// `Succeeded`, `Failed`, `AlreadyApplied` and `Superseded` are final until the identity changes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub phase: Option<RestorePhase>,
     /// A hash of the name, cluster, storage type, path and `runID`. A cluster takes each identity once.
@@ -109,6 +109,7 @@ pub enum RestorePhase {
     Staging,
     Staged,
     Succeeded,
+    Failed,
     AlreadyApplied,
     Superseded,
 }

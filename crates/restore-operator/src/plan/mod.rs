@@ -58,7 +58,7 @@ pub fn is_final(restore: &EtcdRestore, id: &str) -> bool {
 }
 
 fn has_ended(phase: Option<RestorePhase>) -> bool {
-    matches!(phase, Some(RestorePhase::Succeeded | RestorePhase::AlreadyApplied | RestorePhase::Superseded))
+    !matches!(phase, None | Some(RestorePhase::Pending | RestorePhase::Staging | RestorePhase::Staged))
 }
 
 pub fn plan(world: &World, now: Timestamp) -> Step {
@@ -99,6 +99,10 @@ fn after_commit(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Option<
             let note = with_detail("Switching", "the cluster is switching to the restored data", &progress.message);
             return Some(Step::Follow(note, upkeep(world, cluster, now)));
         }
+        Some(progress) if !progress.message.is_empty() => {
+            let note = with_detail("SwitchFailed", "set a new spec.runID to try again", &progress.message);
+            return Some(Step::Conclude(RestorePhase::Failed, note));
+        }
         Some(_) => {}
         None if world.status.donor.is_some()
             && status.applied_restores.iter().any(|it| is_ours(world, &it.uid, &it.id)) => {}
@@ -137,7 +141,7 @@ fn before_commit(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Step {
     if world.status.id.as_ref() != Some(&world.id) {
         return Step::Begin;
     }
-    if cluster.status.iter().flat_map(|status| &status.applied_restores).any(|applied| applied.id == world.id) {
+    if is_applied(&world.restore, cluster) {
         let message = "the cluster has taken this restore before. To run it again, set a new spec.runID";
         return Step::Conclude(RestorePhase::AlreadyApplied, Note::new("AlreadyApplied", message));
     }
@@ -186,11 +190,17 @@ fn give_way(world: &World, cluster: &EtcdCluster) -> Option<Step> {
         Some(progress) if is_ours(world, &progress.uid, &progress.id) => return None,
         Some(progress) => progress.name.clone(),
         None => {
-            let first = world.rivals.iter().filter_map(rank).min()?;
+            // One that only waits for its cluster to become available must not keep out the restore that repairs it.
+            let first = world.rivals.iter().filter(|rival| !is_applied(rival, cluster)).filter_map(rank).min()?;
             rank(&world.restore).is_none_or(|ours| first < ours).then_some(first.2)?
         }
     };
     Some(Step::StandBy(Note::new("AnotherRestoreRunning", format!("waiting for EtcdRestore {ahead:?} to end"))))
+}
+
+fn is_applied(restore: &EtcdRestore, cluster: &EtcdCluster) -> bool {
+    let id = restore.status.as_ref().and_then(|status| status.id.as_ref());
+    cluster.status.iter().flat_map(|status| &status.applied_restores).any(|applied| Some(&applied.id) == id)
 }
 
 /// What a restore says while its offer stands.

@@ -160,6 +160,19 @@ fn one_restore_runs_at_a_time_and_a_stuck_one_blocks_nobody() {
 }
 
 #[test]
+fn a_switch_that_ended_badly_is_reported_and_lets_the_next_restore_in() {
+    let lost = world(Staged).taken("r", SwitchPhase::Done);
+    let lost = lost.with(|it| it.cluster_status().restore.as_mut().unwrap().message = "lost".into());
+    assert_eq!(lost.step(), "Conclude Failed");
+
+    let next = world(Pending).rival(Staged, 5).taken("rival", SwitchPhase::Done).with(|it| {
+        it.rivals[0].status.as_mut().unwrap().id = Some("other".into());
+        it.cluster_status().applied_restores.push(AppliedRestore { id: "other".into(), uid: "rival".into() });
+    });
+    assert_eq!(next.step(), "Stage");
+}
+
+#[test]
 fn a_restore_never_undoes_a_later_one() {
     assert_eq!(world(Pending).rival(Succeeded, 20).step(), "Conclude Superseded");
     assert_eq!(world(Pending).rival(Succeeded, 5).step(), "Stage");
