@@ -30,7 +30,8 @@ pub struct Namespace {
 impl Namespace {
     pub(crate) async fn create(testbed: &Testbed, test: &str) -> Result<Self> {
         let stem = test.rsplit("::").next().unwrap_or(test).replace('_', "-");
-        let name = format!("{stem:.24}-{:04x}", rand::random::<u16>());
+        // It also names a bucket, and Azure allows no double hyphen there.
+        let name = format!("{stem:.24}-{:04x}", rand::random::<u16>()).replace("--", "-");
         let labels = json!({"pod-security.kubernetes.io/enforce": "restricted", "quorate.test/journey": "true"});
         let object = serde_json::from_value(json!({"metadata": {"name": name, "labels": labels}}))?;
         let created = Timestamp::now();

@@ -2,7 +2,9 @@
 //!
 //! Tests in a module named `slow`, at any depth, run only with `e2e/run slow`.
 
+mod backup;
 mod charts;
 mod lease;
+mod restore;
 mod testbed;
 mod work;

@@ -1,0 +1,90 @@
+//! EtcdBackup, against real etcd, MinIO and Azurite.
+
+mod endpoints;
+mod input;
+mod schedule;
+
+use anyhow::Result;
+use quorate_e2e::{Bucket, Etcd, Journey, Namespace, Operator, Store, condition};
+use serde_json::{Value, json};
+
+pub const BACKUP: &str = "EtcdBackup";
+const OPERATORS: [Operator; 2] = [Operator::Cluster, Operator::Backup];
+
+/// Waits until the object's `Ready` condition has this reason, and its message holds `cause`. Returns the status.
+pub async fn reports(ns: &Namespace, kind: &str, name: &str, reason: &str, cause: &str) -> Result<Value> {
+    ns.status(kind, name, &format!("{reason}, naming {cause}"), |status| {
+        let ready = condition(status, "Ready");
+        ready["reason"] == reason && ready["message"].as_str().is_some_and(|message| message.contains(cause))
+    })
+    .await
+}
+
+/// A one-shot backup through the client Service, under the name `key`.
+pub fn spec(etcd: &Etcd, bucket: &Bucket, key: &str) -> Value {
+    let mut spec = bucket.backup_spec(key, &[etcd.url()]);
+    if etcd.tls.is_some() {
+        spec["clientTLSSecret"] = json!(format!("{}-client-tls", etcd.name));
+    }
+    spec
+}
+
+/// Creates an object that looks as coreos/etcd-operator left it. Another install's claim keeps ours away meanwhile.
+pub async fn inherit(ns: &Namespace, kind: &str, name: &str, mut object: Value) -> Result<()> {
+    const CLAIM: &str = "etcd.database.coreos.com/managed-by";
+    ns.apply("{apiVersion: coordination.k8s.io/v1, kind: Lease, metadata: {name: old}}").await?;
+    object["apiVersion"] = json!("etcd.database.coreos.com/v1beta2");
+    object["kind"] = json!(kind);
+    object["metadata"]["name"] = json!(name);
+    object["metadata"]["annotations"] = json!({CLAIM: format!("{}/old", ns.name)});
+    ns.objects(kind).create(&Default::default(), &serde_json::from_value(object.clone())?).await?;
+    set_status(ns, kind, name, object["status"].take()).await?;
+    ns.kubectl(&["annotate", kind, name, &format!("{CLAIM}-")]).await.map(drop)
+}
+
+pub async fn set_status(ns: &Namespace, kind: &str, name: &str, status: Value) -> Result<()> {
+    let patch = kube::api::Patch::Merge(json!({"status": status}));
+    ns.objects(kind).patch_status(name, &Default::default(), &patch).await?;
+    Ok(())
+}
+
+/// Makes the database larger than two parts of an upload.
+async fn fill(etcd: &Etcd) -> Result<i64> {
+    let mut revision = 0;
+    for number in 0..11 {
+        revision = etcd.put(&format!("/ballast/{number}"), &"x".repeat(1 << 20)).await?;
+    }
+    Ok(revision)
+}
+
+fn sha256(bytes: &[u8]) -> String {
+    hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
+}
+
+#[test]
+fn a_one_shot_writes_etcds_own_snapshot_to_exactly_its_path() {
+    Journey::using(OPERATORS).run(async |ns| {
+        let etcd = ns.cluster("db", json!({"size": 1})).await?;
+        let revision = fill(&etcd).await?;
+        let key = "été 2026/50%25 a+b?.db";
+        for (store, name) in [(Store::S3, "s3"), (Store::Azure, "abs")] {
+            let bucket = ns.bucket(store).await?;
+            bucket.write(key, "what was there before").await?;
+            ns.put(BACKUP, name, spec(&etcd, &bucket, key)).await?;
+            let status = ns.succeeded(BACKUP, name).await?;
+
+            assert_eq!(bucket.keys().await?, [key.to_owned(), format!("{key}.manifest.json")]);
+            let object = bucket.read(key).await?;
+            let (database, trailer) = object.split_at(object.len() - 32);
+            assert!(database.len() > 10 << 20 && sha256(database) == hex::encode(trailer));
+            assert_eq!(status["lastBackup"]["sha256"], sha256(&object));
+            assert_eq!(status["lastBackup"]["member"]["name"], etcd.members().await?[0].name);
+            assert_eq!(
+                (&status["etcdRevision"], &status["etcdVersion"]),
+                (&json!(revision), &json!(quorate_e2e::ETCD))
+            );
+            assert_eq!(condition(&status, "Degraded")["status"], "False");
+        }
+        Ok(())
+    });
+}

@@ -1,0 +1,84 @@
+//! What travels inside a snapshot: alarms, auth, and the version that wrote it.
+
+use anyhow::{Context, Result};
+use etcd_client::{AlarmAction, AlarmOptions, AlarmType, Client, ConnectOptions};
+use quorate_e2e::{Bucket, ETCD_3_4, Etcd, Journey, Operator, Store};
+use serde_json::json;
+
+use super::{RESTORE, back_up, check_restored, with_volumes};
+use crate::backup::reports;
+
+/// As `etcdctl snapshot save` and an upload would: no manifest, and no questions asked.
+async fn save_by_hand(client: &mut Client, bucket: &Bucket, key: &str) -> Result<()> {
+    let (mut stream, mut file) = (client.snapshot().await?, Vec::new());
+    while let Some(message) = stream.message().await? {
+        file.extend_from_slice(message.blob());
+    }
+    bucket.write(key, file).await
+}
+
+/// etcd raises and clears an alarm on request, and stores it like any other.
+async fn save_under_alarm(etcd: &Etcd, alarm: AlarmType, bucket: &Bucket, key: &str) -> Result<()> {
+    let mut client = etcd.client().await?;
+    let mut options = AlarmOptions::new();
+    options.with_member(client.status().await?.header().context("no header")?.member_id());
+    client.alarm(AlarmAction::Activate, alarm, Some(options.clone())).await?;
+    save_by_hand(&mut client, bucket, key).await?;
+    client.alarm(AlarmAction::Deactivate, alarm, Some(options)).await?;
+    Ok(())
+}
+
+#[test]
+fn a_snapshot_that_would_cripple_the_cluster_is_refused_or_mended() {
+    Journey::using(Operator::ALL).run(async |ns| {
+        let mut small = with_volumes(1);
+        small["etcd"] = json!({"extraArgs": ["--quota-backend-bytes=500000"]});
+        let (source, etcd) = tokio::try_join!(ns.cluster("source", json!({"size": 1})), ns.cluster("db", small))?;
+        let bucket = ns.bucket(Store::S3).await?;
+        source.put("/data/large", &"x".repeat(1 << 20)).await?;
+        let data = source.read("/data/").await?;
+        save_under_alarm(&source, AlarmType::Nospace, &bucket, "full").await?;
+        // From here on the source is unfit to be managed.
+        ns.edit("EtcdCluster", "source", json!({"paused": true})).await?;
+        let member = format!("http://{}", std::net::SocketAddr::new(source.members().await?[0].ip, 2379));
+        let mut client = source.client().await?;
+        client.user_add("root", "password", None).await?;
+        client.role_add("root").await?;
+        client.user_grant_role("root", "root").await?;
+        client.auth_enable().await?;
+        let mut root = Client::connect([member], Some(ConnectOptions::new().with_user("root", "password"))).await?;
+        save_by_hand(&mut root, &bucket, "auth").await?;
+        root.auth_disable().await?;
+        save_under_alarm(&source, AlarmType::Corrupt, &bucket, "corrupt").await?;
+
+        for (key, reason, cause) in [
+            ("auth", "AuthEnabled", "authentication"),
+            ("corrupt", "CorruptAlarm", "CORRUPT"),
+            ("full", "QuotaTooSmall", "500000"),
+        ] {
+            ns.put(RESTORE, "db", bucket.restore_spec(key, "db")).await?;
+            reports(ns, RESTORE, "db", reason, cause).await?;
+        }
+        assert!(ns.get("EtcdCluster", "db").await?["status"]["restore"].is_null());
+
+        ns.edit("EtcdCluster", "db", json!({"etcd": null})).await?;
+        // It ends with a write, which a NOSPACE alarm would refuse.
+        check_restored(&etcd, "db", &data).await
+    });
+}
+
+#[test]
+fn a_cluster_whose_image_has_no_etcdutl_is_restored() {
+    Journey::using(Operator::ALL).run(async |ns| {
+        let mut spec = with_volumes(1);
+        spec["version"] = json!(ETCD_3_4);
+        let etcd = ns.cluster("db", spec).await?;
+        let bucket = ns.bucket(Store::S3).await?;
+        let data = back_up(&etcd, &bucket, "nightly").await?;
+        let seen = etcd.put("/data/later", "not in the backup").await?;
+
+        ns.put(RESTORE, "db", bucket.restore_spec("nightly", "db")).await?;
+        check_restored(&etcd, "db", &data).await?;
+        super::check_compacted(&etcd, seen).await
+    });
+}
