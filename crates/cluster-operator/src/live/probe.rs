@@ -112,7 +112,12 @@ impl Prober<'_> {
 
 /// The member list is served from local state, so it is current only after a linearizable read on the same member.
 async fn quorum(client: &mut Client) -> Result<Quorum, String> {
-    let header = etcd::linearizable_read(client, DEADLINE).await.map_err(|error| error.to_string())?;
+    let header = match etcd::linearizable_read(client, DEADLINE).await {
+        // etcd fails the reads that are in flight when it gets a new leader, which is no sign of an outage.
+        Err(error) if error.to_string().contains("leader changed") => etcd::linearizable_read(client, DEADLINE).await,
+        outcome => outcome,
+    };
+    let header = header.map_err(|error| error.to_string())?;
     let list = within(DEADLINE, client.member_list()).await.map_err(|error| error.to_string())?;
     let members = list.members().iter().map(|member| EtcdMember {
         id: MemberId(member.id()),
