@@ -128,6 +128,13 @@ impl Planner<'_> {
                  started afresh. Restore a backup with an EtcdRestore. {problems}."
             ));
         }
+        // One member's word proves quorum, as when the kubelets have yet to report the others' pods.
+        if self.quorum.is_some() {
+            let is_new = self.voters().any(|voter| voter.healthy_on.is_none());
+            let reason = if is_new { Reason::Bootstrapping } else { Reason::MemberUnhealthy };
+            return reason
+                .because(format!("The cluster has quorum, but most voters are not seen to serve. {problems}."));
+        }
         Reason::QuorumLost.because(format!(
             "{} of {voters} voters are healthy, and quorum needs {}. Membership stays as it is until enough are back. \
              {problems}.",
