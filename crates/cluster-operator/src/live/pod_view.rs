@@ -96,6 +96,7 @@ fn state(pod: &Pod) -> PodState {
         let message = refusal.message.as_deref().unwrap_or_default();
         // What follows is about preemption, and repeats the count of nodes.
         let message = message.split(" preemption:").next().unwrap_or_default().trim_end_matches(['.', ',']);
+        let message = message.trim_end_matches(". no new claims to deallocate");
         let is_pinned =
             message.contains("volume node affinity") || message.contains("PersistentVolume's node affinity");
         let stranded = is_pinned && !message.contains("were unschedulable");
