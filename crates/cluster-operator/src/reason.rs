@@ -67,3 +67,19 @@ impl Finding {
         Condition::new(type_, status, self.reason.name(), &self.message)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_runbook_has_a_row_for_every_reason() {
+        let runbook = include_str!("../../../docs/runbook.md");
+        let rows: Vec<_> = runbook.lines().filter_map(|line| line.strip_prefix("| ")?.split(" | ").next()).collect();
+        // Those that coreos/etcd-operator spelt with spaces, and the one that all three operators share.
+        let others = ["Cluster available", "Scaling up", "Scaling down", "Cluster upgrading", "InvalidObject"];
+        for name in Reason::ALL.iter().map(|reason| reason.name()).chain(others) {
+            assert!(rows.iter().any(|row| row.contains(&format!("`{name}`"))), "docs/runbook.md lacks {name}");
+        }
+    }
+}
