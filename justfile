@@ -28,7 +28,7 @@ demo *options: (_build "dev")
     exec "{{ cluster }}" run "{{ target }}/debug/demo"
 
 # Everything that CI runs, on a testbed of its own that is removed afterwards
-test: check
+test: check conformance
     #!/bin/bash
     set -euo pipefail
     export TESTBED=$TESTBED-test
@@ -41,6 +41,19 @@ test: check
 # All that needs no testbed: lints, generated files, unit tests
 check: lint drift
     cargo test --workspace
+
+# Run the simulator on many seeds
+simulate seeds="100000":
+    SIM_SEEDS="$1" cargo test --release --package cluster-operator no_faults
+
+# Hold the simulator's rules against each real etcd of the testbed
+conformance:
+    #!/bin/bash
+    set -euo pipefail
+    . e2e/testbed/common.sh
+    e2e/testbed/tools testbed
+    ETCD_PROGRAMS=$(printf '%s\n' "$TOOLS"/*/usr/bin/etcd | paste -sd:) \
+      cargo test --workspace --features cluster-operator/real-etcd --bin cluster-operator real_etcd
 
 # rustfmt, clippy, shellcheck and the charts
 lint:

@@ -16,6 +16,8 @@ mod plan;
 mod reason;
 mod resources;
 mod settings;
+#[cfg(test)]
+mod sim;
 mod write;
 
 /// Runs the etcd clusters that EtcdCluster objects describe.

@@ -30,6 +30,7 @@ pub mod annotation {
     pub const PEER_URL: &str = "etcd.database.coreos.com/peer-url";
     pub const CLAIM_SHAPE: &str = "etcd.database.coreos.com/claim-shape";
     pub const APPLIED_RESTORES: &str = "etcd.database.coreos.com/applied-restores";
+    pub const REVISION_FLOOR: &str = "etcd.database.coreos.com/revision-floor";
     /// On a volume that was made to receive a restore.
     pub const SEED: &str = "etcd.database.coreos.com/seed";
 }

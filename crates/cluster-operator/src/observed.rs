@@ -98,6 +98,10 @@ pub struct PodView {
     /// How far its copy of a donor has come, if it makes one.
     pub seed: Option<SeedState>,
     pub state: PodState,
+    /// When its etcd process started, if that is running.
+    pub running_since: Option<Timestamp>,
+    /// Whether its etcd was last stopped for want of memory, even if it is running again.
+    pub was_out_of_memory: bool,
     pub gate_open: bool,
     pub ready: bool,
 }
@@ -135,7 +139,6 @@ pub enum PodState {
 pub enum Crash {
     DataGone,
     DataCorrupt,
-    OutOfMemory,
     Other,
 }
 
@@ -172,6 +175,8 @@ pub struct VolumeMarks {
     pub peer_url: String,
     pub version: String,
     pub applied_restores: Vec<AppliedRestore>,
+    /// A revision that the cluster has reached, coarse enough to change rarely. A later restore must start above it.
+    pub revision_floor: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

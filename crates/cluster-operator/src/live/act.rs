@@ -1,30 +1,22 @@
 //! Carries out a plan's writes.
 
-use std::time::Duration;
-
-use etcd_client::{DowngradeOptions, MemberAddOptions};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use kube::{
     ResourceExt,
     api::{DeleteParams, EvictParams, Patch, PatchParams, PostParams, Preconditions},
 };
-use quorate_core::{
-    controller::Kind,
-    etcd::{self, within},
-};
+use quorate_core::controller::Kind;
 use serde::Serialize;
 use serde_json::json;
 
-use super::Live;
+use super::{Live, calls};
 use crate::{
     names::GATE,
     observed::Seen,
     resources::volume::set_size,
-    write::{ChildContent, EtcdCall, Refusal, Write},
+    write::{ChildContent, Refusal, Write},
 };
-
-const CALL_DEADLINE: Duration = Duration::from_secs(5);
 
 impl From<kube::Error> for Refusal {
     fn from(error: kube::Error) -> Self {
@@ -34,27 +26,6 @@ impl From<kube::Error> for Refusal {
             kube::Error::Api(status) if status.code == 429 => Self::NotYet(status.message),
             kube::Error::Api(status) => Self::Failed(status.message),
             error => Self::Failed(error.to_string()),
-        }
-    }
-}
-
-impl From<etcd::Error> for Refusal {
-    fn from(error: etcd::Error) -> Self {
-        // etcd's codes for these differ between versions. Its words do not.
-        let text = error.to_string();
-        let says = |words: &[&str]| words.iter().any(|word| text.contains(word));
-        if says(&["unhealthy cluster", "in sync with leader", "not enough started members"]) {
-            Self::NotYet(text)
-        } else if says(&[
-            "already exists",
-            "member not found",
-            "only promote a learner",
-            "not leader",
-            "job in progress",
-        ]) {
-            Self::Stale
-        } else {
-            Self::Failed(text)
         }
     }
 }
@@ -94,7 +65,9 @@ impl Live<'_> {
                 let params = EvictParams { delete_options: Some(only_if_unchanged(seen)), ..EvictParams::default() };
                 Ok(pods.evict(&seen.name, &params).await.map(drop)?)
             }
-            Write::Etcd { via, call } => self.call(via, call).await,
+            Write::Etcd { via, call } => {
+                calls::make(self.read.connections.get(via).cloned().ok_or(Refusal::Stale)?, call).await
+            }
         }
     }
 
@@ -138,26 +111,6 @@ impl Live<'_> {
 
     async fn delete<K: Kind>(&self, seen: &Seen) -> Result<(), Refusal> {
         Ok(self.api::<K>().delete(&seen.name, &only_if_unchanged(seen)).await.map(drop)?)
-    }
-
-    async fn call(&self, via: &str, call: &EtcdCall) -> Result<(), Refusal> {
-        let mut client = self.read.connections.get(via).cloned().ok_or(Refusal::Stale)?;
-        let mut maintenance = client.maintenance_client();
-        let call = async {
-            match call {
-                EtcdCall::AddLearner { peer_url } => {
-                    client.member_add([peer_url], Some(MemberAddOptions::new().with_is_learner())).await.map(drop)
-                }
-                EtcdCall::Promote(id) => client.member_promote(id.0).await.map(drop),
-                EtcdCall::Remove(id) => client.member_remove(id.0).await.map(drop),
-                EtcdCall::MoveLeader(id) => client.move_leader(id.0).await.map(drop),
-                EtcdCall::EnableDowngrade { minor } => {
-                    maintenance.downgrade(DowngradeOptions::Enable(format!("3.{minor}"))).await.map(drop)
-                }
-                EtcdCall::CancelDowngrade => maintenance.downgrade(DowngradeOptions::Cancel).await.map(drop),
-            }
-        };
-        Ok(within(CALL_DEADLINE, call).await?)
     }
 }
 

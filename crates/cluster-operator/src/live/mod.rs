@@ -25,8 +25,9 @@ use crate::{
 };
 
 mod act;
+pub mod calls;
 mod observe;
-mod pod_view;
+pub mod pod_view;
 mod probe;
 
 /// No call in a pass lacks a deadline. This bounds their sum, so that status cannot go stale behind one.

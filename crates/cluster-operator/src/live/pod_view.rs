@@ -19,6 +19,7 @@ const DATA_GONE: &[&str] =
 /// Its last words, or the end of its stack trace, on files that it cannot read.
 const DATA_CORRUPT: &[&str] = &[
     "panic: failed to open database",
+    "panic: cannot open database",
     "panic: failed to recover v3 backend from snapshot",
     "Page expected to be",
     "bbolt.(*DB).freepages",
@@ -27,7 +28,7 @@ const DATA_CORRUPT: &[&str] = &[
 ];
 const MESSAGE_LIMIT: usize = 300;
 
-pub(super) fn view(pod: &Pod, owner: Owner) -> PodView {
+pub fn view(pod: &Pod, owner: Owner) -> PodView {
     let annotation = |key: &str| pod.annotations().get(key).cloned().unwrap_or_default();
     let is_true = |type_: &str| condition(pod, type_).is_some_and(|condition| condition.status == "True");
     let spec = pod.spec.as_ref();
@@ -52,6 +53,10 @@ pub(super) fn view(pod: &Pod, owner: Owner) -> PodView {
         labelled_voter: pod.labels().get(label::VOTER).is_some_and(|voter| voter == "true"),
         seed: seed_state(pod),
         state: state(pod),
+        running_since: etcd(pod).and_then(|it| Some(it.state.as_ref()?.running.as_ref()?.started_at.as_ref()?.0)),
+        was_out_of_memory: etcd(pod)
+            .and_then(last_exit)
+            .is_some_and(|exit| exit.reason.as_deref() == Some("OOMKilled")),
         gate_open: is_true(GATE),
         ready: is_true("Ready"),
     }
@@ -72,10 +77,17 @@ fn is_running(container: &ContainerStatus) -> bool {
     container.state.as_ref().is_some_and(|state| state.running.is_some())
 }
 
-/// How it last ended, unless it is running again.
+fn etcd(pod: &Pod) -> Option<&ContainerStatus> {
+    containers(pod).find(|container| container.name == ETCD_CONTAINER)
+}
+
+fn last_exit(container: &ContainerStatus) -> Option<&ContainerStateTerminated> {
+    container.state.iter().chain(&container.last_state).find_map(|state| state.terminated.as_ref())
+}
+
+/// How it ended, unless it is running again.
 fn exit(container: &ContainerStatus) -> Option<&ContainerStateTerminated> {
-    let mut states = container.state.iter().chain(&container.last_state);
-    states.find_map(|state| state.terminated.as_ref()).filter(|_| !is_running(container))
+    last_exit(container).filter(|_| !is_running(container))
 }
 
 fn seed_state(pod: &Pod) -> Option<SeedState> {
@@ -102,7 +114,7 @@ fn state(pod: &Pod) -> PodState {
         let stranded = is_pinned && !message.contains("were unschedulable");
         return PodState::Unschedulable { message: shorten(message), stranded };
     }
-    let etcd = containers(pod).find(|container| container.name == ETCD_CONTAINER);
+    let etcd = etcd(pod);
     if etcd.is_some_and(is_running) {
         return PodState::Running;
     }
@@ -137,7 +149,7 @@ fn cause(etcd: &ContainerStatus, exit: &ContainerStateTerminated) -> Crash {
     let is_machine_at_fault =
         ["permission denied", "no space left", "cannot allocate memory"].iter().any(|it| log.contains(it));
     if exit.reason.as_deref() == Some("OOMKilled") {
-        Crash::OutOfMemory
+        Crash::Other
     } else if says(DATA_GONE) {
         Crash::DataGone
     } else if says(DATA_CORRUPT) && !is_machine_at_fault && etcd.restart_count > 0 {
@@ -159,6 +171,8 @@ fn last_words(exit: &ContainerStateTerminated) -> String {
     });
     let starts = ["panic:", "Error:", "flag provided but not defined", "invalid value", "invalid boolean"];
     let plain = log.lines().find(|line| starts.iter().any(|start| line.starts_with(start)));
+    // etcd 3.4 logs as text, and marks a fatal line as critical.
+    let plain = plain.or_else(|| log.lines().find_map(|line| Some(line.split_once(" C | ")?.1)));
     let only_line = Some(log.trim()).filter(|log| log.lines().count() == 1 && !log.starts_with('{'));
     let words = plain.map(str::to_owned).or(fatal).or(only_line.map(str::to_owned));
     match (exit.reason.as_deref(), words) {
@@ -195,7 +209,7 @@ mod tests {
         let wiped = r#"{"level":"fatal","ts":"now","msg":"discovery failed","error":"couldn't find local name \"a\""}"#;
         let words = r#"discovery failed: couldn't find local name "a""#;
         assert_eq!(crash("Error", wiped, 0), (Crash::DataGone, words.to_owned()));
-        assert_eq!(crash("OOMKilled", wiped, 5).0, Crash::OutOfMemory);
+        assert_eq!(crash("OOMKilled", wiped, 5), (Crash::Other, "out of memory".to_owned()));
         assert_eq!(crash("Error", r#"{"level":"warn","error":"crc mismatch"}"#, 5).0, Crash::Other);
         assert_eq!(crash("Error", "", 5), (Crash::Other, "status 1; its log has the details".to_owned()));
     }

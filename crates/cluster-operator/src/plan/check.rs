@@ -39,7 +39,7 @@ checks! {
     SpecFaultReplacesNobody,
     /// Without evidence of lost data, a member is replaced only after a restart and `replaceAfter`.
     Patience,
-    /// A member without a volume is never restarted by deleting its pod.
+    /// A pod is never deleted for a restart if its data would go with it.
     KeepEphemeralPod,
     /// Versions change only along etcd's supported paths.
     VersionPath,

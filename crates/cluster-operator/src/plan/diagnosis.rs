@@ -22,7 +22,10 @@ impl Planner<'_> {
         let pod = self.live_pod(member).filter(|pod| pod.state != PodState::Finished);
         match pod.map(|pod| &pod.state) {
             Some(PodState::Crashing { cause: Crash::DataGone, .. }) => return Some(Departure::DataLost),
-            Some(PodState::Crashing { cause: Crash::DataCorrupt, .. }) if self.spec_is_cleared(member) => {
+            // A version that cannot read the files looks the same, so the settings must be known to work.
+            Some(PodState::Crashing { cause: Crash::DataCorrupt, .. })
+                if pod.is_some_and(|it| self.is_proven(&it.settings)) =>
+            {
                 return Some(Departure::Corrupt);
             }
             _ => {}
@@ -34,6 +37,11 @@ impl Planner<'_> {
             None => true,
         };
         (member.started && is_gone).then_some(Departure::DataLost)
+    }
+
+    /// Not so without a volume, nor with a claim that somebody has deleted and only the pod holds on to.
+    pub(super) fn data_outlives_pod(&self, member: &MemberStatus) -> bool {
+        Check::KeepEphemeralPod.passes(member.has_volume && self.volume(member).is_some_and(|it| !it.terminating))
     }
 
     /// Whether the member has run well with the settings that it now fails with.
@@ -51,8 +59,10 @@ impl Planner<'_> {
         let pod = self.pod(member).filter(|_| !member.healthy && self.spec_is_cleared(member))?;
         let would_recur = match pod.state {
             PodState::Unschedulable { stranded, .. } => !stranded,
-            PodState::Blocked(_) | PodState::Crashing { cause: Crash::OutOfMemory, .. } => true,
-            PodState::Starting | PodState::Running | PodState::Crashing { .. } | PodState::Finished => false,
+            PodState::Blocked(_) => true,
+            PodState::Starting | PodState::Running | PodState::Crashing { .. } | PodState::Finished => {
+                pod.was_out_of_memory
+            }
         };
         (pod.terminating_since.is_some() || Check::SpecFaultReplacesNobody.passes(!would_recur)).then_some(pod)
     }
@@ -60,17 +70,20 @@ impl Planner<'_> {
     /// Halfway to `replaceAfter`, a failing member gets a new pod, in case that is all it needs.
     pub(super) fn is_due_a_restart(&self, member: &MemberStatus, goal: &Goal) -> bool {
         let (Some(pod), Some(since)) = (self.failed_pod(member), member.failing_since) else { return false };
-        Check::KeepEphemeralPod.passes(member.has_volume)
+        self.data_outlives_pod(member)
             && pod.terminating_since.is_none()
             && pod.created <= since
+            && pod.running_since.is_none_or(|started| self.since(started) >= goal.replace_after / 2)
             && self.since(since) >= goal.replace_after / 2
     }
 
     pub(super) fn has_failed_for_good(&self, member: &MemberStatus, goal: &Goal) -> bool {
         let (Some(pod), Some(since)) = (self.failed_pod(member), member.failing_since) else { return false };
+        let had_its_chance = |restarted| self.since(restarted) >= goal.replace_after / 2;
         let restarted = pod.terminating_since.or(Some(pod.created).filter(|created| *created > since));
-        let restart_did_not_help = restarted.is_some_and(|restarted| self.since(restarted) >= goal.replace_after / 2);
-        Check::Patience.passes(self.since(since) >= goal.replace_after && (restart_did_not_help || !member.has_volume))
+        let restart_did_not_help = restarted.is_some_and(had_its_chance) || !self.data_outlives_pod(member);
+        let has_just_started = pod.running_since.is_some_and(|started| !had_its_chance(started));
+        Check::Patience.passes(self.since(since) >= goal.replace_after && restart_did_not_help && !has_just_started)
     }
 
     /// Why an unhealthy member is so, in words for its status.
@@ -116,10 +129,6 @@ impl Planner<'_> {
 
     pub(super) fn without_quorum(&self) -> Finding {
         let problems = self.problems();
-        if self.status.bootstrap_token.is_some() {
-            return Reason::Bootstrapping
-                .because(format!("Waiting for the first members to reach quorum. {problems}."));
-        }
         let voters = self.voters().count();
         let with_data = self.voters().filter(|voter| self.data_loss(voter).is_none()).count();
         if with_data < majority(voters) {
@@ -127,6 +136,10 @@ impl Planner<'_> {
                 "Only {with_data} of {voters} voters still have their data, too few for quorum. Nothing is deleted or \
                  started afresh. Restore a backup with an EtcdRestore. {problems}."
             ));
+        }
+        if self.status.bootstrap_token.is_some() {
+            return Reason::Bootstrapping
+                .because(format!("Waiting for the first members to reach quorum. {problems}."));
         }
         // One member's word proves quorum, as when the kubelets have yet to report the others' pods.
         if self.quorum.is_some() {
@@ -137,7 +150,7 @@ impl Planner<'_> {
         }
         Reason::QuorumLost.because(format!(
             "{} of {voters} voters are healthy, and quorum needs {}. Membership stays as it is until enough are back. \
-             {problems}.",
+             If they cannot come back, restore a backup. {problems}.",
             self.voters().filter(|voter| voter.healthy).count(),
             majority(voters)
         ))
@@ -159,7 +172,9 @@ impl Planner<'_> {
         };
         let is_starting =
             self.live_pod(member).is_none_or(|pod| matches!(pod.state, PodState::Starting | PodState::Running));
-        Some(if !member.started && is_starting {
+        let is_early =
+            member.healthy_on.is_none() && member.failing_since.is_none_or(|since| self.since(since) < RESTART_TIME);
+        Some(if is_early && is_starting {
             Reason::Bootstrapping.because(format!("Waiting for {name}: {problem}."))
         } else {
             Reason::MemberUnhealthy.because(format!("{name}: {problem}. {outlook}"))

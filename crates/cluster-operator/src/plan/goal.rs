@@ -71,9 +71,11 @@ impl Planner<'_> {
         goal
     }
 
-    /// The newest settings that have worked or, if none has, the newest.
+    /// The newest settings that a member was last healthy with or, failing that, the newest.
     pub(super) fn last_good_settings(&self) -> Option<&SettingsRecord> {
-        self.status.settings.iter().rfind(|settings| settings.proven).or(self.status.settings.last())
+        let all = &self.status.settings;
+        let worked = |hash: &String| self.members().iter().any(|member| member.healthy_on.as_ref() == Some(hash));
+        all.iter().rfind(|it| worked(&it.hash)).or_else(|| all.iter().rfind(|it| it.proven)).or(all.last())
     }
 
     fn remember(&mut self, mut wanted: SettingsRecord) -> SettingsRecord {
@@ -85,6 +87,7 @@ impl Planner<'_> {
 
     pub(super) fn forget_unused_settings(&mut self, goal: &Goal) {
         let mut used: Vec<_> = self.members().iter().map(|member| member.settings.clone()).collect();
+        used.extend(self.members().iter().filter_map(|member| member.healthy_on.clone()));
         used.extend(self.status.restore.iter().filter(|_| self.is_restoring()).map(|it| it.settings.clone()));
         used.extend(self.last_good_settings().map(|settings| settings.hash.clone()));
         self.status.settings.retain(|settings| used.contains(&settings.hash) || settings.hash == goal.settings.hash);
@@ -120,7 +123,10 @@ impl Planner<'_> {
     /// Whether a member other than `except` is already trying the goal's settings, which have not worked yet.
     pub(super) fn other_canary(&self, goal: &Goal, except: &str) -> Option<&MemberStatus> {
         let is_canary = |member: &&MemberStatus| {
-            member.settings == goal.settings.hash && member.name != except && member.state != MemberState::Leaving
+            let is_doomed =
+                self.volume(member).is_some_and(|volume| volume.terminating) || self.data_loss(member).is_some();
+            let can_tell = member.state != MemberState::Leaving && !is_doomed;
+            member.settings == goal.settings.hash && member.name != except && can_tell
         };
         self.members().iter().find(is_canary).filter(|_| !Check::OneCanary.passes(goal.settings.proven))
     }

@@ -90,8 +90,9 @@ impl Planner<'_> {
     fn replace_failed(&mut self, goal: &Goal) -> Option<Finding> {
         let verdict = |member: &MemberStatus| {
             let failed = self.has_failed_for_good(member, goal).then_some(Departure::Failed);
-            // A pod without a volume can take new settings only by giving way.
-            let is_stuck_on_old_settings = !member.has_volume
+            // A pod whose data would go with it can take new settings only by giving way.
+            let is_stuck_on_old_settings = !self.data_outlives_pod(member)
+                && member.started
                 && self.needs_successor(member, goal)
                 && self.other_canary(goal, &member.name).is_none()
                 && member.failing_since.is_some_and(|since| self.since(since) >= RESTART_TIME);
@@ -122,7 +123,8 @@ impl Planner<'_> {
         let progress = |step: &str| Some(Reason::AddingMember.because(format!("Adding {name}: {step}.")));
         let Some(id) = learner.id else {
             self.call(EtcdCall::AddLearner { peer_url: learner.peer_url.clone() }, None);
-            return progress("announcing it as a learner");
+            // etcd refuses it while a voter is down, and then that is the news.
+            return self.sick_member(goal).or(progress("announcing it as a learner"));
         };
         if !learner.healthy && !self.is_proven(&learner.settings) {
             return Some(self.on_new_settings(&learner));

@@ -6,8 +6,8 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use quorate_core::api::{EtcdClusterStatus, MemberState, MemberStatus, SettingsRecord};
-use rand::{RngExt, SeedableRng, rngs::StdRng};
+use quorate_core::api::{Departure, EtcdClusterStatus, MemberState, MemberStatus, SettingsRecord};
+use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
 use crate::{
     names::Names,
@@ -47,7 +47,7 @@ pub fn plan(seen: &Observed) -> Plan {
         seen,
         names: seen.names(),
         status: seen.cluster.status.clone().unwrap_or_default(),
-        random: StdRng::seed_from_u64(seen.entropy),
+        random: Xoshiro256PlusPlus::seed_from_u64(seen.entropy),
         quorum: None,
         writes: Vec::new(),
     };
@@ -60,7 +60,7 @@ struct Planner<'a> {
     names: Names,
     /// The status to be written.
     status: EtcdClusterStatus,
-    random: StdRng,
+    random: Xoshiro256PlusPlus,
     /// What a member of this cluster answered with quorum behind it.
     quorum: Option<&'a Quorum>,
     writes: Vec<Write>,
@@ -80,7 +80,7 @@ impl<'a> Planner<'a> {
             Some(paused())
         } else {
             let restoring = self.advance_restore(&goal);
-            let step = if self.is_switching() { None } else { self.step(&goal) };
+            let step = if self.is_switching() { self.roll_sick_member(&goal) } else { self.step(&goal) };
             let name_taken = self.keep_children(&goal);
             let upkeep = self.keep_members(&goal);
             let chores =
@@ -107,6 +107,7 @@ impl<'a> Planner<'a> {
             return Some(self.without_quorum());
         }
         self.foreign_member()
+            .or_else(|| self.prepare_version(goal))
             .or_else(|| self.change_membership(goal))
             .or_else(|| self.sick_member(goal))
             .or_else(|| self.roll_healthy_member(goal))
@@ -154,7 +155,7 @@ impl<'a> Planner<'a> {
             Some(quorum) => quorum.members.iter().any(|listed| Some(listed.id) == member.id && !listed.is_learner),
             None => match member.state {
                 MemberState::Active => true,
-                MemberState::Leaving => member.id.is_some(),
+                MemberState::Leaving => member.id.is_some() && member.departure != Some(Departure::Abandoned),
                 MemberState::Joining | MemberState::Promoting => false,
             },
         }

@@ -80,8 +80,10 @@ impl Planner<'_> {
             return Err(self.ambiguous("none of them is marked active"));
         }
         let mut known = Vec::new();
+        let others_version = members.iter().map(|member| member.version.clone()).max().unwrap_or_default();
         for member in &mut members {
-            let settings = self.settings_for_found(member)?;
+            let found = [&member.version, &others_version].into_iter().find(|version| !version.is_empty());
+            let settings = self.settings_for_found(member, found.map(String::as_str))?;
             member.settings = settings.hash.clone();
             if !known.contains(&settings) {
                 known.push(settings);
@@ -112,10 +114,10 @@ impl Planner<'_> {
     }
 
     /// The spec's settings, but at the version that wrote the data. Any change of version then takes the usual path.
-    fn settings_for_found(&self, member: &MemberStatus) -> Result<SettingsRecord, Finding> {
+    fn settings_for_found(&self, member: &MemberStatus, found: Option<&str>) -> Result<SettingsRecord, Finding> {
         let spec = &self.seen.cluster.spec;
         let asked = spec.requested_version();
-        let found = Some(member.version.as_str()).filter(|version| !version.is_empty());
+
         let version = found.or(asked).unwrap_or(DEFAULT_VERSION);
         let image_is_fixed = spec.image.as_ref().is_some_and(|image| !image.is_empty());
         if image_is_fixed && asked.is_some_and(|asked| version::minor(asked) != version::minor(version)) {

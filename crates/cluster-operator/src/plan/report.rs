@@ -82,6 +82,7 @@ impl Planner<'_> {
         })
     }
 
+    /// Whether the cluster has yet to become available for the first time.
     fn is_new(&self) -> bool {
         Condition::find(&self.status.conditions, AVAILABLE).is_some_and(|it| it.reason == Reason::Bootstrapping.name())
     }
@@ -91,14 +92,17 @@ impl Planner<'_> {
     }
 
     fn report_spec(&mut self, hold: Option<&Finding>) {
-        use Reason::{InvalidSpec, SecretProblem, VersionHeld, VolumeShrinkRefused};
-        self.set(
-            match hold.filter(|it| matches!(it.reason, InvalidSpec | SecretProblem | VersionHeld | VolumeShrinkRefused))
-            {
-                Some(refusal) => refusal.condition(SPEC_ACCEPTED, false),
-                None => Reason::Accepted.because("").condition(SPEC_ACCEPTED, true),
-            },
-        );
+        use Reason::{InvalidSpec, PreparingVersionChange, SecretProblem, VersionHeld, VolumeShrinkRefused};
+        let is_about_spec = |hold: &&Finding| {
+            matches!(
+                hold.reason,
+                InvalidSpec | SecretProblem | VersionHeld | PreparingVersionChange | VolumeShrinkRefused
+            )
+        };
+        self.set(match hold.filter(is_about_spec) {
+            Some(refusal) => refusal.condition(SPEC_ACCEPTED, false),
+            None => Reason::Accepted.because("").condition(SPEC_ACCEPTED, true),
+        });
     }
 
     fn durability(&self) -> Condition {

@@ -59,11 +59,9 @@ impl<'a> Planner<'a> {
     }
 
     fn follow_offers(&mut self, goal: &Goal) {
-        let seeding = self.status.restore.as_ref().filter(|restore| restore.phase == SwitchPhase::Seeding);
-        let wrong_storage = |restore: &RestoreProgress| self.has_wrong_storage(&self.seeded_member(restore), goal);
-        match seeding {
-            Some(restore) if self.is_offered(restore) == Some(false) || wrong_storage(restore) => {
-                self.status.restore = None
+        match self.status.restore.as_ref().filter(|restore| restore.phase == SwitchPhase::Seeding) {
+            Some(restore) if self.is_offered(restore) == Some(false) || self.is_outdated_seed(restore, goal) => {
+                self.status.restore = None;
             }
             Some(_) => return,
             None => {}
@@ -74,12 +72,27 @@ impl<'a> Planner<'a> {
         }
     }
 
+    /// Whether an edit has made this attempt useless, or may mend one that is not getting anywhere.
+    fn is_outdated_seed(&self, restore: &RestoreProgress, goal: &Goal) -> bool {
+        let pod = self.seen.pods.get(&seed_pod_name(restore));
+        let is_stuck =
+            pod.is_none_or(|pod| !matches!(pod.state, PodState::Starting | PodState::Running | PodState::Finished));
+        self.has_wrong_storage(&self.seeded_member(restore), goal)
+            || (is_stuck && restore.settings != self.settings_for_seed(goal))
+    }
+
+    /// The only member of the new cluster is no place to try out settings, unless the old ones work no more.
+    fn settings_for_seed(&self, goal: &Goal) -> String {
+        self.last_good_settings().filter(|_| self.quorum.is_some()).unwrap_or(&goal.settings).hash.clone()
+    }
+
     fn accept(&mut self, offer: &Offer, goal: &Goal) -> RestoreProgress {
         let live = self.quorum.map_or(0, |quorum| quorum.revision);
-        let highest = live.max(self.status.revision).max(offer.donor.revision).max(offer.donor.highest_revision);
-        // The only member of the new cluster is no place to try out settings, unless the old ones work no more.
-        let settings =
-            self.last_good_settings().filter(|_| self.quorum.is_some()).unwrap_or(&goal.settings).hash.clone();
+        let marked = self.seen.volumes.values().map(|volume| volume.marks.revision_floor);
+        let highest = marked
+            .chain([self.status.revision, offer.donor.revision, offer.donor.highest_revision])
+            .fold(live, i64::max);
+        let settings = self.settings_for_seed(goal);
         RestoreProgress {
             name: offer.name.clone(),
             uid: offer.uid.clone(),
@@ -103,6 +116,7 @@ impl<'a> Planner<'a> {
             has_volume: restore.has_volume,
             started: true,
             settings: restore.settings.clone(),
+            version: settings.version,
             problem: "it is starting".to_owned(),
             ..MemberStatus::default()
         }
@@ -119,7 +133,7 @@ impl<'a> Planner<'a> {
         let copying = "Copying the donor. The old data still serves.".to_owned();
         let member = self.seeded_member(restore);
         let volume = self.volume(&member);
-        let pod_name = if restore.has_volume { seed_pod(&member.name) } else { member.name.clone() };
+        let pod_name = seed_pod_name(restore);
         let Some(pod) = self.seen.pods.get(&pod_name) else {
             match &goal.claim {
                 Some(claim) if volume.is_none() => {
@@ -198,4 +212,8 @@ impl<'a> Planner<'a> {
             && member.id.is_none()
             && self.is_offered(restore) == Some(true)
     }
+}
+
+fn seed_pod_name(restore: &RestoreProgress) -> String {
+    if restore.has_volume { seed_pod(&restore.member) } else { restore.member.clone() }
 }

@@ -27,7 +27,9 @@ impl Planner<'_> {
             return Some(replacing);
         }
         let can_restart = |member: &&MemberStatus| {
-            let keeps_data = Check::KeepEphemeralPod.passes(member.has_volume || self.is_surely_unstarted(member));
+            // Any answer at all shows that a bootstrap has got further than we have seen.
+            let may_have_started = self.quorum.is_none() && self.seen.probes.values().any(Result::is_ok);
+            let keeps_data = self.data_outlives_pod(member) || (self.is_surely_unstarted(member) && !may_have_started);
             !member.healthy && self.is_outdated(member, goal) && keeps_data && self.data_loss(member).is_none()
         };
         let sick = self.members().iter().filter(can_restart).filter(|member| self.may_try(member, goal));
@@ -39,19 +41,21 @@ impl Planner<'_> {
     /// A member that is only restarting must not be handed settings that another is already failing with.
     fn may_try(&self, member: &MemberStatus, goal: &Goal) -> bool {
         let Some(canary) = self.other_canary(goal, &member.name) else { return true };
-        let state = |member| self.live_pod(member).map(|pod| &pod.state);
+        if member.settings == goal.settings.hash || self.status.bootstrap_token.is_some() {
+            return true;
+        }
+        let is_broken = |pod: &PodView| matches!(pod.state, PodState::Crashing { .. } | PodState::Blocked(_));
+        let has_nothing_to_lose = self.live_pod(member).is_some_and(is_broken);
         let outage = Condition::find(&self.status.conditions, AVAILABLE).filter(|available| !available.is_true());
         let since = outage.and_then(|outage| outage.last_transition_time.parse().ok());
+        let is_long_outage = since.is_some_and(|since| self.since(since) >= RESTART_TIME);
         // Without quorum the canary cannot prove itself, however good the settings are.
-        let canary_lacks_quorum = self.quorum.is_none()
-            && self
-                .live_pod(canary)
-                .is_some_and(|pod| pod.settings == canary.settings && pod.state == PodState::Running)
-            && since.is_some_and(|since| self.since(since) >= RESTART_TIME);
-        member.settings == goal.settings.hash
-            || self.status.bootstrap_token.is_some()
-            || matches!(state(member), Some(PodState::Crashing { .. } | PodState::Blocked(_)))
-            || canary_lacks_quorum
+        self.quorum.is_none()
+            && match self.live_pod(canary).filter(|pod| pod.settings == canary.settings) {
+                Some(pod) if is_broken(pod) => false,
+                Some(pod) if pod.state == PodState::Running => has_nothing_to_lose || is_long_outage,
+                _ => has_nothing_to_lose && is_long_outage,
+            }
     }
 
     /// A first member whose claim never bound holds nothing, so a corrected claim spec simply takes its place.
@@ -71,12 +75,6 @@ impl Planner<'_> {
     }
 
     pub(super) fn roll_healthy_member(&mut self, goal: &Goal) -> Option<Finding> {
-        if let Some(call) = &goal.version_call {
-            self.call(call.clone(), None);
-            return Some(
-                goal.hold.clone().unwrap_or(Reason::PreparingVersionChange.because("Cancelling the downgrade.")),
-            );
-        }
         if goal.frozen {
             return None;
         }
@@ -84,15 +82,15 @@ impl Planner<'_> {
         if let Some(canary) = tried {
             return Some(Reason::RolloutStuck.because(format!("{}: {}.", canary.name, wrong_image(canary))));
         }
-        let outdated = self.members().iter().filter(|member| member.has_volume && self.is_outdated(member, goal));
+        let outdated =
+            self.members().iter().filter(|member| self.data_outlives_pod(member) && self.is_outdated(member, goal));
         let member = outdated
             .min_by_key(|member| (member.settings != goal.settings.hash, member.role == Some(MemberRole::Leader)))?
             .clone();
-        // Without its claim, which somebody has deleted, it would not come back.
-        let would_return = self.volume(&member).is_some_and(|volume| !volume.terminating);
+
         let is_counted =
             self.budget_is_current(goal) && self.voters().all(|it| self.pod(it).is_some_and(|pod| pod.labelled_voter));
-        if !(self.others_are_healthy(&member) && would_return && is_counted) {
+        if !self.others_are_healthy(&member) || !is_counted {
             return Some(Reason::RollingOut.because(format!("{} restarts once every member serves.", member.name)));
         }
         if self.hand_over_leadership(&member, Some(goal)) {

@@ -114,6 +114,9 @@ impl<'a> Planner<'a> {
             member.healthy_on = Some(pod.settings.clone());
         }
         member.problem = if member.healthy { String::new() } else { self.problem(member) };
+        if !member.healthy && pod.is_some() && self.volume(member).is_some_and(|volume| volume.terminating) {
+            member.problem.push_str(", and its volume claim has been deleted, so its data will go with the pod");
+        }
     }
 
     pub(super) fn revision_dropped(&self) -> Option<Finding> {

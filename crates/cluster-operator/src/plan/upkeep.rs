@@ -1,6 +1,6 @@
 //! Gives each recorded member its volume, pod, labels and gate, and clears away what no member uses.
 
-use quorate_core::api::{Departure, MemberState, MemberStatus};
+use quorate_core::api::{Departure, MemberState, MemberStatus, REVISION_BUMP, SwitchPhase};
 
 use super::{Check, Planner, goal::Goal};
 use crate::{
@@ -31,6 +31,11 @@ impl Planner<'_> {
         let is_active = member.started && matches!(member.state, MemberState::Active | MemberState::Leaving);
         let was_active = self.volume(member).is_some_and(|volume| volume.marks.state == Some(VolumeState::Active));
         let is_learner = member.departure == Some(Departure::Abandoned);
+        let restored_at =
+            self.status.restore.iter().filter(|it| it.phase != SwitchPhase::Seeding).map(|it| it.revision);
+        let reached = restored_at
+            .chain(self.volume(member).map(|it| it.marks.revision_floor))
+            .fold(self.status.revision, i64::max);
         VolumeMarks {
             state: Some(if was_active || (is_active && !is_learner) {
                 VolumeState::Active
@@ -42,6 +47,7 @@ impl Planner<'_> {
             peer_url: member.peer_url.clone(),
             version: member.version.clone(),
             applied_restores: self.status.applied_restores.clone(),
+            revision_floor: reached - reached % (REVISION_BUMP / 10),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use semver::Version;
 
-use super::{Check, Planner};
+use super::{Check, Planner, goal::Goal};
 use crate::{
     reason::{Finding, Reason},
     write::EtcdCall,
@@ -15,6 +15,8 @@ const NEWEST_KNOWN_MINOR: u64 = 7;
 const OLDEST_DOWNGRADE_TARGET: u64 = 5;
 /// The patch that every member must have before the next minor version.
 const UPGRADE_FLOORS: [Version; 2] = [Version::new(3, 5, 32), Version::new(3, 6, 11)];
+
+const MEANWHILE: &str = "Other edits to the pods wait too, unless spec.version is set back.";
 
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Path {
@@ -44,6 +46,11 @@ pub(super) fn minor(text: &str) -> Option<u64> {
 }
 
 impl Planner<'_> {
+    pub(super) fn prepare_version(&mut self, goal: &Goal) -> Option<Finding> {
+        self.call(goal.version_call.clone()?, None);
+        Some(goal.hold.clone().unwrap_or(Reason::PreparingVersionChange.because("Cancelling the downgrade.")))
+    }
+
     pub(super) fn version_path(&self, target: &str) -> Path {
         let Some(target) = parse(target).filter(|it| it.major == 3 && it.minor >= OLDEST_MINOR) else {
             return held(format!("{target:?} is not an etcd version from 3.{OLDEST_MINOR}.0 on"));
@@ -101,7 +108,7 @@ fn upgrade(from: &Standing, target: &Version) -> Path {
     let hold = (!from.under_way && !may_begin).then(|| {
         Reason::PreparingVersionChange.because(format!(
             "The upgrade to {target} begins once every member is healthy and reports, on its metrics port, that the \
-             cluster is at 3.{}.",
+             cluster is at 3.{}. {MEANWHILE}",
             lowest.minor
         ))
     });
@@ -126,14 +133,15 @@ fn downgrade(from: &Standing, target: &Version) -> Path {
         return Path::default();
     }
     let hold = Reason::PreparingVersionChange.because(format!(
-        "The downgrade to {target} begins once every member is healthy and has converted its data to 3.{minor}."
+        "The downgrade to {target} begins once every member is healthy and has converted its data to 3.{minor}. \
+         {MEANWHILE}"
     ));
     let may_enable = !from.downgrading && from.cluster_minor == Some(minor + 1);
     Path { hold: Some(hold), call: may_enable.then_some(EtcdCall::EnableDowngrade { minor }) }
 }
 
 fn held(cause: String) -> Path {
-    Path { hold: Some(Reason::VersionHeld.because(format!("spec.version: {cause}."))), call: None }
+    Path { hold: Some(Reason::VersionHeld.because(format!("spec.version: {cause}. {MEANWHILE}"))), call: None }
 }
 
 #[cfg(test)]

@@ -39,6 +39,11 @@ impl Parent {
         let applied = Some(&marks.applied_restores).filter(|applied| !applied.is_empty());
         let annotations = volume.annotations_mut();
         set(annotations, annotation::PEER_URL, Some(marks.peer_url.clone()));
+        set(
+            annotations,
+            annotation::REVISION_FLOOR,
+            (marks.revision_floor > 0).then(|| marks.revision_floor.to_string()),
+        );
         set(annotations, annotation::VERSION, Some(marks.version.clone()));
         set(annotations, annotation::APPLIED_RESTORES, applied.and_then(|applied| serde_json::to_string(applied).ok()));
         volume
@@ -54,6 +59,7 @@ pub fn read_marks(volume: &PersistentVolumeClaim) -> VolumeMarks {
         member_id: label(label::MEMBER_ID).parse().ok(),
         peer_url: annotation(annotation::PEER_URL),
         version: annotation(annotation::VERSION),
+        revision_floor: annotation(annotation::REVISION_FLOOR).parse().unwrap_or_default(),
         applied_restores: serde_json::from_str(&annotation(annotation::APPLIED_RESTORES)).unwrap_or_default(),
     }
 }

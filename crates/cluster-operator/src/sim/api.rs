@@ -1,0 +1,174 @@
+//! How the model answers the operator's reads and writes.
+
+use std::collections::BTreeMap;
+
+use quorate_core::api::{EtcdClusterStatus, MemberState, SwitchPhase};
+
+use super::{
+    kubelet::cluster_id,
+    model::{Model, Pod, Volume, minor},
+};
+use crate::{
+    names::seed_pod,
+    observed::{Answer, Child, Owner, PodState, PodView, Quorum, SeedState, Seen, VolumeView},
+    write::{ChildContent, NewPod, Refusal, Write},
+};
+
+impl Model {
+    /// Only the pods that the operator saw running are asked, and only if they are still the same pods.
+    pub fn probes(&self, pods: &BTreeMap<String, PodView>) -> BTreeMap<String, Result<Answer, String>> {
+        let asked = pods.values().filter(|pod| pod.state == PodState::Running && pod.terminating_since.is_none());
+        asked.map(|pod| (pod.seen.name.clone(), self.answer(&pod.seen).ok_or_else(|| "timeout".to_owned()))).collect()
+    }
+
+    fn answer(&self, seen: &Seen) -> Option<Answer> {
+        let pod = self.pods.get(&seen.name).filter(|pod| pod.view.seen.uid == seen.uid && self.is_up(&seen.name))?;
+        let data = self.data(&seen.name)?;
+        let raft = &self.rafts[&data.cluster];
+        let member = raft.member(data.member).filter(|member| member.started)?;
+        let version = pod.spec.settings.value.version.clone();
+        let changes_minor = self.cluster.spec.requested_version().is_some_and(|it| minor(it) != minor(&version));
+        let quorum = Quorum { revision: raft.revision, members: raft.members.clone() };
+        Some(Answer {
+            cluster_id: data.cluster,
+            member_id: data.member,
+            db_size: 4096,
+            is_leader: raft.leader == Some(data.member),
+            is_learner: member.is_learner,
+            applied_index: data.revision.unsigned_abs(),
+            alarms: Vec::new(),
+            cluster_minor: changes_minor.then_some(raft.minor),
+            storage_minor: (minor(&version) >= 6).then_some(raft.minor),
+            downgrading: minor(&version) >= 6 && raft.downgrading,
+            unresolved: None,
+            quorum: Some(quorum)
+                .filter(|_| raft.has_quorum() && !member.is_learner)
+                .ok_or_else(|| "no quorum".to_owned()),
+            version,
+        })
+    }
+
+    pub fn store_status(&mut self, status: &EtcdClusterStatus) {
+        if self.cluster.status.as_ref() == Some(status) {
+            return;
+        }
+        if let Some(restore) = status.restore.as_ref().filter(|restore| restore.phase == SwitchPhase::Committed) {
+            self.current = Some(cluster_id(&restore.token));
+        }
+        self.update_cluster(|cluster| cluster.status = Some(status.clone()));
+    }
+
+    pub fn apply(&mut self, write: &Write) -> Result<(), Refusal> {
+        match write {
+            Write::Child { content, over } => self.write_child(content, over.as_ref())?,
+            Write::CreateVolume { name, .. } if self.volumes.contains_key(name) => return Err(Refusal::Stale),
+            Write::CreateVolume { name, claim, marks, owned, is_seed } => {
+                let view = VolumeView {
+                    seen: self.new_object(name),
+                    owner: owner(*owned),
+                    marks: marks.clone(),
+                    is_seed: *is_seed,
+                    class: claim.spec.storage_class_name.clone(),
+                    shape: claim.shape.clone(),
+                    requested_bytes: claim.bytes,
+                    ..VolumeView::default()
+                };
+                self.volumes.insert(name.clone(), Volume { view, data: None, node: None });
+            }
+            Write::MarkVolume { volume, marks, owned } => {
+                self.change_volume(volume, |view| (view.marks, view.owner) = (marks.clone(), owner(*owned)))?;
+            }
+            Write::GrowVolume { volume, bytes } => self.change_volume(volume, |view| view.requested_bytes = *bytes)?,
+            Write::DeleteVolume(volume) => self.change_volume(volume, |view| view.terminating = true)?,
+            Write::CreatePod(pod) => self.create_pod(pod)?,
+            Write::LabelPod { pod, voter } => {
+                self.change_pod(pod, |it| (it.labelled, it.labelled_voter, it.owner) = (true, *voter, owner(true)))?;
+            }
+            Write::Gate { pod, open } => {
+                self.change_pod(pod, |view| (view.gate_open, view.ready) = (*open, view.ready && *open))?;
+                self.admitted.extend(open.then(|| pod.name.clone()));
+            }
+            Write::EvictPod(pod) if self.pods.contains_key(&pod.name) && !self.budget_allows(&pod.name) => {
+                return Err(Refusal::NotYet("the disruption budget".into()));
+            }
+            Write::DeletePod(pod) | Write::EvictPod(pod) => {
+                let now = self.now();
+                self.change_pod(pod, |view| view.terminating_since = view.terminating_since.or(Some(now)))?;
+            }
+            Write::Etcd { via, call } => {
+                let data =
+                    self.data(via).filter(|_| self.is_up(via)).cloned().ok_or(Refusal::Failed("refused".into()))?;
+                self.rafts.get_mut(&data.cluster).unwrap().call(data.member, call)?;
+            }
+        }
+        self.refresh();
+        Ok(())
+    }
+
+    pub fn budget_allows(&self, name: &str) -> bool {
+        let counts = |view: &PodView| view.labelled_voter && view.ready && view.terminating_since.is_none();
+        let others = self.pods.values().filter(|pod| pod.view.seen.name != name && counts(&pod.view)).count();
+        let pod = &self.pods[name];
+        !pod.view.labelled_voter || pod.node.is_none() || self.budget.value().is_none_or(|min| others as i32 >= *min)
+    }
+
+    fn change_pod(&mut self, seen: &Seen, change: impl FnOnce(&mut PodView)) -> Result<(), Refusal> {
+        self.pods.get(&seen.name).filter(|pod| pod.view.seen == *seen).ok_or(Refusal::Stale)?;
+        self.update_pod(&seen.name, |pod| change(&mut pod.view));
+        Ok(())
+    }
+
+    fn change_volume(&mut self, seen: &Seen, change: impl FnOnce(&mut VolumeView)) -> Result<(), Refusal> {
+        self.volumes.get(&seen.name).filter(|volume| volume.view.seen == *seen).ok_or(Refusal::Stale)?;
+        self.update_volume(&seen.name, |volume| change(&mut volume.view));
+        Ok(())
+    }
+
+    fn create_pod(&mut self, spec: &NewPod) -> Result<(), Refusal> {
+        let (member, is_seed) = (&spec.member, spec.seed.is_some());
+        let name = if is_seed && member.has_volume { seed_pod(&member.name) } else { member.name.clone() };
+        if self.pods.contains_key(&name) {
+            return Err(Refusal::Stale);
+        }
+        let view = PodView {
+            seen: self.new_object(&name),
+            created: self.now(),
+            settings: spec.settings.hash.clone(),
+            version: spec.settings.value.version.clone(),
+            peer_url: member.peer_url.clone(),
+            has_volume: member.has_volume,
+            labelled: !is_seed,
+            labelled_voter: !is_seed && member.state == MemberState::Active,
+            seed: is_seed.then_some(SeedState::Copying),
+            ..PodView::default()
+        };
+        self.pods.insert(name, Pod { view, spec: spec.clone(), node: None, data: None, serving: false });
+        Ok(())
+    }
+
+    fn write_child(&mut self, content: &ChildContent, over: Option<&Seen>) -> Result<(), Refusal> {
+        let seen = self.new_object("child");
+        match content {
+            ChildContent::ClientService => replace(&mut self.services[0], over, seen, ()),
+            ChildContent::PeerService => replace(&mut self.services[1], over, seen, ()),
+            ChildContent::JoinList(list) => replace(&mut self.join_list, over, seen, list.clone()),
+            ChildContent::Budget(min_available) => replace(&mut self.budget, over, seen, *min_available),
+        }
+    }
+}
+
+fn replace<T>(child: &mut Child<T>, over: Option<&Seen>, seen: Seen, value: T) -> Result<(), Refusal> {
+    let stored = match child {
+        Child::Present { seen, .. } => Some(&*seen),
+        Child::Missing | Child::Foreign => None,
+    };
+    if stored != over {
+        return Err(Refusal::Stale);
+    }
+    *child = Child::Present { seen, value, intact: true, terminating: false };
+    Ok(())
+}
+
+fn owner(owned: bool) -> Owner {
+    if owned { Owner::ThisCluster } else { Owner::Nobody }
+}

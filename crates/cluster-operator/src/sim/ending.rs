@@ -1,0 +1,135 @@
+//! Once faults stop, the cluster must reach its spec, with no help but what its status asks for.
+
+use std::{cell::RefCell, rc::Rc};
+
+use quorate_core::api::Condition;
+
+use super::{
+    model::Model,
+    operator::{Pass, summary},
+};
+use crate::{
+    observed::VolumeState,
+    reason::{
+        Reason,
+        condition::{AVAILABLE, READY, SPEC_ACCEPTED},
+    },
+    settings,
+};
+
+/// Enough for nine members to be replaced one by one after a dead node has been waited out.
+const MOST_PASSES: u32 = 1000;
+/// How long a person watches a condition before following its advice.
+const PATIENCE: u32 = 60;
+
+pub fn settle(model: &Rc<RefCell<Model>>) {
+    model.borrow_mut().stop_faults();
+    let mut unchanged_for = 0;
+    for _ in 0..MOST_PASSES {
+        let (writes, version) = (model.borrow().writes, model.borrow().cluster.metadata.resource_version.clone());
+        let mut pass = Pass::start(model, 0, false);
+        while !pass.step() {}
+        let mut model = model.borrow_mut();
+        unchanged_for = if model.cluster.metadata.resource_version == version { unchanged_for + 1 } else { 0 };
+        if model.violation.is_some() {
+            return;
+        } else if model.reason(READY) == Some(Reason::Settled) && model.writes == writes {
+            return model.judge_ending();
+        } else if unchanged_for >= PATIENCE || model.reason(READY) == Some(Reason::VersionHeld) {
+            model.follow_advice();
+            unchanged_for = 0;
+        }
+        model.tick();
+    }
+    let mut model = model.borrow_mut();
+    let status = summary(&model.status());
+    model.require(false, || format!("it never settled: {status}"));
+}
+
+impl Model {
+    fn reason(&self, type_: &str) -> Option<Reason> {
+        Reason::named(&Condition::find(&self.cluster.status.as_ref()?.conditions, type_)?.reason)
+    }
+
+    fn stop_faults(&mut self) {
+        self.log(|| "FAULTS STOP".into());
+        self.undo_mistakes();
+        self.starved.clear();
+        for node in self.dead_nodes.keys().copied().collect::<Vec<_>>() {
+            let there = |name: &&String| {
+                self.pods.get(*name).and_then(|pod| pod.node).or(self.volumes.get(*name).and_then(|it| it.node))
+                    == Some(node)
+            };
+            let voters = self.voters();
+            let victims: Vec<_> = voters.iter().filter(there).collect();
+            let can_do_without =
+                self.dead_nodes.len() == 1 && matches!(victims[..], [one] if self.majority_survives(one));
+            if !can_do_without || self.chance(0.3) {
+                let back = self.revive(node);
+                self.log(|| back);
+            }
+        }
+        self.surprises += 1;
+    }
+
+    /// Each remedy is allowed only where the operator really cannot do without it.
+    fn follow_advice(&mut self) {
+        let status = self.status();
+        let (voters, ready) = (self.voters(), self.reason(READY));
+        let is_stuck = |name: &&String| self.pods[*name].view.terminating_since.is_some();
+        let stuck: Vec<_> = self.pods.keys().filter(is_stuck).cloned().collect();
+        let is_beyond_repair = |name: &&String| {
+            let node = self.volumes.get(*name).and_then(|volume| volume.node);
+            !self.is_up(name)
+                && (!self.has_lasting_data(name) || node.is_some_and(|it| self.dead_nodes.contains_key(&it)))
+        };
+        let beyond_repair: Vec<_> = voters.iter().filter(is_beyond_repair).cloned().collect();
+        let is_lost =
+            2 * beyond_repair.len() >= voters.len() || self.raft().is_some_and(|it| it.revision < self.acknowledged);
+        if matches!(self.reason(SPEC_ACCEPTED), Some(Reason::VersionHeld | Reason::PreparingVersionChange)) {
+            let versions = status.members.details.iter().map(|member| member.version.clone());
+            let version = self.pick(versions.filter(|version| !version.is_empty()).collect::<Vec<_>>());
+            self.edit(format_args!("as advised, version {version:?}"), |spec| spec.version.clone_from(&version));
+        } else if matches!(ready, Some(Reason::Restoring | Reason::WaitingForCleanup)) && !stuck.is_empty() {
+            self.log(|| format!("ADVICE {stuck:?} are force-deleted"));
+            self.pods.retain(|name, _| !stuck.contains(name));
+        } else if matches!(ready, Some(Reason::DataLost | Reason::RevisionDropped | Reason::QuorumLost)) {
+            self.require(is_lost, || format!("quorum could have come back: {}", summary(&status)));
+            self.require(self.reason(AVAILABLE).is_some(), || "status is green on lost data".into());
+            let id = self.next_version();
+            let staged = self.offer_restore(&id);
+            self.log(|| format!("ADVICE {staged}"));
+        } else if let (Some(Reason::RolloutStuck), Some(name)) = (ready, beyond_repair.first()) {
+            self.log(|| format!("ADVICE the claim and pod of {name} are deleted"));
+            self.volumes.remove(name);
+            self.pods.remove(name);
+        }
+        self.surprises += 1;
+    }
+
+    fn judge_ending(&mut self) {
+        let (spec, voters, status) = (self.cluster.spec.clone(), self.voters(), self.status());
+        let wanted = settings::from_spec(&spec, spec.requested_version().unwrap()).hash;
+        let claim = settings::Claim::from_spec(&spec).unwrap().map(|it| (it.spec.storage_class_name, it.bytes));
+        let is_as_asked = |name: &String| {
+            let volume = self.volumes.get(name).map(|it| (it.view.class.clone(), it.view.requested_bytes));
+            let pod = &self.pods[name].view;
+            self.is_up(name) && pod.ready && pod.settings == wanted && pod.seed.is_none() && volume == claim
+        };
+        let members = self.raft().map_or(0, |raft| raft.members.len());
+        let matches = members == spec.size as usize && voters.len() == members && voters.iter().all(is_as_asked);
+        self.require(matches, || format!("it is settled, but not as its spec says: {}", summary(&status)));
+
+        let pods = self.pods.iter().filter(|(_, pod)| pod.view.terminating_since.is_none()).map(|(name, _)| name);
+        let is_in_use = |name: &&String| {
+            !self.volumes[*name].view.terminating && self.volumes[*name].view.marks.state != Some(VolumeState::Retired)
+        };
+        let leftover = pods.chain(self.volumes.keys().filter(is_in_use)).find(|name| !voters.contains(name)).cloned();
+        self.require(leftover.is_none(), || format!("{leftover:?} was left behind"));
+
+        let revision = self.raft().map_or(0, |raft| raft.revision);
+        self.require(revision >= status.revision, || "it is green below a revision that it had reached".into());
+        let is_applied = |id: &String| status.applied_restores.iter().any(|applied| applied.id == *id);
+        self.require(self.offers.iter().all(|offer| is_applied(&offer.id)), || "a restore was never taken".into());
+    }
+}

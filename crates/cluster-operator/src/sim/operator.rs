@@ -1,0 +1,150 @@
+//! An operator process: the real `pass`, which the simulator can stop, freeze or deceive at every call.
+
+use std::{
+    cell::RefCell,
+    convert::Infallible,
+    pin::Pin,
+    rc::Rc,
+    task::{Context, Poll, Waker},
+};
+
+use quorate_core::api::{Condition, EtcdClusterStatus};
+use rand::RngExt;
+
+use super::model::Model;
+use crate::{
+    observed::Observed,
+    pass::{World, pass},
+    plan::Event,
+    reason::condition::READY,
+    write::{Refusal, Write},
+};
+
+/// One pass in progress. Dropping it is a crash.
+pub struct Pass(Pin<Box<dyn Future<Output = ()>>>);
+
+impl Pass {
+    /// `unreliable` adds stale reads, and calls that fail before or after they take effect.
+    pub fn start(model: &Rc<RefCell<Model>>, name: u32, unreliable: bool) -> Self {
+        let mut link = Link { model: Rc::clone(model), name, unreliable, version: None, surprises: 0 };
+        Self(Box::pin(async move { drop(pass(&mut link).await) }))
+    }
+
+    /// Makes the next call, and returns whether the pass is over.
+    pub fn step(&mut self) -> bool {
+        self.0.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready()
+    }
+}
+
+struct Link {
+    model: Rc<RefCell<Model>>,
+    name: u32,
+    unreliable: bool,
+    /// The EtcdCluster's revision, as read or last written.
+    version: Option<String>,
+    surprises: u64,
+}
+
+impl Link {
+    async fn call<T>(&mut self, call: impl FnOnce(&mut Self, &mut Model) -> T) -> T {
+        let mut waited = false;
+        std::future::poll_fn(|_| if std::mem::replace(&mut waited, true) { Poll::Ready(()) } else { Poll::Pending })
+            .await;
+        let model = Rc::clone(&self.model);
+        call(self, &mut model.borrow_mut())
+    }
+
+    fn mishap(&self, model: &mut Model) -> bool {
+        self.unreliable && model.chance(0.04)
+    }
+
+    async fn change(
+        &mut self,
+        what: impl Fn() -> String,
+        change: impl FnOnce(&mut Self, &mut Model, bool) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        self.call(|link, model| {
+            let (name, timeout) = (link.name, Err(Refusal::Failed("timeout".into())));
+            model.writes += 1;
+            if link.mishap(model) {
+                model.log(|| format!("  operator {name}: {}: request lost", what()));
+                return timeout;
+            }
+            model.log(|| format!("  operator {name}: {}", what()));
+            let is_informed = link.surprises == model.surprises;
+            let outcome = change(link, model, is_informed);
+            if let Err(refusal) = &outcome {
+                model.log(|| format!("    refused: {refusal}"));
+            } else if link.mishap(model) {
+                model.log(|| "    reply lost".into());
+                return timeout;
+            }
+            outcome
+        })
+        .await
+    }
+}
+
+impl World for Link {
+    type Error = Infallible;
+
+    async fn observe(&mut self) -> Result<Observed, Infallible> {
+        let cluster = self.call(|link, model| {
+            let cluster = if link.mishap(model) { model.stale_cluster.clone() } else { model.cluster.clone() };
+            (link.version, link.surprises) = (cluster.metadata.resource_version.clone(), model.surprises);
+            cluster
+        });
+        let cluster = cluster.await;
+        let pods =
+            self.call(|_, model| model.pods.iter().map(|(name, pod)| (name.clone(), pod.view.clone())).collect()).await;
+        let seen = self.call(|_, model| Observed {
+            now: model.now(),
+            entropy: model.random.random(),
+            cluster,
+            secret_problem: None,
+            probed: true,
+            pods,
+            volumes: model.volumes.iter().map(|(name, volume)| (name.clone(), volume.view.clone())).collect(),
+            probes: Default::default(),
+            client_service: model.services[0].clone(),
+            peer_service: model.services[1].clone(),
+            join_list: model.join_list.clone(),
+            budget: model.budget.clone(),
+            offers: Some(model.offers.clone()),
+        });
+        let seen = seen.await;
+        Ok(self.call(|_, model| Observed { probes: model.probes(&seen.pods), now: model.now(), ..seen }).await)
+    }
+
+    async fn write_status(&mut self, status: &EtcdClusterStatus) -> Result<(), Refusal> {
+        let store = |link: &mut Self, model: &mut Model, is_informed| {
+            if link.version != model.cluster.metadata.resource_version {
+                return Err(Refusal::Stale);
+            }
+            model.judge_status(status, is_informed);
+            model.store_status(status);
+            link.version.clone_from(&model.cluster.metadata.resource_version);
+            Ok(())
+        };
+        self.change(|| summary(status), store).await
+    }
+
+    async fn write(&mut self, write: &Write) -> Result<(), Refusal> {
+        // The worst moment for a drain is too short to be hit by chance.
+        if self.unreliable && matches!(write, Write::EvictPod(_) | Write::DeletePod(_)) {
+            self.model.borrow_mut().racing_drain();
+        }
+        self.change(|| write.to_string(), |_, model, is_informed| model.judge_write(write, is_informed)).await
+    }
+
+    async fn publish(&mut self, _: Event) {}
+}
+
+pub fn summary(status: &EtcdClusterStatus) -> String {
+    let members = status.members.details.iter().map(|member| {
+        let health = if member.healthy { "" } else { " down" };
+        format!("{} {:?} {}{health}", member.name, member.state, member.settings)
+    });
+    let ready = Condition::find(&status.conditions, READY).cloned().unwrap_or_default();
+    format!("status [{}] {}: {}", members.collect::<Vec<_>>().join(", "), ready.reason, ready.message)
+}

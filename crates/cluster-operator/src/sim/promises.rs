@@ -1,0 +1,149 @@
+//! What must hold at every write, judged on the model's truth and not on what the operator believes.
+//!
+//! `is_informed` is false if something that no operator could foresee happened after the pass began to observe.
+
+use quorate_core::api::{Condition, Departure, EtcdClusterStatus, MemberState, MemberStatus, SwitchPhase};
+use semver::Version;
+
+use super::{
+    kubelet::cluster_id,
+    model::{BAD_FLAG, BAD_REPOSITORY, Model, REPLACE_AFTER},
+};
+use crate::{
+    observed::Seen,
+    reason::condition::AVAILABLE,
+    write::{EtcdCall, Refusal, Write},
+};
+
+impl Model {
+    pub fn judge_write(&mut self, write: &Write, is_informed: bool) -> Result<(), Refusal> {
+        let voters = self.voters();
+        let up_before: Vec<_> = voters.iter().filter(|voter| self.is_up(voter)).cloned().collect();
+        let with_data: Vec<_> =
+            voters.iter().filter(|it| self.keeps_data(it) && self.admitted.contains(*it)).cloned().collect();
+        let (had_quorum, had_copy) = (self.has_quorum(), self.has_latest_copy());
+        let is_protected = |pod: &Seen| {
+            voters.contains(&pod.name)
+                && self.is_up(&pod.name)
+                && self.pods[&pod.name].view.ready
+                && !self.budget_allows(&pod.name)
+        };
+        let overdraws = matches!(write, Write::DeletePod(pod) if is_protected(pod) && self.was_healthy(&pod.name));
+        self.apply(write)?;
+        self.require(!overdraws, || format!("to {write} went round the disruption budget"));
+        let is_restart = matches!(write, Write::DeletePod(_) | Write::EvictPod(_));
+        let stopped = up_before.iter().find(|voter| !self.is_up(voter) || !self.voters().contains(voter));
+        let destroyed = with_data.iter().find(|voter| !self.keeps_data(voter) && self.voters().contains(voter));
+        if is_informed {
+            self.require(destroyed.is_none(), || format!("to {write} destroyed the data of a voter"));
+            let is_only_a_pause = is_restart && voters.len() <= 2;
+            self.require(!had_quorum || self.has_quorum() || is_only_a_pause, || format!("to {write} cost quorum"));
+            self.require(!had_copy || self.has_latest_copy(), || format!("to {write} deleted the last copy"));
+            let was_serving = stopped.is_some_and(|voter| self.admitted.contains(voter) && self.was_healthy(voter));
+            let is_second = had_quorum && was_serving && up_before.len() < voters.len();
+            self.require(!is_second, || format!("to {write} was a second disruption"));
+        }
+        match write {
+            Write::Gate { pod, open: true } if is_informed => self.judge_admission(&pod.name),
+            Write::Etcd { call: EtcdCall::Promote(id), .. } if is_informed => {
+                let serves = self.raft().is_some_and(|raft| raft.up.contains(id));
+                self.require(serves, || format!("to {write} made a voter of a learner that cannot serve"));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// A member that comes back just as it is being restarted for its sickness is no second disruption.
+    fn was_healthy(&self, name: &str) -> bool {
+        self.status().members.details.iter().any(|member| member.name == name && member.healthy)
+    }
+
+    fn has_latest_copy(&self) -> bool {
+        let latest = self.raft().map_or(0, |raft| raft.revision);
+        self.pods.keys().chain(self.volumes.keys()).filter(|name| self.keeps_data(name)).any(|name| {
+            self.data(name).is_some_and(|data| Some(data.cluster) == self.current && data.revision >= latest)
+        }) || self.acknowledged == 0
+    }
+
+    fn judge_admission(&mut self, name: &str) {
+        self.require(self.voters().iter().any(|voter| voter == name), || {
+            format!("{name} was admitted, and is no voter")
+        });
+        // A pod on a dead node may be running for all that anyone knows.
+        let is_old = |other: &&String| self.data(other).is_some_and(|data| Some(data.cluster) != self.current);
+        let old = self.pods.keys().filter(is_old).find(|old| self.pods[*old].view.gate_open).cloned();
+        self.require(old.is_none(), || format!("{name} was admitted while {old:?} of the old cluster may serve"));
+    }
+
+    pub fn judge_status(&mut self, new: &EtcdClusterStatus, is_informed: bool) {
+        let old = self.status();
+        let is_green = Condition::find(&new.conditions, AVAILABLE).is_some_and(Condition::is_true);
+        let was_green = Condition::find(&old.conditions, AVAILABLE).is_some_and(Condition::is_true);
+        let turns_green = is_green && !was_green && is_informed;
+        self.require(!turns_green || self.has_quorum(), || "status turned green without quorum".into());
+
+        let phase = |status: &EtcdClusterStatus| status.restore.as_ref().map(|restore| restore.phase);
+        if let Some(restore) =
+            new.restore.as_ref().filter(|it| it.phase == SwitchPhase::Committed && phase(&old) != phase(new))
+        {
+            let revision = self.rafts.get(&cluster_id(&restore.token)).map(|raft| raft.revision);
+            let is_complete = revision.is_some() && (!is_informed || self.keeps_data(&restore.member));
+            self.require(is_complete, || "a restore was committed without its data".into());
+            self.require(revision > Some(self.acknowledged), || "a restore moved the revision back".into());
+            let is_repeat = old.applied_restores.iter().any(|applied| applied.id == restore.id);
+            self.require(!is_repeat, || "a restore was applied twice".into());
+        }
+        for member in &new.members.details {
+            let Some(before) = old.members.details.iter().find(|before| before.name == member.name) else { continue };
+            if before.state == MemberState::Active && member.state == MemberState::Leaving && is_informed {
+                self.judge_departure(member);
+            }
+            if before.settings != member.settings && new.bootstrap_token.is_none() {
+                self.judge_assignment(member, new);
+            }
+        }
+    }
+
+    fn judge_departure(&mut self, member: &MemberStatus) {
+        let name = &member.name;
+        let node =
+            self.pods.get(name).and_then(|pod| pod.node).or(self.volumes.get(name).and_then(|volume| volume.node));
+        let dead_for = node.and_then(|node| self.dead_nodes.get(&node)).map(|since| self.clock - since);
+        let down_for = member.failing_since.map_or(0, |since| self.clock - since.as_second());
+
+        let has_cause = match member.departure {
+            _ if !self.voters().contains(name) => true,
+            Some(Departure::Surplus) => true,
+            Some(Departure::Failed) if !self.has_lasting_data(name) => down_for >= 30,
+            Some(Departure::Failed) => dead_for.is_some() && down_for >= REPLACE_AFTER,
+            _ => !self.keeps_data(name),
+        };
+        self.require(has_cause, || format!("{name} was replaced as {:?} without cause", member.departure));
+    }
+
+    fn judge_assignment(&mut self, member: &MemberStatus, status: &EtcdClusterStatus) {
+        let settings = &status.settings.iter().find(|settings| settings.hash == member.settings).unwrap().value;
+        let is_bad =
+            settings.image.starts_with(BAD_REPOSITORY) || settings.etcd.extra_args.iter().any(|it| it == BAD_FLAG);
+        let is_failing_with_them = |other: &&MemberStatus| {
+            other.name != member.name
+                && other.settings == member.settings
+                && other.state == MemberState::Active
+                && self.has_lasting_data(&other.name)
+        };
+        let is_second = status.members.details.iter().any(|other| is_failing_with_them(&other));
+        let name = &member.name;
+        self.require(!(is_bad && is_second && self.has_quorum()), || format!("bad settings spread to {name}"));
+
+        let target = Version::parse(&settings.version).unwrap();
+        let Some(cluster_minor) = self.raft().filter(|_| member.healthy).map(|raft| raft.minor) else { return };
+        let running =
+            self.voters().into_iter().filter_map(|voter| Version::parse(&self.pods.get(&voter)?.view.version).ok());
+        let is_below_floor = running.min().is_some_and(|lowest| {
+            lowest.minor < target.minor && matches!((lowest.minor, lowest.patch), (5, ..32) | (6, ..11))
+        });
+        let is_supported = (cluster_minor..=cluster_minor + 1).contains(&target.minor) && !is_below_floor;
+        self.require(is_supported, || format!("{name} was sent to {target} in a cluster at 3.{cluster_minor}"));
+    }
+}
