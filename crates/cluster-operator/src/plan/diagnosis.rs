@@ -12,6 +12,8 @@ use crate::{
 
 /// A member that has been down for less than this may simply be restarting.
 pub(super) const RESTART_TIME: Duration = Duration::from_secs(30);
+/// A pod's grace period, and time for its kubelet to report. Only after that is a pod stuck in stopping.
+const STOP_TIME: Duration = Duration::from_secs(45);
 
 impl Planner<'_> {
     /// Evidence that the member's data is gone or unusable. Silence is none.
@@ -78,6 +80,9 @@ impl Planner<'_> {
     }
 
     pub(super) fn has_failed_for_good(&self, member: &MemberStatus, goal: &Goal) -> bool {
+        if self.pod(member).and_then(|pod| pod.terminating_since).is_some_and(|since| self.since(since) < STOP_TIME) {
+            return false;
+        }
         let (Some(pod), Some(since)) = (self.failed_pod(member), member.failing_since) else { return false };
         let had_its_chance = |restarted| self.since(restarted) >= goal.replace_after / 2;
         let restarted = pod.terminating_since.or(Some(pod.created).filter(|created| *created > since));
