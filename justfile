@@ -14,6 +14,7 @@ cluster := justfile_directory() / "e2e/testbed/cluster"
 operators := "cluster-operator backup-operator restore-operator"
 just := quote(just_executable()) + " --justfile " + quote(justfile())
 build_journeys := "cargo test --workspace --features quorate-e2e/testbed --test journeys"
+build_bench := "cargo test --workspace --features quorate-e2e/testbed --bench figures"
 
 _list:
     @{{ just }} --list --unsorted
@@ -114,7 +115,25 @@ journeys *filters: deploy
 
 # Deploy, then run the slow journeys, or those whose names contain the filter
 slow filter="slow::": deploy
-    @{{ just }} rerun "$1"
+    @{{ just }} rerun --skip elsewhere:: "$1"
+
+# Run the life cycle in another DNS domain, on IPv6 alone and behind a DNS cache, each on a testbed of its own
+networks: (_elsewhere "another_domain" "--domain corp.test") (_elsewhere "ipv6" "--ipv6") (_elsewhere "behind_a_dns_cache" "--dns-cache 30")
+
+_elsewhere journey options:
+    #!/bin/bash
+    set -euo pipefail
+    export TESTBED=$TESTBED-network
+    trap '"{{ cluster }}" down' EXIT
+    "{{ cluster }}" down
+    {{ just }} up {{ options }}
+    {{ just }} deploy
+    {{ just }} rerun --nocapture elsewhere::{{ journey }}
+
+# Deploy, then print the figures of docs/benchmarks.md: [FILTER] [--repeats N]. Measure with PROFILE=release
+bench *arguments: deploy
+    {{ build_bench }} --no-run
+    @"{{ cluster }}" run {{ build_bench }} --offline -- "$@"
 
 # Run journeys against the operators as last deployed; takes the test runner's arguments
 rerun *arguments:

@@ -1,9 +1,12 @@
 //! The harness for tests on the testbed. Start at [`Journey`]; `docs/testing.md` says how to run them.
 
 mod audit;
+mod cluster;
 mod command;
 mod etcd;
+mod filter;
 mod journey;
+mod mishap;
 mod namespace;
 mod operator;
 mod store;
@@ -13,9 +16,12 @@ mod wait;
 mod writer;
 
 pub use audit::{Write, check_only_holders_wrote};
+pub use cluster::{Membership, durable, member_status, merged};
 pub use command::{helm, kubectl, repository};
 pub use etcd::{Etcd, Member};
+pub use filter::Filter;
 pub use journey::Journey;
+pub use mishap::Hold;
 pub use namespace::{Namespace, condition};
 pub use operator::{Install, Operator, Replica};
 pub use store::{Bucket, Store};

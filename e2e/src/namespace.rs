@@ -10,7 +10,7 @@ use k8s_openapi::{
 };
 use kube::{
     Api, Resource, ResourceExt,
-    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch},
+    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch},
 };
 use serde_json::{Value, json};
 
@@ -43,6 +43,12 @@ impl Namespace {
     }
 
     pub(crate) async fn delete(&self) -> Result<()> {
+        // Left to itself the namespace deletes pods first, and their last half minute would slow the next test.
+        for kind in Operator::ALL.map(Operator::kind) {
+            self.objects(kind).delete_collection(&Default::default(), &Default::default()).await?;
+        }
+        let at_once = DeleteParams::default().grace_period(1);
+        self.api::<Pod>().delete_collection(&at_once, &ListParams::default().labels("app=etcd")).await?;
         Api::<core::Namespace>::all(self.testbed.client.clone()).delete(&self.name, &Default::default()).await?;
         Ok(())
     }

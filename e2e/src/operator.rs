@@ -79,6 +79,11 @@ impl Install {
         format!("quorate-{}", self.operator.name())
     }
 
+    /// What `status.managedBy` calls it.
+    pub fn claim(&self) -> String {
+        format!("{}/{}", self.namespace, self.name())
+    }
+
     pub fn pods(&self) -> Api<Pod> {
         Api::namespaced(self.testbed.client.clone(), &self.namespace)
     }

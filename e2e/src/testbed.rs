@@ -26,7 +26,10 @@ pub(crate) fn state() -> Result<PathBuf> {
 pub async fn connect(kubeconfig: &Path) -> Result<Client> {
     quorate_core::runtime::install_crypto_provider();
     let kubeconfig = Kubeconfig::read_from(kubeconfig)?;
-    Ok(Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?.try_into()?)
+    let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
+    // It would hide a refused eviction.
+    config.default_retry = false;
+    Ok(config.try_into()?)
 }
 
 /// Faults need [`Journey::alone`](crate::Journey::alone), which also undoes them afterwards.

@@ -41,3 +41,11 @@ pub async fn throughout(span: Duration, what: &str, mut check: impl AsyncFnMut()
         sleep(POLL).await;
     }
 }
+
+/// `ensure!` as an expression, for a check that is one condition.
+#[macro_export]
+macro_rules! holds {
+    ($condition:expr, $($complaint:tt)+) => {
+        if $condition { Ok(()) } else { Err(anyhow::anyhow!($($complaint)+)) }
+    };
+}

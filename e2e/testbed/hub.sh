@@ -34,6 +34,7 @@ control_plane() {
   spawn apiserver "${IN_HUB[@]}" kube-apiserver --etcd-servers=http://127.0.0.1:2379 \
     --advertise-address="$HUB" --bind-address="$HUB" --service-cluster-ip-range="$SERVICES" \
     --authorization-mode=RBAC --enable-admission-plugins=OwnerReferencesPermissionEnforcement \
+    --feature-gates=MutatingAdmissionPolicy=true --runtime-config=admissionregistration.k8s.io/v1beta1=true \
     --tls-cert-file=api.crt --tls-private-key-file=api.key --client-ca-file=ca.crt \
     --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key \
     --service-account-issuer=https://kubernetes.default.svc --kubelet-preferred-address-types=InternalIP \

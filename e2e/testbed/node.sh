@@ -170,9 +170,11 @@ load() {
 # Like the official images, the etcd ones hold etcd's programs and no shell. EXTRA_ETCD may name a folder with one
 # folder of those programs for each further version.
 images() {
-  local bin version program programs
-  "$HERE/image" images/busybox.tar local.test/busybox:1 '"Entrypoint": ["/bin/busybox", "sleep", "2147483647"]' \
-    "$TOOLS/trixie/usr/bin/busybox=/bin/busybox"
+  local image bin version program programs
+  for image in local.test/busybox:1 busybox:1.28.0-glibc; do
+    "$HERE/image" "images/busybox-${image##*:}.tar" "$image" '"Entrypoint": ["/bin/busybox", "sleep", "2147483647"]' \
+      "$TOOLS/trixie/usr/bin/busybox=/bin/"{busybox,sh,nslookup,sleep}
+  done
   for bin in "$TOOLS"/{bookworm,trixie,sid}/usr/bin ${EXTRA_ETCD:+"$EXTRA_ETCD"/*}; do
     version=$("$bin/etcd" --version | awk 'NR == 1 {print $3}')
     programs=()

@@ -65,15 +65,32 @@ fn each_chart_works_alone() {
 }
 
 #[test]
+fn an_operator_picks_up_a_kind_that_is_installed_after_it_started() {
+    Journey::alone().run(async |ns| {
+        let (cluster, restore) = (ns.operator(Operator::Cluster), ns.operator(Operator::Restore));
+        kubectl(&["delete", &crd(Operator::Restore)]).await?;
+        restore.uninstall().await?;
+        cluster.scale(0).await?;
+        let holder = cluster.scale(1).await?.remove(0);
+        let etcd = ns.cluster("db", quorate_e2e::durable(1)).await?;
+
+        restore.deploy(&[]).await?;
+        crate::cluster::back_up_and_restore(&etcd).await?;
+        let now = cluster.holder().await?;
+        assert_eq!((now.name, now.restarts), (holder.name, 0));
+        Ok(())
+    });
+}
+
+#[test]
 fn an_install_for_one_namespace_has_no_rights_elsewhere_and_frees_its_objects() {
     Journey::alone().run(async |ns| {
         for operator in Operator::ALL {
             let shared = ns.operator(operator);
             let own = Install { namespace: ns.name.clone(), ..shared.clone() };
-            let manager = |install: &Install| format!("{}/{}", install.namespace, install.name());
             shared.scale(0).await?;
             own.deploy(&["--set=watch=namespace,crds.install=false"]).await?;
-            assert_eq!(work::answered(ns, operator, "mine").await?["managedBy"], manager(&own));
+            assert_eq!(work::answered(ns, operator, "mine").await?["managedBy"], own.claim());
 
             let rights = async |account: &str| {
                 let account = format!("--as=system:serviceaccount:{}:{account}", ns.name);
@@ -83,7 +100,7 @@ fn an_install_for_one_namespace_has_no_rights_elsewhere_and_frees_its_objects() 
 
             own.uninstall().await?;
             shared.scale(1).await?;
-            let taken_over = |status: &Value| status["managedBy"] == manager(&shared);
+            let taken_over = |status: &Value| status["managedBy"] == shared.claim();
             ns.status(operator.kind(), "mine", "the other install to take over", taken_over).await?;
         }
         Ok(())

@@ -4,6 +4,7 @@
 
 mod backup;
 mod charts;
+mod cluster;
 mod lease;
 mod restore;
 mod testbed;

@@ -1,0 +1,171 @@
+//! How fast a cluster starts, heals and reports an outage, and what a rollout and idling cost.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use futures::future::try_join_all;
+use jiff::Timestamp;
+use quorate_e2e::{
+    ETCD_OLDER_PATCH, Etcd, Journey, Namespace, PATIENCE, Writer, condition, durable, eventually, holds, merged,
+    repository,
+};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use crate::report::{Report, Samples, Target};
+
+const PROBE_PERIOD: Duration = Duration::from_secs(5);
+/// etcd refuses changes of membership until its members have been connected for five seconds.
+const CALM: Duration = Duration::from_secs(6);
+const IDLE_SPAN: Duration = Duration::from_secs(20);
+/// A write that was in flight when the leadership moved is never answered, so the client must give up by itself.
+const ATTEMPT: Duration = Duration::from_millis(250);
+
+/// The seconds from `start` until `is_done`, which is asked more often than a journey would.
+async fn seconds(start: Instant, is_done: impl AsyncFn() -> Result<bool>) -> Result<f64> {
+    while !is_done().await? {
+        ensure!(start.elapsed() < PATIENCE, "it did not happen within {PATIENCE:?}");
+        sleep(Duration::from_millis(50)).await;
+    }
+    Ok(start.elapsed().as_secs_f64())
+}
+
+fn has_three_serving(status: &Value) -> bool {
+    condition(status, "Available")["status"] == "True" && status["members"]["ready"][2].is_string()
+}
+
+async fn clear(ns: &Namespace) -> Result<()> {
+    ns.kubectl(&["delete", "etcdclusters,statefulsets,services,pvc", "--all", "--wait=false"]).await?;
+    ns.kubectl(&["delete", "pods", "--all", "--now", "--ignore-not-found"]).await?;
+    eventually("all pods to go", async || holds!(ns.pods("").await?.is_empty(), "some are left")).await
+}
+
+async fn start_stateful_set(ns: &Namespace) -> Result<f64> {
+    let manifest = std::fs::read_to_string(repository().join("e2e/testbed/baseline.yaml"))?;
+    // Without its own namespace, which comes first.
+    let objects = manifest.split("---\n").skip(1).collect::<Vec<_>>().join("---\n").replace("baseline", &ns.name);
+    let is_ready = |pod: &Value| condition(&pod["status"], "Ready")["status"] == "True";
+    let start = Instant::now();
+    ns.apply(&objects).await?;
+    let taken =
+        seconds(start, async || Ok(ns.pods("app=etcd").await?.iter().filter(|pod| is_ready(&json!(pod))).count() == 3));
+    let taken = taken.await?;
+    clear(ns).await?;
+    Ok(taken)
+}
+
+async fn stateful_sets(ns: &Namespace, repeats: usize) -> Result<Samples> {
+    let mut baseline = Samples::new("StatefulSet", "s");
+    for _ in 0..repeats {
+        baseline.add(start_stateful_set(ns).await?);
+    }
+    Ok(baseline)
+}
+
+pub fn start(report: &mut Report) {
+    Journey::alone().run(async |ns| {
+        let mut baseline = Samples::new("StatefulSet", "s");
+        let mut figures = [
+            (Samples::new("Three members serving", "s"), json!({"size": 3})),
+            (Samples::new("The same with volumes", "s"), durable(3)),
+        ];
+        for round in 0..report.repeats {
+            baseline.add(start_stateful_set(ns).await?);
+            for (kind, (samples, spec)) in figures.iter_mut().enumerate() {
+                let (etcd, start) = (ns.etcd(&format!("db-{round}-{kind}")), Instant::now());
+                etcd.apply(json!({}), merged(spec.clone(), json!({"version": ETCD_OLDER_PATCH}))).await?;
+                samples.add(seconds(start, async || Ok(has_three_serving(&etcd.status().await?))).await?);
+                clear(ns).await?;
+            }
+        }
+        figures.iter().for_each(|(samples, _)| report.add(samples, &baseline, Target::Ratio(1.5)));
+        Ok(())
+    });
+}
+
+pub fn replace(report: &mut Report) {
+    Journey::alone().run(async |ns| {
+        let baseline = stateful_sets(ns, report.repeats).await?;
+        let mut samples = Samples::new("Volume lost, until three voters serve", "s");
+        let etcd = ns.cluster("db", durable(3)).await?;
+        let writer = etcd.writer().await?;
+        for _ in 0..report.repeats {
+            etcd.settled().await?;
+            sleep(CALM).await;
+            let (lost, start) = (etcd.roles().await?.1.remove(0).name, Instant::now());
+            ns.kubectl(&["delete", "--wait=false", &format!("pvc/{lost}"), &format!("pod/{lost}")]).await?;
+            let is_healed =
+                |status: Value| has_three_serving(&status) && !status["members"].to_string().contains(&lost);
+            samples.add(seconds(start, async || Ok(is_healed(etcd.status().await?))).await?);
+        }
+        report.add(&samples, &baseline, Target::Ratio(5.0));
+        etcd.finish(writer).await?;
+        clear(ns).await
+    });
+}
+
+pub fn outage(report: &mut Report) {
+    Journey::alone().run(async |ns| {
+        let mut samples = Samples::new("Quorum lost, until `Available=False`", "s");
+        let etcd = ns.cluster("db", durable(3)).await?;
+        for round in 0..report.repeats {
+            etcd.settled().await?;
+            // Each round strikes at another point between two probes.
+            sleep(PROBE_PERIOD.mul_f64(round as f64 / report.repeats as f64)).await;
+            let followers = etcd.roles().await?.1;
+            let signal = |signal| try_join_all(followers.iter().map(|member| etcd.signal(&member.name, signal)));
+            let start = Instant::now();
+            signal("SIGSTOP").await?;
+            let is_reported = async || Ok(condition(&etcd.status().await?, "Available")["status"] == "False");
+            samples.add(seconds(start, is_reported).await?);
+            signal("SIGCONT").await?;
+        }
+        report.add(&samples, &Samples::fixed("Probe period", "s", PROBE_PERIOD.as_secs_f64()), Target::AtMost(15.0));
+        clear(ns).await
+    });
+}
+
+/// The longest wait for an acknowledgement while `work` goes on. A lost write is an error.
+async fn longest_pause(etcd: &Etcd, work: impl Future<Output = Result<Value>>) -> Result<f64> {
+    let writer = Writer::start(etcd.clone(), ATTEMPT).await?;
+    work.await?;
+    let written = writer.stop().await?;
+    etcd.check(&written).await?;
+    Ok(written.longest_pause.as_secs_f64())
+}
+
+pub fn roll(report: &mut Report) {
+    Journey::alone().run(async |ns| {
+        let mut samples = Samples::new("Longest pause in a rolling restart, no write lost", "s");
+        let mut baseline = Samples::new("Undisturbed", "s");
+        let etcd = ns.cluster("db", durable(3)).await?;
+        for round in 0..report.repeats {
+            let rest = async {
+                sleep(CALM).await;
+                etcd.settled().await
+            };
+            baseline.add(longest_pause(&etcd, rest).await?);
+            let edit = json!({"pod": {"annotations": {"round": round.to_string()}}});
+            samples.add(longest_pause(&etcd, etcd.change(edit)).await?);
+        }
+        // etcd's default election timeout.
+        report.add(&samples, &baseline, Target::AtMost(1.0));
+        clear(ns).await
+    });
+}
+
+pub fn idle(report: &mut Report) {
+    Journey::alone().run(async |ns| {
+        let mut samples = Samples::new("API writes for a settled cluster in 20 s", "writes");
+        let etcd = ns.cluster("db", durable(3)).await?;
+        etcd.idle().await?;
+        let to_create = Samples::fixed("Creating it", "writes", ns.writes_since(ns.created).await?.len() as f64);
+        for _ in 0..report.repeats {
+            let since = Timestamp::now();
+            sleep(IDLE_SPAN).await;
+            samples.add(ns.writes_since(since).await?.len() as f64);
+        }
+        report.add(&samples, &to_create, Target::AtMost(0.0));
+        clear(ns).await
+    });
+}

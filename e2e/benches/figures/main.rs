@@ -1,0 +1,49 @@
+//! Measures the operators on the testbed. Run with `e2e/run bench [FILTER]`; `docs/benchmarks.md` has the method.
+
+mod cluster;
+mod report;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use report::Report;
+
+/// A section measures in a journey of its own, and adds its figures to the report.
+type Section = (&'static str, fn(&mut Report));
+
+const SECTIONS: &[Section] = &[
+    ("cluster-start", cluster::start),
+    ("cluster-replace", cluster::replace),
+    ("cluster-outage", cluster::outage),
+    ("cluster-roll", cluster::roll),
+    ("cluster-idle", cluster::idle),
+];
+
+/// Prints each figure beside its baseline from the same run.
+#[derive(Parser)]
+#[command(name = "e2e/run bench", bin_name = "e2e/run bench")]
+struct Args {
+    /// Run only the sections whose names contain this
+    #[arg(default_value = "")]
+    filter: String,
+    /// How often each figure is measured
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    repeats: u16,
+}
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    let chosen: Vec<_> = SECTIONS.iter().filter(|(name, _)| name.contains(&args.filter)).collect();
+    if chosen.is_empty() {
+        let names: Vec<_> = SECTIONS.iter().map(|(name, _)| *name).collect();
+        eprintln!("error: no section's name contains {:?}; there are {}", args.filter, names.join(", "));
+        return ExitCode::FAILURE;
+    }
+    let mut report = Report::new(args.repeats.into());
+    for (name, section) in chosen {
+        eprintln!("measuring {name}");
+        section(&mut report);
+    }
+    print!("{report}");
+    ExitCode::SUCCESS
+}

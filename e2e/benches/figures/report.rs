@@ -1,0 +1,79 @@
+//! Figures, and the Markdown table that shows them.
+
+use std::fmt;
+
+/// Repeated measurements of one thing.
+#[derive(Clone)]
+pub struct Samples {
+    what: &'static str,
+    unit: &'static str,
+    values: Vec<f64>,
+}
+
+impl Samples {
+    pub fn new(what: &'static str, unit: &'static str) -> Self {
+        Self { what, unit, values: Vec::new() }
+    }
+
+    /// A baseline that is a setting, not a measurement.
+    pub fn fixed(what: &'static str, unit: &'static str, value: f64) -> Self {
+        Self { what, unit, values: vec![value] }
+    }
+
+    pub fn add(&mut self, value: f64) {
+        self.values.push(value);
+        self.values.sort_by(f64::total_cmp);
+    }
+
+    fn median(&self) -> f64 {
+        let count = self.values.len();
+        self.values[(count - 1) / 2].midpoint(self.values[count / 2])
+    }
+}
+
+impl fmt::Display for Samples {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let digits = if self.values.iter().all(|value| value.fract() == 0.0) { 0 } else { 2 };
+        write!(f, "{:.digits$} {}", self.median(), self.unit)?;
+        match self.values[..] {
+            [least, .., most] => write!(f, " ({least:.digits$} to {most:.digits$})"),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// What a figure's median is held to.
+pub enum Target {
+    /// At most this many times the baseline's median.
+    Ratio(f64),
+    AtMost(f64),
+}
+
+pub struct Report {
+    pub repeats: usize,
+    rows: Vec<String>,
+}
+
+impl Report {
+    pub fn new(repeats: usize) -> Self {
+        Self { repeats, rows: Vec::new() }
+    }
+
+    pub fn add(&mut self, figure: &Samples, baseline: &Samples, target: Target) {
+        let (value, ratio) = (figure.median(), figure.median() / baseline.median());
+        let (target, is_met) = match target {
+            Target::Ratio(most) => (format!("{most} ×"), ratio <= most),
+            Target::AtMost(most) => (format!("{most} {}", figure.unit), value <= most),
+        };
+        let (what, against, verdict) = (figure.what, baseline.what, if is_met { "yes" } else { "no" });
+        self.rows.push(format!("| {what} | {figure} | {against}: {baseline} | {ratio:.2} × | {target} | {verdict} |"));
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "| Figure | Median of {} (range) | Baseline | Ratio | At most | Met |", self.repeats)?;
+        writeln!(f, "|---|---|---|---|---|---|")?;
+        self.rows.iter().try_for_each(|row| writeln!(f, "{row}"))
+    }
+}

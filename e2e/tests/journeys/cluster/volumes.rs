@@ -1,0 +1,85 @@
+//! Volumes grow, change class, and outlive their cluster.
+
+use anyhow::{Result, ensure};
+use quorate_e2e::{Etcd, durable, eventually, holds, merged};
+use serde_json::{Value, json};
+
+use super::journey;
+
+#[test]
+fn a_cluster_created_again_takes_its_volumes_back_unless_they_went_with_it() {
+    journey(async |ns| {
+        let etcd = ns.cluster("db", durable(3)).await?;
+        let id = etcd.settled().await?["clusterID"].clone();
+        let (members, written) = (etcd.membership().await?, etcd.writer().await?.stop().await?);
+
+        ns.kubectl(&["delete", "etcdcluster/db"]).await?;
+        etcd.apply(json!({}), merged(durable(3), json!({"volumeRetention": "Delete"}))).await?;
+        assert_eq!(etcd.settled().await?["clusterID"], id);
+        assert_eq!(etcd.membership().await?, members);
+        etcd.check(&written).await?;
+
+        ns.kubectl(&["delete", "etcdcluster/db"]).await?;
+        eventually("the claims to go", async || holds!(etcd.claims().await?.is_empty(), "some are left")).await
+    });
+}
+
+mod slow {
+    use super::*;
+
+    fn claim(claim: Value) -> Value {
+        json!({"pod": {"persistentVolumeClaimSpec": claim}})
+    }
+
+    fn size(size: &str) -> Value {
+        claim(json!({"resources": {"requests": {"storage": size}}}))
+    }
+
+    async fn check_claims(etcd: &Etcd, class: &str, capacity: &str) -> Result<()> {
+        let claims = etcd.claims().await?;
+        for name in etcd.membership().await?.names() {
+            let found =
+                json!([claims[&name]["spec"]["storageClassName"], claims[&name]["status"]["capacity"]["storage"]]);
+            ensure!(found == json!([class, capacity]), "{name} has {found}");
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn volumes_grow_in_place_never_shrink_and_change_class_by_replacement() {
+        journey(async |ns| {
+            let etcd = ns.cluster("db", durable(3)).await?;
+            let writer = etcd.writer().await?;
+            let (before, pods) = (etcd.membership().await?, etcd.incarnations().await?);
+            etcd.change(size("2Gi")).await?;
+            check_claims(&etcd, "standard", "2Gi").await?;
+            etcd.edit(size("1Gi")).await?;
+            etcd.says("SpecAccepted", "VolumeShrinkRefused", "Set it back").await?;
+            assert_eq!(etcd.incarnations().await?, pods);
+
+            let status = etcd.change(merged(size("2Gi"), claim(json!({"storageClassName": "local"})))).await?;
+            check_claims(&etcd, "local", "2Gi").await?;
+            assert_eq!(status["retiredVolumes"], json!(before.names()));
+
+            // This class cannot grow, which must not keep a lost pod from coming back.
+            etcd.edit(size("3Gi")).await?;
+            etcd.says("Ready", "VolumeGrowthRefused", "resize").await?;
+            etcd.delete_pod(&etcd.membership().await?.names()[0]).await?;
+            etcd.ready().await?;
+            etcd.edit(size("2Gi")).await?;
+            etcd.finish(writer).await
+        });
+    }
+
+    #[test]
+    fn a_cluster_without_volumes_can_be_given_them() {
+        journey(async |ns| {
+            let etcd = ns.cluster("db", json!({"size": 1})).await?;
+            let writer = etcd.writer().await?;
+            etcd.change(size("1Gi")).await?;
+            etcd.says("Durable", "OnVolumes", "any restart pauses the cluster").await?;
+            check_claims(&etcd, "standard", "1Gi").await?;
+            etcd.finish(writer).await
+        });
+    }
+}
