@@ -197,7 +197,16 @@ fn probes(version: &str) -> (Probe, Probe) {
 
 /// etcd retries its peers' names by itself, so this runs only for those who ask for it.
 fn dns_check(member: &MemberStatus, policy: &PodPolicy) -> Option<Container> {
-    const SCRIPT: &str = r#"n=0; until nslookup "$0" >/dev/null 2>&1; do n=$(($n + 1)); if [ "$1" -gt 0 ] && [ "$n" -ge "$1" ]; then echo "$0 does not resolve"; exit 1; fi; sleep 1; done"#;
+    // BusyBox's nslookup, from 1.29 on, does not try the search domains on a name with dots.
+    const SCRIPT: &str = r#"
+while read -r key rest; do [ "$key" != search ] || domains=$rest; done </etc/resolv.conf
+n=0
+while :; do
+  for domain in "" $domains; do nslookup "$0${domain:+.$domain}" >/dev/null 2>&1 && exit; done
+  n=$(($n + 1))
+  if [ "$1" -gt 0 ] && [ "$n" -ge "$1" ]; then echo "$0 does not resolve"; exit 1; fi
+  sleep 1
+done"#;
     let image = policy.busybox_image.as_deref().filter(|image| !image.is_empty());
     let lookups = policy.dns_timeout_in_second.unwrap_or_default();
     let command = ["/bin/sh", "-c", SCRIPT, host_of(&member.peer_url), &lookups.to_string()].map(str::to_owned);
