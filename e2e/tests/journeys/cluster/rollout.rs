@@ -122,12 +122,14 @@ mod slow {
             assert_eq!(etcd.membership().await?, before);
 
             etcd.edit(json!({"pod": {"labels": {"tier": "gold"}}})).await?;
-            eventually("three new voters", async || {
-                let now = etcd.membership().await?;
-                assert!(now.voters.len() >= 3, "a member left before its successor came: {now:?}");
-                holds!(before.lost_in(&now).len() == 3, "{now:?}")
-            })
-            .await?;
+            for gone in 1..=3 {
+                eventually("the next old voter to go", async || {
+                    let now = etcd.membership().await?;
+                    assert!(now.voters.len() >= 3, "a member left before its successor came: {now:?}");
+                    holds!(before.lost_in(&now).len() >= gone, "{now:?}")
+                })
+                .await?;
+            }
             etcd.settled().await?;
             assert_eq!(ns.pods("tier=gold").await?.len(), 3);
             etcd.finish(writer).await
