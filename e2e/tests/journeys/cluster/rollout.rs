@@ -76,37 +76,6 @@ fn a_rollout_that_cannot_work_stops_at_one_member_and_undoing_it_heals() {
     });
 }
 
-#[test]
-fn upgrades_follow_etcds_paths_and_any_other_is_held() {
-    journey(async |ns| {
-        let etcd = ns.cluster("db", merged(durable(3), json!({"version": ETCD_3_4}))).await?;
-        let writer = etcd.writer().await?;
-        let members = etcd.membership().await?;
-        let is_held = async |version: &str, advice: &str| {
-            let pods = etcd.incarnations().await?;
-            etcd.edit(json!({"version": version})).await?;
-            etcd.says("SpecAccepted", "VersionHeld", advice).await?;
-            holds!(etcd.incarnations().await? == pods, "a member restarted for {version}")
-        };
-
-        is_held("3.6.0", "Go to 3.5 first").await?;
-        for version in [ETCD_OLDER_PATCH, ETCD] {
-            assert_eq!(etcd.change(json!({"version": version})).await?["currentVersion"], version);
-            for member in etcd.members().await? {
-                assert_eq!(etcd.connect(&member).await?.status().await?.version(), version);
-            }
-        }
-        is_held("3.6.0", "3.5.32 or later").await?;
-        is_held("3.7.0", "3.5.32 or later").await?;
-        is_held(ETCD_3_4, "no Downgrade call").await?;
-
-        assert_eq!(etcd.change(json!({"version": null})).await?["currentVersion"], ETCD);
-        assert_eq!(etcd.stopped_since(ns.created).await?.len(), 6);
-        assert_eq!(etcd.membership().await?, members);
-        etcd.finish(writer).await
-    });
-}
-
 mod slow {
     use super::*;
 
@@ -158,6 +127,37 @@ mod slow {
 
             etcd.change(json!({"paused": false})).await?;
             assert_eq!(ns.pods("tier=gold").await?.len(), 4);
+            etcd.finish(writer).await
+        });
+    }
+
+    #[test]
+    fn upgrades_follow_etcds_paths_and_any_other_is_held() {
+        journey(async |ns| {
+            let etcd = ns.cluster("db", merged(durable(3), json!({"version": ETCD_3_4}))).await?;
+            let writer = etcd.writer().await?;
+            let members = etcd.membership().await?;
+            let is_held = async |version: &str, advice: &str| {
+                let pods = etcd.incarnations().await?;
+                etcd.edit(json!({"version": version})).await?;
+                etcd.says("SpecAccepted", "VersionHeld", advice).await?;
+                holds!(etcd.incarnations().await? == pods, "a member restarted for {version}")
+            };
+
+            is_held("3.6.0", "Go to 3.5 first").await?;
+            for version in [ETCD_OLDER_PATCH, ETCD] {
+                assert_eq!(etcd.change(json!({"version": version})).await?["currentVersion"], version);
+                for member in etcd.members().await? {
+                    assert_eq!(etcd.connect(&member).await?.status().await?.version(), version);
+                }
+            }
+            is_held("3.6.0", "3.5.32 or later").await?;
+            is_held("3.7.0", "3.5.32 or later").await?;
+            is_held(ETCD_3_4, "no Downgrade call").await?;
+
+            assert_eq!(etcd.change(json!({"version": null})).await?["currentVersion"], ETCD);
+            assert_eq!(etcd.stopped_since(ns.created).await?.len(), 6);
+            assert_eq!(etcd.membership().await?, members);
             etcd.finish(writer).await
         });
     }

@@ -6,24 +6,6 @@ use serde_json::{Value, json};
 
 use super::journey;
 
-#[test]
-fn a_cluster_created_again_takes_its_volumes_back_unless_they_went_with_it() {
-    journey(async |ns| {
-        let etcd = ns.cluster("db", durable(3)).await?;
-        let id = etcd.settled().await?["clusterID"].clone();
-        let (members, written) = (etcd.membership().await?, etcd.writer().await?.stop().await?);
-
-        ns.kubectl(&["delete", "etcdcluster/db"]).await?;
-        etcd.apply(json!({}), merged(durable(3), json!({"volumeRetention": "Delete"}))).await?;
-        assert_eq!(etcd.settled().await?["clusterID"], id);
-        assert_eq!(etcd.membership().await?, members);
-        etcd.check(&written).await?;
-
-        ns.kubectl(&["delete", "etcdcluster/db"]).await?;
-        eventually("the claims to go", async || holds!(etcd.claims().await?.is_empty(), "some are left")).await
-    });
-}
-
 mod slow {
     use super::*;
 
@@ -80,6 +62,24 @@ mod slow {
             etcd.says("Durable", "OnVolumes", "any restart pauses the cluster").await?;
             check_claims(&etcd, "standard", "1Gi").await?;
             etcd.finish(writer).await
+        });
+    }
+
+    #[test]
+    fn a_cluster_created_again_takes_its_volumes_back_unless_they_went_with_it() {
+        journey(async |ns| {
+            let etcd = ns.cluster("db", durable(3)).await?;
+            let id = etcd.settled().await?["clusterID"].clone();
+            let (members, written) = (etcd.membership().await?, etcd.writer().await?.stop().await?);
+
+            ns.kubectl(&["delete", "etcdcluster/db"]).await?;
+            etcd.apply(json!({}), merged(durable(3), json!({"volumeRetention": "Delete"}))).await?;
+            assert_eq!(etcd.settled().await?["clusterID"], id);
+            assert_eq!(etcd.membership().await?, members);
+            etcd.check(&written).await?;
+
+            ns.kubectl(&["delete", "etcdcluster/db"]).await?;
+            eventually("the claims to go", async || holds!(etcd.claims().await?.is_empty(), "some are left")).await
         });
     }
 }
