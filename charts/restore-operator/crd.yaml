@@ -69,7 +69,7 @@ spec:
                 - ABS
                 type: string
               etcdCluster:
-                description: The cluster whose data is replaced.
+                description: The cluster whose data is replaced. It cannot be changed.
                 properties:
                   name:
                     description: The name of an EtcdCluster in this namespace.
@@ -123,6 +123,8 @@ spec:
               rule: self.backupStorageType != 'S3' || has(self.s3)
             - message: backupStorageType ABS needs abs
               rule: self.backupStorageType != 'ABS' || has(self.abs)
+            - message: "etcdCluster.name cannot be changed: create another EtcdRestore"
+              rule: self.etcdCluster.name == oldSelf.etcdCluster.name
           status:
             nullable: true
             properties:
@@ -188,6 +190,10 @@ spec:
                 - revision
                 - secret
                 type: object
+              etag:
+                description: The object's ETag when the latest donor was created.
+                nullable: true
+                type: string
               id:
                 description: >-
                   A hash of the name, cluster, storage type, path and `runID`. A cluster takes
@@ -216,11 +222,41 @@ spec:
                 - null
                 nullable: true
                 type: string
+              predecessors:
+                description: >-
+                  The identities that the cluster had taken, or that were ahead in its queue,
+                  when this one first saw it.
+                items:
+                  type: string
+                nullable: true
+                type: array
               reason:
                 description: What keeps the restore from running.
                 type: string
+              refusal:
+                description: >-
+                  Why the object cannot be restored. It is not fetched again until something
+                  changes.
+                nullable: true
+                properties:
+                  inputs:
+                    description: A hash of the ETag and the settings that it holds for.
+                    type: string
+                  message:
+                    description: Its message.
+                    type: string
+                  reason:
+                    description: The reason of the `Ready` condition.
+                    type: string
+                required:
+                - inputs
+                - message
+                - reason
+                type: object
               requestedAt:
-                description: When the operator first saw this identity.
+                description: >-
+                  When the object was created or, after an edit, when the operator first saw this
+                  identity.
                 format: date-time
                 nullable: true
                 type: string

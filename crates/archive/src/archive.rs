@@ -54,8 +54,8 @@ impl Archive {
         Series::new(self.store.clone(), &self.location.key, namespace, name)
     }
 
-    /// Fails unless the object at this path can be read, without downloading it.
-    pub async fn probe(&self) -> Result<(), Error> {
+    /// Fails unless the object at this path can be read, without downloading it. Returns its ETag, if it has one.
+    pub async fn probe(&self) -> Result<Option<String>, Error> {
         self.store.probe(self.location.object()?).await
     }
 

@@ -17,9 +17,12 @@ impl Backup {
     }
 }
 
-/// The slots to delete, oldest first. `current` was just verified, so it stays even if the clock went back.
+/// The slots to delete, oldest first.
+///
+/// Only slots before `current` count. A holder that wakes up late has an old `current`, and the slots after it hold
+/// its successor's backups.
 pub(crate) fn expired(backups: &[Backup], current: &Backup, keep: NonZeroUsize) -> Vec<Timestamp> {
-    let counted = backups.iter().filter(|backup| backup.slot != current.slot && !backup.is_ahead_of(current));
+    let counted = backups.iter().filter(|backup| backup.slot < current.slot && !backup.is_ahead_of(current));
     let mut slots: Vec<_> = counted.map(|backup| backup.slot).collect();
     slots.sort_by_key(|&slot| Reverse(slot));
     slots.into_iter().skip(keep.get() - 1).rev().collect()
@@ -34,7 +37,7 @@ mod tests {
 
     /// Deletes the oldest backup that may go, until few enough remain.
     fn naive(mut backups: Vec<Backup>, current: Backup, keep: usize) -> Vec<Timestamp> {
-        backups.retain(|backup| backup.revision <= current.revision);
+        backups.retain(|backup| backup.revision <= current.revision && backup.slot <= current.slot);
         let mut deleted = Vec::new();
         while backups.len() > keep {
             let oldest = *backups.iter().filter(|backup| **backup != current).min_by_key(|backup| backup.slot).unwrap();
@@ -57,7 +60,7 @@ mod tests {
         ) {
             let current = *current.get(&backups);
             let deleted = expired(&backups, &current, NonZeroUsize::new(keep).unwrap());
-            prop_assert!(!deleted.contains(&current.slot));
+            prop_assert!(deleted.iter().all(|slot| *slot < current.slot));
             prop_assert_eq!(deleted, naive(backups, current, keep));
         }
     }

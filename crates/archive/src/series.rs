@@ -61,7 +61,7 @@ impl Series {
     /// Whether an object is known to have the name that this origin would get.
     pub async fn is_taken(&self, origin: &Origin) -> Result<bool, Error> {
         match self.store.probe(&self.key_of(origin)).await {
-            Ok(()) => Ok(true),
+            Ok(_) => Ok(true),
             Err(Error::MissingObject { .. } | Error::Denied { .. }) => Ok(false),
             Err(error) => Err(error),
         }
@@ -118,7 +118,7 @@ impl Series {
         Ok(first)
     }
 
-    /// Deletes the oldest backups until `keep` remain; `None` keeps all. `current`, the one just saved, always stays.
+    /// Deletes the oldest backups until `keep` remain; `None` keeps all. `current` and later slots always stay.
     pub async fn prune(&self, current: &Manifest, keep: Option<NonZeroUsize>) -> Pruned {
         let mut pruned = Pruned::default();
         let backups = self.survey(if keep.is_some() { usize::MAX } else { RECENT }, &mut pruned.warnings).await;

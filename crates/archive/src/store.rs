@@ -86,8 +86,10 @@ impl Store {
     }
 
     /// Fails unless the object can be read. A HEAD would not tell a missing bucket from a missing object.
-    pub async fn probe(&self, key: &str) -> Result<(), Error> {
-        self.call("read", key, STALL, self.client.get_opts(&self.path(key)?, GetOptions::default())).await.map(drop)
+    pub async fn probe(&self, key: &str) -> Result<Option<String>, Error> {
+        let response =
+            self.call("read", key, STALL, self.client.get_opts(&self.path(key)?, GetOptions::default())).await?;
+        Ok(response.meta.e_tag)
     }
 
     /// Deleting what is already gone succeeds.

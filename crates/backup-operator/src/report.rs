@@ -103,6 +103,14 @@ pub fn latest_result(status: &mut EtcdBackupStatus, now: Timestamp) {
     }
 }
 
+/// After the run for `slot` has failed. An earlier slot's attempt that is still there could not be recovered, and
+/// would hold up every later slot.
+pub fn abandon_earlier(status: &mut EtcdBackupStatus, slot: Option<Timestamp>) {
+    if let Some(attempt) = status.attempt.take_if(|attempt| attempt.slot < slot) {
+        tracing::warn!(path = attempt.path, "gave up recovering an upload; its object, if any, stays in the store");
+    }
+}
+
 /// Only a failed upload backs off. What fails before one is cheap to check again, and that writes nothing new.
 pub fn failed(status: &mut EtcdBackupStatus, failure: &Failure, next_slot: Option<Timestamp>, now: Timestamp) {
     status.succeeded = false;
@@ -177,6 +185,16 @@ mod tests {
         let before = status.clone();
         failed(&mut status, &failure, Some(at(30)), at(25));
         assert_eq!(status, before);
+    }
+
+    #[test]
+    fn an_attempt_that_cannot_be_recovered_is_kept_only_for_its_own_slot() {
+        let mut status = scheduled();
+        started(&mut status, attempt(0), at(0));
+        abandon_earlier(&mut status, Some(at(0)));
+        assert!(status.attempt.is_some());
+        abandon_earlier(&mut status, Some(at(10)));
+        assert_eq!(status.attempt, None);
     }
 
     #[test]

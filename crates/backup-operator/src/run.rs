@@ -93,19 +93,22 @@ impl<'a> Run<'a> {
 
     pub async fn execute(&self, status: &mut StatusWriter) -> Result<Success, Stop> {
         let policy = self.backup.spec.backup_policy.unwrap_or_default();
-        let (manifest, warning) = match policy.timeout_in_second.filter(|&seconds| seconds > 0) {
-            None => self.find_or_take(status).await?,
+        let outcome = match policy.timeout_in_second.filter(|&seconds| seconds > 0) {
+            None => self.find_or_take(status).await,
             Some(seconds) => {
                 let limit = Duration::from_secs(seconds.unsigned_abs());
                 let message = format!("spec.backupPolicy.timeoutInSecond: the backup took more than {seconds} s");
                 let outcome = tokio::time::timeout(limit, self.find_or_take(status)).await;
-                outcome.map_err(|_| Failure::new("TimedOut", message))??
+                outcome.unwrap_or_else(|_| Err(Failure::new("TimedOut", message).into()))
             }
         };
+        let (manifest, warning) = outcome.inspect_err(|_| report::abandon_earlier(&mut status.draft, self.slot))?;
         let mut success = Success::new(self.path_of(&manifest.origin), &manifest, status.draft.attempt.as_ref());
         success.warning = warning;
         if self.slot.is_some() {
             let keep = policy.max_backups.and_then(|count| NonZeroUsize::new(count as usize));
+            // The upload may have outlasted the policy. The next backup prunes by the new one.
+            let keep = if keep.is_some() && status.is_unedited(self.backup).await { keep } else { None };
             let pruned = self.series.prune(&manifest, keep).await;
             tracing::debug!(deleted = pruned.deleted, "applied retention");
             success.warning = report::retention_warning(&pruned, success.revision);
@@ -135,7 +138,7 @@ impl<'a> Run<'a> {
         let existing = match self.slot {
             Some(slot) => self.series.find(slot).await,
             None => match self.archive.probe().await {
-                Ok(()) | Err(archive::Error::MissingObject { .. } | archive::Error::Denied { .. }) => Ok(None),
+                Ok(_) | Err(archive::Error::MissingObject { .. } | archive::Error::Denied { .. }) => Ok(None),
                 Err(error) => Err(error),
             },
         };

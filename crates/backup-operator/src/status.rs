@@ -1,7 +1,11 @@
 //! Writes an EtcdBackup's status, and only on top of the status that this pass has seen.
 
+use std::time::Duration;
+
 use kube::{Api, ResourceExt, api::PostParams};
 use quorate_core::api::{EtcdBackup, EtcdBackupStatus};
+
+const READ_DEADLINE: Duration = Duration::from_secs(10);
 
 pub struct StatusWriter {
     api: Api<EtcdBackup>,
@@ -32,6 +36,12 @@ impl StatusWriter {
             }
             other => other,
         }
+    }
+
+    /// Whether `seen` is known to be still there, with the same spec.
+    pub async fn is_unedited(&self, seen: &EtcdBackup) -> bool {
+        let fresh = tokio::time::timeout(READ_DEADLINE, self.api.get(&seen.name_any())).await;
+        matches!(fresh, Ok(Ok(fresh)) if fresh.uid() == seen.uid() && fresh.metadata.generation == seen.metadata.generation)
     }
 
     async fn replace(&mut self) -> Result<(), kube::Error> {

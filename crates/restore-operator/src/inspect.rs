@@ -8,7 +8,7 @@ use quorate_core::{
     etcd::{self, ClientTls},
 };
 
-use crate::note::Note;
+use crate::{donor::Donor, note::Note};
 
 const DEADLINE: Duration = Duration::from_secs(3);
 /// etcd's quota when none is set.
@@ -33,8 +33,9 @@ impl From<etcd::Error> for Unfit {
 }
 
 /// Returns the donor's revision, after clearing a NOSPACE alarm that the target has room for.
-pub async fn inspect(endpoint: &str, tls: &ClientTls, target: &EtcdClusterSpec) -> Result<i64, Unfit> {
-    let mut client = etcd::connect(endpoint, Some(tls)).await?;
+pub async fn inspect(donor: &Donor, tls: &ClientTls, target: &EtcdClusterSpec) -> Result<i64, Unfit> {
+    let address = donor.address().ok_or_else(|| etcd::Error::Failed("it has no IP address".to_owned()))?;
+    let mut client = etcd::connect_as(&format!("https://{address}"), Some(tls), &donor.host()).await?;
     let size = etcd::within(DEADLINE, client.status()).await?.db_size();
     let alarms = etcd::within(DEADLINE, client.alarm(AlarmAction::Get, AlarmType::None, None)).await?;
     if alarms.alarms().iter().any(|alarm| alarm.alarm() == AlarmType::Corrupt) {
@@ -59,7 +60,7 @@ pub async fn inspect(endpoint: &str, tls: &ClientTls, target: &EtcdClusterSpec) 
 }
 
 /// `None` if the target has no quota, or takes it from a place that we cannot read.
-fn quota(target: &EtcdClusterSpec) -> Option<i64> {
+pub fn quota(target: &EtcdClusterSpec) -> Option<i64> {
     let mut flags = target.etcd.iter().flat_map(|etcd| &etcd.extra_args).rev();
     let mut variables = target.pod.iter().flat_map(|pod| &pod.etcd_env).rev();
     let text = match flags.find_map(|flag| flag.strip_prefix("--quota-backend-bytes=")) {

@@ -11,6 +11,7 @@ mod note;
 mod observe;
 mod plan;
 mod reconcile;
+mod refusal;
 mod report;
 mod store;
 #[cfg(test)]

@@ -13,19 +13,22 @@ use quorate_core::{
 };
 
 use crate::{
-    donor::{self, Blueprint, Image},
+    donor::{self, Blueprint, Health, Image},
     fetch::Fetched,
     identity,
     inspect::{Unfit, inspect},
     note::Note,
     observe::{Target, World, observe},
     plan::{self, Step, Upkeep},
+    refusal,
     report::{READY, Report},
     store,
 };
 
 /// Secrets, buckets and other restores are not watched, so a change to one is found by looking again.
 const RECHECK: Next = Next::After(Duration::from_secs(3));
+/// For an object that was refused, and may stay so for good.
+const SELDOM: Next = Next::After(Duration::from_secs(10));
 const SOON: Next = Next::After(Duration::from_millis(500));
 const AT_ONCE: Next = Next::After(Duration::ZERO);
 
@@ -70,7 +73,11 @@ impl Restores {
         match (step, &world.target) {
             (Step::Begin, _) => {
                 world.donor.remove(&client).await?;
-                report.begin(&world.id);
+                report.begin(&world.id, plan::created(&world.restore));
+                return Ok(AT_ONCE);
+            }
+            (Step::Queue(predecessors), _) => {
+                report.status.predecessors = Some(predecessors);
                 return Ok(AT_ONCE);
             }
             (Step::Withdraw, _) => {
@@ -87,14 +94,11 @@ impl Restores {
                 world.donor.remove(&client).await?;
                 report.stand_by(note);
             }
-            (Step::Fail(note), _) => {
-                world.donor.remove_pod(&client).await?;
-                report.fail(note);
-            }
+            (Step::Fail(note), Target::Present(cluster)) => self.fail(note, world, cluster, report).await?,
             (Step::Discard, _) => world.donor.remove_pod(&client).await?,
             (Step::BackOff { until: then }, _) => return Ok(Next::After(until(then, report.now))),
             (Step::Wait(note), _) => report.progress(note),
-            (Step::Stage, Target::Present(cluster)) => self.stage(world, cluster, report).await,
+            (Step::Stage, Target::Present(cluster)) => return Ok(self.stage(world, cluster, report).await),
             (Step::Offer(fetched), Target::Present(cluster)) => {
                 return self.offer(world, cluster, fetched, report).await;
             }
@@ -103,20 +107,45 @@ impl Restores {
                 report.progress(note);
             }
             // Never planned without a cluster.
-            (Step::Stage | Step::Offer(_) | Step::Follow(..), _) => {}
+            (Step::Stage | Step::Fail(_) | Step::Offer(_) | Step::Follow(..), _) => {}
         }
         Ok(RECHECK)
     }
 
-    async fn stage(&self, world: &World, cluster: &EtcdCluster, report: &mut Report) {
+    async fn stage(&self, world: &World, cluster: &EtcdCluster, report: &mut Report) -> Next {
         let (client, donor) = (self.operator.client(), &world.donor);
-        if let Err(note) = store::check(&client, &donor.namespace, &world.store).await {
-            return report.stand_by(note);
+        let etag = match store::check(&client, &donor.namespace, &world.store).await {
+            Ok(etag) => etag,
+            Err(note) => {
+                report.stand_by(note);
+                return RECHECK;
+            }
+        };
+        let inputs = refusal::inputs(etag.as_deref(), &world.restore, cluster);
+        if let Some(note) = refusal::standing(world.status.refusal.as_ref(), inputs) {
+            report.stand_by(note);
+            return SELDOM;
         }
+        (report.status.etag, report.status.refusal) = (etag, None);
         match donor.create(&client, Blueprint { store: &world.store, cluster }.pod(donor, &self.image, None)).await {
             Ok(()) => report.staging(donor::staging(&donor.name)),
             Err(note) => report.fail(note),
         }
+        RECHECK
+    }
+
+    async fn fail(
+        &self,
+        note: Note,
+        world: &World,
+        cluster: &EtcdCluster,
+        report: &mut Report,
+    ) -> Result<(), kube::Error> {
+        world.donor.remove_pod(&self.operator.client()).await?;
+        let inputs = refusal::inputs(world.status.etag.as_deref(), &world.restore, cluster);
+        report.status.refusal = refusal::of(&note, inputs);
+        report.fail(note);
+        Ok(())
     }
 
     async fn offer(
@@ -131,15 +160,20 @@ impl Restores {
             donor.remove(&client).await?;
             return Ok(SOON);
         };
-        let revision = match inspect(&donor.endpoint(), &tls, &cluster.spec).await {
+        let revision = match inspect(donor, &tls, &cluster.spec).await {
             Ok(revision) => revision,
+            Err(Unfit::Silent(cause)) if donor.pod.as_ref().is_some_and(|pod| donor::is_overdue(pod, report.now)) => {
+                let message = format!("donor pod {} runs, but does not answer the operator: {cause}", donor.name);
+                self.fail(Note::new("DonorSilent", message), world, cluster, report).await?;
+                return Ok(RECHECK);
+            }
             Err(Unfit::Silent(cause)) => {
-                report.staging(Note::new("Staging", format!("waiting for {} to answer: {cause}", donor.endpoint())));
+                report
+                    .staging(Note::new("Staging", format!("waiting for donor pod {} to answer: {cause}", donor.name)));
                 return Ok(SOON);
             }
             Err(Unfit::Refused(note)) => {
-                donor.remove_pod(&client).await?;
-                report.fail(note);
+                self.fail(note, world, cluster, report).await?;
                 return Ok(RECHECK);
             }
         };
@@ -169,12 +203,17 @@ impl Restores {
         let (client, donor) = (self.operator.client(), &world.donor);
         match upkeep {
             Upkeep::Nothing => {}
-            Upkeep::RemovePod => donor.remove_pod(&client).await?,
+            Upkeep::RemovePod => {
+                if let Some(Health::Dead(note)) = donor.pod.as_ref().map(donor::health) {
+                    self.operator.warn(&world.restore.object_ref(&()), &note.reason, &note.message).await;
+                }
+                donor.remove_pod(&client).await?;
+            }
             Upkeep::CreatePod => {
                 let sha256 = world.status.snapshot.as_ref().map(|snapshot| snapshot.sha256.as_str());
                 let pod = Blueprint { store: &world.store, cluster }.pod(donor, &self.image, sha256);
                 let check = store::check(&client, &donor.namespace, &world.store);
-                if let Err(note) = check.and_then(|()| donor.create(&client, pod)).await {
+                if let Err(note) = check.and_then(|_| donor.create(&client, pod)).await {
                     self.operator.warn(&world.restore.object_ref(&()), &note.reason, &note.message).await;
                 }
                 report.back_off();

@@ -17,12 +17,13 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn begin(&mut self, id: &str) {
+    /// `created` is the time of a first request, which the operator may see late and out of order.
+    pub fn begin(&mut self, id: &str, created: Option<Timestamp>) {
         let old = std::mem::take(&mut self.status);
         self.status = EtcdRestoreStatus {
             phase: Some(RestorePhase::Pending),
             id: Some(id.to_owned()),
-            requested_at: Some(self.now),
+            requested_at: Some(created.unwrap_or(self.now)),
             conditions: old.conditions,
             observed_generation: old.observed_generation,
             managed_by: old.managed_by,

@@ -19,8 +19,8 @@ async fn open_in(client: &Client, namespace: &str, store: &Store) -> Result<Arch
     open(store, &SecretData::read(client, namespace, name, field).await?.into_data())
 }
 
-/// Finds what is wrong with the Secret, the bucket or the object's name without the cost of a pod.
-pub async fn check(client: &Client, namespace: &str, store: &Store) -> Result<(), Note> {
+/// Finds what is wrong with the Secret, the bucket or the object's name without the cost of a pod. Returns the ETag.
+pub async fn check(client: &Client, namespace: &str, store: &Store) -> Result<Option<String>, Note> {
     open_in(client, namespace, store).await?.probe().await.map_err(|error| blame(store, &error))
 }
 

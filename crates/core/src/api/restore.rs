@@ -21,11 +21,12 @@ use crate::schedule::Retry;
 )]
 #[x_kube(
     validation = Rule::new("self.backupStorageType != 'S3' || has(self.s3)").message("backupStorageType S3 needs s3"),
-    validation = Rule::new("self.backupStorageType != 'ABS' || has(self.abs)").message("backupStorageType ABS needs abs")
+    validation = Rule::new("self.backupStorageType != 'ABS' || has(self.abs)").message("backupStorageType ABS needs abs"),
+    validation = Rule::new("self.etcdCluster.name == oldSelf.etcdCluster.name").message("etcdCluster.name cannot be changed: create another EtcdRestore")
 )]
 #[serde(rename_all = "camelCase")]
 pub struct EtcdRestoreSpec {
-    /// The cluster whose data is replaced.
+    /// The cluster whose data is replaced. It cannot be changed.
     pub etcd_cluster: ClusterReference,
     /// The kind of object store, which selects `s3` or `abs`.
     pub backup_storage_type: StorageType,
@@ -70,9 +71,18 @@ pub struct EtcdRestoreStatus {
     /// A hash of the name, cluster, storage type, path and `runID`. A cluster takes each identity once.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
-    /// When the operator first saw this identity.
+    /// When the object was created or, after an edit, when the operator first saw this identity.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub requested_at: Option<Timestamp>,
+    /// The identities that the cluster had taken, or that were ahead in its queue, when this one first saw it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub predecessors: Option<Vec<String>>,
+    /// The object's ETag when the latest donor was created.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etag: Option<String>,
+    /// Why the object cannot be restored. It is not fetched again until something changes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<Refusal>,
     /// The object that was fetched and checked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<StagedSnapshot>,
@@ -91,6 +101,16 @@ pub struct EtcdRestoreStatus {
     /// The install that manages this object, as `<namespace>/<lease name>`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub managed_by: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Refusal {
+    /// The reason of the `Ready` condition.
+    pub reason: String,
+    /// Its message.
+    pub message: String,
+    /// A hash of the ETag and the settings that it holds for.
+    pub inputs: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

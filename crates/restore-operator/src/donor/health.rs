@@ -2,6 +2,7 @@
 //!
 //! It goes by our own containers and not by the pod's phase, which an injected sidecar keeps at Running for ever.
 
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, Pod, PodCondition, PodStatus};
 use kube::ResourceExt;
 
@@ -10,6 +11,9 @@ use crate::{
     fetch::{Fetched, Outcome},
     note::Note,
 };
+
+/// How long etcd may take to load its database.
+const LONGEST_START: SignedDuration = SignedDuration::from_mins(5);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Health {
@@ -57,6 +61,12 @@ pub fn health(pod: &Pod) -> Health {
     }
 }
 
+/// Whether etcd has run for so long that it should answer.
+pub fn is_overdue(pod: &Pod, now: Timestamp) -> bool {
+    let started = pod.status.as_ref().and_then(|status| state(status, ETCD)?.running.as_ref()?.started_at.as_ref());
+    started.or(pod.metadata.creation_timestamp.as_ref()).is_some_and(|it| now.duration_since(it.0) > LONGEST_START)
+}
+
 pub fn staging(pod: &str) -> Note {
     Note::new("Staging", format!("donor pod {pod} is fetching and unpacking the backup"))
 }
@@ -99,12 +109,21 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::testing::running_pod;
+    use crate::testing::{at, running_pod};
 
     fn after(pointer: &str, value: Value) -> Health {
         let mut pod = json!(running_pod(""));
         *pod.pointer_mut(pointer).unwrap() = value;
         health(&serde_json::from_value(pod).unwrap())
+    }
+
+    #[test]
+    fn silence_is_timed_from_the_start_of_etcd_and_not_of_the_download() {
+        let mut pod = json!(running_pod(""));
+        pod["metadata"]["creationTimestamp"] = json!(at(0));
+        pod["status"]["containerStatuses"][1]["state"]["running"]["startedAt"] = json!(at(1000));
+        let pod = serde_json::from_value(pod).unwrap();
+        assert!(!is_overdue(&pod, at(1300)) && is_overdue(&pod, at(1301)));
     }
 
     #[test]

@@ -4,9 +4,9 @@ mod health;
 mod pod;
 mod tls;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::SocketAddr};
 
-pub use health::{Health, health, staging};
+pub use health::{Health, health, is_overdue, staging};
 use k8s_openapi::{
     api::core::v1::{Pod, Secret, Service, ServicePort, ServiceSpec},
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
@@ -22,7 +22,7 @@ use crate::{identity, note::Note};
 
 /// Selects one donor's pod. A donor has none of the cluster's labels, so that it is in none of the cluster's Services.
 pub const LABEL: &str = "etcd.database.coreos.com/donor";
-const CLIENT_PORT: i32 = 2379;
+const CLIENT_PORT: u16 = 2379;
 
 /// The operator's own image.
 #[derive(Clone, Debug)]
@@ -63,12 +63,18 @@ impl Donor {
         Ok(self)
     }
 
-    fn host(&self) -> String {
+    pub fn host(&self) -> String {
         format!("{}.{}.svc", self.name, self.namespace)
     }
 
     pub fn endpoint(&self) -> String {
         format!("https://{}:{CLIENT_PORT}", self.host())
+    }
+
+    /// The pod's own address, which an operator can reach without the cluster's DNS.
+    pub fn address(&self) -> Option<SocketAddr> {
+        let ip = self.pod.as_ref()?.status.as_ref()?.pod_ip.as_ref()?;
+        Some(SocketAddr::new(ip.parse().ok()?, CLIENT_PORT))
     }
 
     pub fn client_tls(&self) -> Option<ClientTls> {
@@ -117,7 +123,11 @@ impl Donor {
     fn service(&self) -> Service {
         let spec = ServiceSpec {
             selector: Some(BTreeMap::from([(LABEL.to_owned(), self.name.clone())])),
-            ports: Some(vec![ServicePort { name: Some("client".into()), port: CLIENT_PORT, ..ServicePort::default() }]),
+            ports: Some(vec![ServicePort {
+                name: Some("client".into()),
+                port: CLIENT_PORT.into(),
+                ..ServicePort::default()
+            }]),
             // The operator asks etcd itself whether it is ready, so an injected sidecar has no say.
             publish_not_ready_addresses: Some(true),
             ..ServiceSpec::default()

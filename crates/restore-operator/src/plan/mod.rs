@@ -1,7 +1,10 @@
 //! Decides a restore's next step.
 
+mod order;
+
 use jiff::Timestamp;
 use kube::ResourceExt;
+pub use order::created;
 use quorate_core::api::{Condition, EtcdCluster, EtcdRestore, RestorePhase, RestoreProgress, SwitchPhase};
 
 use crate::{
@@ -15,6 +18,8 @@ use crate::{
 pub enum Step {
     /// Remove what an earlier identity left, and record the present one.
     Begin,
+    /// Record the restores that came before this one.
+    Queue(Vec<String>),
     /// Take back the offer. It comes before anything happens to the donor, so that no offer outlives its data.
     Withdraw,
     /// Remove the donor and record a final phase.
@@ -96,16 +101,17 @@ fn after_commit(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Option<
     match ours {
         Some(progress) if progress.phase == SwitchPhase::Seeding => return None,
         Some(progress) if progress.phase != SwitchPhase::Done => {
-            let note = with_detail("Switching", "the cluster is switching to the restored data", &progress.message);
-            return Some(Step::Follow(note, upkeep(world, cluster, now)));
+            return Some(follow(world, progress, now));
         }
-        Some(progress) if !progress.message.is_empty() => {
-            let note = with_detail("SwitchFailed", "set a new spec.runID to try again", &progress.message);
-            return Some(Step::Conclude(RestorePhase::Failed, note));
-        }
+        Some(progress) if !progress.message.is_empty() => return Some(switch_failed(progress)),
         Some(_) => {}
         None if world.status.donor.is_some()
-            && status.applied_restores.iter().any(|it| is_ours(world, &it.uid, &it.id)) => {}
+            && status.applied_restores.iter().any(|it| is_ours(world, &it.uid, &it.id)) =>
+        {
+            if !status.applied_restores.last().is_some_and(|it| is_ours(world, &it.uid, &it.id)) {
+                return Some(superseded("the cluster took this restore, but another has replaced its data since"));
+            }
+        }
         None => return None,
     }
     Some(match Condition::find(&status.conditions, "Available") {
@@ -120,17 +126,46 @@ fn after_commit(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Option<
     })
 }
 
+fn switching(progress: &RestoreProgress) -> Note {
+    with_detail("Switching", "the cluster is switching to the restored data", &progress.message)
+}
+
+fn switch_failed(progress: &RestoreProgress) -> Step {
+    let note = with_detail("SwitchFailed", "set a new spec.runID to try again", &progress.message);
+    Step::Conclude(RestorePhase::Failed, note)
+}
+
+fn superseded(cause: &str) -> Step {
+    let message = format!("{cause}. To run this one after all, set a new spec.runID");
+    Step::Conclude(RestorePhase::Superseded, Note::new("Superseded", message))
+}
+
 /// Without volumes the old data is gone by now, and the first new member clones the donor again if its pod restarts.
-fn upkeep(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Upkeep {
-    let has_volumes = cluster.spec.pod.as_ref().is_some_and(|pod| pod.persistent_volume_claim_spec.is_some());
-    if has_volumes || world.status.id.as_ref() != Some(&world.id) {
-        return Upkeep::Nothing;
+fn follow(world: &World, progress: &RestoreProgress, now: Timestamp) -> Step {
+    let mut note = switching(progress);
+    let death = match world.donor.pod.as_ref().map(health) {
+        Some(Health::Dead(death)) => Some(death),
+        _ => None,
+    };
+    let serves = world.donor.pod.is_some() && death.is_none() && is_whole(world);
+    if progress.has_volume || serves {
+        return Step::Follow(note, Upkeep::Nothing);
     }
-    match &world.donor.pod {
-        Some(pod) if matches!(health(pod), Health::Dead(_)) || !is_whole(world) => Upkeep::RemovePod,
-        None if world.status.retry.is_none_or(|retry| retry.not_before <= now) => Upkeep::CreatePod,
-        _ => Upkeep::Nothing,
+    if let Some(death) = &death {
+        note.message = format!("{} ({}: {})", note.message, death.reason, death.message);
     }
+    let is_edited = world.status.id.as_ref() != Some(&world.id);
+    if is_edited || death.is_some_and(|it| matches!(it.reason.as_str(), "ObjectChanged" | "ObjectDamaged")) {
+        // No donor can have the same data again, and the cluster waits for one for as long as the offer stands.
+        return if world.status.donor.is_some() { Step::Withdraw } else { Step::Follow(note, Upkeep::Nothing) };
+    }
+    let upkeep = match &world.donor.pod {
+        // A dead pod stays for the back-off, and so does its message.
+        _ if world.status.retry.is_some_and(|retry| now < retry.not_before) => Upkeep::Nothing,
+        Some(_) => Upkeep::RemovePod,
+        None => Upkeep::CreatePod,
+    };
+    Step::Follow(note, upkeep)
 }
 
 fn is_whole(world: &World) -> bool {
@@ -142,8 +177,17 @@ fn before_commit(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Step {
         return Step::Begin;
     }
     if is_applied(&world.restore, cluster) {
+        // An earlier object of this identity began the switch, and it may not have ended well.
+        match progress(cluster).filter(|it| it.id == world.id) {
+            Some(it) if it.phase != SwitchPhase::Done => return Step::Wait(switching(it)),
+            Some(it) if !it.message.is_empty() => return switch_failed(it),
+            _ => {}
+        }
         let message = "the cluster has taken this restore before. To run it again, set a new spec.runID";
         return Step::Conclude(RestorePhase::AlreadyApplied, Note::new("AlreadyApplied", message));
+    }
+    if world.status.predecessors.is_none() {
+        return Step::Queue(order::predecessors(world, cluster));
     }
     if let Some(step) = give_way(world, cluster) {
         return step;
@@ -172,15 +216,8 @@ fn give_way(world: &World, cluster: &EtcdCluster) -> Option<Step> {
     let phase = |restore: &EtcdRestore| restore.status.as_ref()?.phase;
     let requested = |restore: &EtcdRestore| restore.status.as_ref()?.requested_at;
     // Otherwise a forgotten restore would wipe the cluster on the day that its missing object appears.
-    let overtook = |rival: &&EtcdRestore| {
-        phase(rival) == Some(RestorePhase::Succeeded) && requested(rival) > world.status.requested_at
-    };
-    if let Some(rival) = world.rivals.iter().find(overtook) {
-        let message = format!(
-            "EtcdRestore {:?} was requested later and has succeeded. To run this one after all, set a new spec.runID",
-            rival.name_any()
-        );
-        return Some(Step::Conclude(RestorePhase::Superseded, Note::new("Superseded", message)));
+    if let Some(later) = order::overtaker(world, cluster) {
+        return Some(superseded(&format!("{later} was requested later, and the cluster has taken it")));
     }
     let rank = |restore: &EtcdRestore| {
         let stage = [RestorePhase::Staged, RestorePhase::Staging].iter().position(|it| Some(*it) == phase(restore));

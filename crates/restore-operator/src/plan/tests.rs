@@ -32,6 +32,8 @@ fn status(phase: RestorePhase, requested: i64) -> EtcdRestoreStatus {
     EtcdRestoreStatus {
         phase: Some(phase),
         requested_at: Some(at(requested)),
+        id: Some("other".into()),
+        predecessors: Some(Vec::new()),
         donor: (phase == Staged).then(DonorOffer::default),
         observed_generation: Some(1),
         ..Default::default()
@@ -59,6 +61,19 @@ impl World {
 
     fn rival(mut self, phase: RestorePhase, requested: i64) -> Self {
         self.rivals.push(EtcdRestore { status: Some(status(phase, requested)), ..restore("rival") });
+        self
+    }
+
+    fn applied(mut self, id: &str, uid: &str) -> Self {
+        self.cluster_status().applied_restores.push(AppliedRestore { id: id.into(), uid: uid.into() });
+        self
+    }
+
+    /// As after the pass in which it first sees the cluster.
+    fn queued(mut self) -> Self {
+        self.status.predecessors = None;
+        let Step::Queue(predecessors) = plan(&self, at(100)) else { panic!("nothing was recorded") };
+        self.status.predecessors = Some(predecessors);
         self
     }
 
@@ -166,7 +181,6 @@ fn a_switch_that_ended_badly_is_reported_and_lets_the_next_restore_in() {
     assert_eq!(lost.step(), "Conclude Failed");
 
     let next = world(Pending).rival(Staged, 5).taken("rival", SwitchPhase::Done).with(|it| {
-        it.rivals[0].status.as_mut().unwrap().id = Some("other".into());
         it.cluster_status().applied_restores.push(AppliedRestore { id: "other".into(), uid: "rival".into() });
     });
     assert_eq!(next.step(), "Stage");
@@ -195,4 +209,57 @@ fn the_old_operators_result_is_final_until_a_run_id_is_set() {
     }
     let ours = EtcdRestoreStatus { reason: "no Secret".into(), ..status(Pending, 0) };
     assert!(!is_inherited(&EtcdRestore { status: Some(ours), ..restore("r") }));
+}
+
+#[test]
+fn the_order_of_requests_outlives_their_objects() {
+    let run_and_delete = |world: World| world.applied("other", "rival").with(|it| it.rivals.clear()).step();
+    assert_eq!(run_and_delete(world(Pending).queued()), "Conclude Superseded");
+    assert_eq!(run_and_delete(world(Pending).rival(Pending, 20).queued()), "Conclude Superseded");
+    assert_eq!(run_and_delete(world(Pending).rival(Staging, 5).queued()), "Stage");
+    assert_eq!(world(Pending).applied("old", "gone").queued().step(), "Stage");
+}
+
+#[test]
+fn a_request_that_was_not_seen_yet_counts_from_its_creation() {
+    for (second, expected) in [(5, "Stage"), (20, "Conclude Superseded")] {
+        let mut rival = restore("rival");
+        rival.metadata.creation_timestamp = from_value(json!(at(second))).unwrap();
+        let id = identity::of(&rival, &rival.spec.store().unwrap());
+        let queued = world(Pending).with(|it| it.rivals.push(rival)).queued();
+        assert_eq!(queued.applied(&id, "rival").with(|it| it.rivals.clear()).step(), expected);
+    }
+}
+
+#[test]
+fn a_recreated_restore_shares_the_fate_of_its_switch() {
+    let id = world(Pending).id;
+    let recreated = |phase| world(Pending).taken("former", phase).applied(&id, "former");
+    assert_eq!(recreated(SwitchPhase::Switching).step(), "Wait Switching");
+    assert_eq!(recreated(SwitchPhase::Done).step(), "Conclude AlreadyApplied");
+    let lose = |it: &mut World| it.cluster_status().restore.as_mut().unwrap().message = "lost".into();
+    assert_eq!(recreated(SwitchPhase::Done).with(lose).step(), "Conclude Failed");
+}
+
+#[test]
+fn a_restore_whose_data_was_replaced_has_not_succeeded() {
+    let replaced = world(Staged).applied(&world(Staged).id, "r").applied("other", "rival");
+    assert_eq!(replaced.with(make_available).step(), "Conclude Superseded");
+}
+
+#[test]
+fn a_donor_that_dies_during_the_switch_is_rebuilt_or_its_offer_withdrawn() {
+    let dead = |phase| world(phase).taken("r", SwitchPhase::Switching).with(kill_donor);
+    let on_volume = dead(Staged).with(|it| it.cluster_status().restore.as_mut().unwrap().has_volume = true);
+    assert_eq!(on_volume.step(), "Follow Nothing");
+    assert!(matches!(plan(&dead(Staged), at(100)), Step::Follow(note, _) if note.message.contains("has ended")));
+
+    let replace_object = |it: &mut World| {
+        let outcome = r#"{"failed":{"reason":"ObjectChanged","message":""}}"#;
+        let fetch = json!([{"name": "fetch", "state": {"terminated": {"exitCode": 1, "message": outcome}}}]);
+        it.donor.pod.as_mut().unwrap().status = from_value(json!({"initContainerStatuses": fetch})).unwrap();
+    };
+    assert_eq!(dead(Staged).with(replace_object).step(), "Withdraw");
+    assert_eq!(dead(Staging).with(replace_object).step(), "Follow Nothing");
+    assert_eq!(dead(Staged).with(|it| it.id = "edited".into()).step(), "Withdraw");
 }

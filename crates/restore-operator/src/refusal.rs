@@ -1,0 +1,47 @@
+//! Remembers a verdict on an object, so that it is not downloaded again only to get the same one.
+
+use quorate_core::api::{EtcdCluster, EtcdRestore, Refusal};
+use serde_json::json;
+
+use crate::{identity, inspect::quota, note::Note};
+
+const LASTING: [&str; 4] = ["ObjectDamaged", "CorruptAlarm", "AuthEnabled", "QuotaTooSmall"];
+
+/// What a verdict depends on. Without an ETag nothing shows that the object is the same.
+pub fn inputs(etag: Option<&str>, restore: &EtcdRestore, cluster: &EtcdCluster) -> Option<String> {
+    let settings = json!([restore.metadata.generation, cluster.metadata.uid, quota(&cluster.spec)]);
+    Some(identity::hash(&[etag?, &settings.to_string()]))
+}
+
+/// `None` if another try may end differently.
+pub fn of(note: &Note, inputs: Option<String>) -> Option<Refusal> {
+    let inputs = inputs.filter(|_| LASTING.contains(&note.reason.as_str()))?;
+    Some(Refusal { reason: note.reason.clone(), message: note.message.clone(), inputs })
+}
+
+pub fn standing(refusal: Option<&Refusal>, inputs: Option<String>) -> Option<Note> {
+    refusal.filter(|it| Some(&it.inputs) == inputs.as_ref()).map(|it| Note::new(&it.reason, &it.message))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{cluster, restore};
+
+    #[test]
+    fn a_refusal_stands_until_the_object_the_quota_or_the_spec_changes() {
+        let seen = |etag, generation, flags: &[&str]| {
+            let mut restore = restore("r");
+            restore.metadata.generation = Some(generation);
+            inputs(etag, &restore, &cluster(json!({"size": 1, "etcd": {"extraArgs": flags}})))
+        };
+        let (note, same) = (Note::new("QuotaTooSmall", "too big"), seen(Some("a"), 1, &[]));
+        let refusal = of(&note, same.clone());
+        assert_eq!(standing(refusal.as_ref(), same.clone()), Some(note));
+        let raised = seen(Some("a"), 1, &["--quota-backend-bytes=9000000000"]);
+        for changed in [seen(Some("b"), 1, &[]), seen(None, 1, &[]), seen(Some("a"), 2, &[]), raised] {
+            assert_eq!(standing(refusal.as_ref(), changed), None);
+        }
+        assert_eq!(of(&Note::new("DonorFailed", ""), same), None);
+    }
+}
