@@ -39,6 +39,12 @@
 - apiGroups: [policy]
   resources: [poddisruptionbudgets]
   verbs: [get, list, watch, create, patch]
+{{- if eq .Values.watch "all" }}
+# Tell a dead node from a drained one, when a member's volume is tied to it.
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [get]
+{{- end }}
 # The TLS Secrets that a cluster names, one at a time.
 - apiGroups: [""]
   resources: [secrets]

@@ -29,6 +29,8 @@ pub mod annotation {
     pub const SETTINGS: &str = "etcd.database.coreos.com/settings";
     pub const PEER_URL: &str = "etcd.database.coreos.com/peer-url";
     pub const CLAIM_SHAPE: &str = "etcd.database.coreos.com/claim-shape";
+    /// The class that was asked for. A webhook may have put another in the spec.
+    pub const CLAIM_CLASS: &str = "etcd.database.coreos.com/claim-class";
     pub const APPLIED_RESTORES: &str = "etcd.database.coreos.com/applied-restores";
     pub const REVISION_FLOOR: &str = "etcd.database.coreos.com/revision-floor";
     /// On a volume that was made to receive a restore.

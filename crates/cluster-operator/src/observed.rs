@@ -122,7 +122,7 @@ pub enum PodState {
     /// No node takes it.
     Unschedulable {
         message: String,
-        /// Its volume ties it to a node that is not merely cordoned.
+        /// Its volume ties it to a node that is gone, or dead without having been cordoned.
         stranded: bool,
     },
     /// Its image or configuration keeps it from starting.

@@ -41,7 +41,7 @@ reasons! {
     routine: Settled, Accepted, OnVolumes, NoVolumes, Paused, Bootstrapping, WaitingForCleanup, Reconciling, AddingMember,
         RemovingMember, RollingOut, PreparingVersionChange, GrowingVolumes, Restoring;
     trouble: InvalidSpec, SecretProblem, VersionHeld, VolumeShrinkRefused, NameTaken, NotAdopted, AmbiguousData,
-        QuorumLost, DataLost, RevisionDropped, Alarm, NoMemberServing, MemberUnhealthy, ReplacingMember, RolloutStuck,
+        QuorumLost, DataLost, RevisionDropped, Alarm, NoMemberServing, NoClientService, MemberUnhealthy, ReplacingMember, RolloutStuck,
         ForeignMember, PodRefused, VolumeRefused, VolumeGrowthRefused, WriteRefused, EtcdCallFailed;
 }
 

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use k8s_openapi::{
-    api::core::v1::{ConfigMap, PersistentVolumeClaim, Pod, Service},
+    api::core::v1::{ConfigMap, Node, PersistentVolumeClaim, Pod, Service},
     apimachinery::pkg::util::intstr::IntOrString,
 };
-use kube::{Resource, ResourceExt, api::ListParams, core::DeserializeGuard};
+use kube::{Api, Resource, ResourceExt, api::ListParams, core::DeserializeGuard};
 use quorate_core::{
     api::{EtcdRestore, RestorePhase},
     controller::Kind,
@@ -18,7 +18,7 @@ use quorate_core::{
 use super::{Live, Read, pod_view, probe::Prober};
 use crate::{
     names::{annotation, label},
-    observed::{Binding, Child, Observed, Offer, Owner, Seen, VolumeView},
+    observed::{Binding, Child, Observed, Offer, Owner, PodState, PodView, Seen, VolumeView},
     resources::volume::read_marks,
     settings,
 };
@@ -34,6 +34,7 @@ impl Live<'_> {
             let prober = Prober { names: &self.parent.names, tls: tls.as_ref(), wanted_version };
             (probes, self.read.connections) = prober.probe_all(self.read.pods.values()).await;
         }
+        let pods = self.pod_views().await;
         let (read, parent) = (&self.read, &self.parent);
         let join_list = |list: &ConfigMap| list.data.clone().unwrap_or_default();
         let min_available = read.budget.as_ref().and_then(|budget| match budget.spec.as_ref()?.min_available {
@@ -47,7 +48,7 @@ impl Live<'_> {
             cluster: self.cluster.clone(),
             probed: client_tls.is_ok(),
             secret_problem: client_tls.err().or(member_secrets.err()).map(|error| error.to_string()),
-            pods: read.pods.iter().map(|(name, pod)| (name.clone(), pod_view::view(pod, self.owner(pod)))).collect(),
+            pods,
             volumes: read.volumes.iter().map(|(name, volume)| (name.clone(), self.volume_view(volume))).collect(),
             probes,
             client_service: self.child(&read.client_service, |_| (), |service| parent.client_service(service)),
@@ -56,6 +57,33 @@ impl Live<'_> {
             budget: self.child(&read.budget, |_| min_available, |budget| parent.budget(budget, min_available)),
             offers,
         })
+    }
+
+    async fn pod_views(&self) -> BTreeMap<String, PodView> {
+        let mut views = BTreeMap::new();
+        for (name, pod) in &self.read.pods {
+            let mut view = pod_view::view(pod, self.owner(pod));
+            // The scheduler's words say that a volume is pinned, but not what is the matter with its node.
+            if let PodState::Unschedulable { message, stranded } = &mut view.state {
+                let is_pinned =
+                    message.contains("volume node affinity") || message.contains("PersistentVolume's node affinity");
+                *stranded = is_pinned && self.last_node_is_lost(name).await;
+            }
+            views.insert(name.clone(), view);
+        }
+        views
+    }
+
+    /// Unknown means no, as it does for an install that has no right to read nodes.
+    async fn last_node_is_lost(&self, member: &str) -> bool {
+        let mut members = self.cluster.status.iter().flat_map(|status| &status.members.details);
+        let Some(node) = members.find(|it| it.name == member).and_then(|it| it.node.as_ref()) else { return false };
+        let is_dead = |node: Node| {
+            let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+            let is_ready = conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True");
+            !is_ready && node.spec.and_then(|spec| spec.unschedulable) != Some(true)
+        };
+        Api::<Node>::all(self.operator.client()).get_opt(node).await.is_ok_and(|node| node.is_none_or(is_dead))
     }
 
     async fn read_objects(&self) -> Result<Read, kube::Error> {
@@ -174,7 +202,11 @@ impl Live<'_> {
             },
             marks: read_marks(volume),
             is_seed: volume.annotations().contains_key(annotation::SEED),
-            class: spec.and_then(|spec| spec.storage_class_name.clone()),
+            class: volume
+                .annotations()
+                .get(annotation::CLAIM_CLASS)
+                .or(spec.and_then(|it| it.storage_class_name.as_ref()))
+                .cloned(),
             shape: volume.annotations().get(annotation::CLAIM_SHAPE).cloned().unwrap_or_default(),
             requested_bytes: spec.and_then(settings::requested_bytes).unwrap_or_default(),
             capacity_bytes: capacity.and_then(settings::bytes).unwrap_or_default(),

@@ -109,10 +109,7 @@ fn state(pod: &Pod) -> PodState {
         // What follows is about preemption, and repeats the count of nodes.
         let message = message.split(" preemption:").next().unwrap_or_default().trim_end_matches(['.', ',']);
         let message = message.trim_end_matches(". no new claims to deallocate");
-        let is_pinned =
-            message.contains("volume node affinity") || message.contains("PersistentVolume's node affinity");
-        let stranded = is_pinned && !message.contains("were unschedulable");
-        return PodState::Unschedulable { message: shorten(message), stranded };
+        return PodState::Unschedulable { message: shorten(message), stranded: false };
     }
     let etcd = etcd(pod);
     if etcd.is_some_and(is_running) {
@@ -177,6 +174,11 @@ fn last_words(exit: &ContainerStateTerminated) -> String {
     let words = plain.map(str::to_owned).or(fatal).or(only_line.map(str::to_owned));
     match (exit.reason.as_deref(), words) {
         (Some("OOMKilled"), _) => "out of memory".to_owned(),
+        // The value, which etcd quotes, may have come from a Secret.
+        (_, Some(words)) if words.contains("invalid value") && words.contains(" for ETCD_") => {
+            let variable = words.split(" for ETCD_").last().and_then(|rest| rest.split(':').next());
+            format!("invalid value for ETCD_{}", variable.unwrap_or_default())
+        }
         (_, Some(words)) => shorten(&words),
         (_, None) => format!("status {}; its log has the details", exit.exit_code),
     }
@@ -223,15 +225,10 @@ mod tests {
     }
 
     #[test]
-    fn a_volume_on_a_cordoned_node_is_not_stranded() {
-        let stranded = |message: &str| {
-            let conditions = json!([{"type": "PodScheduled", "status": "False", "message": message}]);
-            let pod = serde_json::from_value(json!({"status": {"conditions": conditions}})).unwrap();
-            matches!(state(&pod), PodState::Unschedulable { stranded: true, .. })
-        };
-        let pinned = "2 node(s) didn't match PersistentVolume's node affinity";
-        assert!(stranded(&format!("0/3 nodes are available: 1 node(s) had untolerated taint, {pinned}.")));
-        assert!(!stranded(&format!("0/3 nodes are available: 1 node(s) were unschedulable, {pinned}.")));
-        assert!(!stranded("0/3 nodes are available: 3 Insufficient cpu."));
+    fn a_value_that_etcd_refuses_stays_out_of_status() {
+        let log = r#"invalid value "hunter2" for ETCD_SNAPSHOT_COUNT: parse error "hunter2""#;
+        assert_eq!(crash("Error", log, 1).1, "invalid value for ETCD_SNAPSHOT_COUNT");
+        let json = json!({"level": "fatal", "msg": "failed to verify flags", "error": log}).to_string();
+        assert_eq!(crash("Error", &json, 1).1, "invalid value for ETCD_SNAPSHOT_COUNT");
     }
 }

@@ -50,7 +50,7 @@ impl Planner<'_> {
     fn min_available(&self, goal: &Goal) -> i32 {
         let counted = |member: &&MemberStatus| member.state == MemberState::Promoting || self.wears_voter_label(member);
         let base = goal.size.max(self.members().iter().filter(counted).count());
-        let eviction_is_fatal = base <= 2 && self.members().iter().any(|member| !member.has_volume);
+        let eviction_is_fatal = base <= 2 && self.members().iter().any(|member| !self.is_durable(member));
         i32::try_from(if eviction_is_fatal { base } else { base.saturating_sub(1) }).unwrap_or(i32::MAX)
     }
 

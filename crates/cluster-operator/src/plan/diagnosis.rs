@@ -41,6 +41,11 @@ impl Planner<'_> {
         (member.started && is_gone).then_some(Departure::DataLost)
     }
 
+    pub(super) fn is_durable(&self, member: &MemberStatus) -> bool {
+        member.has_volume
+            && !(member.state == MemberState::Active && self.volume(member).is_some_and(|it| it.terminating))
+    }
+
     /// Not so without a volume, nor with a claim that somebody has deleted and only the pod holds on to.
     pub(super) fn data_outlives_pod(&self, member: &MemberStatus) -> bool {
         Check::KeepEphemeralPod.passes(member.has_volume && self.volume(member).is_some_and(|it| !it.terminating))
@@ -50,7 +55,13 @@ impl Planner<'_> {
     fn spec_is_cleared(&self, member: &MemberStatus) -> bool {
         let Some(pod) = self.pod(member) else { return false };
         Check::SpecFaultReplacesNobody.passes(match &member.healthy_on {
-            _ if pod.terminating_since.is_some() => true,
+            // No settings can bring back a node.
+            _ if pod.terminating_since.is_some()
+                || matches!(pod.state, PodState::Unschedulable { stranded: true, .. }) =>
+            {
+                true
+            }
+            _ if self.seen.secret_problem.is_some() => false,
             Some(settings) => *settings == pod.settings,
             None => self.is_proven(&pod.settings),
         })
@@ -195,7 +206,7 @@ impl Planner<'_> {
         if cannot_work || member.failing_since.is_some_and(|since| self.since(since) > RESTART_TIME) {
             Reason::RolloutStuck.because(format!(
                 "{name} does not come up with the new settings: {problem}. No other member is touched. Correct or \
-                 undo the edit."
+                 undo the edit. If its own data is at fault, delete its volume claim and pod."
             ))
         } else {
             Reason::RollingOut.because(format!("Waiting for {name} to come up with the new settings."))

@@ -169,13 +169,26 @@ impl Planner<'_> {
     }
 
     fn shrink(&mut self, goal: &Goal) -> Option<Finding> {
-        if self.active().count() <= goal.size {
+        // Anti-affinity may leave no node for a successor, so a seeded member that the cluster can spare goes first.
+        let policy = &goal.settings.value.pod;
+        let is_seeded = |member: &MemberStatus| self.pod(member).is_some_and(|pod| pod.seed.is_some());
+        let makes_room = goal.size >= 3
+            && (policy.anti_affinity || policy.affinity.is_some())
+            && self.active().any(is_seeded)
+            && self.active().all(|member| member.healthy);
+        if self.active().count() + usize::from(makes_room) <= goal.size {
             return None;
         }
         let neighbours = |member: &MemberStatus| self.active().filter(|other| other.node == member.node).count();
         let member = self.active().min_by_key(|member| {
             let leads = member.role == Some(MemberRole::Leader);
-            (member.healthy, !self.needs_successor(member, goal), leads, Reverse(neighbours(member)))
+            (
+                member.healthy,
+                !is_seeded(member),
+                !self.needs_successor(member, goal),
+                leads,
+                Reverse(neighbours(member)),
+            )
         })?;
         if member.healthy && !self.others_are_healthy(member) {
             return Some(Reason::RemovingMember.because("Waiting for every member to serve before one is removed."));

@@ -77,6 +77,7 @@ impl<'a> Planner<'a> {
         self.take_roll();
         let goal = self.goal();
         let waiting = if self.seen.cluster.spec.paused {
+            self.release_volumes(&goal);
             Some(paused())
         } else {
             let restoring = self.advance_restore(&goal);

@@ -28,9 +28,12 @@ impl Planner<'_> {
         if seen.cluster.spec.paused {
             return Err(paused());
         }
-        let pods = seen.pods.values().map(|pod| (&pod.seen, pod.owner));
-        let volumes = seen.volumes.values().map(|volume| (&volume.seen, volume.owner));
-        if let Some((leftover, _)) = pods.chain(volumes).find(|(_, owner)| *owner == Owner::Predecessor) {
+        let is_held = |name: &String| seen.pods.get(name).is_some_and(|pod| pod.terminating_since.is_none());
+        let is_going = |volume: &&VolumeView| {
+            volume.owner == Owner::Predecessor || (volume.terminating && !is_held(&volume.seen.name))
+        };
+        let pods = seen.pods.values().filter(|pod| pod.owner == Owner::Predecessor).map(|pod| &pod.seen);
+        if let Some(leftover) = pods.chain(seen.volumes.values().filter(is_going).map(|volume| &volume.seen)).next() {
             return Err(Reason::WaitingForCleanup.because(format!(
                 "Waiting until the pod or volume claim {} of an earlier EtcdCluster of this name is gone.",
                 leftover.name
@@ -59,15 +62,7 @@ impl Planner<'_> {
     /// Presumes that every volume and pod in use is a voter's. etcd's member list then corrects that.
     fn take_back(&mut self) -> Result<(), Finding> {
         let volumes = self.volumes_in_use()?;
-        let from_volumes = volumes.iter().map(|volume| MemberStatus {
-            name: volume.seen.name.clone(),
-            id: volume.marks.member_id,
-            peer_url: volume.marks.peer_url.clone(),
-            version: volume.marks.version.clone(),
-            has_volume: true,
-            started: volume.marks.state == Some(VolumeState::Active),
-            ..MemberStatus::default()
-        });
+        let from_volumes = volumes.iter().map(member_on);
         let from_pods = self.seen.pods.values().filter(|pod| pod.labelled && !pod.has_volume).map(|pod| MemberStatus {
             name: pod.seen.name.clone(),
             peer_url: pod.peer_url.clone(),
@@ -95,6 +90,19 @@ impl Planner<'_> {
         let applied = volumes.iter().map(|volume| &volume.marks.applied_restores).max_by_key(|applied| applied.len());
         self.status.applied_restores = applied.cloned().unwrap_or_default();
         Ok(())
+    }
+
+    /// Claims may be labelled, or be put back from a backup, one by one, and quorum may need the later ones.
+    pub(super) fn take_back_latecomers(&mut self) {
+        let (in_use, Some(cluster_id)) = (self.names_in_use(), self.status.cluster_id) else { return };
+        let settings = self.last_good_settings().map(|settings| settings.hash.clone()).unwrap_or_default();
+        let is_late = |volume: &&VolumeView| {
+            let is_active = volume.marks.state == Some(VolumeState::Active) && !volume.terminating;
+            is_active && volume.marks.cluster_id == Some(cluster_id) && !in_use.contains(&volume.seen.name)
+        };
+        for volume in self.seen.volumes.values().filter(is_late) {
+            self.status.members.details.push(MemberStatus { settings: settings.clone(), ..member_on(volume) });
+        }
     }
 
     fn volumes_in_use(&self) -> Result<Vec<VolumeView>, Finding> {
@@ -144,5 +152,17 @@ impl Planner<'_> {
             self.names.cluster,
             label::STATE
         ))
+    }
+}
+
+fn member_on(volume: &VolumeView) -> MemberStatus {
+    MemberStatus {
+        name: volume.seen.name.clone(),
+        id: volume.marks.member_id,
+        peer_url: volume.marks.peer_url.clone(),
+        version: volume.marks.version.clone(),
+        has_volume: true,
+        started: volume.marks.state == Some(VolumeState::Active),
+        ..MemberStatus::default()
     }
 }

@@ -72,7 +72,10 @@ impl Planner<'_> {
             return Some(dropped);
         }
         if self.members().iter().any(|member| self.is_ready(member)) {
-            return None;
+            let name = self.names.client_service();
+            let lack =
+                || Reason::NoClientService.because(format!("The Service {name} is missing, or is not this cluster's."));
+            return self.seen.client_service.value().is_none().then(lack);
         }
         Some(match self.quorum {
             _ if self.is_switching() => Reason::Restoring.because("The old members are stopped for a restore."),
@@ -106,7 +109,7 @@ impl Planner<'_> {
     }
 
     fn durability(&self) -> Condition {
-        if self.members().iter().all(|member| member.has_volume) {
+        if self.members().iter().all(|member| self.is_durable(member)) {
             let small = "With fewer than three members, any restart pauses the cluster.";
             Reason::OnVolumes.because(if self.seen.cluster.spec.size < 3 { small } else { "" }).condition(DURABLE, true)
         } else {
@@ -154,7 +157,11 @@ impl Planner<'_> {
 
     fn report_figures(&mut self) {
         let is_due = self.status.figures_time.is_none_or(|time| self.since(time) >= FIGURES_PERIOD);
-        let revision = self.quorum.map_or(0, |quorum| quorum.revision).max(self.status.revision);
+        let revision = self
+            .quorum
+            .filter(|_| !self.status.revision_dropped)
+            .map_or(0, |quorum| quorum.revision)
+            .max(self.status.revision);
         let sizes: Vec<_> = self.members().iter().map(|member| self.answer(member).map(|it| it.db_size)).collect();
         let mut changed = false;
         for (member, size) in self.status.members.details.iter_mut().zip(sizes) {

@@ -15,6 +15,8 @@ use crate::{
 
 /// How long a spoiled seed stays, with its message in status, before another is tried.
 const RETRY_AFTER: Duration = Duration::from_secs(30);
+/// A pod that has been terminating for this long has outlived its grace period.
+const STUCK_AFTER: Duration = Duration::from_secs(45);
 
 impl<'a> Planner<'a> {
     fn restore_phase(&self) -> SwitchPhase {
@@ -155,6 +157,11 @@ impl<'a> Planner<'a> {
         let is_sound = pod.terminating_since.is_none() && (volume_is_sound || !restore.has_volume);
         let serves = self.seen.probes.get(&pod_name).is_some_and(|it| it.as_ref().is_ok_and(|it| it.quorum.is_ok()));
         let is_complete = is_sound && pod.seed == Some(SeedState::Done) && (restore.has_volume || serves);
+        let is_stuck = |old: &&PodView| old.terminating_since.is_some_and(|since| self.since(since) >= STUCK_AFTER);
+        // After the commit the wait for it would be an outage.
+        if let Some(stuck) = self.seen.pods.values().find(is_stuck).filter(|_| is_complete && self.quorum.is_some()) {
+            return format!("{} The old data still serves.", waiting_for(stuck));
+        }
         if Check::SeedBeforeCommit.passes(is_complete) && self.is_offered(restore) == Some(true) {
             return self.commit(restore, member);
         }
@@ -178,6 +185,7 @@ impl<'a> Planner<'a> {
         self.status.restore = Some(RestoreProgress { phase: SwitchPhase::Committed, ..restore.clone() });
         self.status.applied_restores.push(AppliedRestore { id: restore.id.clone(), uid: restore.uid.clone() });
         self.status.members.details = vec![member];
+        self.status.revision_dropped = false;
         (self.status.cluster_id, self.status.bootstrap_token, self.quorum) = (None, None, None);
         "Stopping the old members.".to_owned()
     }
@@ -185,11 +193,7 @@ impl<'a> Planner<'a> {
     fn switch(&mut self, restore: &RestoreProgress) -> String {
         let member = self.members().first().cloned().unwrap_or_default();
         let (phase, message) = match self.old_pod() {
-            Some(old) if Check::OldPodsGone.is_on() => {
-                let (name, node) = (&old.seen.name, old.node.as_deref().unwrap_or("none"));
-                let advice = "If that node is dead, make sure that it is off, then force-delete the pod.";
-                (SwitchPhase::Switching, format!("Waiting for the old pod {name} on node {node} to stop. {advice}"))
-            }
+            Some(old) if Check::OldPodsGone.is_on() => (SwitchPhase::Switching, waiting_for(old)),
             _ if member.healthy && self.pod(&member).is_some_and(|pod| pod.ready) => (SwitchPhase::Done, String::new()),
             _ if self.may_seed_again(restore, &member) => {
                 if self.pod(&member).is_none() {
@@ -216,4 +220,13 @@ impl<'a> Planner<'a> {
 
 fn seed_pod_name(restore: &RestoreProgress) -> String {
     if restore.has_volume { seed_pod(&restore.member) } else { restore.member.clone() }
+}
+
+fn waiting_for(old: &PodView) -> String {
+    format!(
+        "Waiting for the old pod {} on node {} to stop. If that node is dead, make sure that it is off, then \
+         force-delete the pod.",
+        old.seen.name,
+        old.node.as_deref().unwrap_or("none")
+    )
 }

@@ -14,9 +14,13 @@ impl<'a> Planner<'a> {
             self.quorum = Some(quorum);
             self.status.cluster_id = Some(answer.cluster_id);
             self.status.bootstrap_token = None;
-            if self.revision_dropped().is_none() {
+            // For good: clients with open connections could push the revision past the mark again.
+            self.status.revision_dropped |= !Check::RevisionNeverDrops.passes(quorum.revision >= self.status.revision);
+            if !self.status.revision_dropped {
                 self.follow_membership(&quorum.members);
             }
+        } else {
+            self.take_back_latecomers();
         }
         self.update_members(Self::note_health);
         let others_have_quorum = self.majority_is_healthy();
@@ -42,7 +46,7 @@ impl<'a> Planner<'a> {
         let answers = self.members().iter().filter_map(|member| {
             let answer = self.seen.probes.get(&member.name)?.as_ref().ok()?;
             let quorum = answer.quorum.as_ref().ok()?;
-            let is_itself = quorum.members.iter().any(|it| it.id == answer.member_id && it.peer_url == member.peer_url);
+            let is_itself = quorum.members.iter().any(|it| it.id == answer.member_id && is_entry_of(it, member));
             let is_our_cluster = self.status.cluster_id.is_none_or(|id| id == answer.cluster_id);
             (is_itself && is_our_cluster).then_some((answer, quorum))
         });
@@ -53,9 +57,10 @@ impl<'a> Planner<'a> {
         for unknown in listed {
             self.record_unknown(unknown);
         }
-        self.update_members(|_, member| match listed.iter().find(|it| it.peer_url == member.peer_url) {
+        self.update_members(|_, member| match listed.iter().find(|it| is_entry_of(it, member)) {
             Some(listed) => {
                 member.id = Some(listed.id);
+                member.peer_url.clone_from(&listed.peer_url);
                 member.started |= listed.started;
                 member.state = match (member.state, listed.is_learner) {
                     (MemberState::Leaving, _) | (MemberState::Promoting, true) => member.state,
@@ -76,7 +81,7 @@ impl<'a> Planner<'a> {
     /// A member of ours with no record comes from a late call of a deposed operator, or from a lost status.
     fn record_unknown(&mut self, listed: &EtcdMember) {
         let Some(name) = self.names.member_at(&listed.peer_url) else { return };
-        if self.members().iter().any(|member| member.name == name) {
+        if self.members().iter().any(|member| member.name == name || is_entry_of(listed, member)) {
             return;
         }
         let has_volume = self.seen.pods.get(name).is_none_or(|pod| pod.has_volume);
@@ -94,7 +99,7 @@ impl<'a> Planner<'a> {
 
     fn note_health(&self, member: &mut MemberStatus) {
         let (pod, answer) = (self.live_pod(member), self.answer(member));
-        member.node = self.pod(member).and_then(|pod| pod.node.clone());
+        member.node = self.pod(member).and_then(|pod| pod.node.clone()).or(member.node.take());
         member.role = answer.map(|answer| match (answer.is_learner, answer.is_leader) {
             (true, _) => MemberRole::Learner,
             (false, true) => MemberRole::Leader,
@@ -120,10 +125,10 @@ impl<'a> Planner<'a> {
     }
 
     pub(super) fn revision_dropped(&self) -> Option<Finding> {
-        let (revision, highest) = (self.quorum?.revision, self.status.revision);
-        (!Check::RevisionNeverDrops.passes(revision >= highest)).then(|| {
+        let highest = self.status.revision;
+        self.status.revision_dropped.then(|| {
             Reason::RevisionDropped.because(format!(
-                "The cluster answers below revision {highest}, which it had reached, so it has lost data. Clients are \
+                "The cluster answered below revision {highest}, which it had reached, so it has lost data. Clients are \
                  kept out. Restore a backup, or accept this data by deleting the EtcdCluster with --cascade=orphan \
                  and creating it again."
             ))
@@ -139,4 +144,9 @@ impl<'a> Planner<'a> {
             foreign.id, foreign.peer_url
         )))
     }
+}
+
+/// By ID as well, because somebody may have changed the URL with `etcdctl member update`.
+fn is_entry_of(listed: &EtcdMember, member: &MemberStatus) -> bool {
+    listed.peer_url == member.peer_url || Some(listed.id) == member.id
 }

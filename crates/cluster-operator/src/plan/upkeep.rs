@@ -58,6 +58,15 @@ impl Planner<'_> {
         }
     }
 
+    /// Even while paused: otherwise deleting the cluster would take volumes that the spec says to retain.
+    pub(super) fn release_volumes(&mut self, goal: &Goal) {
+        for volume in
+            self.seen.volumes.values().filter(|volume| volume.owner == Owner::ThisCluster && !goal.deletes_volumes)
+        {
+            self.mark(volume, volume.marks.clone(), goal);
+        }
+    }
+
     fn retire(&mut self, volume: &VolumeView, goal: &Goal) {
         self.mark(volume, VolumeMarks { state: Some(VolumeState::Retired), ..volume.marks.clone() }, goal);
     }

@@ -21,6 +21,7 @@ impl Parent {
         }
         volume.labels_mut().insert(label::MEMBER.to_owned(), name.to_owned());
         volume.annotations_mut().insert(annotation::CLAIM_SHAPE.to_owned(), claim.shape.clone());
+        set(volume.annotations_mut(), annotation::CLAIM_CLASS, claim.spec.storage_class_name.clone());
         set(volume.annotations_mut(), annotation::SEED, is_seed.then(|| "true".to_owned()));
         volume
     }

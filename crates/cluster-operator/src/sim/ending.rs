@@ -84,8 +84,9 @@ impl Model {
                 && (!self.has_lasting_data(name) || node.is_some_and(|it| self.dead_nodes.contains_key(&it)))
         };
         let beyond_repair: Vec<_> = voters.iter().filter(is_beyond_repair).cloned().collect();
-        let is_lost =
-            2 * beyond_repair.len() >= voters.len() || self.raft().is_some_and(|it| it.revision < self.acknowledged);
+        let is_lost = status.revision_dropped
+            || 2 * beyond_repair.len() >= voters.len()
+            || self.raft().is_some_and(|it| it.revision < self.acknowledged);
         if matches!(self.reason(SPEC_ACCEPTED), Some(Reason::VersionHeld | Reason::PreparingVersionChange)) {
             let versions = status.members.details.iter().map(|member| member.version.clone());
             let version = self.pick(versions.filter(|version| !version.is_empty()).collect::<Vec<_>>());
@@ -99,7 +100,8 @@ impl Model {
             let id = self.next_version();
             let staged = self.offer_restore(&id);
             self.log(|| format!("ADVICE {staged}"));
-        } else if let (Some(Reason::RolloutStuck), Some(name)) = (ready, beyond_repair.first()) {
+        } else if let (Some(Reason::RolloutStuck), Some(name)) = (ready, voters.iter().find(|it| !self.keeps_data(it)))
+        {
             self.log(|| format!("ADVICE the claim and pod of {name} are deleted"));
             self.volumes.remove(name);
             self.pods.remove(name);
@@ -128,7 +130,9 @@ impl Model {
         self.require(leftover.is_none(), || format!("{leftover:?} was left behind"));
 
         let revision = self.raft().map_or(0, |raft| raft.revision);
-        self.require(revision >= status.revision, || "it is green below a revision that it had reached".into());
+        self.require(revision >= status.revision && !status.revision_dropped, || {
+            "it is green below a revision that it had reached".into()
+        });
         let is_applied = |id: &String| status.applied_restores.iter().any(|applied| applied.id == *id);
         self.require(self.offers.iter().all(|offer| is_applied(&offer.id)), || "a restore was never taken".into());
     }

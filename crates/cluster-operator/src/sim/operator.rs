@@ -26,8 +26,17 @@ pub struct Pass(Pin<Box<dyn Future<Output = ()>>>);
 impl Pass {
     /// `unreliable` adds stale reads, and calls that fail before or after they take effect.
     pub fn start(model: &Rc<RefCell<Model>>, name: u32, unreliable: bool) -> Self {
-        let mut link = Link { model: Rc::clone(model), name, unreliable, version: None, surprises: 0 };
-        Self(Box::pin(async move { drop(pass(&mut link).await) }))
+        let mut link =
+            Link { model: Rc::clone(model), name, unreliable, version: None, surprises: 0, had_quorum: false };
+        Self(Box::pin(async move {
+            let outcome = pass(&mut link).await;
+            let mut model = link.model.borrow_mut();
+            let is_up_to_date =
+                link.version == model.cluster.metadata.resource_version && link.surprises == model.surprises;
+            if outcome.is_ok() && is_up_to_date && !link.had_quorum {
+                model.judge_outage();
+            }
+        }))
     }
 
     /// Makes the next call, and returns whether the pass is over.
@@ -42,7 +51,9 @@ struct Link {
     unreliable: bool,
     /// The EtcdCluster's revision, as read or last written.
     version: Option<String>,
+    /// As they were when the pass began.
     surprises: u64,
+    had_quorum: bool,
 }
 
 impl Link {
@@ -92,6 +103,7 @@ impl World for Link {
         let cluster = self.call(|link, model| {
             let cluster = if link.mishap(model) { model.stale_cluster.clone() } else { model.cluster.clone() };
             (link.version, link.surprises) = (cluster.metadata.resource_version.clone(), model.surprises);
+            link.had_quorum = model.has_quorum();
             cluster
         });
         let cluster = cluster.await;

@@ -76,6 +76,12 @@ impl Model {
         self.require(old.is_none(), || format!("{name} was admitted while {old:?} of the old cluster may serve"));
     }
 
+    /// Called after a whole pass during which there was no quorum.
+    pub fn judge_outage(&mut self) {
+        let is_green = Condition::find(&self.status().conditions, AVAILABLE).is_some_and(Condition::is_true);
+        self.require(!is_green, || "status stayed green without quorum".into());
+    }
+
     pub fn judge_status(&mut self, new: &EtcdClusterStatus, is_informed: bool) {
         let old = self.status();
         let is_green = Condition::find(&new.conditions, AVAILABLE).is_some_and(Condition::is_true);

@@ -57,6 +57,9 @@ pub struct EtcdClusterStatus {
     /// The highest revision seen.
     #[serde(default)]
     pub revision: i64,
+    /// Whether the cluster has answered below `revision`, and so has lost data. Only a restore clears it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub revision_dropped: bool,
     /// When `revision` or a member's `dbSize` was last updated. That happens at most once a minute.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub figures_time: Option<Timestamp>,
@@ -121,7 +124,7 @@ pub struct MemberStatus {
     /// The size of its database in bytes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub db_size: Option<i64>,
-    /// The node that its pod runs on.
+    /// The node that its pod runs on, or last did.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
     /// The URL at which its peers reach it.
