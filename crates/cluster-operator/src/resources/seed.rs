@@ -40,6 +40,8 @@ impl Parent {
         if member.has_volume {
             (spec.init_containers, spec.containers) = (Some(vec![fetch]), vec![unpack]);
             (spec.restart_policy, spec.readiness_gates) = (Some("OnFailure".to_owned()), None);
+            // The switch waits for this pod to go, and an injected sidecar may ignore SIGTERM.
+            spec.termination_grace_period_seconds = Some(1);
             pod.metadata.name = Some(seed_pod(&member.name));
         } else {
             spec.init_containers = Some(vec![fetch, unpack]);

@@ -26,11 +26,11 @@ pub fn settle(model: &Rc<RefCell<Model>>) {
     model.borrow_mut().stop_faults();
     let mut unchanged_for = 0;
     for _ in 0..MOST_PASSES {
-        let (writes, version) = (model.borrow().writes, model.borrow().cluster.metadata.resource_version.clone());
+        let (writes, conditions) = (model.borrow().writes, model.borrow().status().conditions);
         let mut pass = Pass::start(model, 0, false);
         while !pass.step() {}
         let mut model = model.borrow_mut();
-        unchanged_for = if model.cluster.metadata.resource_version == version { unchanged_for + 1 } else { 0 };
+        unchanged_for = if model.status().conditions == conditions { unchanged_for + 1 } else { 0 };
         if model.violation.is_some() {
             return;
         } else if model.reason(READY) == Some(Reason::Settled) && model.writes == writes {
