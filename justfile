@@ -45,7 +45,7 @@ check: lint drift
 
 # Run the simulator on many seeds
 simulate seeds="100000":
-    SIM_SEEDS="$1" cargo test --release --package cluster-operator no_faults
+    SIM_SEEDS="$1" cargo test --release --workspace --bin cluster-operator no_faults
 
 # Hold the simulator's rules against each real etcd of the testbed
 conformance:
@@ -60,7 +60,7 @@ conformance:
 lint:
     cargo fmt --all --check
     cargo clippy --workspace --all-targets --all-features --locked -- -D warnings
-    cargo check --workspace --all-targets --locked
+    cargo check --workspace --locked
     shellcheck --external-sources --source-path=SCRIPTDIR .ci/run tools/protoc e2e/run e2e/testbed/{cluster,image,tools,*.sh}
     helm lint --quiet --strict charts/*
     for chart in charts/*; do diff --recursive --exclude _operator.tpl charts/cluster-operator/templates "$chart/templates"; done
@@ -139,7 +139,7 @@ bench *arguments: deploy
 rerun *arguments:
     {{ build_journeys }} --no-run
     @"{{ cluster }}" run kubectl delete namespaces --selector quorate.test/journey --wait=false >/dev/null
-    @RUST_TEST_THREADS=${RUST_TEST_THREADS:-3} "{{ cluster }}" run {{ build_journeys }} --offline -- "$@"
+    @RUST_TEST_THREADS=${RUST_TEST_THREADS:-4} "{{ cluster }}" run {{ build_journeys }} --offline -- "$@"
 
 _load: up (_pack profile "testbed.tar")
     @"{{ cluster }}" load "{{ target }}/image/testbed.tar"

@@ -68,6 +68,14 @@ spec:
                 - absSecret
                 - path
                 type: object
+              authSecret:
+                description: >-
+                  A Secret of this namespace with the `password` of an etcd administrator, and a
+                  `username` unless that is `root`.
+                maxLength: 253
+                nullable: true
+                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                type: string
               backupPolicy:
                 description: When to back up and what to keep. Without it, one backup is taken.
                 nullable: true
@@ -99,13 +107,27 @@ spec:
                     type: integer
                 type: object
               clientTLSSecret:
-                description: >-
-                  A Secret of this namespace with `etcd-client.crt`, `etcd-client.key` and
-                  `etcd-client-ca.crt`.
+                description: |-
+                  A Secret of this namespace with `etcd-client.crt`, `etcd-client.key` and `etcd-client-ca.crt`, or with
+                  `tls.crt`, `tls.key` and `ca.crt`.
                 maxLength: 253
                 nullable: true
                 pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
                 type: string
+              etcdCluster:
+                description: >-
+                  The cluster to back up, in place of `etcdEndpoints`, `clientTLSSecret` and
+                  `authSecret`.
+                nullable: true
+                properties:
+                  name:
+                    description: The name of an EtcdCluster in this namespace.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                required:
+                - name
+                type: object
               etcdEndpoints:
                 description: "Client URLs of one etcd cluster: its members, or a Service in front of them. One with quorum is enough."
                 items:
@@ -151,7 +173,6 @@ spec:
                 - ABS
                 type: string
             required:
-            - etcdEndpoints
             - storageType
             type: object
             x-kubernetes-validations:
@@ -159,6 +180,10 @@ spec:
               rule: self.storageType != 'S3' || has(self.s3)
             - message: storageType ABS needs abs
               rule: self.storageType != 'ABS' || has(self.abs)
+            - message: set exactly one of etcdCluster and etcdEndpoints
+              rule: has(self.etcdCluster) != has(self.etcdEndpoints)
+            - message: "etcdCluster brings its own credentials: remove clientTLSSecret and authSecret"
+              rule: "!has(self.etcdCluster) || !(has(self.clientTLSSecret) || has(self.authSecret))"
           status:
             nullable: true
             properties:
@@ -166,7 +191,9 @@ spec:
                 description: Why the latest attempt failed.
                 type: string
               attempt:
-                description: The upload that is under way, or that ended without a known result.
+                description: >-
+                  The upload that is under way. The cluster operator does not defragment its
+                  member meanwhile.
                 nullable: true
                 properties:
                   etcdVersion:
@@ -386,6 +413,72 @@ spec:
                 default: false
                 description: Whether the latest attempt succeeded.
                 type: boolean
+              unfinished:
+                description: An upload that has ended, and may have left its object in the store.
+                nullable: true
+                properties:
+                  etcdVersion:
+                    description: The member's etcd version.
+                    type: string
+                  member:
+                    description: The member that is read.
+                    properties:
+                      clusterID:
+                        description: The ID of its cluster.
+                        pattern: ^[0-9a-f]{1,16}$
+                        type: string
+                      endpoint:
+                        description: The endpoint through which it was reached.
+                        type: string
+                      id:
+                        description: Its ID in etcd.
+                        pattern: ^[0-9a-f]{1,16}$
+                        type: string
+                      name:
+                        description: Its name in etcd.
+                        type: string
+                    required:
+                    - clusterID
+                    - id
+                    type: object
+                  path:
+                    description: The object that is written.
+                    type: string
+                  revision:
+                    description: The revision that was read just before.
+                    format: int64
+                    type: integer
+                  skipped:
+                    description: The endpoints that could not be used.
+                    items:
+                      properties:
+                        endpoint:
+                          description: The endpoint.
+                          type: string
+                        reason:
+                          description: What was wrong with it.
+                          type: string
+                      required:
+                      - endpoint
+                      - reason
+                      type: object
+                    type: array
+                  slot:
+                    description: The schedule's slot that it is for.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  startedAt:
+                    description: When it started.
+                    format: date-time
+                    type: string
+                required:
+                - etcdVersion
+                - member
+                - path
+                - revision
+                - startedAt
+                type: object
             type: object
         required:
         - spec

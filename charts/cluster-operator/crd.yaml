@@ -54,8 +54,25 @@ spec:
                   cluster.
                 nullable: true
                 properties:
+                  auto:
+                    description: >-
+                      Certificates that the operator issues and renews. Clients get theirs from the
+                      Secret `<cluster>-client-tls`.
+                    nullable: true
+                    properties:
+                      lifetime:
+                        description: >-
+                          How long each certificate is valid, from `1m` on. Defaults to `8760h`, a year.
+                          The CAs last ten times as long.
+                        nullable: true
+                        pattern: >-
+                          ^([0-9]{1,6}h([0-9]{1,6}m)?([0-9]{1,6}s)?|[0-9]{1,6}m([0-9]{1,6}s)?|[0-9]{1,6}s)$
+                        type: string
+                    type: object
                   static:
-                    description: Certificates that you provide, in Secrets of this namespace.
+                    description: >-
+                      Certificates that you provide, in Secrets of this namespace. The keys of
+                      `kubernetes.io/tls` work too.
                     nullable: true
                     properties:
                       member:
@@ -82,17 +99,65 @@ spec:
                         (has(self.operatorSecret) && size(self.operatorSecret) > 0) ==
                         (has(self.member) && has(self.member.serverSecret) && size(self.member.serverSecret) > 0)
                 type: object
+                x-kubernetes-validations:
+                - message: set auto or static, not both
+                  rule: "!(has(self.auto) && has(self.static))"
+              auth:
+                description: Turns on etcd's authentication. Removing this leaves it on.
+                nullable: true
+                properties:
+                  rootSecret:
+                    description: >-
+                      A Secret whose key `password` is the password of etcd's user `root`. A change
+                      is followed.
+                    minLength: 1
+                    type: string
+                required:
+                - rootSecret
+                type: object
+              defragment:
+                description: Defragments on a schedule, as well as whenever enough space can be won back.
+                nullable: true
+                properties:
+                  schedule:
+                    description: A cron expression of five fields, or a name such as `@weekly`.
+                    maxLength: 200
+                    minLength: 1
+                    type: string
+                  timeZone:
+                    description: A zone of the IANA database, such as `Europe/Berlin`. Defaults to UTC.
+                    nullable: true
+                    type: string
+                required:
+                - schedule
+                type: object
               etcd:
                 description: Settings of etcd itself. A change is rolled out one member at a time.
                 nullable: true
                 properties:
+                  autoCompaction:
+                    description: >-
+                      How long the history of keys is kept. Defaults to `1h`. `0s` keeps all of it,
+                      until the quota is full.
+                    nullable: true
+                    pattern: >-
+                      ^([0-9]{1,6}h([0-9]{1,6}m)?([0-9]{1,6}s)?|[0-9]{1,6}m([0-9]{1,6}s)?|[0-9]{1,6}s)$
+                    type: string
                   extraArgs:
-                    description: Flags for etcd, each as `--name` or `--name=value`. They win over `pod.etcdEnv`.
+                    description: >-
+                      Flags for etcd, each as `--name` or `--name=value`. They win over all other
+                      settings.
                     items:
                       pattern: ^--[a-z0-9][a-z0-9-]*(=.*)?$
                       type: string
                     maxItems: 100
                     type: array
+                  quota:
+                    description: >-
+                      The size at which a member's database raises the NOSPACE alarm. etcd's default
+                      is 2Gi, and it advises at most 8Gi.
+                    nullable: true
+                    x-kubernetes-int-or-string: true
                 type: object
               image:
                 description: >-
@@ -1980,6 +2045,26 @@ spec:
           status:
             nullable: true
             properties:
+              TLS:
+                description: The certificates that the members have.
+                nullable: true
+                properties:
+                  caExpires:
+                    description: When the cluster's own CAs expire.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  certificatesExpire:
+                    description: When the first of the certificates expires.
+                    format: date-time
+                    type: string
+                  operatorSecret:
+                    description: The operator's Secret with a client certificate that the members accept now.
+                    nullable: true
+                    type: string
+                required:
+                - certificatesExpire
+                type: object
               appliedRestores:
                 description: The restores that this cluster has taken.
                 items:
@@ -1996,6 +2081,12 @@ spec:
                   - uid
                   type: object
                 type: array
+              authSecret:
+                description: >-
+                  While authentication is on, the operator's Secret whose key `password` is
+                  root's present one.
+                nullable: true
+                type: string
               bootstrapToken:
                 description: >-
                   The token that the first members start with. It is dropped, for good, once they
@@ -2047,10 +2138,56 @@ spec:
               controlPaused:
                 description: Whether `spec.paused` has taken effect.
                 type: boolean
+              corruptionExplained:
+                description: Whether the member behind the present CORRUPT alarm has been found.
+                type: boolean
               currentVersion:
                 default: ""
                 description: The version that every member last ran.
                 type: string
+              defragmentSchedule:
+                description: How far `spec.defragment` has come.
+                nullable: true
+                properties:
+                  anchor:
+                    description: "The first slot: when the operator first saw the schedule."
+                    format: date-time
+                    type: string
+                  lastSlot:
+                    description: The latest slot whose run succeeded.
+                    format: date-time
+                    nullable: true
+                    type: string
+                required:
+                - anchor
+                type: object
+              defragmentation:
+                description: >-
+                  The member that is being defragmented, or is about to be. Backups keep away
+                  from it.
+                nullable: true
+                properties:
+                  calls:
+                    description: How often etcd has been asked.
+                    format: int32
+                    type: integer
+                  dbSize:
+                    description: The size of its database before.
+                    format: int64
+                    type: integer
+                  member:
+                    description: The member's name.
+                    type: string
+                  memberID:
+                    description: The member's ID.
+                    pattern: ^[0-9a-f]{1,16}$
+                    type: string
+                required:
+                - calls
+                - dbSize
+                - member
+                - memberID
+                type: object
               figuresTime:
                 description: >-
                   When `revision` or a member's `dbSize` was last updated. That happens at most
@@ -2080,6 +2217,26 @@ spec:
                           format: int64
                           nullable: true
                           type: integer
+                        defragmented:
+                          description: Its last defragmentation.
+                          nullable: true
+                          properties:
+                            revision:
+                              description: The cluster's revision then.
+                              format: int64
+                              type: integer
+                            shrank:
+                              description: Whether it won any space.
+                              type: boolean
+                            time:
+                              description: When it ended.
+                              format: date-time
+                              type: string
+                          required:
+                          - revision
+                          - shrank
+                          - time
+                          type: object
                         departure:
                           description: Why the member is leaving.
                           enum:
@@ -2122,7 +2279,7 @@ spec:
                             again.
                           type: string
                         node:
-                          description: The node that its pod runs on.
+                          description: The node that its pod runs on, or last did.
                           nullable: true
                           type: string
                         peerURL:
@@ -2283,6 +2440,11 @@ spec:
                 description: The highest revision seen.
                 format: int64
                 type: integer
+              revisionDropped:
+                description: >-
+                  Whether the cluster has answered below `revision`, and so has lost data. Only a
+                  restore clears it.
+                type: boolean
               selector:
                 description: The label selector of the members' pods.
                 type: string
@@ -2330,14 +2492,16 @@ spec:
             metadata.name must start with a letter, hold only lower-case letters, digits
             and '-', and be at most 52 characters long
           rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,50}[a-z0-9])?$')
-        - message: "spec.TLS.static.member.peerSecret cannot be added or removed: create a new EtcdCluster with the TLS you want, and restore a backup of this one into it"
+        - message: "spec.TLS: TLS (by auto, or by static.member.peerSecret) cannot be added or removed: create a new EtcdCluster with the TLS you want, and restore a backup of this one into it"
           rule: >-
-            (self.spec.?TLS.?static.?member.?peerSecret.orValue('') != '') ==
-            (oldSelf.spec.?TLS.?static.?member.?peerSecret.orValue('') != '')
-        - message: "spec.TLS.static.member.serverSecret cannot be added or removed: create a new EtcdCluster with the TLS you want, and restore a backup of this one into it"
+            (self.spec.?TLS.?auto.hasValue() ||
+            self.spec.?TLS.?static.?member.?peerSecret.orValue('') != '') == (oldSelf.spec.?TLS.?auto.hasValue() ||
+            oldSelf.spec.?TLS.?static.?member.?peerSecret.orValue('') != '')
+        - message: "spec.TLS: TLS (by auto, or by static.member.serverSecret) cannot be added or removed: create a new EtcdCluster with the TLS you want, and restore a backup of this one into it"
           rule: >-
-            (self.spec.?TLS.?static.?member.?serverSecret.orValue('') != '') ==
-            (oldSelf.spec.?TLS.?static.?member.?serverSecret.orValue('') != '')
+            (self.spec.?TLS.?auto.hasValue() ||
+            self.spec.?TLS.?static.?member.?serverSecret.orValue('') != '') == (oldSelf.spec.?TLS.?auto.hasValue() ||
+            oldSelf.spec.?TLS.?static.?member.?serverSecret.orValue('') != '')
     served: true
     storage: true
     subresources:

@@ -10,7 +10,11 @@
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdbackups/status]
   verbs: [update]
-# The store credentials and client certificate that a backup names, one at a time.
+# Find a named cluster's members, and keep away from one that is being defragmented.
+- apiGroups: [etcd.database.coreos.com]
+  resources: [etcdclusters]
+  verbs: [get, list]
+# The store credentials, client certificate and password that a backup names, one at a time.
 - apiGroups: [""]
   resources: [secrets]
   verbs: [get]

@@ -45,8 +45,12 @@
   resources: [nodes]
   verbs: [get]
 {{- end }}
-# The TLS Secrets that a cluster names, one at a time.
+# The Secrets that a cluster names, one at a time, and its own: certificates, and root's last password.
 - apiGroups: [""]
   resources: [secrets]
-  verbs: [get]
+  verbs: [get, create, patch]
+# See which member a backup reads, before defragmenting one.
+- apiGroups: [etcd.database.coreos.com]
+  resources: [etcdbackups]
+  verbs: [list]
 {{- end }}

@@ -6,6 +6,8 @@ use quorate_core::{
     quorum, secret,
 };
 
+use crate::source::Source;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Failure {
     pub reason: &'static str,
@@ -15,6 +17,16 @@ pub struct Failure {
 impl Failure {
     pub fn new(reason: &'static str, message: impl ToString) -> Self {
         Self { reason, message: message.to_string() }
+    }
+
+    pub fn of_selection(source: &Source, error: &quorum::Error) -> Self {
+        let (reason, field) = match error {
+            quorum::Error::Refused(_) => ("AuthFailed", source.auth_secret.as_ref().map_or(source.field, |it| it.1)),
+            quorum::Error::NoQuorum(_) => ("NoQuorum", source.field),
+            quorum::Error::MixedClusters(..) => ("MixedClusters", source.field),
+            _ => ("EtcdUnavailable", source.field),
+        };
+        Self::new(reason, format!("{field}: {error}"))
     }
 
     /// Names the part of the spec that the archive's error is about.
@@ -40,16 +52,5 @@ impl From<MissingStore> for Failure {
 impl From<secret::Error> for Failure {
     fn from(error: secret::Error) -> Self {
         Self::new(error.reason(), error)
-    }
-}
-
-impl From<quorum::Error> for Failure {
-    fn from(error: quorum::Error) -> Self {
-        let reason = match error {
-            quorum::Error::NoQuorum(_) => "NoQuorum",
-            quorum::Error::MixedClusters(..) => "MixedClusters",
-            _ => "EtcdUnavailable",
-        };
-        Self::new(reason, format!("spec.etcdEndpoints: {error}"))
     }
 }

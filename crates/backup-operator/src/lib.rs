@@ -1,5 +1,6 @@
 //! Backs up etcd to object stores, once or on a schedule.
 
+mod cluster;
 mod failure;
 mod metrics;
 mod plan;

@@ -88,6 +88,9 @@ impl Backups {
         let before = status.draft.clone();
         self.metrics.set_last_success(key, before.last_success_date);
 
+        // Passes over one object do not overlap, so an attempt that is still there was cut off.
+        report::set_aside(&mut status.draft);
+
         let now = Timestamp::now();
         let step = plan::plan(&backup, &before, now);
         if step != Step::Inherited {
@@ -101,7 +104,7 @@ impl Backups {
             }
             Step::Finished => {
                 report::latest_result(&mut status.draft, now);
-                (status.draft.next_run, status.draft.attempt) = (None, None);
+                (status.draft.next_run, status.draft.unfinished) = (None, None);
                 Next::OnChange
             }
             Step::Wait { until } => {

@@ -86,7 +86,7 @@ pub fn succeeded(status: &mut EtcdBackupStatus, success: Success, schedule: Opti
     status.etcd_revision = Some(success.revision);
     status.last_success_date = Some(success.started_at);
     status.last_backup = Some(success.stored);
-    (status.attempt, status.retry) = (None, None);
+    (status.attempt, status.unfinished, status.retry) = (None, None, None);
     latest_result(status, now);
     match success.warning {
         Some(warning) => Condition::new(DEGRADED, true, warning.reason, warning.message),
@@ -103,10 +103,17 @@ pub fn latest_result(status: &mut EtcdBackupStatus, now: Timestamp) {
     }
 }
 
+/// An attempt that is over must not stay in `attempt`, where it keeps its member from being defragmented.
+pub fn set_aside(status: &mut EtcdBackupStatus) {
+    if let Some(attempt) = status.attempt.take() {
+        status.unfinished = Some(attempt);
+    }
+}
+
 /// After the run for `slot` has failed. An earlier slot's attempt that is still there could not be recovered, and
 /// would hold up every later slot.
 pub fn abandon_earlier(status: &mut EtcdBackupStatus, slot: Option<Timestamp>) {
-    if let Some(attempt) = status.attempt.take_if(|attempt| attempt.slot < slot) {
+    if let Some(attempt) = status.unfinished.take_if(|attempt| attempt.slot < slot) {
         tracing::warn!(path = attempt.path, "gave up recovering an upload; its object, if any, stays in the store");
     }
 }
@@ -115,7 +122,8 @@ pub fn abandon_earlier(status: &mut EtcdBackupStatus, slot: Option<Timestamp>) {
 pub fn failed(status: &mut EtcdBackupStatus, failure: &Failure, next_slot: Option<Timestamp>, now: Timestamp) {
     status.succeeded = false;
     status.reason.clone_from(&failure.message);
-    status.retry = status.attempt.is_some().then(|| {
+    set_aside(status);
+    status.retry = status.unfinished.is_some().then(|| {
         let retry = Retry::after_failure(status.retry, now);
         Retry { not_before: next_slot.map_or(retry.not_before, |slot| slot.min(retry.not_before)), ..retry }
     });
@@ -191,10 +199,12 @@ mod tests {
     fn an_attempt_that_cannot_be_recovered_is_kept_only_for_its_own_slot() {
         let mut status = scheduled();
         started(&mut status, attempt(0), at(0));
+        failed(&mut status, &Failure::new("StoreError", "down"), Some(at(10)), at(1));
+        assert_eq!(status.attempt, None, "it would hold up defragmentation");
         abandon_earlier(&mut status, Some(at(0)));
-        assert!(status.attempt.is_some());
+        assert!(status.unfinished.is_some());
         abandon_earlier(&mut status, Some(at(10)));
-        assert_eq!(status.attempt, None);
+        assert_eq!(status.unfinished, None);
     }
 
     #[test]

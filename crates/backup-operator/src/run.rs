@@ -12,16 +12,16 @@ use kube::{Client, ResourceExt};
 use quorate_archive::{self as archive, Archive, Manifest, Origin, Provider, Series};
 use quorate_core::{
     api::{BackupAttempt, EtcdBackup, SkippedEndpoint, SourceMember, Store},
-    etcd::ClientTls,
     quorum::{self, Member, Selection},
     schedule::whole_second,
     secret::SecretData,
 };
 
 use crate::{
+    cluster,
     failure::Failure,
     report::{self, Success},
-    source,
+    source::{self, Source},
     status::StatusWriter,
 };
 
@@ -103,7 +103,8 @@ impl<'a> Run<'a> {
             }
         };
         let (manifest, warning) = outcome.inspect_err(|_| report::abandon_earlier(&mut status.draft, self.slot))?;
-        let mut success = Success::new(self.path_of(&manifest.origin), &manifest, status.draft.attempt.as_ref());
+        let attempt = status.draft.attempt.as_ref().or(status.draft.unfinished.as_ref());
+        let mut success = Success::new(self.path_of(&manifest.origin), &manifest, attempt);
         success.warning = warning;
         if self.slot.is_some() {
             let keep = policy.max_backups.and_then(|count| NonZeroUsize::new(count as usize));
@@ -117,10 +118,10 @@ impl<'a> Run<'a> {
     }
 
     async fn find_or_take(&self, status: &mut StatusWriter) -> Result<Stored, Stop> {
-        if let Some(manifest) = self.recover(status.draft.attempt.as_ref()).await? {
+        if let Some(manifest) = self.recover(status.draft.unfinished.as_ref()).await? {
             return Ok((manifest, None));
         }
-        status.draft.attempt = None;
+        status.draft.unfinished = None;
         match self.find().await? {
             Some(manifest) => Ok((manifest, None)),
             None => self.take(status).await,
@@ -160,6 +161,7 @@ impl<'a> Run<'a> {
 
     async fn take(&self, status: &mut StatusWriter) -> Result<Stored, Stop> {
         let Selection { members, mut skipped, .. } = self.select().await?;
+        let namespace = self.backup.namespace().unwrap_or_default();
         let mut broken = Vec::new();
         for mut member in members {
             let reason = match source::revision(&mut member.client).await {
@@ -167,8 +169,18 @@ impl<'a> Run<'a> {
                 Ok(revision) => {
                     let (attempt, _claim) = self.name(&member, revision, &skipped).await?;
                     // The write fails for a holder that has been replaced, and lets a successor find the object.
+                    let earlier = status.draft.attempt.take();
                     report::started(&mut status.draft, attempt.clone(), Timestamp::now());
                     status.save().await.map_err(Stop::Api)?;
+                    let is_busy = cluster::is_defragmenting(&self.client, &namespace, member.id).await;
+                    if is_busy != Ok(false) {
+                        // Nothing was uploaded, so this attempt leaves nothing to recover and earns no back-off.
+                        status.draft.attempt = earlier;
+                        is_busy?;
+                        let reason = "it is being defragmented".to_owned();
+                        skipped.push(SkippedEndpoint { endpoint: member.endpoint, reason });
+                        continue;
+                    }
                     match self.upload(&member, &attempt).await {
                         Err(error @ archive::Error::Snapshot { .. }) => error.to_string(),
                         outcome => return Ok(outcome.map_err(|error| self.blame(&error))?),
@@ -178,19 +190,20 @@ impl<'a> Run<'a> {
             broken.push(format!("{}: {reason}", member.endpoint));
             skipped.push(SkippedEndpoint { endpoint: member.endpoint, reason });
         }
-        Err(Failure::new("SnapshotFailed", broken.join("; ")).into())
+        if broken.is_empty() {
+            return Err(Failure::new("Defragmenting", "every usable member is being defragmented").into());
+        }
+        let reason = if broken.iter().all(|it| quorum::is_refusal(it)) { "AuthFailed" } else { "SnapshotFailed" };
+        Err(Failure::new(reason, broken.join("; ")).into())
     }
 
     async fn select(&self) -> Result<Selection, Failure> {
-        let secret = self.backup.spec.client_tls_secret.as_deref().filter(|name| !name.is_empty());
-        let endpoints = source::endpoints(&self.backup.spec.etcd_endpoints, secret.is_some())?;
-        let mut tls = None;
-        if let Some(name) = secret {
-            let namespace = self.backup.namespace().unwrap_or_default();
-            let data = SecretData::read(&self.client, &namespace, name, "spec.clientTLSSecret").await?;
-            tls = Some(ClientTls::from_secret(&data)?);
-        }
-        Ok(quorum::select(&endpoints, tls.as_ref()).await?)
+        let namespace = self.backup.namespace().unwrap_or_default();
+        let source = match &self.backup.spec.etcd_cluster {
+            Some(reference) => cluster::source(&self.client, &namespace, &reference.name).await?,
+            None => Source::typed(&self.backup.spec)?,
+        };
+        source.select(&self.client, &namespace).await
     }
 
     /// Describes the attempt, under a name that no other backup has.

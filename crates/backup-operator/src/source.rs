@@ -1,19 +1,63 @@
-//! The etcd side of a backup: its endpoints, and the stream of a snapshot.
+//! The etcd side of a backup: its endpoints and credentials, and the stream of a snapshot.
 
 use std::time::Duration;
 
 use bytes::Bytes;
 use etcd_client::Client;
 use futures::{Stream, TryStreamExt, stream};
-use quorate_core::etcd;
+use quorate_core::{
+    api::EtcdBackupSpec,
+    etcd::{self, ClientTls},
+    quorum::{self, Login, Selection},
+    secret::{self, SecretData},
+};
 use url::Url;
 
 use crate::failure::Failure;
 
 const CALL_DEADLINE: Duration = Duration::from_secs(10);
 
+/// Where etcd is. Each Secret comes with the field that named it.
+pub struct Source {
+    /// The field that the endpoints came from.
+    pub field: &'static str,
+    pub endpoints: Vec<String>,
+    pub tls_secret: Option<(String, &'static str)>,
+    pub auth_secret: Option<(String, &'static str)>,
+}
+
+impl Source {
+    pub fn typed(spec: &EtcdBackupSpec) -> Result<Self, Failure> {
+        let tls_secret = spec.client_tls_secret.clone().filter(|name| !name.is_empty());
+        Ok(Self {
+            field: "spec.etcdEndpoints",
+            endpoints: endpoints(&spec.etcd_endpoints, tls_secret.is_some())?,
+            tls_secret: tls_secret.map(|name| (name, "spec.clientTLSSecret")),
+            auth_secret: spec.auth_secret.clone().map(|name| (name, "spec.authSecret")),
+        })
+    }
+
+    pub async fn select(&self, client: &kube::Client, namespace: &str) -> Result<Selection, Failure> {
+        let (mut tls, mut user) = (None, None);
+        if let Some((name, field)) = &self.tls_secret {
+            tls = Some(ClientTls::from_secret(&SecretData::read(client, namespace, name, field).await?)?);
+        }
+        if let Some((name, field)) = &self.auth_secret {
+            user = Some(login(&SecretData::read(client, namespace, name, field).await?)?);
+        }
+        let selection = quorum::select(&self.endpoints, tls.as_ref(), user.as_ref()).await;
+        selection.map_err(|error| Failure::of_selection(self, &error))
+    }
+}
+
+fn login(secret: &SecretData) -> Result<Login, secret::Error> {
+    let typed = String::from_utf8_lossy(secret.require("username").unwrap_or_default());
+    let user = Some(typed.trim_start_matches('\u{feff}').trim()).filter(|name| !name.is_empty()).unwrap_or("root");
+    Ok(Login { user: user.to_owned(), password: secret.password()? })
+}
+
 /// Checks the spec's endpoints and gives each a scheme. A bad one is not quoted, since it may hold a password.
-pub fn endpoints(typed: &[String], has_tls: bool) -> Result<Vec<String>, Failure> {
+fn endpoints(typed: &[String], has_tls: bool) -> Result<Vec<String>, Failure> {
     let invalid = |index, problem| Failure::new("InvalidSpec", format!("spec.etcdEndpoints[{index}] {problem}"));
     if typed.is_empty() {
         return Err(invalid(0, "is required"));
@@ -70,6 +114,17 @@ mod tests {
         ] {
             assert_eq!(endpoints(&[typed.to_owned()], has_tls).unwrap(), [meant]);
         }
+    }
+
+    #[test]
+    fn the_user_is_root_unless_the_secret_names_another() {
+        let read = |keys: &[(&str, &str)]| {
+            let data = keys.iter().map(|&(key, value)| (key.to_owned(), value.into())).collect();
+            login(&SecretData::new("spec.authSecret", "s", data)).map(|it| format!("{}:{}", it.user, it.password))
+        };
+        assert_eq!(read(&[("password", "p\n")]).unwrap(), "root:p");
+        assert_eq!(read(&[("password", "p"), ("username", "admin\r\n")]).unwrap(), "admin:p");
+        assert_eq!(read(&[("username", "admin")]).unwrap_err().reason(), "SecretKeyMissing");
     }
 
     #[test]

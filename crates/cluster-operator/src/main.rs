@@ -18,6 +18,7 @@ mod resources;
 mod settings;
 #[cfg(test)]
 mod sim;
+mod tls;
 mod write;
 
 /// Runs the etcd clusters that EtcdCluster objects describe.

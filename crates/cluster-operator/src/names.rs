@@ -27,6 +27,9 @@ pub mod label {
 pub mod annotation {
     pub const VERSION: &str = "etcd.version";
     pub const SETTINGS: &str = "etcd.database.coreos.com/settings";
+    pub const TRUST: &str = "etcd.database.coreos.com/trust";
+    /// A change to a pod makes the kubelet refresh its Secrets at once, not a minute later.
+    pub const CERTIFICATES: &str = "etcd.database.coreos.com/certificates";
     pub const PEER_URL: &str = "etcd.database.coreos.com/peer-url";
     pub const CLAIM_SHAPE: &str = "etcd.database.coreos.com/claim-shape";
     /// The class that was asked for. A webhook may have put another in the spec.
@@ -51,6 +54,19 @@ impl Names {
 
     pub fn join_list(&self) -> String {
         format!("{}-join", self.cluster)
+    }
+
+    pub fn keyring(&self) -> String {
+        format!("{}-quorate-tls", self.cluster)
+    }
+
+    pub fn vault(&self) -> String {
+        format!("{}-quorate-auth", self.cluster)
+    }
+
+    /// The Secret in which `TLS.auto` publishes a client certificate.
+    pub fn published(&self) -> String {
+        format!("{}-client-tls", self.cluster)
     }
 
     pub fn selector(&self) -> String {

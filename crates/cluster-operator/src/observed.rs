@@ -1,12 +1,14 @@
 //! Everything that one pass knows, as plain data.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use kube::ResourceExt;
 use quorate_core::api::{AppliedRestore, ClusterId, DonorOffer, EtcdCluster, MemberId};
 
-use crate::names::Names;
+use serde::{Deserialize, Serialize};
+
+use crate::{names::Names, reason::Finding};
 
 /// The EtcdCluster is read first. The rest is no older, but is not of one instant.
 #[derive(Clone, Debug)]
@@ -17,8 +19,17 @@ pub struct Observed {
     pub cluster: EtcdCluster,
     /// What is wrong with a Secret that the spec names.
     pub secret_problem: Option<String>,
-    /// False if the members could not be asked, for want of a client certificate.
-    pub probed: bool,
+    /// Why the members could not be asked: for want of a client certificate, or of a password.
+    pub blind: Option<Finding>,
+    /// The user's certificates, if they passed the checks.
+    pub given_certificates: Option<GivenCertificates>,
+    pub keyring: Child<KeyringView>,
+    /// The client certificate of `TLS.auto`.
+    pub published: Child<()>,
+    pub wanted_password: Option<Password>,
+    pub vault: Child<Vault>,
+    /// The members that backups are reading. Looked for only once a defragmentation is announced.
+    pub snapshotted: Option<BTreeSet<MemberId>>,
     pub pods: BTreeMap<String, PodView>,
     pub volumes: BTreeMap<String, VolumeView>,
     /// By pod name, for each pod whose etcd is running.
@@ -91,6 +102,9 @@ pub struct PodView {
     pub settings: String,
     pub version: String,
     pub peer_url: String,
+    pub trust: String,
+    /// The certificates that its kubelet was last told of.
+    pub certificates: String,
     pub has_volume: bool,
     /// Whether it has the labels that the Services select.
     pub labelled: bool,
@@ -139,6 +153,8 @@ pub enum PodState {
 pub enum Crash {
     DataGone,
     DataCorrupt,
+    /// Its data differs from some other member's. Either may be the wrong one.
+    Inconsistent,
     Other,
 }
 
@@ -205,10 +221,15 @@ pub struct Answer {
     pub member_id: MemberId,
     pub version: String,
     pub db_size: i64,
+    pub db_size_in_use: i64,
     pub is_leader: bool,
     pub is_learner: bool,
     pub applied_index: u64,
-    pub alarms: Vec<String>,
+    pub alarms: Vec<Alarm>,
+    /// The password that it accepted, or `None` if it asked for none.
+    pub login: Option<Password>,
+    /// Asked for only under a CORRUPT alarm.
+    pub hash: Option<DataHash>,
     /// The minor version of the cluster as a whole. Asked for only while the spec names another than this member's.
     pub cluster_minor: Option<u64>,
     /// The minor version of its data's format, from etcd 3.6 on.
@@ -220,9 +241,53 @@ pub struct Answer {
     pub quorum: Result<Quorum, String>,
 }
 
+impl Answer {
+    pub fn new(cluster_id: ClusterId, member_id: MemberId, quorum: Result<Quorum, String>) -> Self {
+        Self {
+            cluster_id,
+            member_id,
+            version: String::new(),
+            db_size: 0,
+            db_size_in_use: 0,
+            is_leader: false,
+            is_learner: false,
+            applied_index: 0,
+            alarms: Vec::new(),
+            login: None,
+            hash: None,
+            cluster_minor: None,
+            storage_minor: None,
+            downgrading: false,
+            unresolved: None,
+            quorum,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Alarm {
+    pub kind: AlarmKind,
+    pub member: MemberId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AlarmKind {
+    NoSpace,
+    Corrupt,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DataHash {
+    pub revision: i64,
+    pub compacted: i64,
+    pub hash: u32,
+}
+
 #[derive(Clone, Debug)]
 pub struct Quorum {
     pub revision: i64,
+    /// Under NOSPACE, whether there are older revisions to compact.
+    pub has_history: bool,
     pub members: Vec<EtcdMember>,
 }
 
@@ -242,4 +307,67 @@ pub struct Offer {
     pub uid: String,
     pub id: String,
     pub donor: DonorOffer,
+}
+
+/// Stands for a password within one pass. It tells only which are equal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Password(pub usize);
+
+/// The operator's own record of root's password.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Vault {
+    /// The last one seen to work.
+    pub password: Option<Password>,
+    /// The one that etcd is being given.
+    pub next: Option<Password>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct GivenCertificates {
+    pub authority: String,
+    pub recipe: String,
+}
+
+/// The keyring without its keys. An authority is the set of CAs that belong together, and goes by an ID.
+#[derive(Clone, Debug, PartialEq)]
+pub struct KeyringView {
+    /// The authority of the certificates in use.
+    pub installed: String,
+    pub authority_expires: Option<Timestamp>,
+    /// The request for a rotation that it was made under.
+    pub request: Option<String>,
+    pub stage: Stage,
+    pub since: Timestamp,
+    /// A hash of the certificates in use, what they were made from, and when the first expires.
+    pub leaves: String,
+    pub recipe: String,
+    pub expires: Timestamp,
+    /// When the one expires without which the members themselves fail.
+    pub fails: Timestamp,
+    /// The sets of authorities that a pod can mount.
+    pub trusts: BTreeSet<String>,
+}
+
+/// How far a change of authority has come, with the one that is trusted beside the installed one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Stage {
+    Steady,
+    Introducing(String),
+    Retiring(String),
+}
+
+impl KeyringView {
+    /// Sorted, so that switching the certificates between two authorities restarts nothing.
+    pub fn trust(&self) -> String {
+        match &self.stage {
+            Stage::Steady => self.installed.clone(),
+            Stage::Introducing(other) | Stage::Retiring(other) => {
+                format!("{}-{}", other.min(&self.installed), other.max(&self.installed))
+            }
+        }
+    }
+}
+
+pub fn is_own_authority(id: &str) -> bool {
+    id.starts_with('a')
 }

@@ -39,10 +39,12 @@ macro_rules! reasons {
 
 reasons! {
     routine: Settled, Accepted, OnVolumes, NoVolumes, Paused, Bootstrapping, WaitingForCleanup, Reconciling, AddingMember,
-        RemovingMember, RollingOut, PreparingVersionChange, GrowingVolumes, Restoring;
+        RemovingMember, RollingOut, PreparingVersionChange, GrowingVolumes, Restoring, RotatingCA, UpdatingAuth,
+        Defragmenting, ReclaimingSpace;
     trouble: InvalidSpec, SecretProblem, VersionHeld, VolumeShrinkRefused, NameTaken, NotAdopted, AmbiguousData,
         QuorumLost, DataLost, RevisionDropped, Alarm, NoMemberServing, NoClientService, MemberUnhealthy, ReplacingMember, RolloutStuck,
-        ForeignMember, PodRefused, VolumeRefused, VolumeGrowthRefused, WriteRefused, EtcdCallFailed;
+        ForeignMember, PodRefused, VolumeRefused, VolumeGrowthRefused, WriteRefused, EtcdCallFailed,
+        CredentialsNeeded, QuotaFull, TooLittleDisk, CorruptionUnclear;
 }
 
 /// A reason, and what it means for this cluster right now.

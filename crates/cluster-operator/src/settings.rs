@@ -1,7 +1,9 @@
 //! Turns a spec into what members run, and refuses what they must not.
 
-use k8s_openapi::{api::core::v1::PersistentVolumeClaimSpec, apimachinery::pkg::api::resource::Quantity};
-use quorate_core::api::{EtcdClusterSpec, MemberSettings, SettingsRecord};
+use k8s_openapi::api::core::v1::PersistentVolumeClaimSpec;
+use quorate_core::api::{
+    EtcdClusterSpec, MemberSettings, PodPolicy, SettingsRecord, TlsPolicy, TlsSettings, parse_bytes,
+};
 use serde::Serialize;
 
 use crate::{
@@ -9,20 +11,23 @@ use crate::{
     resources::flags,
 };
 
-/// The settings that a spec asks for, at this etcd version.
-pub fn from_spec(spec: &EtcdClusterSpec, version: &str) -> SettingsRecord {
+/// The settings that a spec asks for, at this etcd version and with trust in these CAs.
+pub fn from_spec(spec: &EtcdClusterSpec, version: &str, trust: &str) -> SettingsRecord {
+    let (peers, clients) = (spec.tls.as_ref().is_some_and(TlsPolicy::secures_peers), spec.secures_clients());
     let mut value = MemberSettings {
         version: version.to_owned(),
         image: spec.image_for(version),
         pod: spec.pod.clone().unwrap_or_default(),
         etcd: spec.etcd.clone().unwrap_or_default(),
-        tls: spec.tls.clone().unwrap_or_default(),
+        tls: TlsSettings { peers, clients, trust: String::new() },
     };
-    // These two do not shape a pod, so editing them restarts nothing.
+    // It does not shape a pod, so editing it restarts nothing.
     value.pod.persistent_volume_claim_spec = None;
-    if let Some(tls) = &mut value.tls.static_ {
-        tls.operator_secret = None;
-    }
+    trusting(value, trust)
+}
+
+pub fn trusting(mut value: MemberSettings, trust: &str) -> SettingsRecord {
+    trust.clone_into(&mut value.tls.trust);
     SettingsRecord { hash: hash(&value), proven: false, value }
 }
 
@@ -35,7 +40,7 @@ pub fn validate(spec: &EtcdClusterSpec, settings: &MemberSettings) -> Result<(),
     if let Some(key) = settings.pod.annotations.keys().find(|key| *key == annotation::VERSION || is_ours(key)) {
         return Err(format!("spec.pod.annotations: {key:?} is reserved for the operator"));
     }
-    if settings.tls.server_secret().is_some() != spec.operator_secret().is_some() {
+    if spec.tls.as_ref().is_some_and(|tls| tls.server_secret().is_some() != tls.operator_secret().is_some()) {
         return Err("spec.TLS.static: operatorSecret and member.serverSecret must be set together".to_owned());
     }
     flags::validate(settings)
@@ -46,10 +51,13 @@ fn is_ours(key: &str) -> bool {
 }
 
 pub fn peer_url(names: &Names, member: &str, settings: &MemberSettings) -> String {
-    let scheme = if settings.tls.peer_secret().is_some() { "https" } else { "http" };
-    let domain = settings.pod.cluster_domain.as_deref().unwrap_or_default().trim_start_matches('.');
-    let dot = if domain.is_empty() { "" } else { "." };
-    format!("{scheme}://{}{dot}{domain}:{PEER_PORT}", names.short_host(member))
+    let scheme = if settings.tls.peers { "https" } else { "http" };
+    format!("{scheme}://{}:{PEER_PORT}", peer_host(names, member, Some(&settings.pod)))
+}
+
+pub fn peer_host(names: &Names, member: &str, pod: Option<&PodPolicy>) -> String {
+    let domain = pod.and_then(|pod| pod.cluster_domain.as_deref()).unwrap_or_default().trim_start_matches('.');
+    format!("{}{}{domain}", names.short_host(member), if domain.is_empty() { "" } else { "." })
 }
 
 /// The volume that each member is to have.
@@ -86,18 +94,10 @@ impl Claim {
 }
 
 pub fn requested_bytes(claim: &PersistentVolumeClaimSpec) -> Option<u64> {
-    bytes(claim.resources.as_ref()?.requests.as_ref()?.get("storage")?)
+    parse_bytes(claim.resources.as_ref()?.requests.as_ref()?.get("storage")?)
 }
 
-pub fn bytes(quantity: &Quantity) -> Option<u64> {
-    // The API stores a fractional size such as 0.1Gi in thousandths.
-    match quantity.0.strip_suffix('m') {
-        Some(thousandths) => thousandths.parse::<u64>().ok().map(|it| it.saturating_add(500) / 1000),
-        None => parse_size::parse_size(&quantity.0).ok(),
-    }
-}
-
-fn hash(value: &impl Serialize) -> String {
+pub fn hash(value: &impl Serialize) -> String {
     let json = serde_json::to_vec(value).unwrap_or_default();
     hex::encode(&ring::digest::digest(&ring::digest::SHA256, &json).as_ref()[..6])
 }
@@ -121,25 +121,17 @@ mod tests {
             "TLS": {"static": {"member": {"peerSecret": "p", "serverSecret": "s"}, "operatorSecret": "o"}},
             "pod": {"labels": {"a": "b"}, "resources": {"limits": {"memory": "1Gi"}}, "antiAffinity": true},
         }));
-        assert_eq!(from_spec(&spec, "3.5.30").hash, "5961162e46b0");
+        assert_eq!(from_spec(&spec, "3.5.30", "").hash, "5961162e46b0");
     }
 
     #[test]
     fn only_what_shapes_a_pod_changes_the_hash() {
-        let hash = |json| from_spec(&spec(json), "3.5.30").hash;
+        let hash = |json| from_spec(&spec(json), "3.5.30", "").hash;
         let claim = json!({"resources": {"requests": {"storage": "1Gi"}}});
         let other =
             json!({"size": 5, "paused": true, "replaceAfter": "1m", "pod": {"persistentVolumeClaimSpec": claim}});
         assert_eq!(hash(json!({"size": 3})), hash(other));
         assert_ne!(hash(json!({"size": 3})), hash(json!({"size": 3, "repository": "example.org/etcd"})));
-    }
-
-    #[test]
-    fn a_size_reads_the_same_as_typed_and_as_stored() {
-        for (typed, stored) in [("1.5Gi", "1536Mi"), ("0.1Gi", "107374182400m"), ("1e9", "1G"), ("1024", "1Ki")] {
-            let read = |text: &str| bytes(&Quantity(text.into())).unwrap();
-            assert_eq!(read(typed), read(stored), "{typed}");
-        }
     }
 
     #[test]
@@ -160,7 +152,7 @@ mod tests {
     fn the_domain_works_with_or_without_its_dot() {
         let names = Names { cluster: "db".into(), namespace: "ns".into() };
         for domain in [".corp.test", "corp.test"] {
-            let settings = from_spec(&spec(json!({"size": 1, "pod": {"ClusterDomain": domain}})), "3.5.30");
+            let settings = from_spec(&spec(json!({"size": 1, "pod": {"ClusterDomain": domain}})), "3.5.30", "");
             assert_eq!(peer_url(&names, "db-a", &settings.value), "http://db-a.db.ns.svc.corp.test:2380");
         }
     }

@@ -3,14 +3,18 @@
 //! Each must be harmless if it lands late, after another operator has moved on: it either carries the revision that
 //! it was decided on, repeats an intent that status records, or names a member whose name is never used again.
 
-use std::{collections::BTreeMap, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    time::Duration,
+};
 
 use quorate_core::api::{MemberId, MemberStatus, RestoreProgress, SettingsRecord};
 
 use crate::{
-    observed::{Seen, VolumeMarks},
+    observed::{Alarm, Password, Seen, Vault, VolumeMarks},
     reason::Reason,
-    settings::Claim,
+    settings::{Claim, hash},
 };
 
 #[derive(Clone, Debug)]
@@ -47,6 +51,11 @@ pub enum Write {
         pod: Seen,
         open: bool,
     },
+    /// Tells the pod's kubelet of new certificates.
+    RefreshPod {
+        pod: Seen,
+        certificates: String,
+    },
     DeletePod(Seen),
     EvictPod(Seen),
     /// A call to etcd, on the connection that was probed to the member `via`.
@@ -62,12 +71,48 @@ pub enum ChildContent {
     PeerService,
     JoinList(BTreeMap<String, String>),
     Budget(i32),
+    /// `trusts` are those that members' settings use. Without a `recipe`, certificates are the user's.
+    Keyring {
+        step: KeyringStep,
+        recipe: Option<Recipe>,
+        trusts: BTreeSet<String>,
+    },
+    Published,
+    Vault(Vault),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyringStep {
+    /// A new authority and its certificates, at once.
+    Start,
+    Renew,
+    Introduce,
+    Install,
+    /// Trust the installed authority alone.
+    Settle,
+    Tidy,
+}
+
+/// What `TLS.auto` issues.
+#[derive(Clone, Debug)]
+pub struct Recipe {
+    pub lifetime: Duration,
+    pub member_hosts: Vec<String>,
+    pub service_hosts: Vec<String>,
+    pub request: Option<String>,
+}
+
+impl Recipe {
+    pub fn id(&self) -> String {
+        hash(&(self.lifetime.as_secs(), &self.member_hosts, &self.service_hosts))
+    }
 }
 
 #[derive(Clone, Debug)]
 pub struct NewPod {
     pub member: MemberStatus,
     pub settings: SettingsRecord,
+    pub certificates: String,
     /// Clones this restore's donor: as a one-off pod if the member has a volume, and otherwise before etcd starts.
     pub seed: Option<RestoreProgress>,
 }
@@ -80,6 +125,11 @@ pub enum EtcdCall {
     MoveLeader(MemberId),
     EnableDowngrade { minor: u64 },
     CancelDowngrade,
+    EnableAuth(Password),
+    SetPassword(Password),
+    Compact(i64),
+    Defragment,
+    Disarm(Alarm),
 }
 
 /// Why a write did not go through. In any of these cases it may have done so all the same.
@@ -114,6 +164,12 @@ impl fmt::Display for Write {
             Self::Child { content: ChildContent::PeerService, .. } => write!(f, "write the peer Service"),
             Self::Child { content: ChildContent::JoinList(_), .. } => write!(f, "write the join list"),
             Self::Child { content: ChildContent::Budget(min), .. } => write!(f, "set the disruption budget to {min}"),
+            Self::Child { content: ChildContent::Keyring { step, .. }, .. } => {
+                write!(f, "write the certificates ({step:?})")
+            }
+            Self::Child { content: ChildContent::Published, .. } => write!(f, "publish the client certificate"),
+            Self::Child { content: ChildContent::Vault(_), .. } => write!(f, "record root's password"),
+            Self::RefreshPod { pod, .. } => write!(f, "refresh the certificates of {}", pod.name),
             Self::CreateVolume { name, .. } => write!(f, "create volume claim {name}"),
             Self::MarkVolume { volume, marks, .. } => {
                 write!(f, "mark volume claim {} as {}", volume.name, marks.state.map_or("ours", |state| state.label()))
@@ -126,7 +182,12 @@ impl fmt::Display for Write {
             Self::Gate { pod, open: false } => write!(f, "take {} out of the client Service", pod.name),
             Self::DeletePod(pod) => write!(f, "delete pod {}", pod.name),
             Self::EvictPod(pod) => write!(f, "evict pod {}", pod.name),
-            Self::Etcd { call, .. } => match call {
+            Self::Etcd { via, call } => match call {
+                EtcdCall::EnableAuth(_) => write!(f, "turn on authentication"),
+                EtcdCall::SetPassword(_) => write!(f, "change root's password"),
+                EtcdCall::Compact(revision) => write!(f, "compact to revision {revision}"),
+                EtcdCall::Defragment => write!(f, "defragment {via}"),
+                EtcdCall::Disarm(alarm) => write!(f, "clear the {:?} alarm of member {}", alarm.kind, alarm.member),
                 EtcdCall::AddLearner { peer_url } => write!(f, "add a learner at {peer_url}"),
                 EtcdCall::Promote(id) => write!(f, "promote member {id}"),
                 EtcdCall::Remove(id) => write!(f, "remove member {id}"),

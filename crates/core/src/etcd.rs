@@ -45,11 +45,8 @@ pub struct ClientTls {
 
 impl ClientTls {
     pub fn from_secret(secret: &SecretData) -> Result<Self, secret::Error> {
-        Ok(Self {
-            certificate: secret.require("etcd-client.crt")?.to_vec(),
-            key: secret.require("etcd-client.key")?.to_vec(),
-            ca: secret.require("etcd-client-ca.crt")?.to_vec(),
-        })
+        let [certificate, key, ca] = secret.tls_keys("etcd-client").map(|key| secret.require(&key).map(<[u8]>::to_vec));
+        Ok(Self { certificate: certificate?, key: key?, ca: ca? })
     }
 }
 

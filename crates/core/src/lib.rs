@@ -2,6 +2,7 @@
 
 pub mod api;
 pub mod controller;
+pub mod cron;
 mod election;
 pub mod etcd;
 mod ownership;

@@ -22,6 +22,30 @@ const GRACE: Duration = Duration::from_secs(1);
 const CONNECTIONS: usize = 6;
 const PAUSE: Duration = Duration::from_millis(100);
 
+const NO_QUORUM: &str = "it answers, but cannot confirm a read with a quorum";
+
+/// An etcd user. It has no `Debug`, so it cannot reach a log.
+pub struct Login {
+    pub user: String,
+    pub password: String,
+}
+
+/// Whether an error of etcd's says that it wants other credentials.
+pub fn is_refusal(error: &str) -> bool {
+    ["user name is empty", "user name not found", "etcdserver: permission denied", "authentication failed"]
+        .iter()
+        .any(|words| error.contains(words))
+}
+
+/// Logs in, and returns whether authentication is on. If it is off, the client stays anonymous.
+pub async fn log_in(client: &mut Client, login: &Login) -> Result<bool, etcd::Error> {
+    match etcd::within(CALL_DEADLINE, client.update_user(Some((login.user.clone(), login.password.clone())))).await {
+        Ok(()) => Ok(true),
+        Err(etcd::Error::Failed(cause)) if cause.contains("authentication is not enabled") => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
 /// A member that answered a linearizable read.
 #[non_exhaustive]
 pub struct Member {
@@ -49,6 +73,8 @@ pub struct Selection {
 pub enum Error {
     #[error("no member that answers has quorum: {}", list(.0))]
     NoQuorum(Vec<SkippedEndpoint>),
+    #[error("etcd wants the credentials of an administrator: {}", list(.0))]
+    Refused(Vec<SkippedEndpoint>),
     #[error("no endpoint is usable: {}", list(.0))]
     Unavailable(Vec<SkippedEndpoint>),
     #[error("the endpoints belong to different clusters: {} is in {}, and {} is in {}", .0.0, .0.1, .1.0, .1.1)]
@@ -75,12 +101,31 @@ impl Fault {
 }
 
 /// Probes all endpoints at once. Returns within 10 s, and within 1 s of the first member that qualifies.
-pub async fn select(endpoints: &[String], tls: Option<&ClientTls>) -> Result<Selection, Error> {
-    decide(endpoints, gather(endpoints, |endpoint| probe(endpoint, tls)).await)
+pub async fn select(endpoints: &[String], tls: Option<&ClientTls>, login: Option<&Login>) -> Result<Selection, Error> {
+    decide(endpoints, gather(endpoints, |endpoint| probe(endpoint, tls, login)).await)
 }
 
-async fn probe(endpoint: &str, tls: Option<&ClientTls>) -> Result<Member, Fault> {
+/// How a call that needs quorum fails without one.
+fn is_stall(error: &etcd::Error) -> bool {
+    match error {
+        etcd::Error::Timeout(_) => true,
+        etcd::Error::Failed(cause) => cause.contains("leader") || cause.contains("timed out"),
+    }
+}
+
+async fn probe(endpoint: &str, tls: Option<&ClientTls>, login: Option<&Login>) -> Result<Member, Fault> {
     let mut client = etcd::connect(endpoint, tls).await.map_err(Fault::unanswered)?;
+    if let Some(login) = login
+        && let Err(error) = log_in(&mut client, login).await
+    {
+        // A login needs quorum. Status does not, so even its refusal tells such a member from a dead one.
+        if is_stall(&error)
+            && etcd::within(CALL_DEADLINE, client.status()).await.err().is_none_or(|it| is_refusal(&it.to_string()))
+        {
+            return Err(Fault { lacks_quorum: true, ..Fault::unanswered(NO_QUORUM) });
+        }
+        return Err(Fault::unanswered(error));
+    }
     let status = etcd::within(CALL_DEADLINE, client.status()).await.map_err(Fault::unanswered)?;
     let header = status.header().ok_or_else(|| Fault::unanswered("the answer had no header"))?;
     let (id, cluster_id) = (MemberId(header.member_id()), ClusterId(header.cluster_id()));
@@ -90,11 +135,9 @@ async fn probe(endpoint: &str, tls: Option<&ClientTls>) -> Result<Member, Fault>
     }
     let revision = match etcd::linearizable_read(&mut client, CALL_DEADLINE).await {
         Ok(header) => header.revision(),
-        Err(etcd::Error::Failed(cause)) if !cause.contains("leader") && !cause.contains("timed out") => {
-            return Err(fault(cause, false));
-        }
+        Err(error) if !is_stall(&error) => return Err(fault(error.to_string(), false)),
         // One wording for every symptom, so that status does not change from one attempt to the next.
-        Err(_) => return Err(fault("it answers, but cannot confirm a read with a quorum".to_owned(), true)),
+        Err(_) => return Err(fault(NO_QUORUM.to_owned(), true)),
     };
     let members = etcd::within(CALL_DEADLINE, client.member_list()).await;
     let name = members.ok().and_then(|list| Some(list.members().iter().find(|it| it.id() == id.0)?.name().to_owned()));
@@ -132,7 +175,12 @@ where
                     Ok(member) => return Some((index, member)),
                     Err(fault) => {
                         let known = &mut shared.lock().unwrap_or_else(PoisonError::into_inner)[index];
-                        if fault.cluster_id.is_some() || known.cluster_id.is_none() {
+                        // Every member would say the same, and each login costs it a password hash.
+                        if is_refusal(&fault.reason) {
+                            *known = fault;
+                            return None;
+                        }
+                        if fault.cluster_id.is_some() || (known.cluster_id.is_none() && !known.lacks_quorum) {
                             *known = fault;
                         }
                     }
@@ -178,6 +226,7 @@ fn decide(endpoints: &[String], outcomes: Vec<Result<Member, Fault>>) -> Result<
     members.sort_by_key(|member| member.is_leader);
     match (members.is_empty(), lacks_quorum) {
         (false, _) => Ok(Selection { members, skipped }),
+        _ if skipped.iter().any(|it| is_refusal(&it.reason)) => Err(Error::Refused(skipped)),
         (true, true) => Err(Error::NoQuorum(skipped)),
         (true, false) => Err(Error::Unavailable(skipped)),
     }
@@ -205,6 +254,7 @@ mod tests {
                 "isolated" | "isolated stranger" => {
                     return Err(Fault { reason: "no read".into(), cluster_id: Some(cluster_id), lacks_quorum: true });
                 }
+                "locked" => return Err(Fault::unanswered("authentication failed")),
                 "hangs" => std::future::pending().await,
                 "slow" => sleep(GRACE / 2).await,
                 _ => {}
@@ -242,6 +292,7 @@ mod tests {
         for (names, expected) in [
             (&["isolated", "refuses"], "no member that answers has quorum: isolated (no read); refuses (refused)"),
             (&["hangs", "refuses"], "no endpoint is usable: hangs (no answer in time); refuses (refused)"),
+            (&["isolated", "locked"], "an administrator: isolated (no read); locked (authentication failed)"),
             (&["leader", "stranger"], "different clusters: leader is in 1, and stranger is in 2"),
             (&["isolated stranger", "leader"], "different clusters: isolated stranger is in 2, and leader is in 1"),
         ] {

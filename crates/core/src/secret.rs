@@ -11,6 +11,8 @@ pub enum Error {
     Missing { field: &'static str, name: String },
     #[error("{field}: Secret {name:?} has no key {key:?}, or it is empty")]
     MissingKey { field: &'static str, name: String, key: String },
+    #[error("{field}: Secret {name:?} has a password that is blank, or is not UTF-8")]
+    BadPassword { field: &'static str, name: String },
     #[error("{field}: cannot read Secret {name:?}: {source}")]
     Unreadable { field: &'static str, name: String, source: Box<kube::Error> },
 }
@@ -21,6 +23,7 @@ impl Error {
         match self {
             Self::Missing { .. } => "SecretNotFound",
             Self::MissingKey { .. } => "SecretKeyMissing",
+            Self::BadPassword { .. } => "SecretInvalid",
             Self::Unreadable { .. } => "SecretUnreadable",
         }
     }
@@ -34,6 +37,10 @@ pub struct SecretData {
 }
 
 impl SecretData {
+    pub fn new(field: &'static str, name: &str, data: BTreeMap<String, Vec<u8>>) -> Self {
+        Self { field, name: name.to_owned(), data }
+    }
+
     /// Reads the Secret that `field` of an object in `namespace` names.
     pub async fn read(client: &Client, namespace: &str, name: &str, field: &'static str) -> Result<Self, Error> {
         let found = Api::<Secret>::namespaced(client.clone(), namespace).get_opt(name).await;
@@ -51,6 +58,26 @@ impl SecretData {
     pub fn require(&self, key: &str) -> Result<&[u8], Error> {
         let value = self.data.get(key).map(Vec::as_slice).filter(|value| !value.is_empty());
         value.ok_or_else(|| Error::MissingKey { field: self.field, name: self.name.clone(), key: key.to_owned() })
+    }
+
+    /// Where a key is, to begin an error with.
+    pub fn place(&self, key: &str) -> String {
+        format!("{}: Secret {:?}, key {key:?}", self.field, self.name)
+    }
+
+    /// The keys of the certificate, its key and the CA: those of coreos/etcd-operator, or of `kubernetes.io/tls`.
+    pub fn tls_keys(&self, stem: &str) -> [String; 3] {
+        let legacy = [".crt", ".key", "-ca.crt"].map(|ending| format!("{stem}{ending}"));
+        let is_usual = self.data.contains_key("tls.crt") && !self.data.contains_key(&legacy[0]);
+        if is_usual { ["tls.crt", "tls.key", "ca.crt"].map(str::to_owned) } else { legacy }
+    }
+
+    /// The key `password`, without the line end or byte-order mark that editors and `echo` leave.
+    pub fn password(&self) -> Result<String, Error> {
+        let text = str::from_utf8(self.require("password")?).unwrap_or_default();
+        let password =
+            Some(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n'])).filter(|it| !it.is_empty());
+        password.map(str::to_owned).ok_or_else(|| Error::BadPassword { field: self.field, name: self.name.clone() })
     }
 
     pub fn into_data(self) -> BTreeMap<String, Vec<u8>> {

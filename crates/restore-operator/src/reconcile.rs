@@ -102,8 +102,10 @@ impl Restores {
             (Step::Offer(fetched), Target::Present(cluster)) => {
                 return self.offer(world, cluster, fetched, report).await;
             }
-            (Step::Follow(note, upkeep), Target::Present(cluster)) => {
-                self.keep_donor(upkeep, world, cluster, report).await?;
+            (Step::Follow(mut note, upkeep), Target::Present(cluster)) => {
+                if let Some(trouble) = self.keep_donor(upkeep, world, cluster, report).await? {
+                    note.message = format!("{} ({}: {})", note.message, trouble.reason, trouble.message);
+                }
                 report.progress(note);
             }
             // Never planned without a cluster.
@@ -160,7 +162,7 @@ impl Restores {
             donor.remove(&client).await?;
             return Ok(SOON);
         };
-        let revision = match inspect(donor, &tls, &cluster.spec).await {
+        let revision = match inspect(&client, donor, &tls, cluster).await {
             Ok(revision) => revision,
             Err(Unfit::Silent(cause)) if donor.pod.as_ref().is_some_and(|pod| donor::is_overdue(pod, report.now)) => {
                 let message = format!("donor pod {} runs, but does not answer the operator: {cause}", donor.name);
@@ -171,6 +173,10 @@ impl Restores {
                 report
                     .staging(Note::new("Staging", format!("waiting for donor pod {} to answer: {cause}", donor.name)));
                 return Ok(SOON);
+            }
+            Err(Unfit::Blocked(note)) => {
+                report.obstacle(note);
+                return Ok(RECHECK);
             }
             Err(Unfit::Refused(note)) => {
                 self.fail(note, world, cluster, report).await?;
@@ -193,15 +199,24 @@ impl Restores {
         Ok(RECHECK)
     }
 
+    /// Returns what keeps a rebuilt donor from being cloned.
     async fn keep_donor(
         &self,
         upkeep: Upkeep,
         world: &World,
         cluster: &EtcdCluster,
         report: &mut Report,
-    ) -> Result<(), kube::Error> {
+    ) -> Result<Option<Note>, kube::Error> {
         let (client, donor) = (self.operator.client(), &world.donor);
         match upkeep {
+            Upkeep::Publish => {
+                let Some(tls) = donor.client_tls() else { return donor.remove(&client).await.map(|()| None) };
+                return Ok(match inspect(&client, donor, &tls, cluster).await {
+                    Ok(_) => donor.publish(&client).await.err(),
+                    Err(Unfit::Silent(_)) => Some(donor::staging(&donor.name)),
+                    Err(Unfit::Refused(note) | Unfit::Blocked(note)) => Some(note),
+                });
+            }
             Upkeep::Nothing => {}
             Upkeep::RemovePod => {
                 if let Some(Health::Dead(note)) = donor.pod.as_ref().map(donor::health) {
@@ -210,16 +225,17 @@ impl Restores {
                 donor.remove_pod(&client).await?;
             }
             Upkeep::CreatePod => {
+                donor.unpublish(&client).await?;
                 let sha256 = world.status.snapshot.as_ref().map(|snapshot| snapshot.sha256.as_str());
                 let pod = Blueprint { store: &world.store, cluster }.pod(donor, &self.image, sha256);
                 let check = store::check(&client, &donor.namespace, &world.store);
-                if let Err(note) = check.and_then(|_| donor.create(&client, pod)).await {
+                if let Err(note) = check.and_then(|_| donor.start(&client, pod)).await {
                     self.operator.warn(&world.restore.object_ref(&()), &note.reason, &note.message).await;
                 }
                 report.back_off();
             }
         }
-        Ok(())
+        Ok(None)
     }
 
     /// The write carries the resourceVersion that the pass began with, so a holder that was replaced offers nothing.

@@ -3,13 +3,18 @@
 use quorate_core::api::{EtcdCluster, EtcdRestore, Refusal};
 use serde_json::json;
 
-use crate::{identity, inspect::quota, note::Note};
+use crate::{
+    identity,
+    inspect::{password_secret, quota},
+    note::Note,
+};
 
 const LASTING: [&str; 4] = ["ObjectDamaged", "CorruptAlarm", "AuthEnabled", "QuotaTooSmall"];
 
 /// What a verdict depends on. Without an ETag nothing shows that the object is the same.
 pub fn inputs(etag: Option<&str>, restore: &EtcdRestore, cluster: &EtcdCluster) -> Option<String> {
-    let settings = json!([restore.metadata.generation, cluster.metadata.uid, quota(&cluster.spec)]);
+    let password = password_secret(cluster).map(|(name, _)| name);
+    let settings = json!([restore.metadata.generation, cluster.metadata.uid, quota(&cluster.spec), password]);
     Some(identity::hash(&[etag?, &settings.to_string()]))
 }
 

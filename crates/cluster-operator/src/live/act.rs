@@ -1,20 +1,23 @@
 //! Carries out a plan's writes.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, Secret};
 use kube::{
     ResourceExt,
     api::{DeleteParams, EvictParams, Patch, PatchParams, PostParams, Preconditions},
 };
-use quorate_core::controller::Kind;
+use quorate_core::{controller::Kind, schedule::whole_second};
 use serde::Serialize;
 use serde_json::json;
 
 use super::{Live, calls};
 use crate::{
-    names::GATE,
+    names::{GATE, annotation},
     observed::Seen,
     resources::volume::set_size,
+    tls::keyring::{Keyring, Source},
     write::{ChildContent, Refusal, Write},
 };
 
@@ -60,20 +63,49 @@ impl Live<'_> {
             Write::Gate { pod, open } => {
                 Ok(pods.patch_status(&pod.name, &PatchParams::default(), &gate_patch(pod, *open)).await.map(drop)?)
             }
+            Write::RefreshPod { pod: seen, certificates } => {
+                let pod = self.read.pods.get(&seen.name).ok_or(Refusal::Stale)?;
+                let mut refreshed = pod.clone();
+                refreshed.annotations_mut().insert(annotation::CERTIFICATES.to_owned(), certificates.clone());
+                self.patch(seen, pod, &refreshed).await
+            }
             Write::DeletePod(seen) => self.delete::<Pod>(seen).await,
             Write::EvictPod(seen) => {
                 let params = EvictParams { delete_options: Some(only_if_unchanged(seen)), ..EvictParams::default() };
                 Ok(pods.evict(&seen.name, &params).await.map(drop)?)
             }
             Write::Etcd { via, call } => {
-                calls::make(self.read.connections.get(via).cloned().ok_or(Refusal::Stale)?, call).await
+                calls::make(self.sessions.get(via).ok_or(Refusal::Stale)?.client.clone(), call, &self.secrets.passwords)
+                    .await
             }
         }
     }
 
     async fn write_child(&self, content: &ChildContent, over: Option<&Seen>) -> Result<(), Refusal> {
-        let (parent, read) = (&self.parent, &self.read);
+        let (parent, read, secrets) = (&self.parent, &self.read, &self.secrets);
+        let secret = async |old: &Option<Secret>, name: String, files: BTreeMap<_, _>| {
+            self.apply(over.zip(old.as_ref()), |it| parent.secret(it, &name, files.clone())).await
+        };
         match content {
+            ChildContent::Keyring { step, recipe, trusts } => {
+                let source = recipe.as_ref().map(Source::Own).or(secrets.given.as_ref().map(Source::Given));
+                let ring = Keyring::after(
+                    secrets.keyring.as_ref(),
+                    *step,
+                    source,
+                    trusts.clone(),
+                    whole_second(Timestamp::now()),
+                );
+                let files = ring.map_err(|error| Refusal::Failed(error.to_string()))?.files();
+                secret(&secrets.keyring_secret, parent.names.keyring(), files).await
+            }
+            ChildContent::Published => {
+                let files = secrets.keyring.as_ref().ok_or(Refusal::Stale)?.published();
+                secret(&secrets.published, parent.names.published(), files).await
+            }
+            ChildContent::Vault(vault) => {
+                secret(&secrets.vault_secret, parent.names.vault(), secrets.vault_files(*vault)).await
+            }
             ChildContent::ClientService => {
                 self.apply(over.zip(read.client_service.as_ref()), |it| parent.client_service(it)).await
             }

@@ -1,6 +1,10 @@
 //! The real world: Kubernetes and etcd.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
 
 use futures::{StreamExt, stream};
 use k8s_openapi::api::{
@@ -26,9 +30,14 @@ use crate::{
 
 mod act;
 pub mod calls;
+mod login;
+mod metrics_port;
 mod observe;
 pub mod pod_view;
 mod probe;
+mod secrets;
+
+use login::Session;
 
 /// No call in a pass lacks a deadline. This bounds their sum, so that status cannot go stale behind one.
 const PASS_DEADLINE: Duration = Duration::from_secs(60);
@@ -46,7 +55,8 @@ pub async fn run(operator: Operator, probe_period: Duration) {
         children::<PodDisruptionBudget>(&operator),
         restores,
     ]);
-    controller::run(operator.clone(), Clusters { operator, probe_period }, triggers.boxed()).await;
+    controller::run(operator.clone(), Clusters { operator, probe_period, logins: Mutex::default() }, triggers.boxed())
+        .await;
 }
 
 fn children<K: Kind>(operator: &Operator) -> stream::BoxStream<'static, ObjectKey> {
@@ -58,6 +68,14 @@ fn children<K: Kind>(operator: &Operator) -> stream::BoxStream<'static, ObjectKe
 struct Clusters {
     operator: Operator,
     probe_period: Duration,
+    /// By cluster and member. Only saves work: losing it costs one login each.
+    logins: Mutex<HashMap<ObjectKey, BTreeMap<String, Session>>>,
+}
+
+impl Clusters {
+    fn logins(&self) -> MutexGuard<'_, HashMap<ObjectKey, BTreeMap<String, Session>>> {
+        self.logins.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -80,14 +98,22 @@ impl Reconciler for Clusters {
         // A foreground deletion then waits for the pods.
         owner.block_owner_deletion = Some(true);
         let names = Names { cluster: cluster.name_any(), namespace: cluster.namespace().unwrap_or_default() };
-        let mut world =
-            Live { operator: &self.operator, parent: Parent { names, owner }, cluster, read: Read::default() };
+        let key = ObjectKey::of(&cluster);
+        let sessions = self.logins().remove(&key).unwrap_or_default();
+        let (parent, read, secrets) = (Parent { names, owner }, Read::default(), Default::default());
+        let mut world = Live { operator: &self.operator, parent, cluster, read, secrets, sessions };
         let pace = tokio::time::timeout(PASS_DEADLINE, pass::pass(&mut world)).await.map_err(|_| Error::Deadline)??;
+        world.sessions.retain(|_, session| session.login.is_some());
+        self.logins().insert(key, world.sessions);
         Ok(Next::After(match pace {
             Pace::AtOnce => Duration::from_millis(20),
             Pace::Soon => Duration::from_millis(400),
             Pace::Routine => self.probe_period,
         }))
+    }
+
+    fn forget(&self, key: &ObjectKey) {
+        self.logins().remove(key);
     }
 }
 
@@ -97,9 +123,12 @@ struct Live<'a> {
     parent: Parent,
     cluster: EtcdCluster,
     read: Read,
+    secrets: secrets::Secrets,
+    /// The connections that were probed, by member.
+    sessions: BTreeMap<String, Session>,
 }
 
-/// The objects and connections behind the observation. Writes build on them, and so carry their revisions.
+/// The objects behind the observation. Writes build on them, and so carry their revisions.
 #[derive(Default)]
 struct Read {
     pods: BTreeMap<String, Pod>,
@@ -108,7 +137,6 @@ struct Read {
     peer_service: Option<Service>,
     join_list: Option<ConfigMap>,
     budget: Option<PodDisruptionBudget>,
-    connections: BTreeMap<String, etcd_client::Client>,
 }
 
 impl Live<'_> {

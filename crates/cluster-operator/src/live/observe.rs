@@ -1,6 +1,6 @@
 //! Reads a cluster's objects afresh, with no cache between a decision and its grounds.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use k8s_openapi::{
@@ -9,33 +9,31 @@ use k8s_openapi::{
 };
 use kube::{Api, Resource, ResourceExt, api::ListParams, core::DeserializeGuard};
 use quorate_core::{
-    api::{EtcdRestore, RestorePhase},
+    api::{EtcdBackup, EtcdRestore, MemberId, RestorePhase, parse_bytes},
     controller::Kind,
-    etcd::ClientTls,
-    secret::{self, SecretData},
 };
 
-use super::{Live, Read, pod_view, probe::Prober};
+use super::{Live, Read, login::Dialer, pod_view, probe::Prober};
 use crate::{
     names::{annotation, label},
-    observed::{Binding, Child, Observed, Offer, Owner, PodState, PodView, Seen, VolumeView},
+    observed::{
+        Answer, Binding, Child, GivenCertificates, KeyringView, Observed, Offer, Owner, PodState, PodView, Seen,
+        VolumeView,
+    },
+    reason::{Finding, Reason},
     resources::volume::read_marks,
     settings,
+    tls::keyring::Keyring,
 };
 
 impl Live<'_> {
     pub(super) async fn look(&mut self) -> Result<Observed, kube::Error> {
-        let (read, offers, client_tls, member_secrets) =
-            tokio::join!(self.read_objects(), self.offers(), self.client_tls(), self.check_member_secrets());
-        self.read = read?;
-        let mut probes = BTreeMap::new();
-        if let Ok(tls) = &client_tls {
-            let wanted_version = self.cluster.spec.requested_version();
-            let prober = Prober { names: &self.parent.names, tls: tls.as_ref(), wanted_version };
-            (probes, self.read.connections) = prober.probe_all(self.read.pods.values()).await;
-        }
+        let (read, secrets, offers, snapshotted) =
+            tokio::join!(self.read_objects(), self.read_secrets(), self.offers(), self.snapshotted());
+        (self.read, self.secrets) = (read?, secrets?);
         let pods = self.pod_views().await;
-        let (read, parent) = (&self.read, &self.parent);
+        let (probes, blind) = self.probe(&pods).await;
+        let (read, secrets, parent, (keyring, published)) = (&self.read, &self.secrets, &self.parent, self.keyring());
         let join_list = |list: &ConfigMap| list.data.clone().unwrap_or_default();
         let min_available = read.budget.as_ref().and_then(|budget| match budget.spec.as_ref()?.min_available {
             Some(IntOrString::Int(min_available)) => Some(min_available),
@@ -46,8 +44,21 @@ impl Live<'_> {
             now: Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default(),
             entropy: rand::random(),
             cluster: self.cluster.clone(),
-            probed: client_tls.is_ok(),
-            secret_problem: client_tls.err().or(member_secrets.err()).map(|error| error.to_string()),
+            blind,
+            secret_problem: secrets.problem.clone(),
+            given_certificates: secrets
+                .given
+                .as_ref()
+                .map(|it| GivenCertificates { authority: it.authority.id(), recipe: it.leaves.recipe.clone() }),
+            keyring,
+            published,
+            wanted_password: secrets.wanted_password,
+            vault: self.child(
+                &secrets.vault_secret,
+                |_| secrets.vault,
+                |it| parent.secret(it, &parent.names.vault(), secrets.vault_files(secrets.vault)),
+            ),
+            snapshotted,
             pods,
             volumes: read.volumes.iter().map(|(name, volume)| (name.clone(), self.volume_view(volume))).collect(),
             probes,
@@ -98,7 +109,7 @@ impl Live<'_> {
             lists.get_opt(&list_name),
             budgets.get_opt(&names.cluster),
         )?;
-        Ok(Read { pods, volumes, client_service, peer_service, join_list, budget, connections: BTreeMap::new() })
+        Ok(Read { pods, volumes, client_service, peer_service, join_list, budget })
     }
 
     async fn list<K: Kind>(&self) -> Result<BTreeMap<String, K>, kube::Error> {
@@ -117,46 +128,89 @@ impl Live<'_> {
     }
 
     async fn offers(&self) -> Option<Vec<Offer>> {
-        let restores = match self.api::<DeserializeGuard<EtcdRestore>>().list(&ListParams::default()).await {
-            Ok(list) => list.items,
-            // The restore operator's chart is not installed.
-            Err(kube::Error::Api(status)) if status.is_not_found() => Vec::new(),
-            Err(error) => {
-                tracing::warn!(%error, "cannot list EtcdRestores");
-                return None;
-            }
-        };
         let offer = |restore: EtcdRestore| {
             let status = restore.status.filter(|status| status.phase == Some(RestorePhase::Staged))?;
             let donor = status.donor.filter(|donor| donor.cluster_uid == self.parent.owner.uid)?;
             let metadata = Some(restore.metadata).filter(|metadata| metadata.deletion_timestamp.is_none())?;
             Some(Offer { name: metadata.name?, uid: metadata.uid?, id: status.id?, donor })
         };
-        Some(restores.into_iter().filter_map(|restore| offer(restore.0.ok()?)).collect())
+        Some(self.list_installed().await?.into_iter().filter_map(offer).collect())
     }
 
-    async fn secret(&self, name: &str, field: &'static str) -> Result<SecretData, secret::Error> {
-        SecretData::read(&self.operator.client(), &self.parent.names.namespace, name, field).await
+    async fn snapshotted(&self) -> Option<BTreeSet<MemberId>> {
+        self.cluster.status.as_ref()?.defragmentation.as_ref()?;
+        let backups = self.list_installed::<EtcdBackup>().await?;
+        Some(backups.into_iter().filter_map(|backup| Some(backup.status?.attempt?.member.id)).collect())
     }
 
-    async fn client_tls(&self) -> Result<Option<ClientTls>, secret::Error> {
-        let Some(name) = self.cluster.spec.operator_secret() else { return Ok(None) };
-        ClientTls::from_secret(&self.secret(name, "spec.TLS.static.operatorSecret").await?).map(Some)
-    }
-
-    async fn check_member_secrets(&self) -> Result<(), secret::Error> {
-        let Some(tls) = &self.cluster.spec.tls else { return Ok(()) };
-        for (name, field, prefix) in [
-            (tls.peer_secret(), "spec.TLS.static.member.peerSecret", "peer"),
-            (tls.server_secret(), "spec.TLS.static.member.serverSecret", "server"),
-        ] {
-            let Some(name) = name else { continue };
-            let secret = self.secret(name, field).await?;
-            for suffix in [".crt", ".key", "-ca.crt"] {
-                secret.require(&format!("{prefix}{suffix}"))?;
+    /// The objects of another operator's kind, of which there are none if its chart is not installed.
+    async fn list_installed<K: Kind>(&self) -> Option<Vec<K>> {
+        match self.api::<DeserializeGuard<K>>().list(&ListParams::default()).await {
+            Ok(list) => Some(list.into_iter().filter_map(|object| object.0.ok()).collect()),
+            Err(kube::Error::Api(status)) if status.is_not_found() => Some(Vec::new()),
+            Err(error) => {
+                tracing::warn!(%error, kind = %K::kind(&()), "cannot list");
+                None
             }
         }
-        Ok(())
+    }
+
+    async fn probe(
+        &mut self,
+        pods: &BTreeMap<String, PodView>,
+    ) -> (BTreeMap<String, Result<Answer, String>>, Option<Finding>) {
+        let (spec, earlier) = (&self.cluster.spec, std::mem::take(&mut self.sessions));
+        let tls = self.secrets.keyring.as_ref().filter(|_| spec.secures_clients()).map(Keyring::client_tls);
+        if spec.secures_clients() && tls.is_none() {
+            let cause = self.secrets.problem.as_deref().unwrap_or("the operator has no client certificate");
+            return (
+                BTreeMap::new(),
+                Some(Reason::SecretProblem.because(format!("The members cannot be asked: {cause}."))),
+            );
+        }
+        if let Some(expired) = self
+            .secrets
+            .keyring
+            .as_ref()
+            .map(|ring| ring.view().expires)
+            .filter(|it| tls.is_some() && *it <= Timestamp::now())
+        {
+            let message = format!(
+                "A certificate in use expired at {expired}, so the members cannot be asked. With TLS.static, renew it from the same CA."
+            );
+            return (BTreeMap::new(), Some(Reason::SecretProblem.because(message)));
+        }
+        // One that is terminating counts as down whatever it says, and on a dead node would only cost the deadline.
+        let running = pods.values().filter(|pod| pod.state == PodState::Running && pod.terminating_since.is_none());
+        let address =
+            |pod: &PodView| self.read.pods.get(&pod.seen.name)?.status.as_ref()?.pod_ip.as_ref()?.parse().ok();
+        let prober = Prober {
+            dialer: Dialer { names: &self.parent.names, tls, passwords: &self.secrets.passwords, earlier },
+            wanted_version: spec.requested_version(),
+            cluster_id: self.cluster.status.as_ref().and_then(|status| status.cluster_id),
+        };
+        let probes = prober.probe_all(running.filter_map(|pod| Some((pod, address(pod)?))).collect()).await;
+        self.sessions = probes.sessions;
+        let is_shut_out = probes.refused && !probes.answers.values().flatten().any(|answer| answer.quorum.is_ok());
+        let advice = "etcd's authentication is on, and the operator has no password for root that works. Nothing is \
+                      restarted. Name a Secret with the key `password` in spec.auth.rootSecret.";
+        (probes.answers, is_shut_out.then(|| Reason::CredentialsNeeded.because(advice)))
+    }
+
+    /// A Secret of ours that cannot be read is left alone, as somebody else's is.
+    fn keyring(&self) -> (Child<KeyringView>, Child<()>) {
+        let (secrets, parent) = (&self.secrets, &self.parent);
+        let Some(ring) = &secrets.keyring else {
+            return (if secrets.keyring_secret.is_some() { Child::Foreign } else { Child::Missing }, Child::Missing);
+        };
+        (
+            self.child(
+                &secrets.keyring_secret,
+                |_| ring.view(),
+                |it| parent.secret(it, &parent.names.keyring(), ring.files()),
+            ),
+            self.child(&secrets.published, |_| (), |it| parent.secret(it, &parent.names.published(), ring.published())),
+        )
     }
 
     fn owner(&self, object: &impl Resource) -> Owner {
@@ -209,7 +263,7 @@ impl Live<'_> {
                 .cloned(),
             shape: volume.annotations().get(annotation::CLAIM_SHAPE).cloned().unwrap_or_default(),
             requested_bytes: spec.and_then(settings::requested_bytes).unwrap_or_default(),
-            capacity_bytes: capacity.and_then(settings::bytes).unwrap_or_default(),
+            capacity_bytes: capacity.and_then(parse_bytes).unwrap_or_default(),
         }
     }
 }

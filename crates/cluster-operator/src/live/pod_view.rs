@@ -48,6 +48,8 @@ pub fn view(pod: &Pod, owner: Owner) -> PodView {
         settings: annotation(annotation::SETTINGS),
         version: annotation(annotation::VERSION),
         peer_url: annotation(annotation::PEER_URL),
+        trust: annotation(annotation::TRUST),
+        certificates: annotation(annotation::CERTIFICATES),
         has_volume: data.is_some_and(|volume| volume.persistent_volume_claim.is_some()),
         labelled: [label::APP, label::CLUSTER, label::MEMBER].iter().all(|key| pod.labels().contains_key(*key)),
         labelled_voter: pod.labels().get(label::VOTER).is_some_and(|voter| voter == "true"),
@@ -149,6 +151,8 @@ fn cause(etcd: &ContainerStatus, exit: &ContainerStateTerminated) -> Crash {
         Crash::Other
     } else if says(DATA_GONE) {
         Crash::DataGone
+    } else if says(&["found data inconsistency with peers"]) {
+        Crash::Inconsistent
     } else if says(DATA_CORRUPT) && !is_machine_at_fault && etcd.restart_count > 0 {
         // Only once a restart has not cured it.
         Crash::DataCorrupt

@@ -3,121 +3,151 @@
 //! Members are dialled at their pod's address, with their name checked in TLS, so that neither a DNS cache nor a DNS
 //! outage stands between the operator and the truth.
 
-use std::{
-    collections::BTreeMap,
-    net::{IpAddr, SocketAddr},
-    time::Duration,
-};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
-use etcd_client::Client;
+use etcd_client::{Client, GetOptions, StatusResponse};
 use futures::future::join_all;
-use k8s_openapi::api::core::v1::Pod;
-use kube::ResourceExt;
 use quorate_core::{
     api::{ClusterId, MemberId},
-    etcd::{self, ClientTls, within},
+    etcd::{self, within},
+    quorum::is_refusal,
 };
 use tokio::time::timeout;
 
-use super::pod_view;
+use super::{
+    login::{Dialer, Session},
+    metrics_port::Metrics,
+};
 use crate::{
-    names::{CLIENT_PORT, METRICS_PORT, Names, PEER_PORT, host_of},
-    observed::{Answer, EtcdMember, Owner, PodState, Quorum},
+    names::{PEER_PORT, host_of},
+    observed::{Alarm, AlarmKind, Answer, DataHash, EtcdMember, PodView, Quorum},
 };
 
 /// Longer than an election with etcd's default timeout, so that a change of leader is not taken for an outage.
-const DEADLINE: Duration = Duration::from_secs(3);
+pub(super) const DEADLINE: Duration = Duration::from_secs(3);
+const HASH_DEADLINE: Duration = Duration::from_secs(20);
 const LOOKUP_DEADLINE: Duration = Duration::from_millis(500);
 
 pub(super) struct Prober<'a> {
-    pub names: &'a Names,
-    pub tls: Option<&'a ClientTls>,
+    pub dialer: Dialer<'a>,
     pub wanted_version: Option<&'a str>,
+    pub cluster_id: Option<ClusterId>,
 }
 
-type Probes = BTreeMap<String, Result<Answer, String>>;
+#[derive(Default)]
+pub(super) struct Probes {
+    pub answers: BTreeMap<String, Result<Answer, String>>,
+    pub sessions: BTreeMap<String, Session>,
+    /// A member wants credentials that we do not have.
+    pub refused: bool,
+}
 
 impl Prober<'_> {
-    pub async fn probe_all(&self, pods: impl Iterator<Item = &Pod>) -> (Probes, BTreeMap<String, Client>) {
-        let mut targets = Vec::new();
-        for pod in pods {
-            let view = pod_view::view(pod, Owner::ThisCluster);
-            let address = pod.status.as_ref().and_then(|status| status.pod_ip.as_ref()?.parse::<IpAddr>().ok());
-            // One that is terminating counts as down whatever it says, and on a dead node would only cost the deadline.
-            let is_up = view.state == PodState::Running && view.terminating_since.is_none();
-            if let Some(address) = address.filter(|_| is_up) {
-                targets.push(self.probe(pod.name_any(), address, view.peer_url));
-            }
-        }
-        let (mut probes, mut connections) = (Probes::new(), BTreeMap::new());
-        for (name, outcome) in join_all(targets).await {
-            let answer = outcome.map(|(answer, client)| {
-                connections.insert(name.clone(), client);
+    pub async fn probe_all(&self, pods: Vec<(&PodView, IpAddr)>) -> Probes {
+        let outcomes = join_all(pods.iter().map(|(pod, address)| self.probe(pod, *address))).await;
+        let mut probes = Probes::default();
+        for ((pod, _), outcome) in pods.iter().zip(outcomes) {
+            let name = pod.seen.name.clone();
+            let answer = outcome.map(|(answer, session)| {
+                probes.sessions.insert(name.clone(), session);
                 answer
             });
-            probes.insert(name, answer);
+            let error = answer.as_ref().map_or_else(Some, |answer| answer.quorum.as_ref().err());
+            probes.refused |= error.is_some_and(|error| is_refusal(error));
+            probes.answers.insert(name, answer);
         }
-        (probes, connections)
+
+        probes
     }
 
-    async fn probe(
-        &self,
-        name: String,
-        address: IpAddr,
-        peer_url: String,
-    ) -> (String, Result<(Answer, Client), String>) {
-        let host = host_of(&peer_url);
-        let outcome = match self.ask(&name, address).await {
-            Ok((mut answer, client)) => {
-                let has_domain = host != self.names.short_host(&name);
+    async fn probe(&self, pod: &PodView, address: IpAddr) -> Result<(Answer, Session), String> {
+        let host = host_of(&pod.peer_url);
+        match self.ask(pod, address).await {
+            Ok((mut answer, session)) => {
+                let has_domain = host != self.dialer.names.short_host(&pod.seen.name);
                 answer.unresolved = (answer.is_learner && has_domain && !resolves(host).await).then(|| host.to_owned());
-                Ok((answer, client))
+                Ok((answer, session))
             }
             // It listens but does not serve, as a member does that cannot find its peers.
             Err(error @ etcd::Error::Timeout(_)) if !resolves(host).await => {
                 Err(format!("{error}, and its name {host} does not resolve"))
             }
             Err(error) => Err(error.to_string()),
-        };
-        (name, outcome)
+        }
     }
 
-    async fn ask(&self, name: &str, address: IpAddr) -> Result<(Answer, Client), etcd::Error> {
-        let scheme = if self.tls.is_some() { "https" } else { "http" };
-        let endpoint = format!("{scheme}://{}", SocketAddr::new(address, CLIENT_PORT));
-        let mut client = etcd::connect_as(&endpoint, self.tls, &self.names.short_host(name)).await?;
-        let status = within(DEADLINE, client.status()).await?;
+    async fn ask(&self, pod: &PodView, address: IpAddr) -> Result<(Answer, Session), etcd::Error> {
+        let mut session = self.dialer.session(pod, address).await?;
+        let status = match within(DEADLINE, session.client.status()).await {
+            // Nobody can log in at a learner, and some versions refuse Status to those who have not.
+            Err(error) if session.is_learner && is_refusal(&error.to_string()) => {
+                return Ok((self.learner(address).await.ok_or(error)?, session));
+            }
+            status => status?,
+        };
         let header = status.header().ok_or_else(|| etcd::Error::Failed("the answer had no header".to_owned()))?;
-        let quorum = if status.is_learner() { Err("it is a learner".to_owned()) } else { quorum(&mut client).await };
+        let alarms = alarms(&status);
+        let is_full = alarms.iter().any(|alarm| alarm.kind == AlarmKind::NoSpace);
+        let quorum =
+            if status.is_learner() { Err(LEARNER.to_owned()) } else { quorum(&mut session.client, is_full).await };
+        let is_stopped = quorum.is_ok() && alarms.iter().any(|alarm| alarm.kind == AlarmKind::Corrupt);
+        let hash = if is_stopped { data_hash(&mut session.client).await } else { None };
         let changes_minor = self.wanted_version.is_some_and(|wanted| minor(wanted) != minor(status.version()));
-        let alarms = status.errors().iter().filter_map(|error| error.split_once("alarm:"));
+        let metrics = if changes_minor { Metrics::fetch(address, DEADLINE).await } else { None };
         let answer = Answer {
-            cluster_id: ClusterId(header.cluster_id()),
-            member_id: MemberId(header.member_id()),
             version: status.version().to_owned(),
             db_size: status.db_size(),
+            db_size_in_use: status.raft_used_db_size(),
             is_leader: status.leader() == header.member_id(),
             is_learner: status.is_learner(),
             applied_index: status.raft_applied_index(),
-            alarms: alarms.map(|(_, alarm)| alarm.trim().to_owned()).collect(),
-            cluster_minor: if changes_minor { cluster_minor(address).await } else { None },
+            alarms,
+            cluster_minor: metrics.and_then(|metrics| minor(metrics.label("etcd_cluster_version")?)),
             storage_minor: minor(status.storage_version()),
             downgrading: status.downgrade_info().is_some_and(|downgrade| downgrade.enabled()),
-            unresolved: None,
-            quorum,
+            login: session.login,
+            hash,
+            ..Answer::new(ClusterId(header.cluster_id()), MemberId(header.member_id()), quorum)
         };
-        Ok((answer, client))
+        Ok((answer, session))
+    }
+
+    /// The metrics do not name the cluster, but a learner's ID is unique to the one that added it.
+    /// Their `etcd_server_is_learner` is of no use: it stays 0 on a learner that began from a snapshot.
+    async fn learner(&self, address: IpAddr) -> Option<Answer> {
+        let metrics = Metrics::fetch(address, DEADLINE).await?;
+
+        Some(Answer {
+            version: metrics.label("etcd_server_version")?.to_owned(),
+            db_size: metrics.value("etcd_mvcc_db_total_size_in_bytes")? as i64,
+            is_learner: true,
+            applied_index: metrics.value("etcd_server_proposals_applied_total")? as u64,
+            ..Answer::new(self.cluster_id?, metrics.label("etcd_server_id")?.parse().ok()?, Err(LEARNER.to_owned()))
+        })
     }
 }
 
+const LEARNER: &str = "it is a learner";
+
+/// Status lists them as `memberID:123 alarm:NOSPACE`, and leaves out an ID of 0.
+fn alarms(status: &StatusResponse) -> Vec<Alarm> {
+    let alarm = |text: &String| {
+        let kinds = [("alarm:NOSPACE", AlarmKind::NoSpace), ("alarm:CORRUPT", AlarmKind::Corrupt)];
+        let (_, kind) = kinds.into_iter().find(|(name, _)| text.contains(name))?;
+        let member = text.split_whitespace().find_map(|word| word.strip_prefix("memberID:")?.parse().ok());
+        Some(Alarm { kind, member: MemberId(member.unwrap_or_default()) })
+    };
+    status.errors().iter().filter_map(alarm).collect()
+}
+
 /// The member list is served from local state, so it is current only after a linearizable read on the same member.
-async fn quorum(client: &mut Client) -> Result<Quorum, String> {
+async fn quorum(client: &mut Client, is_full: bool) -> Result<Quorum, String> {
     let header = match etcd::linearizable_read(client, DEADLINE).await {
-        // etcd fails the reads that are in flight when it gets a new leader, which is no sign of an outage.
+        // etcd fails the reads in flight whenever leadership moves, even if it was handed over.
         Err(error) if error.to_string().contains("leader changed") => etcd::linearizable_read(client, DEADLINE).await,
         outcome => outcome,
     };
-    let header = header.map_err(|error| error.to_string())?;
+    let revision = header.map_err(|error| error.to_string())?.revision();
     let list = within(DEADLINE, client.member_list()).await.map_err(|error| error.to_string())?;
     let members = list.members().iter().map(|member| EtcdMember {
         id: MemberId(member.id()),
@@ -125,7 +155,16 @@ async fn quorum(client: &mut Client) -> Result<Quorum, String> {
         is_learner: member.is_learner(),
         started: !member.client_urls().is_empty(),
     });
-    Ok(Quorum { revision: header.revision(), members: members.collect() })
+    let members = members.collect();
+    let earlier = GetOptions::new().with_revision(revision - 1).with_count_only();
+    let has_history = is_full && revision > 1 && within(DEADLINE, client.get("health", Some(earlier))).await.is_ok();
+    Ok(Quorum { revision, members, has_history })
+}
+
+/// A member under a CORRUPT alarm takes no more writes, so its latest state can be compared, revision included.
+async fn data_hash(client: &mut Client) -> Option<DataHash> {
+    let hashed = within(HASH_DEADLINE, client.hash_kv(0)).await.ok()?;
+    Some(DataHash { revision: hashed.header()?.revision(), compacted: hashed.compact_version(), hash: hashed.hash() })
 }
 
 async fn resolves(host: &str) -> bool {
@@ -134,14 +173,4 @@ async fn resolves(host: &str) -> bool {
 
 fn minor(version: &str) -> Option<u64> {
     version.split('.').nth(1)?.parse().ok()
-}
-
-/// No gRPC call tells the cluster's version.
-async fn cluster_minor(address: IpAddr) -> Option<u64> {
-    let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(DEADLINE).build().ok()?;
-    let url = format!("http://{}/metrics", SocketAddr::new(address, METRICS_PORT));
-    let metrics = client.get(url).send().await.ok()?.text().await.ok()?;
-    // Versions that the cluster has left stay, at 0.
-    let current = metrics.lines().filter_map(|line| line.strip_prefix("etcd_cluster_version{cluster_version=\""));
-    current.filter_map(|line| minor(line.strip_suffix("\"} 1")?)).max()
 }

@@ -47,6 +47,14 @@ checks! {
     SeedBeforeCommit,
     /// The restored member serves only once every old pod is gone.
     OldPodsGone,
+    /// Certificates change only once everyone trusts their CA, and the old CA goes only after they have spread.
+    TrustFirst,
+    /// A password is recorded before etcd gets it, and is never dropped until then.
+    PasswordFirst,
+    /// A member is not defragmented while a backup reads it.
+    NoSnapshot,
+    /// Only a majority can show that a member's data is corrupt.
+    MajorityJudges,
 }
 
 #[cfg(test)]

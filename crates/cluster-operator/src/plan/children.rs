@@ -26,13 +26,16 @@ impl Planner<'_> {
                 .then(|| ("PodDisruptionBudget", names.cluster.clone())),
         ];
         let (kind, name) = taken.into_iter().flatten().next()?;
-        Some(Reason::NameTaken.because(format!(
-            "The {kind} {name} exists but does not belong to this cluster, which needs that name. Delete it."
-        )))
+        Some(name_taken(kind, &name))
     }
 
     /// Returns whether the name is taken.
-    fn keep<T: PartialEq>(&mut self, child: &Child<T>, wanted: T, content: impl Fn(T) -> ChildContent) -> bool {
+    pub(super) fn keep<T: PartialEq>(
+        &mut self,
+        child: &Child<T>,
+        wanted: T,
+        content: impl Fn(T) -> ChildContent,
+    ) -> bool {
         let over = match child {
             Child::Foreign => return true,
             Child::Missing => None,
@@ -103,6 +106,12 @@ impl Planner<'_> {
     pub(super) fn is_sealed(&self, member: &MemberStatus) -> bool {
         Check::SealStarted.passes(self.is_published(&sealed(&member.name)))
     }
+}
+
+pub(super) fn name_taken(kind: &str, name: &str) -> Finding {
+    Reason::NameTaken.because(format!(
+        "The {kind} {name} exists but does not belong to this cluster, which needs that name. Delete it."
+    ))
 }
 
 fn sealed(member: &str) -> [(String, String); 2] {

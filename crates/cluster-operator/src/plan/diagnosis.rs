@@ -20,6 +20,8 @@ impl Planner<'_> {
     pub(super) fn data_loss(&self, member: &MemberStatus) -> Option<Departure> {
         if member.healthy {
             return None;
+        } else if self.is_outvoted(member) {
+            return Some(Departure::Corrupt);
         }
         let pod = self.live_pod(member).filter(|pod| pod.state != PodState::Finished);
         match pod.map(|pod| &pod.state) {
@@ -72,7 +74,8 @@ impl Planner<'_> {
         let pod = self.pod(member).filter(|_| !member.healthy && self.spec_is_cleared(member))?;
         let would_recur = match pod.state {
             PodState::Unschedulable { stranded, .. } => !stranded,
-            PodState::Blocked(_) => true,
+            // It may be the only one that is right.
+            PodState::Blocked(_) | PodState::Crashing { cause: Crash::Inconsistent, .. } => true,
             PodState::Starting | PodState::Running | PodState::Crashing { .. } | PodState::Finished => {
                 pod.was_out_of_memory
             }
@@ -176,6 +179,9 @@ impl Planner<'_> {
     pub(super) fn sick_member(&self, goal: &Goal) -> Option<Finding> {
         let member = self.members().iter().find(|member| member.state == MemberState::Active && !member.healthy)?;
         let (name, problem) = (&member.name, &member.problem);
+        if self.is_defragmenting(member) {
+            return Some(Reason::Defragmenting.because(format!("Defragmenting {name}.")));
+        }
         if member.healthy_on.as_ref().is_some_and(|before| *before != member.settings) {
             return Some(self.on_new_settings(member));
         }

@@ -36,13 +36,17 @@ impl Planner<'_> {
     pub(super) fn goal(&mut self) -> Goal {
         let spec = &self.seen.cluster.spec;
         let recorded = self.last_good_settings().map(|settings| settings.value.version.as_str());
-        let wanted = settings::from_spec(spec, spec.requested_version().or(recorded).unwrap_or(DEFAULT_VERSION));
+        let trust = self.trust();
+        let wanted =
+            settings::from_spec(spec, spec.requested_version().or(recorded).unwrap_or(DEFAULT_VERSION), &trust);
         let size = usize::try_from(spec.size).ok().filter(|size| SIZES.contains(size));
         let replace_after = spec.replace_after.as_deref().map_or(Ok(DEFAULT_REPLACE_AFTER), parse_duration);
         let claim = Claim::from_spec(spec);
         let invalid = (size.is_none().then(|| format!("spec.size must be from 1 to 9, not {}", spec.size)))
             .or(replace_after.as_ref().err().map(|error| format!("spec.replaceAfter: {error}")))
             .or(claim.as_ref().err().cloned())
+            .or(self.lifetime().err())
+            .or_else(|| self.defragment_schedule().err())
             .or_else(|| settings::validate(spec, &wanted.value).and_then(|()| self.tls_is_unchanged(&wanted)).err())
             .map(|message| Reason::InvalidSpec.because(format!("{message}.")))
             .or(self.seen.secret_problem.as_ref().map(|problem| Reason::SecretProblem.because(format!("{problem}."))));
@@ -52,7 +56,8 @@ impl Planner<'_> {
         };
         let frozen = hold.is_some();
         let settings = match self.last_good_settings() {
-            Some(last_good) if frozen => last_good.clone(),
+            Some(last_good) if frozen && last_good.value.tls.trust == trust => last_good.clone(),
+            Some(last_good) if frozen => self.remember(settings::trusting(last_good.value.clone(), &trust)),
             _ if frozen => wanted,
             _ => self.remember(wanted),
         };
@@ -94,8 +99,7 @@ impl Planner<'_> {
     }
 
     fn tls_is_unchanged(&self, wanted: &SettingsRecord) -> Result<(), String> {
-        let is_on =
-            |it: &SettingsRecord| (it.value.tls.peer_secret().is_some(), it.value.tls.server_secret().is_some());
+        let is_on = |it: &SettingsRecord| (it.value.tls.peers, it.value.tls.clients);
         match self.last_good_settings() {
             Some(running) if is_on(running) != is_on(wanted) => {
                 Err("spec.TLS: TLS cannot be turned on or off on an existing cluster".to_owned())
@@ -169,6 +173,13 @@ impl Planner<'_> {
         let is_outdated = self.has_wrong_storage(member, goal)
             || member.peer_url != settings::peer_url(&self.names, &member.name, &goal.settings.value)
             || (!member.has_volume && pod.is_some_and(|pod| pod.settings != goal.settings.hash));
-        is_doomed || (is_outdated && !goal.frozen)
+        is_doomed || (is_outdated && !self.is_held_back(member, goal))
+    }
+
+    /// A refused edit must not stop a change of CA, which has a deadline.
+    pub(super) fn is_held_back(&self, member: &MemberStatus, goal: &Goal) -> bool {
+        let wanted = &goal.settings.value;
+        goal.frozen
+            && !self.pod(member).is_some_and(|pod| pod.trust != wanted.tls.trust && pod.version == wanted.version)
     }
 }

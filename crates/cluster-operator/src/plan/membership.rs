@@ -61,7 +61,7 @@ impl Planner<'_> {
         true
     }
 
-    fn finish_departure(&mut self) -> Option<Finding> {
+    pub(super) fn finish_departure(&mut self) -> Option<Finding> {
         let leaving = self.members().iter().filter(|member| member.state == MemberState::Leaving);
         // Those that etcd still lists first, and of them the ones that quorum does not rest on.
         let member =
@@ -80,7 +80,7 @@ impl Planner<'_> {
     }
 
     /// Records the intent, which is never taken back, and makes the first call.
-    fn depart(&mut self, name: &str, why: Departure) -> Option<Finding> {
+    pub(super) fn depart(&mut self, name: &str, why: Departure) -> Option<Finding> {
         let member = self.member_mut(name)?;
         (member.state, member.departure) = (MemberState::Leaving, Some(why));
         self.finish_departure()

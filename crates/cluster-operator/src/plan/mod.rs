@@ -16,8 +16,11 @@ use crate::{
     write::Write,
 };
 
+mod auth;
+mod certificates;
 mod check;
 mod children;
+mod corruption;
 mod diagnosis;
 mod events;
 mod goal;
@@ -27,6 +30,7 @@ mod report;
 mod restore;
 mod rollout;
 mod roster;
+mod space;
 mod upkeep;
 mod version;
 
@@ -82,11 +86,24 @@ impl<'a> Planner<'a> {
         } else {
             let restoring = self.advance_restore(&goal);
             let step = if self.is_switching() { self.roll_sick_member(&goal) } else { self.step(&goal) };
+            let (certificates, auth) = (self.keep_certificates(), self.keep_auth());
             let name_taken = self.keep_children(&goal);
             let upkeep = self.keep_members(&goal);
             let chores =
                 (!self.writes.is_empty()).then(|| Reason::Reconciling.because("Updating the cluster's objects."));
-            restoring.or(name_taken).or(step).or(goal.hold.clone()).or(upkeep).or(chores)
+            let (trouble, rotating): (Vec<_>, Vec<_>) = certificates.into_iter().partition(|it| it.reason.is_trouble());
+            let findings = [
+                restoring,
+                name_taken,
+                trouble.into_iter().next(),
+                step,
+                goal.hold.clone(),
+                auth,
+                rotating.into_iter().next(),
+                upkeep,
+                chores,
+            ];
+            findings.into_iter().flatten().next()
         };
         self.report(&goal);
         waiting
@@ -94,25 +111,34 @@ impl<'a> Planner<'a> {
 
     /// The one step that may disrupt a member, or the reason to take none.
     fn step(&mut self, goal: &Goal) -> Option<Finding> {
-        if !self.seen.probed {
-            return self.unavailability();
+        let defragmentation = self.status.defragmentation.take();
+        if let Some(finding) = self.urgent_step(goal) {
+            // Something else goes first, unless it is only that the member is still at it.
+            let is_busy = |name: &str| self.members().iter().any(|member| member.name == name && !member.healthy);
+            self.status.defragmentation = defragmentation.filter(|record| record.calls > 0 && is_busy(&record.member));
+            return Some(finding);
         }
-        if let Some(dropped) = self.revision_dropped() {
-            return Some(dropped);
-        }
+        self.defragment(defragmentation).or_else(|| self.unavailability())
+    }
+
+    fn urgent_step(&mut self, goal: &Goal) -> Option<Finding> {
         // Before the health gate, which must let through the edit that repairs.
-        if let Some(restarting) = self.roll_sick_member(goal) {
-            return Some(restarting);
+        let before_gate = (self.seen.blind.clone())
+            .or_else(|| self.revision_dropped())
+            .or_else(|| self.resolve_corruption())
+            .or_else(|| self.roll_sick_member(goal))
+            .or_else(|| (!self.majority_is_healthy()).then(|| self.without_quorum()));
+        if before_gate.is_some() {
+            return before_gate;
         }
-        if !self.majority_is_healthy() {
-            return Some(self.without_quorum());
-        }
-        self.foreign_member()
+        let finding = self
+            .foreign_member()
             .or_else(|| self.prepare_version(goal))
             .or_else(|| self.change_membership(goal))
             .or_else(|| self.sick_member(goal))
-            .or_else(|| self.roll_healthy_member(goal))
-            .or_else(|| self.unavailability())
+            .or_else(|| self.roll_healthy_member(goal));
+        self.relieve();
+        finding
     }
 
     fn members(&self) -> &[MemberStatus] {

@@ -43,6 +43,11 @@ impl Planner<'_> {
         if let Some(refusal) = goal.hold {
             return Err(refusal);
         }
+        // Before any member, whose settings name the CAs.
+        if let Some(preparing) = self.keep_certificates().filter(|_| self.seen.keyring.value().is_none()) {
+            return Err(preparing);
+        }
+        self.writes.clear();
         if Check::NothingBeforeBootstrap.passes(seen.pods.is_empty() && seen.volumes.is_empty()) {
             self.bootstrap(&goal);
             Ok(())
@@ -134,12 +139,11 @@ impl Planner<'_> {
                 member.name
             )));
         }
-        let settings = settings::from_spec(spec, if image_is_fixed { asked.unwrap_or(version) } else { version });
-        if member.peer_url.starts_with("https") != settings.value.tls.peer_secret().is_some() {
-            return Err(Reason::InvalidSpec.because(format!(
-                "spec.TLS.static.member.peerSecret does not fit the existing member at {}.",
-                member.peer_url
-            )));
+        let settings =
+            settings::from_spec(spec, if image_is_fixed { asked.unwrap_or(version) } else { version }, &self.trust());
+        if member.peer_url.starts_with("https") != settings.value.tls.peers {
+            return Err(Reason::InvalidSpec
+                .because(format!("spec.TLS does not fit the existing member at {}.", member.peer_url)));
         }
         Ok(settings)
     }

@@ -7,7 +7,7 @@ use quorate_core::api::{Condition, ConditionStatus, MemberState, MemberStatus};
 use super::{Planner, goal::Goal};
 use crate::{
     names::CLIENT_PORT,
-    observed::VolumeState,
+    observed::{AlarmKind, VolumeState},
     reason::{Finding, Reason, condition::*},
 };
 
@@ -40,6 +40,8 @@ impl Planner<'_> {
     pub(super) fn report(&mut self, goal: &Goal) {
         self.forget_unused_settings(goal);
         self.report_members();
+        self.report_certificates();
+        self.report_auth();
         self.report_progress(goal);
         self.report_figures();
         self.report_spec(goal.hold.as_ref());
@@ -47,7 +49,7 @@ impl Planner<'_> {
         let unavailability = self.unavailability();
         self.set(match &unavailability {
             None => Condition::new(AVAILABLE, true, "Cluster available", ""),
-            Some(finding) if !self.seen.probed => finding.condition(AVAILABLE, ConditionStatus::Unknown),
+            Some(finding) if self.seen.blind.is_some() => finding.condition(AVAILABLE, ConditionStatus::Unknown),
             Some(finding) => finding.condition(AVAILABLE, false),
         });
         let failure = unavailability.filter(|it| matches!(it.reason, Reason::DataLost | Reason::RevisionDropped));
@@ -60,12 +62,11 @@ impl Planner<'_> {
 
     /// Why a client of the Service could not commit a write now.
     pub(super) fn unavailability(&self) -> Option<Finding> {
-        if !self.seen.probed {
-            let problem = self.seen.secret_problem.as_deref().unwrap_or_default();
-            return Some(Reason::SecretProblem.because(format!("The members cannot be asked: {problem}.")));
+        if let Some(blind) = &self.seen.blind {
+            return Some(blind.clone());
         }
-        let mut alarms = self.members().iter().filter_map(|member| self.answer(member)).flat_map(|it| &it.alarms);
-        if let Some(alarm) = alarms.next() {
+        let alarms = [(AlarmKind::Corrupt, "CORRUPT"), (AlarmKind::NoSpace, "NOSPACE")];
+        if let Some((_, alarm)) = alarms.into_iter().find(|(kind, _)| self.has_alarm(*kind)) {
             return Some(Reason::Alarm.because(format!("etcd refuses writes while this alarm is raised: {alarm}.")));
         }
         if let Some(dropped) = self.revision_dropped() {
@@ -86,7 +87,7 @@ impl Planner<'_> {
     }
 
     /// Whether the cluster has yet to become available for the first time.
-    fn is_new(&self) -> bool {
+    pub(super) fn is_new(&self) -> bool {
         Condition::find(&self.status.conditions, AVAILABLE).is_some_and(|it| it.reason == Reason::Bootstrapping.name())
     }
 
@@ -157,11 +158,12 @@ impl Planner<'_> {
 
     fn report_figures(&mut self) {
         let is_due = self.status.figures_time.is_none_or(|time| self.since(time) >= FIGURES_PERIOD);
-        let revision = self
-            .quorum
-            .filter(|_| !self.status.revision_dropped)
-            .map_or(0, |quorum| quorum.revision)
-            .max(self.status.revision);
+        let revision = {
+            // The lowest, because a corrupt member's may be too high, and the others would then seem to have lost data.
+            let answers = self.members().iter().filter_map(|member| self.answer(member)?.quorum.as_ref().ok());
+            let lowest = answers.map(|quorum| quorum.revision).min().filter(|_| !self.status.revision_dropped);
+            lowest.unwrap_or_default().max(self.status.revision)
+        };
         let sizes: Vec<_> = self.members().iter().map(|member| self.answer(member).map(|it| it.db_size)).collect();
         let mut changed = false;
         for (member, size) in self.status.members.details.iter_mut().zip(sizes) {

@@ -7,10 +7,10 @@ use quorate_core::api::{AppliedRestore, MemberStatus, REVISION_BUMP, RestoreProg
 use super::{Check, Planner, goal::Goal};
 use crate::{
     names::seed_pod,
-    observed::{Binding, Offer, PodState, PodView, SeedState, VolumeMarks, VolumeState},
+    observed::{AlarmKind, Binding, Offer, PodState, PodView, SeedState, VolumeMarks, VolumeState},
     reason::{Finding, Reason},
     settings,
-    write::{NewPod, Write},
+    write::Write,
 };
 
 /// How long a spoiled seed stays, with its message in status, before another is tried.
@@ -125,10 +125,7 @@ impl<'a> Planner<'a> {
     }
 
     fn create_seed_pod(&mut self, restore: &RestoreProgress) {
-        if let Some(settings) = self.settings(&restore.settings).cloned() {
-            let pod = NewPod { member: self.seeded_member(restore), settings, seed: Some(restore.clone()) };
-            self.writes.push(Write::CreatePod(Box::new(pod)));
-        }
+        self.start_pod(self.seeded_member(restore), Some(restore.clone()));
     }
 
     fn seed(&mut self, restore: &RestoreProgress, goal: &Goal) -> String {
@@ -185,7 +182,8 @@ impl<'a> Planner<'a> {
         self.status.restore = Some(RestoreProgress { phase: SwitchPhase::Committed, ..restore.clone() });
         self.status.applied_restores.push(AppliedRestore { id: restore.id.clone(), uid: restore.uid.clone() });
         self.status.members.details = vec![member];
-        self.status.revision_dropped = false;
+        (self.status.revision_dropped, self.status.corruption_explained, self.status.defragmentation) =
+            (false, false, None);
         (self.status.cluster_id, self.status.bootstrap_token, self.quorum) = (None, None, None);
         "Stopping the old members.".to_owned()
     }
@@ -194,7 +192,11 @@ impl<'a> Planner<'a> {
         let member = self.members().first().cloned().unwrap_or_default();
         let (phase, message) = match self.old_pod() {
             Some(old) if Check::OldPodsGone.is_on() => (SwitchPhase::Switching, waiting_for(old)),
-            _ if member.healthy && self.pod(&member).is_some_and(|pod| pod.ready) => (SwitchPhase::Done, String::new()),
+            _ if member.healthy
+                && (self.pod(&member).is_some_and(|pod| pod.ready) || self.has_alarm(AlarmKind::Corrupt)) =>
+            {
+                (SwitchPhase::Done, String::new())
+            }
             _ if self.may_seed_again(restore, &member) => {
                 if self.pod(&member).is_none() {
                     self.create_seed_pod(restore);
@@ -202,11 +204,19 @@ impl<'a> Planner<'a> {
                 (SwitchPhase::Switching, "The restored member's pod was lost. Copying the donor again.".to_owned())
             }
             // Done, so that another restore can be taken.
-            _ if self.data_loss(&member).is_some() => (SwitchPhase::Done, "The restored data was lost.".to_owned()),
+            _ if self.data_loss(&member).is_some() || self.is_beyond_restart(&member) => {
+                (SwitchPhase::Done, "The restored data was lost.".to_owned())
+            }
             _ => (SwitchPhase::Switching, format!("Waiting for {}: {}.", member.name, member.problem)),
         };
         self.status.restore = Some(RestoreProgress { phase, ..restore.clone() });
         message
+    }
+
+    /// Its pod does not work, and holds on to a claim that somebody has deleted.
+    fn is_beyond_restart(&self, member: &MemberStatus) -> bool {
+        let is_broken = |pod: &PodView| matches!(pod.state, PodState::Blocked(_) | PodState::Crashing { .. });
+        self.volume(member).is_some_and(|volume| volume.terminating) && self.pod(member).is_some_and(is_broken)
     }
 
     /// Until it has the cluster's labels, no client can have written to the restored member.

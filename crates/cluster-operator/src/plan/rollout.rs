@@ -41,7 +41,8 @@ impl Planner<'_> {
     /// A member that is only restarting must not be handed settings that another is already failing with.
     fn may_try(&self, member: &MemberStatus, goal: &Goal) -> bool {
         let Some(canary) = self.other_canary(goal, &member.name) else { return true };
-        if member.settings == goal.settings.hash || self.status.bootstrap_token.is_some() {
+        if member.settings == goal.settings.hash || self.status.bootstrap_token.is_some() || self.is_locked_out(member)
+        {
             return true;
         }
         let is_broken = |pod: &PodView| matches!(pod.state, PodState::Crashing { .. } | PodState::Blocked(_));
@@ -75,15 +76,15 @@ impl Planner<'_> {
     }
 
     pub(super) fn roll_healthy_member(&mut self, goal: &Goal) -> Option<Finding> {
-        if goal.frozen {
-            return None;
-        }
-        let tried = self.other_canary(goal, "").filter(|canary| canary.healthy && !self.is_outdated(canary, goal));
+        let tried = self
+            .other_canary(goal, "")
+            .filter(|canary| canary.healthy && !self.is_outdated(canary, goal) && !goal.frozen);
         if let Some(canary) = tried {
             return Some(Reason::RolloutStuck.because(format!("{}: {}.", canary.name, wrong_image(canary))));
         }
-        let outdated =
-            self.members().iter().filter(|member| self.data_outlives_pod(member) && self.is_outdated(member, goal));
+        let outdated = self.members().iter().filter(|member| {
+            self.data_outlives_pod(member) && self.is_outdated(member, goal) && !self.is_held_back(member, goal)
+        });
         let member = outdated
             .min_by_key(|member| (member.settings != goal.settings.hash, member.role == Some(MemberRole::Leader)))?
             .clone();
@@ -105,7 +106,7 @@ impl Planner<'_> {
             record.failing_since = None;
         }
         if let Some(pod) = self.live_pod(member).filter(|pod| pod.settings != goal.settings.hash) {
-            self.writes.push(stop(member, pod));
+            self.writes.push(stop(pod, (member.healthy || pod.ready) && !self.is_locked_out(member)));
         }
         let pause =
             if self.voters().count() <= 2 { " With fewer than three members that pauses the cluster." } else { "" };
@@ -115,8 +116,7 @@ impl Planner<'_> {
 
 /// The budget would hold an unready pod back exactly when it needs repair. Deleting it is safe because the write
 /// carries the pod's revision, which changes when it becomes ready.
-fn stop(member: &MemberStatus, pod: &PodView) -> Write {
-    let may_be_serving = member.healthy || pod.ready;
+fn stop(pod: &PodView, may_be_serving: bool) -> Write {
     if may_be_serving && Check::Evict.is_on() {
         Write::EvictPod(pod.seen.clone())
     } else {

@@ -26,7 +26,7 @@ impl<'a> Planner<'a> {
         let others_have_quorum = self.majority_is_healthy();
         self.update_members(|planner, member| {
             // A fault that most members share is nobody's own, and does not count towards a replacement.
-            let is_failing = !member.healthy && others_have_quorum;
+            let is_failing = !member.healthy && others_have_quorum && !planner.is_defragmenting(member);
             member.failing_since = is_failing.then(|| member.failing_since.unwrap_or(planner.seen.now));
         });
         let working: Vec<_> = self.members().iter().filter_map(|member| member.healthy_on.clone()).collect();
@@ -50,7 +50,7 @@ impl<'a> Planner<'a> {
             let is_our_cluster = self.status.cluster_id.is_none_or(|id| id == answer.cluster_id);
             (is_itself && is_our_cluster).then_some((answer, quorum))
         });
-        answers.max_by_key(|(answer, _)| answer.applied_index)
+        answers.max_by_key(|(answer, quorum)| (quorum.revision, answer.applied_index))
     }
 
     fn follow_membership(&mut self, listed: &[EtcdMember]) {
@@ -106,7 +106,7 @@ impl<'a> Planner<'a> {
             (false, false) => MemberRole::Follower,
         });
         let serves = |answer: &Answer| answer.quorum.is_ok() || (answer.is_learner && !self.is_voter(member));
-        member.healthy = pod.is_some() && answer.is_some_and(serves);
+        member.healthy = pod.is_some() && answer.is_some_and(serves) && !self.is_outvoted(member);
         if let Some(answer) = answer {
             member.started = true;
             member.version.clone_from(&answer.version);

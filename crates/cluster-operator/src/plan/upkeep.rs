@@ -1,6 +1,6 @@
 //! Gives each recorded member its volume, pod, labels and gate, and clears away what no member uses.
 
-use quorate_core::api::{Departure, MemberState, MemberStatus, REVISION_BUMP, SwitchPhase};
+use quorate_core::api::{Departure, MemberState, MemberStatus, REVISION_BUMP, RestoreProgress, SwitchPhase};
 
 use super::{Check, Planner, goal::Goal};
 use crate::{
@@ -128,6 +128,9 @@ impl Planner<'_> {
             self.writes.push(Write::LabelPod { pod: pod.seen.clone(), voter });
         } else if let Some(open) = self.gate(member, pod).filter(|open| *open != pod.gate_open) {
             self.writes.push(Write::Gate { pod: pod.seen.clone(), open });
+        } else if pod.certificates != self.current_leaves() && !self.current_leaves().is_empty() {
+            self.writes
+                .push(Write::RefreshPod { pod: pod.seen.clone(), certificates: self.current_leaves().to_owned() });
         }
     }
 
@@ -140,11 +143,17 @@ impl Planner<'_> {
             }
             None => false,
         };
+        if has_storage && self.join_entry_is_current(member) {
+            self.start_pod(member.clone(), None);
+        }
+    }
+
+    pub(super) fn start_pod(&mut self, member: MemberStatus, seed: Option<RestoreProgress>) {
         if let Some(settings) =
-            self.settings(&member.settings).filter(|_| has_storage && self.join_entry_is_current(member))
+            self.settings(&member.settings).filter(|it| self.can_mount(&it.value.tls.trust)).cloned()
         {
-            let pod = NewPod { member: member.clone(), settings: settings.clone(), seed: None };
-            self.writes.push(Write::CreatePod(Box::new(pod)));
+            let certificates = self.current_leaves().to_owned();
+            self.writes.push(Write::CreatePod(Box::new(NewPod { member, settings, certificates, seed })));
         }
     }
 
@@ -153,12 +162,22 @@ impl Planner<'_> {
     fn gate(&self, member: &MemberStatus, pod: &PodView) -> Option<bool> {
         let answer = self.seen.probes.get(&member.name).and_then(|probe| probe.as_ref().ok());
         let is_foreign = answer.is_some_and(|it| self.status.cluster_id.is_some_and(|id| id != it.cluster_id));
-        if is_foreign || self.revision_dropped().is_some() || member.state == MemberState::Leaving {
+        if is_foreign
+            || self.revision_dropped().is_some()
+            || member.state == MemberState::Leaving
+            || self.is_set_aside(member)
+        {
             return Some(false);
         }
         // Clients may write only once the loss of this member's data could be noticed, even with status lost.
         let is_marked = self.volume(member).is_none_or(|volume| volume.marks == self.marks(member));
-        let is_fit = member.healthy && member.state == MemberState::Active && self.is_sealed(member) && is_marked;
+        // An operator without credentials must not let the Service empty as pods come and go.
+        let is_sound = member.healthy || (self.seen.blind.is_some() && member.started && !self.is_switching());
+        let is_fit = is_sound
+            && member.state == MemberState::Active
+            && self.is_sealed(member)
+            && is_marked
+            && !self.awaits_auth();
         if Check::AdmitOnlyVoters.passes(is_fit) {
             return Some(true);
         }

@@ -71,6 +71,13 @@ impl Planner<'_> {
             highest_storage_minor: answers.iter().filter_map(|answer| answer.storage_minor).max(),
             downgrading: answers.iter().any(|answer| answer.downgrading),
         };
+        if standing.lowest.minor == 4
+            && target.minor > 4
+            && !standing.under_way
+            && answers.iter().any(|it| it.login.is_some())
+        {
+            return held("etcd cannot roll from 3.4 to 3.5 with authentication on. Turn that off first".to_owned());
+        }
         path(&standing, &target)
     }
 }

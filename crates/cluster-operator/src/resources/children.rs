@@ -1,4 +1,4 @@
-//! The Services, the join list and the disruption budget.
+//! The Services, the join list, the disruption budget and the operator's Secrets.
 //!
 //! Each builder changes only what we need on whatever is there, so that a user's Service type, annotations and extra
 //! ports survive. An object is intact if building on it changes nothing.
@@ -6,8 +6,9 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::{
+    ByteString,
     api::{
-        core::v1::{ConfigMap, Service, ServicePort},
+        core::v1::{ConfigMap, Secret, Service, ServicePort},
         policy::v1::PodDisruptionBudget,
     },
     apimachinery::pkg::{
@@ -51,6 +52,15 @@ impl Parent {
         self.claim(&mut list.metadata, &self.names.join_list());
         list.data = Some(data);
         list
+    }
+
+    pub fn secret(&self, mut secret: Secret, name: &str, files: BTreeMap<String, Vec<u8>>) -> Secret {
+        self.claim(&mut secret.metadata, name);
+        if secret.type_.is_none() && files.contains_key("tls.crt") {
+            secret.type_ = Some("kubernetes.io/tls".to_owned());
+        }
+        secret.data = Some(files.into_iter().map(|(key, content)| (key, ByteString(content))).collect());
+        secret
     }
 
     pub fn budget(&self, mut budget: PodDisruptionBudget, min_available: i32) -> PodDisruptionBudget {

@@ -1,20 +1,25 @@
 //! etcd's command line and environment.
 //!
 //! etcd exits if a setting comes both as a flag and as a variable, so they are merged here: `etcd.extraArgs` beats
-//! `pod.etcdEnv`, which beats our defaults.
+//! the other fields of `etcd`, which beat `pod.etcdEnv`, which beats our defaults.
 
 use k8s_openapi::api::core::v1::{ConfigMapKeySelector, EnvVar, EnvVarSource};
-use quorate_core::api::{MemberSettings, MemberStatus};
+use quorate_core::api::{MemberSettings, MemberStatus, parse_bytes, parse_duration};
 
-use crate::names::{CLIENT_PORT, METRICS_PORT, Names, PEER_PORT, TOKEN_KEY, host_of, join_keys};
+use crate::{
+    names::{CLIENT_PORT, METRICS_PORT, Names, PEER_PORT, TOKEN_KEY, host_of, join_keys},
+    observed::is_own_authority,
+};
 
 pub const DATA_MOUNT: &str = "/var/etcd";
 pub const DATA_DIR: &str = "/var/etcd/data";
 pub const PEER_TLS_MOUNT: &str = "/etc/etcdtls/member/peer-tls";
 pub const SERVER_TLS_MOUNT: &str = "/etc/etcdtls/member/server-tls";
 
-/// Pre-vote keeps a member that comes back from deposing the leader. Only 3.4 has it off.
-const DEFAULTS: [(&str, &str); 1] = [("pre-vote", "true")];
+const DEFAULT_QUOTA: i64 = 2 << 30;
+const QUOTA: &str = "quota-backend-bytes";
+const COMPACTION_MODE: &str = "auto-compaction-mode";
+const COMPACTION_RETENTION: &str = "auto-compaction-retention";
 
 /// The settings that decide identity, addresses, trust or the data directory.
 const RESERVED: &[&str] = &[
@@ -58,6 +63,20 @@ fn flag_of(variable: &EnvVar) -> Option<String> {
 pub fn validate(settings: &MemberSettings) -> Result<(), String> {
     let is_reserved = |flag: &str| RESERVED.contains(&flag) || flag.starts_with("discovery");
     let why = "is set by the operator, because it decides a member's identity, addresses or data";
+    if settings
+        .etcd
+        .quota
+        .as_ref()
+        .is_some_and(|quota| parse_bytes(quota).is_none_or(|bytes| !(1 << 20..1 << 60).contains(&bytes)))
+    {
+        return Err("spec.etcd.quota must be a size of at least 1Mi".to_owned());
+    }
+    if let Some(Err(error)) = settings.etcd.auto_compaction.as_deref().map(parse_duration) {
+        return Err(format!("spec.etcd.autoCompaction: {error}"));
+    }
+    if settings.pod.etcd_env.iter().any(|it| flag_of(it).as_deref() == Some(QUOTA) && it.value_from.is_some()) {
+        return Err("spec.pod.etcdEnv: the operator must know the quota, so give it as spec.etcd.quota".to_owned());
+    }
     for arg in &settings.etcd.extra_args {
         if !arg.starts_with("--") {
             return Err("spec.etcd.extraArgs: each entry must be --name or --name=value".to_owned());
@@ -73,8 +92,7 @@ pub fn validate(settings: &MemberSettings) -> Result<(), String> {
 }
 
 pub fn command(member: &MemberStatus, settings: &MemberSettings) -> Vec<String> {
-    let scheme = |secret: Option<&str>| if secret.is_some() { "https" } else { "http" };
-    let (client, peer) = (scheme(settings.tls.server_secret()), scheme(settings.tls.peer_secret()));
+    let [client, peer] = [settings.tls.clients, settings.tls.peers].map(|is_on| if is_on { "https" } else { "http" });
     // Go listens on both address families when given 0.0.0.0.
     let mut command = vec![
         "/usr/local/bin/etcd".to_owned(),
@@ -86,11 +104,11 @@ pub fn command(member: &MemberStatus, settings: &MemberSettings) -> Vec<String> 
         format!("--advertise-client-urls={client}://{}:{CLIENT_PORT}", host_of(&member.peer_url)),
         format!("--initial-advertise-peer-urls={}", member.peer_url),
     ];
-    for (secret, prefix, files) in [
-        (settings.tls.server_secret(), "", format!("{SERVER_TLS_MOUNT}/server")),
-        (settings.tls.peer_secret(), "peer-", format!("{PEER_TLS_MOUNT}/peer")),
+    for (is_on, prefix, files) in [
+        (settings.tls.clients, "", format!("{SERVER_TLS_MOUNT}/server")),
+        (settings.tls.peers, "peer-", format!("{PEER_TLS_MOUNT}/peer")),
     ] {
-        if secret.is_some() {
+        if is_on {
             command.extend([
                 format!("--{prefix}client-cert-auth=true"),
                 format!("--{prefix}cert-file={files}.crt"),
@@ -99,17 +117,78 @@ pub fn command(member: &MemberStatus, settings: &MemberSettings) -> Vec<String> 
             ]);
         }
     }
-    let is_given = |flag: &str| {
-        is_extra_arg(settings, flag) || settings.pod.etcd_env.iter().any(|it| flag_of(it).as_deref() == Some(flag))
-    };
-    command
-        .extend(DEFAULTS.iter().filter(|(flag, _)| !is_given(flag)).map(|(flag, value)| format!("--{flag}={value}")));
-    command.extend(settings.etcd.extra_args.iter().cloned());
+    command.extend(defaults(settings).into_iter().chain(asked_for(settings)));
     command
 }
 
-fn is_extra_arg(settings: &MemberSettings, flag: &str) -> bool {
-    settings.etcd.extra_args.iter().any(|arg| flag_name(arg) == flag)
+/// The flags that the spec's `etcd` gives.
+fn asked_for(settings: &MemberSettings) -> Vec<String> {
+    let etcd = &settings.etcd;
+    let quota = etcd.quota.as_ref().and_then(parse_bytes).map(|bytes| format!("--{QUOTA}={bytes}"));
+    let compaction = etcd
+        .auto_compaction
+        .iter()
+        .flat_map(|kept| [format!("--{COMPACTION_MODE}=periodic"), format!("--{COMPACTION_RETENTION}={kept}")]);
+    let is_overridden = |flag: &String| etcd.extra_args.iter().any(|arg| flag_name(arg) == flag_name(flag));
+    quota
+        .into_iter()
+        .chain(compaction)
+        .filter(|flag| !is_overridden(flag))
+        .chain(etcd.extra_args.iter().cloned())
+        .collect()
+}
+
+/// They are not part of the settings' hash, so a change here reaches a member only when it next gets a new pod.
+fn defaults(settings: &MemberSettings) -> Vec<String> {
+    let (minor, patch) = semver::Version::parse(&settings.version).map_or((0, 0), |it| (it.minor, it.patch));
+    let asked_for = asked_for(settings);
+    let given =
+        asked_for.iter().map(|arg| flag_name(arg).to_owned()).chain(settings.pod.etcd_env.iter().filter_map(flag_of));
+    let given: Vec<_> = given.map(|flag| flag.trim_start_matches("experimental-").to_owned()).collect();
+    let is_given = |flag: &str| given.iter().any(|given| given == flag.trim_start_matches("experimental-"));
+    let experimental = if minor < 6 { "experimental-" } else { "" };
+    // Pre-vote keeps a member that comes back from deposing the leader. Only 3.4 has it off.
+    let mut flags = vec!["pre-vote=true".to_owned(), format!("{experimental}corrupt-check-time=1h")];
+    // Not the check at start: it stops a member that differs from any peer, even if the peer is the corrupt one.
+    if minor < 6 {
+        flags.extend(((minor, patch) >= (5, 5)).then(|| "experimental-compact-hash-check-enabled=true".to_owned()));
+    } else if !is_given("compact-hash-check-enabled") {
+        flags.push("feature-gates=CompactHashCheck=true".to_owned());
+    }
+    // In the mode `revision`, a retention of 1h would be read as a count.
+    if !is_given(COMPACTION_MODE) {
+        flags.push(format!("{COMPACTION_RETENTION}=1h"));
+    }
+    // The check goes through DNS, which lags. With a CA of the cluster's own, a valid certificate is proof enough.
+    if settings.tls.peers && settings.tls.trust.split('-').all(is_own_authority) {
+        flags.push(format!("{experimental}peer-skip-client-san-verification=true"));
+    }
+    flags.into_iter().filter(|flag| !is_given(flag_name(flag))).map(|flag| format!("--{flag}")).collect()
+}
+
+/// Whether the user has left on etcd's check of a peer's address against its certificate.
+pub fn checks_peer_addresses(settings: &MemberSettings) -> bool {
+    let variables = settings.pod.etcd_env.iter().filter_map(flag_of);
+    !settings
+        .etcd
+        .extra_args
+        .iter()
+        .cloned()
+        .chain(variables)
+        .any(|it| it.contains("peer-skip-client-san-verification"))
+}
+
+/// The size at which etcd raises NOSPACE, or `None` if it has no limit.
+pub fn quota(settings: &MemberSettings) -> Option<i64> {
+    let flag = asked_for(settings)
+        .into_iter()
+        .rev()
+        .find_map(|arg| Some(arg.strip_prefix(&format!("--{QUOTA}="))?.to_owned()));
+    let variable = settings.pod.etcd_env.iter().rfind(|variable| flag_of(variable).as_deref() == Some(QUOTA));
+    match flag.or(variable.map(|it| it.value.clone().unwrap_or_default())).map_or(Ok(0), |text| text.parse()) {
+        Ok(0) => Some(DEFAULT_QUOTA),
+        quota => quota.ok().filter(|quota| *quota > 0),
+    }
 }
 
 /// The kubelet reads the join list at each container start, so it cannot go stale in the pod.
@@ -124,7 +203,9 @@ pub fn environment(names: &Names, member: &MemberStatus, settings: &MemberSettin
             ..EnvVarSource::default()
         }),
     });
-    let is_shadowed = |variable: &&EnvVar| flag_of(variable).is_some_and(|flag| is_extra_arg(settings, &flag));
+    let flags = asked_for(settings);
+    let is_shadowed =
+        |variable: &&EnvVar| flag_of(variable).is_some_and(|it| flags.iter().any(|flag| flag_name(flag) == it));
     joining.chain(settings.pod.etcd_env.iter().filter(|variable| !is_shadowed(variable)).cloned()).collect()
 }
 
@@ -152,6 +233,19 @@ mod tests {
         assert_eq!(pre_vote(&[], &[]), ["--pre-vote=true"]);
         assert_eq!(pre_vote(&["ETCD_PRE_VOTE"], &[]), ["env"]);
         assert_eq!(pre_vote(&["ETCD_PRE_VOTE"], &["--pre-vote=false"]), ["--pre-vote=false"]);
+    }
+
+    #[test]
+    fn the_quota_is_the_one_that_etcd_gets() {
+        let mut settings = settings(&[], &[]);
+        assert_eq!(quota(&settings), Some(2 << 30));
+        settings.pod.etcd_env =
+            serde_json::from_value(json!([{"name": "ETCD_QUOTA_BACKEND_BYTES", "value": "5"}])).unwrap();
+        assert_eq!(quota(&settings), Some(5));
+        settings.etcd.quota = serde_json::from_value(json!("64Mi")).unwrap();
+        assert_eq!(quota(&settings), Some(64 << 20));
+        settings.etcd.extra_args = vec!["--quota-backend-bytes=-1".into()];
+        assert_eq!((quota(&settings), asked_for(&settings).len()), (None, 1));
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::{
     api::core::v1::{
-        Affinity, Capabilities, Container, ContainerPort, EmptyDirVolumeSource, HTTPGetAction,
+        Affinity, Capabilities, Container, ContainerPort, EmptyDirVolumeSource, HTTPGetAction, KeyToPath,
         PersistentVolumeClaimVolumeSource, Pod, PodAffinityTerm, PodAntiAffinity, PodReadinessGate, PodSecurityContext,
         PodSpec, Probe, SeccompProfile, SecretVolumeSource, SecurityContext, TCPSocketAction, TopologySpreadConstraint,
         Volume, VolumeMount,
@@ -17,6 +17,7 @@ use quorate_core::api::{MemberSettings, MemberState, MemberStatus, PodPolicy};
 use super::{Parent, flags, strings};
 use crate::{
     names::{CLIENT_PORT, ETCD_CONTAINER, GATE, METRICS_PORT, PEER_PORT, annotation, host_of, label},
+    tls::keyring::trust_key,
     write::NewPod,
 };
 
@@ -25,7 +26,7 @@ const DEFAULT_BUSYBOX: &str = "busybox:1.28.0-glibc";
 const DEFAULT_USER: i64 = 1000;
 
 impl Parent {
-    pub fn pod(&self, NewPod { member, settings, seed }: &NewPod) -> Pod {
+    pub fn pod(&self, NewPod { member, settings, certificates, seed }: &NewPod) -> Pod {
         let mut pod = Pod {
             metadata: self.metadata(&member.name),
             spec: Some(self.pod_spec(member, &settings.value)),
@@ -40,6 +41,12 @@ impl Parent {
             (annotation::SETTINGS, &settings.hash),
             (annotation::PEER_URL, &member.peer_url),
         ]));
+        if !certificates.is_empty() {
+            pod.annotations_mut().extend(strings([
+                (annotation::TRUST, &settings.value.tls.trust),
+                (annotation::CERTIFICATES, certificates),
+            ]));
+        }
         match seed {
             Some(restore) => self.seeding(pod, member, &settings.value, restore),
             None => pod,
@@ -56,13 +63,14 @@ impl Parent {
         let policy = &settings.pod;
         let mut volumes = vec![data_volume(member)];
         let mut etcd = self.etcd_container(member, settings);
-        for (secret, name, path) in [
-            (settings.tls.peer_secret(), "member-peer-tls", flags::PEER_TLS_MOUNT),
-            (settings.tls.server_secret(), "member-server-tls", flags::SERVER_TLS_MOUNT),
+        for (is_on, side, path) in [
+            (settings.tls.peers, "peer", flags::PEER_TLS_MOUNT),
+            (settings.tls.clients, "server", flags::SERVER_TLS_MOUNT),
         ] {
-            if let Some(secret) = secret {
-                volumes.push(secret_volume(name, secret));
-                etcd.volume_mounts.get_or_insert_default().push(mount(name, path));
+            if is_on {
+                let volume = self.tls_volume(side, &settings.tls.trust);
+                etcd.volume_mounts.get_or_insert_default().push(mount(&volume.name, path));
+                volumes.push(volume);
             }
         }
         PodSpec {
@@ -87,6 +95,16 @@ impl Parent {
             image_pull_secrets: Some(policy.image_pull_secrets.clone()),
             ..PodSpec::default()
         }
+    }
+
+    /// Only these three files of the keyring, which also holds the CAs' keys.
+    fn tls_volume(&self, side: &str, trust: &str) -> Volume {
+        let [certificate, key, ca] = [".crt", ".key", "-ca.crt"].map(|ending| format!("{side}{ending}"));
+        let files = [(certificate.clone(), certificate), (key.clone(), key), (trust_key(trust, side), ca)];
+        let mut volume = secret_volume(&format!("member-{side}-tls"), &self.names.keyring());
+        volume.secret.get_or_insert_default().items =
+            Some(files.map(|(key, path)| KeyToPath { key, path, mode: None }).into());
+        volume
     }
 
     fn etcd_container(&self, member: &MemberStatus, settings: &MemberSettings) -> Container {

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     names::seed_pod,
-    observed::{Answer, Child, Owner, PodState, PodView, Quorum, SeedState, Seen, VolumeView},
+    observed::{AlarmKind, Answer, Child, DataHash, Owner, PodState, PodView, Quorum, SeedState, Seen, VolumeView},
     write::{ChildContent, NewPod, Refusal, Write},
 };
 
@@ -26,17 +26,31 @@ impl Model {
         let data = self.data(&seen.name)?;
         let raft = &self.rafts[&data.cluster];
         let member = raft.member(data.member).filter(|member| member.started)?;
+        let is_current = self.maintenance.keyring.value().is_none_or(|ring| ring.expires > self.now());
+        // A login needs quorum.
+        if !is_current || !self.can_log_in(raft.password) || (raft.password.is_some() && !raft.has_quorum()) {
+            return None;
+        }
+        let is_stopped = raft.alarms.iter().any(|alarm| alarm.kind == AlarmKind::Corrupt) && raft.has_quorum();
+        let hash = DataHash {
+            revision: raft.revision,
+            compacted: 0,
+            hash: if data.diverged { data.member.0 as u32 } else { 0 },
+        };
         let version = pod.spec.settings.value.version.clone();
         let changes_minor = self.cluster.spec.requested_version().is_some_and(|it| minor(it) != minor(&version));
-        let quorum = Quorum { revision: raft.revision, members: raft.members.clone() };
+        let quorum = Quorum { revision: raft.revision, members: raft.members.clone(), has_history: raft.has_history };
         Some(Answer {
             cluster_id: data.cluster,
             member_id: data.member,
-            db_size: 4096,
+            db_size: data.size,
+            db_size_in_use: data.in_use,
             is_leader: raft.leader == Some(data.member),
             is_learner: member.is_learner,
             applied_index: data.revision.unsigned_abs(),
-            alarms: Vec::new(),
+            alarms: raft.alarms.clone(),
+            login: raft.password,
+            hash: is_stopped.then_some(hash),
             cluster_minor: changes_minor.then_some(raft.minor),
             storage_minor: (minor(&version) >= 6).then_some(raft.minor),
             downgrading: minor(&version) >= 6 && raft.downgrading,
@@ -88,6 +102,9 @@ impl Model {
                 self.change_pod(pod, |view| (view.gate_open, view.ready) = (*open, view.ready && *open))?;
                 self.admitted.extend(open.then(|| pod.name.clone()));
             }
+            Write::RefreshPod { pod, certificates } => {
+                self.change_pod(pod, |view| view.certificates.clone_from(certificates))?
+            }
             Write::EvictPod(pod) if self.pods.contains_key(&pod.name) && !self.budget_allows(&pod.name) => {
                 return Err(Refusal::NotYet("the disruption budget".into()));
             }
@@ -99,6 +116,7 @@ impl Model {
                 let data =
                     self.data(via).filter(|_| self.is_up(via)).cloned().ok_or(Refusal::Failed("refused".into()))?;
                 self.rafts.get_mut(&data.cluster).unwrap().call(data.member, call)?;
+                self.after_call(via, call);
             }
         }
         self.refresh();
@@ -136,6 +154,8 @@ impl Model {
             settings: spec.settings.hash.clone(),
             version: spec.settings.value.version.clone(),
             peer_url: member.peer_url.clone(),
+            trust: spec.settings.value.tls.trust.clone(),
+            certificates: spec.certificates.clone(),
             has_volume: member.has_volume,
             labelled: !is_seed,
             labelled_voter: !is_seed && member.state == MemberState::Active,
@@ -152,6 +172,15 @@ impl Model {
             ChildContent::ClientService => replace(&mut self.services[0], over, seen, ()),
             ChildContent::PeerService => replace(&mut self.services[1], over, seen, ()),
             ChildContent::JoinList(list) => replace(&mut self.join_list, over, seen, list.clone()),
+            ChildContent::Keyring { step, recipe, trusts } => {
+                let ring = self.keyring_after(*step, recipe.as_ref(), trusts)?;
+                replace(&mut self.maintenance.keyring, over, seen, ring)
+            }
+            ChildContent::Published => {
+                let content = self.to_publish();
+                replace(&mut self.maintenance.published, over, seen, content)
+            }
+            ChildContent::Vault(vault) => replace(&mut self.maintenance.vault, over, seen, *vault),
             ChildContent::Budget(min_available) => replace(&mut self.budget, over, seen, *min_available),
         }
     }

@@ -133,7 +133,7 @@ impl Twins {
     }
 
     async fn compare(&mut self, via: char, real: EtcdCall, modelled: EtcdCall) -> bool {
-        let outcome = calls::make(self.client(via).await, &real).await;
+        let outcome = calls::make(self.client(via).await, &real, &[]).await;
         let expected = self.model.call(self.model_id(via), &modelled);
         let agree = outcome.as_ref().map_err(discriminant) == expected.as_ref().map_err(discriminant);
         assert!(agree, "{}: {modelled:?} gave {outcome:?}, and the model {expected:?}", self.program.display());

@@ -5,7 +5,7 @@ use std::{cell::RefCell, rc::Rc};
 use quorate_core::api::Condition;
 
 use super::{
-    model::Model,
+    model::{Model, minor},
     operator::{Pass, summary},
 };
 use crate::{
@@ -55,6 +55,8 @@ impl Model {
         self.log(|| "FAULTS STOP".into());
         self.undo_mistakes();
         self.starved.clear();
+        self.maintenance.snapshotted.clear();
+        self.maintenance.overwrites = false;
         for node in self.dead_nodes.keys().copied().collect::<Vec<_>>() {
             let there = |name: &&String| {
                 self.pods.get(*name).and_then(|pod| pod.node).or(self.volumes.get(*name).and_then(|it| it.node))
@@ -91,6 +93,10 @@ impl Model {
             let versions = status.members.details.iter().map(|member| member.version.clone());
             let version = self.pick(versions.filter(|version| !version.is_empty()).collect::<Vec<_>>());
             self.edit(format_args!("as advised, version {version:?}"), |spec| spec.version.clone_from(&version));
+        } else if let Some(version) = self.version_reached_unseen() {
+            self.edit(format_args!("as etcd's exit says, version {version}"), |spec| {
+                spec.version = Some(version.clone())
+            });
         } else if matches!(ready, Some(Reason::Restoring | Reason::WaitingForCleanup)) && !stuck.is_empty() {
             self.log(|| format!("ADVICE {stuck:?} are force-deleted"));
             self.pods.retain(|name, _| !stuck.contains(name));
@@ -100,7 +106,10 @@ impl Model {
             let id = self.next_version();
             let staged = self.offer_restore(&id);
             self.log(|| format!("ADVICE {staged}"));
-        } else if let (Some(Reason::RolloutStuck), Some(name)) = (ready, voters.iter().find(|it| !self.keeps_data(it)))
+        } else if ready == Some(Reason::CorruptionUnclear) {
+            self.settle_corruption();
+        } else if let (Some(Reason::RolloutStuck | Reason::Bootstrapping), Some(name)) =
+            (ready, voters.iter().find(|it| !self.keeps_data(it)))
         {
             self.log(|| format!("ADVICE the claim and pod of {name} are deleted"));
             self.volumes.remove(name);
@@ -109,9 +118,42 @@ impl Model {
         self.surprises += 1;
     }
 
+    /// An edit can overtake members that have started, but that the operator has not yet seen. etcd then refuses it.
+    fn version_reached_unseen(&self) -> Option<String> {
+        let (reached, asked) = (self.raft()?.minor, minor(self.cluster.spec.requested_version()?));
+        let was_seen =
+            self.status().members.details.iter().all(|it| !it.version.is_empty() && minor(&it.version) >= reached);
+        (!was_seen && !(reached..=reached + 1).contains(&asked)).then(|| format!("3.{reached}.40"))
+    }
+
+    fn settle_corruption(&mut self) {
+        let voters = self.voters();
+        let (diverged, sound): (Vec<_>, Vec<_>) =
+            voters.iter().filter(|it| self.is_up(it)).partition(|it| !self.keeps_data(it));
+        if diverged.is_empty() {
+            self.log(|| "ADVICE the alarm is cleared by hand".into());
+            self.rafts.values_mut().for_each(|raft| raft.alarms.clear());
+        } else {
+            self.require(2 * sound.len() <= voters.len(), || "a majority shows who is corrupt".into());
+            let id = self.next_version();
+            let staged = self.offer_restore(&id);
+            self.log(|| format!("ADVICE {staged}"));
+        }
+    }
+
     fn judge_ending(&mut self) {
         let (spec, voters, status) = (self.cluster.spec.clone(), self.voters(), self.status());
-        let wanted = settings::from_spec(&spec, spec.requested_version().unwrap()).hash;
+        let ring = self.maintenance.keyring.value().cloned();
+        let wanted =
+            settings::from_spec(&spec, spec.requested_version().unwrap(), ring.as_ref().map_or("", |it| &it.installed))
+                .hash;
+        let given = self.maintenance.given.as_ref();
+        let is_certified =
+            ring.is_none_or(|it| it.expires > self.now() && given.is_none_or(|given| given.recipe == it.recipe));
+        self.require(is_certified, || "it is settled with the wrong certificates".into());
+        let is_tended =
+            self.raft().is_some_and(|it| it.alarms.is_empty() && it.password == self.maintenance.wanted_password);
+        self.require(is_tended, || "it is settled with an alarm, or the wrong password".into());
         let claim = settings::Claim::from_spec(&spec).unwrap().map(|it| (it.spec.storage_class_name, it.bytes));
         let is_as_asked = |name: &String| {
             let volume = self.volumes.get(name).map(|it| (it.view.class.clone(), it.view.requested_bytes));

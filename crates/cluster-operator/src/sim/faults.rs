@@ -1,6 +1,6 @@
 //! What people and machines do to a cluster.
 
-use quorate_core::api::{DonorOffer, EtcdClusterSpec, EtcdSettings, VolumeRetention};
+use quorate_core::api::{DonorOffer, EtcdClusterSpec, VolumeRetention};
 use rand::RngExt;
 use serde_json::json;
 
@@ -44,7 +44,7 @@ impl Model {
             6 => {
                 let flag = self.pick([BAD_FLAG, BAD_FLAG, "--data-dir=/x"]).unwrap();
                 self.edit(format_args!("{flag}"), |spec| {
-                    spec.etcd = Some(EtcdSettings { extra_args: vec![flag.into()] })
+                    spec.etcd.get_or_insert_default().extra_args = vec![flag.into()]
                 });
             }
             7 => self.undo_mistakes(),
@@ -70,7 +70,8 @@ impl Model {
 
     pub fn undo_mistakes(&mut self) {
         self.edit(format_args!("mistakes undone"), |spec| {
-            (spec.repository, spec.etcd, spec.paused) = (None, None, false);
+            (spec.repository, spec.paused) = (None, false);
+            spec.etcd.iter_mut().for_each(|etcd| etcd.extra_args.clear());
             let claim = spec.pod.as_ref().and_then(|pod| pod.persistent_volume_claim_spec.as_ref());
             if let Some(class) = claim.and_then(|claim| claim.storage_class_name.clone()) {
                 set_claim(spec, Some(if class == "missing" { "standard" } else { &class }), 3);
@@ -227,7 +228,8 @@ impl Model {
         };
         let is_restoring = status.restore.is_some() && status.members.details.len() == 1;
         let is_plain = status.members.details.iter().all(|member| member.has_volume) && !is_restoring;
-        if self.acknowledged == 0 || !is_plain || !self.voters().iter().all(is_marked) {
+        let knows_password = self.raft().is_some_and(|raft| raft.password == self.maintenance.wanted_password);
+        if self.acknowledged == 0 || !knows_password || !is_plain || !self.voters().iter().all(is_marked) {
             return "nothing".into();
         }
         let orphan = self.chance(0.5);
@@ -239,6 +241,7 @@ impl Model {
         }
         if !orphan {
             (self.services, self.join_list, self.budget) = Default::default();
+            (self.maintenance.keyring, self.maintenance.published, self.maintenance.vault) = Default::default();
         }
         self.offers.clear();
         self.update_cluster(|cluster| cluster.status = None);

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     names::{TOKEN_KEY, join_keys},
-    observed::{Binding, Crash, PodState, SeedState},
+    observed::{AlarmKind, Binding, Crash, PodState, SeedState},
 };
 
 /// How long a dead node's pods stay Ready.
@@ -126,7 +126,7 @@ impl Model {
         let mut raft = Raft::found([spec.member.peer_url], minor(&spec.settings.value.version), true);
         raft.revision = restore.revision;
         self.rafts.entry(cluster).or_insert(raft);
-        let data = Data { cluster, member: MemberId(1), revision: restore.revision, corrupt: false };
+        let data = Data::new(cluster, MemberId(1), restore.revision);
         *self.data_slot(&spec.member.name).unwrap() = Some(data);
         if spec.member.has_volume {
             self.set_state(name, PodState::Finished);
@@ -168,7 +168,7 @@ impl Model {
         }
         let member = self.rafts[&cluster].start_blank(name, peers, token.is_some())?;
         self.require(!self.admitted.contains(name), || format!("{name} served clients, and then started blank"));
-        Ok(Data { cluster, member, revision: 0, corrupt: false })
+        Ok(Data::new(cluster, member, 0))
     }
 
     fn keep_running(&mut self, name: &str) {
@@ -207,7 +207,8 @@ impl Model {
             let has_client = members.iter().any(|name| self.pods[*name].view.ready && self.pods[*name].view.labelled);
             let versions: Vec<_> =
                 members.iter().map(|name| self.pods[*name].spec.settings.value.version.clone()).collect();
-            let (writes, monitors) = (has_client && self.chance(0.5), self.chance(0.3));
+            let (writes, monitors) =
+                (has_client && self.rafts[&cluster].alarms.is_empty() && self.chance(0.5), self.chance(0.3));
             let raft = self.rafts.get_mut(&cluster).unwrap();
             if !raft.has_quorum() {
                 continue;
@@ -219,6 +220,9 @@ impl Model {
             raft.revision += i64::from(writes);
             let (revision, up) = (raft.revision, raft.up.clone());
             raft.members.iter_mut().for_each(|member| member.started |= up.contains(&member.id));
+            if writes {
+                self.use_space(&members);
+            }
             for name in members {
                 self.data_slot(name).unwrap().as_mut().unwrap().revision = revision;
             }
@@ -233,7 +237,10 @@ impl Model {
             let pod = &self.pods[&name];
             let dead_since = pod.node.and_then(|node| self.dead_nodes.get(&node));
             let serves = self.data(&name).filter(|_| self.is_up(&name)).is_some_and(|data| {
-                self.rafts[&data.cluster].has_quorum() && self.rafts[&data.cluster].is_voter(data.member)
+                let raft = &self.rafts[&data.cluster];
+                raft.has_quorum()
+                    && raft.is_voter(data.member)
+                    && raft.alarms.iter().all(|alarm| alarm.kind != AlarmKind::Corrupt)
             });
             let ready = match dead_since {
                 Some(since) => pod.view.ready && self.clock - since < NODE_GRACE,

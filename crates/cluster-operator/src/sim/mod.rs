@@ -26,6 +26,7 @@ mod conformance;
 mod ending;
 mod faults;
 mod kubelet;
+mod maintenance;
 mod model;
 mod operator;
 mod promises;
@@ -38,6 +39,7 @@ fn simulate(seed: u64, traced: bool) -> Model {
     let shared = Rc::new(RefCell::new(Model::new(seed, traced)));
     let roll = |below: u32| shared.borrow_mut().random.random_range(0..below);
     shared.borrow_mut().first_spec();
+    shared.borrow_mut().first_policies();
     // Each seed has its own climate, so that both long calm stretches and pile-ups are tried.
     let (fault_rate, edit_rate, disaster) = (1 + roll(12), 1 + roll(8), roll(10) == 0);
     let (mut holder, mut pass, mut deposed) = (1, None, Vec::<Pass>::new());
@@ -59,7 +61,8 @@ fn simulate(seed: u64, traced: bool) -> Model {
                     deposed.swap_remove(late);
                 }
             }
-            50..200 => shared.borrow_mut().tick(),
+            50..56 => shared.borrow_mut().maintenance_fault(disaster),
+            56..200 => shared.borrow_mut().tick(),
             _ => {
                 if pass.get_or_insert_with(|| Pass::start(&shared, holder, true)).step() {
                     pass = None;

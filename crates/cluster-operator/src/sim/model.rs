@@ -6,7 +6,10 @@ use jiff::Timestamp;
 use quorate_core::api::{ClusterId, EtcdCluster, EtcdClusterStatus, MemberId};
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
-use super::raft::Raft;
+use super::{
+    maintenance::{LIVE_DATA, Maintenance},
+    raft::Raft,
+};
 use crate::{
     observed::{Child, Offer, PodState, PodView, Seen, VolumeView},
     write::NewPod,
@@ -24,7 +27,18 @@ pub struct Data {
     pub cluster: ClusterId,
     pub member: MemberId,
     pub revision: i64,
+    /// etcd cannot read it.
     pub corrupt: bool,
+    /// etcd can read it, but it is not what the others have.
+    pub diverged: bool,
+    pub size: i64,
+    pub in_use: i64,
+}
+
+impl Data {
+    pub fn new(cluster: ClusterId, member: MemberId, revision: i64) -> Self {
+        Self { cluster, member, revision, corrupt: false, diverged: false, size: LIVE_DATA, in_use: LIVE_DATA }
+    }
 }
 
 pub struct Pod {
@@ -58,6 +72,7 @@ pub struct Model {
     pub join_list: Child<BTreeMap<String, String>>,
     pub budget: Child<i32>,
     pub offers: Vec<Offer>,
+    pub maintenance: Maintenance,
     /// Since when each dead node has been so.
     pub dead_nodes: BTreeMap<usize, i64>,
     /// Until when a member is killed for memory at each start.
@@ -91,6 +106,7 @@ impl Model {
             join_list: Child::Missing,
             budget: Child::Missing,
             offers: Vec::new(),
+            maintenance: Maintenance::default(),
             dead_nodes: BTreeMap::new(),
             starved: BTreeMap::new(),
             rafts: BTreeMap::new(),
@@ -201,7 +217,7 @@ impl Model {
             .get(member)
             .is_some_and(|pod| pod.view.terminating_since.is_none() && pod.view.state != PodState::Finished);
         let is_kept = has_pod || self.volumes.get(member).is_some_and(|volume| !volume.view.terminating);
-        is_kept && self.data(member).is_some_and(|data| !data.corrupt)
+        is_kept && self.data(member).is_some_and(|data| !data.corrupt && !data.diverged)
     }
 
     pub fn has_lasting_data(&self, member: &str) -> bool {
@@ -215,7 +231,7 @@ impl Model {
     }
 
     pub fn is_up(&self, member: &str) -> bool {
-        self.pods.get(member).is_some_and(|pod| self.is_running(pod) && pod.serving)
+        self.pods.get(member).is_some_and(|pod| self.is_running(pod) && pod.serving && self.is_trusted(&pod.view.trust))
     }
 }
 

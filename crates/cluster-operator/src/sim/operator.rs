@@ -13,11 +13,11 @@ use rand::RngExt;
 
 use super::model::Model;
 use crate::{
-    observed::Observed,
+    observed::{Child, Observed},
     pass::{World, pass},
     plan::Event,
     reason::condition::READY,
-    write::{Refusal, Write},
+    write::{EtcdCall, Refusal, Write},
 };
 
 /// One pass in progress. Dropping it is a crash.
@@ -26,8 +26,15 @@ pub struct Pass(Pin<Box<dyn Future<Output = ()>>>);
 impl Pass {
     /// `unreliable` adds stale reads, and calls that fail before or after they take effect.
     pub fn start(model: &Rc<RefCell<Model>>, name: u32, unreliable: bool) -> Self {
-        let mut link =
-            Link { model: Rc::clone(model), name, unreliable, version: None, surprises: 0, had_quorum: false };
+        let mut link = Link {
+            model: Rc::clone(model),
+            name,
+            unreliable,
+            version: None,
+            surprises: 0,
+            had_quorum: false,
+            logins_ended: 0,
+        };
         Self(Box::pin(async move {
             let outcome = pass(&mut link).await;
             let mut model = link.model.borrow_mut();
@@ -54,6 +61,8 @@ struct Link {
     /// As they were when the pass began.
     surprises: u64,
     had_quorum: bool,
+    /// As it was when the pass logged in.
+    logins_ended: u64,
 }
 
 impl Link {
@@ -114,7 +123,18 @@ impl World for Link {
             entropy: model.random.random(),
             cluster,
             secret_problem: None,
-            probed: true,
+            blind: None,
+            given_certificates: model.maintenance.given.clone(),
+            keyring: model.maintenance.keyring.clone(),
+            published: match model.maintenance.published.clone() {
+                Child::Present { seen, value, .. } => {
+                    Child::Present { seen, value: (), intact: value == model.to_publish(), terminating: false }
+                }
+                _ => Child::Missing,
+            },
+            wanted_password: model.maintenance.wanted_password,
+            vault: model.maintenance.vault.clone(),
+            snapshotted: Some(model.maintenance.snapshotted.clone()),
             pods,
             volumes: model.volumes.iter().map(|(name, volume)| (name.clone(), volume.view.clone())).collect(),
             probes: Default::default(),
@@ -125,7 +145,11 @@ impl World for Link {
             offers: Some(model.offers.clone()),
         });
         let seen = seen.await;
-        Ok(self.call(|_, model| Observed { probes: model.probes(&seen.pods), now: model.now(), ..seen }).await)
+        let probed = self.call(|link, model| {
+            link.logins_ended = model.maintenance.logins_ended;
+            Observed { probes: model.probes(&seen.pods), now: model.now(), ..seen }
+        });
+        Ok(probed.await)
     }
 
     async fn write_status(&mut self, status: &EtcdClusterStatus) -> Result<(), Refusal> {
@@ -146,7 +170,20 @@ impl World for Link {
         if self.unreliable && matches!(write, Write::EvictPod(_) | Write::DeletePod(_)) {
             self.model.borrow_mut().racing_drain();
         }
-        self.change(|| write.to_string(), |_, model, is_informed| model.judge_write(write, is_informed)).await
+        let perform = |link: &mut Self, model: &mut Model, is_informed: bool| match write {
+            Write::Etcd { .. } if link.logins_ended != model.maintenance.logins_ended => {
+                Err(Refusal::Failed("invalid token".into()))
+            }
+            // etcd has no precondition for it. Landing late, it blocks one member once more, and loses nothing.
+            Write::Etcd { call: EtcdCall::Defragment, .. }
+                if link.version != model.cluster.metadata.resource_version =>
+            {
+                model.surprises += 1;
+                model.judge_write(write, false)
+            }
+            _ => model.judge_write(write, is_informed),
+        };
+        self.change(|| write.to_string(), perform).await
     }
 
     async fn publish(&mut self, _: Event) {}

@@ -10,7 +10,7 @@ use super::{
     model::{BAD_FLAG, BAD_REPOSITORY, Model, REPLACE_AFTER},
 };
 use crate::{
-    observed::Seen,
+    observed::{Alarm, AlarmKind, Seen},
     reason::condition::AVAILABLE,
     write::{EtcdCall, Refusal, Write},
 };
@@ -29,9 +29,13 @@ impl Model {
                 && !self.budget_allows(&pod.name)
         };
         let overdraws = matches!(write, Write::DeletePod(pod) if is_protected(pod) && self.was_healthy(&pod.name));
+        let could_log_in = self.can_log_in(self.raft().and_then(|raft| raft.password));
         self.apply(write)?;
         self.require(!overdraws, || format!("to {write} went round the disruption budget"));
-        let is_restart = matches!(write, Write::DeletePod(_) | Write::EvictPod(_));
+        let can_log_in = self.can_log_in(self.raft().and_then(|raft| raft.password));
+        self.require(can_log_in || !could_log_in, || format!("to {write} locked the operator out"));
+        let is_restart =
+            matches!(write, Write::DeletePod(_) | Write::EvictPod(_) | Write::Etcd { call: EtcdCall::Defragment, .. });
         let stopped = up_before.iter().find(|voter| !self.is_up(voter) || !self.voters().contains(voter));
         let destroyed = with_data.iter().find(|voter| !self.keeps_data(voter) && self.voters().contains(voter));
         if is_informed {
@@ -45,6 +49,14 @@ impl Model {
         }
         match write {
             Write::Gate { pod, open: true } if is_informed => self.judge_admission(&pod.name),
+            Write::Etcd { call: EtcdCall::Defragment, via } if is_informed => {
+                let is_read = self.data(via).is_some_and(|data| self.maintenance.snapshotted.contains(&data.member));
+                self.require(!is_read, || format!("{via} was defragmented under a backup"));
+            }
+            Write::Etcd { call: EtcdCall::Disarm(Alarm { kind: AlarmKind::Corrupt, .. }), .. } if is_informed => {
+                let has_diverged = voters.iter().any(|voter| self.data(voter).is_some_and(|data| data.diverged));
+                self.require(!has_diverged, || "the CORRUPT alarm was cleared over diverged data".into());
+            }
             Write::Etcd { call: EtcdCall::Promote(id), .. } if is_informed => {
                 let serves = self.raft().is_some_and(|raft| raft.up.contains(id));
                 self.require(serves, || format!("to {write} made a voter of a learner that cannot serve"));

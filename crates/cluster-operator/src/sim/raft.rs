@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use quorate_core::api::MemberId;
 
 use crate::{
-    observed::{Crash, EtcdMember},
+    observed::{Alarm, Crash, EtcdMember, Password},
     write::{EtcdCall, Refusal},
 };
 
@@ -20,6 +20,9 @@ pub struct Raft {
     pub revision: i64,
     pub minor: u64,
     pub downgrading: bool,
+    pub password: Option<Password>,
+    pub alarms: Vec<Alarm>,
+    pub has_history: bool,
     ids: u64,
 }
 
@@ -88,6 +91,10 @@ impl Raft {
             EtcdCall::MoveLeader(_) if self.leader != Some(via) => return Err(Refusal::Stale),
             EtcdCall::MoveLeader(id) if self.is_voter(*id) && self.up.contains(id) => self.leader = Some(*id),
             EtcdCall::MoveLeader(_) => return Err(Refusal::Failed("bad leader transferee".into())),
+            EtcdCall::EnableAuth(password) | EtcdCall::SetPassword(password) => self.password = Some(*password),
+            EtcdCall::Compact(_) => self.has_history = false,
+            EtcdCall::Defragment => {}
+            EtcdCall::Disarm(alarm) => self.alarms.retain(|raised| raised != alarm),
             EtcdCall::EnableDowngrade { .. } if self.downgrading => return Err(Refusal::Stale),
             EtcdCall::EnableDowngrade { minor } if minor + 1 == self.minor => {
                 (self.minor, self.downgrading) = (*minor, true)

@@ -5,7 +5,9 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{AbsStore, ClusterId, Condition, MemberId, MissingStore, S3Store, StorageType, Store};
+use super::{
+    AbsStore, ClusterId, ClusterReference, Condition, MemberId, MissingStore, NAME_PATTERN, S3Store, StorageType, Store,
+};
 use crate::schedule::{Cursor, Retry};
 
 /// A backup of an etcd cluster, taken once or on a schedule.
@@ -23,17 +25,28 @@ use crate::schedule::{Cursor, Retry};
 )]
 #[x_kube(
     validation = Rule::new("self.storageType != 'S3' || has(self.s3)").message("storageType S3 needs s3"),
-    validation = Rule::new("self.storageType != 'ABS' || has(self.abs)").message("storageType ABS needs abs")
+    validation = Rule::new("self.storageType != 'ABS' || has(self.abs)").message("storageType ABS needs abs"),
+    validation = Rule::new("has(self.etcdCluster) != has(self.etcdEndpoints)").message("set exactly one of etcdCluster and etcdEndpoints"),
+    validation = Rule::new("!has(self.etcdCluster) || !(has(self.clientTLSSecret) || has(self.authSecret))").message("etcdCluster brings its own credentials: remove clientTLSSecret and authSecret")
 )]
 #[serde(rename_all = "camelCase")]
 pub struct EtcdBackupSpec {
+    /// The cluster to back up, in place of `etcdEndpoints`, `clientTLSSecret` and `authSecret`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etcd_cluster: Option<ClusterReference>,
     /// Client URLs of one etcd cluster: its members, or a Service in front of them. One with quorum is enough.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(min = 1, max = 32), inner(length(min = 1, max = 512)))]
     pub etcd_endpoints: Vec<String>,
-    /// A Secret of this namespace with `etcd-client.crt`, `etcd-client.key` and `etcd-client-ca.crt`.
+    /// A Secret of this namespace with `etcd-client.crt`, `etcd-client.key` and `etcd-client-ca.crt`, or with
+    /// `tls.crt`, `tls.key` and `ca.crt`.
     #[serde(rename = "clientTLSSecret", skip_serializing_if = "Option::is_none")]
     #[schemars(regex(pattern = "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$"), length(max = 253))]
     pub client_tls_secret: Option<String>,
+    /// A Secret of this namespace with the `password` of an etcd administrator, and a `username` unless that is `root`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = NAME_PATTERN), length(max = 253))]
+    pub auth_secret: Option<String>,
     /// The kind of object store, which selects `s3` or `abs`.
     pub storage_type: StorageType,
     /// S3, or a store that speaks its protocol.
@@ -96,9 +109,12 @@ pub struct EtcdBackupStatus {
     /// How far the schedule has come.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub schedule: Option<Cursor>,
-    /// The upload that is under way, or that ended without a known result.
+    /// The upload that is under way. The cluster operator does not defragment its member meanwhile.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub attempt: Option<BackupAttempt>,
+    /// An upload that has ended, and may have left its object in the store.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unfinished: Option<BackupAttempt>,
     /// The back-off after a failed upload.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry: Option<Retry>,

@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::{
     Affinity, EnvVar, LocalObjectReference, PersistentVolumeClaimSpec, PodSecurityContext, ResourceRequirements,
     SecurityContext, Toleration, TopologySpreadConstraint,
 };
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -62,6 +63,12 @@ pub struct EtcdClusterSpec {
     /// Mutual TLS for peers and clients. It cannot be turned on or off on a running cluster.
     #[serde(rename = "TLS", skip_serializing_if = "Option::is_none")]
     pub tls: Option<TlsPolicy>,
+    /// Turns on etcd's authentication. Removing this leaves it on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub auth: Option<AuthPolicy>,
+    /// Defragments on a schedule, as well as whenever enough space can be won back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub defragment: Option<DefragmentPolicy>,
     /// Settings of etcd itself. A change is rolled out one member at a time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub etcd: Option<EtcdSettings>,
@@ -76,9 +83,13 @@ pub struct EtcdClusterSpec {
 
 /// Members and their clients would have to change scheme all at one moment.
 fn tls_is_fixed(secret: &str) -> kube::core::Rule {
-    let is_on = |object: &str| format!("({object}.spec.?TLS.?static.?member.?{secret}.orValue('') != '')");
+    let is_on = |object: &str| {
+        format!(
+            "({object}.spec.?TLS.?auto.hasValue() || {object}.spec.?TLS.?static.?member.?{secret}.orValue('') != '')"
+        )
+    };
     let message = format!(
-        "spec.TLS.static.member.{secret} cannot be added or removed: create a new EtcdCluster with the TLS you want, \
+        "spec.TLS: TLS (by auto, or by static.member.{secret}) cannot be added or removed: create a new EtcdCluster with the TLS you want, \
          and restore a backup of this one into it"
     );
     kube::core::Rule::new(format!("{} == {}", is_on("self"), is_on("oldSelf"))).message(message.as_str())
@@ -94,7 +105,14 @@ pub enum VolumeRetention {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct EtcdSettings {
-    /// Flags for etcd, each as `--name` or `--name=value`. They win over `pod.etcdEnv`.
+    /// The size at which a member's database raises the NOSPACE alarm. etcd's default is 2Gi, and it advises at most 8Gi.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quota: Option<Quantity>,
+    /// How long the history of keys is kept. Defaults to `1h`. `0s` keeps all of it, until the quota is full.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = DURATION_PATTERN))]
+    pub auto_compaction: Option<String>,
+    /// Flags for etcd, each as `--name` or `--name=value`. They win over all other settings.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 100), inner(regex(pattern = r"^--[a-z0-9][a-z0-9-]*(=.*)?$")))]
     pub extra_args: Vec<String>,
@@ -163,9 +181,40 @@ pub struct PodPolicy {
     pub cluster_domain: Option<String>,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct AuthPolicy {
+    /// A Secret whose key `password` is the password of etcd's user `root`. A change is followed.
+    #[schemars(length(min = 1))]
+    pub root_secret: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DefragmentPolicy {
+    /// A cron expression of five fields, or a name such as `@weekly`.
+    #[schemars(length(min = 1, max = 200))]
+    pub schedule: String,
+    /// A zone of the IANA database, such as `Europe/Berlin`. Defaults to UTC.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time_zone: Option<String>,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct AutoTls {
+    /// How long each certificate is valid, from `1m` on. Defaults to `8760h`, a year. The CAs last ten times as long.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = DURATION_PATTERN))]
+    pub lifetime: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(validation = Rule::new("!(has(self.auto) && has(self.static))").message("set auto or static, not both"))]
 pub struct TlsPolicy {
-    /// Certificates that you provide, in Secrets of this namespace.
+    /// Certificates that the operator issues and renews. Clients get theirs from the Secret `<cluster>-client-tls`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub auto: Option<AutoTls>,
+    /// Certificates that you provide, in Secrets of this namespace. The keys of `kubernetes.io/tls` work too.
     #[serde(rename = "static", skip_serializing_if = "Option::is_none")]
     pub static_: Option<StaticTls>,
 }
@@ -212,12 +261,20 @@ impl EtcdClusterSpec {
         }
     }
 
-    pub fn operator_secret(&self) -> Option<&str> {
-        self.tls.as_ref()?.operator_secret()
+    pub fn secures_clients(&self) -> bool {
+        self.tls.as_ref().is_some_and(TlsPolicy::secures_clients)
     }
 }
 
 impl TlsPolicy {
+    pub fn secures_peers(&self) -> bool {
+        self.auto.is_some() || self.peer_secret().is_some()
+    }
+
+    pub fn secures_clients(&self) -> bool {
+        self.auto.is_some() || self.server_secret().is_some()
+    }
+
     pub fn peer_secret(&self) -> Option<&str> {
         given(&self.static_.as_ref()?.member.as_ref()?.peer_secret)
     }

@@ -4,7 +4,8 @@ use jiff::Timestamp;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
-use super::{AppliedRestore, ClusterId, Condition, EtcdSettings, MemberId, PodPolicy, RestoreProgress, TlsPolicy};
+use super::{AppliedRestore, ClusterId, Condition, EtcdSettings, MemberId, PodPolicy, RestoreProgress};
+use crate::schedule::Cursor;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -69,6 +70,21 @@ pub struct EtcdClusterStatus {
     /// The settings that members run, oldest first. A lost pod comes back with its own, whatever the spec says by then.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub settings: Vec<SettingsRecord>,
+    /// The certificates that the members have.
+    #[serde(rename = "TLS", skip_serializing_if = "Option::is_none")]
+    pub tls: Option<TlsStatus>,
+    /// While authentication is on, the operator's Secret whose key `password` is root's present one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub auth_secret: Option<String>,
+    /// The member that is being defragmented, or is about to be. Backups keep away from it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub defragmentation: Option<Defragmentation>,
+    /// How far `spec.defragment` has come.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub defragment_schedule: Option<Cursor>,
+    /// Whether the member behind the present CORRUPT alarm has been found.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub corruption_explained: bool,
     /// Volume claims that no member uses any more. They are kept until you delete them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub retired_volumes: Vec<String>,
@@ -124,6 +140,9 @@ pub struct MemberStatus {
     /// The size of its database in bytes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub db_size: Option<i64>,
+    /// Its last defragmentation.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub defragmented: Option<Defragmented>,
     /// The node that its pod runs on, or last did.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
@@ -192,7 +211,52 @@ pub struct MemberSettings {
     #[serde(default)]
     pub etcd: EtcdSettings,
     #[serde(default, rename = "TLS")]
-    pub tls: TlsPolicy,
+    pub tls: TlsSettings,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TlsSettings {
+    pub peers: bool,
+    pub clients: bool,
+    /// The IDs of the CAs that it trusts, joined by `-`.
+    pub trust: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct TlsStatus {
+    /// The operator's Secret with a client certificate that the members accept now.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub operator_secret: Option<String>,
+    /// When the first of the certificates expires.
+    pub certificates_expire: Timestamp,
+    /// When the cluster's own CAs expire.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca_expires: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Defragmentation {
+    /// The member's name.
+    pub member: String,
+    /// The member's ID.
+    #[serde(rename = "memberID")]
+    pub member_id: MemberId,
+    /// The size of its database before.
+    pub db_size: i64,
+    /// How often etcd has been asked.
+    pub calls: i32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Defragmented {
+    /// When it ended.
+    pub time: Timestamp,
+    /// The cluster's revision then.
+    pub revision: i64,
+    /// Whether it won any space.
+    pub shrank: bool,
 }
 
 /// The spec's schema has checked these values already, and a second copy would double the CRD.

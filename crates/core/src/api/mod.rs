@@ -20,3 +20,5 @@ pub use store::*;
 
 /// Hands an object over to the install that it names, as `<namespace>/<lease name>`.
 pub const MANAGED_BY_ANNOTATION: &str = "etcd.database.coreos.com/managed-by";
+/// A new value replaces the CAs of an EtcdCluster with `TLS.auto`.
+pub const ROTATE_CA_ANNOTATION: &str = "etcd.database.coreos.com/rotate-ca";

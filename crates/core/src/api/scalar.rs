@@ -1,7 +1,8 @@
-//! Values that travel as strings: etcd's IDs, and durations.
+//! Values that travel as strings: etcd's IDs, durations and sizes.
 
 use std::{borrow::Cow, fmt, num::ParseIntError, str::FromStr, time::Duration};
 
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
@@ -83,6 +84,15 @@ pub fn parse_duration(text: &str) -> Result<Duration, InvalidDuration> {
     signed.and_then(|signed| signed.try_into().ok()).ok_or_else(|| InvalidDuration(text.to_owned()))
 }
 
+/// Reads a size such as `4Gi`.
+pub fn parse_bytes(quantity: &Quantity) -> Option<u64> {
+    // The API stores a fractional size such as 0.1Gi in thousandths.
+    match quantity.0.strip_suffix('m') {
+        Some(thousandths) => thousandths.parse::<u64>().ok().map(|it| it.saturating_add(500) / 1000),
+        None => parse_size::parse_size(&quantity.0).ok(),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -92,6 +102,14 @@ mod tests {
         let json = serde_json::to_string(&MemberId(u64::MAX - 1)).unwrap();
         assert_eq!(json, r#""fffffffffffffffe""#);
         assert_eq!(serde_json::from_str::<MemberId>(&json).unwrap(), MemberId(u64::MAX - 1));
+    }
+
+    #[test]
+    fn a_size_reads_the_same_as_typed_and_as_stored() {
+        for (typed, stored) in [("1.5Gi", "1536Mi"), ("0.1Gi", "107374182400m"), ("1e9", "1G"), ("1024", "1Ki")] {
+            let read = |text: &str| parse_bytes(&Quantity(text.into())).unwrap();
+            assert_eq!(read(typed), read(stored), "{typed}");
+        }
     }
 
     #[test]

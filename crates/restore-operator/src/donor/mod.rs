@@ -83,17 +83,33 @@ impl Donor {
 
     /// Creates whichever parts are missing.
     pub async fn create(&self, client: &Client, pod: Pod) -> Result<(), Note> {
-        let refused = |part, cause: String| {
-            Note::new("DonorRefused", format!("cannot create the donor's {part} {}: {cause}", self.name))
-        };
+        self.publish(client).await?;
+        self.start(client, pod).await
+    }
+
+    /// Creates the pod, and its Secret if that is missing.
+    pub async fn start(&self, client: &Client, pod: Pod) -> Result<(), Note> {
         if self.secret.is_none() {
-            let secret = tls::secret(self.metadata(), &self.host()).map_err(|it| refused("Secret", it.to_string()))?;
-            self.post(client, &secret).await.map_err(|cause| refused("Secret", cause))?;
+            let secret = tls::secret(self.metadata(), &self.host()).map_err(|it| self.refused("Secret", it))?;
+            self.post(client, &secret).await.map_err(|cause| self.refused("Secret", cause))?;
         }
+        self.post(client, &pod).await.map_err(|cause| self.refused("pod", cause))
+    }
+
+    /// Creates the Service, through which the cluster clones the donor.
+    pub async fn publish(&self, client: &Client) -> Result<(), Note> {
         if self.service.is_none() {
-            self.post(client, &self.service()).await.map_err(|cause| refused("Service", cause))?;
+            self.post(client, &self.service()).await.map_err(|cause| self.refused("Service", cause))?;
         }
-        self.post(client, &pod).await.map_err(|cause| refused("pod", cause))
+        Ok(())
+    }
+
+    pub async fn unpublish(&self, client: &Client) -> Result<(), kube::Error> {
+        self.delete(client, self.service.as_ref()).await
+    }
+
+    fn refused(&self, part: &str, cause: impl std::fmt::Display) -> Note {
+        Note::new("DonorRefused", format!("cannot create the donor's {part} {}: {cause}", self.name))
     }
 
     pub async fn remove_pod(&self, client: &Client) -> Result<(), kube::Error> {
@@ -102,7 +118,7 @@ impl Donor {
 
     pub async fn remove(&self, client: &Client) -> Result<(), kube::Error> {
         self.remove_pod(client).await?;
-        self.delete(client, self.service.as_ref()).await?;
+        self.unpublish(client).await?;
         self.delete(client, self.secret.as_ref()).await
     }
 

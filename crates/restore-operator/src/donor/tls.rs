@@ -28,7 +28,8 @@ pub fn secret(metadata: ObjectMeta, host: &str) -> Result<Secret, rcgen::Error> 
     use ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
     // etcd's own gateway dials it with the server's certificate.
     let server = issue("quorate-donor", &[host.to_owned()], &[ServerAuth, ClientAuth])?;
-    let client = issue("quorate-donor-client", &[], &[ClientAuth])?;
+    // etcd takes the common name as the user, so this is its root whatever password the snapshot has.
+    let client = issue("root", &[], &[ClientAuth])?;
     let data = [
         (CA, issuer.pem()),
         (SERVER_CERTIFICATE, server.0),

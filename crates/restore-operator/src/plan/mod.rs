@@ -45,7 +45,10 @@ pub enum Step {
 pub enum Upkeep {
     Nothing,
     RemovePod,
+    /// Without a Service, so that it is not cloned with the snapshot's own password and alarms.
     CreatePod,
+    /// Mend the data of a rebuilt donor as before the offer, then give it its Service.
+    Publish,
 }
 
 /// coreos/etcd-operator left a result without a generation, and had no `runID`.
@@ -147,9 +150,12 @@ fn follow(world: &World, progress: &RestoreProgress, now: Timestamp) -> Step {
         Some(Health::Dead(death)) => Some(death),
         _ => None,
     };
-    let serves = world.donor.pod.is_some() && death.is_none() && is_whole(world);
-    if progress.has_volume || serves {
+    let is_alive = world.donor.pod.is_some() && death.is_none() && world.donor.secret.is_some();
+    if progress.has_volume || (is_alive && is_whole(world)) {
         return Step::Follow(note, Upkeep::Nothing);
+    }
+    if is_alive {
+        return Step::Follow(note, Upkeep::Publish);
     }
     if let Some(death) = &death {
         note.message = format!("{} ({}: {})", note.message, death.reason, death.message);

@@ -140,6 +140,7 @@ fn after_the_commit_the_way_is_only_forward() {
     let committed = |phase| world(phase).taken("r", SwitchPhase::Committed);
     assert_eq!(committed(Staged).with(|it| it.id = "edited".into()).step(), "Follow Nothing");
     assert_eq!(committed(Staged).with(kill_donor).step(), "Follow RemovePod");
+    assert_eq!(committed(Staged).with(|it| it.donor.service = None).step(), "Follow Publish");
     assert_eq!(committed(Pending).step(), "Follow CreatePod", "committed just as the offer was withdrawn");
     assert_eq!(committed(Staged).with(|it| it.target = Target::Unreadable("".into())).step(), "Wait ClusterInvalid");
 }

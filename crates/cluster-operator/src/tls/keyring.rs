@@ -1,0 +1,289 @@
+//! The operator's own Secret with a cluster's certificates.
+//!
+//! Members mount this and never the user's Secrets, which the kubelet would hand to etcd unchecked. It is one object,
+//! so that each step of a rotation is one write.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use quorate_core::etcd::ClientTls;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    observed::{KeyringView, Stage, is_own_authority},
+    settings::hash,
+    write::{KeyringStep, Recipe},
+};
+
+pub const STATE_KEY: &str = "keyring.json";
+const FORMAT_VERSION: u32 = 1;
+
+/// A certificate chain and its key, in PEM. Both are empty where that side does not use TLS.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Pair {
+    pub certificate: String,
+    pub key: String,
+}
+
+/// The CAs that belong together. Only our own have keys.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Authority {
+    /// Verifies peers.
+    pub peer: Pair,
+    /// Verifies clients.
+    pub client: Pair,
+    /// Verifies servers.
+    pub server_ca: String,
+    /// For our own: when they expire, and the value of the annotation that asked for them.
+    pub expires: Option<Timestamp>,
+    pub request: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Leaves {
+    pub peer: Pair,
+    pub server: Pair,
+    pub client: Pair,
+    /// When the first of them expires.
+    pub expires: Timestamp,
+    /// When the members can no longer reach each other or, without peer TLS, be reached.
+    pub fail: Timestamp,
+    /// What they were made from. New ones are due when it changes.
+    pub recipe: String,
+}
+
+/// What the user's Secrets hold, once checked.
+#[derive(Clone)]
+pub struct Given {
+    pub authority: Authority,
+    pub leaves: Leaves,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Keyring {
+    format_version: u32,
+    authorities: BTreeMap<String, Authority>,
+    /// The authority of the leaves.
+    installed: String,
+    leaves: Leaves,
+    stage: Stage,
+    since: Timestamp,
+    /// The sets of authorities that pods trust, each as IDs joined by `-`.
+    trusts: BTreeSet<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot issue a certificate: {0}")]
+    Issue(#[from] rcgen::Error),
+    #[error("the keyring does not hold what this step needs")]
+    Inconsistent,
+}
+
+impl Authority {
+    /// Starts with `a` for one of our own, and with `s` for the user's.
+    pub fn id(&self) -> String {
+        let kind = if self.peer.key.is_empty() { 's' } else { 'a' };
+        format!("{kind}{}", hash(&(&self.peer.certificate, &self.client.certificate, &self.server_ca)))
+    }
+}
+
+/// Where new authorities and leaves come from.
+pub enum Source<'a> {
+    Given(&'a Given),
+    Own(&'a Recipe),
+}
+
+impl Source<'_> {
+    fn authority(&self, now: Timestamp) -> Result<Authority, Error> {
+        match self {
+            Self::Given(given) => Ok(given.authority.clone()),
+            Self::Own(recipe) => Ok(super::issue::authority(recipe, now)?),
+        }
+    }
+
+    fn leaves(&self, authority: &Authority, now: Timestamp) -> Result<Leaves, Error> {
+        match self {
+            Self::Given(given) if given.authority.id() == authority.id() => Ok(given.leaves.clone()),
+            Self::Own(recipe) if is_own_authority(&authority.id()) => Ok(super::issue::leaves(authority, recipe, now)?),
+            _ => Err(Error::Inconsistent),
+        }
+    }
+}
+
+impl Keyring {
+    /// The error never quotes the content.
+    pub fn parse(json: &[u8]) -> Result<Self, String> {
+        let json: serde_json::Value = serde_json::from_slice(json).map_err(|_| format!("{STATE_KEY} is not JSON"))?;
+        match json["formatVersion"].as_u64() {
+            Some(version) if version > FORMAT_VERSION.into() => {
+                Err(format!("{STATE_KEY} has format version {version}, which needs a newer operator"))
+            }
+            _ => serde_json::from_value(json).map_err(|_| format!("{STATE_KEY} is damaged")),
+        }
+    }
+
+    /// The keyring after one step. It keeps the authorities of `trusts`, and forgets any others that it can.
+    pub fn after(
+        old: Option<&Self>,
+        step: KeyringStep,
+        source: Option<Source>,
+        mut trusts: BTreeSet<String>,
+        now: Timestamp,
+    ) -> Result<Self, Error> {
+        let source = source.ok_or(Error::Inconsistent);
+        let mut ring = match step {
+            KeyringStep::Start => Self::start(old, &source?, now)?,
+            _ => {
+                let mut ring = old.cloned().ok_or(Error::Inconsistent)?;
+                ring.advance(step, source, now)?;
+                ring
+            }
+        };
+        trusts.insert(ring.view().trust());
+        trusts.retain(|trust| trust.split('-').all(|id| ring.authorities.contains_key(id)));
+        ring.authorities.retain(|id, _| trusts.iter().any(|trust| trust.contains(id.as_str())));
+        ring.trusts = trusts;
+        Ok(ring)
+    }
+
+    fn start(old: Option<&Self>, source: &Source, now: Timestamp) -> Result<Self, Error> {
+        let authority = source.authority(now)?;
+        let (installed, leaves) = (authority.id(), source.leaves(&authority, now)?);
+        let mut authorities = old.map(|old| old.authorities.clone()).unwrap_or_default();
+        authorities.insert(installed.clone(), authority);
+        let (format_version, stage, trusts) = (FORMAT_VERSION, Stage::Steady, BTreeSet::new());
+        Ok(Self { format_version, authorities, installed, leaves, stage, since: now, trusts })
+    }
+
+    fn advance(&mut self, step: KeyringStep, source: Result<Source, Error>, now: Timestamp) -> Result<(), Error> {
+        let authority = |id: &String| self.authorities.get(id).ok_or(Error::Inconsistent);
+        let stage = match (step, self.stage.clone()) {
+            (KeyringStep::Tidy, _) => return Ok(()),
+            (KeyringStep::Renew, _) => {
+                self.leaves = source?.leaves(authority(&self.installed)?, now)?;
+                return Ok(());
+            }
+            (KeyringStep::Introduce, _) => {
+                let next = source?.authority(now)?;
+                let id = next.id();
+                self.authorities.insert(id.clone(), next);
+                Stage::Introducing(id)
+            }
+            (KeyringStep::Install, Stage::Introducing(next)) => {
+                self.leaves = source?.leaves(authority(&next)?, now)?;
+                Stage::Retiring(std::mem::replace(&mut self.installed, next))
+            }
+            (KeyringStep::Settle, _) => Stage::Steady,
+            (KeyringStep::Install | KeyringStep::Start, _) => return Err(Error::Inconsistent),
+        };
+        (self.stage, self.since) = (stage, now);
+        Ok(())
+    }
+
+    pub fn view(&self) -> KeyringView {
+        let installed = self.authorities.get(&self.installed);
+        KeyringView {
+            installed: self.installed.clone(),
+            authority_expires: installed.and_then(|authority| authority.expires),
+            request: installed.and_then(|authority| authority.request.clone()),
+            stage: self.stage.clone(),
+            since: self.since,
+            leaves: hash(&(&self.leaves.peer.certificate, &self.leaves.server.certificate)),
+            recipe: self.leaves.recipe.clone(),
+            expires: self.leaves.expires,
+            fails: self.leaves.fail,
+            trusts: self.trusts.clone(),
+        }
+    }
+
+    fn bundle(&self, trust: &str, ca: impl Fn(&Authority) -> &String) -> String {
+        trust.split('-').filter_map(|id| self.authorities.get(id)).map(|authority| ca(authority).as_str()).collect()
+    }
+
+    /// The certificate with which the operators reach the members.
+    pub fn client_tls(&self) -> ClientTls {
+        let Pair { certificate, key } = self.leaves.client.clone();
+        let ca = self.bundle(&self.view().trust(), |authority| &authority.server_ca);
+        ClientTls { certificate: certificate.into(), key: key.into(), ca: ca.into() }
+    }
+
+    /// What `TLS.auto` publishes for clients.
+    pub fn published(&self) -> BTreeMap<String, Vec<u8>> {
+        let tls = self.client_tls();
+        let usual = [("tls.crt", &tls.certificate), ("tls.key", &tls.key), ("ca.crt", &tls.ca)];
+        let legacy =
+            [("etcd-client.crt", &tls.certificate), ("etcd-client.key", &tls.key), ("etcd-client-ca.crt", &tls.ca)];
+        usual.into_iter().chain(legacy).map(|(key, value)| (key.to_owned(), value.clone())).collect()
+    }
+
+    /// The Secret's content: the state, and the files that follow from it.
+    pub fn files(&self) -> BTreeMap<String, Vec<u8>> {
+        let mut files = self.published();
+        files.retain(|key, _| key.starts_with("etcd-client"));
+        for (side, pair) in [("peer", &self.leaves.peer), ("server", &self.leaves.server)] {
+            files.insert(format!("{side}.crt"), pair.certificate.clone().into());
+            files.insert(format!("{side}.key"), pair.key.clone().into());
+        }
+        // etcd reads its CAs only at start. With the trust in the file's name, a pod has exactly the one it is said to.
+        for trust in &self.trusts {
+            files.insert(trust_key(trust, "peer"), self.bundle(trust, |it| &it.peer.certificate).into());
+            files.insert(trust_key(trust, "server"), self.bundle(trust, |it| &it.client.certificate).into());
+        }
+        files.retain(|_, content| !content.is_empty());
+        files.insert(STATE_KEY.to_owned(), serde_json::to_vec(self).unwrap_or_default());
+        files
+    }
+}
+
+pub fn trust_key(trust: &str, side: &str) -> String {
+    format!("{trust}.{side}-ca.crt")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    fn step(ring: Option<&Keyring>, step: KeyringStep, trusts: &[&str]) -> Keyring {
+        let recipe = Recipe {
+            lifetime: Duration::from_hours(1),
+            member_hosts: vec!["*.db".into()],
+            service_hosts: vec![],
+            request: None,
+        };
+        let trusts = trusts.iter().map(|trust| trust.to_string()).collect();
+        let ring = Keyring::after(ring, step, Some(Source::Own(&recipe)), trusts, Timestamp::now()).unwrap();
+        Keyring::parse(&ring.files()[STATE_KEY]).unwrap()
+    }
+
+    #[test]
+    fn a_rotation_keeps_each_ca_exactly_as_long_as_a_pod_trusts_it() {
+        let cas = |ring: &Keyring, trust: &str| {
+            ring.files().get(&trust_key(trust, "peer")).map(|it| String::from_utf8_lossy(it).matches("BEGIN").count())
+        };
+        let first = step(None, KeyringStep::Start, &[]);
+        let old = first.view().trust();
+        let introduced = step(Some(&first), KeyringStep::Introduce, &[&old]);
+        let both = introduced.view().trust();
+        assert_eq!((cas(&introduced, &old), cas(&introduced, &both)), (Some(1), Some(2)));
+        assert_eq!(introduced.view().leaves, first.view().leaves);
+
+        let installed = step(Some(&introduced), KeyringStep::Install, &[&both]);
+        assert_eq!((installed.view().trust(), cas(&installed, &old)), (both.clone(), None));
+        assert_ne!(installed.view().leaves, first.view().leaves);
+
+        let settled = step(Some(&installed), KeyringStep::Settle, &[&both]);
+        assert_eq!((cas(&settled, &both), settled.authorities.len()), (Some(2), 2));
+        assert_eq!(step(Some(&settled), KeyringStep::Tidy, &[]).authorities.len(), 1);
+    }
+
+    #[test]
+    fn a_newer_format_is_refused_by_name_and_damage_is_not_quoted() {
+        assert!(Keyring::parse(br#"{"formatVersion": 2}"#).err().unwrap().contains("format version 2"));
+        assert_eq!(Keyring::parse(br#"{"formatVersion": "secret"}"#).err().unwrap(), "keyring.json is damaged");
+    }
+}
