@@ -8,7 +8,10 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use etcd_client::{Certificate, Client, ConnectOptions, GetOptions, TlsOptions};
-use k8s_openapi::api::{core::v1::Pod, discovery::v1::EndpointSlice};
+use k8s_openapi::api::{
+    core::v1::{Pod, Secret},
+    discovery::v1::EndpointSlice,
+};
 use kube::{ResourceExt, api::ListParams};
 use serde_json::Value;
 
@@ -20,6 +23,10 @@ pub struct Etcd {
     pub name: String,
     /// The client certificate, if the cluster uses TLS.
     pub tls: Option<Identity>,
+    /// Whether each connection takes the certificate that `TLS.auto` publishes.
+    pub auto_tls: bool,
+    /// root's password, if the cluster asks for one.
+    pub password: Option<String>,
 }
 
 /// A member's pod.
@@ -33,7 +40,12 @@ pub struct Member {
 impl Namespace {
     /// A handle on an EtcdCluster without TLS, which need not exist yet.
     pub fn etcd(&self, name: &str) -> Etcd {
-        Etcd { namespace: self.clone(), name: name.into(), tls: None }
+        Etcd { namespace: self.clone(), name: name.into(), tls: None, auto_tls: false, password: None }
+    }
+
+    /// A handle on an EtcdCluster with `TLS.auto`.
+    pub fn auto_tls_etcd(&self, name: &str) -> Etcd {
+        Etcd { auto_tls: true, ..self.etcd(name) }
     }
 
     /// Creates an EtcdCluster and waits until it is [`ready`](Etcd::ready). The version defaults to [`ETCD`].
@@ -84,7 +96,7 @@ impl Etcd {
     }
 
     fn scheme(&self) -> &str {
-        if self.tls.is_some() { "https" } else { "http" }
+        if self.tls.is_some() || self.auto_tls { "https" } else { "http" }
     }
 
     fn host(&self, member: &str) -> String {
@@ -132,13 +144,47 @@ impl Etcd {
 
     /// A client of one member. It dials the address, so it works without DNS.
     pub async fn connect(&self, member: &Member) -> Result<Client> {
-        self.dial(format!("{}://{}", self.scheme(), SocketAddr::new(member.ip, 2379)), self.host(&member.name)).await
+        self.connect_as(member, &self.host(&member.name)).await
+    }
+
+    /// The same, expecting this name in its certificate.
+    pub async fn connect_as(&self, member: &Member, host: &str) -> Result<Client> {
+        self.dial(format!("{}://{}", self.scheme(), SocketAddr::new(member.ip, 2379)), host.into()).await
+    }
+
+    /// The client certificate that a connection made now would use.
+    pub async fn identity(&self) -> Result<Option<Identity>> {
+        if !self.auto_tls {
+            return Ok(self.tls.clone());
+        }
+        let data =
+            self.namespace.api::<Secret>().get(&format!("{}-client-tls", self.name)).await?.data.unwrap_or_default();
+        let file =
+            |key: &str| anyhow::Ok(String::from_utf8(data.get(key).with_context(|| format!("no {key}"))?.0.clone())?);
+        Ok(Some(Identity { certificate: file("tls.crt")?, key: file("tls.key")?, authority: file("ca.crt")? }))
+    }
+
+    /// Writes large values to the keys that `key` names, until etcd has no space.
+    pub async fn fill(&self, key: impl Fn(usize) -> String) -> Result<()> {
+        let (mut client, value) = (self.client().await?, "x".repeat(512 << 10));
+        for number in 0..10_000 {
+            match client.put(key(number), value.as_str(), None).await {
+                Err(error) if error.to_string().contains("space exceeded") => return Ok(()),
+                // A write is dropped when the leadership moves. This only needs enough of them.
+                Err(error) => println!("write {number}: {error}"),
+                Ok(_) => {}
+            }
+        }
+        anyhow::bail!("the database never filled")
     }
 
     async fn dial(&self, url: String, host: String) -> Result<Client> {
         let mut options =
             ConnectOptions::new().with_connect_timeout(Duration::from_secs(3)).with_timeout(Duration::from_secs(10));
-        if let Some(tls) = &self.tls {
+        if let Some(password) = &self.password {
+            options = options.with_user("root", password);
+        }
+        if let Some(tls) = &self.identity().await? {
             let identity = etcd_client::Identity::from_pem(&tls.certificate, &tls.key);
             let trusting = TlsOptions::new().ca_certificate(Certificate::from_pem(&tls.authority));
             options = options.with_tls(trusting.identity(identity).domain_name(host));

@@ -28,6 +28,8 @@ pub struct Written {
     pub revisions: Vec<i64>,
     /// The longest time between two acknowledgements. It includes the writer's own pace of 50 ms.
     pub longest_pause: Duration,
+    /// For a writer that reconnects: the requests that no member acknowledged.
+    pub failed: usize,
     pub last_error: Option<String>,
 }
 
@@ -45,9 +47,20 @@ impl Written {
 impl Writer {
     /// Returns after the first acknowledgement. A member that takes longer than `attempt` is given up for the next.
     pub async fn start(etcd: Etcd, attempt: Duration) -> Result<Self> {
+        Self::spawn(|log| write(etcd, attempt, log)).await
+    }
+
+    /// Opens a new connection for each attempt, so that it notices a certificate that has expired or is not trusted.
+    pub async fn reconnecting(etcd: Etcd) -> Result<Self> {
+        Self::spawn(|log| write_reconnecting(etcd, log)).await
+    }
+
+    async fn spawn<F: Future<Output = ()> + Send + 'static>(
+        write: impl FnOnce(watch::Sender<Written>) -> F,
+    ) -> Result<Self> {
         let prefix = format!("/writer/{:08x}/", rand::random::<u32>());
         let (log, written) = watch::channel(Written { prefix, ..Default::default() });
-        let writer = Self { task: tokio::spawn(write(etcd, attempt, log)), written };
+        let writer = Self { task: tokio::spawn(write(log)), written };
         writer.progress().await?;
         Ok(writer)
     }
@@ -114,5 +127,25 @@ async fn write(etcd: Etcd, attempt: Duration, log: watch::Sender<Written>) {
                 untried.pop_front();
             }
         }
+    }
+}
+
+async fn write_reconnecting(etcd: Etcd, log: watch::Sender<Written>) {
+    loop {
+        let mut written = log.borrow().clone();
+        let ((key, value), before) = (written.pair(written.revisions.len()), written.revisions.len());
+        for member in etcd.members().await.unwrap_or_default() {
+            let put = async { anyhow::Ok(etcd.connect(&member).await?.put(key.as_str(), value.as_str(), None).await?) };
+            match timeout(Duration::from_secs(1), put).await.map_err(Into::into).flatten() {
+                Ok(response) => {
+                    written.revisions.push(response.header().map_or(0, |header| header.revision()));
+                    break;
+                }
+                Err(error) => written.last_error = Some(format!("{error:#}")),
+            }
+        }
+        written.failed += usize::from(written.revisions.len() == before);
+        log.send_replace(written);
+        sleep(PACE).await;
     }
 }

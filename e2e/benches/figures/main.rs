@@ -2,6 +2,7 @@
 
 mod cluster;
 mod report;
+mod upkeep;
 
 use std::process::ExitCode;
 
@@ -17,6 +18,8 @@ const SECTIONS: &[Section] = &[
     ("cluster-outage", cluster::outage),
     ("cluster-roll", cluster::roll),
     ("cluster-idle", cluster::idle),
+    ("upkeep-certificates", upkeep::certificates),
+    ("upkeep-nospace", upkeep::nospace),
 ];
 
 /// Prints each figure beside its baseline from the same run.

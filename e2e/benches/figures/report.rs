@@ -47,6 +47,8 @@ pub enum Target {
     /// At most this many times the baseline's median.
     Ratio(f64),
     AtMost(f64),
+    /// It is only reported.
+    None,
 }
 
 pub struct Report {
@@ -64,6 +66,7 @@ impl Report {
         let (target, is_met) = match target {
             Target::Ratio(most) => (format!("{most} ×"), ratio <= most),
             Target::AtMost(most) => (format!("{most} {}", figure.unit), value <= most),
+            Target::None => ("none".to_owned(), true),
         };
         let (what, against, verdict) = (figure.what, baseline.what, if is_met { "yes" } else { "no" });
         self.rows.push(format!("| {what} | {figure} | {against}: {baseline} | {ratio:.2} × | {target} | {verdict} |"));

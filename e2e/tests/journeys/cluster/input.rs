@@ -21,6 +21,7 @@ fn what_a_schema_can_tell_is_refused_at_apply() {
             (json!({"etcd": {"extraArgs": ["debug"]}}), "spec.etcd.extraArgs"),
             (json!({"pod": {"dnsTimeoutInSecond": 5}}), "unknown field \"spec.pod.dnsTimeoutInSecond\""),
             (json!({"pod": {"labels": {"etcd_node": "a"}}}), "reserved"),
+            (json!({"TLS": {"auto": {}}}), "restore a backup of this one"),
             (tls(json!({"operatorSecret": "o"})), "must be set together"),
             (tls(json!({"member": {"peerSecret": "p"}})), "cannot be added or removed"),
         ] {

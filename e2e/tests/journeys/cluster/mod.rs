@@ -1,7 +1,9 @@
 //! The life cycle of a cluster.
 
 mod admission;
+mod auth;
 mod bootstrap;
+mod certificates;
 mod disruption;
 mod input;
 mod management;
@@ -10,6 +12,7 @@ mod replacement;
 mod rollout;
 mod scaling;
 mod settings;
+mod space;
 mod volumes;
 
 use std::time::Duration;
