@@ -83,31 +83,6 @@ fn an_operator_picks_up_a_kind_that_is_installed_after_it_started() {
 }
 
 #[test]
-fn an_install_for_one_namespace_has_no_rights_elsewhere_and_frees_its_objects() {
-    Journey::alone().run(async |ns| {
-        for operator in Operator::ALL {
-            let shared = ns.operator(operator);
-            let own = Install { namespace: ns.name.clone(), ..shared.clone() };
-            shared.scale(0).await?;
-            own.deploy(&["--set=watch=namespace,crds.install=false"]).await?;
-            assert_eq!(work::answered(ns, operator, "mine").await?["managedBy"], own.claim());
-
-            let rights = async |account: &str| {
-                let account = format!("--as=system:serviceaccount:{}:{account}", ns.name);
-                kubectl(&["auth", "can-i", "--list", "--namespace=default", &account]).await
-            };
-            assert_eq!(rights(&own.name()).await?, rights("default").await?);
-
-            own.uninstall().await?;
-            shared.scale(1).await?;
-            let taken_over = |status: &Value| status["managedBy"] == shared.claim();
-            ns.status(operator.kind(), "mine", "the other install to take over", taken_over).await?;
-        }
-        Ok(())
-    });
-}
-
-#[test]
 fn uninstalling_keeps_the_crd_and_its_objects() {
     Journey::using([]).disturbing(Operator::Backup).run(async |ns| {
         work::answered(ns, Operator::Backup, "kept").await?;
@@ -117,4 +92,33 @@ fn uninstalling_keeps_the_crd_and_its_objects() {
         assert!(ns.get("EtcdBackup", "kept").await?["metadata"]["deletionTimestamp"].is_null());
         Ok(())
     });
+}
+
+mod slow {
+    use super::*;
+
+    #[test]
+    fn an_install_for_one_namespace_has_no_rights_elsewhere_and_frees_its_objects() {
+        Journey::alone().run(async |ns| {
+            for operator in Operator::ALL {
+                let shared = ns.operator(operator);
+                let own = Install { namespace: ns.name.clone(), ..shared.clone() };
+                shared.scale(0).await?;
+                own.deploy(&["--set=watch=namespace,crds.install=false"]).await?;
+                assert_eq!(work::answered(ns, operator, "mine").await?["managedBy"], own.claim());
+
+                let rights = async |account: &str| {
+                    let account = format!("--as=system:serviceaccount:{}:{account}", ns.name);
+                    kubectl(&["auth", "can-i", "--list", "--namespace=default", &account]).await
+                };
+                assert_eq!(rights(&own.name()).await?, rights("default").await?);
+
+                own.uninstall().await?;
+                shared.scale(1).await?;
+                let taken_over = |status: &Value| status["managedBy"] == shared.claim();
+                ns.status(operator.kind(), "mine", "the other install to take over", taken_over).await?;
+            }
+            Ok(())
+        });
+    }
 }

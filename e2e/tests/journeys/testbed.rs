@@ -124,44 +124,48 @@ fn the_standing_checks_notice_a_lost_write() {
     });
 }
 
-#[test]
-fn each_fault_bites_and_heals() {
-    Journey::alone().run(async |ns| {
-        let testbed = &ns.testbed;
-        let etcd = lone_etcd(ns, "db", ETCD, "standard").await?;
-        let writer = etcd.writer().await?;
-        let member = etcd.members().await?.remove(0);
-        let answers = async || anyhow::Ok(etcd.connect(&member).await?.status().await.is_ok());
-        let restarted = async |count: i32| {
-            let restarts = format!("--for=jsonpath={{.status.containerStatuses[0].restartCount}}={count}");
-            ns.kubectl(&["wait", "pod/db", &restarts, "--timeout=3m"]).await?;
-            writer.progress().await
-        };
+mod slow {
+    use super::*;
 
-        let service = format!("db-client.{}.svc:2379", ns.name);
-        testbed.stop_dns().await?;
-        assert!(lookup_host(&service).await.is_err());
-        testbed.start_dns().await?;
-        assert_eq!(lookup_host(&service).await?.count(), 1);
+    #[test]
+    fn each_fault_bites_and_heals() {
+        Journey::alone().run(async |ns| {
+            let testbed = &ns.testbed;
+            let etcd = lone_etcd(ns, "db", ETCD, "standard").await?;
+            let writer = etcd.writer().await?;
+            let member = etcd.members().await?.remove(0);
+            let answers = async || anyhow::Ok(etcd.connect(&member).await?.status().await.is_ok());
+            let restarted = async |count: i32| {
+                let restarts = format!("--for=jsonpath={{.status.containerStatuses[0].restartCount}}={count}");
+                ns.kubectl(&["wait", "pod/db", &restarts, "--timeout=3m"]).await?;
+                writer.progress().await
+            };
 
-        testbed.freeze_api().await?;
-        assert!(timeout(Duration::from_secs(2), ns.secret("frozen", &[])).await.is_err());
-        writer.progress().await?;
-        testbed.thaw_api().await?;
+            let service = format!("db-client.{}.svc:2379", ns.name);
+            testbed.stop_dns().await?;
+            assert!(lookup_host(&service).await.is_err());
+            testbed.start_dns().await?;
+            assert_eq!(lookup_host(&service).await?.count(), 1);
 
-        testbed.cut_node(&member.node).await?;
-        assert!(!answers().await?);
-        testbed.heal_node(&member.node).await?;
-        restarted(0).await?;
+            testbed.freeze_api().await?;
+            assert!(timeout(Duration::from_secs(2), ns.secret("frozen", &[])).await.is_err());
+            writer.progress().await?;
+            testbed.thaw_api().await?;
 
-        testbed.signal(&etcd.pods().await?[0], "SIGKILL").await?;
-        restarted(1).await?;
+            testbed.cut_node(&member.node).await?;
+            assert!(!answers().await?);
+            testbed.heal_node(&member.node).await?;
+            restarted(0).await?;
 
-        testbed.stop_node(&member.node).await?;
-        assert!(!answers().await?);
-        testbed.start_node(&member.node).await?;
-        restarted(2).await?;
+            testbed.signal(&etcd.pods().await?[0], "SIGKILL").await?;
+            restarted(1).await?;
 
-        etcd.check(&writer.stop().await?).await
-    });
+            testbed.stop_node(&member.node).await?;
+            assert!(!answers().await?);
+            testbed.start_node(&member.node).await?;
+            restarted(2).await?;
+
+            etcd.check(&writer.stop().await?).await
+        });
+    }
 }

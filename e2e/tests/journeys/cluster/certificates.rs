@@ -47,28 +47,6 @@ fn certificates_renew_with_no_restart_and_come_back_after_an_outage_past_their_e
 }
 
 #[test]
-fn a_new_ca_takes_over_on_request_and_the_old_is_refused() {
-    journey(async |ns| {
-        let etcd = ns.auto_tls_etcd("db");
-        etcd.apply(json!({}), merged(short_lived(), json!({"TLS": {"auto": {"lifetime": "2m"}}}))).await?;
-        etcd.settled().await?;
-        let (writer, members, old) = (etcd.writer().await?, etcd.membership().await?, etcd.identity().await?);
-        let old = old.context("nothing is published")?;
-        ns.kubectl(&["annotate", "etcdcluster/db", "etcd.database.coreos.com/rotate-ca=now"]).await?;
-        etcd.says("Ready", "RotatingCA", "Step 2").await?;
-        etcd.finish(writer).await?;
-
-        let new = etcd.identity().await?.context("nothing is published")?;
-        assert_eq!(new.authority.matches("BEGIN CERTIFICATE").count(), 1);
-        assert_ne!(new.authority, old.authority);
-        let outdated = Etcd { tls: Some(Identity { authority: new.authority, ..old }), ..ns.etcd("db") };
-        assert!(outdated.put("key", "value").await.is_err());
-        assert_eq!(etcd.membership().await?, members);
-        Ok(())
-    });
-}
-
-#[test]
 fn a_renewed_secret_reaches_the_members_and_a_broken_one_does_not() {
     journey(async |ns| {
         let authority = Authority::new()?;
@@ -172,6 +150,28 @@ fn the_manuals_client_connects() {
 
 mod slow {
     use super::*;
+
+    #[test]
+    fn a_new_ca_takes_over_on_request_and_the_old_is_refused() {
+        journey(async |ns| {
+            let etcd = ns.auto_tls_etcd("db");
+            etcd.apply(json!({}), merged(short_lived(), json!({"TLS": {"auto": {"lifetime": "2m"}}}))).await?;
+            etcd.settled().await?;
+            let (writer, members, old) = (etcd.writer().await?, etcd.membership().await?, etcd.identity().await?);
+            let old = old.context("nothing is published")?;
+            ns.kubectl(&["annotate", "etcdcluster/db", "etcd.database.coreos.com/rotate-ca=now"]).await?;
+            etcd.says("Ready", "RotatingCA", "Step 2").await?;
+            etcd.finish(writer).await?;
+
+            let new = etcd.identity().await?.context("nothing is published")?;
+            assert_eq!(new.authority.matches("BEGIN CERTIFICATE").count(), 1);
+            assert_ne!(new.authority, old.authority);
+            let outdated = Etcd { tls: Some(Identity { authority: new.authority, ..old }), ..ns.etcd("db") };
+            assert!(outdated.put("key", "value").await.is_err());
+            assert_eq!(etcd.membership().await?, members);
+            Ok(())
+        });
+    }
 
     #[test]
     fn secrets_from_another_ca_are_brought_in_without_losing_quorum() {

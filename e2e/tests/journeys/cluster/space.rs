@@ -47,39 +47,6 @@ fn nospace_clears_by_itself_unless_live_data_fills_the_quota() {
     });
 }
 
-#[test]
-fn a_schedule_defragments_the_leader_last_and_only_where_there_is_room() {
-    journey(async |ns| {
-        let volumes =
-            |size: &str| json!({"pod": {"persistentVolumeClaimSpec": {"resources": {"requests": {"storage": size}}}}});
-        let etcd = ns.cluster("db", merged(durable(3), volumes("100Mi"))).await?;
-        let (writer, pods, (leader, _)) = (etcd.writer().await?, etcd.incarnations().await?, etcd.roles().await?);
-        let mut revision = 0;
-        for _ in 0..16 {
-            revision = etcd.put("/overwritten", &"x".repeat(256 << 10)).await?;
-        }
-        etcd.client().await?.compact(revision, None).await?;
-        eventually("etcd to count the freed pages", async || {
-            for member in etcd.members().await? {
-                let status = etcd.connect(&member).await?.status().await?;
-                anyhow::ensure!(status.db_size() - status.raft_used_db_size() > 2 << 20, "{} has not", member.name);
-            }
-            Ok(())
-        })
-        .await?;
-        etcd.edit(json!({"defragment": {"schedule": "@yearly", "timeZone": "Europe/Berlin"}})).await?;
-        etcd.says("Ready", "TooLittleDisk", "").await?;
-
-        etcd.edit(volumes("1Gi")).await?;
-        let is_done = |status: &_, name: &str| member_status(status, name)["defragmented"]["shrank"] == true;
-        let status = etcd.until("the leader's turn", |status| is_done(status, &leader.name)).await?;
-        assert!(pods.keys().all(|name| is_done(&status, name)), "{status:#}");
-        etcd.finish(writer).await?;
-        assert_eq!(etcd.incarnations().await?, pods);
-        Ok(())
-    });
-}
-
 /// Changes a value in a member's database file, as a bad disk would. etcd has the file mapped, and sees it.
 async fn alter(etcd: &Etcd, member: &str, marker: &str, to: u8) -> Result<()> {
     let path = etcd.namespace.claim_directory(member).await?.join("data/member/snap/db");
@@ -125,4 +92,40 @@ fn a_member_that_the_majority_shows_to_be_corrupt_is_replaced_and_without_one_no
         etcd.says("Ready", "CorruptionUnclear", "").await?;
         throughout(A_WHILE, "the same pods", async || holds!(etcd.incarnations().await? == pods, "they changed")).await
     });
+}
+
+mod slow {
+    use super::*;
+
+    #[test]
+    fn a_schedule_defragments_the_leader_last_and_only_where_there_is_room() {
+        journey(async |ns| {
+            let volumes = |size: &str| json!({"pod": {"persistentVolumeClaimSpec": {"resources": {"requests": {"storage": size}}}}});
+            let etcd = ns.cluster("db", merged(durable(3), volumes("100Mi"))).await?;
+            let (writer, pods, (leader, _)) = (etcd.writer().await?, etcd.incarnations().await?, etcd.roles().await?);
+            let mut revision = 0;
+            for _ in 0..16 {
+                revision = etcd.put("/overwritten", &"x".repeat(256 << 10)).await?;
+            }
+            etcd.client().await?.compact(revision, None).await?;
+            eventually("etcd to count the freed pages", async || {
+                for member in etcd.members().await? {
+                    let status = etcd.connect(&member).await?.status().await?;
+                    anyhow::ensure!(status.db_size() - status.raft_used_db_size() > 2 << 20, "{} has not", member.name);
+                }
+                Ok(())
+            })
+            .await?;
+            etcd.edit(json!({"defragment": {"schedule": "@yearly", "timeZone": "Europe/Berlin"}})).await?;
+            etcd.says("Ready", "TooLittleDisk", "").await?;
+
+            etcd.edit(volumes("1Gi")).await?;
+            let is_done = |status: &_, name: &str| member_status(status, name)["defragmented"]["shrank"] == true;
+            let status = etcd.until("the leader's turn", |status| is_done(status, &leader.name)).await?;
+            assert!(pods.keys().all(|name| is_done(&status, name)), "{status:#}");
+            etcd.finish(writer).await?;
+            assert_eq!(etcd.incarnations().await?, pods);
+            Ok(())
+        });
+    }
 }

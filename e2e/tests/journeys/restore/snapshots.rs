@@ -51,17 +51,18 @@ fn a_snapshot_that_would_cripple_the_cluster_is_refused_or_mended() {
         root.auth_disable().await?;
         save_under_alarm(&source, AlarmType::Corrupt, &bucket, "corrupt").await?;
 
-        for (key, reason, cause) in [
-            ("auth", "AuthEnabled", "authentication"),
-            ("corrupt", "CorruptAlarm", "CORRUPT"),
-            ("full", "QuotaTooSmall", "500000"),
-        ] {
+        for (key, reason, cause) in [("corrupt", "CorruptAlarm", "CORRUPT"), ("full", "QuotaTooSmall", "500000")] {
             ns.put(RESTORE, "db", bucket.restore_spec(key, "db")).await?;
             reports(ns, RESTORE, "db", reason, cause).await?;
         }
+        ns.put(RESTORE, "db", bucket.restore_spec("auth", "db")).await?;
+        reports(ns, RESTORE, "db", "QuotaTooSmall", "500000").await?;
+        // With the quota raised the same object is looked at again, and has another fault.
+        etcd.change(json!({"etcd": null})).await?;
+        reports(ns, RESTORE, "db", "AuthEnabled", "authentication").await?;
         assert!(ns.get("EtcdCluster", "db").await?["status"]["restore"].is_null());
 
-        ns.edit("EtcdCluster", "db", json!({"etcd": null})).await?;
+        ns.put(RESTORE, "db", bucket.restore_spec("full", "db")).await?;
         // It ends with a write, which a NOSPACE alarm would refuse.
         check_restored(&etcd, "db", &data).await
     });
