@@ -121,7 +121,7 @@ mod tests {
             "TLS": {"static": {"member": {"peerSecret": "p", "serverSecret": "s"}, "operatorSecret": "o"}},
             "pod": {"labels": {"a": "b"}, "resources": {"limits": {"memory": "1Gi"}}, "antiAffinity": true},
         }));
-        assert_eq!(from_spec(&spec, "3.5.30", "").hash, "5961162e46b0");
+        assert_eq!(from_spec(&spec, "3.5.30", "").hash, "c7755eb2d5cf");
     }
 
     #[test]

@@ -11,6 +11,7 @@ use kube::{Api, Resource, ResourceExt, api::ListParams, core::DeserializeGuard};
 use quorate_core::{
     api::{EtcdBackup, EtcdRestore, MemberId, RestorePhase, parse_bytes},
     controller::Kind,
+    schedule::whole_second,
 };
 
 use super::{Live, Read, login::Dialer, pod_view, probe::Prober};
@@ -28,6 +29,8 @@ use crate::{
 
 impl Live<'_> {
     pub(super) async fn look(&mut self) -> Result<Observed, kube::Error> {
+        // First, so that a pass that stalls does not take what it read to have lasted all that time.
+        let now = whole_second(Timestamp::now());
         let (read, secrets, offers, snapshotted) =
             tokio::join!(self.read_objects(), self.read_secrets(), self.offers(), self.snapshotted());
         (self.read, self.secrets) = (read?, secrets?);
@@ -41,7 +44,7 @@ impl Live<'_> {
         });
         let min_available = min_available.unwrap_or(-1);
         Ok(Observed {
-            now: Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default(),
+            now,
             entropy: rand::random(),
             cluster: self.cluster.clone(),
             blind,

@@ -204,7 +204,10 @@ impl<'a> Planner<'a> {
                 (SwitchPhase::Switching, "The restored member's pod was lost. Copying the donor again.".to_owned())
             }
             // Done, so that another restore can be taken.
-            _ if self.data_loss(&member).is_some() || self.is_beyond_restart(&member) => {
+            _ if self.data_loss(&member).is_some()
+                || self.is_beyond_restart(&member)
+                || self.status.revision_dropped =>
+            {
                 (SwitchPhase::Done, "The restored data was lost.".to_owned())
             }
             _ => (SwitchPhase::Switching, format!("Waiting for {}: {}.", member.name, member.problem)),
@@ -213,10 +216,12 @@ impl<'a> Planner<'a> {
         message
     }
 
-    /// Its pod does not work, and holds on to a claim that somebody has deleted.
+    /// Its pod cannot work, and its data would go with that pod.
     fn is_beyond_restart(&self, member: &MemberStatus) -> bool {
         let is_broken = |pod: &PodView| matches!(pod.state, PodState::Blocked(_) | PodState::Crashing { .. });
-        self.volume(member).is_some_and(|volume| volume.terminating) && self.pod(member).is_some_and(is_broken)
+        let has_lost_claim = self.volume(member).is_some_and(|volume| volume.terminating);
+        (has_lost_claim && self.pod(member).is_some_and(is_broken))
+            || (self.is_locked_out(member) && !self.data_outlives_pod(member))
     }
 
     /// Until it has the cluster's labels, no client can have written to the restored member.

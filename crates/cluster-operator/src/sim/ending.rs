@@ -52,6 +52,11 @@ impl Model {
     }
 
     fn stop_faults(&mut self) {
+        // As the last fault, because new writes would soon cover it up.
+        if self.chance(0.03) {
+            let fault = self.roll_volumes_back();
+            self.log(|| format!("FAULT {fault}"));
+        }
         self.log(|| "FAULTS STOP".into());
         self.undo_mistakes();
         self.starved.clear();

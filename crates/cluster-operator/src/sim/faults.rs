@@ -248,7 +248,7 @@ impl Model {
         format!("the EtcdCluster is deleted (orphan: {orphan}) and created again")
     }
 
-    fn roll_volumes_back(&mut self) -> String {
+    pub fn roll_volumes_back(&mut self) -> String {
         let Some(raft) = self.current.and_then(|current| self.rafts.get_mut(&current)) else { return "nothing".into() };
         raft.revision = (raft.revision - 1000).max(1);
         "all volumes are rolled back to a snapshot".into()

@@ -16,7 +16,7 @@ use crate::{
     observed::{Child, Observed},
     pass::{World, pass},
     plan::Event,
-    reason::condition::READY,
+    reason::{Reason, condition::READY},
     write::{EtcdCall, Refusal, Write},
 };
 
@@ -113,13 +113,13 @@ impl World for Link {
             let cluster = if link.mishap(model) { model.stale_cluster.clone() } else { model.cluster.clone() };
             (link.version, link.surprises) = (cluster.metadata.resource_version.clone(), model.surprises);
             link.had_quorum = model.has_quorum();
-            cluster
+            (cluster, model.now())
         });
-        let cluster = cluster.await;
+        let (cluster, now) = cluster.await;
         let pods =
             self.call(|_, model| model.pods.iter().map(|(name, pod)| (name.clone(), pod.view.clone())).collect()).await;
         let seen = self.call(|_, model| Observed {
-            now: model.now(),
+            now,
             entropy: model.random.random(),
             cluster,
             secret_problem: None,
@@ -147,7 +147,9 @@ impl World for Link {
         let seen = seen.await;
         let probed = self.call(|link, model| {
             link.logins_ended = model.maintenance.logins_ended;
-            Observed { probes: model.probes(&seen.pods), now: model.now(), ..seen }
+            let has_expired = seen.keyring.value().is_some_and(|ring| ring.expires <= model.now());
+            let blind = has_expired.then(|| Reason::SecretProblem.because("A certificate has expired."));
+            Observed { probes: if has_expired { Default::default() } else { model.probes(&seen.pods) }, blind, ..seen }
         });
         Ok(probed.await)
     }

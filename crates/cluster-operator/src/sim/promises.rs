@@ -29,11 +29,12 @@ impl Model {
                 && !self.budget_allows(&pod.name)
         };
         let overdraws = matches!(write, Write::DeletePod(pod) if is_protected(pod) && self.was_healthy(&pod.name));
-        let could_log_in = self.can_log_in(self.raft().and_then(|raft| raft.password));
+        let password_was_safe = self.password_is_safe();
         self.apply(write)?;
         self.require(!overdraws, || format!("to {write} went round the disruption budget"));
-        let can_log_in = self.can_log_in(self.raft().and_then(|raft| raft.password));
-        self.require(can_log_in || !could_log_in, || format!("to {write} locked the operator out"));
+        self.require(self.password_is_safe() || !password_was_safe, || {
+            format!("to {write} could lock the operator out")
+        });
         let is_restart =
             matches!(write, Write::DeletePod(_) | Write::EvictPod(_) | Write::Etcd { call: EtcdCall::Defragment, .. });
         let stopped = up_before.iter().find(|voter| !self.is_up(voter) || !self.voters().contains(voter));
@@ -69,6 +70,12 @@ impl Model {
     /// A member that comes back just as it is being restarted for its sickness is no second disruption.
     fn was_healthy(&self, name: &str) -> bool {
         self.status().members.details.iter().any(|member| member.name == name && member.healthy)
+    }
+
+    /// The user's Secret does not count, because it may change at any moment.
+    fn password_is_safe(&self) -> bool {
+        let vault = self.maintenance.vault.value().copied().unwrap_or_default();
+        self.raft().is_none_or(|raft| [None, vault.password, vault.next].contains(&raft.password))
     }
 
     fn has_latest_copy(&self) -> bool {
