@@ -134,14 +134,17 @@ impl Model {
         let name = &member.name;
         let node =
             self.pods.get(name).and_then(|pod| pod.node).or(self.volumes.get(name).and_then(|volume| volume.node));
-        let dead_for = node.and_then(|node| self.dead_nodes.get(&node)).map(|since| self.clock - since);
+        let is_on_dead_node = node.is_some_and(|node| self.dead_nodes.contains_key(&node));
+        // A node that is back shows only once its kubelet has ended the pod that was stuck on it.
+        let stuck_since = self.pods.get(name).and_then(|pod| pod.view.terminating_since);
+        let was_until_now = stuck_since.is_some_and(|since| self.clock - since.as_second() >= 45);
         let down_for = member.failing_since.map_or(0, |since| self.clock - since.as_second());
 
         let has_cause = match member.departure {
             _ if !self.voters().contains(name) => true,
             Some(Departure::Surplus) => true,
             Some(Departure::Failed) if !self.has_lasting_data(name) => down_for >= 30,
-            Some(Departure::Failed) => dead_for.is_some() && down_for >= REPLACE_AFTER,
+            Some(Departure::Failed) => (is_on_dead_node || was_until_now) && down_for >= REPLACE_AFTER,
             _ => !self.keeps_data(name),
         };
         self.require(has_cause, || format!("{name} was replaced as {:?} without cause", member.departure));
