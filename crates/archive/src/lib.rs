@@ -19,6 +19,8 @@ mod manifest;
 mod retention;
 mod secret;
 mod series;
+#[cfg(feature = "spec")]
+pub mod spec;
 mod store;
 #[cfg(test)]
 mod testing;

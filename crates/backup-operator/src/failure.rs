@@ -1,6 +1,9 @@
 //! Why a backup failed, in the words of a condition.
 
-use quorate_archive as archive;
+use quorate_archive::{
+    self as archive,
+    spec::{self, Trouble},
+};
 use quorate_core::{
     api::{MissingStore, Store},
     quorum, secret,
@@ -31,15 +34,13 @@ impl Failure {
 
     /// Names the part of the spec that the archive's error is about.
     pub fn of_store(store: &Store, error: &archive::Error) -> Self {
-        let (secret, secret_field) = store.secret();
-        let message = match error {
-            archive::Error::MissingKey { .. } | archive::Error::BadKey { .. } => {
-                format!("{secret_field}: Secret {secret:?}: {error}")
-            }
-            archive::Error::Snapshot { .. } => error.to_string(),
-            _ => format!("{}: {error}", store.field()),
-        };
-        Self::new(error.reason(), message)
+        spec::blame(store, error).into()
+    }
+}
+
+impl From<Trouble> for Failure {
+    fn from(trouble: Trouble) -> Self {
+        Self::new(trouble.reason, trouble.message)
     }
 }
 

@@ -9,12 +9,11 @@ use std::{
 
 use jiff::Timestamp;
 use kube::{Client, ResourceExt};
-use quorate_archive::{self as archive, Archive, Manifest, Origin, Provider, Series};
+use quorate_archive::{self as archive, Archive, Manifest, Origin, Series};
 use quorate_core::{
     api::{BackupAttempt, EtcdBackup, SkippedEndpoint, SourceMember, Store},
     quorum::{self, Member, Selection},
     schedule::whole_second,
-    secret::SecretData,
 };
 
 use crate::{
@@ -80,13 +79,7 @@ impl<'a> Run<'a> {
     ) -> Result<Self, Failure> {
         let store = backup.spec.store()?;
         let namespace = backup.namespace().unwrap_or_default();
-        let (name, field) = store.secret();
-        let secret = SecretData::read(&client, &namespace, name, field).await?.into_data();
-        let provider = match &store {
-            Store::S3(s3) => Provider::S3 { endpoint: s3.endpoint.clone(), force_path_style: s3.force_path_style },
-            Store::Abs(abs) => Provider::Azure { endpoint: abs.endpoint.clone() },
-        };
-        let archive = Archive::open(&provider, store.path(), &secret).map_err(|it| Failure::of_store(&store, &it))?;
+        let archive = archive::spec::open_in(&client, &namespace, &store, false).await?;
         let series = archive.series(&namespace, &backup.name_any());
         Ok(Self { client, backup, uploading, store, archive, series, slot })
     }

@@ -6,12 +6,15 @@ use std::{
     process::ExitCode,
 };
 
-use quorate_archive::{self as archive, SecretData};
+use quorate_archive::{
+    self as archive, SecretData,
+    spec::{self, Access},
+};
 use quorate_core::api::Store;
 use serde::{Deserialize, Serialize};
 use tokio::io::BufWriter;
 
-use crate::{note::Note, store};
+use crate::note::Note;
 
 /// The flags of the `fetch` subcommand.
 #[derive(clap::Args)]
@@ -65,13 +68,13 @@ impl Fetch {
 
     async fn fetch(&self) -> Result<Fetched, Note> {
         let secret = read_secret(&self.secret)
-            .map_err(|error| Note::new("SecretUnreadable", format!("{}: {error}", self.store.secret().1)))?;
-        let archive = store::open(&self.store, &secret)?;
+            .map_err(|error| Note::new("SecretUnreadable", format!("{}: {error}", self.store.field())))?;
+        let archive = spec::open(&self.store, &Access { secret: Some(secret), ..Access::default() })?;
         let download = async {
             let file = tokio::fs::File::create(&self.output).await.map_err(archive::Error::Write)?;
             archive.download(BufWriter::with_capacity(1 << 20, file)).await
         };
-        let verified = download.await.map_err(|error| store::blame(&self.store, &error))?;
+        let verified = download.await.map_err(|error| spec::blame(&self.store, &error))?;
         if self.sha256.as_ref().is_some_and(|expected| *expected != verified.sha256) {
             let message = format!("object {:?} was replaced after the cluster took it", self.store.path());
             return Err(Note::new("ObjectChanged", message));

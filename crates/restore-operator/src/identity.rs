@@ -8,12 +8,8 @@ use ring::digest::{Context, SHA256};
 ///
 /// The Secret and the endpoint are left out: moving a store or rotating its keys must not replace anyone's data.
 pub fn of(restore: &EtcdRestore, store: &Store) -> String {
-    let kind = match store {
-        Store::S3(_) => "S3",
-        Store::Abs(_) => "ABS",
-    };
     let path = store.path().strip_prefix("s3://").unwrap_or(store.path());
-    hash(&[&restore.name_any(), &restore.spec.etcd_cluster.name, kind, path, &restore.spec.run_id])
+    hash(&[&restore.name_any(), &restore.spec.etcd_cluster.name, store.kind(), path, &restore.spec.run_id])
 }
 
 /// 20 hex digits. Each part is preceded by its length, so that no two lists give the same input.
@@ -46,10 +42,10 @@ mod tests {
     fn only_a_different_request_is_a_different_restore() {
         let same = id_after(|_| {});
         assert_eq!(same, id_after(|it| it.metadata.uid = Some("recreated".into())));
-        assert_eq!(same, id_after(|it| it.spec.s3.as_mut().unwrap().aws_secret = "rotated".into()));
-        assert_eq!(same, id_after(|it| it.spec.s3.as_mut().unwrap().endpoint = Some("moved".into())));
-        assert_eq!(same, id_after(|it| it.spec.s3.as_mut().unwrap().path.insert_str(0, "s3://")));
-        assert_ne!(same, id_after(|it| it.spec.s3.as_mut().unwrap().path.push('2')));
+        assert_eq!(same, id_after(|it| it.spec.stores.s3.as_mut().unwrap().aws_secret = "rotated".into()));
+        assert_eq!(same, id_after(|it| it.spec.stores.s3.as_mut().unwrap().endpoint = Some("moved".into())));
+        assert_eq!(same, id_after(|it| it.spec.stores.s3.as_mut().unwrap().path.insert_str(0, "s3://")));
+        assert_ne!(same, id_after(|it| it.spec.stores.s3.as_mut().unwrap().path.push('2')));
         assert_ne!(same, id_after(|it| it.spec.run_id.push('2')));
         assert_ne!(same, id_after(|it| it.spec.etcd_cluster.name.push('2')));
     }

@@ -1,5 +1,6 @@
 //! A step or an obstacle, in the words of a condition.
 
+use quorate_archive::spec::Trouble;
 use quorate_core::{api::MissingStore, secret};
 use serde::{Deserialize, Serialize};
 
@@ -24,5 +25,11 @@ impl From<MissingStore> for Note {
 impl From<secret::Error> for Note {
     fn from(error: secret::Error) -> Self {
         Self::new(error.reason(), error)
+    }
+}
+
+impl From<Trouble> for Note {
+    fn from(trouble: Trouble) -> Self {
+        Self::new(trouble.reason, trouble.message)
     }
 }

@@ -191,6 +191,7 @@ impl Restores {
                     revision,
                     highest_revision: highest.max(revision),
                     cluster_uid: cluster.uid().unwrap_or_default(),
+                    from_member: None,
                 };
                 report.offer(offer, fetched, plan::offered(world, cluster));
             }

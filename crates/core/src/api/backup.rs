@@ -5,9 +5,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{
-    AbsStore, ClusterId, ClusterReference, Condition, MemberId, MissingStore, NAME_PATTERN, S3Store, StorageType, Store,
-};
+use super::{ClusterId, ClusterReference, Condition, MemberId, MissingStore, NAME_PATTERN, StorageType, Store, Stores};
 use crate::schedule::{Cursor, Retry};
 
 /// A backup of an etcd cluster, taken once or on a schedule.
@@ -49,12 +47,8 @@ pub struct EtcdBackupSpec {
     pub auth_secret: Option<String>,
     /// The kind of object store, which selects `s3` or `abs`.
     pub storage_type: StorageType,
-    /// S3, or a store that speaks its protocol.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub s3: Option<S3Store>,
-    /// Azure Blob Storage.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub abs: Option<AbsStore>,
+    #[serde(flatten)]
+    pub stores: Stores,
     /// When to back up and what to keep. Without it, one backup is taken.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub backup_policy: Option<BackupPolicy>,
@@ -62,7 +56,7 @@ pub struct EtcdBackupSpec {
 
 impl EtcdBackupSpec {
     pub fn store(&self) -> Result<Store, MissingStore> {
-        Store::select(self.storage_type, &self.s3, &self.abs)
+        self.stores.select(self.storage_type)
     }
 }
 

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
-use super::{AppliedRestore, ClusterId, Condition, EtcdSettings, MemberId, PodPolicy, RestoreProgress};
+use super::{AppliedRestore, ClusterId, Condition, EtcdSettings, MemberId, PodPolicy, RestoreProgress, Survivor};
 use crate::schedule::Cursor;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -85,6 +85,9 @@ pub struct EtcdClusterStatus {
     /// Whether the member behind the present CORRUPT alarm has been found.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub corruption_explained: bool,
+    /// The member that an EtcdRestore with `fromMember` has asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub survivor: Option<Survivor>,
     /// Volume claims that no member uses any more. They are kept until you delete them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub retired_volumes: Vec<String>,

@@ -25,6 +25,34 @@ pub struct DonorOffer {
     /// The UID of the EtcdCluster that the offer is for.
     #[serde(rename = "clusterUID")]
     pub cluster_uid: String,
+    /// The member whose data the donor holds. Such an offer is committed only while the cluster has no quorum.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from_member: Option<String>,
+}
+
+/// Asks a cluster without quorum to stop a member, for as long as the request stands.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct SurvivorRequest {
+    /// The member's name.
+    pub member: String,
+    /// The UID of the EtcdCluster that is asked.
+    #[serde(rename = "clusterUID")]
+    pub cluster_uid: String,
+}
+
+/// The cluster's answer to a [`SurvivorRequest`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Survivor {
+    /// The UID of the EtcdRestore that asked.
+    pub uid: String,
+    /// The member's name.
+    pub member: String,
+    /// Its volume claim. Set once its pod is gone, and for as long as it is kept from coming back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub claim: Option<String>,
+    /// Why the request is refused. Without this or `claim`, the member is being stopped.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub refusal: String,
 }
 
 /// The restore that this cluster is taking, or took last.

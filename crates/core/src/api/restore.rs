@@ -5,7 +5,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{AbsStore, Condition, DonorOffer, MissingStore, NAME_PATTERN, S3Store, StorageType, Store};
+use super::{Condition, DonorOffer, MissingStore, NAME_PATTERN, StorageType, Store, Stores, SurvivorRequest};
 use crate::schedule::Retry;
 
 /// Replaces the data of an EtcdCluster with a backup.
@@ -30,12 +30,8 @@ pub struct EtcdRestoreSpec {
     pub etcd_cluster: ClusterReference,
     /// The kind of object store, which selects `s3` or `abs`.
     pub backup_storage_type: StorageType,
-    /// One object in S3, or in a store that speaks its protocol.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub s3: Option<S3Store>,
-    /// One object in Azure Blob Storage.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub abs: Option<AbsStore>,
+    #[serde(flatten)]
+    pub stores: Stores,
     /// Any text. A cluster takes the same restore only once; a new value here makes it another.
     #[serde(rename = "runID", default, skip_serializing_if = "String::is_empty")]
     #[schemars(length(max = 253))]
@@ -44,7 +40,7 @@ pub struct EtcdRestoreSpec {
 
 impl EtcdRestoreSpec {
     pub fn store(&self) -> Result<Store, MissingStore> {
-        Store::select(self.backup_storage_type, &self.s3, &self.abs)
+        self.stores.select(self.backup_storage_type)
     }
 }
 
@@ -89,6 +85,9 @@ pub struct EtcdRestoreStatus {
     /// The donor that the cluster is to clone, while the phase is `Staged`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub donor: Option<DonorOffer>,
+    /// The member that the cluster is asked to stop, so that its volume can be copied.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub survivor: Option<SurvivorRequest>,
     /// The back-off after a donor failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry: Option<Retry>,

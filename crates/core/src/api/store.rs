@@ -56,15 +56,32 @@ pub enum Store {
 #[error("spec.{0} must be set for this storage type")]
 pub struct MissingStore(&'static str);
 
-impl Store {
-    pub(super) fn select(
-        type_: StorageType,
-        s3: &Option<S3Store>,
-        abs: &Option<AbsStore>,
-    ) -> Result<Self, MissingStore> {
+/// The blocks of a spec among which its storage type chooses.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Stores {
+    /// S3, or a store that speaks its protocol.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub s3: Option<S3Store>,
+    /// Azure Blob Storage.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub abs: Option<AbsStore>,
+}
+
+impl Stores {
+    pub fn select(&self, type_: StorageType) -> Result<Store, MissingStore> {
         match type_ {
-            StorageType::S3 => s3.clone().map(Self::S3).ok_or(MissingStore("s3")),
-            StorageType::Abs => abs.clone().map(Self::Abs).ok_or(MissingStore("abs")),
+            StorageType::S3 => self.s3.clone().map(Store::S3).ok_or(MissingStore("s3")),
+            StorageType::Abs => self.abs.clone().map(Store::Abs).ok_or(MissingStore("abs")),
+        }
+    }
+}
+
+impl Store {
+    /// The storage type, as a spec spells it.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::S3(_) => "S3",
+            Self::Abs(_) => "ABS",
         }
     }
 
@@ -82,11 +99,24 @@ impl Store {
         }
     }
 
-    /// The name of the store's Secret, and the spec's field that gives it.
-    pub fn secret(&self) -> (&str, &'static str) {
-        match self {
-            Self::S3(s3) => (&s3.aws_secret, "spec.s3.awsSecret"),
-            Self::Abs(abs) => (&abs.abs_secret, "spec.abs.absSecret"),
+    /// The same store and Secrets, at another path.
+    pub fn at(mut self, other: &str) -> Self {
+        match &mut self {
+            Self::S3(S3Store { path, .. }) | Self::Abs(AbsStore { path, .. }) => other.clone_into(path),
         }
+        self
+    }
+
+    /// The name of the Secret with the store's credentials, and the spec's field that gives it.
+    pub fn secret(&self) -> Option<(&str, &'static str)> {
+        match self {
+            Self::S3(s3) => Some((&s3.aws_secret, "spec.s3.awsSecret")),
+            Self::Abs(abs) => Some((&abs.abs_secret, "spec.abs.absSecret")),
+        }
+    }
+
+    /// The name of the Secret with the store's CA, and the spec's field that gives it.
+    pub fn ca_secret(&self) -> Option<(&str, &'static str)> {
+        None
     }
 }

@@ -52,7 +52,7 @@ impl Blueprint<'_> {
             containers: vec![self.etcd(&policy, donor)],
             volumes: Some(vec![
                 Volume { name: "work".into(), empty_dir: Some(EmptyDirVolumeSource::default()), ..Volume::default() },
-                secret_volume("store", self.store.secret().0),
+                secret_volume("store", self.store.secret().unwrap_or_default().0),
                 secret_volume("tls", &donor.name),
             ]),
             // A step that ran halfway leaves files behind, so the operator replaces the whole pod instead.
@@ -163,7 +163,7 @@ mod tests {
 
     fn pod(spec: serde_json::Value, path: &str) -> Pod {
         let mut restore = restore(&"9.long".repeat(40));
-        restore.spec.s3.as_mut().unwrap().path = path.to_owned();
+        restore.spec.stores.s3.as_mut().unwrap().path = path.to_owned();
         let image = Image { reference: "ours".into(), pull_policy: "Never".into() };
         let blueprint = Blueprint { store: &restore.spec.store().unwrap(), cluster: &cluster(spec) };
         blueprint.pod(&Donor::named(&restore, "id"), &image, None)
