@@ -29,7 +29,7 @@ demo *options: (_build "dev")
     exec "{{ cluster }}" run "{{ target }}/debug/demo"
 
 # Everything that CI runs, on a testbed of its own that is removed afterwards
-test: check conformance
+test: check conformance stores
     #!/bin/bash
     set -euo pipefail
     export TESTBED=$TESTBED-test
@@ -55,6 +55,15 @@ conformance:
     e2e/testbed/tools testbed
     ETCD_PROGRAMS=$(printf '%s\n' "$TOOLS"/*/usr/bin/etcd | paste -sd:) \
       cargo test --workspace --features cluster-operator/real-etcd --bin cluster-operator real_etcd
+
+# Hold the object store client against MinIO, SeaweedFS and Azurite on loopback
+stores:
+    #!/bin/bash
+    set -euo pipefail
+    . e2e/testbed/common.sh
+    e2e/testbed/tools stores
+    PATH=$TOOLS/servers/bin:$TOOLS/storage/bin:$TOOLS/azurite/node_modules/.bin:$PATH \
+      cargo test --workspace --features quorate-archive/real-stores --lib store::tests::real
 
 # rustfmt, clippy, shellcheck and the charts
 lint:

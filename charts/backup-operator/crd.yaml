@@ -47,11 +47,20 @@ spec:
                 nullable: true
                 properties:
                   absSecret:
-                    description: >-
-                      A Secret of this namespace with `storage-account`, `storage-key` and optionally
-                      `cloud`.
+                    description: |-
+                      A Secret of this namespace with `storage-account`, `storage-key` and optionally `cloud`.
+                      May be left out only if the operator runs with `--ambient-credentials`.
                     maxLength: 253
-                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                    type: string
+                  caSecret:
+                    description: >-
+                      A Secret of this namespace whose `ca.crt` holds the only CAs to trust for this
+                      store.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
                     type: string
                   endpoint:
                     description: >-
@@ -62,10 +71,9 @@ spec:
                   path:
                     description: "`<container>/<blob>`. The container must exist."
                     maxLength: 900
-                    pattern: ^(s3://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
+                    pattern: ^((s3|gs|oss)://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
                     type: string
                 required:
-                - absSecret
                 - path
                 type: object
               authSecret:
@@ -137,16 +145,93 @@ spec:
                 maxItems: 32
                 minItems: 1
                 type: array
+              gcs:
+                description: Google Cloud Storage.
+                nullable: true
+                properties:
+                  caSecret:
+                    description: >-
+                      A Secret of this namespace whose `ca.crt` holds the only CAs to trust for this
+                      store.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                    type: string
+                  endpoint:
+                    description: >-
+                      The address of the XML API, in place of `https://storage.googleapis.com`.
+                      Without a scheme it is HTTPS.
+                    nullable: true
+                    type: string
+                  gcpSecret:
+                    description: |-
+                      A Secret of this namespace with `access-token` or `credentials.json`; the token wins.
+                      May be left out only if the operator runs with `--ambient-credentials`.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                    type: string
+                  path:
+                    description: "`<bucket>/<key>`. The bucket must exist."
+                    maxLength: 900
+                    pattern: ^((s3|gs|oss)://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
+                    type: string
+                required:
+                - path
+                type: object
+              oss:
+                description: Alibaba Cloud Object Storage Service.
+                nullable: true
+                properties:
+                  caSecret:
+                    description: >-
+                      A Secret of this namespace whose `ca.crt` holds the only CAs to trust for this
+                      store.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                    type: string
+                  endpoint:
+                    description: >-
+                      The region's address, by default `http://oss-cn-hangzhou.aliyuncs.com`. Without
+                      a scheme it is HTTPS.
+                    nullable: true
+                    type: string
+                  ossSecret:
+                    description: |-
+                      A Secret of this namespace with `accessKeyID` and `accessKeySecret`.
+                      May be left out only if the operator runs with `--ambient-credentials`.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                    type: string
+                  path:
+                    description: "`<bucket>/<key>`. The bucket must exist."
+                    maxLength: 900
+                    pattern: ^((s3|gs|oss)://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
+                    type: string
+                required:
+                - path
+                type: object
               s3:
                 description: S3, or a store that speaks its protocol.
                 nullable: true
                 properties:
                   awsSecret:
-                    description: >-
-                      A Secret of this namespace with the AWS shared files `credentials` and, for the
-                      region, `config`.
+                    description: |-
+                      A Secret of this namespace with the AWS shared files `credentials` and, for the region, `config`.
+                      May be left out only if the operator runs with `--ambient-credentials`.
                     maxLength: 253
-                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                    type: string
+                  caSecret:
+                    description: >-
+                      A Secret of this namespace whose `ca.crt` holds the only CAs to trust for this
+                      store.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
                     type: string
                   endpoint:
                     description: The address of a store other than AWS. Without a scheme it is HTTPS.
@@ -160,17 +245,18 @@ spec:
                   path:
                     description: "`<bucket>/<key>`. The bucket must exist."
                     maxLength: 900
-                    pattern: ^(s3://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
+                    pattern: ^((s3|gs|oss)://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
                     type: string
                 required:
-                - awsSecret
                 - path
                 type: object
               storageType:
-                description: The kind of object store, which selects `s3` or `abs`.
+                description: The kind of object store, which selects `s3`, `abs`, `gcs` or `oss`.
                 enum:
                 - S3
                 - ABS
+                - GCS
+                - OSS
                 type: string
             required:
             - storageType
@@ -180,6 +266,10 @@ spec:
               rule: self.storageType != 'S3' || has(self.s3)
             - message: storageType ABS needs abs
               rule: self.storageType != 'ABS' || has(self.abs)
+            - message: storageType GCS needs gcs
+              rule: self.storageType != 'GCS' || has(self.gcs)
+            - message: storageType OSS needs oss
+              rule: self.storageType != 'OSS' || has(self.oss)
             - message: set exactly one of etcdCluster and etcdEndpoints
               rule: has(self.etcdCluster) != has(self.etcdEndpoints)
             - message: "etcdCluster brings its own credentials: remove clientTLSSecret and authSecret"

@@ -2358,6 +2358,12 @@ spec:
                       endpoint:
                         description: The donor's client URL, as pods of this namespace reach it.
                         type: string
+                      fromMember:
+                        description: >-
+                          The member whose data the donor holds. Such an offer is committed only while
+                          the cluster has no quorum.
+                        nullable: true
+                        type: string
                       highestRevision:
                         default: 0
                         description: The highest revision that the archive knows this data's cluster to have reached.
@@ -2478,6 +2484,31 @@ spec:
                 description: The number of members in etcd's membership, learners included.
                 format: int32
                 type: integer
+              survivor:
+                description: The member that an EtcdRestore with `fromMember` has asked for.
+                nullable: true
+                properties:
+                  claim:
+                    description: >-
+                      Its volume claim. Set once its pod is gone, and for as long as it is kept from
+                      coming back.
+                    nullable: true
+                    type: string
+                  member:
+                    description: The member's name.
+                    type: string
+                  refusal:
+                    description: >-
+                      Why the request is refused. Without this or `claim`, the member is being
+                      stopped.
+                    type: string
+                  uid:
+                    description: The UID of the EtcdRestore that asked.
+                    type: string
+                required:
+                - member
+                - uid
+                type: object
               targetVersion:
                 default: ""
                 description: The version being rolled out, if any.

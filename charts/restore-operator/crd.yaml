@@ -37,15 +37,24 @@ spec:
             description: Replaces the data of an EtcdCluster with a backup.
             properties:
               abs:
-                description: One object in Azure Blob Storage.
+                description: Azure Blob Storage.
                 nullable: true
                 properties:
                   absSecret:
-                    description: >-
-                      A Secret of this namespace with `storage-account`, `storage-key` and optionally
-                      `cloud`.
+                    description: |-
+                      A Secret of this namespace with `storage-account`, `storage-key` and optionally `cloud`.
+                      May be left out only if the operator runs with `--ambient-credentials`.
                     maxLength: 253
-                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                    type: string
+                  caSecret:
+                    description: >-
+                      A Secret of this namespace whose `ca.crt` holds the only CAs to trust for this
+                      store.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
                     type: string
                   endpoint:
                     description: >-
@@ -56,17 +65,18 @@ spec:
                   path:
                     description: "`<container>/<blob>`. The container must exist."
                     maxLength: 900
-                    pattern: ^(s3://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
+                    pattern: ^((s3|gs|oss)://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
                     type: string
                 required:
-                - absSecret
                 - path
                 type: object
               backupStorageType:
-                description: The kind of object store, which selects `s3` or `abs`.
+                description: The kind of object store, which selects `s3`, `abs`, `gcs` or `oss`.
                 enum:
                 - S3
                 - ABS
+                - GCS
+                - OSS
                 type: string
               etcdCluster:
                 description: The cluster whose data is replaced. It cannot be changed.
@@ -79,6 +89,74 @@ spec:
                 required:
                 - name
                 type: object
+              gcs:
+                description: Google Cloud Storage.
+                nullable: true
+                properties:
+                  caSecret:
+                    description: >-
+                      A Secret of this namespace whose `ca.crt` holds the only CAs to trust for this
+                      store.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                    type: string
+                  endpoint:
+                    description: >-
+                      The address of the XML API, in place of `https://storage.googleapis.com`.
+                      Without a scheme it is HTTPS.
+                    nullable: true
+                    type: string
+                  gcpSecret:
+                    description: |-
+                      A Secret of this namespace with `access-token` or `credentials.json`; the token wins.
+                      May be left out only if the operator runs with `--ambient-credentials`.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                    type: string
+                  path:
+                    description: "`<bucket>/<key>`. The bucket must exist."
+                    maxLength: 900
+                    pattern: ^((s3|gs|oss)://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
+                    type: string
+                required:
+                - path
+                type: object
+              oss:
+                description: Alibaba Cloud Object Storage Service.
+                nullable: true
+                properties:
+                  caSecret:
+                    description: >-
+                      A Secret of this namespace whose `ca.crt` holds the only CAs to trust for this
+                      store.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                    type: string
+                  endpoint:
+                    description: >-
+                      The region's address, by default `http://oss-cn-hangzhou.aliyuncs.com`. Without
+                      a scheme it is HTTPS.
+                    nullable: true
+                    type: string
+                  ossSecret:
+                    description: |-
+                      A Secret of this namespace with `accessKeyID` and `accessKeySecret`.
+                      May be left out only if the operator runs with `--ambient-credentials`.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                    type: string
+                  path:
+                    description: "`<bucket>/<key>`. The bucket must exist."
+                    maxLength: 900
+                    pattern: ^((s3|gs|oss)://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
+                    type: string
+                required:
+                - path
+                type: object
               runID:
                 description: >-
                   Any text. A cluster takes the same restore only once; a new value here makes it
@@ -86,15 +164,24 @@ spec:
                 maxLength: 253
                 type: string
               s3:
-                description: One object in S3, or in a store that speaks its protocol.
+                description: S3, or a store that speaks its protocol.
                 nullable: true
                 properties:
                   awsSecret:
-                    description: >-
-                      A Secret of this namespace with the AWS shared files `credentials` and, for the
-                      region, `config`.
+                    description: |-
+                      A Secret of this namespace with the AWS shared files `credentials` and, for the region, `config`.
+                      May be left out only if the operator runs with `--ambient-credentials`.
                     maxLength: 253
-                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                    type: string
+                  caSecret:
+                    description: >-
+                      A Secret of this namespace whose `ca.crt` holds the only CAs to trust for this
+                      store.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
                     type: string
                   endpoint:
                     description: The address of a store other than AWS. Without a scheme it is HTTPS.
@@ -108,10 +195,9 @@ spec:
                   path:
                     description: "`<bucket>/<key>`. The bucket must exist."
                     maxLength: 900
-                    pattern: ^(s3://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
+                    pattern: ^((s3|gs|oss)://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
                     type: string
                 required:
-                - awsSecret
                 - path
                 type: object
             required:
@@ -123,6 +209,10 @@ spec:
               rule: self.backupStorageType != 'S3' || has(self.s3)
             - message: backupStorageType ABS needs abs
               rule: self.backupStorageType != 'ABS' || has(self.abs)
+            - message: backupStorageType GCS needs gcs
+              rule: self.backupStorageType != 'GCS' || has(self.gcs)
+            - message: backupStorageType OSS needs oss
+              rule: self.backupStorageType != 'OSS' || has(self.oss)
             - message: "etcdCluster.name cannot be changed: create another EtcdRestore"
               rule: self.etcdCluster.name == oldSelf.etcdCluster.name
           status:
@@ -169,6 +259,12 @@ spec:
                     type: string
                   endpoint:
                     description: The donor's client URL, as pods of this namespace reach it.
+                    type: string
+                  fromMember:
+                    description: >-
+                      The member whose data the donor holds. Such an offer is committed only while
+                      the cluster has no quorum.
+                    nullable: true
                     type: string
                   highestRevision:
                     default: 0
@@ -302,6 +398,20 @@ spec:
                 default: false
                 description: Whether this object replaced the cluster's data.
                 type: boolean
+              survivor:
+                description: The member that the cluster is asked to stop, so that its volume can be copied.
+                nullable: true
+                properties:
+                  clusterUID:
+                    description: The UID of the EtcdCluster that is asked.
+                    type: string
+                  member:
+                    description: The member's name.
+                    type: string
+                required:
+                - clusterUID
+                - member
+                type: object
             type: object
         required:
         - spec

@@ -24,6 +24,16 @@ resources:
   requests: {cpu: 10m, memory: 64Mi}
   limits: {memory: 256Mi}
 
+# Lets an object that names no credentials use the operator's own cloud identity. Whoever may create such an object, in
+# any namespace served, can then reach every bucket that the identity can.
+ambientCredentials: false
+
+# What a cloud's workload identity needs; docs/stores.md has each cloud's.
+serviceAccount:
+  annotations: {}
+podLabels: {}
+extraEnv: []
+
 crds:
   # Whether this release owns the EtcdRestore CRD. Only one in a Kubernetes cluster can. Uninstalling leaves it.
   install: true

@@ -1,4 +1,7 @@
 {{- define "backup-operator.args" -}}
+{{- if .Values.ambientCredentials -}}
+- --ambient-credentials
+{{- end }}
 {{- end }}
 
 {{- define "backup-operator.rules" -}}

@@ -11,6 +11,9 @@ spec:
     metadata:
       labels:
         {{- include "quorate.labels" . | nindent 8 }}
+        {{- with .Values.podLabels }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
     spec:
       serviceAccountName: {{ include "quorate.name" . }}
       terminationGracePeriodSeconds: 10
@@ -50,6 +53,9 @@ spec:
             - {name: MY_POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: MY_POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             - {name: MY_POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
           ports:
             - {name: metrics, containerPort: 8080}
           readinessProbe:

@@ -7,6 +7,10 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "quorate.metadata" . | nindent 2 }}
+  {{- with (.Values.serviceAccount).annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -2,6 +2,9 @@
 {{- define "restore-operator.args" -}}
 - {{ print "--image=" (include "quorate.image" .) | quote }}
 - --image-pull-policy={{ .Values.image.pullPolicy }}
+{{- if .Values.ambientCredentials }}
+- --ambient-credentials
+{{- end }}
 {{- end }}
 
 {{- define "restore-operator.rules" -}}

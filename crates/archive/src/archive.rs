@@ -8,7 +8,7 @@ use object_store::PutMode;
 use tokio::io::AsyncWrite;
 
 use crate::{
-    Error, Manifest, Origin, Provider, SecretData, Series, Verified, download::download, location::Location, series,
+    Access, Error, Manifest, Origin, Provider, Series, Verified, download::download, location::Location, series,
     store::Store, upload::upload,
 };
 
@@ -30,9 +30,9 @@ pub struct Saved {
 
 impl Archive {
     /// Checks the path, the endpoint and the credentials. Sends no request.
-    pub fn open(provider: &Provider, path: &str, secret: &SecretData) -> Result<Self, Error> {
+    pub fn open(provider: &Provider, path: &str, access: &Access) -> Result<Self, Error> {
         let location = Location::parse(path)?;
-        Ok(Self { store: Store::open(provider, &location.bucket, secret)?, location })
+        Ok(Self { store: Store::open(provider, &location.bucket, access)?, location })
     }
 
     /// Writes a snapshot to exactly this path, with an advisory manifest beside it.
@@ -96,7 +96,7 @@ mod tests {
         for provider in
             [Provider::S3 { endpoint: endpoint.clone(), force_path_style: true }, Provider::Azure { endpoint }]
         {
-            let error = Archive::open(&provider, "b/k", &SecretData::new()).err().unwrap();
+            let error = Archive::open(&provider, "b/k", &Access::default()).err().unwrap();
             assert_eq!(error.reason(), "SecretKeyMissing");
         }
     }

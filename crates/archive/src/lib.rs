@@ -1,18 +1,15 @@
 //! Verified etcd snapshots in object stores.
 //!
-//! An [`Archive`] is one `<bucket>/<key>` path in S3 or Azure Blob. It holds either a single snapshot, or the
+//! An [`Archive`] is one `<bucket>/<key>` path in an object store. It holds either a single snapshot, or the
 //! [`Series`] that a schedule writes next to it. A snapshot becomes visible in the store only once etcd's trailing
 //! SHA-256 has matched, and is checked again on the way back.
 //!
-//! The crate knows nothing of Kubernetes: credentials arrive as the bytes of a Secret's keys, and it never looks for
-//! any elsewhere.
+//! The crate knows nothing of Kubernetes: credentials arrive as the bytes of a Secret's keys, and it looks for others
+//! only if [`Access::ambient`] allows it.
 
 mod archive;
-mod aws;
-mod azure;
 mod checksum;
 mod download;
-mod endpoint;
 mod error;
 mod location;
 mod manifest;
@@ -32,4 +29,4 @@ pub use error::Error;
 pub use manifest::{Manifest, Origin};
 pub use secret::SecretData;
 pub use series::{Pruned, Series};
-pub use store::Provider;
+pub use store::{Access, Provider};

@@ -17,7 +17,7 @@ pub(crate) struct Location {
 impl Location {
     pub fn parse(path: &str) -> Result<Self, Error> {
         let refuse = |problem| Err(Error::Path { path: path.to_owned(), problem });
-        let bare = path.strip_prefix("s3://").unwrap_or(path);
+        let bare = ["s3://", "gs://", "oss://"].iter().find_map(|scheme| path.strip_prefix(scheme)).unwrap_or(path);
         let Some((bucket, key)) = bare.split_once('/').filter(|(bucket, key)| !bucket.is_empty() && !key.is_empty())
         else {
             return refuse("must have the form <bucket>/<key>");
@@ -63,8 +63,9 @@ mod tests {
     fn keys_are_kept_as_typed() {
         for key in ["etcd.backup", "a/b/c", "50%25 full?#.db", "sauvegardes/été", "folder/"] {
             let expected = Location { bucket: "my-bucket".into(), key: key.into() };
-            assert_eq!(Location::parse(&format!("my-bucket/{key}")).unwrap(), expected);
-            assert_eq!(Location::parse(&format!("s3://my-bucket/{key}")).unwrap(), expected);
+            for scheme in ["", "s3://", "gs://", "oss://"] {
+                assert_eq!(Location::parse(&format!("{scheme}my-bucket/{key}")).unwrap(), expected);
+            }
         }
     }
 

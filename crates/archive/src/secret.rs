@@ -15,6 +15,16 @@ pub(crate) fn text(secret: &SecretData, key: &'static str) -> Result<Option<Stri
     Ok((!text.is_empty()).then(|| text.to_owned()))
 }
 
+/// Like [`text`], for a key or a token that goes into an HTTP header.
+pub(crate) fn word(secret: &SecretData, key: &'static str) -> Result<Option<String>, Error> {
+    match text(secret, key)? {
+        Some(word) if !word.chars().all(|c| c.is_ascii_graphic() && !matches!(c, '"' | '\'')) => {
+            Err(Error::BadKey { key, problem: "must be one word of printable ASCII, without quotes".to_owned() })
+        }
+        word => Ok(word),
+    }
+}
+
 fn decode(bytes: &[u8]) -> Option<String> {
     // UTF-16 is what `>` writes in Windows PowerShell.
     let unit: fn([u8; 2]) -> u16 = match bytes {

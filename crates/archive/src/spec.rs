@@ -3,18 +3,8 @@
 use kube::Client;
 use quorate_core::{api::Store, secret};
 
-use crate::{Archive, Error, Provider, SecretData};
-
-/// What the Secrets of a [`Store`] hold.
-#[derive(Default)]
-pub struct Access {
-    /// The content of [`Store::secret`].
-    pub secret: Option<SecretData>,
-    /// The content of [`Store::ca_secret`].
-    pub ca: Option<SecretData>,
-    /// Whether the process's own cloud identity may be used.
-    pub ambient: bool,
-}
+pub use crate::Access;
+use crate::{Archive, Error, Provider, store::CA_KEY};
 
 /// An error in the words of a condition. The message names the spec's field.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,9 +18,10 @@ pub fn open(store: &Store, access: &Access) -> Result<Archive, Trouble> {
     let provider = match store {
         Store::S3(s3) => Provider::S3 { endpoint: s3.endpoint.clone(), force_path_style: s3.force_path_style },
         Store::Abs(abs) => Provider::Azure { endpoint: abs.endpoint.clone() },
+        Store::Gcs(gcs) => Provider::Gcs { endpoint: gcs.endpoint.clone() },
+        Store::Oss(oss) => Provider::Oss { endpoint: oss.endpoint.clone() },
     };
-    let secret = access.secret.clone().unwrap_or_default();
-    Archive::open(&provider, store.path(), &secret).map_err(|error| blame(store, &error))
+    Archive::open(&provider, store.path(), access).map_err(|error| blame(store, &error))
 }
 
 /// Like [`open`], with the Secrets of `namespace`.
@@ -47,11 +38,21 @@ pub async fn open_in(client: &Client, namespace: &str, store: &Store, ambient: b
 
 /// Names the part of the spec that an error is about.
 pub fn blame(store: &Store, error: &Error) -> Trouble {
-    let message = match (error, store.secret()) {
-        (Error::MissingKey { .. } | Error::BadKey { .. }, Some((secret, field))) => {
-            format!("{field}: Secret {secret:?}: {error}")
+    let message = match error {
+        Error::MissingKey { key } | Error::BadKey { key, .. } => {
+            match if *key == CA_KEY { store.ca_secret() } else { store.secret() } {
+                Some((secret, field)) => format!("{field}: Secret {secret:?}: {error}"),
+                None if matches!(error, Error::BadKey { .. }) => {
+                    format!("{} is not set: {error}", store.secret_field())
+                }
+                None => format!(
+                    "{} is not set: name a Secret with the key {key:?}, or have an administrator set up \
+                     --ambient-credentials",
+                    store.secret_field()
+                ),
+            }
         }
-        (Error::Snapshot { .. } | Error::Write(_), _) => error.to_string(),
+        Error::Snapshot { .. } | Error::Write(_) => error.to_string(),
         _ => format!("{}: {error}", store.field()),
     };
     Trouble { reason: error.reason(), message }

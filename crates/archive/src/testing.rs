@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use object_store::{ObjectStoreExt, memory::InMemory};
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::{Origin, Provider, SecretData, store::Store};
+use crate::{Access, Origin, Provider, SecretData, store::Store};
 
 pub fn seeded() -> Config {
     Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
@@ -51,7 +51,8 @@ pub async fn serve(router: axum::Router) -> String {
 pub fn s3_at(address: &str) -> Store {
     let file = "[default]\naws_access_key_id=id\naws_secret_access_key=secret-key\naws_session_token=session-token";
     let provider = Provider::S3 { endpoint: Some(address.to_owned()), force_path_style: true };
-    Store::open(&provider, "bucket", &SecretData::from([("credentials".into(), file.into())])).unwrap()
+    let secret = Some(SecretData::from([("credentials".into(), file.into())]));
+    Store::open(&provider, "bucket", &Access { secret, ..Access::default() }).unwrap()
 }
 
 pub async fn write(store: &Store, key: &str, bytes: Bytes) {

@@ -42,7 +42,7 @@ mod tests {
     fn only_a_different_request_is_a_different_restore() {
         let same = id_after(|_| {});
         assert_eq!(same, id_after(|it| it.metadata.uid = Some("recreated".into())));
-        assert_eq!(same, id_after(|it| it.spec.stores.s3.as_mut().unwrap().aws_secret = "rotated".into()));
+        assert_eq!(same, id_after(|it| it.spec.stores.s3.as_mut().unwrap().aws_secret = Some("rotated".into())));
         assert_eq!(same, id_after(|it| it.spec.stores.s3.as_mut().unwrap().endpoint = Some("moved".into())));
         assert_eq!(same, id_after(|it| it.spec.stores.s3.as_mut().unwrap().path.insert_str(0, "s3://")));
         assert_ne!(same, id_after(|it| it.spec.stores.s3.as_mut().unwrap().path.push('2')));

@@ -7,5 +7,6 @@ mod charts;
 mod cluster;
 mod lease;
 mod restore;
+mod stores;
 mod testbed;
 mod work;

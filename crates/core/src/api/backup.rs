@@ -24,6 +24,8 @@ use crate::schedule::{Cursor, Retry};
 #[x_kube(
     validation = Rule::new("self.storageType != 'S3' || has(self.s3)").message("storageType S3 needs s3"),
     validation = Rule::new("self.storageType != 'ABS' || has(self.abs)").message("storageType ABS needs abs"),
+    validation = Rule::new("self.storageType != 'GCS' || has(self.gcs)").message("storageType GCS needs gcs"),
+    validation = Rule::new("self.storageType != 'OSS' || has(self.oss)").message("storageType OSS needs oss"),
     validation = Rule::new("has(self.etcdCluster) != has(self.etcdEndpoints)").message("set exactly one of etcdCluster and etcdEndpoints"),
     validation = Rule::new("!has(self.etcdCluster) || !(has(self.clientTLSSecret) || has(self.authSecret))").message("etcdCluster brings its own credentials: remove clientTLSSecret and authSecret")
 )]
@@ -45,7 +47,7 @@ pub struct EtcdBackupSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(regex(pattern = NAME_PATTERN), length(max = 253))]
     pub auth_secret: Option<String>,
-    /// The kind of object store, which selects `s3` or `abs`.
+    /// The kind of object store, which selects `s3`, `abs`, `gcs` or `oss`.
     pub storage_type: StorageType,
     #[serde(flatten)]
     pub stores: Stores,

@@ -22,13 +22,15 @@ use crate::schedule::Retry;
 #[x_kube(
     validation = Rule::new("self.backupStorageType != 'S3' || has(self.s3)").message("backupStorageType S3 needs s3"),
     validation = Rule::new("self.backupStorageType != 'ABS' || has(self.abs)").message("backupStorageType ABS needs abs"),
+    validation = Rule::new("self.backupStorageType != 'GCS' || has(self.gcs)").message("backupStorageType GCS needs gcs"),
+    validation = Rule::new("self.backupStorageType != 'OSS' || has(self.oss)").message("backupStorageType OSS needs oss"),
     validation = Rule::new("self.etcdCluster.name == oldSelf.etcdCluster.name").message("etcdCluster.name cannot be changed: create another EtcdRestore")
 )]
 #[serde(rename_all = "camelCase")]
 pub struct EtcdRestoreSpec {
     /// The cluster whose data is replaced. It cannot be changed.
     pub etcd_cluster: ClusterReference,
-    /// The kind of object store, which selects `s3` or `abs`.
+    /// The kind of object store, which selects `s3`, `abs`, `gcs` or `oss`.
     pub backup_storage_type: StorageType,
     #[serde(flatten)]
     pub stores: Stores,

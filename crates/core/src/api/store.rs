@@ -3,14 +3,20 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-const PATH_PATTERN: &str = "^(s3://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$";
+const PATH_PATTERN: &str = "^((s3|gs|oss)://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$";
 pub(super) const NAME_PATTERN: &str = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";
+/// coreos/etcd-operator stored an unset name as an empty one.
+const BLANK_OR_NAME: &str = "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum StorageType {
     S3,
     #[serde(rename = "ABS")]
     Abs,
+    #[serde(rename = "GCS")]
+    Gcs,
+    #[serde(rename = "OSS")]
+    Oss,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -20,14 +26,20 @@ pub struct S3Store {
     #[schemars(regex(pattern = PATH_PATTERN), length(max = 900))]
     pub path: String,
     /// A Secret of this namespace with the AWS shared files `credentials` and, for the region, `config`.
-    #[schemars(regex(pattern = NAME_PATTERN), length(max = 253))]
-    pub aws_secret: String,
+    /// May be left out only if the operator runs with `--ambient-credentials`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = BLANK_OR_NAME), length(max = 253))]
+    pub aws_secret: Option<String>,
     /// The address of a store other than AWS. Without a scheme it is HTTPS.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub endpoint: Option<String>,
     /// Puts the bucket in the URL's path instead of its host name, as most self-hosted stores need.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub force_path_style: bool,
+    /// A Secret of this namespace whose `ca.crt` holds the only CAs to trust for this store.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = BLANK_OR_NAME), length(max = 253))]
+    pub ca_secret: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -37,11 +49,57 @@ pub struct AbsStore {
     #[schemars(regex(pattern = PATH_PATTERN), length(max = 900))]
     pub path: String,
     /// A Secret of this namespace with `storage-account`, `storage-key` and optionally `cloud`.
-    #[schemars(regex(pattern = NAME_PATTERN), length(max = 253))]
-    pub abs_secret: String,
+    /// May be left out only if the operator runs with `--ambient-credentials`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = BLANK_OR_NAME), length(max = 253))]
+    pub abs_secret: Option<String>,
     /// The account's blob service URL, in place of the one that `cloud` implies. Without a scheme it is HTTPS.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub endpoint: Option<String>,
+    /// A Secret of this namespace whose `ca.crt` holds the only CAs to trust for this store.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = BLANK_OR_NAME), length(max = 253))]
+    pub ca_secret: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct GcsStore {
+    /// `<bucket>/<key>`. The bucket must exist.
+    #[schemars(regex(pattern = PATH_PATTERN), length(max = 900))]
+    pub path: String,
+    /// A Secret of this namespace with `access-token` or `credentials.json`; the token wins.
+    /// May be left out only if the operator runs with `--ambient-credentials`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = BLANK_OR_NAME), length(max = 253))]
+    pub gcp_secret: Option<String>,
+    /// The address of the XML API, in place of `https://storage.googleapis.com`. Without a scheme it is HTTPS.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<String>,
+    /// A Secret of this namespace whose `ca.crt` holds the only CAs to trust for this store.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = BLANK_OR_NAME), length(max = 253))]
+    pub ca_secret: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct OssStore {
+    /// `<bucket>/<key>`. The bucket must exist.
+    #[schemars(regex(pattern = PATH_PATTERN), length(max = 900))]
+    pub path: String,
+    /// A Secret of this namespace with `accessKeyID` and `accessKeySecret`.
+    /// May be left out only if the operator runs with `--ambient-credentials`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = BLANK_OR_NAME), length(max = 253))]
+    pub oss_secret: Option<String>,
+    /// The region's address, by default `http://oss-cn-hangzhou.aliyuncs.com`. Without a scheme it is HTTPS.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<String>,
+    /// A Secret of this namespace whose `ca.crt` holds the only CAs to trust for this store.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = BLANK_OR_NAME), length(max = 253))]
+    pub ca_secret: Option<String>,
 }
 
 /// The store that a spec selects.
@@ -50,6 +108,8 @@ pub struct AbsStore {
 pub enum Store {
     S3(S3Store),
     Abs(AbsStore),
+    Gcs(GcsStore),
+    Oss(OssStore),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -65,6 +125,12 @@ pub struct Stores {
     /// Azure Blob Storage.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub abs: Option<AbsStore>,
+    /// Google Cloud Storage.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gcs: Option<GcsStore>,
+    /// Alibaba Cloud Object Storage Service.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub oss: Option<OssStore>,
 }
 
 impl Stores {
@@ -72,6 +138,8 @@ impl Stores {
         match type_ {
             StorageType::S3 => self.s3.clone().map(Store::S3).ok_or(MissingStore("s3")),
             StorageType::Abs => self.abs.clone().map(Store::Abs).ok_or(MissingStore("abs")),
+            StorageType::Gcs => self.gcs.clone().map(Store::Gcs).ok_or(MissingStore("gcs")),
+            StorageType::Oss => self.oss.clone().map(Store::Oss).ok_or(MissingStore("oss")),
         }
     }
 }
@@ -82,6 +150,8 @@ impl Store {
         match self {
             Self::S3(_) => "S3",
             Self::Abs(_) => "ABS",
+            Self::Gcs(_) => "GCS",
+            Self::Oss(_) => "OSS",
         }
     }
 
@@ -90,33 +160,61 @@ impl Store {
         match self {
             Self::S3(_) => "spec.s3",
             Self::Abs(_) => "spec.abs",
+            Self::Gcs(_) => "spec.gcs",
+            Self::Oss(_) => "spec.oss",
         }
     }
 
     pub fn path(&self) -> &str {
         match self {
-            Self::S3(S3Store { path, .. }) | Self::Abs(AbsStore { path, .. }) => path,
+            Self::S3(S3Store { path, .. })
+            | Self::Abs(AbsStore { path, .. })
+            | Self::Gcs(GcsStore { path, .. })
+            | Self::Oss(OssStore { path, .. }) => path,
         }
     }
 
     /// The same store and Secrets, at another path.
     pub fn at(mut self, other: &str) -> Self {
         match &mut self {
-            Self::S3(S3Store { path, .. }) | Self::Abs(AbsStore { path, .. }) => other.clone_into(path),
+            Self::S3(S3Store { path, .. })
+            | Self::Abs(AbsStore { path, .. })
+            | Self::Gcs(GcsStore { path, .. })
+            | Self::Oss(OssStore { path, .. }) => other.clone_into(path),
         }
         self
     }
 
+    /// The spec's field for the Secret with the store's credentials.
+    pub fn secret_field(&self) -> &'static str {
+        self.secret_slot().1
+    }
+
     /// The name of the Secret with the store's credentials, and the spec's field that gives it.
     pub fn secret(&self) -> Option<(&str, &'static str)> {
+        named(self.secret_slot())
+    }
+
+    fn secret_slot(&self) -> (&Option<String>, &'static str) {
         match self {
-            Self::S3(s3) => Some((&s3.aws_secret, "spec.s3.awsSecret")),
-            Self::Abs(abs) => Some((&abs.abs_secret, "spec.abs.absSecret")),
+            Self::S3(s3) => (&s3.aws_secret, "spec.s3.awsSecret"),
+            Self::Abs(abs) => (&abs.abs_secret, "spec.abs.absSecret"),
+            Self::Gcs(gcs) => (&gcs.gcp_secret, "spec.gcs.gcpSecret"),
+            Self::Oss(oss) => (&oss.oss_secret, "spec.oss.ossSecret"),
         }
     }
 
     /// The name of the Secret with the store's CA, and the spec's field that gives it.
     pub fn ca_secret(&self) -> Option<(&str, &'static str)> {
-        None
+        named(match self {
+            Self::S3(s3) => (&s3.ca_secret, "spec.s3.caSecret"),
+            Self::Abs(abs) => (&abs.ca_secret, "spec.abs.caSecret"),
+            Self::Gcs(gcs) => (&gcs.ca_secret, "spec.gcs.caSecret"),
+            Self::Oss(oss) => (&oss.ca_secret, "spec.oss.caSecret"),
+        })
     }
+}
+
+fn named<'a>((name, field): (&'a Option<String>, &'static str)) -> Option<(&'a str, &'static str)> {
+    Some((name.as_deref().filter(|name| !name.is_empty())?, field))
 }

@@ -19,7 +19,7 @@ fn a_wrong_backup_field_is_refused_at_apply() {
             ("etcdEndpoints", json!([]), "etcdEndpoints"),
             ("clientTlsSecret", json!("tls"), "clientTlsSecret"),
             ("s3", json!({"path": "bucket", "awsSecret": "aws"}), "s3.path"),
-            ("s3", json!({"path": "bucket/key"}), "awsSecret"),
+            ("s3", json!({"path": "bucket/key", "awsSecret": "A B"}), "awsSecret"),
             ("backupPolicy", json!({"backupIntervalInSecond": -1}), "backupIntervalInSecond"),
             ("backupPolicy", json!({"maxBackups": -1}), "maxBackups"),
         ] {

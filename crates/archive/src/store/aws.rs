@@ -1,12 +1,26 @@
 //! S3, configured from the AWS shared `credentials` and `config` files.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
+use async_trait::async_trait;
 use ini::{Ini, ParseOption};
-use object_store::aws::AmazonS3Builder;
+use object_store::{
+    StaticCredentialProvider,
+    aws::{AmazonS3Builder, AmazonS3ConfigKey, AwsAuthorizer, AwsCredential, AwsCredentialProvider},
+    client::HttpRequest,
+};
 use url::Url;
 
-use crate::{Error, SecretData, endpoint, secret};
+use super::{
+    ambient::Ambient,
+    endpoint,
+    open::{Api, Given, Target, retry},
+    wire::{self, BoxError, Connected, Signer},
+};
+use crate::{Error, SecretData, secret};
 
 const CREDENTIALS: &str = "credentials";
 const CONFIG: &str = "config";
@@ -14,9 +28,105 @@ const DEFAULT: &str = "default";
 
 type Settings = BTreeMap<String, String>;
 
+pub(super) fn target(given: &Given, force_path_style: bool) -> Result<Target, Error> {
+    let empty = SecretData::new();
+    let secret = given.secret.unwrap_or(&empty);
+    let (credentials, region, secrets): (AwsCredentialProvider, _, _) = match (Profile::read(secret), given.ambient) {
+        (Ok(Profile { key_id, secret_key, token, region }), _) => {
+            let secrets = token.iter().chain([&secret_key]).cloned().collect();
+            (Arc::new(StaticCredentialProvider::new(AwsCredential { key_id, secret_key, token })), region, secrets)
+        }
+        // A Secret may be there for the region alone. One with other keys is a mistake, not a wish for the identity.
+        (Err(Error::MissingKey { .. }), Some(ambient))
+            if given.secret.is_none_or(|secret| secret.keys().eq([CONFIG])) =>
+        {
+            ambient.admit(given)?;
+            (identity(ambient)?, ambient_region(secret, ambient, given.endpoint.is_some())?, Vec::new())
+        }
+        (Err(error), _) => return Err(error),
+    };
+    let (address, hosted) = address(given.bucket, &region, given.endpoint.clone(), force_path_style)?;
+    let bucket_url = if hosted { address } else { format!("{address}/{}", given.bucket) };
+    Ok(Target { api: Api::S3, bucket_url, signer: Box::new(V4 { credentials, region }), secrets })
+}
+
+struct V4 {
+    credentials: AwsCredentialProvider,
+    region: String,
+}
+
+#[async_trait]
+impl Signer for V4 {
+    async fn sign(&self, request: &mut HttpRequest) -> Result<(), BoxError> {
+        let credential = self.credentials.get_credential().await?;
+        // A signed Content-MD5 already ties the body to the signature.
+        let hash_body = !request.headers().contains_key("content-md5");
+        let authorizer = AwsAuthorizer::new(&credential, "s3", &self.region).with_sign_payload(hash_body);
+        Ok(authorizer.try_authorize(request, None)?)
+    }
+}
+
+/// A web identity token, EKS Pod Identity, or else the node's role. Nothing from a spec decides where a token goes.
+fn identity(ambient: &Ambient) -> Result<AwsCredentialProvider, Error> {
+    use AmazonS3ConfigKey as Key;
+    let region = own_region(ambient);
+    let mut builder = AmazonS3Builder::new()
+        .with_bucket_name("unused")
+        .with_config(Key::StsEndpoint, format!("https://sts.{region}.{}", domain(region)))
+        .with_http_connector(Connected(wire::client(None)?))
+        .with_retry(retry());
+    for (variable, key) in [
+        ("AWS_WEB_IDENTITY_TOKEN_FILE", Key::WebIdentityTokenFile),
+        ("AWS_ROLE_ARN", Key::RoleArn),
+        ("AWS_ROLE_SESSION_NAME", Key::RoleSessionName),
+        ("AWS_ENDPOINT_URL_STS", Key::StsEndpoint),
+        ("AWS_CONTAINER_CREDENTIALS_FULL_URI", Key::ContainerCredentialsFullUri),
+        ("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", Key::ContainerAuthorizationTokenFile),
+        ("AWS_EC2_METADATA_SERVICE_ENDPOINT", Key::MetadataEndpoint),
+        ("AWS_ACCESS_KEY_ID", Key::AccessKeyId),
+        ("AWS_SECRET_ACCESS_KEY", Key::SecretAccessKey),
+        ("AWS_SESSION_TOKEN", Key::Token),
+    ] {
+        if let Some(value) = ambient.get(variable) {
+            builder = builder.with_config(key, value);
+        }
+    }
+    Ok(builder.build().map_err(|error| wire::unusable(&error))?.credentials().clone())
+}
+
+fn own_region(ambient: &Ambient) -> &str {
+    ambient.get("AWS_REGION").or(ambient.get("AWS_DEFAULT_REGION")).unwrap_or("us-east-1")
+}
+
+/// The region becomes part of a host name, and under amazonaws.com there are names that customers control.
+fn ambient_region(secret: &SecretData, ambient: &Ambient, has_endpoint: bool) -> Result<String, Error> {
+    let mut config = profiles(secret, CONFIG)?;
+    let settings = if config.is_empty() { None } else { config.remove(&choose(CONFIG, &config)?) }.unwrap_or_default();
+    let refuse = |problem: &str| Err(Error::BadKey { key: CONFIG, problem: problem.to_owned() });
+    if settings.contains_key("role_arn") {
+        return refuse("sets role_arn, but the operator's identity assumes no further role");
+    }
+    let Some(region) = settings.get("region") else { return Ok(own_region(ambient).to_owned()) };
+    let word = |word: &&str| !word.is_empty() && word.bytes().all(|c| c.is_ascii_lowercase());
+    let fits = match region.split('-').collect::<Vec<_>>()[..] {
+        _ if has_endpoint => true,
+        [ref words @ .., number] => words.len() >= 2 && words.iter().all(word) && number.parse::<u8>().is_ok(),
+        [] => false,
+    };
+    if fits && is_plain(region) { Ok(region.clone()) } else { refuse("has a region that is not of the form eu-west-1") }
+}
+
+fn is_plain(region: &str) -> bool {
+    region.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_'))
+}
+
+fn domain(region: &str) -> &'static str {
+    if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" }
+}
+
 #[derive(PartialEq, Eq)]
 #[cfg_attr(test, derive(Debug))]
-pub(crate) struct Profile {
+struct Profile {
     key_id: String,
     secret_key: String,
     token: Option<String>,
@@ -24,7 +134,7 @@ pub(crate) struct Profile {
 }
 
 impl Profile {
-    pub fn read(secret: &SecretData) -> Result<Self, Error> {
+    fn read(secret: &SecretData) -> Result<Self, Error> {
         let mut credentials = profiles(secret, CREDENTIALS)?;
         let mut config = profiles(secret, CONFIG)?;
         if credentials.is_empty() && !config.values().any(|settings| settings.contains_key("aws_access_key_id")) {
@@ -62,7 +172,7 @@ impl Profile {
         };
         let required = |setting: &str| optional(setting)?.ok_or_else(|| refuse(format!("has no {setting}")));
         let region = settings.get("region").map_or("us-east-1", String::as_str);
-        if !region.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_')) {
+        if !is_plain(region) {
             let problem = "has a region that is not made of letters, digits, '-' and '_'".to_owned();
             return Err(Error::BadKey { key: CONFIG, problem });
         }
@@ -73,43 +183,14 @@ impl Profile {
             region: region.to_owned(),
         })
     }
-
-    /// The values that must never appear in a message.
-    pub fn secrets(&self) -> Vec<String> {
-        self.token.iter().chain([&self.secret_key]).cloned().collect()
-    }
-
-    /// Always sets static keys, which keeps object_store away from the instance metadata service.
-    pub fn builder(
-        self,
-        bucket: &str,
-        endpoint: Option<Url>,
-        force_path_style: bool,
-    ) -> Result<AmazonS3Builder, Error> {
-        let (address, virtual_hosted) = address(bucket, &self.region, endpoint, force_path_style)?;
-        let builder = AmazonS3Builder::new()
-            .with_bucket_name(bucket)
-            .with_endpoint(address)
-            .with_virtual_hosted_style_request(virtual_hosted)
-            .with_region(self.region)
-            .with_access_key_id(self.key_id)
-            .with_secret_access_key(self.secret_key)
-            // Not every S3 dialect has DeleteObjects, and it hides a refusal inside a 200.
-            .with_disable_bulk_delete(true);
-        Ok(match self.token {
-            Some(token) => builder.with_token(token),
-            None => builder,
-        })
-    }
 }
 
 /// The base URL, and whether the bucket is part of its host name.
 fn address(bucket: &str, region: &str, endpoint: Option<Url>, force_path_style: bool) -> Result<(String, bool), Error> {
     let invalid = |error| Error::Endpoint { problem: format!("cannot be made from the bucket and region: {error}") };
-    let domain = if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
     let mut url = match endpoint {
         Some(url) => url,
-        None => Url::parse(&format!("https://s3.{region}.{domain}")).map_err(invalid)?,
+        None => Url::parse(&format!("https://s3.{region}.{}", domain(region))).map_err(invalid)?,
     };
     // A wildcard certificate covers one label, so a dotted bucket cannot be a host name under HTTPS.
     let fits =

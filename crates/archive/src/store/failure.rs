@@ -1,0 +1,94 @@
+//! A store's errors, in words that are safe to show.
+
+use super::Store;
+use crate::Error;
+
+/// How Azure and OSS say, with a 409, that a retention rule protects an object.
+const LOCKED: [&str; 2] = ["BlobImmutableDueTo", "FileImmutable"];
+
+impl Store {
+    pub(super) fn classify(&self, action: &'static str, key: &str, error: &object_store::Error) -> Error {
+        use object_store::Error::{NotFound, PermissionDenied, Unauthenticated};
+        let (path, cause) = (self.show(key), describe(error, &self.secrets));
+        // Listings report every status as `Generic`, so the text has to be read too.
+        if cause.contains("NoSuchBucket") || cause.contains("ContainerNotFound") {
+            Error::MissingBucket { bucket: self.bucket.clone() }
+        } else if (matches!(error, NotFound { .. }) || cause.starts_with("404")) && matches!(action, "read" | "delete")
+        {
+            Error::MissingObject { path }
+        } else if matches!(error, PermissionDenied { .. } | Unauthenticated { .. })
+            || ["401", "403"].iter().any(|status| cause.starts_with(status))
+            || LOCKED.iter().any(|code| cause.contains(code))
+        {
+            Error::Denied { action, path, cause }
+        } else {
+            Error::Store { action, path, cause }
+        }
+    }
+}
+
+/// The root cause in one line. A response's body is never passed on whole: on a bad signature S3 echoes the
+/// request, session token included.
+pub(super) fn describe(error: &(dyn std::error::Error + 'static), secrets: &[String]) -> String {
+    let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string();
+    let summary = root.split_once("status code: ").map_or(root.as_str(), |(_, response)| response);
+    let head = summary.split(['<', '{']).next().unwrap_or_default().trim_end_matches([':', ' ', '\u{feff}']);
+    let element = |name: &str| root.split_once(&format!("<{name}>"))?.1.split('<').next();
+    // Token services answer in JSON.
+    let json = summary.find('{').and_then(|at| serde_json::from_str::<serde_json::Value>(&summary[at..]).ok());
+    let field = |name: &str| json.as_ref()?.get(name)?.as_str();
+    let code = element("Code").or(field("Code")).or(field("error"));
+    let message = element("Message").or(field("Message")).or(field("error_description"));
+    let parts = [Some(head), code, message];
+    let line = parts.into_iter().flatten().filter_map(|part| part.lines().next()).collect::<Vec<_>>().join(": ");
+    secrets.iter().fold(line, |line, secret| line.replace(secret, "[redacted]")).chars().take(300).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::http::StatusCode;
+
+    use super::*;
+    use crate::{
+        store::STALL,
+        testing::{s3_at, serve},
+    };
+
+    async fn answering(status: StatusCode, body: &'static str) -> Store {
+        s3_at(&serve(axum::Router::new().fallback(move || async move { (status, body) })).await)
+    }
+
+    #[tokio::test]
+    async fn a_missing_bucket_is_told_from_a_missing_object() {
+        let store = answering(StatusCode::NOT_FOUND, "<Error><Code>NoSuchBucket</Code></Error>").await;
+        assert_eq!(store.probe("k").await.unwrap_err().to_string(), "bucket or container \"bucket\" does not exist");
+        assert_eq!(store.list("k").await.unwrap_err().reason(), "BucketNotFound");
+        let store = answering(StatusCode::NOT_FOUND, "<Error><Code>NoSuchKey</Code></Error>").await;
+        assert_eq!(store.probe("k").await.unwrap_err().to_string(), "object \"bucket/k\" does not exist");
+    }
+
+    #[tokio::test]
+    async fn a_refusal_does_not_repeat_the_credentials() {
+        let body = "<?xml?><Error><Code>SignatureDoesNotMatch</Code><Message>Bad key secret-key.\nTime:1</Message>\
+                    <CanonicalRequest>x-amz-security-token:session-token</CanonicalRequest></Error>";
+        let store = answering(StatusCode::FORBIDDEN, body).await;
+        assert_eq!(
+            store.probe("k").await.unwrap_err().to_string(),
+            "the store refused to read \"bucket/k\": 403 Forbidden: SignatureDoesNotMatch: Bad key [redacted]."
+        );
+        assert_eq!(store.list("k").await.unwrap_err().reason(), "AccessDenied");
+    }
+
+    #[tokio::test]
+    async fn an_object_under_retention_is_a_denial() {
+        let store = answering(StatusCode::CONFLICT, "<Error><Code>BlobImmutableDueToPolicy</Code></Error>").await;
+        assert_eq!(store.delete("k").await.unwrap_err().reason(), "AccessDenied");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_silent_store_runs_into_the_deadline() {
+        let store = crate::testing::memory();
+        let error = store.call("read", "k", STALL, std::future::pending::<object_store::Result<()>>()).await;
+        assert_eq!(error.unwrap_err().to_string(), "could not read \"bucket/k\": no answer within 30 s");
+    }
+}

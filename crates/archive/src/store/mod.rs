@@ -1,0 +1,226 @@
+//! One bucket: its client, a deadline on every request, and errors that are safe to show.
+
+mod ambient;
+mod aws;
+mod azure;
+mod ca;
+mod endpoint;
+mod failure;
+mod gcs;
+mod open;
+mod oss;
+#[cfg(test)]
+mod tests;
+mod token;
+mod unfinished;
+mod wire;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures::{StreamExt, stream::BoxStream};
+use http::Method;
+use object_store::{
+    GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode,
+    client::{HttpClient, HttpRequestBody},
+    list::{PaginatedListOptions, PaginatedListStore},
+    path::Path,
+};
+
+#[cfg(feature = "spec")]
+pub(crate) use self::ca::KEY as CA_KEY;
+use self::open::Api;
+pub use self::open::{Access, Provider};
+use crate::Error;
+
+/// How long a small request, or the next chunk of a stream, may take.
+pub(crate) const STALL: Duration = Duration::from_secs(30);
+/// How long a request may take that carries megabytes. Progress inside it cannot be seen.
+pub(crate) const WRITE_DEADLINE: Duration = Duration::from_secs(120);
+
+#[derive(Clone)]
+pub(crate) struct Store {
+    pub client: Arc<dyn ObjectStore>,
+    /// Absent from a store in memory.
+    remote: Option<Arc<Remote>>,
+    bucket: String,
+    secrets: Vec<String>,
+}
+
+/// What [`ObjectStore`] does not offer.
+struct Remote {
+    api: Api,
+    http: HttpClient,
+    bucket_url: String,
+    pages: Arc<dyn PaginatedListStore>,
+    /// Set once the store has shown that it has no conditional write.
+    unconditional: AtomicBool,
+}
+
+impl Remote {
+    async fn send(&self, method: Method, key: &str, query: &[(&str, &str)]) -> object_store::Result<Vec<u8>> {
+        let url = format!("{}/{}?{}", self.bucket_url, wire::escape_path(key), wire::query(query));
+        let request = http::Request::builder().method(method).uri(url.trim_end_matches('?'));
+        wire::send(&self.http, request.body(HttpRequestBody::empty())).await
+    }
+}
+
+impl Store {
+    pub fn new(client: Arc<dyn ObjectStore>, bucket: &str, secrets: Vec<String>) -> Self {
+        Self { client, remote: None, bucket: bucket.to_owned(), secrets }
+    }
+
+    /// `<bucket>/<key>`, the form that specs and messages use.
+    pub fn show(&self, key: &str) -> String {
+        format!("{}/{key}", self.bucket)
+    }
+
+    /// `Path::from` would percent-encode the key, and so name another object than the user did.
+    pub fn path(&self, key: &str) -> Result<Path, Error> {
+        Path::parse(key).map_err(|_| Error::Path { path: self.show(key), problem: "is not a valid object key" })
+    }
+
+    pub async fn call<T>(
+        &self,
+        action: &'static str,
+        key: &str,
+        deadline: Duration,
+        request: impl Future<Output = object_store::Result<T>>,
+    ) -> Result<T, Error> {
+        match tokio::time::timeout(deadline, request).await {
+            Ok(result) => result.map_err(|error| self.classify(action, key, &error)),
+            Err(_) => {
+                let cause = format!("no answer within {} s", deadline.as_secs());
+                Err(Error::Store { action, path: self.show(key), cause })
+            }
+        }
+    }
+
+    /// Fails unless the object can be read. A HEAD would not tell a missing bucket from a missing object.
+    pub async fn probe(&self, key: &str) -> Result<Option<String>, Error> {
+        let response =
+            self.call("read", key, STALL, self.client.get_opts(&self.path(key)?, GetOptions::default())).await?;
+        Ok(response.meta.e_tag)
+    }
+
+    /// Writes only if the key is free, and returns whether it was.
+    ///
+    /// On a store without a conditional write, two writers at once can both succeed, as can one that may not read.
+    /// If the answer to a write is lost, `false` may refer to this call's own object.
+    #[allow(dead_code)]
+    pub async fn create(&self, key: &str, content: impl Into<Bytes>) -> Result<bool, Error> {
+        let (path, content) = (self.path(key)?, content.into());
+        // Some stores accept the condition and ignore it, as OSS does in a bucket with versions.
+        match self.call("read", key, STALL, self.client.head(&path)).await {
+            Ok(_) => return Ok(false),
+            Err(Error::MissingObject { .. } | Error::Denied { .. }) => {}
+            Err(error) => return Err(error),
+        }
+        let deadline = if content.len() > 64 << 10 { WRITE_DEADLINE } else { STALL };
+        let put = |mode: PutMode| self.client.put_opts(&path, content.clone().into(), mode.into());
+        let dialect = self.remote.as_ref().filter(|remote| remote.api == Api::S3);
+        let write = async {
+            if !dialect.is_some_and(|remote| remote.unconditional.load(Ordering::Relaxed)) {
+                match put(PutMode::Create).await {
+                    Ok(_) => return Ok(true),
+                    Err(error) if is_taken(&error) => return Ok(false),
+                    Err(error) if dialect.is_some() && lacks_condition(&error) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            put(PutMode::Overwrite).await?;
+            dialect.inspect(|remote| remote.unconditional.store(true, Ordering::Relaxed));
+            Ok(true)
+        };
+        self.call("write", key, deadline, write).await
+    }
+
+    /// Deleting what is already gone succeeds.
+    pub async fn delete(&self, key: &str) -> Result<(), Error> {
+        let path = self.path(key)?;
+        let delete = async {
+            match &self.remote {
+                // object_store sends Azure a batch, whose answer loses the reason for a refusal.
+                Some(remote) if remote.api == Api::Azure => remote.send(Method::DELETE, key, &[]).await.map(drop),
+                _ => self.client.delete(&path).await,
+            }
+        };
+        match self.call("delete", key, STALL, delete).await {
+            Err(Error::MissingObject { .. }) => Ok(()),
+            other => other,
+        }
+    }
+
+    /// Every key below `folder`, in order.
+    pub async fn list(&self, folder: &str) -> Result<Vec<String>, Error> {
+        self.collect(folder, self.client.list(Some(&self.path(folder)?))).await
+    }
+
+    /// Every key below `folder` that sorts after the whole key `after`, in order.
+    #[allow(dead_code)]
+    pub async fn list_after(&self, folder: &str, after: &str) -> Result<Vec<String>, Error> {
+        let listing = self.client.list_with_offset(Some(&self.path(folder)?), &self.path(after)?);
+        let mut keys = self.collect(folder, listing).await?;
+        // Azurite ignores the offset.
+        keys.retain(|key| key.as_str() > after);
+        Ok(keys)
+    }
+
+    /// The keys that start with `key` and lie in its own folder, in order.
+    #[allow(dead_code)]
+    pub async fn names_beside(&self, key: &str) -> Result<Vec<String>, Error> {
+        let mut keys = Vec::new();
+        if let Some(remote) = &self.remote {
+            // On Azure, object_store drops a name that equals the prefix.
+            let shorter = key.strip_suffix(|last| remote.api == Api::Azure && last != '/');
+            let prefix = Some(shorter.unwrap_or(key));
+            let mut options = PaginatedListOptions { delimiter: Some("/".into()), ..PaginatedListOptions::default() };
+            loop {
+                let page = self.call("list", key, STALL, remote.pages.list_paginated(prefix, options.clone())).await?;
+                keys.extend(page.result.objects.into_iter().map(|meta| String::from(meta.location)));
+                match page.page_token.filter(|token| !token.is_empty()) {
+                    Some(token) => options.page_token = Some(token),
+                    None => break,
+                }
+            }
+        } else {
+            keys = self.list(key.rsplit_once('/').map_or("", |(folder, _)| folder)).await?;
+        }
+        keys.retain(|name| name.strip_prefix(key).is_some_and(|rest| !rest.contains('/')));
+        keys.sort();
+        Ok(keys)
+    }
+
+    async fn collect(
+        &self,
+        folder: &str,
+        mut listing: BoxStream<'static, object_store::Result<ObjectMeta>>,
+    ) -> Result<Vec<String>, Error> {
+        let mut keys = Vec::new();
+        while let Some(meta) = self.call("list", folder, STALL, async { listing.next().await.transpose() }).await? {
+            keys.push(String::from(meta.location));
+        }
+        keys.sort();
+        Ok(keys)
+    }
+}
+
+/// object_store reads every 409 as "exists", though some mean "try again".
+fn is_taken(error: &object_store::Error) -> bool {
+    let cause = failure::describe(error, &[]);
+    matches!(error, object_store::Error::AlreadyExists { .. } | object_store::Error::Precondition { .. })
+        && !["ConditionalRequestConflict", "OperationAborted", "BeingDeleted"].iter().any(|code| cause.contains(code))
+}
+
+/// Dialects disagree on the code, so any 400 counts but those that blame the transfer.
+fn lacks_condition(error: &object_store::Error) -> bool {
+    let cause = failure::describe(error, &[]);
+    let in_transit = ["BadDigest", "InvalidDigest", "IncompleteBody", "RequestTimeout"];
+    cause.starts_with("501") || (cause.starts_with("400") && !in_transit.iter().any(|code| cause.contains(code)))
+}

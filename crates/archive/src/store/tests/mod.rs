@@ -1,0 +1,186 @@
+//! What every store must do, held against mocks here and against real servers in `real`.
+
+mod identity;
+mod mock;
+#[cfg(feature = "real-stores")]
+mod real;
+
+use bytes::Bytes;
+use http::Method;
+use object_store::{
+    ClientOptions, ObjectStoreExt,
+    client::{DnsFuture, DnsResolver},
+};
+
+use self::mock::{Dialect, Mock};
+use super::{Access, Provider, Store};
+use crate::{
+    Error, SecretData,
+    testing::{chunks, memory, read, snapshot},
+};
+
+/// Every name is loopback and no proxy is used, so that a test reaches its own servers whatever the bucket's host.
+pub(super) fn loopback_only(options: ClientOptions) -> ClientOptions {
+    #[derive(Debug)]
+    struct Loopback;
+    impl DnsResolver for Loopback {
+        fn resolve(&self, _: &str) -> DnsFuture {
+            Box::pin(async { Ok(vec![[127, 0, 0, 1].into()]) })
+        }
+    }
+    // Naming a proxy switches the environment's off.
+    let options = options.with_proxy_url("http://127.0.0.1:1").with_proxy_excludes("*,0.0.0.0/0");
+    options.with_dns_resolver(std::sync::Arc::new(Loopback))
+}
+
+pub(super) fn secret(pairs: &[(&str, &str)]) -> SecretData {
+    pairs.iter().map(|&(key, value)| (key.into(), value.into())).collect()
+}
+
+fn access(pairs: &[(&str, &str)]) -> Access {
+    Access { secret: Some(secret(pairs)), ..Access::default() }
+}
+
+fn aws_keys(id: &str, password: &str) -> Access {
+    access(&[("credentials", &format!("[default]\naws_access_key_id = {id}\naws_secret_access_key = {password}\n"))])
+}
+
+fn s3(endpoint: &str) -> Provider {
+    Provider::S3 { endpoint: Some(endpoint.to_owned()), force_path_style: true }
+}
+
+const AWKWARD: &str = "été/50% a+b&c=d:e?#.db";
+
+/// Two whole parts and a short one.
+fn large() -> Bytes {
+    snapshot(11 << 20)
+}
+
+async fn send(store: &Store, key: &str, file: Bytes) -> Result<(), Error> {
+    crate::upload::upload(store, key, chunks(file)).await.map(drop)
+}
+
+async fn keeps_a_large_snapshot(store: &Store) {
+    send(store, AWKWARD, large()).await.unwrap();
+    assert!(read(store, AWKWARD).await.unwrap() == large(), "the object differs from what was sent");
+    assert_eq!(store.client.get_range(&store.path(AWKWARD).unwrap(), 5..9).await.unwrap(), large().slice(5..9));
+    assert_eq!(store.names_beside("été/50% a+").await.unwrap(), [AWKWARD]);
+    store.delete(AWKWARD).await.unwrap();
+    store.delete(AWKWARD).await.unwrap();
+    assert_eq!(store.probe(AWKWARD).await.unwrap_err().reason(), "ObjectNotFound");
+}
+
+async fn creates_once_and_lists(store: &Store) {
+    for key in ["f/db_v2", "f/db", "f/db_v1", "f/db.log/1", "f/db.log/2", "f/db.log/3", "f/other", "fa/db"] {
+        assert!(store.create(key, "first").await.unwrap(), "{key}");
+    }
+    assert!(!store.create("f/db", "second").await.unwrap());
+    assert_eq!(read(store, "f/db").await.unwrap(), "first");
+    assert_eq!(store.list("f").await.unwrap().len(), 7);
+    assert_eq!(store.list_after("f/db.log", "f/db.log/1").await.unwrap(), ["f/db.log/2", "f/db.log/3"]);
+    assert_eq!(store.names_beside("f/db").await.unwrap(), ["f/db", "f/db_v1", "f/db_v2"]);
+    assert_eq!(store.names_beside("f/").await.unwrap(), ["f/db", "f/db_v1", "f/db_v2", "f/other"]);
+    assert!(store.list("absent").await.unwrap().is_empty());
+}
+
+async fn aborts_only_its_keys_uploads(store: &Store) {
+    let longer = format!("{AWKWARD}2");
+    for key in [AWKWARD, AWKWARD, AWKWARD, &longer] {
+        let mut upload = store.client.put_multipart(&store.path(key).unwrap()).await.unwrap();
+        upload.put_part("part".into()).await.unwrap();
+    }
+    assert_eq!(store.abort_uploads(AWKWARD).await.unwrap(), 3);
+    assert_eq!(store.abort_uploads(AWKWARD).await.unwrap(), 0);
+    assert_eq!(store.abort_uploads(&longer).await.unwrap(), 1);
+}
+
+async fn writes_and_is_denied_the_rest(store: &Store) {
+    send(store, "blind/db", large()).await.unwrap();
+    assert!(store.create("blind/manifest", "first").await.unwrap());
+    for denied in [
+        store.probe("blind/db").await.map(drop),
+        store.list("blind").await.map(drop),
+        store.list_after("blind", "blind/a").await.map(drop),
+        store.names_beside("blind/db").await.map(drop),
+        store.delete("blind/db").await,
+        store.abort_uploads("blind/db").await.map(drop),
+    ] {
+        assert!(matches!(denied, Err(Error::Denied { .. })), "{denied:?}");
+    }
+}
+
+async fn names_the_missing_bucket(store: &Store) {
+    for missing in [
+        send(store, "k", snapshot(512)).await,
+        store.create("k", "x").await.map(drop),
+        store.probe("k").await.map(drop),
+        store.list("k").await.map(drop),
+    ] {
+        assert!(matches!(missing, Err(Error::MissingBucket { .. })), "{missing:?}");
+    }
+}
+
+fn open(mock: &Mock, bucket: &str) -> Store {
+    let access = match mock.dialect {
+        Dialect::PickyS3(_) => aws_keys(mock::KEY_ID, mock::PASSWORD),
+        Dialect::Gcs => access(&[("access-token", mock::PASSWORD)]),
+        Dialect::Oss => access(&[("accessKeyID", mock::KEY_ID), ("accessKeySecret", mock::PASSWORD)]),
+    };
+    Store::open(&mock.provider(), bucket, &access).unwrap()
+}
+
+async fn holds_to_the_contract(dialect: Dialect) {
+    let mock = Mock::start(dialect).await;
+    let store = open(&mock, mock::BUCKET);
+    keeps_a_large_snapshot(&store).await;
+    creates_once_and_lists(&store).await;
+    aborts_only_its_keys_uploads(&store).await;
+    names_the_missing_bucket(&open(&mock, "absent")).await;
+    mock.state().write_only = true;
+    writes_and_is_denied_the_rest(&store).await;
+    if !matches!(dialect, Dialect::PickyS3(_)) {
+        assert!(!store.create("blind/manifest", "second").await.unwrap(), "the store's own condition holds");
+    }
+}
+
+#[tokio::test]
+async fn gcs_holds_to_the_contract() {
+    holds_to_the_contract(Dialect::Gcs).await;
+}
+
+#[tokio::test]
+async fn oss_holds_to_the_contract() {
+    holds_to_the_contract(Dialect::Oss).await;
+}
+
+#[tokio::test]
+async fn a_picky_s3_holds_to_the_contract() {
+    holds_to_the_contract(Dialect::PickyS3(Some(501))).await;
+}
+
+#[tokio::test]
+async fn the_store_in_memory_lists_like_the_others() {
+    creates_once_and_lists(&memory()).await;
+}
+
+#[tokio::test]
+async fn a_condition_that_is_refused_is_sent_once_and_one_that_is_ignored_overwrites_nothing() {
+    for (answer, puts) in [(Some(400), 9), (None, 8)] {
+        let mock = Mock::start(Dialect::PickyS3(answer)).await;
+        creates_once_and_lists(&open(&mock, mock::BUCKET)).await;
+        assert_eq!(mock.state().requests.iter().filter(|(method, _)| method == Method::PUT).count(), puts);
+    }
+}
+
+#[tokio::test]
+async fn a_byte_that_changes_in_transit_fails_the_write() {
+    for dialect in [Dialect::PickyS3(None), Dialect::Gcs, Dialect::Oss] {
+        let mock = Mock::start(dialect).await;
+        mock.state().corrupt = true;
+        let store = open(&mock, mock::BUCKET);
+        for result in [send(&store, "k", large()).await, store.create("k", "x").await.map(drop)] {
+            assert!(result.unwrap_err().to_string().contains("BadDigest"));
+        }
+        assert!(store.list("").await.unwrap().is_empty());
+    }
+}

@@ -1,0 +1,137 @@
+//! The HTTP client under object_store. It gives every write a `Content-MD5`, and then signs.
+//!
+//! `Content-MD5` is the one integrity check that every store knows. Buckets with object lock demand a check, while
+//! several S3 dialects refuse the newer checksum headers.
+
+use std::fmt;
+
+use async_trait::async_trait;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use bytes::Bytes;
+use futures::StreamExt;
+use http::{HeaderValue, Method};
+use http_body_util::BodyExt;
+use md5::{Digest, Md5};
+use object_store::{
+    Certificate, ClientOptions,
+    client::{
+        HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpRequestBody, HttpResponse, HttpService,
+        ReqwestConnector,
+    },
+};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::failure::describe;
+use crate::Error;
+
+pub(super) type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Far above a page of a listing or a token.
+const MAX_ANSWER: usize = 8 << 20;
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+#[async_trait]
+pub(super) trait Signer: Send + Sync + 'static {
+    async fn sign(&self, request: &mut HttpRequest) -> Result<(), BoxError>;
+}
+
+/// A client that trusts only `roots`, or else the system's.
+pub(super) fn client(roots: Option<Vec<Certificate>>) -> Result<HttpClient, Error> {
+    install_tls_provider();
+    // The default timeout covers a whole body, which would cap the size of a download.
+    let options = ClientOptions::new().with_timeout_disabled().with_allow_http(true);
+    let options = options.with_no_system_certificates(roots.is_some());
+    let options = roots.into_iter().flatten().fold(options, ClientOptions::with_root_certificate);
+    #[cfg(test)]
+    let options = super::tests::loopback_only(options);
+    ReqwestConnector::default().connect(&options).map_err(|error| unusable(&error))
+}
+
+pub(super) fn unusable(error: &object_store::Error) -> Error {
+    Error::Store { action: "set up", path: "an HTTP client".to_owned(), cause: describe(error, &[]) }
+}
+
+/// reqwest panics without a process-wide provider. One that is already installed stays.
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with a C compiler alone")]
+fn install_tls_provider() {
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
+pub(super) fn signing(inner: HttpClient, signer: Box<dyn Signer>) -> HttpClient {
+    HttpClient::new(Wire { inner, signer })
+}
+
+/// Hands object_store a client that is already made.
+#[derive(Debug)]
+pub(super) struct Connected(pub HttpClient);
+
+impl HttpConnector for Connected {
+    fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
+        Ok(self.0.clone())
+    }
+}
+
+struct Wire {
+    inner: HttpClient,
+    signer: Box<dyn Signer>,
+}
+
+impl fmt::Debug for Wire {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Wire")
+    }
+}
+
+#[async_trait]
+impl HttpService for Wire {
+    async fn call(&self, mut request: HttpRequest) -> Result<HttpResponse, HttpError> {
+        let failed = |error| HttpError::new_boxed(HttpErrorKind::Unknown, error);
+        if request.method() == Method::PUT {
+            let digest = md5(request.body().clone()).await.map_err(failed)?;
+            request.headers_mut().insert("content-md5", digest);
+        }
+        if let Err(error) = self.signer.sign(&mut request).await {
+            return Err(failed(format!("no token could be had: {}", describe(error.as_ref(), &[])).into()));
+        }
+        self.inner.execute(request).await
+    }
+}
+
+async fn md5(body: HttpRequestBody) -> Result<HeaderValue, BoxError> {
+    let chunks: Vec<Bytes> = futures::TryStreamExt::try_collect(body.into_data_stream()).await?;
+    // A part takes milliseconds, and the same threads renew the lease.
+    let digest = tokio::task::spawn_blocking(move || chunks.iter().fold(Md5::new(), Md5::chain_update).finalize());
+    Ok(BASE64_STANDARD.encode(digest.await?).try_into()?)
+}
+
+/// For the requests that object_store does not make. A status other than 2xx is an error, worded as it would be there.
+pub(super) async fn send(client: &HttpClient, request: http::Result<HttpRequest>) -> object_store::Result<Vec<u8>> {
+    let failed = |source: BoxError| object_store::Error::Generic { store: "HTTP", source };
+    let request = request.map_err(|error| failed(error.into()))?;
+    let response = client.execute(request).await.map_err(|error| failed(error.into()))?;
+    let status = response.status();
+    let (mut chunks, mut body) = (response.into_body().bytes_stream(), Vec::new());
+    while let Some(chunk) = chunks.next().await {
+        body.extend_from_slice(&chunk.map_err(|error| failed(error.into()))?);
+        if body.len() > MAX_ANSWER {
+            return Err(failed(format!("the answer is longer than {MAX_ANSWER} bytes").into()));
+        }
+    }
+    match status.is_success() {
+        true => Ok(body),
+        false => Err(failed(format!("status code: {status}: {}", String::from_utf8_lossy(&body)).into())),
+    }
+}
+
+/// Percent-encodes all but the characters that RFC 3986 leaves unreserved.
+pub(super) fn escape(text: &str) -> String {
+    utf8_percent_encode(text, RESERVED).to_string()
+}
+
+pub(super) fn escape_path(path: &str) -> String {
+    path.split('/').map(escape).collect::<Vec<_>>().join("/")
+}
+
+pub(super) fn query(pairs: &[(&str, &str)]) -> String {
+    pairs.iter().map(|(name, value)| format!("{name}={}", escape(value))).collect::<Vec<_>>().join("&")
+}
