@@ -15,6 +15,9 @@ spec:
     - jsonPath: .spec.storageType
       name: Store
       type: string
+    - jsonPath: .status.cadence
+      name: Schedule
+      type: string
     - jsonPath: .status.conditions[?(@.type=="Ready")].reason
       name: State
       type: string
@@ -24,12 +27,19 @@ spec:
     - jsonPath: .status.lastSuccessDate
       name: Last success
       type: date
+    - jsonPath: .status.lastFailure.time
+      name: Last failure
+      type: date
     - jsonPath: .status.nextRun
       name: Next run
       type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.conditions[?(@.type=="Continuous")].reason
+      name: Change log
+      priority: 1
+      type: string
     - jsonPath: .status.conditions[?(@.type=="Ready")].message
       name: Message
       priority: 1
@@ -88,6 +98,11 @@ spec:
                 description: When to back up and what to keep. Without it, one backup is taken.
                 nullable: true
                 properties:
+                  allowWithoutQuorum:
+                    description: >-
+                      If no member has quorum, backs up the most advanced one that answers. It is
+                      marked as possibly stale.
+                    type: boolean
                   backupIntervalInSecond:
                     description: >-
                       Above 0, backs up at once and then at this interval, to
@@ -97,6 +112,11 @@ spec:
                     minimum: 0.0
                     nullable: true
                     type: integer
+                  continuous:
+                    description: >-
+                      Also stores each change between the snapshots, so that any moment can be
+                      restored.
+                    type: boolean
                   maxBackups:
                     description: >-
                       Above 0, the number of this schedule's own backups to keep. Otherwise all are
@@ -106,6 +126,58 @@ spec:
                     minimum: 0.0
                     nullable: true
                     type: integer
+                  retention:
+                    description: Keeps backups by their age, in place of `maxBackups`.
+                    nullable: true
+                    properties:
+                      daily:
+                        description: The same for days, in the schedule's time zone.
+                        format: uint32
+                        maximum: 100000.0
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
+                      hourly:
+                        description: For how many hours to keep the newest backup. Only hours that have one count.
+                        format: uint32
+                        maximum: 100000.0
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
+                      monthly:
+                        description: The same for months.
+                        format: uint32
+                        maximum: 100000.0
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
+                      weekly:
+                        description: The same for weeks, which start on Monday.
+                        format: uint32
+                        maximum: 100000.0
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
+                    type: object
+                  schedule:
+                    description: >-
+                      Backs up at once, and then by this cron expression of five fields, or one such
+                      as `@daily`.
+                    maxLength: 256
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  suspend:
+                    description: >-
+                      Stops backups and the change log. A backup that is asked for by annotation
+                      still runs.
+                    type: boolean
+                  timeZone:
+                    description: The IANA time zone of `schedule` and `retention`. The default is UTC.
+                    maxLength: 64
+                    minLength: 1
+                    nullable: true
+                    type: string
                   timeoutInSecond:
                     description: >-
                       A limit on one whole attempt. Unset or not above 0, an attempt fails only if it
@@ -114,6 +186,17 @@ spec:
                     nullable: true
                     type: integer
                 type: object
+                x-kubernetes-validations:
+                - message: set only one of schedule and backupIntervalInSecond
+                  rule: "!has(self.schedule) || !has(self.backupIntervalInSecond) || self.backupIntervalInSecond == 0"
+                - message: timeZone needs schedule
+                  rule: "!has(self.timeZone) || has(self.schedule)"
+                - message: set only one of retention and maxBackups
+                  rule: "!has(self.retention) || !has(self.maxBackups) || self.maxBackups == 0"
+                - message: retention needs a tier above 0
+                  rule: "!has(self.retention) || (has(self.retention.hourly) && self.retention.hourly > 0) || (has(self.retention.daily) && self.retention.daily > 0) || (has(self.retention.weekly) && self.retention.weekly > 0) || (has(self.retention.monthly) && self.retention.monthly > 0)"
+                - message: retention and continuous need schedule or backupIntervalInSecond
+                  rule: "!(has(self.retention) || (has(self.continuous) && self.continuous)) || has(self.schedule) || (has(self.backupIntervalInSecond) && self.backupIntervalInSecond > 0)"
               clientTLSSecret:
                 description: |-
                   A Secret of this namespace with `etcd-client.crt`, `etcd-client.key` and `etcd-client-ca.crt`, or with
@@ -122,6 +205,34 @@ spec:
                 nullable: true
                 pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
                 type: string
+              compression:
+                description: "`zstd`, or `none`, which is the default."
+                enum:
+                - none
+                - zstd
+                - null
+                nullable: true
+                type: string
+              encryption:
+                description: >-
+                  Encrypts with age. The operator has no private key, and cannot read what it
+                  wrote.
+                nullable: true
+                properties:
+                  recipients:
+                    description: >-
+                      Public keys, as `age-keygen -y` prints them. The private key of any one of them
+                      can decrypt.
+                    items:
+                      maxLength: 4096
+                      pattern: ^\s*age1[0-9a-z]+\s*$
+                      type: string
+                    maxItems: 16
+                    minItems: 1
+                    type: array
+                required:
+                - recipients
+                type: object
               etcdCluster:
                 description: >-
                   The cluster to back up, in place of `etcdEndpoints`, `clientTLSSecret` and
@@ -286,6 +397,16 @@ spec:
                   member meanwhile.
                 nullable: true
                 properties:
+                  chain:
+                    description: The chain of the change log that carries on from it.
+                    nullable: true
+                    type: string
+                  compressed:
+                    description: Whether the object is compressed.
+                    type: boolean
+                  encrypted:
+                    description: Whether it is encrypted.
+                    type: boolean
                   etcdVersion:
                     description: The member's etcd version.
                     type: string
@@ -313,6 +434,9 @@ spec:
                   path:
                     description: The object that is written.
                     type: string
+                  possiblyStale:
+                    description: Whether the member has no quorum.
+                    type: boolean
                   revision:
                     description: The revision that was read just before.
                     format: int64
@@ -348,8 +472,13 @@ spec:
                 - revision
                 - startedAt
                 type: object
+              cadence:
+                description: The schedule in words.
+                type: string
               conditions:
-                description: "`Ready` is True if the latest attempt succeeded. `Degraded` is True if it left something to look at."
+                description: |-
+                  `Ready` is True if the latest attempt succeeded. `Degraded` is True if it left something to look at.
+                  `Continuous` is True while the change log follows etcd.
                 items:
                   description: One aspect of an object's present state.
                   properties:
@@ -380,6 +509,140 @@ spec:
                   - type
                   type: object
                 type: array
+              continuous:
+                description: The change log.
+                nullable: true
+                properties:
+                  chain:
+                    description: The unbroken run of revisions that is being written.
+                    nullable: true
+                    properties:
+                      clusterID:
+                        description: The cluster whose revisions it holds.
+                        pattern: ^[0-9a-f]{1,16}$
+                        type: string
+                      encoding:
+                        description: A hash of the compression and the recipients.
+                        type: string
+                      hasBase:
+                        description: Whether a snapshot is in the store from which it can be replayed.
+                        type: boolean
+                      name:
+                        description: Its folder in the store.
+                        type: string
+                      stored:
+                        description: The store holds at least this much of it.
+                        properties:
+                          revision:
+                            description: etcd's revision.
+                            format: int64
+                            type: integer
+                          time:
+                            description: When the operator saw it.
+                            format: date-time
+                            type: string
+                        required:
+                        - revision
+                        - time
+                        type: object
+                    required:
+                    - clusterID
+                    - encoding
+                    - name
+                    - stored
+                    type: object
+                  figuresTime:
+                    description: >-
+                      When `to` or `lagSeconds` last changed. While nothing else does, that is at
+                      most once a minute.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  from:
+                    description: The earliest point that can be restored through the log.
+                    nullable: true
+                    properties:
+                      revision:
+                        description: etcd's revision.
+                        format: int64
+                        type: integer
+                      time:
+                        description: When the operator saw it.
+                        format: date-time
+                        type: string
+                    required:
+                    - revision
+                    - time
+                    type: object
+                  gaps:
+                    description: The latest stretches after `from` that cannot be restored, oldest first.
+                    items:
+                      properties:
+                        after:
+                          description: The last point before the gap.
+                          properties:
+                            revision:
+                              description: etcd's revision.
+                              format: int64
+                              type: integer
+                            time:
+                              description: When the operator saw it.
+                              format: date-time
+                              type: string
+                          required:
+                          - revision
+                          - time
+                          type: object
+                        before:
+                          description: The first point after it. Absent until there is a new snapshot.
+                          nullable: true
+                          properties:
+                            revision:
+                              description: etcd's revision.
+                              format: int64
+                              type: integer
+                            time:
+                              description: When the operator saw it.
+                              format: date-time
+                              type: string
+                          required:
+                          - revision
+                          - time
+                          type: object
+                        cause:
+                          description: Why the log broke off.
+                          type: string
+                      required:
+                      - after
+                      - cause
+                      type: object
+                    type: array
+                  lagSeconds:
+                    default: 0
+                    description: For how long the store had been behind etcd, as of `figuresTime`.
+                    format: int64
+                    type: integer
+                  place:
+                    default: ""
+                    description: A hash of the store and the path that all this is about.
+                    type: string
+                  to:
+                    description: The latest one, as of `figuresTime`.
+                    nullable: true
+                    properties:
+                      revision:
+                        description: etcd's revision.
+                        format: int64
+                        type: integer
+                      time:
+                        description: When the operator saw it.
+                        format: date-time
+                        type: string
+                    required:
+                    - revision
+                    - time
+                    type: object
+                type: object
               etcdRevision:
                 description: The latest backup holds at least this revision.
                 format: int64
@@ -416,6 +679,9 @@ spec:
                   path:
                     description: The object, in the form that an EtcdRestore's `path` takes.
                     type: string
+                  possiblyStale:
+                    description: Whether its member had no quorum, so that newer writes may be missing.
+                    type: boolean
                   sha256:
                     description: Its SHA-256, as `sha256sum` prints it.
                     type: string
@@ -438,12 +704,42 @@ spec:
                       - reason
                       type: object
                     type: array
+                  slot:
+                    description: The slot that it is for.
+                    format: date-time
+                    nullable: true
+                    type: string
                 required:
                 - member
                 - path
                 - sha256
                 - size
                 type: object
+              lastFailure:
+                description: The latest failure. It stays after a later success.
+                nullable: true
+                properties:
+                  message:
+                    description: Its message.
+                    type: string
+                  reason:
+                    description: The reason that `Ready` gave.
+                    type: string
+                  time:
+                    description: When it happened. A check that keeps failing in the same way does not move this.
+                    format: date-time
+                    type: string
+                required:
+                - message
+                - reason
+                - time
+                type: object
+              lastRequest:
+                description: >-
+                  The latest value of the annotation `etcd.database.coreos.com/run-now` for which
+                  a backup was taken.
+                nullable: true
+                type: string
               lastSuccessDate:
                 description: When the latest backup started.
                 format: date-time
@@ -465,6 +761,28 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              owed:
+                description: >-
+                  The slot that is due and has no backup yet. It stays due if the schedule is
+                  edited.
+                format: date-time
+                nullable: true
+                type: string
+              request:
+                description: A value of that annotation that still waits for its backup.
+                nullable: true
+                properties:
+                  slot:
+                    description: A backup of this slot, or of a later one, answers it.
+                    format: date-time
+                    type: string
+                  value:
+                    description: The annotation's value.
+                    type: string
+                required:
+                - slot
+                - value
+                type: object
               retry:
                 description: The back-off after a failed upload.
                 nullable: true
@@ -507,6 +825,16 @@ spec:
                 description: An upload that has ended, and may have left its object in the store.
                 nullable: true
                 properties:
+                  chain:
+                    description: The chain of the change log that carries on from it.
+                    nullable: true
+                    type: string
+                  compressed:
+                    description: Whether the object is compressed.
+                    type: boolean
+                  encrypted:
+                    description: Whether it is encrypted.
+                    type: boolean
                   etcdVersion:
                     description: The member's etcd version.
                     type: string
@@ -534,6 +862,9 @@ spec:
                   path:
                     description: The object that is written.
                     type: string
+                  possiblyStale:
+                    description: Whether the member has no quorum.
+                    type: boolean
                   revision:
                     description: The revision that was read just before.
                     format: int64

@@ -1,15 +1,18 @@
 //! One path in one store.
 
-use std::fmt::Display;
+use std::{fmt::Display, sync::Arc};
 
 use bytes::Bytes;
 use futures::Stream;
-use object_store::PutMode;
+use object_store::{ObjectStore, ObjectStoreExt};
 use tokio::io::AsyncWrite;
 
 use crate::{
-    Access, Error, Manifest, Origin, Provider, Series, Verified, download::download, location::Location, series,
-    store::Store, upload::upload,
+    Access, Encoding, Error, Keys, Manifest, Origin, Provider, Series, Verified,
+    download::download,
+    location::Location,
+    store::{STALL, Store},
+    upload::upload,
 };
 
 /// A `<bucket>/<key>` path and the means to reach it. Every request has a deadline on stalls, and none on totals.
@@ -35,18 +38,33 @@ impl Archive {
         Ok(Self { store: Store::open(provider, &location.bucket, access)?, location })
     }
 
+    /// An archive in a store that is already open, such as one in memory. The path's bucket only names it.
+    pub fn over(client: Arc<dyn ObjectStore>, path: &str) -> Result<Self, Error> {
+        let location = Location::parse(path)?;
+        Ok(Self { store: Store::new(client, &location.bucket, Vec::new()), location })
+    }
+
     /// Writes a snapshot to exactly this path, with an advisory manifest beside it.
     ///
     /// An object that is already there is replaced only by a verified one. Cancelling aborts the upload.
     pub async fn save<E: Display>(
         &self,
         origin: Origin,
+        encoding: &Encoding,
         snapshot: impl Stream<Item = Result<Bytes, E>>,
     ) -> Result<Saved, Error> {
         let key = self.location.object()?;
-        let manifest = Manifest::new(key, upload(&self.store, key, snapshot).await?, None, origin);
-        let warning = manifest.write(&self.store, &format!("{key}.manifest.json"), PutMode::Overwrite).await.err();
+        let uploaded = upload(&self.store, key, encoding, snapshot).await?;
+        let manifest = Manifest::new(key, uploaded, None, Origin { format: encoding.format(), ..origin });
+        let (store, beside) = (&self.store, format!("{key}.manifest.json"));
+        let (path, json) = (store.path(&beside)?, manifest.to_json()?);
+        let warning = store.call("write", &beside, STALL, store.client.put(&path, json.into())).await.err();
         Ok(Saved { manifest, warning })
+    }
+
+    /// Removes the parts of a [`save`](Self::save) that was killed, which the store would keep and bill.
+    pub async fn clean_up(&self) -> Result<usize, Error> {
+        self.store.abort_uploads(self.location.object()?).await
     }
 
     /// The backups that one schedule keeps under this path. Its namespace and name tell them from any other's.
@@ -59,14 +77,16 @@ impl Archive {
         self.store.probe(self.location.object()?).await
     }
 
-    /// Copies the object at this path into `sink` and checks it. After an error, discard what `sink` received.
-    pub async fn download(&self, sink: impl AsyncWrite + Unpin) -> Result<Verified, Error> {
-        download(&self.store, self.location.object()?, sink).await
-    }
-
-    /// If this path names a scheduled backup, the highest revision in the recent manifests of its siblings.
-    pub async fn highest_sibling_revision(&self) -> Result<Option<i64>, Error> {
-        series::highest_sibling_revision(&self.store, self.location.object()?).await
+    /// Decodes the object at this path into `sink` and checks it. After an error, discard what `sink` received.
+    ///
+    /// `sink` gets at most `limit` bytes, however well the object was compressed.
+    pub async fn download(
+        &self,
+        sink: impl AsyncWrite + Unpin,
+        keys: &Keys,
+        limit: Option<u64>,
+    ) -> Result<Verified, Error> {
+        download(&self.store, self.location.object()?, sink, keys, limit).await
     }
 }
 
@@ -80,13 +100,13 @@ mod tests {
         let store = memory();
         let archive = Archive { store: store.clone(), location: Location::parse("bucket/été/50% db").unwrap() };
         assert_eq!(archive.probe().await.unwrap_err().reason(), "ObjectNotFound");
-        archive.save(origin(1, 0), chunks(snapshot(512))).await.unwrap();
-        let saved = archive.save(origin(2, 0), chunks(snapshot(1024))).await.unwrap();
+        archive.save(origin(1, 0), &Encoding::default(), chunks(snapshot(512))).await.unwrap();
+        let saved = archive.save(origin(2, 0), &Encoding::default(), chunks(snapshot(1024))).await.unwrap();
 
         assert_eq!(keys(&store).await, ["été/50% db", "été/50% db.manifest.json"]);
         assert_eq!(Manifest::read(&store, "été/50% db.manifest.json").await.unwrap().unwrap(), saved.manifest);
         let mut file = Vec::new();
-        assert_eq!(archive.download(&mut file).await.unwrap().sha256, saved.manifest.sha256);
+        assert_eq!(archive.download(&mut file, &Keys::default(), None).await.unwrap().sha256, saved.manifest.sha256);
         assert_eq!(file, snapshot(1024));
     }
 

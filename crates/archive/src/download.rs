@@ -1,52 +1,149 @@
 //! Streams a snapshot out of the store and checks it.
 
-use futures::StreamExt;
-use object_store::{GetOptions, GetRange};
-use tokio::io::{AsyncWrite, AsyncWriteExt};
+use std::io::{self, Read};
+
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use object_store::{GetOptions, GetRange, ObjectStoreExt};
+use ring::digest::{Context, SHA256};
+use tokio::{
+    io::{AsyncWrite, AsyncWriteExt},
+    sync::mpsc::{self, Receiver, Sender},
+};
+use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use crate::{
-    Error, Verified,
+    Error, Format, Keys, Verified,
     checksum::Verifier,
+    decode::{decoded, undecodable},
     store::{STALL, Store},
+    upload::Uploaded,
 };
 
-pub(crate) async fn download(store: &Store, key: &str, sink: impl AsyncWrite + Unpin) -> Result<Verified, Error> {
-    let mut download = Download { store, key, sink, verifier: Verifier::new(), etag: None };
-    // object_store resumes too, but only within a budget counted from the first request. Go on while there is progress.
-    loop {
-        let before = download.verifier.size();
-        match download.resume().await {
-            Ok(()) => break,
-            Err(Error::Store { cause, .. }) if download.verifier.size() > before && download.etag.is_some() => {
-                tracing::info!(cause, offset = download.verifier.size(), "resuming the download");
-            }
-            Err(error) => return Err(error),
+const CHUNK: u64 = 512 << 10;
+/// Chunks that may wait between the network, the decoder and the sink.
+const QUEUE: usize = 4;
+
+pub(crate) async fn download(
+    store: &Store,
+    key: &str,
+    mut sink: impl AsyncWrite + Unpin,
+    keys: &Keys,
+    limit: Option<u64>,
+) -> Result<Verified, Error> {
+    let ((to_decoder, mut fetched), (to_sink, mut plain)) = (mpsc::channel(QUEUE), mpsc::channel::<Bytes>(QUEUE));
+    let object = stream::poll_fn(move |context| fetched.poll_recv(context)).map(io::Result::<Bytes>::Ok);
+    let (object, path, keys) = (SyncIoBridge::new(StreamReader::new(object)), store.show(key), keys.clone());
+    // The thread ends when either channel closes, and so with this future.
+    let decoder = tokio::task::spawn_blocking(move || decode(&path, object, &keys, limit, &to_sink));
+    let write = async {
+        while let Some(chunk) = plain.recv().await {
+            sink.write_all(&chunk).await.map_err(Error::Write)?;
         }
-    }
-    download.sink.flush().await.map_err(Error::Write)?;
-    download.verifier.finish().map_err(|problem| Error::Damaged { path: store.show(key), problem })
+        sink.flush().await.map_err(Error::Write)?;
+        decoder.await.map_err(|error| undecodable(&store.show(key), &error))?
+    };
+    // A failed fetch is seen before the decoder can blame the object for ending early.
+    Ok(tokio::try_join!(fetch(store, key, to_decoder), write)?.1)
 }
 
-struct Download<'a, W> {
+fn decode(
+    path: &str,
+    object: impl io::BufRead,
+    keys: &Keys,
+    limit: Option<u64>,
+    sink: &Sender<Bytes>,
+) -> Result<Verified, Error> {
+    let (mut plain, mut verifier) = (decoded(path, object, keys)?, Verifier::new());
+    loop {
+        let mut chunk = Vec::with_capacity(CHUNK as usize);
+        plain.by_ref().take(CHUNK).read_to_end(&mut chunk).map_err(|error| undecodable(path, &error))?;
+        verifier.update(&chunk);
+        if let Some(limit) = limit.filter(|&limit| verifier.size() > limit) {
+            return Err(Error::TooLarge { path: path.to_owned(), limit });
+        }
+        if chunk.is_empty() || sink.blocking_send(chunk.into()).is_err() {
+            return verifier.finish().map_err(|problem| Error::Damaged { path: path.to_owned(), problem });
+        }
+    }
+}
+
+/// Describes an object that an upload of unknown outcome left.
+///
+/// An encrypted one cannot be checked. That it exists is the proof: an upload completes only after its checksum matched.
+pub(crate) async fn examine(store: &Store, key: &str, format: Format) -> Result<Uploaded, Error> {
+    let mut decoded_size = None;
+    if !format.encrypted {
+        let Verified { size, sha256 } = download(store, key, tokio::io::sink(), &Keys::default(), None).await?;
+        if !format.compressed {
+            return Ok(Uploaded { size, sha256, decoded_size });
+        }
+        decoded_size = Some(size);
+    }
+    let (sender, fetched) = mpsc::channel(QUEUE);
+    let ((), (size, sha256)) = tokio::try_join!(fetch(store, key, sender), async { Ok(measure(fetched).await) })?;
+    Ok(Uploaded { size, sha256, decoded_size })
+}
+
+async fn measure(mut chunks: Receiver<Bytes>) -> (u64, String) {
+    let (mut size, mut digest) = (0, Context::new(&SHA256));
+    while let Some(chunk) = chunks.recv().await {
+        size += chunk.len() as u64;
+        digest.update(&chunk);
+    }
+    (size, hex::encode(digest.finish()))
+}
+
+/// For small objects.
+pub(crate) async fn read_whole(store: &Store, key: &str, limit: usize) -> Result<Vec<u8>, Error> {
+    let mut body = store.call("read", key, STALL, store.client.get(&store.path(key)?)).await?.into_stream();
+    let mut whole = Vec::new();
+    while let Some(chunk) = store.call("read", key, STALL, async { body.next().await.transpose() }).await? {
+        if whole.len() + chunk.len() > limit {
+            return Err(Error::TooLarge { path: store.show(key), limit: limit as u64 });
+        }
+        whole.extend_from_slice(&chunk);
+    }
+    Ok(whole)
+}
+
+/// Sends the object's bytes until they end or nobody listens.
+async fn fetch(store: &Store, key: &str, sink: Sender<Bytes>) -> Result<(), Error> {
+    let mut download = Download { store, key, sink, offset: 0, etag: None };
+    // object_store resumes too, but only within a budget counted from the first request. Go on while there is progress.
+    loop {
+        let before = download.offset;
+        match download.resume().await {
+            Err(Error::Store { cause, .. }) if download.offset > before && download.etag.is_some() => {
+                tracing::info!(cause, offset = download.offset, "resuming the download");
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+struct Download<'a> {
     store: &'a Store,
     key: &'a str,
-    sink: W,
-    verifier: Verifier,
+    sink: Sender<Bytes>,
+    offset: u64,
     /// Ties a resumed request to the object that the first one saw.
     etag: Option<String>,
 }
 
-impl<W: AsyncWrite + Unpin> Download<'_, W> {
+impl Download<'_> {
     async fn resume(&mut self) -> Result<(), Error> {
-        let (store, key, offset) = (self.store, self.key, self.verifier.size());
+        let (store, key, offset) = (self.store, self.key, self.offset);
         let range = (offset > 0).then_some(GetRange::Offset(offset));
         let options = GetOptions { range, if_match: self.etag.clone(), ..GetOptions::default() };
         let response = store.call("read", key, STALL, store.client.get_opts(&store.path(key)?, options)).await?;
         self.etag.clone_from(&response.meta.e_tag);
         let mut body = response.into_stream();
         while let Some(chunk) = store.call("read", key, STALL, async { body.next().await.transpose() }).await? {
-            self.verifier.update(&chunk);
-            self.sink.write_all(&chunk).await.map_err(Error::Write)?;
+            self.offset += chunk.len() as u64;
+            if self.sink.send(chunk).await.is_err() {
+                break;
+            }
         }
         Ok(())
     }
@@ -57,15 +154,52 @@ mod tests {
     use tokio::io::{AsyncBufReadExt, BufReader};
 
     use super::*;
-    use crate::testing::{memory, s3_at, snapshot, write};
+    use crate::{
+        testing::{chunks, encodings, memory, private_keys, read, s3_at, snapshot, write},
+        upload::upload,
+    };
+
+    #[tokio::test]
+    async fn every_encoding_comes_back_whole_and_is_not_taken_if_cut() {
+        let (store, file, keys) = (memory(), snapshot(200 * 512), private_keys());
+        for encoding in encodings() {
+            let uploaded = upload(&store, "k", &encoding, chunks(file.clone())).await.unwrap();
+            let object = read(&store, "k").await.unwrap();
+            assert_eq!(uploaded.sha256, hex::encode(ring::digest::digest(&SHA256, &object)));
+            assert_eq!(object.len() < file.len(), encoding.format().compressed);
+            let mut received = Vec::new();
+            download(&store, "k", &mut received, &keys, Some(file.len() as u64)).await.unwrap();
+            assert!(received == file);
+
+            for cut in [0, 3, object.len() / 2, object.len() - 1] {
+                write(&store, "k", object.slice(..cut)).await;
+                assert_eq!(download(&store, "k", Vec::new(), &keys, None).await.unwrap_err().reason(), "ObjectDamaged");
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn a_missing_or_wrong_key_and_a_limit_are_named() {
+        let store = memory();
+        upload(&store, "k", &encodings()[3], chunks(snapshot(4 << 20))).await.unwrap();
+        let other = age::secrecy::ExposeSecret::expose_secret(&age::pq::Identity::generate().to_string()).into();
+        let wrong = Keys::read(&[("key".to_owned(), other)].into()).unwrap();
+        for (keys, words) in
+            [(Keys::default(), "no key"), (wrong, "none of the keys"), (private_keys(), "more than 1000000")]
+        {
+            let mut received = Vec::new();
+            let message = download(&store, "k", &mut received, &keys, Some(1_000_000)).await.unwrap_err().to_string();
+            assert!(message.contains(words) && received.len() <= 1_000_000, "{message}");
+        }
+    }
 
     #[tokio::test]
     async fn damage_is_reported_with_the_objects_name() {
         let store = memory();
         write(&store, "k", snapshot(1024).slice(..600)).await;
         assert_eq!(
-            download(&store, "k", Vec::new()).await.unwrap_err().to_string(),
-            "object \"bucket/k\" is not an intact etcd snapshot: it ends after 600 bytes without etcd's checksum"
+            download(&store, "k", Vec::new(), &Keys::default(), None).await.unwrap_err().to_string(),
+            "object \"bucket/k\" is damaged: it ends after 600 bytes without etcd's checksum"
         );
     }
 
@@ -93,7 +227,7 @@ mod tests {
             }
         });
         let mut received = Vec::new();
-        download(&store, "k", &mut received).await.unwrap();
+        download(&store, "k", &mut received, &Keys::default(), None).await.unwrap();
         assert_eq!(received, snapshot(1024));
     }
 }

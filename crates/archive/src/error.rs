@@ -22,10 +22,32 @@ pub enum Error {
     /// The stream from etcd broke, stalled or failed its checksum. Another member may do better.
     #[error("the snapshot from etcd {problem}")]
     Snapshot { problem: String },
-    #[error("object {path:?} is not an intact etcd snapshot: it {problem}")]
+    #[error("object {path:?} is damaged: it {problem}")]
     Damaged { path: String, problem: String },
     #[error("manifest {path:?} {problem}")]
     Manifest { path: String, problem: String },
+    /// The problem follows the name of the list.
+    #[error("recipients{problem}")]
+    Recipients { problem: String },
+    #[error("could not compress or encrypt: {0}")]
+    Encode(#[source] std::io::Error),
+    #[error("no key holds an age private key, which starts with AGE-SECRET-KEY-")]
+    NoPrivateKey,
+    #[error("object {path:?} is encrypted, and {problem}")]
+    Encrypted { path: String, problem: &'static str },
+    #[error("object {path:?} holds more than {limit} bytes")]
+    TooLarge { path: String, limit: u64 },
+    #[error("no schedule has a backup at {path:?}")]
+    NoBackup { path: String },
+    #[error("in {path:?}, {problem}")]
+    Unreachable { path: String, problem: String },
+    #[error(
+        "the newest backup, {newest:?}, does not carry on from {ahead:?}: the cluster may have started afresh. \
+         Name one of them as the path"
+    )]
+    WentBack { newest: String, ahead: String },
+    #[error("the schedules {one} and {other} back up different clusters to {path:?}. Name an EtcdBackup or one object")]
+    SharedPath { path: String, one: String, other: String },
     #[error("could not write the downloaded snapshot: {0}")]
     Write(#[source] std::io::Error),
 }
@@ -34,9 +56,9 @@ impl Error {
     /// A fixed CamelCase category, fit for a condition's reason or a metric's label.
     pub fn reason(&self) -> &'static str {
         match self {
-            Self::Path { .. } | Self::Endpoint { .. } => "InvalidSpec",
+            Self::Path { .. } | Self::Endpoint { .. } | Self::Recipients { .. } => "InvalidSpec",
             Self::MissingKey { .. } => "SecretKeyMissing",
-            Self::BadKey { .. } => "SecretInvalid",
+            Self::BadKey { .. } | Self::NoPrivateKey => "SecretInvalid",
             Self::MissingBucket { .. } => "BucketNotFound",
             Self::MissingObject { .. } => "ObjectNotFound",
             Self::Denied { .. } => "AccessDenied",
@@ -44,6 +66,13 @@ impl Error {
             Self::Snapshot { .. } => "SnapshotFailed",
             Self::Damaged { .. } => "ObjectDamaged",
             Self::Manifest { .. } => "ManifestUnreadable",
+            Self::Encode(_) => "EncodingFailed",
+            Self::Encrypted { .. } => "DecryptionFailed",
+            Self::TooLarge { .. } => "TooLarge",
+            Self::NoBackup { .. } => "NoBackup",
+            Self::Unreachable { .. } => "PointUnreachable",
+            Self::WentBack { .. } => "RevisionWentBack",
+            Self::SharedPath { .. } => "SharedPath",
             Self::Write(_) => "WriteFailed",
         }
     }

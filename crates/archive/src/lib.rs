@@ -8,11 +8,16 @@
 //! only if [`Access::ambient`] allows it.
 
 mod archive;
+mod catalogue;
 mod checksum;
+mod decode;
 mod download;
+mod encode;
 mod error;
 mod location;
+mod log;
 mod manifest;
+mod names;
 mod retention;
 mod secret;
 mod series;
@@ -22,11 +27,18 @@ mod store;
 #[cfg(test)]
 mod testing;
 mod upload;
+mod versioned;
 
 pub use archive::{Archive, Saved};
+pub use catalogue::{Point, Recipe};
 pub use checksum::Verified;
+pub use decode::Keys;
+pub use encode::{Encoding, Format};
 pub use error::Error;
-pub use manifest::{Manifest, Origin};
+pub use log::{Chain, Change, Replay, Revision, Segment};
+pub use manifest::{Manifest, Moment, Origin};
+pub use names::chain_name;
+pub use retention::Retention;
 pub use secret::SecretData;
 pub use series::{Pruned, Series};
 pub use store::{Access, Provider};

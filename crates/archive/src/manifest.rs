@@ -1,20 +1,36 @@
 //! The JSON document that describes a backup.
 
+use std::fmt;
+
+use bytes::Bytes;
+use futures::{StreamExt, stream};
 use jiff::Timestamp;
-use object_store::{ObjectStoreExt, PutMode};
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Error, Verified,
-    location::file_name,
-    store::{STALL, Store},
-};
+use crate::{Error, Format, download::read_whole, location::file_name, store::Store, upload::Uploaded, versioned};
 
 /// Raised only for a change that an older reader would misread. Readers ignore fields that they do not know.
 const FORMAT_VERSION: u64 = 1;
-const MAX_BYTES: u64 = 64 << 10;
+const MAX_BYTES: usize = 64 << 10;
+const READS_AT_ONCE: usize = 8;
+/// A restore moves the revision on by a thousand million. Another cluster that is not even half as far ahead was not
+/// restored from this one.
+const RESTORED_LEAD: i64 = 500_000_000;
 
-/// Where and when a snapshot was taken.
+/// A revision, and a time by which it had been committed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Moment {
+    pub revision: i64,
+    pub time: Timestamp,
+}
+
+impl fmt::Display for Moment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "revision {} at {}", self.revision, self.time)
+    }
+}
+
+/// Where, when and how a snapshot was taken.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Origin {
@@ -28,6 +44,29 @@ pub struct Origin {
     /// In hex.
     #[serde(rename = "memberID")]
     pub member_id: String,
+    /// Read just after the snapshot began, which therefore holds nothing later. Unknown after a crash.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub at_most: Option<Moment>,
+    /// The member had no quorum, so the cluster may have committed more.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub possibly_stale: bool,
+    /// The chain of the change log that carries on from it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub chain: Option<String>,
+    #[serde(flatten)]
+    pub format: Format,
+}
+
+impl Origin {
+    /// False if the cluster may have lost its data since `earlier`, which could then be the only copy.
+    pub(crate) fn carries_on(&self, earlier: &Self) -> bool {
+        let lead = if self.cluster_id == earlier.cluster_id { 0 } else { RESTORED_LEAD };
+        self.revision.saturating_sub(earlier.revision) >= lead
+    }
+
+    pub(crate) fn highest(&self) -> i64 {
+        self.at_most.map_or(self.revision, |it| it.revision)
+    }
 }
 
 /// A verified snapshot in the store.
@@ -41,6 +80,9 @@ pub struct Manifest {
     pub size: u64,
     /// Hex SHA-256 of the whole object.
     pub sha256: String,
+    /// The size of what a compressed or encrypted object holds. Unknown after a crash, if it is encrypted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    decoded_size: Option<u64>,
     /// The schedule's slot; absent for a one-shot backup.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slot: Option<Timestamp>,
@@ -49,50 +91,49 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    pub(crate) fn new(key: &str, verified: Verified, slot: Option<Timestamp>, origin: Origin) -> Self {
-        let Verified { size, sha256 } = verified;
-        Self { format_version: FORMAT_VERSION, object: file_name(key).to_owned(), size, sha256, slot, origin }
+    pub(crate) fn new(key: &str, uploaded: Uploaded, slot: Option<Timestamp>, origin: Origin) -> Self {
+        let (Uploaded { size, sha256, decoded_size }, object) = (uploaded, file_name(key).to_owned());
+        Self { format_version: FORMAT_VERSION, object, size, sha256, decoded_size, slot, origin }
+    }
+
+    /// The size of the file that etcd restores.
+    pub fn snapshot_size(&self) -> Option<u64> {
+        if self.origin.format == Format::default() { Some(self.size) } else { self.decoded_size }
     }
 
     fn parse(json: &[u8]) -> Result<Self, String> {
-        #[derive(Deserialize)]
-        #[serde(rename_all = "camelCase")]
-        struct Header {
-            format_version: u64,
-        }
-        let invalid = |error| format!("cannot be parsed: {error}");
-        match serde_json::from_slice::<Header>(json).map_err(invalid)?.format_version {
-            FORMAT_VERSION => serde_json::from_slice(json).map_err(invalid),
-            other => Err(format!("has formatVersion {other}, and this release reads only {FORMAT_VERSION}")),
-        }
+        versioned::parse(json, FORMAT_VERSION)
     }
 
     pub(crate) async fn read(store: &Store, key: &str) -> Result<Option<Self>, Error> {
         let refuse = |problem| Error::Manifest { path: store.show(key), problem };
-        let response = match store.call("read", key, STALL, store.client.get(&store.path(key)?)).await {
-            Err(Error::MissingObject { .. }) => return Ok(None),
-            other => other?,
-        };
-        if response.meta.size > MAX_BYTES {
-            return Err(refuse(format!("has {} bytes, and the limit is {MAX_BYTES}", response.meta.size)));
+        match read_whole(store, key, MAX_BYTES).await {
+            Ok(json) => Self::parse(&json).map(Some).map_err(refuse),
+            Err(Error::MissingObject { .. }) => Ok(None),
+            Err(Error::TooLarge { limit, .. }) => Err(refuse(format!("is too large: the limit is {limit} bytes"))),
+            Err(error) => Err(error),
         }
-        Self::parse(&store.call("read", key, STALL, response.bytes()).await?).map(Some).map_err(refuse)
     }
 
-    /// Returns false if the mode is `Create` and the key is taken.
-    pub(crate) async fn write(&self, store: &Store, key: &str, mode: PutMode) -> Result<bool, Error> {
-        let mut json = serde_json::to_vec_pretty(self)
-            .map_err(|error| Error::Manifest { path: store.show(key), problem: error.to_string() })?;
+    pub(crate) fn to_json(&self) -> Result<Bytes, Error> {
+        let mut json = serde_json::to_vec_pretty(self).map_err(|error| Error::Encode(error.into()))?;
         json.push(b'\n');
-        let path = store.path(key)?;
-        let put = async {
-            match store.client.put_opts(&path, json.into(), mode.into()).await {
-                Err(object_store::Error::AlreadyExists { .. } | object_store::Error::Precondition { .. }) => Ok(false),
-                other => other.map(|_| true),
-            }
-        };
-        store.call("write", key, STALL, put).await
+        Ok(json.into())
     }
+}
+
+/// Reads the manifests at the last `most` of `keys`.
+pub(crate) async fn read_last(
+    store: &Store,
+    keys: Vec<String>,
+    most: usize,
+) -> Vec<(String, Result<Option<Manifest>, Error>)> {
+    let older = keys.len().saturating_sub(most);
+    let read = |key: String| async move {
+        let manifest = Manifest::read(store, &key).await;
+        (key, manifest)
+    };
+    stream::iter(keys).skip(older).map(read).buffered(READS_AT_ONCE).collect().await
 }
 
 #[cfg(test)]
@@ -103,10 +144,14 @@ mod tests {
     /// Buckets hold this for ever: it must keep parsing.
     const VERSION_1: &str = r#"{"formatVersion":1,"object":"db_v7_2026-01-02-03:04:06","size":544,"sha256":"ab","slot":"2026-01-02T03:04:05Z","startedAt":"2026-01-02T03:04:06Z","revision":7,"etcdVersion":"3.5.30","clusterID":"c1","memberID":"a2"}"#;
 
+    const WITH_EVERY_FIELD: &str = r#"{"formatVersion":1,"object":"o","size":5,"sha256":"ab","decodedSize":544,"slot":"2026-01-02T03:04:05Z","startedAt":"2026-01-02T03:04:06Z","revision":7,"etcdVersion":"3.5.30","clusterID":"c1","memberID":"a2","atMost":{"revision":8,"time":"2026-01-02T03:04:06.5Z"},"possiblyStale":true,"chain":"c","compressed":true,"encrypted":true}"#;
+
     #[test]
     fn version_1_round_trips_and_tolerates_new_fields() {
-        let manifest = Manifest::parse(VERSION_1.replace("\"size\"", "\"later\":[1],\"size\"").as_bytes()).unwrap();
-        assert_eq!(serde_json::to_string(&manifest).unwrap(), VERSION_1);
+        for json in [VERSION_1, WITH_EVERY_FIELD] {
+            let manifest = Manifest::parse(json.replace("\"size\"", "\"later\":[1],\"size\"").as_bytes()).unwrap();
+            assert_eq!(serde_json::to_string(&manifest).unwrap(), json);
+        }
     }
 
     #[tokio::test]

@@ -25,7 +25,7 @@ pub(crate) fn word(secret: &SecretData, key: &'static str) -> Result<Option<Stri
     }
 }
 
-fn decode(bytes: &[u8]) -> Option<String> {
+pub(crate) fn decode(bytes: &[u8]) -> Option<String> {
     // UTF-16 is what `>` writes in Windows PowerShell.
     let unit: fn([u8; 2]) -> u16 = match bytes {
         [0xff, 0xfe, ..] => u16::from_le_bytes,

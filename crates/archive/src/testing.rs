@@ -1,14 +1,18 @@
 //! Fixtures shared by this crate's tests.
 
-use std::sync::Arc;
+use std::{
+    ops::RangeInclusive,
+    sync::{Arc, LazyLock},
+};
 
+use age::secrecy::ExposeSecret;
 use bytes::Bytes;
 use futures::{Stream, stream};
 use jiff::Timestamp;
 use object_store::{ObjectStoreExt, memory::InMemory};
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::{Access, Origin, Provider, SecretData, store::Store};
+use crate::{Access, Archive, Change, Encoding, Keys, Origin, Provider, Revision, SecretData, Segment, store::Store};
 
 pub fn seeded() -> Config {
     Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
@@ -20,7 +24,50 @@ pub fn at(second: i64) -> Timestamp {
 
 pub fn origin(revision: i64, second: i64) -> Origin {
     let (etcd_version, cluster_id, member_id) = ("3.5.30".into(), "c1".into(), "a2".into());
-    Origin { started_at: at(second), revision, etcd_version, cluster_id, member_id }
+    Origin {
+        started_at: at(second),
+        revision,
+        etcd_version,
+        cluster_id,
+        member_id,
+        at_most: None,
+        possibly_stale: false,
+        chain: None,
+        format: Default::default(),
+    }
+}
+
+#[allow(deprecated)]
+static IDENTITY: LazyLock<age::x25519::Identity> = LazyLock::new(age::x25519::Identity::generate);
+
+pub fn private_key() -> String {
+    IDENTITY.to_string().expose_secret().to_owned()
+}
+
+pub fn public_key() -> String {
+    IDENTITY.to_public().to_string()
+}
+
+pub fn private_keys() -> Keys {
+    Keys::read(&[("key".to_owned(), private_key().into())].into()).unwrap()
+}
+
+/// Plain, compressed, encrypted, and both.
+pub fn encodings() -> [Encoding; 4] {
+    [(false, 0), (true, 0), (false, 1), (true, 1)]
+        .map(|(zstd, keys)| Encoding::new(zstd, &[public_key()][..keys]).unwrap())
+}
+
+/// Each revision is seen at the second of the same number.
+pub fn segment(numbers: RangeInclusive<i64>) -> Segment {
+    let changes = vec![Change { key: "key".into(), value: Some("value".into()), lease: 0 }];
+    let revision = |number| Revision { number, seen_at: number * 1000, changes: changes.clone() };
+    Segment { revisions: numbers.map(revision).collect(), leases: Default::default() }
+}
+
+/// At `bucket/db`.
+pub fn archive(store: &Store) -> Archive {
+    Archive::over(store.client.clone(), "bucket/db").unwrap()
 }
 
 /// `database` bytes with a prime period, so that swapped parts show, followed by their SHA-256.

@@ -5,10 +5,11 @@ use std::{fmt::Display, pin::pin, time::Duration};
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
 use object_store::{MultipartUpload, ObjectStoreExt, PutPayload, PutPayloadMut};
+use ring::digest::{Context, SHA256};
 use tokio::task::JoinSet;
 
 use crate::{
-    Error, Verified,
+    Encoding, Error, Format,
     checksum::Verifier,
     store::{STALL, Store},
 };
@@ -19,14 +20,26 @@ const PARTS_IN_FLIGHT: usize = 2;
 /// Progress inside a request cannot be seen, so this is the stall deadline of an upload.
 const PART_DEADLINE: Duration = Duration::from_secs(120);
 
+/// An object as it is in the store.
+#[derive(Debug)]
+pub(crate) struct Uploaded {
+    pub size: u64,
+    pub sha256: String,
+    /// The size of the snapshot, if the object is encoded.
+    pub decoded_size: Option<u64>,
+}
+
 /// The object appears, or is replaced, only if the whole stream arrived and matched its checksum.
 pub(crate) async fn upload<E: Display>(
     store: &Store,
     key: &str,
+    encoding: &Encoding,
     snapshot: impl Stream<Item = Result<Bytes, E>>,
-) -> Result<Verified, Error> {
-    let mut upload = Upload { store, key, buffer: PutPayloadMut::new(), multipart: None, parts: JoinSet::new() };
-    let result = upload.run(snapshot).await;
+) -> Result<Uploaded, Error> {
+    let digest = (encoding.format() != Format::default()).then(|| Context::new(&SHA256));
+    let mut upload =
+        Upload { store, key, buffer: PutPayloadMut::new(), multipart: None, parts: JoinSet::new(), size: 0, digest };
+    let result = upload.run(encoding, snapshot).await;
     if let Some(abort) = upload.abort() {
         abort.await;
     }
@@ -40,10 +53,18 @@ struct Upload<'a> {
     /// Set while the store holds parts that are neither completed nor aborted.
     multipart: Option<Box<dyn MultipartUpload>>,
     parts: JoinSet<Result<(), Error>>,
+    size: u64,
+    /// Of an encoded object. The verifier has that of a plain one.
+    digest: Option<Context>,
 }
 
 impl Upload<'_> {
-    async fn run<E: Display>(&mut self, snapshot: impl Stream<Item = Result<Bytes, E>>) -> Result<Verified, Error> {
+    async fn run<E: Display>(
+        &mut self,
+        encoding: &Encoding,
+        snapshot: impl Stream<Item = Result<Bytes, E>>,
+    ) -> Result<Uploaded, Error> {
+        let mut encoder = encoding.encoder()?;
         let mut snapshot = pin!(snapshot);
         let mut verifier = Verifier::new();
         loop {
@@ -51,7 +72,7 @@ impl Upload<'_> {
                 Ok(None) => break,
                 Ok(Some(Ok(chunk))) => {
                     verifier.update(&chunk);
-                    self.write(chunk).await?;
+                    self.write(encoder.push(chunk)?).await?;
                     continue;
                 }
                 Ok(Some(Err(error))) => format!("broke after {} bytes: {error}", verifier.size()),
@@ -60,11 +81,18 @@ impl Upload<'_> {
             return Err(Error::Snapshot { problem });
         }
         let verified = verifier.finish().map_err(|problem| Error::Snapshot { problem })?;
+        self.write(encoder.finish()?).await?;
         self.complete().await?;
-        Ok(verified)
+        let encoded = self.digest.take().map(|digest| hex::encode(digest.finish()));
+        let decoded_size = encoded.is_some().then_some(verified.size);
+        Ok(Uploaded { size: self.size, sha256: encoded.unwrap_or(verified.sha256), decoded_size })
     }
 
     async fn write(&mut self, mut chunk: Bytes) -> Result<(), Error> {
+        self.size += chunk.len() as u64;
+        if let Some(digest) = &mut self.digest {
+            digest.update(&chunk);
+        }
         while !chunk.is_empty() {
             if self.buffer.content_length() == PART {
                 self.send_part().await?;
@@ -151,6 +179,14 @@ mod tests {
 
     use super::*;
     use crate::testing::{chunks, memory, read, s3_at, serve, snapshot};
+
+    async fn upload(
+        store: &Store,
+        key: &str,
+        snapshot: impl Stream<Item = Result<Bytes, String>>,
+    ) -> Result<Uploaded, Error> {
+        super::upload(store, key, &Encoding::default(), snapshot).await
+    }
 
     #[tokio::test]
     async fn snapshots_around_the_part_size_arrive_whole() {

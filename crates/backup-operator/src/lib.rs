@@ -1,29 +1,45 @@
 //! Backs up etcd to object stores, once or on a schedule.
 
+mod claims;
 mod cluster;
 mod failure;
+mod gate;
+pub mod log;
 mod metrics;
 mod plan;
 mod reconcile;
 mod report;
 mod run;
+mod settings;
 mod source;
 mod status;
 #[cfg(test)]
 mod testing;
 
-use std::process::ExitCode;
+use std::{num::NonZeroUsize, process::ExitCode};
 
-use futures::{StreamExt, stream};
+use futures::{StreamExt, channel::mpsc};
 use prometheus_client::registry::Registry;
 use quorate_core::{controller, runtime};
 
+/// The backup operator's own flags.
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct Options {
+    /// Let an EtcdBackup that names no Secret use this process's cloud identity
+    #[arg(long)]
+    ambient_credentials: bool,
+    /// How many snapshots may be uploaded at once. One store gets at most half of the places that others leave
+    #[arg(long, value_name = "COUNT", default_value = "10")]
+    max_concurrent_backups: NonZeroUsize,
+}
+
 /// Runs the operator until it is told to stop.
-pub fn run(args: &runtime::Args) -> ExitCode {
+pub fn run(args: &runtime::Args, options: Options) -> ExitCode {
     let mut registry = Registry::default();
     let metrics = metrics::Metrics::register(&mut registry);
     runtime::run("backup-operator", args, registry, |operator| {
-        let reconciler = reconcile::Backups::new(operator.clone(), metrics.clone());
-        controller::run(operator, reconciler, stream::pending().boxed())
+        let (wake, news) = mpsc::unbounded();
+        let reconciler = reconcile::Backups::new(operator.clone(), options, metrics.clone(), wake);
+        controller::run(operator, reconciler, news.boxed())
     })
 }

@@ -7,9 +7,12 @@ use clap::Parser;
 #[command(version)]
 struct Cli {
     #[command(flatten)]
+    options: backup_operator::Options,
+    #[command(flatten)]
     runtime: quorate_core::runtime::Args,
 }
 
 fn main() -> ExitCode {
-    backup_operator::run(&Cli::parse().runtime)
+    let cli = Cli::parse();
+    backup_operator::run(&cli.runtime, cli.options)
 }

@@ -6,25 +6,33 @@ use std::{
     time::Duration,
 };
 
-use futures::future::{AbortHandle, abortable};
+use futures::{
+    channel::mpsc::UnboundedSender,
+    future::{AbortHandle, abortable},
+};
 use jiff::Timestamp;
 use kube::{
     Api, Resource, ResourceExt,
     api::{Patch, PatchParams},
 };
 use quorate_core::{
-    api::{Condition, EtcdBackup, EtcdBackupStatus},
+    api::{Condition, EtcdBackup, EtcdBackupStatus, LogGap},
     controller::{Next, ObjectKey, Reconciler},
     runtime::Operator,
-    schedule::{Cursor, until},
+    schedule::until,
 };
 use serde_json::json;
 
 use crate::{
+    Options,
+    claims::Claims,
+    gate::Gate,
+    log::{self, Followers},
     metrics::Metrics,
     plan::{self, Step},
-    report::{self, DEGRADED, READY, Success},
-    run::{Run, Stop, Uploading},
+    report::{self, CONTINUOUS, DEGRADED, READY, Success},
+    run::{Run, Shared, Stop},
+    settings,
     status::StatusWriter,
 };
 
@@ -38,7 +46,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(60);
 pub struct Backups {
     operator: Operator,
     metrics: Metrics,
-    uploading: Uploading,
+    shared: Shared,
     /// Stops the pass over an object that is deleted during an upload.
     passes: Mutex<HashMap<ObjectKey, AbortHandle>>,
 }
@@ -59,6 +67,7 @@ impl Reconciler for Backups {
         if let Some(pass) = self.passes().remove(key) {
             pass.abort();
         }
+        self.shared.followers.stop(key);
         self.metrics.forget(key);
     }
 }
@@ -70,8 +79,17 @@ impl Drop for Backups {
 }
 
 impl Backups {
-    pub fn new(operator: Operator, metrics: Metrics) -> Self {
-        Self { operator, metrics, uploading: Uploading::default(), passes: Mutex::default() }
+    pub fn new(operator: Operator, options: Options, metrics: Metrics, wake: UnboundedSender<ObjectKey>) -> Self {
+        let (client, ambient) = (operator.client(), options.ambient_credentials);
+        let followers = Followers::new(client.clone(), ambient, metrics.clone(), wake);
+        let shared = Shared {
+            client,
+            ambient,
+            claims: Claims::default(),
+            gate: Gate::new(options.max_concurrent_backups),
+            followers,
+        };
+        Self { operator, metrics, shared, passes: Mutex::default() }
     }
 
     fn passes(&self) -> MutexGuard<'_, HashMap<ObjectKey, AbortHandle>> {
@@ -82,22 +100,31 @@ impl Backups {
         let api = Api::namespaced(self.operator.client(), &key.namespace);
         let backup = drop_legacy_finalizer(&api, backup).await?;
         if backup.metadata.deletion_timestamp.is_some() {
+            self.shared.followers.stop(key);
             return Ok(Next::OnChange);
         }
         let mut status = StatusWriter::new(api, backup.clone());
         let before = status.draft.clone();
-        self.metrics.set_last_success(key, before.last_success_date);
+        self.metrics.show(key, &before);
 
         // Passes over one object do not overlap, so an attempt that is still there was cut off.
         report::set_aside(&mut status.draft);
 
         let now = Timestamp::now();
-        let step = plan::plan(&backup, &before, now);
-        if step != Step::Inherited {
-            status.draft.observed_generation = backup.metadata.generation;
-        }
-        status.draft.schedule = plan::schedule(&backup.spec).map(|_| before.schedule.unwrap_or(Cursor::new(now)));
-        let next = match step {
+        let followers = &self.shared.followers;
+        log::review(&mut status.draft, &backup.spec, followers.report(key), now);
+        // Not after this pass's upload, which may be long. A chain is only ever added by a write to the status.
+        followers.tend(&backup, &status.draft);
+        let next = match plan::plan(&backup, &mut status.draft, now) {
+            Step::Invalid(failure) => {
+                report::not_ready(&mut status.draft, &failure, now);
+                status.draft.next_run = None;
+                Next::After(LONGEST_WAIT)
+            }
+            Step::Suspended => {
+                report::suspended(&mut status.draft, now);
+                Next::OnChange
+            }
             Step::Inherited => {
                 report::inherited(&mut status.draft, now);
                 Next::OnChange
@@ -114,15 +141,17 @@ impl Backups {
             Step::Check { next } => self.check(&backup, next, &mut status.draft).await,
             Step::Run { slot } => self.back_up(&backup, slot, &mut status).await?,
         };
+        log::review(&mut status.draft, &backup.spec, followers.report(key), Timestamp::now());
         status.save().await?;
-        self.metrics.set_last_success(key, status.draft.last_success_date);
+        followers.tend(&backup, &status.draft);
+        self.metrics.show(key, &status.draft);
         self.announce(&backup, &before, &status.draft).await;
         Ok(next)
     }
 
     async fn check(&self, backup: &EtcdBackup, next: Timestamp, status: &mut EtcdBackupStatus) -> Next {
         status.next_run = Some(next);
-        let run = Run::prepare(self.operator.client(), backup, &self.uploading, Some(next));
+        let run = Run::prepare(&self.shared, backup, Some(next));
         match async { run.await?.check().await }.await {
             Ok(()) => {
                 report::latest_result(status, Timestamp::now());
@@ -141,20 +170,19 @@ impl Backups {
         slot: Option<Timestamp>,
         status: &mut StatusWriter,
     ) -> Result<Next, kube::Error> {
-        let schedule = plan::schedule(&backup.spec);
+        let policy = settings::policy(&backup.spec);
         let outcome: Result<Success, Stop> =
-            async { Run::prepare(self.operator.client(), backup, &self.uploading, slot).await?.execute(status).await }
-                .await;
+            async { Run::prepare(&self.shared, backup, slot).await?.execute(status).await }.await;
         self.metrics.count_attempt(outcome.is_ok());
         let status = &mut status.draft;
         match outcome {
             Ok(success) => {
-                report::succeeded(status, success, schedule, Timestamp::now());
-                Ok(status.next_run.map_or(Next::OnChange, wake_at))
+                report::succeeded(status, success, &policy, Timestamp::now());
+                // A request or the change log may want another.
+                Ok(Next::After(Duration::ZERO))
             }
             Err(Stop::Failed(failure)) => {
-                let next_slot = schedule.zip(slot).map(|(schedule, slot)| schedule.after(slot));
-                report::failed(status, &failure, next_slot, Timestamp::now());
+                report::failed(status, &failure, &policy, Timestamp::now());
                 Ok(status.next_run.map_or(Next::After(RECHECK), wake_at))
             }
             Err(Stop::Api(error)) => Err(error),
@@ -165,14 +193,20 @@ impl Backups {
     async fn announce(&self, backup: &EtcdBackup, before: &EtcdBackupStatus, after: &EtcdBackupStatus) {
         let reference = backup.object_ref(&());
         if let Some(stored) = after.last_backup.as_ref().filter(|_| after.last_backup != before.last_backup) {
-            let note = format!("{} bytes from member {} are in {}", stored.size, stored.member.id, stored.path);
+            let doubt = if stored.possibly_stale { ", possibly stale," } else { "" };
+            let note = format!("{} bytes from member {}{doubt} are in {}", stored.size, stored.member.id, stored.path);
             self.operator.note(&reference, "BackedUp", &note).await;
             for skipped in &stored.skipped {
                 let note = format!("{}: {}", skipped.endpoint, skipped.reason);
                 self.operator.warn(&reference, "EndpointSkipped", &note).await;
             }
         }
-        for (type_, bad) in [(READY, false), (DEGRADED, true)] {
+        let known = |gap: &LogGap| before.continuous.iter().flat_map(|log| &log.gaps).any(|it| it.after == gap.after);
+        for gap in after.continuous.iter().flat_map(|log| &log.gaps).filter(|gap| !known(gap)) {
+            let note = format!("the change log broke off after revision {}: {}", gap.after.revision, gap.cause);
+            self.operator.warn(&reference, "ChangeLogGap", &note).await;
+        }
+        for (type_, bad) in [(READY, false), (DEGRADED, true), (CONTINUOUS, false)] {
             let [old, new] = [before, after].map(|status| Condition::find(&status.conditions, type_));
             if let Some(new) =
                 new.filter(|new| new.status == bad.into() && old.is_none_or(|it| it.reason != new.reason))

@@ -1,28 +1,31 @@
 //! What each outcome does to the status.
 
 use jiff::Timestamp;
-use quorate_archive::{Manifest, Pruned};
+use quorate_archive::{Manifest, Moment, Origin, Pruned};
 use quorate_core::{
     api::{
-        BackupAttempt, ClusterId, Condition, ConditionStatus, EtcdBackupStatus, MemberId, SourceMember, StoredBackup,
+        BackupAttempt, BackupFailure, BackupPolicy, ClusterId, Condition, ConditionStatus, EtcdBackupStatus, MemberId,
+        SourceMember, StoredBackup,
     },
-    schedule::{Retry, Schedule},
+    schedule::{Retry, whole_second},
 };
 
-use crate::failure::Failure;
+use crate::{failure::Failure, log, settings};
 
 pub const READY: &str = "Ready";
 pub const DEGRADED: &str = "Degraded";
+pub const CONTINUOUS: &str = "Continuous";
+
+const STALE: &str = "no member had quorum, so the cluster may have committed writes that the backup lacks";
 
 /// A backup that is in the store.
 pub struct Success {
-    pub slot: Option<Timestamp>,
-    pub started_at: Timestamp,
-    pub revision: i64,
-    pub etcd_version: String,
+    pub origin: Origin,
     pub stored: StoredBackup,
     /// Something that needs a look, although the backup is good.
     pub warning: Option<Failure>,
+    /// The earliest point that retention left of the change log.
+    pub log_from: Option<Moment>,
 }
 
 impl Success {
@@ -38,28 +41,26 @@ impl Success {
             }
         };
         let size = manifest.size.try_into().unwrap_or(i64::MAX);
-        Self {
-            slot: manifest.slot,
-            started_at: origin.started_at,
-            revision: origin.revision,
-            etcd_version: origin.etcd_version.clone(),
-            stored: StoredBackup { path, size, sha256: manifest.sha256.clone(), member, skipped },
-            warning: None,
-        }
+        let (sha256, slot, possibly_stale) = (manifest.sha256.clone(), manifest.slot, origin.possibly_stale);
+        let stored = StoredBackup { path, size, sha256, slot, possibly_stale, member, skipped };
+        Self { origin: origin.clone(), stored, warning: None, log_from: None }
     }
 }
 
-pub fn retention_warning(pruned: &Pruned, revision: i64) -> Option<Failure> {
+pub fn retention_warning(pruned: &Pruned, current: &Manifest) -> Option<Failure> {
     let trouble = pruned.warnings.first().map(|first| match pruned.warnings.len() - 1 {
         0 => first.to_string(),
         more => format!("{first} (and {more} more)"),
     });
     let Some(ahead) = &pruned.ahead else { return trouble.map(|it| Failure::new("RetentionFailed", it)) };
     let message = format!(
-        "etcd is at revision {revision}, but the earlier backup {:?} has {}: the cluster may have lost its data. \
-         Backups above the current revision are kept; restore one, or delete them and their manifests{}",
+        "cluster {} is at revision {}, but the earlier backup {:?} has revision {} of cluster {}: the data may have \
+         been lost. Such backups are kept; restore one, or delete them and their manifests{}",
+        current.origin.cluster_id,
+        current.origin.revision,
         ahead.object,
         ahead.origin.revision,
+        ahead.origin.cluster_id,
         trouble.map(|it| format!(". Also: {it}")).unwrap_or_default(),
     );
     Some(Failure::new("RevisionWentBack", message))
@@ -75,21 +76,36 @@ pub fn started(status: &mut EtcdBackupStatus, attempt: BackupAttempt, now: Times
     }
 }
 
-pub fn succeeded(status: &mut EtcdBackupStatus, success: Success, schedule: Option<Schedule>, now: Timestamp) {
-    if let (Some(cursor), Some(slot)) = (&mut status.schedule, success.slot) {
-        cursor.complete(slot);
+pub fn succeeded(status: &mut EtcdBackupStatus, success: Success, policy: &BackupPolicy, now: Timestamp) {
+    let Success { origin, stored, log_from, .. } = success;
+    status.next_run = None;
+    if let (Ok(Some(schedule)), Some(cursor), Some(slot)) =
+        (settings::schedule(policy), &mut status.schedule, stored.slot)
+    {
+        // The run may be one outside the schedule, or that of a slot from before an edit.
+        if let Some(served) = schedule.due(cursor, slot) {
+            cursor.complete(served);
+        }
+        status.next_run = (!policy.suspend).then(|| schedule.next(cursor));
     }
-    status.next_run = schedule.zip(status.schedule).map(|(schedule, cursor)| schedule.next(&cursor));
+    status.owed = status.owed.filter(|&owed| Some(owed) > stored.slot);
+    if let Some(request) = status.request.take_if(|request| stored.slot.is_none_or(|slot| request.slot <= slot)) {
+        status.last_request = Some(request.value);
+    }
+    if let (Some(log), Some(chain), Some(at_most)) = (&mut status.continuous, &origin.chain, origin.at_most) {
+        log::based(log, chain, at_most, log_from);
+    }
     status.succeeded = true;
     status.reason.clear();
-    status.etcd_version = success.etcd_version;
-    status.etcd_revision = Some(success.revision);
-    status.last_success_date = Some(success.started_at);
-    status.last_backup = Some(success.stored);
+    status.etcd_version = origin.etcd_version;
+    status.etcd_revision = Some(origin.revision);
+    status.last_success_date = Some(origin.started_at);
+    status.last_backup = Some(stored);
     (status.attempt, status.unfinished, status.retry) = (None, None, None);
     latest_result(status, now);
     match success.warning {
         Some(warning) => Condition::new(DEGRADED, true, warning.reason, warning.message),
+        None if origin.possibly_stale => Condition::new(DEGRADED, true, "PossiblyStale", STALE),
         None => Condition::new(DEGRADED, false, "AsExpected", ""),
     }
     .set_in(&mut status.conditions, now);
@@ -99,7 +115,11 @@ pub fn succeeded(status: &mut EtcdBackupStatus, success: Success, schedule: Opti
 pub fn latest_result(status: &mut EtcdBackupStatus, now: Timestamp) {
     if let (true, Some(stored), Some(revision)) = (status.succeeded, &status.last_backup, status.etcd_revision) {
         let message = format!("revision {revision} is in {}", stored.path);
-        Condition::new(READY, true, "BackedUp", message).set_in(&mut status.conditions, now);
+        match stored.possibly_stale {
+            true => Condition::new(READY, true, "PossiblyStale", format!("{message}, but {STALE}")),
+            false => Condition::new(READY, true, "BackedUp", message),
+        }
+        .set_in(&mut status.conditions, now);
     }
 }
 
@@ -119,7 +139,15 @@ pub fn abandon_earlier(status: &mut EtcdBackupStatus, slot: Option<Timestamp>) {
 }
 
 /// Only a failed upload backs off. What fails before one is cheap to check again, and that writes nothing new.
-pub fn failed(status: &mut EtcdBackupStatus, failure: &Failure, next_slot: Option<Timestamp>, now: Timestamp) {
+pub fn failed(status: &mut EtcdBackupStatus, failure: &Failure, policy: &BackupPolicy, now: Timestamp) {
+    if status.attempt.is_some() || status.reason != failure.message {
+        let (reason, message) = (failure.reason.to_owned(), failure.message.clone());
+        status.last_failure = Some(BackupFailure { time: whole_second(now), reason, message });
+    }
+    let next_slot = settings::schedule(policy).ok().flatten().zip(status.schedule).and_then(|(schedule, cursor)| {
+        Some(schedule.due(&cursor, status.owed?).map_or(schedule.next(&cursor), |slot| schedule.after(slot)))
+    });
+    let next_slot = next_slot.filter(|_| !policy.suspend);
     status.succeeded = false;
     status.reason.clone_from(&failure.message);
     set_aside(status);
@@ -129,6 +157,11 @@ pub fn failed(status: &mut EtcdBackupStatus, failure: &Failure, next_slot: Optio
     });
     status.next_run = status.retry.map(|retry| retry.not_before);
     not_ready(status, failure, now);
+}
+
+pub fn suspended(status: &mut EtcdBackupStatus, now: Timestamp) {
+    (status.next_run, status.retry) = (None, None);
+    not_ready(status, &Failure::new("Suspended", "spec.backupPolicy.suspend is set"), now);
 }
 
 pub fn not_ready(status: &mut EtcdBackupStatus, failure: &Failure, now: Timestamp) {
@@ -143,74 +176,32 @@ pub fn inherited(status: &mut EtcdBackupStatus, now: Timestamp) {
 
 #[cfg(test)]
 mod tests {
-    use quorate_core::schedule::Cursor;
-
     use super::*;
-    use crate::{
-        plan::{Step, plan, schedule},
-        testing::{at, attempt, backup},
-    };
-
-    fn success(slot: i64) -> Success {
-        let BackupAttempt { slot, path, started_at, revision, etcd_version, member, skipped } = attempt(slot);
-        let stored = StoredBackup { path, size: 1, sha256: String::new(), member, skipped };
-        Success { slot, started_at, revision, etcd_version, stored, warning: None }
-    }
-
-    fn scheduled() -> EtcdBackupStatus {
-        EtcdBackupStatus { schedule: Some(Cursor::new(at(0))), observed_generation: Some(2), ..Default::default() }
-    }
-
-    #[test]
-    fn a_failed_upload_backs_off_but_not_past_the_next_slot() {
-        let (backup, mut status) = (backup(10), scheduled());
-        let mut waits = Vec::new();
-        let mut now = at(0);
-        for _ in 0..3 {
-            started(&mut status, attempt(0), now);
-            failed(&mut status, &Failure::new("StoreError", "down"), Some(at(10)), now);
-            let Step::Wait { until } = plan(&backup, &status, now) else { panic!("no back-off") };
-            waits.push(until.as_second());
-            now = until;
-        }
-        assert_eq!(waits, [2, 6, 10]);
-        assert_eq!(plan(&backup, &status, now), Step::Run { slot: Some(at(10)) });
-
-        succeeded(&mut status, success(10), schedule(&backup.spec), now);
-        assert_eq!((status.retry, status.next_run, status.reason.as_str()), (None, Some(at(20)), ""));
-        assert_eq!(plan(&backup, &status, now), Step::Wait { until: at(20) });
-    }
+    use crate::testing::{at, attempt, success};
 
     #[test]
     fn a_failure_keeps_the_last_success_and_a_repeat_changes_nothing() {
-        let mut status = scheduled();
-        succeeded(&mut status, success(0), schedule(&backup(10).spec), at(1));
+        let (mut status, policy) = (EtcdBackupStatus::default(), BackupPolicy::default());
+        succeeded(&mut status, success(None, 0), &policy, at(1));
         let failure = Failure::new("SecretNotFound", "no Secret");
-        failed(&mut status, &failure, Some(at(20)), at(10));
+        failed(&mut status, &failure, &policy, at(10));
         assert_eq!((status.succeeded, status.last_success_date, status.etcd_revision), (false, Some(at(0)), Some(7)));
         assert!(!Condition::find(&status.conditions, READY).unwrap().is_true());
 
         let before = status.clone();
-        failed(&mut status, &failure, Some(at(30)), at(25));
+        failed(&mut status, &failure, &policy, at(25));
         assert_eq!(status, before);
     }
 
     #[test]
     fn an_attempt_that_cannot_be_recovered_is_kept_only_for_its_own_slot() {
-        let mut status = scheduled();
-        started(&mut status, attempt(0), at(0));
-        failed(&mut status, &Failure::new("StoreError", "down"), Some(at(10)), at(1));
+        let mut status = EtcdBackupStatus::default();
+        started(&mut status, attempt(Some(at(0)), 0), at(0));
+        failed(&mut status, &Failure::new("StoreError", "down"), &BackupPolicy::default(), at(1));
         assert_eq!(status.attempt, None, "it would hold up defragmentation");
         abandon_earlier(&mut status, Some(at(0)));
         assert!(status.unfinished.is_some());
         abandon_earlier(&mut status, Some(at(10)));
         assert_eq!(status.unfinished, None);
-    }
-
-    #[test]
-    fn an_inherited_failure_stays_final_once_it_is_reported() {
-        let mut status = EtcdBackupStatus { reason: "failed".into(), ..Default::default() };
-        inherited(&mut status, at(0));
-        assert_eq!(plan(&backup(0), &status, at(1)), Step::Inherited);
     }
 }

@@ -4,18 +4,22 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use etcd_client::Client;
-use futures::{Stream, TryStreamExt, stream};
+use futures::{Stream, StreamExt, future::ready, stream};
+use jiff::Timestamp;
+use kube::ResourceExt;
+use quorate_archive::Moment;
 use quorate_core::{
-    api::EtcdBackupSpec,
+    api::{EtcdBackup, EtcdBackupSpec},
     etcd::{self, ClientTls},
-    quorum::{self, Login, Selection},
+    quorum::{self, Login, Selection, WithoutQuorum},
     secret::{self, SecretData},
 };
 use url::Url;
 
-use crate::failure::Failure;
+use crate::{cluster, failure::Failure};
 
 const CALL_DEADLINE: Duration = Duration::from_secs(10);
+const FIRST_CHUNK_DEADLINE: Duration = Duration::from_secs(30);
 
 /// Where etcd is. Each Secret comes with the field that named it.
 pub struct Source {
@@ -27,7 +31,7 @@ pub struct Source {
 }
 
 impl Source {
-    pub fn typed(spec: &EtcdBackupSpec) -> Result<Self, Failure> {
+    fn typed(spec: &EtcdBackupSpec) -> Result<Self, Failure> {
         let tls_secret = spec.client_tls_secret.clone().filter(|name| !name.is_empty());
         Ok(Self {
             field: "spec.etcdEndpoints",
@@ -37,7 +41,12 @@ impl Source {
         })
     }
 
-    pub async fn select(&self, client: &kube::Client, namespace: &str) -> Result<Selection, Failure> {
+    async fn select(
+        &self,
+        client: &kube::Client,
+        namespace: &str,
+        without_quorum: WithoutQuorum,
+    ) -> Result<Selection, Failure> {
         let (mut tls, mut user) = (None, None);
         if let Some((name, field)) = &self.tls_secret {
             tls = Some(ClientTls::from_secret(&SecretData::read(client, namespace, name, field).await?)?);
@@ -45,9 +54,23 @@ impl Source {
         if let Some((name, field)) = &self.auth_secret {
             user = Some(login(&SecretData::read(client, namespace, name, field).await?)?);
         }
-        let selection = quorum::select(&self.endpoints, tls.as_ref(), user.as_ref()).await;
+        let selection = quorum::select(&self.endpoints, tls.as_ref(), user.as_ref(), without_quorum).await;
         selection.map_err(|error| Failure::of_selection(self, &error))
     }
+}
+
+/// The members that a backup can be taken from.
+pub async fn select(
+    client: &kube::Client,
+    backup: &EtcdBackup,
+    without_quorum: WithoutQuorum,
+) -> Result<Selection, Failure> {
+    let namespace = backup.namespace().unwrap_or_default();
+    let source = match &backup.spec.etcd_cluster {
+        Some(reference) => cluster::source(client, &namespace, &reference.name).await?,
+        None => Source::typed(&backup.spec)?,
+    };
+    source.select(client, &namespace, without_quorum).await
 }
 
 fn login(secret: &SecretData) -> Result<Login, secret::Error> {
@@ -89,16 +112,22 @@ pub async fn revision(client: &mut Client) -> Result<i64, etcd::Error> {
     Ok(etcd::linearizable_read(client, CALL_DEADLINE).await?.revision())
 }
 
-/// The snapshot, with its trailing checksum. The archive puts a deadline on each chunk.
-pub fn snapshot(mut client: Client) -> impl Stream<Item = Result<Bytes, etcd::Error>> {
-    stream::once(async move { client.snapshot().await })
-        .map_ok(|messages| {
-            stream::try_unfold(messages, |mut messages| async {
-                Ok(messages.message().await?.map(|message| (Bytes::copy_from_slice(message.blob()), messages)))
-            })
-        })
-        .try_flatten()
-        .map_err(|error: etcd_client::Error| error.into())
+/// Begins a snapshot. Returns a revision that it cannot be past, and its bytes with their trailing checksum.
+///
+/// The archive puts a deadline on each chunk after the first.
+pub async fn snapshot(
+    mut client: Client,
+) -> Result<(Moment, impl Stream<Item = Result<Bytes, etcd::Error>>), etcd::Error> {
+    let mut messages = etcd::within(FIRST_CHUNK_DEADLINE, client.snapshot()).await?;
+    let first = etcd::within(FIRST_CHUNK_DEADLINE, messages.message()).await?;
+    // etcd has fixed the snapshot's content by the time that it sends any of it.
+    let status = etcd::within(CALL_DEADLINE, client.status()).await?;
+    let header = status.header().ok_or_else(|| etcd::Error::Failed("the answer had no header".to_owned()))?;
+    let at_most = Moment { revision: header.revision(), time: Timestamp::now() };
+    let rest = stream::try_unfold(messages, |mut messages| async {
+        Ok(messages.message().await?.map(|message| (message.0.blob.into(), messages)))
+    });
+    Ok((at_most, stream::once(ready(Ok(first.map(|message| message.0.blob).unwrap_or_default().into()))).chain(rest)))
 }
 
 #[cfg(test)]

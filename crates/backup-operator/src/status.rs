@@ -38,10 +38,10 @@ impl StatusWriter {
         }
     }
 
-    /// Whether `seen` is known to be still there, with the same spec.
-    pub async fn is_unedited(&self, seen: &EtcdBackup) -> bool {
-        let fresh = tokio::time::timeout(READ_DEADLINE, self.api.get(&seen.name_any())).await;
-        matches!(fresh, Ok(Ok(fresh)) if fresh.uid() == seen.uid() && fresh.metadata.generation == seen.metadata.generation)
+    /// The object as it is now, if that can be found out.
+    pub async fn fresh(&self) -> Option<EtcdBackup> {
+        let fresh = tokio::time::timeout(READ_DEADLINE, self.api.get(&self.stored.name_any())).await;
+        fresh.ok()?.ok().filter(|fresh| fresh.uid() == self.stored.uid())
     }
 
     async fn replace(&mut self) -> Result<(), kube::Error> {

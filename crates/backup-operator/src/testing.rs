@@ -2,30 +2,40 @@
 
 use jiff::Timestamp;
 use quorate_core::api::{BackupAttempt, EtcdBackup};
-use serde_json::{from_value, json};
+use serde_json::{Value, from_value, json};
+
+use crate::report::Success;
 
 pub fn at(second: i64) -> Timestamp {
     Timestamp::from_second(second).unwrap()
 }
 
-/// At generation 2. An interval of 0 makes it a one-shot.
-pub fn backup(interval: u32) -> EtcdBackup {
+/// At generation 2.
+pub fn backup(policy: Value) -> EtcdBackup {
     from_value(json!({
         "metadata": {"name": "b", "generation": 2},
         "spec": {
             "etcdEndpoints": ["http://db:2379"],
             "storageType": "S3",
             "s3": {"path": "bucket/db", "awsSecret": "aws"},
-            "backupPolicy": {"backupIntervalInSecond": interval},
+            "backupPolicy": policy,
         },
     }))
     .unwrap()
 }
 
-pub fn attempt(slot: i64) -> BackupAttempt {
+pub fn attempt(slot: Option<Timestamp>, now: i64) -> BackupAttempt {
     from_value(json!({
-        "slot": at(slot), "path": "bucket/db_v7", "startedAt": at(slot), "revision": 7, "etcdVersion": "3.5.30",
+        "slot": slot, "path": "bucket/db_v7", "startedAt": at(now), "revision": 7, "etcdVersion": "3.5.30",
         "member": {"id": "a", "clusterID": "c"},
     }))
     .unwrap()
+}
+
+pub fn success(slot: Option<Timestamp>, now: i64) -> Success {
+    let manifest = json!({
+        "formatVersion": 1, "object": "db_v7", "size": 1, "sha256": "", "slot": slot, "startedAt": at(now),
+        "revision": 7, "etcdVersion": "3.5.30", "clusterID": "c", "memberID": "a",
+    });
+    Success::new("bucket/db_v7".into(), &from_value(manifest).unwrap(), None)
 }

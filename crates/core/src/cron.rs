@@ -3,7 +3,7 @@
 use croner::parser::{CronParser, Seconds, Year};
 use jiff::{Timestamp, tz::TimeZone};
 
-use crate::schedule::Cursor;
+use crate::schedule::{Cursor, whole_second};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -38,21 +38,41 @@ impl Cron {
 
     /// The first slot after `time`.
     pub fn after(&self, time: Timestamp) -> Option<Timestamp> {
-        let next = self.pattern.find_next_occurrence(&time.to_zoned(self.zone.clone()), false);
-        next.ok().map(|next| next.timestamp())
+        let next = self.pattern.find_next_occurrence(&whole_second(time).to_zoned(self.zone.clone()), false);
+        next.ok().map(|next| next.timestamp()).filter(|next| *next > time)
+    }
+
+    /// The last slot that is not after `time`.
+    pub fn at_or_before(&self, time: Timestamp) -> Option<Timestamp> {
+        let previous = self.pattern.find_previous_occurrence(&whole_second(time).to_zoned(self.zone.clone()), true);
+        previous.ok().map(|slot| slot.timestamp()).filter(|slot| *slot <= time)
     }
 
     /// The slot to run now, if any. A new schedule is due at once, and of several missed slots it is the latest.
     pub fn due(&self, cursor: &Cursor, now: Timestamp) -> Option<Timestamp> {
-        let latest = self.pattern.find_previous_occurrence(&now.to_zoned(self.zone.clone()), true).ok();
-        let latest = latest.map_or(cursor.anchor, |slot| slot.timestamp().max(cursor.anchor));
-        cursor.last_slot.is_none_or(|last| last < latest).then_some(latest)
+        let first = match cursor.last_slot {
+            Some(last) => self.after(last).filter(|next| *next <= now)?,
+            None => cursor.anchor,
+        };
+        // The search backwards only saves steps: where clocks change, it need not agree with the search forwards.
+        let near = self.at_or_before(now).map_or(first, |slot| slot.max(first));
+        std::iter::successors(Some(near), |&slot| self.after(slot).filter(|next| *next <= now)).last()
+    }
+
+    pub fn zone(&self) -> &TimeZone {
+        &self.zone
     }
 }
 
 #[cfg(test)]
 mod tests {
     use jiff::SignedDuration;
+    use proptest::{
+        collection::vec,
+        prelude::*,
+        sample::select,
+        test_runner::{Config, RngSeed},
+    };
 
     use super::*;
 
@@ -70,6 +90,53 @@ mod tests {
         let cron = Cron::new("30 2 * * *", Some("Europe/Berlin")).unwrap();
         assert_eq!(runs(&cron, "2026-03-27T12:00:00Z", 72, 10), ["27 12:00", "28 01:30", "29 01:00", "30 00:30"]);
         assert_eq!(runs(&cron, "2026-10-23T12:00:00Z", 72, 10), ["23 12:00", "24 00:30", "25 00:30", "26 01:30"]);
+    }
+
+    proptest! {
+        #![proptest_config(Config { cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+        /// The naive version reads the wall clock every five minutes, through days on which clocks change.
+        #[test]
+        fn agrees_with_watching_the_clock(
+            (zone, from) in select(vec![
+                ("Europe/Berlin", "2026-03-28T12:00:00Z"),
+                ("Europe/Berlin", "2026-10-24T12:00:00Z"),
+                ("America/New_York", "2026-10-31T12:00:00Z"),
+                ("Asia/Kathmandu", "2028-02-28T12:00:00Z"),
+            ]),
+            minute in (0..12i8).prop_map(|step| step * 5),
+            hour in 0..5i8,
+            pauses in vec(0..30_000_000i64, 1..30),
+        ) {
+            let cron = Cron::new(&format!("{minute} {hour} * * *"), Some(zone)).unwrap();
+            let start: Timestamp = from.parse().unwrap();
+            let mut slots = vec![start];
+            let mut served = start.to_zoned(cron.zone.clone()).date();
+            for tick in (0..12 * 24 * 12).map(|step| start + SignedDuration::from_mins(step * 5)) {
+                let wall = tick.to_zoned(cron.zone.clone());
+                if wall.date() > served && (wall.hour(), wall.minute()) >= (hour, minute) {
+                    served = wall.date();
+                    slots.push(tick);
+                }
+            }
+            let (mut cursor, mut now) = (Cursor::new(start), start);
+            for pause in pauses {
+                now += SignedDuration::from_millis(pause);
+                let latest = slots.iter().copied().rfind(|slot| *slot <= now);
+                prop_assert_eq!(cron.due(&cursor, now), latest.filter(|slot| cursor.last_slot != Some(*slot)));
+                cursor.complete(latest.unwrap());
+            }
+        }
+    }
+
+    #[test]
+    fn a_frequent_schedule_keeps_its_pace_while_clocks_change() {
+        let cron = Cron::new("*/30 * * * *", Some("Europe/Berlin")).unwrap();
+        for day in ["29", "25"] {
+            let from = format!("2026-{}-{day}T00:00:00Z", if day == "29" { "03" } else { "10" });
+            let expected = ["00:00", "00:30", "01:00", "01:30", "02:00", "02:30"].map(|time| format!("{day} {time}"));
+            assert_eq!(runs(&cron, &from, 3, 5), expected);
+        }
     }
 
     #[test]

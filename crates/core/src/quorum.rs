@@ -3,7 +3,7 @@
 //! etcd serves Status and Snapshot from a member's own disk, so a member that is cut off answers both with stale data.
 //! Only a linearizable read tells it from a good one.
 
-use std::{sync::Mutex, sync::PoisonError, time::Duration};
+use std::{cmp::Reverse, sync::Mutex, sync::PoisonError, time::Duration};
 
 use etcd_client::Client;
 use futures::{StreamExt, stream::FuturesUnordered};
@@ -16,6 +16,7 @@ use crate::{
 
 const DEADLINE: Duration = Duration::from_secs(10);
 const CALL_DEADLINE: Duration = Duration::from_secs(3);
+const NAME_DEADLINE: Duration = Duration::from_secs(2);
 /// How long the others are waited for once one member has qualified.
 const GRACE: Duration = Duration::from_secs(1);
 /// An endpoint may be a Service in front of several members, so each new connection is a new chance.
@@ -46,7 +47,8 @@ pub async fn log_in(client: &mut Client, login: &Login) -> Result<bool, etcd::Er
     }
 }
 
-/// A member that answered a linearizable read.
+/// A member that answered.
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct Member {
     pub endpoint: String,
@@ -66,6 +68,15 @@ pub struct Selection {
     /// At least one. Followers come first, then the order is that of the endpoints.
     pub members: Vec<Member>,
     pub skipped: Vec<SkippedEndpoint>,
+    /// No member has quorum, so these are the ones that still answer, the most advanced first.
+    pub is_stale: bool,
+}
+
+/// What to do if members answer, but none with a quorum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WithoutQuorum {
+    Refuse,
+    Allow,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -92,17 +103,24 @@ struct Fault {
     /// Known if the member answered at all.
     cluster_id: Option<ClusterId>,
     lacks_quorum: bool,
+    /// The member, if nothing but quorum is lacking.
+    stale: Option<Box<Member>>,
 }
 
 impl Fault {
     fn unanswered(reason: impl ToString) -> Self {
-        Self { reason: reason.to_string(), cluster_id: None, lacks_quorum: false }
+        Self { reason: reason.to_string(), cluster_id: None, lacks_quorum: false, stale: None }
     }
 }
 
 /// Probes all endpoints at once. Returns within 10 s, and within 1 s of the first member that qualifies.
-pub async fn select(endpoints: &[String], tls: Option<&ClientTls>, login: Option<&Login>) -> Result<Selection, Error> {
-    decide(endpoints, gather(endpoints, |endpoint| probe(endpoint, tls, login)).await)
+pub async fn select(
+    endpoints: &[String],
+    tls: Option<&ClientTls>,
+    login: Option<&Login>,
+    without_quorum: WithoutQuorum,
+) -> Result<Selection, Error> {
+    decide(endpoints, gather(endpoints, |endpoint| probe(endpoint, tls, login)).await, without_quorum)
 }
 
 /// How a call that needs quorum fails without one.
@@ -115,42 +133,54 @@ fn is_stall(error: &etcd::Error) -> bool {
 
 async fn probe(endpoint: &str, tls: Option<&ClientTls>, login: Option<&Login>) -> Result<Member, Fault> {
     let mut client = etcd::connect(endpoint, tls).await.map_err(Fault::unanswered)?;
-    if let Some(login) = login
-        && let Err(error) = log_in(&mut client, login).await
-    {
+    let is_shut_out = match login {
+        Some(login) => match log_in(&mut client, login).await {
+            Ok(_) => false,
+            Err(error) if is_stall(&error) => true,
+            Err(error) => return Err(Fault::unanswered(error)),
+        },
+        None => false,
+    };
+    let status = match etcd::within(CALL_DEADLINE, client.status()).await {
+        Ok(status) => status,
         // A login needs quorum. Status does not, so even its refusal tells such a member from a dead one.
-        if is_stall(&error)
-            && etcd::within(CALL_DEADLINE, client.status()).await.err().is_none_or(|it| is_refusal(&it.to_string()))
-        {
+        Err(error) if is_shut_out && is_refusal(&error.to_string()) => {
             return Err(Fault { lacks_quorum: true, ..Fault::unanswered(NO_QUORUM) });
         }
-        return Err(Fault::unanswered(error));
-    }
-    let status = etcd::within(CALL_DEADLINE, client.status()).await.map_err(Fault::unanswered)?;
+        Err(error) => return Err(Fault::unanswered(error)),
+    };
     let header = status.header().ok_or_else(|| Fault::unanswered("the answer had no header"))?;
     let (id, cluster_id) = (MemberId(header.member_id()), ClusterId(header.cluster_id()));
-    let fault = |reason, lacks_quorum| Fault { reason, cluster_id: Some(cluster_id), lacks_quorum };
+    let fault = |reason: &str| Fault { cluster_id: Some(cluster_id), ..Fault::unanswered(reason) };
     if status.errors().iter().any(|error| is_corruption_of(error, id)) {
-        return Err(fault("it has a CORRUPT alarm".to_owned(), false));
+        return Err(fault("it has a CORRUPT alarm"));
     }
-    let revision = match etcd::linearizable_read(&mut client, CALL_DEADLINE).await {
-        Ok(header) => header.revision(),
-        Err(error) if !is_stall(&error) => return Err(fault(error.to_string(), false)),
-        // One wording for every symptom, so that status does not change from one attempt to the next.
-        Err(_) => return Err(fault(NO_QUORUM.to_owned(), true)),
+    let read = if is_shut_out { None } else { Some(etcd::linearizable_read(&mut client, CALL_DEADLINE).await) };
+    let confirmed = match read {
+        Some(Ok(header)) => Some(header.revision()),
+        Some(Err(error)) if !is_stall(&error) => return Err(fault(&error.to_string())),
+        _ => None,
     };
-    let members = etcd::within(CALL_DEADLINE, client.member_list()).await;
-    let name = members.ok().and_then(|list| Some(list.members().iter().find(|it| it.id() == id.0)?.name().to_owned()));
-    Ok(Member {
+    let member = Member {
         endpoint: endpoint.to_owned(),
+        name: name_of(&mut client, id).await.unwrap_or_default(),
         client,
         id,
-        name: name.unwrap_or_default(),
         cluster_id,
         version: status.version().to_owned(),
-        revision,
+        revision: confirmed.unwrap_or(header.revision()),
         is_leader: status.leader() == id.0,
-    })
+    };
+    match confirmed {
+        Some(_) => Ok(member),
+        // One wording for every symptom, so that status does not change from one attempt to the next.
+        None => Err(Fault { lacks_quorum: true, stale: Some(Box::new(member)), ..fault(NO_QUORUM) }),
+    }
+}
+
+async fn name_of(client: &mut Client, id: MemberId) -> Option<String> {
+    let list = etcd::within(NAME_DEADLINE, client.member_list()).await.ok()?;
+    Some(list.members().iter().find(|member| member.id() == id.0)?.name().to_owned())
 }
 
 /// Status lists every member's alarms, as `memberID:123 alarm:CORRUPT`. One without an ID is about all members.
@@ -207,7 +237,12 @@ where
     outcomes
 }
 
-fn decide(endpoints: &[String], outcomes: Vec<Result<Member, Fault>>) -> Result<Selection, Error> {
+fn decide(
+    endpoints: &[String],
+    outcomes: Vec<Result<Member, Fault>>,
+    without_quorum: WithoutQuorum,
+) -> Result<Selection, Error> {
+    let mut stale = Vec::new();
     let (mut members, mut skipped, mut clusters, mut lacks_quorum) = (Vec::new(), Vec::new(), Vec::new(), false);
     for (endpoint, outcome) in endpoints.iter().zip(outcomes) {
         let cluster_id = outcome.as_ref().map_or_else(|fault| fault.cluster_id, |member| Some(member.cluster_id));
@@ -216,6 +251,7 @@ fn decide(endpoints: &[String], outcomes: Vec<Result<Member, Fault>>) -> Result<
             Ok(member) => members.push(member),
             Err(fault) => {
                 lacks_quorum |= fault.lacks_quorum;
+                stale.extend(fault.stale.map(|member| *member));
                 skipped.push(SkippedEndpoint { endpoint: endpoint.clone(), reason: fault.reason });
             }
         }
@@ -225,7 +261,12 @@ fn decide(endpoints: &[String], outcomes: Vec<Result<Member, Fault>>) -> Result<
     }
     members.sort_by_key(|member| member.is_leader);
     match (members.is_empty(), lacks_quorum) {
-        (false, _) => Ok(Selection { members, skipped }),
+        (false, _) => Ok(Selection { members, skipped, is_stale: false }),
+        _ if without_quorum == WithoutQuorum::Allow && !stale.is_empty() => {
+            stale.sort_by_key(|member| Reverse(member.revision));
+            skipped.retain(|it| stale.iter().all(|member| member.endpoint != it.endpoint));
+            Ok(Selection { members: stale, skipped, is_stale: true })
+        }
         _ if skipped.iter().any(|it| is_refusal(&it.reason)) => Err(Error::Refused(skipped)),
         (true, true) => Err(Error::NoQuorum(skipped)),
         (true, false) => Err(Error::Unavailable(skipped)),
@@ -240,6 +281,10 @@ mod tests {
 
     /// Selects among endpoints that behave as they are named, and returns the virtual time that it took.
     async fn select_among(names: &[&str]) -> (Result<Selection, Error>, Duration) {
+        select_or(names, WithoutQuorum::Refuse).await
+    }
+
+    async fn select_or(names: &[&str], without_quorum: WithoutQuorum) -> (Result<Selection, Error>, Duration) {
         let endpoints: Vec<String> = names.iter().map(|&name| name.to_owned()).collect();
         // Clients are lazy, and this one is never called.
         let client = &etcd::connect("http://127.0.0.1:1", None).await.unwrap();
@@ -251,20 +296,29 @@ mod tests {
                 "service" if service_calls.replace(service_calls.get() + 1) < 3 => {
                     return Err(Fault::unanswered("sick"));
                 }
-                "isolated" | "isolated stranger" => {
-                    return Err(Fault { reason: "no read".into(), cluster_id: Some(cluster_id), lacks_quorum: true });
-                }
                 "locked" => return Err(Fault::unanswered("authentication failed")),
                 "hangs" => std::future::pending().await,
                 "slow" => sleep(GRACE / 2).await,
                 _ => {}
             }
             let (name, version, is_leader) = (String::new(), String::new(), endpoint == "leader");
+            let (revision, is_isolated) =
+                (if endpoint.ends_with("ahead") { 2 } else { 1 }, endpoint.starts_with("isolated"));
             let (endpoint, client) = (endpoint.to_owned(), client.clone());
-            Ok(Member { endpoint, client, id: MemberId(1), name, cluster_id, version, revision: 1, is_leader })
+            let member = Member { endpoint, client, id: MemberId(1), name, cluster_id, version, revision, is_leader };
+            if is_isolated {
+                let stale = Some(Box::new(member));
+                return Err(Fault {
+                    reason: "no read".into(),
+                    cluster_id: Some(cluster_id),
+                    lacks_quorum: true,
+                    stale,
+                });
+            }
+            Ok(member)
         };
         let start = Instant::now();
-        (decide(&endpoints, gather(&endpoints, probe).await), start.elapsed())
+        (decide(&endpoints, gather(&endpoints, probe).await, without_quorum), start.elapsed())
     }
 
     #[tokio::test(start_paused = true)]
@@ -274,7 +328,7 @@ mod tests {
                 let mut names = vec!["leader", "slow"];
                 names.insert(position, bad);
                 let (selection, took) = select_among(&names).await;
-                let Selection { members, skipped } = selection.unwrap();
+                let Selection { members, skipped, .. } = selection.unwrap();
                 assert_eq!(members.iter().map(|it| &it.endpoint).collect::<Vec<_>>(), ["slow", "leader"]);
                 assert_eq!(skipped.iter().map(|it| &it.endpoint).collect::<Vec<_>>(), [bad]);
                 assert!(took <= GRACE, "{names:?}: {took:?}");
@@ -285,6 +339,17 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_service_in_front_of_sick_members_is_tried_on_new_connections() {
         assert_eq!(select_among(&["service"]).await.0.unwrap().members.len(), 1);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_most_advanced_stale_member_is_used_only_if_none_has_quorum() {
+        for (names, first, is_stale) in [
+            (["isolated", "refuses", "isolated ahead"], "isolated ahead", true),
+            (["isolated ahead", "refuses", "slow"], "slow", false),
+        ] {
+            let selection = select_or(&names, WithoutQuorum::Allow).await.0.unwrap();
+            assert_eq!((selection.members[0].endpoint.as_str(), selection.is_stale), (first, is_stale));
+        }
     }
 
     #[tokio::test(start_paused = true)]

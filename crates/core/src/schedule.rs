@@ -6,6 +6,8 @@ use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::cron::Cron;
+
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_RETRY: Duration = Duration::from_secs(120);
 
@@ -33,25 +35,25 @@ impl Cursor {
 }
 
 /// When runs are due. Slots fall on whole seconds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Schedule {
-    seconds: NonZeroU32,
+#[derive(Clone, Debug)]
+pub enum Schedule {
+    /// Seconds apart, counted from the last slot that ran.
+    Every(NonZeroU32),
+    Cron(Box<Cron>),
 }
 
 impl Schedule {
-    pub fn every(seconds: NonZeroU32) -> Self {
-        Self { seconds }
-    }
-
     /// The slot to run now, if any. Of several missed slots it is the latest.
-    ///
-    /// Slots count from the last one that ran, so an edited interval applies from there and adds no run of its own.
     pub fn due(&self, cursor: &Cursor, now: Timestamp) -> Option<Timestamp> {
+        let interval = match self {
+            Self::Every(seconds) => i64::from(seconds.get()),
+            Self::Cron(cron) => return cron.due(cursor, now),
+        };
         let first = self.next(cursor);
         if now < first {
             return cursor.last_slot.is_none().then_some(first);
         }
-        let (late, interval) = (now.duration_since(first).as_secs(), i64::from(self.seconds.get()));
+        let late = now.duration_since(first).as_secs();
         Some(later(first, SignedDuration::from_secs(late - late % interval)))
     }
 
@@ -62,7 +64,24 @@ impl Schedule {
 
     /// The slot that follows `slot`.
     pub fn after(&self, slot: Timestamp) -> Timestamp {
-        later(slot, SignedDuration::from_secs(self.seconds.get().into()))
+        match self {
+            Self::Every(seconds) => later(slot, SignedDuration::from_secs(seconds.get().into())),
+            Self::Cron(cron) => cron.after(slot).unwrap_or(Timestamp::MAX),
+        }
+    }
+
+    /// Carries on from the cursor of another schedule.
+    ///
+    /// The last run stands for whichever of the new slots is nearest to it. So moving a daily run to a later hour
+    /// does not repeat today's, and moving it to an earlier one does not skip it.
+    pub fn take_over(&self, cursor: &mut Cursor, now: Timestamp) {
+        let (Self::Cron(cron), Some(last)) = (self, cursor.last_slot) else { return };
+        if let (Some(before), Some(after)) = (cron.at_or_before(last), cron.after(last))
+            && after <= now
+            && after.duration_since(last) < last.duration_since(before)
+        {
+            cursor.complete(after);
+        }
     }
 }
 
@@ -116,7 +135,7 @@ mod tests {
     }
 
     fn every(seconds: u32) -> Schedule {
-        Schedule::every(NonZeroU32::new(seconds).unwrap())
+        Schedule::Every(NonZeroU32::new(seconds).unwrap())
     }
 
     proptest! {
@@ -147,6 +166,21 @@ mod tests {
         let cursor = Cursor { anchor: at(0), last_slot: Some(at(600)) };
         assert_eq!(every(70).due(&cursor, at(669)), None);
         assert_eq!(every(70).due(&cursor, at(670)), Some(at(670)));
+    }
+
+    #[test]
+    fn moving_a_daily_run_neither_repeats_nor_skips_a_day() {
+        let hour = |hours: i64| at(hours * 3600);
+        for (last, expression, now, due) in [
+            (hour(26), "0 3 * * *", hour(34), None),
+            (hour(4), "0 2 * * *", hour(27), Some(hour(26))),
+            (hour(26), "0 * * * *", hour(34), Some(hour(34))),
+        ] {
+            let schedule = Schedule::Cron(Box::new(Cron::new(expression, None).unwrap()));
+            let mut cursor = Cursor { anchor: at(0), last_slot: Some(last) };
+            schedule.take_over(&mut cursor, now);
+            assert_eq!(schedule.due(&cursor, now), due, "{expression}");
+        }
     }
 
     #[test]

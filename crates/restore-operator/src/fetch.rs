@@ -72,7 +72,7 @@ impl Fetch {
         let archive = spec::open(&self.store, &Access { secret: Some(secret), ..Access::default() })?;
         let download = async {
             let file = tokio::fs::File::create(&self.output).await.map_err(archive::Error::Write)?;
-            archive.download(BufWriter::with_capacity(1 << 20, file)).await
+            archive.download(BufWriter::with_capacity(1 << 20, file), &Default::default(), None).await
         };
         let verified = download.await.map_err(|error| spec::blame(&self.store, &error))?;
         if self.sha256.as_ref().is_some_and(|expected| *expected != verified.sha256) {

@@ -7,11 +7,13 @@ mod donor;
 mod fetch;
 mod identity;
 mod inspect;
+pub mod leases;
 mod note;
 mod observe;
 mod plan;
 mod reconcile;
 mod refusal;
+pub mod replay;
 mod report;
 mod store;
 #[cfg(test)]

@@ -1,10 +1,13 @@
 use axum::{extract::Request, http::StatusCode, response::IntoResponse};
 
 use super::*;
-use crate::testing::{at, chunks, keys, memory, origin, read, s3_at, serve, snapshot, write};
+use crate::testing::{archive, at, chunks, encodings, keys, memory, origin, read, s3_at, serve, snapshot, write};
+use crate::{Archive, Retention};
+
+const ONE: Retention = Retention::Newest(std::num::NonZeroUsize::MIN);
 
 async fn back_up(series: &Series, second: i64, revision: i64) -> Manifest {
-    series.save(at(second), origin(revision, second), chunks(snapshot(512))).await.unwrap()
+    series.save(at(second), origin(revision, second), &Encoding::default(), chunks(snapshot(512))).await.unwrap()
 }
 
 async fn snapshots(store: &Store) -> Vec<String> {
@@ -15,7 +18,7 @@ async fn snapshots(store: &Store) -> Vec<String> {
 async fn a_backup_has_the_legacy_name_and_a_manifest_under_its_slot() {
     let store = memory();
     let series = Series::new(store.clone(), "etcd/db", "ns", "hourly");
-    series.save(at(60), origin(1234, 61), chunks(snapshot(512))).await.unwrap();
+    series.save(at(60), origin(1234, 61), &Encoding::default(), chunks(snapshot(512))).await.unwrap();
     assert_eq!(
         keys(&store).await,
         ["etcd/db.manifests/ns/hourly/19700101T000100Z.json", "etcd/db_v1234_1970-01-01-00:01:01"]
@@ -29,7 +32,7 @@ async fn the_first_writer_of_a_slot_wins_and_the_second_cleans_up() {
     let store = memory();
     let series = Series::new(store.clone(), "db", "ns", "s");
     let first = back_up(&series, 1, 5).await;
-    assert_eq!(series.save(at(1), origin(6, 2), chunks(snapshot(512))).await.unwrap(), first);
+    assert_eq!(series.save(at(1), origin(6, 2), &Encoding::default(), chunks(snapshot(512))).await.unwrap(), first);
     assert_eq!(back_up(&series, 1, 5).await, first, "a repeat of the winner must not delete it");
     assert_eq!(snapshots(&store).await, ["db_v5_1970-01-01-00:00:01"]);
 }
@@ -51,6 +54,31 @@ async fn recovery_finds_a_run_wherever_it_was_cut_off() {
 }
 
 #[tokio::test]
+async fn an_encoded_run_is_named_so_and_recovered_without_a_key() {
+    for (encoding, suffix) in encodings().into_iter().zip(["", ".zst", ".age", ".zst.age"]) {
+        let store = memory();
+        let series = Series::new(store.clone(), "db", "ns", "s");
+        let saved = series.save(at(1), origin(5, 1), &encoding, chunks(snapshot(512))).await.unwrap();
+        assert_eq!(snapshots(&store).await, [format!("db_v5_1970-01-01-00:00:01{suffix}")]);
+        assert_eq!(saved.snapshot_size(), Some(544));
+
+        store.delete(&series.manifest_key(at(1))).await.unwrap();
+        let recovered = series.recover(at(1), saved.origin).await.unwrap().unwrap();
+        assert_eq!((recovered.size, recovered.sha256), (saved.size, saved.sha256));
+    }
+}
+
+#[tokio::test]
+async fn retention_among_a_thousand_objects_finds_all_of_its_own() {
+    let store = memory();
+    let series = Series::new(store.clone(), "db", "ns", "s");
+    for second in 0..1100 {
+        back_up(&series, second, second).await;
+    }
+    assert_eq!(series.prune(&back_up(&series, 1100, 1100).await, &ONE).await.deleted, 1100);
+}
+
+#[tokio::test]
 async fn retention_goes_by_time_and_touches_only_its_own() {
     let store = memory();
     back_up(&Series::new(store.clone(), "db", "other", "s"), 1, 1).await;
@@ -63,8 +91,8 @@ async fn retention_goes_by_time_and_touches_only_its_own() {
     back_up(&series, 10, 998).await;
     back_up(&series, 11, 999).await;
     let current = back_up(&series, 12, 1000).await;
-    assert_eq!(series.prune(&current, None).await.deleted, 0);
-    assert_eq!(series.prune(&current, NonZeroUsize::new(1)).await.deleted, 2);
+    assert_eq!(series.prune(&current, &Retention::All).await.deleted, 0);
+    assert_eq!(series.prune(&current, &ONE).await.deleted, 2);
 
     expected.extend(["db.manifests/ns/s/19700101T000012Z.json".into(), "db_v1000_1970-01-01-00:00:12".into()]);
     expected.sort();
@@ -78,11 +106,12 @@ async fn backups_of_an_emptied_cluster_do_not_push_out_the_real_ones() {
     let real = back_up(&series, 1, 900).await;
     for second in 2..5 {
         let current = back_up(&series, second, 1).await;
-        assert_eq!(series.prune(&current, NonZeroUsize::new(1)).await.ahead.as_ref(), Some(&real));
+        assert_eq!(series.prune(&current, &ONE).await.ahead.as_ref(), Some(&real));
     }
     assert_eq!(snapshots(&store).await, ["db_v1_1970-01-01-00:00:04", "db_v900_1970-01-01-00:00:01"]);
-    assert_eq!(highest_sibling_revision(&store, "db_v1_1970-01-01-00:00:04").await.unwrap(), Some(900));
-    assert_eq!(highest_sibling_revision(&store, "db").await.unwrap(), None);
+    let sibling = Archive::over(store.client.clone(), "bucket/db_v1_1970-01-01-00:00:04.zst.age").unwrap();
+    assert_eq!(sibling.highest_sibling_revision().await.unwrap(), Some(900));
+    assert_eq!(archive(&store).highest_sibling_revision().await.unwrap(), None);
 }
 
 #[tokio::test]
@@ -92,12 +121,12 @@ async fn a_manifest_that_is_unreadable_or_names_another_object_is_a_warning() {
     write(&store, "precious", snapshot(512)).await;
     let mut edited = back_up(&series, 1, 1).await;
     edited.object = "precious".into();
-    edited.write(&store, &series.manifest_key(at(1)), PutMode::Overwrite).await.unwrap();
+    write(&store, &series.manifest_key(at(1)), edited.to_json().unwrap()).await;
     write(&store, &series.manifest_key(at(2)), "{".into()).await;
     let current = back_up(&series, 3, 1).await;
     let before = keys(&store).await;
 
-    let pruned = series.prune(&current, NonZeroUsize::new(1)).await;
+    let pruned = series.prune(&current, &ONE).await;
     assert_eq!(pruned.warnings.iter().map(Error::reason).collect::<Vec<_>>(), ["ManifestUnreadable"; 2]);
     assert_eq!(keys(&store).await, before);
 }
@@ -126,7 +155,7 @@ async fn a_denied_delete_is_a_warning_and_keeps_the_manifest() {
     };
     let locked = Series::new(s3_at(&serve(axum::Router::new().fallback(handler)).await), "db", "ns", "s");
 
-    let pruned = locked.prune(&current, NonZeroUsize::new(1)).await;
+    let pruned = locked.prune(&current, &ONE).await;
     assert_eq!(pruned.deleted, 0);
     assert_eq!(
         pruned.warnings.iter().map(Error::to_string).collect::<Vec<_>>(),

@@ -113,7 +113,6 @@ impl Store {
     ///
     /// On a store without a conditional write, two writers at once can both succeed, as can one that may not read.
     /// If the answer to a write is lost, `false` may refer to this call's own object.
-    #[allow(dead_code)]
     pub async fn create(&self, key: &str, content: impl Into<Bytes>) -> Result<bool, Error> {
         let (path, content) = (self.path(key)?, content.into());
         // Some stores accept the condition and ignore it, as OSS does in a bucket with versions.
@@ -163,7 +162,6 @@ impl Store {
     }
 
     /// Every key below `folder` that sorts after the whole key `after`, in order.
-    #[allow(dead_code)]
     pub async fn list_after(&self, folder: &str, after: &str) -> Result<Vec<String>, Error> {
         let listing = self.client.list_with_offset(Some(&self.path(folder)?), &self.path(after)?);
         let mut keys = self.collect(folder, listing).await?;
@@ -173,7 +171,6 @@ impl Store {
     }
 
     /// The keys that start with `key` and lie in its own folder, in order.
-    #[allow(dead_code)]
     pub async fn names_beside(&self, key: &str) -> Result<Vec<String>, Error> {
         let mut keys = Vec::new();
         if let Some(remote) = &self.remote {

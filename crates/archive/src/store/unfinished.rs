@@ -26,7 +26,6 @@ impl Store {
     /// Aborts every unfinished upload of exactly this key, one that is still running included. Returns how many.
     ///
     /// Azure has nothing to abort: it drops uncommitted blocks after a week.
-    #[allow(dead_code)]
     pub async fn abort_uploads(&self, key: &str) -> Result<usize, Error> {
         let Some(remote) = self.remote.as_ref().filter(|remote| remote.api != Api::Azure) else { return Ok(0) };
         let mut aborted = std::collections::BTreeSet::new();

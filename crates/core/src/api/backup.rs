@@ -1,12 +1,10 @@
 //! EtcdBackup.
 
-use jiff::Timestamp;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ClusterId, ClusterReference, Condition, MemberId, MissingStore, NAME_PATTERN, StorageType, Store, Stores};
-use crate::schedule::{Cursor, Retry};
+use super::{ClusterReference, EtcdBackupStatus, MissingStore, NAME_PATTERN, StorageType, Store, Stores};
 
 /// A backup of an etcd cluster, taken once or on a schedule.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, CustomResource, KubeSchema)]
@@ -14,11 +12,14 @@ use crate::schedule::{Cursor, Retry};
 #[kube(status = "EtcdBackupStatus", derive = "PartialEq", doc = "A backup of etcd, taken once or on a schedule.")]
 #[kube(
     printcolumn = r#"{"name":"Store","type":"string","jsonPath":".spec.storageType"}"#,
+    printcolumn = r#"{"name":"Schedule","type":"string","jsonPath":".status.cadence"}"#,
     printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#,
     printcolumn = r#"{"name":"Revision","type":"integer","jsonPath":".status.etcdRevision"}"#,
     printcolumn = r#"{"name":"Last success","type":"date","jsonPath":".status.lastSuccessDate"}"#,
+    printcolumn = r#"{"name":"Last failure","type":"date","jsonPath":".status.lastFailure.time"}"#,
     printcolumn = r#"{"name":"Next run","type":"string","jsonPath":".status.nextRun"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name":"Change log","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type==\"Continuous\")].reason"}"#,
     printcolumn = r#"{"name":"Message","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type==\"Ready\")].message"}"#
 )]
 #[x_kube(
@@ -54,6 +55,12 @@ pub struct EtcdBackupSpec {
     /// When to back up and what to keep. Without it, one backup is taken.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub backup_policy: Option<BackupPolicy>,
+    /// `zstd`, or `none`, which is the default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compression: Option<Compression>,
+    /// Encrypts with age. The operator has no private key, and cannot read what it wrote.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub encryption: Option<Encryption>,
 }
 
 impl EtcdBackupSpec {
@@ -62,7 +69,14 @@ impl EtcdBackupSpec {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(
+    validation = Rule::new("!has(self.schedule) || !has(self.backupIntervalInSecond) || self.backupIntervalInSecond == 0").message("set only one of schedule and backupIntervalInSecond"),
+    validation = Rule::new("!has(self.timeZone) || has(self.schedule)").message("timeZone needs schedule"),
+    validation = Rule::new("!has(self.retention) || !has(self.maxBackups) || self.maxBackups == 0").message("set only one of retention and maxBackups"),
+    validation = Rule::new("!has(self.retention) || (has(self.retention.hourly) && self.retention.hourly > 0) || (has(self.retention.daily) && self.retention.daily > 0) || (has(self.retention.weekly) && self.retention.weekly > 0) || (has(self.retention.monthly) && self.retention.monthly > 0)").message("retention needs a tier above 0"),
+    validation = Rule::new("!(has(self.retention) || (has(self.continuous) && self.continuous)) || has(self.schedule) || (has(self.backupIntervalInSecond) && self.backupIntervalInSecond > 0)").message("retention and continuous need schedule or backupIntervalInSecond")
+)]
 #[serde(rename_all = "camelCase")]
 pub struct BackupPolicy {
     /// A limit on one whole attempt. Unset or not above 0, an attempt fails only if it stalls.
@@ -76,111 +90,58 @@ pub struct BackupPolicy {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0, max = u32::MAX))]
     pub max_backups: Option<u32>,
+    /// Backs up at once, and then by this cron expression of five fields, or one such as `@daily`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 256))]
+    pub schedule: Option<String>,
+    /// The IANA time zone of `schedule` and `retention`. The default is UTC.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 64))]
+    pub time_zone: Option<String>,
+    /// Stops backups and the change log. A backup that is asked for by annotation still runs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub suspend: bool,
+    /// Keeps backups by their age, in place of `maxBackups`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retention: Option<RetentionTiers>,
+    /// Also stores each change between the snapshots, so that any moment can be restored.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub continuous: bool,
+    /// If no member has quorum, backs up the most advanced one that answers. It is marked as possibly stale.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub allow_without_quorum: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct EtcdBackupStatus {
-    /// Whether the latest attempt succeeded.
-    #[serde(default)]
-    pub succeeded: bool,
-    /// Why the latest attempt failed.
-    #[serde(rename = "Reason", default, skip_serializing_if = "String::is_empty")]
-    pub reason: String,
-    /// The version of the member that gave the latest backup.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub etcd_version: String,
-    /// The latest backup holds at least this revision.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct RetentionTiers {
+    /// For how many hours to keep the newest backup. Only hours that have one count.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub etcd_revision: Option<i64>,
-    /// When the latest backup started.
+    #[schemars(range(min = 0, max = 100_000))]
+    pub hourly: Option<u32>,
+    /// The same for days, in the schedule's time zone.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub last_success_date: Option<Timestamp>,
-    /// The latest backup.
+    #[schemars(range(min = 0, max = 100_000))]
+    pub daily: Option<u32>,
+    /// The same for weeks, which start on Monday.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub last_backup: Option<StoredBackup>,
-    /// When the next backup is due. Absent while one is overdue, and once a one-shot backup is done.
+    #[schemars(range(min = 0, max = 100_000))]
+    pub weekly: Option<u32>,
+    /// The same for months.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub next_run: Option<Timestamp>,
-    /// How far the schedule has come.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub schedule: Option<Cursor>,
-    /// The upload that is under way. The cluster operator does not defragment its member meanwhile.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub attempt: Option<BackupAttempt>,
-    /// An upload that has ended, and may have left its object in the store.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub unfinished: Option<BackupAttempt>,
-    /// The back-off after a failed upload.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub retry: Option<Retry>,
-    /// `Ready` is True if the latest attempt succeeded. `Degraded` is True if it left something to look at.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub conditions: Vec<Condition>,
-    /// The generation of the spec that this status describes.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub observed_generation: Option<i64>,
-    /// The install that manages this object, as `<namespace>/<lease name>`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub managed_by: Option<String>,
+    #[schemars(range(min = 0, max = 100_000))]
+    pub monthly: Option<u32>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct StoredBackup {
-    /// The object, in the form that an EtcdRestore's `path` takes.
-    pub path: String,
-    /// Its size in bytes.
-    pub size: i64,
-    /// Its SHA-256, as `sha256sum` prints it.
-    pub sha256: String,
-    /// The member that it came from.
-    pub member: SourceMember,
-    /// The endpoints that could not be used.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub skipped: Vec<SkippedEndpoint>,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Compression {
+    None,
+    Zstd,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct BackupAttempt {
-    /// The schedule's slot that it is for.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub slot: Option<Timestamp>,
-    /// The object that is written.
-    pub path: String,
-    /// When it started.
-    pub started_at: Timestamp,
-    /// The revision that was read just before.
-    pub revision: i64,
-    /// The member's etcd version.
-    pub etcd_version: String,
-    /// The member that is read.
-    pub member: SourceMember,
-    /// The endpoints that could not be used.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub skipped: Vec<SkippedEndpoint>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct SourceMember {
-    /// The endpoint through which it was reached.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub endpoint: String,
-    /// Its name in etcd.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub name: String,
-    /// Its ID in etcd.
-    pub id: MemberId,
-    /// The ID of its cluster.
-    #[serde(rename = "clusterID")]
-    pub cluster_id: ClusterId,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct SkippedEndpoint {
-    /// The endpoint.
-    pub endpoint: String,
-    /// What was wrong with it.
-    pub reason: String,
+pub struct Encryption {
+    /// Public keys, as `age-keygen -y` prints them. The private key of any one of them can decrypt.
+    #[schemars(length(min = 1, max = 16), inner(length(max = 4096), regex(pattern = r"^\s*age1[0-9a-z]+\s*$")))]
+    pub recipients: Vec<String>,
 }

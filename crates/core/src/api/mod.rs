@@ -1,6 +1,7 @@
 //! The `etcd.database.coreos.com/v1beta2` API. The CRDs in the charts are generated from these types.
 
 mod backup;
+mod backup_status;
 mod cluster;
 mod cluster_status;
 mod condition;
@@ -10,6 +11,7 @@ mod scalar;
 mod store;
 
 pub use backup::*;
+pub use backup_status::*;
 pub use cluster::*;
 pub use cluster_status::*;
 pub use condition::*;
@@ -22,3 +24,5 @@ pub use store::*;
 pub const MANAGED_BY_ANNOTATION: &str = "etcd.database.coreos.com/managed-by";
 /// A new value replaces the CAs of an EtcdCluster with `TLS.auto`.
 pub const ROTATE_CA_ANNOTATION: &str = "etcd.database.coreos.com/rotate-ca";
+/// A new value makes an EtcdBackup take a backup now.
+pub const RUN_NOW_ANNOTATION: &str = "etcd.database.coreos.com/run-now";

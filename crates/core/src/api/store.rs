@@ -174,6 +174,21 @@ impl Store {
         }
     }
 
+    /// The path without the scheme that it may start with.
+    pub fn bare_path(&self) -> &str {
+        ["s3://", "gs://", "oss://"].iter().find_map(|scheme| self.path().strip_prefix(scheme)).unwrap_or(self.path())
+    }
+
+    /// The address that the spec gives, if any.
+    pub fn endpoint(&self) -> Option<&str> {
+        match self {
+            Self::S3(S3Store { endpoint, .. })
+            | Self::Abs(AbsStore { endpoint, .. })
+            | Self::Gcs(GcsStore { endpoint, .. })
+            | Self::Oss(OssStore { endpoint, .. }) => endpoint.as_deref().filter(|it| !it.trim().is_empty()),
+        }
+    }
+
     /// The same store and Secrets, at another path.
     pub fn at(mut self, other: &str) -> Self {
         match &mut self {

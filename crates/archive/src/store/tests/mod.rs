@@ -57,7 +57,7 @@ fn large() -> Bytes {
 }
 
 async fn send(store: &Store, key: &str, file: Bytes) -> Result<(), Error> {
-    crate::upload::upload(store, key, chunks(file)).await.map(drop)
+    crate::upload::upload(store, key, &crate::Encoding::default(), chunks(file)).await.map(drop)
 }
 
 async fn keeps_a_large_snapshot(store: &Store) {

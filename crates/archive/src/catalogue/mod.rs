@@ -1,0 +1,229 @@
+//! Finds, from the bucket alone, how to restore a schedule's data as it was at some point.
+
+mod window;
+
+use std::{collections::HashMap, fmt};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use window::Span;
+
+use crate::{Archive, Chain, Error, Manifest, Moment, Replay, location::file_name, manifest::read_last, names};
+
+/// How many manifests are read where nothing depends on reading them all.
+const RECENT: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Point {
+    /// The newest snapshot, and all of the change log after it.
+    Latest,
+    Revision(i64),
+    /// The last revision that had been seen by then.
+    Time(Timestamp),
+}
+
+impl fmt::Display for Point {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Latest => write!(f, "the latest point"),
+            Self::Revision(revision) => write!(f, "revision {revision}"),
+            Self::Time(time) => write!(f, "{time}"),
+        }
+    }
+}
+
+/// What to download and replay. Following it gives the same data each time.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Recipe {
+    /// `<bucket>/<key>` of the snapshot.
+    pub path: String,
+    /// Its size once decoded.
+    pub size: Option<u64>,
+    pub etcd_version: Option<String>,
+    /// The highest revision that the store shows its cluster to have reached.
+    pub highest_revision: i64,
+    /// Whether the snapshot was taken without quorum.
+    pub possibly_stale: bool,
+    pub replay: Option<Replay>,
+}
+
+struct Entry {
+    /// The schedule's `<namespace>/<name>`.
+    owner: String,
+    manifest: Manifest,
+}
+
+impl Archive {
+    /// For an archive at a schedule's path. `owner` is its namespace and name; without one, any schedule's will do.
+    pub async fn resolve(&self, owner: Option<(&str, &str)>, point: Point) -> Result<Recipe, Error> {
+        let entries = self.entries(owner, point == Point::Latest).await?;
+        if entries.is_empty() {
+            return self.newest_without_manifest(point).await;
+        }
+        // The chain's end is read for the newest backup too, to know the highest revision.
+        let newest_good = entries.iter().rposition(|it| !it.manifest.origin.possibly_stale);
+        let mut extents = HashMap::new();
+        for (index, entry) in entries.iter().enumerate() {
+            if let Some(folder) = self.chain_folder(entry)
+                && (point != Point::Latest || Some(index) == newest_good)
+                && !extents.contains_key(&folder)
+            {
+                extents.insert(folder.clone(), Chain::new(self.store.clone(), folder).extent().await?);
+            }
+        }
+        let ends: Vec<_> = entries.iter().map(|entry| self.log_end(entry, &entries, &extents)).collect();
+        let reach =
+            |index: usize| entries[index].manifest.origin.highest().max(ends[index].map_or(0, |it| it.revision));
+        let chosen = match point {
+            Point::Latest => {
+                self.check_one_history(&entries)?;
+                // A stale member may be behind an earlier backup, or behind another stale one.
+                (newest_good.unwrap_or(0)..entries.len()).rev().max_by_key(|&index| reach(index)).unwrap_or(0)
+            }
+            _ => self.locate(&entries, &ends, point)?,
+        };
+        let Entry { manifest, .. } = &entries[chosen];
+        let replay = self.chain_folder(&entries[chosen]).zip(ends[chosen]).map(|(folder, end)| match point {
+            Point::Latest => Replay { folder, revision: end.revision, time: None },
+            Point::Revision(revision) => Replay { folder, revision, time: None },
+            Point::Time(time) => Replay { folder, revision: end.revision, time: Some(time) },
+        });
+        Ok(Recipe {
+            path: self.store.show(&names::snapshot(&self.location.key, &manifest.origin)),
+            size: manifest.snapshot_size(),
+            etcd_version: Some(manifest.origin.etcd_version.clone()),
+            highest_revision: (0..entries.len()).map(reach).max().unwrap_or(0),
+            possibly_stale: manifest.origin.possibly_stale,
+            replay: replay.filter(|replay| replay.revision > manifest.origin.revision),
+        })
+    }
+
+    /// If this path names a scheduled backup, the highest revision in the recent manifests of its siblings.
+    pub async fn highest_sibling_revision(&self) -> Result<Option<i64>, Error> {
+        let Some((key, _)) = names::parse_snapshot(self.location.object()?) else { return Ok(None) };
+        let keys = self.manifest_keys(&names::manifests(key)).await?;
+        let manifests = read_last(&self.store, keys, RECENT).await.into_iter().filter_map(|(_, read)| read.ok()?);
+        Ok(manifests.map(|manifest| manifest.origin.highest()).max())
+    }
+
+    /// In the order of their slots.
+    async fn manifest_keys(&self, folder: &str) -> Result<Vec<String>, Error> {
+        let mut keys = self.store.list(folder).await?;
+        keys.retain(|key| key.ends_with(".json"));
+        keys.sort_by(|a, b| file_name(a).cmp(file_name(b)));
+        Ok(keys)
+    }
+
+    /// Oldest first. A damaged manifest is passed over, unless it is the newest and that one is needed.
+    async fn entries(&self, owner: Option<(&str, &str)>, needs_newest: bool) -> Result<Vec<Entry>, Error> {
+        let root = names::manifests(&self.location.key);
+        let folder = owner.map_or_else(|| root.clone(), |(namespace, name)| format!("{root}/{namespace}/{name}"));
+        let keys = self.manifest_keys(&folder).await?;
+        let (newest, mut entries) = (keys.last().cloned(), Vec::new());
+        for (key, read) in read_last(&self.store, keys, usize::MAX).await {
+            let owner = key.get(root.len() + 1..).and_then(|rest| rest.rsplit_once('/')).unwrap_or_default().0;
+            match read {
+                Ok(manifest) => entries.extend(manifest.map(|manifest| Entry { owner: owner.to_owned(), manifest })),
+                Err(error @ Error::Manifest { .. }) if !needs_newest || Some(&key) != newest.as_ref() => {
+                    tracing::warn!(%error, "passing over an older backup");
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(entries)
+    }
+
+    fn chain_folder(&self, entry: &Entry) -> Option<String> {
+        Some(format!("{}/{}", names::log(&self.location.key, &entry.owner), entry.manifest.origin.chain.as_ref()?))
+    }
+
+    /// How far the log carries on from a snapshot.
+    fn log_end(
+        &self,
+        entry: &Entry,
+        all: &[Entry],
+        extents: &HashMap<String, Option<(i64, Moment)>>,
+    ) -> Option<Moment> {
+        let origin = &entry.manifest.origin;
+        let mut end = match *extents.get(&self.chain_folder(entry)?)? {
+            Some((first, end)) if first - 1 <= origin.revision && end.revision >= origin.highest() => end,
+            _ => origin.at_most.filter(|it| it.revision == origin.revision)?,
+        };
+        // An idle cluster writes no segments, but its later snapshots show that nothing had changed by their time.
+        let siblings = all.iter().filter(|it| it.owner == entry.owner && it.manifest.origin.chain == origin.chain);
+        let unchanged = siblings.filter_map(|it| it.manifest.origin.at_most).filter(|it| it.revision <= end.revision);
+        end.time = unchanged.map(|it| it.time).fold(end.time, Timestamp::max);
+        Some(end)
+    }
+
+    fn locate(&self, entries: &[Entry], ends: &[Option<Moment>], point: Point) -> Result<usize, Error> {
+        let span = |(index, Entry { manifest: Manifest { origin, .. }, .. }): (usize, &'_ Entry)| {
+            let from = origin.at_most?;
+            Some((index, from, from.revision == origin.revision))
+        };
+        let known: Vec<_> = entries.iter().enumerate().filter_map(span).collect();
+        let spans = known.iter().map(|&(index, from, is_exact)| Span {
+            cluster: &entries[index].manifest.origin.cluster_id,
+            from,
+            to: ends[index],
+            is_exact,
+        });
+        let found = window::locate(&spans.collect::<Vec<_>>(), point);
+        found.map(|position| known[position].0).map_err(|problem| Error::Unreachable { path: self.path(), problem })
+    }
+
+    /// The newest backup must not be that of an emptied cluster, or of another one that shares the path.
+    fn check_one_history(&self, entries: &[Entry]) -> Result<(), Error> {
+        let Some((newest, earlier)) = entries.split_last() else { return Ok(()) };
+        let (ours, show) = (&newest.manifest.origin, |it: &Entry| {
+            self.store.show(&names::snapshot(&self.location.key, &it.manifest.origin))
+        });
+        let of_others = earlier.iter().filter(|it| it.owner != newest.owner);
+        let last_of_others: HashMap<_, _> = of_others.map(|it| (&it.owner, &it.manifest.origin.cluster_id)).collect();
+        if let Some(other) = last_of_others.into_iter().filter(|(_, cluster)| **cluster != ours.cluster_id).min() {
+            return Err(Error::SharedPath { path: self.path(), one: other.0.clone(), other: newest.owner.clone() });
+        }
+        let good = entries.iter().rposition(|it| !it.manifest.origin.possibly_stale).unwrap_or(0);
+        let judged = if entries[good].manifest.origin.cluster_id == ours.cluster_id { good } else { earlier.len() };
+        // Two schedules of one cluster may read their revisions in another order than that of their slots.
+        let is_lost = |it: &&Entry| {
+            let (theirs, judged) = (&it.manifest.origin, &entries[judged]);
+            !judged.manifest.origin.carries_on(theirs)
+                && (it.owner == judged.owner || theirs.cluster_id != ours.cluster_id)
+        };
+        match entries[..judged].iter().filter(is_lost).max_by_key(|it| it.manifest.origin.revision) {
+            Some(ahead) => Err(Error::WentBack { newest: show(&entries[judged]), ahead: show(ahead) }),
+            None => Ok(()),
+        }
+    }
+
+    /// coreos/etcd-operator wrote no manifests, but its names hold the revision and the time.
+    async fn newest_without_manifest(&self, point: Point) -> Result<Recipe, Error> {
+        let keys = self.store.names_beside(&self.location.key).await?;
+        let named = keys.iter().filter_map(|key| Some((key, names::parse_snapshot(key)?)));
+        let found: Vec<_> =
+            named.filter(|(_, (of, _))| *of == self.location.key).map(|(key, (_, at))| (key, at)).collect();
+        let newest = found.iter().max_by_key(|(_, at)| (at.time, at.revision));
+        let highest = found.iter().max_by_key(|(_, at)| (at.revision, at.time));
+        let Some((&(key, at), &(ahead, top))) = newest.zip(highest) else {
+            return Err(Error::NoBackup { path: self.path() });
+        };
+        if point != Point::Latest {
+            let problem = format!("{point} cannot be reached: the backups have no manifests and no change log");
+            return Err(Error::Unreachable { path: self.path(), problem });
+        }
+        if top.revision > at.revision {
+            return Err(Error::WentBack { newest: self.store.show(key), ahead: self.store.show(ahead) });
+        }
+        let (path, possibly_stale) = (self.store.show(key), key[self.location.key.len()..].contains(".stale"));
+        Ok(Recipe { path, size: None, etcd_version: None, highest_revision: at.revision, possibly_stale, replay: None })
+    }
+
+    fn path(&self) -> String {
+        self.store.show(&self.location.key)
+    }
+}
+
+#[cfg(test)]
+mod tests;

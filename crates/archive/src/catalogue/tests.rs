@@ -1,0 +1,141 @@
+use std::num::NonZeroUsize;
+
+use super::*;
+use crate::{
+    Encoding, Origin, Retention, Series,
+    testing::{archive, at, chunks, keys, memory, origin, segment, snapshot, write},
+};
+
+/// Revisions are seen at the second of the same number.
+fn base(chain: Option<&str>, revision: i64, at_most: i64) -> Origin {
+    let at_most = Some(Moment { revision: at_most, time: at(at_most) });
+    Origin { chain: chain.map(str::to_owned), at_most, ..origin(revision, revision) }
+}
+
+async fn back_up(series: &Series, origin: Origin) -> Manifest {
+    series.save(origin.started_at, origin, &Encoding::default(), chunks(snapshot(512))).await.unwrap()
+}
+
+async fn log(series: &Series, chain: &str, ranges: &[(i64, i64)]) {
+    for &(first, last) in ranges {
+        series.chain(chain).append(&segment(first..=last), &Encoding::default()).await.unwrap();
+    }
+}
+
+/// Chain 0 reaches from 12 to 30, with a second base at 20 to 22. After a gap, chain 1 reaches from 40 to 45.
+async fn history() -> (Archive, Series, Manifest) {
+    let archive = archive(&memory());
+    let series = archive.series("ns", "s");
+    back_up(&series, base(Some("0"), 10, 12)).await;
+    back_up(&series, base(Some("0"), 20, 22)).await;
+    log(&series, "0", &[(11, 15), (16, 24), (25, 30)]).await;
+    let newest = back_up(&series, base(Some("1"), 40, 40)).await;
+    log(&series, "1", &[(41, 45)]).await;
+    (archive, series, newest)
+}
+
+/// The base's revision and the last one to replay, or the refusal.
+async fn resolved(archive: &Archive, point: Point) -> Result<(i64, Option<i64>), String> {
+    let recipe = archive.resolve(None, point).await.map_err(|error| format!("{}: {error}", error.reason()))?;
+    Ok((names::parse_snapshot(&recipe.path).unwrap().1.revision, recipe.replay.map(|it| it.revision)))
+}
+
+#[tokio::test]
+async fn the_base_is_the_newest_snapshot_that_cannot_be_past_the_point() {
+    let (archive, ..) = history().await;
+    for (point, expected) in [
+        (Point::Revision(12), (10, Some(12))),
+        (Point::Revision(21), (10, Some(21))),
+        (Point::Revision(22), (20, Some(22))),
+        (Point::Revision(40), (40, None)),
+        (Point::Time(at(21)), (10, Some(30))),
+        (Point::Time(at(30)), (20, Some(30))),
+        (Point::Latest, (40, Some(45))),
+    ] {
+        assert_eq!(resolved(&archive, point).await, Ok(expected), "{point}");
+    }
+    assert_eq!(archive.resolve(Some(("ns", "s")), Point::Revision(12)).await.unwrap().highest_revision, 45);
+}
+
+#[tokio::test]
+async fn a_point_out_of_reach_is_refused_with_the_nearest_that_exist() {
+    let (archive, ..) = history().await;
+    for (point, words) in [
+        (Point::Revision(11), "before the first point, which is revision 12 at 1970-01-01T00:00:12Z"),
+        (Point::Revision(31), "gap. The nearest points are revision 30 at 1970-01-01T00:00:30Z, and revision 40 at"),
+        (Point::Time(at(39)), "gap. The nearest points are revision 30"),
+        (Point::Time(at(46)), "after the last point, which is revision 45"),
+    ] {
+        let refusal = resolved(&archive, point).await.unwrap_err();
+        assert!(refusal.starts_with("PointUnreachable") && refusal.contains(words), "{refusal}");
+    }
+}
+
+#[tokio::test]
+async fn an_idle_cluster_can_be_restored_to_any_time_up_to_its_last_snapshot() {
+    let (archive, series, _) = history().await;
+    let idle = Origin {
+        started_at: at(100),
+        at_most: Some(Moment { revision: 45, time: at(100) }),
+        ..base(Some("1"), 45, 45)
+    };
+    back_up(&series, idle).await;
+    assert_eq!(resolved(&archive, Point::Time(at(70))).await, Ok((40, Some(45))));
+}
+
+#[tokio::test]
+async fn the_log_is_pruned_with_its_snapshots_and_the_rest_stays_restorable() {
+    let (archive, series, newest) = history().await;
+    log(&series, &crate::chain_name(at(41), 0), &[(50, 51)]).await;
+    let segments = async || keys(&archive.store).await.into_iter().filter(|key| key.ends_with(".seg")).count();
+    let keep = |count| Retention::Newest(NonZeroUsize::new(count).unwrap());
+
+    assert_eq!(series.prune(&newest, &keep(2)).await.log_from.unwrap().revision, 22);
+    assert_eq!((segments().await, resolved(&archive, Point::Revision(22)).await), (4, Ok((20, Some(22)))));
+    assert_eq!(series.prune(&newest, &keep(1)).await.log_from.unwrap().revision, 40);
+    assert_eq!((segments().await, resolved(&archive, Point::Latest).await), (2, Ok((40, Some(45)))));
+}
+
+#[tokio::test]
+async fn latest_reports_a_damaged_newest_backup_and_passes_over_an_older_one() {
+    let (archive, ..) = history().await;
+    write(&archive.store, &names::manifest("db", "ns/s", at(10)), "{".into()).await;
+    assert_eq!(resolved(&archive, Point::Latest).await, Ok((40, Some(45))));
+    write(&archive.store, &names::manifest("db", "ns/s", at(40)), "{".into()).await;
+    assert!(resolved(&archive, Point::Latest).await.unwrap_err().contains("19700101T000040Z.json"));
+}
+
+#[tokio::test]
+async fn latest_refuses_an_emptied_cluster_and_a_shared_path() {
+    let (archive, series, _) = history().await;
+    let emptied = |revision, second| Origin { cluster_id: "c2".into(), ..origin(revision, second) };
+    back_up(&archive.series("other", "s"), emptied(2_000_000_000, 50)).await;
+    assert!(resolved(&archive, Point::Latest).await.unwrap_err().starts_with("SharedPath"));
+    archive.resolve(Some(("ns", "s")), Point::Latest).await.unwrap();
+
+    back_up(&series, emptied(1, 60)).await;
+    let refusal = archive.resolve(Some(("ns", "s")), Point::Latest).await.unwrap_err().to_string();
+    assert!(refusal.contains("db_v1_") && refusal.contains("db_v40_"), "{refusal}");
+}
+
+#[tokio::test]
+async fn latest_takes_a_stale_backup_only_if_it_is_ahead_and_says_so() {
+    let (archive, series, _) = history().await;
+    for (revision, second, is_taken) in [(39, 50, false), (45, 51, false), (46, 52, true)] {
+        back_up(&series, Origin { possibly_stale: true, ..origin(revision, second) }).await;
+        let recipe = archive.resolve(None, Point::Latest).await.unwrap();
+        assert_eq!((recipe.possibly_stale, recipe.path.ends_with(".stale")), (is_taken, is_taken), "{revision}");
+    }
+}
+
+#[tokio::test]
+async fn latest_finds_the_old_operators_objects_by_time() {
+    let archive = archive(&memory());
+    assert!(resolved(&archive, Point::Latest).await.unwrap_err().starts_with("NoBackup"));
+    for key in ["db_v999_2019-02-27-19:00:00", "db_v1000_2019-02-27-20:00:00", "db-2_v5000_2020-01-01-00:00:00"] {
+        write(&archive.store, key, snapshot(512)).await;
+    }
+    assert_eq!(resolved(&archive, Point::Latest).await, Ok((1000, None)));
+    write(&archive.store, "db_v1_2019-02-27-21:00:00", snapshot(512)).await;
+    assert!(resolved(&archive, Point::Latest).await.unwrap_err().starts_with("RevisionWentBack"));
+}

@@ -1,0 +1,87 @@
+//! Undoes age and zstd, each only if the object starts with its mark.
+
+use std::{
+    io::{self, BufRead, BufReader, Cursor, Read},
+    sync::Arc,
+};
+
+use crate::{Error, SecretData, secret};
+
+const AGE_MARK: &[u8] = b"age-encryption.org/";
+const ZSTD_MARK: &[u8] = &[0x28, 0xb5, 0x2f, 0xfd];
+
+/// Private keys. The default has none, which is enough for what is not encrypted.
+#[derive(Clone, Default)]
+pub struct Keys(Arc<[Box<dyn age::Identity + Send + Sync>]>);
+
+impl Keys {
+    /// Reads every key of the Secret as a file that `age-keygen` wrote. Those that hold something else are passed over.
+    pub fn read(secret: &SecretData) -> Result<Self, Error> {
+        let mut identities = Vec::new();
+        let texts = secret.values().filter_map(|bytes| secret::decode(bytes));
+        for text in texts {
+            for word in text.split(|c: char| c.is_whitespace() || c == '\u{feff}') {
+                let file = age::IdentityFile::from_buffer(word.as_bytes()).ok();
+                identities.extend(file.and_then(|file| file.into_identities().ok()).into_iter().flatten());
+            }
+        }
+        if identities.is_empty() {
+            return Err(Error::NoPrivateKey);
+        }
+        Ok(Self(identities.into()))
+    }
+}
+
+/// The content of the object at `path`. An error while reading it means that the object is damaged.
+pub(crate) fn decoded<'a>(path: &str, object: impl BufRead + 'a, keys: &Keys) -> Result<Box<dyn Read + 'a>, Error> {
+    let damaged = |cause: &dyn std::fmt::Display| undecodable(path, cause);
+    let (is_encrypted, object) = starts_with(AGE_MARK, object).map_err(|error| damaged(&error))?;
+    let plain: Box<dyn BufRead + 'a> = if is_encrypted {
+        let decryptor = age::Decryptor::new_buffered(object).map_err(|error| damaged(&error))?;
+        match decryptor.decrypt(keys.0.iter().map(|key| key.as_ref() as &dyn age::Identity)) {
+            Ok(reader) => Box::new(BufReader::new(reader)),
+            Err(age::DecryptError::NoMatchingKeys) => {
+                let problem = if keys.0.is_empty() { "no key was given" } else { "none of the keys fits" };
+                return Err(Error::Encrypted { path: path.to_owned(), problem });
+            }
+            Err(error) => return Err(damaged(&error)),
+        }
+    } else {
+        Box::new(object)
+    };
+    match starts_with(ZSTD_MARK, plain).map_err(|error| damaged(&error))? {
+        (true, plain) => Ok(Box::new(zstd::Decoder::with_buffer(plain).map_err(|error| damaged(&error))?)),
+        (false, plain) => Ok(Box::new(plain)),
+    }
+}
+
+pub(crate) fn undecodable(path: &str, cause: &dyn std::fmt::Display) -> Error {
+    Error::Damaged { path: path.to_owned(), problem: format!("cannot be decoded: {cause}") }
+}
+
+/// Also returns a reader that is back at the start.
+fn starts_with<R: BufRead>(mark: &[u8], mut reader: R) -> io::Result<(bool, impl BufRead + use<R>)> {
+    let mut head = Vec::new();
+    reader.by_ref().take(mark.len() as u64).read_to_end(&mut head)?;
+    Ok((head == mark, Cursor::new(head).chain(reader)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{private_key, public_key};
+
+    #[test]
+    fn a_key_file_is_read_as_people_save_it() {
+        let private = private_key();
+        let file = format!("# created: today\n# public key: {}\n{private}\n", public_key());
+        let utf16 = format!("\u{feff}{file}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let texts = [file.replace('\n', "\r\n"), format!("\u{feff}{private}"), format!("  {private} ")];
+        for bytes in texts.map(String::into_bytes).into_iter().chain([utf16]) {
+            let secret = SecretData::from([("any name".into(), bytes), ("other".into(), vec![0xff])]);
+            assert_eq!(Keys::read(&secret).unwrap().0.len(), 1);
+        }
+        let only_public = SecretData::from([("key".into(), public_key().into())]);
+        assert_eq!(Keys::read(&only_public).err().unwrap().reason(), "SecretInvalid");
+    }
+}

@@ -1,0 +1,225 @@
+//! The change log: each revision after a snapshot, in immutable segments.
+//!
+//! ```text
+//! <key>.log/<namespace>/<name>/<chain>/<first revision>.seg
+//! ```
+
+mod segment;
+
+use futures::{Stream, StreamExt, TryStreamExt, future::ready, stream};
+use jiff::Timestamp;
+use object_store::{GetOptions, GetRange};
+pub use segment::{Change, Revision, Segment};
+use segment::{HEADER_LIMIT, Header};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Archive, Encoding, Error, Keys, Moment,
+    download::read_whole,
+    location::file_name,
+    store::{STALL, Store},
+};
+
+const AT_ONCE: usize = 8;
+
+/// An unbroken run of one cluster's revisions.
+#[derive(Clone)]
+pub struct Chain {
+    store: Store,
+    folder: String,
+}
+
+/// The part of a chain that takes a snapshot to a wanted point.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Replay {
+    /// The chain's folder in the bucket.
+    pub folder: String,
+    /// The last revision to apply, unless `time` comes first.
+    pub revision: i64,
+    /// Nothing that was seen later is applied.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time: Option<Timestamp>,
+}
+
+impl Chain {
+    pub(crate) fn new(store: Store, folder: String) -> Self {
+        Self { store, folder }
+    }
+
+    /// Returns false if another segment begins with the same revision. It need not end with the same one.
+    pub async fn append(&self, segment: &Segment, encoding: &Encoding) -> Result<bool, Error> {
+        match segment.revisions.first().zip(segment.to_object(encoding)?) {
+            Some((first, object)) => self.store.create(&self.key(first.number), object).await,
+            None => Ok(true),
+        }
+    }
+
+    /// Where the chain ends, if it has a segment that begins after `revision`.
+    pub async fn end_after(&self, revision: i64) -> Result<Option<Moment>, Error> {
+        let keys = self.store.list_after(&self.folder, &self.key(revision)).await?;
+        match keys.iter().filter_map(|key| self.first_of(key)).max() {
+            Some(first) => Ok(Some(self.header(first).await?.last)),
+            None => Ok(None),
+        }
+    }
+
+    /// Its first revision and its end, unless it is empty.
+    pub(crate) async fn extent(&self) -> Result<Option<(i64, Moment)>, Error> {
+        let firsts = self.firsts().await?;
+        let Some((&oldest, &newest)) = firsts.first().zip(firsts.last()) else { return Ok(None) };
+        Ok(Some((oldest, self.header(newest).await?.last)))
+    }
+
+    /// Deletes the segments that a snapshot of `revision` does not need, or without one all of them.
+    pub(crate) async fn trim(&self, revision: Option<i64>) -> Result<(), Error> {
+        let mut firsts = self.firsts().await?;
+        if let Some(revision) = revision {
+            firsts.truncate(holder_of(&firsts, revision.saturating_add(1)));
+        }
+        let deletes = stream::iter(firsts).map(|first| async move { self.store.delete(&self.key(first)).await });
+        deletes.buffered(AT_ONCE).try_collect().await
+    }
+
+    /// The first revision of each segment, in order. Only the numbers are kept, since a busy day has 86,400.
+    async fn firsts(&self) -> Result<Vec<i64>, Error> {
+        let mut listing = self.store.client.list(Some(&self.store.path(&self.folder)?));
+        let mut firsts = Vec::new();
+        while let Some(meta) = self.store.call("list", &self.folder, STALL, listing.try_next()).await? {
+            firsts.extend(self.first_of(meta.location.as_ref()));
+        }
+        firsts.sort_unstable();
+        Ok(firsts)
+    }
+
+    fn first_of(&self, key: &str) -> Option<i64> {
+        file_name(key).strip_suffix(".seg")?.parse().ok().filter(|&first| self.key(first) == key)
+    }
+
+    async fn header(&self, first: i64) -> Result<Header, Error> {
+        let (store, key) = (&self.store, self.key(first));
+        let (path, range) = (store.path(&key)?, Some(GetRange::Bounded(0..HEADER_LIMIT as u64)));
+        let read =
+            async { store.client.get_opts(&path, GetOptions { range, ..GetOptions::default() }).await?.bytes().await };
+        Ok(Header::parse(&store.show(&key), &store.call("read", &key, STALL, read).await?)?.0)
+    }
+
+    async fn read(&self, first: i64, keys: &Keys) -> Result<Segment, Error> {
+        let key = self.key(first);
+        Segment::from_object(&self.store.show(&key), &read_whole(&self.store, &key, Segment::LIMIT).await?, keys)
+    }
+
+    fn key(&self, first: i64) -> String {
+        format!("{}/{first:020}.seg", self.folder)
+    }
+}
+
+/// The position of the segment in which `revision` is, or would be.
+fn holder_of(firsts: &[i64], revision: i64) -> usize {
+    firsts.partition_point(|&first| first <= revision).saturating_sub(1)
+}
+
+impl Archive {
+    /// The revisions after `after`, up to the end of `replay`. One that is missing ends the stream with an error.
+    pub fn changes(
+        &self,
+        replay: &Replay,
+        after: i64,
+        keys: &Keys,
+    ) -> impl Stream<Item = Result<Segment, Error>> + Send + use<> {
+        let (chain, keys, last) =
+            (Chain::new(self.store.clone(), replay.folder.clone()), keys.clone(), replay.revision);
+        let path = self.store.show(&replay.folder);
+        let segments = stream::once(async move {
+            let mut firsts = chain.firsts().await?;
+            firsts.drain(..holder_of(&firsts, after.saturating_add(1)));
+            firsts.retain(|&first| first <= last);
+            let read = move |first| {
+                let (chain, keys) = (chain.clone(), keys.clone());
+                async move { chain.read(first, &keys).await }
+            };
+            Ok::<_, Error>(stream::iter(firsts).map(read).buffered(AT_ONCE))
+        });
+        let until = replay.time.map_or(i64::MAX, Timestamp::as_millisecond);
+        // The trailing `None` shows a chain that ends too early.
+        let marked = segments.try_flatten().map_ok(Some).chain(stream::once(ready(Ok(None))));
+        stream::try_unfold((Box::pin(marked), after), move |(mut segments, reached)| {
+            let path = path.clone();
+            async move {
+                if reached >= last {
+                    return Ok(None);
+                }
+                let mut segment = segments.try_next().await?.flatten().unwrap_or_default();
+                segment.revisions.retain(|it| reached < it.number && it.number <= last);
+                if segment.revisions.first().is_none_or(|first| first.number != reached + 1) {
+                    return Err(Error::Damaged { path, problem: format!("lacks revision {}", reached + 1) });
+                }
+                let late = segment.revisions.iter().position(|it| it.seen_at > until);
+                let reached = if late.is_some() { last } else { reached + segment.revisions.len() as i64 };
+                segment.revisions.truncate(late.unwrap_or(usize::MAX));
+                Ok(Some((segment, (segments, reached))))
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{archive, at, keys, memory, segment};
+
+    async fn chain_of(store: &Store, ranges: &[(i64, i64)]) -> Chain {
+        let chain = Chain::new(store.clone(), "log".into());
+        for &(first, last) in ranges {
+            assert!(chain.append(&segment(first..=last), &Encoding::default()).await.unwrap());
+        }
+        chain
+    }
+
+    async fn replayed(store: &Store, after: i64, revision: i64, time: Option<i64>) -> Result<Vec<i64>, String> {
+        let replay = Replay { folder: "log".into(), revision, time: time.map(at) };
+        let segments: Result<Vec<_>, _> = archive(store).changes(&replay, after, &Keys::default()).try_collect().await;
+        Ok(segments.map_err(|it| it.to_string())?.into_iter().flat_map(|it| it.revisions).map(|it| it.number).collect())
+    }
+
+    #[tokio::test]
+    async fn a_late_writer_cannot_repeat_revisions_and_finds_the_end() {
+        let chain = chain_of(&memory(), &[(8, 9), (10, 12)]).await;
+        assert!(!chain.append(&segment(10..=11), &Encoding::default()).await.unwrap());
+        assert_eq!(chain.end_after(9).await.unwrap(), Some(Moment { revision: 12, time: at(12) }));
+        assert_eq!(chain.end_after(12).await.unwrap(), None);
+    }
+
+    #[tokio::test]
+    async fn every_stretch_comes_back_exactly() {
+        let store = memory();
+        chain_of(&store, &[(8, 9), (10, 10), (11, 14)]).await;
+        for (after, last) in (7..=14).flat_map(|after| (7..=14).map(move |last| (after, last))) {
+            let expected = Ok((after + 1..=last).collect());
+            assert_eq!(replayed(&store, after, last, None).await, expected);
+            assert_eq!(replayed(&store, after, 14, Some(last)).await, expected);
+        }
+    }
+
+    #[tokio::test]
+    async fn a_missing_revision_is_named() {
+        let store = memory();
+        chain_of(&store, &[(8, 9), (11, 14)]).await;
+        for (after, last, missing) in [(5, 9, 6), (8, 12, 10), (9, 12, 10), (12, 15, 15)] {
+            assert!(
+                replayed(&store, after, last, None).await.unwrap_err().ends_with(&format!("lacks revision {missing}"))
+            );
+        }
+    }
+
+    #[tokio::test]
+    async fn trimming_keeps_what_the_snapshot_needs_and_the_end() {
+        let store = memory();
+        let chain = chain_of(&store, &[(8, 9), (10, 12), (13, 14)]).await;
+        for (snapshot, first) in [(8, 8), (9, 10), (11, 10), (99, 13)] {
+            chain.trim(Some(snapshot)).await.unwrap();
+            assert_eq!(chain.extent().await.unwrap().unwrap().0, first);
+        }
+        chain.trim(None).await.unwrap();
+        assert_eq!(keys(&store).await, [""; 0]);
+    }
+}

@@ -1,0 +1,163 @@
+//! One object of the change log: a line of JSON that anyone can read, then the encoded revisions.
+
+use std::{collections::BTreeMap, io::Read};
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use prost::Message;
+use ring::digest::{SHA256, digest};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Encoding, Error, Keys, Moment,
+    decode::{decoded, undecodable},
+    versioned,
+};
+
+const FORMAT_VERSION: u64 = 1;
+/// The header ends within this many bytes.
+pub(crate) const HEADER_LIMIT: usize = 1024;
+
+/// Whole revisions, in order and with none missing.
+#[derive(Clone, PartialEq, Message)]
+pub struct Segment {
+    #[prost(message, repeated, tag = "1")]
+    pub revisions: Vec<Revision>,
+    /// The TTL in seconds of each lease that the changes name, where etcd still knew it.
+    #[prost(btree_map = "int64, int64", tag = "2")]
+    pub leases: BTreeMap<i64, i64>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Revision {
+    #[prost(int64, tag = "1")]
+    pub number: i64,
+    /// When it was seen, which is after it was committed, in milliseconds since 1970.
+    #[prost(int64, tag = "2")]
+    pub seen_at: i64,
+    #[prost(message, repeated, tag = "3")]
+    pub changes: Vec<Change>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Change {
+    #[prost(bytes = "vec", tag = "1")]
+    pub key: Vec<u8>,
+    /// Absent if the key was deleted.
+    #[prost(bytes = "vec", optional, tag = "2")]
+    pub value: Option<Vec<u8>>,
+    #[prost(int64, tag = "3")]
+    pub lease: i64,
+}
+
+impl Revision {
+    pub fn moment(&self) -> Moment {
+        Moment { revision: self.number, time: Timestamp::from_millisecond(self.seen_at).unwrap_or(Timestamp::MAX) }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Header {
+    format_version: u64,
+    pub first: Moment,
+    pub last: Moment,
+    /// Of all that follows the header's line.
+    sha256: String,
+}
+
+impl Header {
+    /// Also returns the rest of the object.
+    pub fn parse<'a>(path: &str, object: &'a [u8]) -> Result<(Self, &'a [u8]), Error> {
+        let end = object.iter().take(HEADER_LIMIT).position(|&byte| byte == b'\n');
+        let (line, rest) = object.split_at(end.ok_or_else(|| damaged(path, "has no header"))? + 1);
+        Ok((versioned::parse(line, FORMAT_VERSION).map_err(|problem| damaged(path, &problem))?, rest))
+    }
+}
+
+impl Segment {
+    /// The most that a segment may hold, before it is encoded and after.
+    pub const LIMIT: usize = 64 << 20;
+
+    /// `None` if it is empty.
+    pub(crate) fn to_object(&self, encoding: &Encoding) -> Result<Option<Bytes>, Error> {
+        let (Some(first), Some(last)) = (self.revisions.first(), self.revisions.last()) else { return Ok(None) };
+        let mut encoder = encoding.encoder()?;
+        let body = [encoder.push(self.encode_to_vec().into())?, encoder.finish()?].concat();
+        let sha256 = hex::encode(digest(&SHA256, &body));
+        let header = Header { format_version: FORMAT_VERSION, first: first.moment(), last: last.moment(), sha256 };
+        let mut object = serde_json::to_vec(&header).map_err(|error| Error::Encode(error.into()))?;
+        object.push(b'\n');
+        object.extend(body);
+        Ok(Some(object.into()))
+    }
+
+    pub(crate) fn from_object(path: &str, object: &[u8], keys: &Keys) -> Result<Self, Error> {
+        let (header, body) = Header::parse(path, object)?;
+        if hex::encode(digest(&SHA256, body)) != header.sha256 {
+            return Err(damaged(path, "does not match its SHA-256 checksum"));
+        }
+        let mut plain = Vec::new();
+        let mut bounded = decoded(path, body, keys)?.take(Self::LIMIT as u64 + 1);
+        if bounded.read_to_end(&mut plain).map_err(|error| undecodable(path, &error))? > Self::LIMIT {
+            return Err(damaged(path, &format!("holds more than {} bytes", Self::LIMIT)));
+        }
+        let segment = Self::decode(plain.as_slice()).map_err(|error| undecodable(path, &error))?;
+        if !segment.revisions.iter().map(|it| it.number).eq(header.first.revision..=header.last.revision) {
+            return Err(damaged(path, "does not hold the revisions that its header names"));
+        }
+        Ok(segment)
+    }
+}
+
+fn damaged(path: &str, problem: &str) -> Error {
+    Error::Damaged { path: path.to_owned(), problem: problem.to_owned() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{encodings, private_keys, segment};
+
+    #[test]
+    fn version_1_stays_readable() {
+        let body = hex::decode("0a1b080710e8071a080a016b12017618051a030a01641a050a01651200120408051005").unwrap();
+        let moment = r#"{"revision":7,"time":"1970-01-01T00:00:01Z"}"#;
+        let sha256 = hex::encode(digest(&SHA256, &body));
+        let header = format!("{{\"formatVersion\":1,\"first\":{moment},\"last\":{moment},\"sha256\":\"{sha256}\"}}\n");
+        let object = [header.as_bytes(), &body].concat();
+
+        let change =
+            |key: &str, value: Option<&str>, lease| Change { key: key.into(), value: value.map(Into::into), lease };
+        let changes = vec![change("k", Some("v"), 5), change("d", None, 0), change("e", Some(""), 0)];
+        let expected =
+            Segment { revisions: vec![Revision { number: 7, seen_at: 1000, changes }], leases: [(5, 5)].into() };
+        assert_eq!(Segment::from_object("p", &object, &Keys::default()).unwrap(), expected);
+        assert_eq!(expected.to_object(&Encoding::default()).unwrap().unwrap(), object);
+
+        let newer = [header.replace("\"formatVersion\":1", "\"formatVersion\":2").as_bytes(), &body].concat();
+        assert!(
+            Segment::from_object("p", &newer, &Keys::default()).unwrap_err().to_string().contains("formatVersion 2")
+        );
+    }
+
+    #[test]
+    fn the_range_needs_no_key_and_no_damage_passes_for_other_revisions() {
+        let (written, keys) = (segment(3..=5), private_keys());
+        for encoding in encodings() {
+            let object = written.to_object(&encoding).unwrap().unwrap();
+            assert_eq!(Header::parse("p", &object).unwrap().0.last.revision, 5);
+            assert_eq!(Segment::from_object("p", &object, &keys).unwrap(), written);
+            assert_eq!(Segment::from_object("p", &object, &Keys::default()).is_err(), encoding.format().encrypted);
+            for at in (0..object.len()).step_by(3) {
+                assert!(Segment::from_object("p", &object[..at], &keys).is_err(), "cut at {at}");
+                let mut flipped = object.to_vec();
+                flipped[at] ^= 1;
+                assert!(
+                    Segment::from_object("p", &flipped, &keys).ok().is_none_or(|read| read == written),
+                    "flip at {at}"
+                );
+            }
+        }
+    }
+}

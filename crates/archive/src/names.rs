@@ -1,0 +1,49 @@
+//! The keys of a schedule's objects.
+//!
+//! ```text
+//! <key>_v<revision>_<YYYY-MM-DD-HH:MM:SS>[.stale][.zst][.age]    a snapshot
+//! <key>.manifests/<namespace>/<name>/<slot>.json                 makes it a backup, and the schedule's own
+//! <key>.log/<namespace>/<name>/<chain>/                          its change log
+//! ```
+
+use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
+
+use crate::{Moment, Origin};
+
+const NAME_TIME: &str = "%Y-%m-%d-%H:%M:%S";
+const SLOT_TIME: &str = "%Y%m%dT%H%M%SZ";
+const SUFFIXES: [&str; 3] = [".stale", ".zst", ".age"];
+
+pub(crate) fn snapshot(key: &str, origin: &Origin) -> String {
+    let marks = [origin.possibly_stale, origin.format.compressed, origin.format.encrypted];
+    let suffix: String =
+        SUFFIXES.into_iter().zip(marks).filter_map(|(suffix, is_so)| is_so.then_some(suffix)).collect();
+    format!("{key}_v{}_{}{suffix}", origin.revision, origin.started_at.strftime(NAME_TIME))
+}
+
+/// The schedule's key, and the revision and time, if `object` is named like a snapshot.
+pub(crate) fn parse_snapshot(object: &str) -> Option<(&str, Moment)> {
+    let bare = SUFFIXES.iter().rev().fold(object, |name, suffix| name.strip_suffix(suffix).unwrap_or(name));
+    let (rest, time) = bare.rsplit_once('_')?;
+    let (key, revision) = rest.rsplit_once("_v")?;
+    let time = TimeZone::UTC.to_timestamp(DateTime::strptime(NAME_TIME, time).ok()?).ok()?;
+    Some((key, Moment { revision: revision.parse().ok().filter(|&it| it >= 0)?, time }))
+}
+
+/// Holds a folder `<namespace>/<name>` for each schedule with this key.
+pub(crate) fn manifests(key: &str) -> String {
+    format!("{key}.manifests")
+}
+
+pub(crate) fn manifest(key: &str, owner: &str, slot: Timestamp) -> String {
+    format!("{}/{owner}/{}.json", manifests(key), slot.strftime(SLOT_TIME))
+}
+
+pub(crate) fn log(key: &str, owner: &str) -> String {
+    format!("{key}.log/{owner}")
+}
+
+/// A name for a new chain of the change log. Names sort by when their chains began.
+pub fn chain_name(began: Timestamp, unique: u32) -> String {
+    format!("{}-{unique:08x}", began.strftime(SLOT_TIME))
+}

@@ -1,0 +1,17 @@
+//! JSON documents that carry a `formatVersion`.
+
+use serde::{Deserialize, de::DeserializeOwned};
+
+/// The error completes a sentence about the document. Fields that `T` does not know are ignored.
+pub(crate) fn parse<T: DeserializeOwned>(json: &[u8], known: u64) -> Result<T, String> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Version {
+        format_version: u64,
+    }
+    let invalid = |error| format!("cannot be parsed: {error}");
+    match serde_json::from_slice::<Version>(json).map_err(invalid)?.format_version {
+        version if version == known => serde_json::from_slice(json).map_err(invalid),
+        other => Err(format!("has formatVersion {other}, and this release reads only {known}")),
+    }
+}

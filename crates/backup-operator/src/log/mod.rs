@@ -1,0 +1,10 @@
+//! The change log: a watch on all keys, written to the store in segments.
+
+mod assemble;
+mod follow;
+mod record;
+mod tasks;
+
+pub use follow::{End, Progress, follow};
+pub(crate) use record::{base_wanted_at, based, join, review};
+pub(crate) use tasks::Followers;

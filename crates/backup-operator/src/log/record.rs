@@ -1,0 +1,276 @@
+//! What status says of the change log, and when a chain begins and ends.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use quorate_archive::{Moment, chain_name};
+use quorate_core::{
+    api::{
+        BackupPolicy, ChangeLogStatus, ClusterId, Condition, ConditionStatus, EtcdBackupSpec, EtcdBackupStatus,
+        LogChain, LogGap, LogPoint,
+    },
+    schedule::until,
+};
+
+use super::follow::Progress;
+use crate::{failure::Failure, report::CONTINUOUS, settings};
+
+const FIGURES_EVERY: Duration = Duration::from_secs(60);
+const GAPS_SHOWN: usize = 8;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Health {
+    Starting,
+    Following,
+    Failing(Failure),
+    Broken(String),
+}
+
+/// What a follower has to say.
+pub struct Report {
+    pub chain: String,
+    pub progress: Progress,
+    pub health: Health,
+}
+
+pub fn lag(progress: &Progress, now: Timestamp) -> Duration {
+    progress.behind_since.map_or(Duration::ZERO, |since| until(now, since))
+}
+
+pub fn other_cluster(chain: &LogChain, now: ClusterId) -> String {
+    format!("the cluster's ID changed from {} to {now}", chain.cluster_id)
+}
+
+/// Brings the status in line with the spec and with the follower. Ends a chain that cannot go on.
+pub fn review(status: &mut EtcdBackupStatus, spec: &EtcdBackupSpec, report: Option<Report>, now: Timestamp) {
+    let (policy, place) = (settings::policy(spec), settings::place_hash(spec));
+    if !policy.continuous {
+        status.continuous = None;
+        return status.conditions.retain(|condition| condition.type_ != CONTINUOUS);
+    }
+    let kept = status.continuous.take().filter(|log| log.place == place);
+    let log = status.continuous.insert(kept.unwrap_or(ChangeLogStatus { place, ..ChangeLogStatus::default() }));
+    let report = report.filter(|report| log.chain.as_ref().is_some_and(|chain| chain.name == report.chain));
+    let ending = match report.as_ref().map(|report| &report.health) {
+        Some(Health::Broken(cause)) => Some(cause.clone()),
+        _ if log.chain.as_ref().is_some_and(|chain| chain.encoding != settings::encoding_hash(spec)) => {
+            Some("the compression or the recipients changed".to_owned())
+        }
+        _ => None,
+    };
+    let health = report.as_ref().map_or(&Health::Starting, |report| &report.health);
+    let was = Condition::find(&status.conditions, CONTINUOUS);
+    let has_turned = match health {
+        Health::Following => was.is_none_or(|it| !it.is_true()),
+        Health::Failing(failure) => was.is_none_or(|it| it.reason != failure.reason),
+        _ => false,
+    };
+    if let Some(report) = &report
+        && (has_turned
+            || ending.is_some()
+            || policy.suspend
+            || log.figures_time.is_none_or(|time| until(now, time) >= FIGURES_EVERY))
+    {
+        copy_figures(log, &report.progress, now);
+    }
+    if let Some(cause) = ending {
+        end_chain(log, cause);
+    }
+    let has_base = log.chain.as_ref().is_some_and(|chain| chain.has_base);
+    let condition = match health {
+        _ if policy.suspend => Condition::new(CONTINUOUS, false, "Suspended", "spec.backupPolicy.suspend is set"),
+        _ if !has_base => match log.gaps.last().filter(|gap| gap.before.is_none()) {
+            Some(gap) => Condition::new(
+                CONTINUOUS,
+                false,
+                "Gap",
+                format!("{}. The log goes on from the next snapshot", gap.cause),
+            ),
+            None => Condition::new(
+                CONTINUOUS,
+                ConditionStatus::Unknown,
+                "Starting",
+                "the log begins with the next snapshot",
+            ),
+        },
+        Health::Following => Condition::new(CONTINUOUS, true, "Following", "each change goes to the store"),
+        Health::Failing(failure) => Condition::new(CONTINUOUS, false, failure.reason, &failure.message),
+        // A new follower says within seconds how it fares.
+        Health::Starting | Health::Broken(_) => return,
+    };
+    condition.set_in(&mut status.conditions, now);
+}
+
+fn copy_figures(log: &mut ChangeLogStatus, progress: &Progress, now: Timestamp) {
+    let before = (log.to, log.lag_seconds, log.chain.clone());
+    log.lag_seconds = lag(progress, now).as_secs().try_into().unwrap_or(i64::MAX);
+    if let Some(chain) = &mut log.chain {
+        chain.stored = point(progress.stored);
+        if chain.has_base && log.to.is_none_or(|to| to.revision < chain.stored.revision) {
+            log.to = Some(chain.stored);
+        }
+    }
+    if before != (log.to, log.lag_seconds, log.chain.clone()) {
+        log.figures_time = Some(now);
+    }
+}
+
+fn end_chain(log: &mut ChangeLogStatus, cause: String) {
+    if let (Some(LogChain { has_base: true, .. }), Some(after)) = (log.chain.take(), log.to) {
+        log.gaps.push(LogGap { after, before: None, cause });
+        log.gaps.drain(..log.gaps.len().saturating_sub(GAPS_SHOWN));
+    }
+}
+
+/// The chain that carries on from a snapshot that is about to be taken. It is a new one unless the present one fits.
+pub fn join(
+    log: &mut ChangeLogStatus,
+    spec: &EtcdBackupSpec,
+    cluster_id: ClusterId,
+    at: Moment,
+    unique: u32,
+) -> String {
+    match &log.chain {
+        Some(chain) if chain.cluster_id != cluster_id => end_chain(log, other_cluster(chain, cluster_id)),
+        Some(chain) if at.revision < chain.stored.revision => {
+            end_chain(log, format!("etcd went back from revision {} to {}", chain.stored.revision, at.revision));
+        }
+        _ => {}
+    }
+    let (name, encoding) = (chain_name(at.time, unique), settings::encoding_hash(spec));
+    log.chain.get_or_insert(LogChain { name, cluster_id, encoding, stored: point(at), has_base: false }).name.clone()
+}
+
+/// After a snapshot of `chain` has been stored. `pruned_to` is the earliest point that retention left.
+pub fn based(log: &mut ChangeLogStatus, chain: &str, at_most: Moment, pruned_to: Option<Moment>) {
+    let Some(live) = log.chain.as_mut().filter(|live| live.name == chain) else { return };
+    if !live.has_base {
+        live.has_base = true;
+        log.to = Some(point(at_most));
+        if let Some(gap) = log.gaps.last_mut() {
+            gap.before.get_or_insert(point(at_most));
+        }
+    }
+    let from = *log.from.insert(pruned_to.map(point).or(log.from).unwrap_or(point(at_most)));
+    log.to = log.to.filter(|to| to.revision > at_most.revision).or(Some(point(at_most)));
+    log.gaps.retain(|gap| gap.before.is_none_or(|before| before.time > from.time));
+}
+
+/// When a snapshot should be taken for the log's sake, if it needs one.
+pub fn base_wanted_at(status: &EtcdBackupStatus, policy: &BackupPolicy) -> Option<Timestamp> {
+    let log = status.continuous.as_ref().filter(|_| policy.continuous)?;
+    // Without quorum there would only be another stale one.
+    let is_stale = status.last_backup.as_ref().is_some_and(|it| it.possibly_stale);
+    if is_stale || log.chain.as_ref().is_some_and(|chain| chain.has_base) {
+        return None;
+    }
+    // A log that keeps breaking must not fill the retention with its snapshots: 0 s, 30 s, 90 s, up to an hour.
+    let last = status.last_success_date?;
+    let recent =
+        log.gaps.iter().filter(|gap| gap.before.is_some_and(|it| until(last, it.time) < Duration::from_hours(3)));
+    last.checked_add(Duration::from_secs(30 * ((1 << recent.count().min(7)) - 1))).ok()
+}
+
+fn point(moment: Moment) -> LogPoint {
+    LogPoint { revision: moment.revision, time: moment.time }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::{at, backup};
+
+    struct Log {
+        spec: EtcdBackupSpec,
+        status: EtcdBackupStatus,
+    }
+
+    /// Revisions are seen at the second of the same number.
+    fn moment(revision: i64) -> Moment {
+        Moment { revision, time: at(revision) }
+    }
+
+    impl Log {
+        fn based_at(revision: i64) -> Self {
+            let spec = backup(json!({"backupIntervalInSecond": 3600, "continuous": true})).spec;
+            let mut log = Self { spec, status: EtcdBackupStatus::default() };
+            review(&mut log.status, &log.spec, None, at(0));
+            log.snapshot(1, revision, None);
+            log
+        }
+
+        fn get(&self) -> &ChangeLogStatus {
+            self.status.continuous.as_ref().unwrap()
+        }
+
+        fn snapshot(&mut self, cluster: u64, revision: i64, pruned_to: Option<i64>) -> String {
+            let log = self.status.continuous.as_mut().unwrap();
+            let chain = join(log, &self.spec, ClusterId(cluster), moment(revision), 0);
+            based(log, &chain, moment(revision), pruned_to.map(moment));
+            self.status.last_success_date = Some(at(revision));
+            chain
+        }
+
+        fn hears(&mut self, stored: i64, health: Health, now: i64) -> String {
+            let progress = Progress { behind_since: None, ..Progress::at(moment(stored), at(0)) };
+            let report = Report { chain: self.get().chain.clone().unwrap().name, progress, health };
+            review(&mut self.status, &self.spec, Some(report), at(now));
+            Condition::find(&self.status.conditions, CONTINUOUS).unwrap().reason.clone()
+        }
+
+        fn wants_base_at(&self) -> Option<Timestamp> {
+            base_wanted_at(&self.status, &settings::policy(&self.spec))
+        }
+    }
+
+    #[test]
+    fn figures_move_once_a_minute_and_an_idle_log_changes_nothing() {
+        let mut log = Log::based_at(10);
+        assert_eq!(log.hears(11, Health::Following, 11), "Following");
+        let before = log.status.clone();
+        log.hears(70, Health::Following, 70);
+        assert_eq!(log.status, before);
+        log.hears(70, Health::Following, 71);
+        assert_eq!(log.get().to.unwrap().revision, 70);
+        let before = log.status.clone();
+        log.hears(70, Health::Following, 9000);
+        assert_eq!(log.status, before);
+    }
+
+    #[test]
+    fn a_gap_is_shown_until_retention_has_passed_it() {
+        let mut log = Log::based_at(10);
+        assert_eq!(
+            (log.hears(15, Health::Broken("compacted".into()), 16).as_str(), log.wants_base_at()),
+            ("Gap", Some(at(10)))
+        );
+        let chain = log.snapshot(1, 20, Some(10));
+        let gap = LogGap { after: point(moment(15)), before: Some(point(moment(20))), cause: "compacted".into() };
+        assert_eq!((&log.get().gaps[..], log.wants_base_at()), (&[gap][..], None));
+        assert_eq!(log.snapshot(1, 30, Some(20)), chain);
+        assert_eq!((log.get().gaps.len(), log.get().from.unwrap().revision), (0, 20));
+    }
+
+    #[test]
+    fn a_log_that_keeps_breaking_asks_for_snapshots_ever_more_slowly() {
+        let mut log = Log::based_at(10);
+        for (last, pause) in [(10, 0), (11, 30), (12, 90)] {
+            log.hears(last, Health::Broken("again".into()), last);
+            assert_eq!(log.wants_base_at(), Some(at(last + pause)));
+            log.snapshot(1, last + 1, None);
+        }
+    }
+
+    #[test]
+    fn another_cluster_a_lower_revision_or_new_recipients_start_a_new_chain() {
+        let mut log = Log::based_at(10);
+        log.snapshot(2, 20, None);
+        log.snapshot(2, 15, None);
+        log.spec.encryption = serde_json::from_value(json!({"recipients": ["age1new"]})).unwrap();
+        log.hears(15, Health::Following, 30);
+        let causes: Vec<_> = log.get().gaps.iter().map(|gap| &gap.cause[..14]).collect();
+        assert_eq!((causes, &log.get().chain), (vec!["the cluster's ", "etcd went back", "the compressio"], &None));
+    }
+}

@@ -1,0 +1,198 @@
+//! Keeps a follower running for each EtcdBackup with a live chain, between the passes over it.
+
+use std::{
+    collections::HashMap,
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use futures::channel::mpsc::UnboundedSender;
+use jiff::Timestamp;
+use kube::{Client, ResourceExt};
+use quorate_archive::{Moment, spec};
+use quorate_core::{
+    api::{EtcdBackup, EtcdBackupStatus, LogChain},
+    controller::ObjectKey,
+    quorum::WithoutQuorum,
+};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
+use super::{
+    follow::{End, Progress, follow},
+    record::{Health, Report},
+};
+use crate::{failure::Failure, metrics::Metrics, settings, source};
+
+/// A change of etcd's leader, or one lost request, is over sooner than this and is not worth a condition.
+const PATIENCE: Duration = Duration::from_secs(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+pub struct Followers {
+    client: Client,
+    ambient: bool,
+    metrics: Metrics,
+    /// Asks for a pass over an object whose follower has news.
+    wake: UnboundedSender<ObjectKey>,
+    tasks: Mutex<HashMap<ObjectKey, Task>>,
+}
+
+struct Task {
+    generation: Option<i64>,
+    chain: String,
+    progress: watch::Receiver<Progress>,
+    health: watch::Receiver<Health>,
+    _ends_with_this: AbortOnDropHandle<()>,
+}
+
+impl Followers {
+    pub fn new(client: Client, ambient: bool, metrics: Metrics, wake: UnboundedSender<ObjectKey>) -> Self {
+        Self { client, ambient, metrics, wake, tasks: Mutex::default() }
+    }
+
+    pub fn report(&self, key: &ObjectKey) -> Option<Report> {
+        let report = |task: &Task| Report {
+            chain: task.chain.clone(),
+            progress: *task.progress.borrow(),
+            health: task.health.borrow().clone(),
+        };
+        self.tasks().get(key).map(report)
+    }
+
+    /// Starts, restarts or stops the follower, to match a status that has been stored.
+    pub fn tend(&self, backup: &EtcdBackup, status: &EtcdBackupStatus) {
+        let key = ObjectKey::of(backup);
+        let log = status.continuous.as_ref().filter(|_| !settings::policy(&backup.spec).suspend);
+        let Some(chain) = log.and_then(|log| log.chain.clone()) else { return self.stop(&key) };
+        let (mut tasks, generation) = (self.tasks(), backup.metadata.generation);
+        let earlier = tasks.get(&key).filter(|task| task.chain == chain.name);
+        if earlier.is_some_and(|task| task.generation == generation) {
+            return;
+        }
+        // After a restart the lag goes on from what status says, so that a log that is stuck never looks fresh.
+        let behind_since = log
+            .filter(|log| log.lag_seconds > 0)
+            .and_then(|log| log.figures_time?.checked_sub(Duration::from_secs(log.lag_seconds.unsigned_abs())).ok());
+        let stored = Moment { revision: chain.stored.revision, time: chain.stored.time };
+        let start = earlier.map_or(Progress::at(stored, behind_since.unwrap_or_else(Timestamp::now)), |task| {
+            Progress { is_following: false, ..*task.progress.borrow() }
+        });
+        let follower = Follower {
+            client: self.client.clone(),
+            ambient: self.ambient,
+            backup: backup.clone(),
+            chain,
+            progress: watch::Sender::new(start),
+            health: watch::Sender::new(Health::Starting),
+            wake: self.wake.clone(),
+        };
+        let (chain, progress, health) =
+            (follower.chain.name.clone(), follower.progress.subscribe(), follower.health.subscribe());
+        let task = tokio::spawn(follower.run(self.metrics.clone()).in_current_span());
+        tasks.insert(key, Task { generation, chain, progress, health, _ends_with_this: AbortOnDropHandle::new(task) });
+    }
+
+    pub fn stop(&self, key: &ObjectKey) {
+        self.tasks().remove(key);
+        self.metrics.forget_log(key);
+    }
+
+    fn tasks(&self) -> MutexGuard<'_, HashMap<ObjectKey, Task>> {
+        self.tasks.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+struct Follower {
+    client: Client,
+    ambient: bool,
+    backup: EtcdBackup,
+    chain: LogChain,
+    progress: watch::Sender<Progress>,
+    health: watch::Sender<Health>,
+    wake: UnboundedSender<ObjectKey>,
+}
+
+impl Follower {
+    fn run(self, metrics: Metrics) -> impl Future<Output = ()> {
+        let gauges = metrics.log_gauges(&ObjectKey::of(&self.backup));
+        async move {
+            let publish = async {
+                let mut changes = self.progress.subscribe();
+                loop {
+                    let progress = *changes.borrow_and_update();
+                    gauges.set(progress.stored.revision, super::record::lag(&progress, Timestamp::now()));
+                    if progress.is_following {
+                        self.tell(Health::Following);
+                    }
+                    let _ = tokio::time::timeout(Duration::from_secs(1), changes.changed()).await;
+                }
+            };
+            tokio::select! {
+                cause = self.persist() => self.tell(Health::Broken(cause)),
+                () = publish => {}
+            }
+        }
+    }
+
+    /// Reconnects until the chain cannot go on, and returns why.
+    async fn persist(&self) -> String {
+        let backoff =
+            ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_delay(LONGEST_PAUSE);
+        let (mut pauses, mut failing_since) = (backoff.build(), Instant::now());
+        loop {
+            let outcome = self.connect_and_follow().await;
+            if self.progress.borrow().is_following {
+                (pauses, failing_since) = (backoff.build(), Instant::now());
+            }
+            self.progress.send_modify(|progress| {
+                progress.is_following = false;
+                progress.behind_since.get_or_insert_with(Timestamp::now);
+            });
+            match outcome {
+                Ok(Some(cause)) => return cause,
+                Ok(None) => {}
+                Err(failure) if failing_since.elapsed() >= PATIENCE => self.tell(Health::Failing(failure)),
+                Err(failure) => tracing::info!(cause = failure.message, "the change log reconnects"),
+            }
+            sleep(pauses.next().unwrap_or(LONGEST_PAUSE)).await;
+        }
+    }
+
+    /// Reads the Secrets afresh, so renewed ones are picked up. Returns the cause if the chain has broken.
+    async fn connect_and_follow(&self) -> Result<Option<String>, Failure> {
+        let (spec, namespace) = (&self.backup.spec, self.backup.namespace().unwrap_or_default());
+        let (store, encoding) = (spec.store()?, settings::encoding(spec)?);
+        let archive = spec::open_in(&self.client, &namespace, &store, self.ambient).await?;
+        let selection = source::select(&self.client, &self.backup, WithoutQuorum::Refuse).await?;
+        let Some(member) = selection.members.into_iter().next() else { return Ok(None) };
+        if member.cluster_id != self.chain.cluster_id {
+            return Ok(Some(super::record::other_cluster(&self.chain, member.cluster_id)));
+        }
+        let chain = archive.series(&namespace, &self.backup.name_any()).chain(&self.chain.name);
+        match follow(&member.client, &chain, &encoding, &self.progress).await {
+            End::Broken(cause) => Ok(Some(cause)),
+            End::Store(error @ quorate_archive::Error::Damaged { .. }) => Ok(Some(error.to_string())),
+            End::Overtaken => Ok(None),
+            End::Etcd(error) => Err(Failure::new("WatchFailed", format!("{}: {error}", member.endpoint))),
+            End::Store(error) => Err(Failure::of_store(&store, &error)),
+        }
+    }
+
+    fn tell(&self, health: Health) {
+        // A message may differ from one failure to the next, which is no news.
+        let is_news = match (&*self.health.borrow(), &health) {
+            (Health::Failing(old), Health::Failing(new)) => old.reason != new.reason,
+            (old, new) => old != new,
+        };
+        if is_news {
+            self.health.send_replace(health);
+            // It fails only once the term is over.
+            let _ = self.wake.unbounded_send(ObjectKey::of(&self.backup));
+        }
+    }
+}

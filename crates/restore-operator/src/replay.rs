@@ -1,0 +1,122 @@
+//! Applies the change log to a donor, one transaction for each revision, which reproduces the source exactly.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    pin::pin,
+    time::Duration,
+};
+
+use etcd_client::{Client, LeaseGrantOptions, PutOptions, Txn, TxnOp};
+use futures::StreamExt;
+use quorate_archive::{Archive, Change, Keys, Replay, Revision};
+use quorate_core::etcd;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::note::Note;
+
+/// One range delete becomes a transaction with an operation for each key. A donor that crashes is thrown away, so it
+/// need not wait for its disk.
+pub const ETCD_FLAGS: &[&str] = &["--max-txn-ops=2000000", "--max-request-bytes=134217728", "--unsafe-no-fsync"];
+
+const DEADLINE: Duration = Duration::from_secs(60);
+/// For a lease that had ended before the log could ask for its TTL.
+const DEFAULT_TTL: i64 = 60;
+
+/// Returns the revision reached. The donor's leases must be [kept alive](crate::leases::keep_alive) meanwhile.
+pub async fn replay(
+    client: &Client,
+    archive: &Archive,
+    replay: &Replay,
+    keys: &Keys,
+    progress: impl Fn(i64),
+) -> Result<i64, Note> {
+    let mut donor = Donor::open(client.clone()).await.map_err(failed)?;
+    // On a task of its own, so that downloads go on, and do not run into their deadlines, while a segment is applied.
+    let (changes, (sender, mut segments)) = (archive.changes(replay, donor.revision, keys), mpsc::channel(1));
+    let reader = AbortOnDropHandle::new(tokio::spawn(async move {
+        let mut changes = pin!(changes);
+        while let Some(segment) = changes.next().await
+            && sender.send(segment).await.is_ok()
+        {}
+    }));
+    while let Some(segment) = segments.recv().await {
+        let segment = segment.map_err(|error| Note::new(error.reason(), error))?;
+        for revision in segment.revisions {
+            let expected = revision.number;
+            donor.apply(revision, &segment.leases).await.map_err(failed)?;
+            if donor.revision != expected {
+                let message = format!("replaying revision {expected} took the donor to {}", donor.revision);
+                return Err(Note::new("ReplayDiverged", message));
+            }
+            progress(expected);
+        }
+    }
+    reader.await.map_err(failed)?;
+    Ok(donor.revision)
+}
+
+fn failed(cause: impl std::fmt::Display) -> Note {
+    Note::new("ReplayFailed", format!("cannot replay the change log into the donor: {cause}"))
+}
+
+struct Donor {
+    client: Client,
+    revision: i64,
+    /// The leases that came with the snapshot.
+    inherited: HashSet<i64>,
+    /// The leases that were granted here, with their numbers of keys.
+    granted: HashMap<i64, usize>,
+    /// The keys that have one of those.
+    leased: HashMap<Vec<u8>, i64>,
+}
+
+impl Donor {
+    async fn open(mut client: Client) -> Result<Self, etcd::Error> {
+        let revision = etcd::linearizable_read(&mut client, DEADLINE).await?.revision();
+        let inherited = etcd::within(DEADLINE, client.leases()).await?.leases().iter().map(|it| it.id()).collect();
+        Ok(Self { client, revision, inherited, granted: HashMap::new(), leased: HashMap::new() })
+    }
+
+    async fn apply(&mut self, revision: Revision, lifetimes: &BTreeMap<i64, i64>) -> Result<(), etcd::Error> {
+        let (mut operations, mut released) = (Vec::new(), Vec::new());
+        for Change { key, value, lease } in revision.changes {
+            released.extend(self.leased.remove(&key));
+            if value.is_some() && lease != 0 && !self.inherited.contains(&lease) {
+                self.hold(lease, lifetimes.get(&lease).copied().unwrap_or(DEFAULT_TTL)).await?;
+                self.leased.insert(key.clone(), lease);
+            }
+            operations.push(match value {
+                Some(value) => TxnOp::put(key, value, Some(PutOptions::new().with_lease(lease))),
+                None => TxnOp::delete(key, None),
+            });
+        }
+        let mut client = self.client.kv_client().max_decoding_message_size(usize::MAX);
+        let answer = etcd::within(DEADLINE, client.txn(Txn::new().and_then(operations))).await?;
+        self.revision = answer.header().map_or(0, |header| header.revision());
+        for lease in released {
+            self.release(lease).await?;
+        }
+        Ok(())
+    }
+
+    async fn hold(&mut self, lease: i64, ttl: i64) -> Result<(), etcd::Error> {
+        if !self.granted.contains_key(&lease) {
+            etcd::within(DEADLINE, self.client.lease_grant(ttl, Some(LeaseGrantOptions::new().with_id(lease)))).await?;
+        }
+        *self.granted.entry(lease).or_default() += 1;
+        Ok(())
+    }
+
+    /// The log does not tell the end of a lease from the deletion of its last key, and most leases end that way.
+    async fn release(&mut self, lease: i64) -> Result<(), etcd::Error> {
+        match self.granted.get_mut(&lease) {
+            Some(keys @ 2..) => *keys -= 1,
+            _ => {
+                self.granted.remove(&lease);
+                etcd::within(DEADLINE, self.client.lease_revoke(lease)).await?;
+            }
+        }
+        Ok(())
+    }
+}
