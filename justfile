@@ -47,14 +47,16 @@ check: lint drift
 simulate seeds="100000":
     SIM_SEEDS="$1" cargo test --release --workspace --bin cluster-operator no_faults
 
-# Hold the simulator's rules against each real etcd of the testbed
+# Hold the simulator's rules, and the change log's replay, against each real etcd of the testbed
 conformance:
     #!/bin/bash
     set -euo pipefail
     . e2e/testbed/common.sh
     e2e/testbed/tools testbed
-    ETCD_PROGRAMS=$(printf '%s\n' "$TOOLS"/*/usr/bin/etcd | paste -sd:) \
-      cargo test --workspace --features cluster-operator/real-etcd --bin cluster-operator real_etcd
+    ETCD_PROGRAMS=$(printf '%s\n' "$TOOLS"/*/usr/bin/etcd | paste -sd:)
+    export ETCD_PROGRAMS TOOLS PATH=$PATH:$TOOLS/storage/bin
+    cargo test --workspace --features cluster-operator/real-etcd --bin cluster-operator real_etcd
+    cargo test --workspace --features quorate-e2e/testbed --test replay
 
 # Hold the object store client against MinIO, SeaweedFS and Azurite on loopback
 stores:

@@ -1,6 +1,7 @@
 //! Measures the operators on the testbed. Run with `e2e/run bench [FILTER]`; `docs/benchmarks.md` has the method.
 
 mod cluster;
+mod log;
 mod report;
 mod upkeep;
 
@@ -20,6 +21,8 @@ const SECTIONS: &[Section] = &[
     ("cluster-idle", cluster::idle),
     ("upkeep-certificates", upkeep::certificates),
     ("upkeep-nospace", upkeep::nospace),
+    ("log-lag", log::lag),
+    ("log-replay", log::replay),
 ];
 
 /// Prints each figure beside its baseline from the same run.

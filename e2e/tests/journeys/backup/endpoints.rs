@@ -55,10 +55,16 @@ fn two_endpoints_of_three_are_enough() {
         ns.testbed.cut_node(&members[1].node).await?;
         let mut spec = spec(&etcd, &bucket, "alone");
         spec["etcdEndpoints"] = members.iter().map(|member| etcd.member_url(&member.name)).collect();
-        ns.put(BACKUP, "alone", spec).await?;
+        ns.put(BACKUP, "alone", spec.clone()).await?;
+        spec["backupPolicy"] = json!({"backupIntervalInSecond": 3600, "allowWithoutQuorum": true});
+        spec["s3"]["path"] = json!(format!("{}/last", bucket.name));
+        ns.put(BACKUP, "last", spec).await?;
         let status = reports(ns, BACKUP, "alone", "NoQuorum", &members[2].name).await?;
         assert!(status["succeeded"] == false && status["Reason"].to_string().contains("quorum"), "{status:#}");
         assert!(!bucket.keys().await?.iter().any(|key| key.starts_with("alone")));
+
+        let stale = reports(ns, BACKUP, "last", "PossiblyStale", ".stale").await?["lastBackup"].take();
+        assert!(stale["possiblyStale"] == true && stale["member"]["name"] == members[2].name, "{stale:#}");
 
         ns.testbed.reset().await?;
         ns.succeeded(BACKUP, "alone").await?;

@@ -22,6 +22,13 @@ fn a_wrong_backup_field_is_refused_at_apply() {
             ("s3", json!({"path": "bucket/key", "awsSecret": "A B"}), "awsSecret"),
             ("backupPolicy", json!({"backupIntervalInSecond": -1}), "backupIntervalInSecond"),
             ("backupPolicy", json!({"maxBackups": -1}), "maxBackups"),
+            ("backupPolicy", json!({"schedule": "@daily", "backupIntervalInSecond": 5}), "only one of schedule"),
+            ("backupPolicy", json!({"backupIntervalInSecond": 5, "timeZone": "UTC"}), "timeZone needs"),
+            ("backupPolicy", json!({"schedule": "@daily", "retention": {"daily": 0}}), "a tier above 0"),
+            ("backupPolicy", json!({"schedule": "@daily", "retention": {"daily": 1}, "maxBackups": 1}), "only one"),
+            ("backupPolicy", json!({"continuous": true}), "need schedule"),
+            ("compression", json!("gzip"), "zstd"),
+            ("encryption", json!({"recipients": ["ssh-ed25519 AAAA"]}), "recipients[0]"),
         ] {
             let mut spec = good.clone();
             spec[field] = value;

@@ -1,7 +1,10 @@
 //! EtcdBackup, against real etcd, MinIO and Azurite.
 
+mod encoding;
 mod endpoints;
+mod fairness;
 mod input;
+mod log;
 mod schedule;
 
 use anyhow::Result;
@@ -18,6 +21,13 @@ pub async fn reports(ns: &Namespace, kind: &str, name: &str, reason: &str, cause
         ready["reason"] == reason && ready["message"].as_str().is_some_and(|message| message.contains(cause))
     })
     .await
+}
+
+/// Asks for a backup by annotation, and returns the status once it has been taken.
+pub async fn run_now(ns: &Namespace, name: &str, value: &str) -> Result<Value> {
+    ns.kubectl(&["annotate", "--overwrite", BACKUP, name, &format!("etcd.database.coreos.com/run-now={value}")])
+        .await?;
+    ns.status(BACKUP, name, "the backup that was asked for", |status| status["lastRequest"] == value).await
 }
 
 /// A one-shot backup through the client Service, under the name `key`.
