@@ -115,6 +115,19 @@ spec:
                 required:
                 - rootSecret
                 type: object
+              bootstrap:
+                description: >-
+                  How a new cluster gets its first data. It has no effect on one that has data,
+                  or finds its volumes.
+                nullable: true
+                properties:
+                  restore:
+                    default: false
+                    description: >-
+                      Starts no member until an EtcdRestore supplies the data, so that no client sees
+                      an empty etcd.
+                    type: boolean
+                type: object
               defragment:
                 description: Defragments on a schedule, as well as whenever enough space can be won back.
                 nullable: true
@@ -2087,6 +2100,11 @@ spec:
                   root's present one.
                 nullable: true
                 type: string
+              awaitingRestore:
+                description: >-
+                  Whether the cluster has no members yet, because `spec.bootstrap.restore` has it
+                  wait for an EtcdRestore.
+                type: boolean
               bootstrapToken:
                 description: >-
                   The token that the first members start with. It is dropped, for good, once they
@@ -2498,9 +2516,7 @@ spec:
                     description: The member's name.
                     type: string
                   refusal:
-                    description: >-
-                      Why the request is refused. Without this or `claim`, the member is being
-                      stopped.
+                    description: Why the request is refused, which is final. Without this or `claim`, wait.
                     type: string
                   uid:
                     description: The UID of the EtcdRestore that asked.

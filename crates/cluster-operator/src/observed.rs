@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use kube::ResourceExt;
-use quorate_core::api::{AppliedRestore, ClusterId, DonorOffer, EtcdCluster, MemberId};
+use quorate_core::api::{AppliedRestore, ClusterId, DonorOffer, EtcdCluster, EtcdRestore, MemberId, RestorePhase};
 
 use serde::{Deserialize, Serialize};
 
@@ -34,6 +34,8 @@ pub struct Observed {
     pub volumes: BTreeMap<String, VolumeView>,
     /// By pod name, for each pod whose etcd is running.
     pub probes: BTreeMap<String, Result<Answer, String>>,
+    /// By pod name, for members that answered only on their metrics port. Looked for only during an outage.
+    pub positions: BTreeMap<String, Position>,
     pub client_service: Child<()>,
     pub peer_service: Child<()>,
     pub join_list: Child<BTreeMap<String, String>>,
@@ -41,6 +43,7 @@ pub struct Observed {
     pub budget: Child<i32>,
     /// `None` if the EtcdRestores could not be listed.
     pub offers: Option<Vec<Offer>>,
+    pub survivor_asks: Option<Vec<SurvivorAsk>>,
 }
 
 impl Observed {
@@ -307,6 +310,52 @@ pub struct Offer {
     pub uid: String,
     pub id: String,
     pub donor: DonorOffer,
+    /// That withdraws the offer, unless it has been committed: then the donor is kept for as long as it is needed.
+    pub is_deleted: bool,
+}
+
+/// An EtcdRestore that wants a member of this cluster stopped.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SurvivorAsk {
+    pub name: String,
+    pub uid: String,
+    pub id: String,
+    pub member: String,
+    pub is_deleted: bool,
+}
+
+impl Offer {
+    pub fn of(restore: &EtcdRestore, cluster_uid: &str) -> Option<Self> {
+        let (name, uid, id) = identity(restore)?;
+        let status = restore.status.as_ref().filter(|status| status.phase == Some(RestorePhase::Staged))?;
+        let donor = status.donor.clone().filter(|donor| donor.cluster_uid == cluster_uid)?;
+        Some(Self { name, uid, id, donor, is_deleted: restore.metadata.deletion_timestamp.is_some() })
+    }
+}
+
+impl SurvivorAsk {
+    pub fn of(restore: &EtcdRestore, cluster_uid: &str) -> Option<Self> {
+        let (name, uid, id) = identity(restore)?;
+        let request = restore.status.as_ref()?.survivor.as_ref().filter(|it| it.cluster_uid == cluster_uid)?;
+        Some(Self {
+            name,
+            uid,
+            id,
+            member: request.member.clone(),
+            is_deleted: restore.metadata.deletion_timestamp.is_some(),
+        })
+    }
+}
+
+fn identity(restore: &EtcdRestore) -> Option<(String, String, String)> {
+    Some((restore.name_any(), restore.uid()?, restore.status.as_ref()?.id.clone()?))
+}
+
+/// How far a member has applied its log.
+#[derive(Clone, Copy, Debug)]
+pub struct Position {
+    pub member_id: MemberId,
+    pub applied_index: u64,
 }
 
 /// Stands for a password within one pass. It tells only which are equal.

@@ -38,9 +38,9 @@ macro_rules! reasons {
 }
 
 reasons! {
-    routine: Settled, Accepted, OnVolumes, NoVolumes, Paused, Bootstrapping, WaitingForCleanup, Reconciling, AddingMember,
-        RemovingMember, RollingOut, PreparingVersionChange, GrowingVolumes, Restoring, RotatingCA, UpdatingAuth,
-        Defragmenting, ReclaimingSpace;
+    routine: Settled, Accepted, OnVolumes, NoVolumes, Paused, Bootstrapping, AwaitingRestore, WaitingForCleanup, Reconciling,
+        AddingMember, RemovingMember, RollingOut, PreparingVersionChange, GrowingVolumes, Restoring, RotatingCA,
+        UpdatingAuth, Defragmenting, ReclaimingSpace;
     trouble: InvalidSpec, SecretProblem, VersionHeld, VolumeShrinkRefused, NameTaken, NotAdopted, AmbiguousData,
         QuorumLost, DataLost, RevisionDropped, Alarm, NoMemberServing, NoClientService, MemberUnhealthy, ReplacingMember, RolloutStuck,
         ForeignMember, PodRefused, VolumeRefused, VolumeGrowthRefused, WriteRefused, EtcdCallFailed,

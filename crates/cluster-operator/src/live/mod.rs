@@ -35,9 +35,11 @@ mod metrics_port;
 mod observe;
 pub mod pod_view;
 mod probe;
+mod repeats;
 mod secrets;
 
 use login::Session;
+use repeats::Repeats;
 
 /// No call in a pass lacks a deadline. This bounds their sum, so that status cannot go stale behind one.
 const PASS_DEADLINE: Duration = Duration::from_secs(60);
@@ -55,7 +57,7 @@ pub async fn run(operator: Operator, probe_period: Duration) {
         children::<PodDisruptionBudget>(&operator),
         restores,
     ]);
-    controller::run(operator.clone(), Clusters { operator, probe_period, logins: Mutex::default() }, triggers.boxed())
+    controller::run(operator.clone(), Clusters { operator, probe_period, memory: Mutex::default() }, triggers.boxed())
         .await;
 }
 
@@ -68,13 +70,19 @@ fn children<K: Kind>(operator: &Operator) -> stream::BoxStream<'static, ObjectKe
 struct Clusters {
     operator: Operator,
     probe_period: Duration,
-    /// By cluster and member. Only saves work: losing it costs one login each.
-    logins: Mutex<HashMap<ObjectKey, BTreeMap<String, Session>>>,
+    memory: Mutex<HashMap<ObjectKey, Memory>>,
+}
+
+/// Only saves work: losing it costs one login a member, and a few writes.
+#[derive(Default)]
+struct Memory {
+    sessions: BTreeMap<String, Session>,
+    repeats: Repeats,
 }
 
 impl Clusters {
-    fn logins(&self) -> MutexGuard<'_, HashMap<ObjectKey, BTreeMap<String, Session>>> {
-        self.logins.lock().unwrap_or_else(PoisonError::into_inner)
+    fn memory(&self) -> MutexGuard<'_, HashMap<ObjectKey, Memory>> {
+        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -99,21 +107,23 @@ impl Reconciler for Clusters {
         owner.block_owner_deletion = Some(true);
         let names = Names { cluster: cluster.name_any(), namespace: cluster.namespace().unwrap_or_default() };
         let key = ObjectKey::of(&cluster);
-        let sessions = self.logins().remove(&key).unwrap_or_default();
+        let Memory { sessions, mut repeats } = self.memory().remove(&key).unwrap_or_default();
         let (parent, read, secrets) = (Parent { names, owner }, Read::default(), Default::default());
-        let mut world = Live { operator: &self.operator, parent, cluster, read, secrets, sessions };
+        let mut world =
+            Live { operator: &self.operator, parent, cluster, read, secrets, sessions, written: Vec::new() };
         let pace = tokio::time::timeout(PASS_DEADLINE, pass::pass(&mut world)).await.map_err(|_| Error::Deadline)??;
         world.sessions.retain(|_, session| session.login.is_some());
-        self.logins().insert(key, world.sessions);
+        let pause = repeats.pause_after(world.written).min(self.probe_period);
+        self.memory().insert(key, Memory { sessions: world.sessions, repeats });
         Ok(Next::After(match pace {
-            Pace::AtOnce => Duration::from_millis(20),
+            Pace::AtOnce => pause,
             Pace::Soon => Duration::from_millis(400),
             Pace::Routine => self.probe_period,
         }))
     }
 
     fn forget(&self, key: &ObjectKey) {
-        self.logins().remove(key);
+        self.memory().remove(key);
     }
 }
 
@@ -126,6 +136,7 @@ struct Live<'a> {
     secrets: secrets::Secrets,
     /// The connections that were probed, by member.
     sessions: BTreeMap<String, Session>,
+    written: Vec<String>,
 }
 
 /// The objects behind the observation. Writes build on them, and so carry their revisions.
@@ -160,6 +171,7 @@ impl World for Live<'_> {
     }
 
     async fn write(&mut self, write: &Write) -> Result<(), Refusal> {
+        self.written.push(write.to_string());
         let outcome = self.perform(write).await;
         match &outcome {
             Ok(()) => tracing::info!("did {write}"),

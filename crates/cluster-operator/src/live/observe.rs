@@ -1,7 +1,11 @@
 //! Reads a cluster's objects afresh, with no cache between a decision and its grounds.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
+use futures::future::join_all;
 use jiff::Timestamp;
 use k8s_openapi::{
     api::core::v1::{ConfigMap, Node, PersistentVolumeClaim, Pod, Service},
@@ -9,19 +13,24 @@ use k8s_openapi::{
 };
 use kube::{Api, Resource, ResourceExt, api::ListParams, core::DeserializeGuard};
 use quorate_core::{
-    api::{EtcdBackup, EtcdRestore, MemberId, RestorePhase, parse_bytes},
+    api::{Condition, EtcdBackup, EtcdRestore, MemberId, parse_bytes},
     controller::Kind,
     schedule::whole_second,
 };
 
-use super::{Live, Read, login::Dialer, pod_view, probe::Prober};
+use super::{
+    Live, Read,
+    login::Dialer,
+    pod_view,
+    probe::{Prober, position},
+};
 use crate::{
     names::{annotation, label},
     observed::{
-        Answer, Binding, Child, GivenCertificates, KeyringView, Observed, Offer, Owner, PodState, PodView, Seen,
-        VolumeView,
+        Answer, Binding, Child, GivenCertificates, KeyringView, Observed, Offer, Owner, PodState, PodView, Position,
+        Seen, SurvivorAsk, VolumeView,
     },
-    reason::{Finding, Reason},
+    reason::{Finding, Reason, condition::AVAILABLE},
     resources::volume::read_marks,
     settings,
     tls::keyring::Keyring,
@@ -31,11 +40,19 @@ impl Live<'_> {
     pub(super) async fn look(&mut self) -> Result<Observed, kube::Error> {
         // First, so that a pass that stalls does not take what it read to have lasted all that time.
         let now = whole_second(Timestamp::now());
-        let (read, secrets, offers, snapshotted) =
-            tokio::join!(self.read_objects(), self.read_secrets(), self.offers(), self.snapshotted());
+        let (read, secrets, restores, snapshotted) = tokio::join!(
+            self.read_objects(),
+            self.read_secrets(),
+            self.list_installed::<EtcdRestore>(),
+            self.snapshotted()
+        );
         (self.read, self.secrets) = (read?, secrets?);
         let pods = self.pod_views().await;
         let (probes, blind) = self.probe(&pods).await;
+        let uid = &self.parent.owner.uid;
+        let offers = restores.as_ref().map(|all| all.iter().filter_map(|it| Offer::of(it, uid)).collect());
+        let asks: Option<Vec<_>> = restores.map(|all| all.iter().filter_map(|it| SurvivorAsk::of(it, uid)).collect());
+        let positions = self.positions(&probes, asks.as_ref().is_some_and(|asks| !asks.is_empty())).await;
         let (read, secrets, parent, (keyring, published)) = (&self.read, &self.secrets, &self.parent, self.keyring());
         let join_list = |list: &ConfigMap| list.data.clone().unwrap_or_default();
         let min_available = read.budget.as_ref().and_then(|budget| match budget.spec.as_ref()?.min_available {
@@ -65,11 +82,13 @@ impl Live<'_> {
             pods,
             volumes: read.volumes.iter().map(|(name, volume)| (name.clone(), self.volume_view(volume))).collect(),
             probes,
+            positions,
             client_service: self.child(&read.client_service, |_| (), |service| parent.client_service(service)),
             peer_service: self.child(&read.peer_service, |_| (), |service| parent.peer_service(service)),
             join_list: self.child(&read.join_list, join_list, |list| parent.join_list(list.clone(), join_list(&list))),
             budget: self.child(&read.budget, |_| min_available, |budget| parent.budget(budget, min_available)),
             offers,
+            survivor_asks: asks,
         })
     }
 
@@ -130,14 +149,27 @@ impl Live<'_> {
         Ok(found)
     }
 
-    async fn offers(&self) -> Option<Vec<Offer>> {
-        let offer = |restore: EtcdRestore| {
-            let status = restore.status.filter(|status| status.phase == Some(RestorePhase::Staged))?;
-            let donor = status.donor.filter(|donor| donor.cluster_uid == self.parent.owner.uid)?;
-            let metadata = Some(restore.metadata).filter(|metadata| metadata.deletion_timestamp.is_none())?;
-            Some(Offer { name: metadata.name?, uid: metadata.uid?, id: status.id?, donor })
-        };
-        Some(self.list_installed().await?.into_iter().filter_map(offer).collect())
+    /// Only once status tells of the outage, or for a restore that asks, so that it never delays that news.
+    async fn positions(
+        &self,
+        probes: &BTreeMap<String, Result<Answer, String>>,
+        is_asked: bool,
+    ) -> BTreeMap<String, Position> {
+        let status = self.cluster.status.as_ref().filter(|status| status.cluster_id.is_some());
+        let available = status.and_then(|status| Condition::find(&status.conditions, AVAILABLE));
+        let is_wanted = is_asked || available.is_some_and(|available| !available.is_true());
+        if !is_wanted || probes.values().flatten().any(|answer| answer.quorum.is_ok()) {
+            return BTreeMap::new();
+        }
+        let mut asked = Vec::new();
+        for (name, _) in probes.iter().filter(|(_, answer)| answer.is_err()) {
+            asked.push(async move { Some((name.clone(), position(self.address(name)?).await?)) });
+        }
+        join_all(asked).await.into_iter().flatten().collect()
+    }
+
+    fn address(&self, pod: &str) -> Option<IpAddr> {
+        self.read.pods.get(pod)?.status.as_ref()?.pod_ip.as_ref()?.parse().ok()
     }
 
     async fn snapshotted(&self) -> Option<BTreeSet<MemberId>> {
@@ -185,14 +217,13 @@ impl Live<'_> {
         }
         // One that is terminating counts as down whatever it says, and on a dead node would only cost the deadline.
         let running = pods.values().filter(|pod| pod.state == PodState::Running && pod.terminating_since.is_none());
-        let address =
-            |pod: &PodView| self.read.pods.get(&pod.seen.name)?.status.as_ref()?.pod_ip.as_ref()?.parse().ok();
         let prober = Prober {
             dialer: Dialer { names: &self.parent.names, tls, passwords: &self.secrets.passwords, earlier },
             wanted_version: spec.requested_version(),
             cluster_id: self.cluster.status.as_ref().and_then(|status| status.cluster_id),
         };
-        let probes = prober.probe_all(running.filter_map(|pod| Some((pod, address(pod)?))).collect()).await;
+        let probes =
+            prober.probe_all(running.filter_map(|pod| Some((pod, self.address(&pod.seen.name)?))).collect()).await;
         self.sessions = probes.sessions;
         let is_shut_out = probes.refused && !probes.answers.values().flatten().any(|answer| answer.quorum.is_ok());
         let advice = "etcd's authentication is on, and the operator has no password for root that works. Nothing is \

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     names::{PEER_PORT, host_of},
-    observed::{Alarm, AlarmKind, Answer, DataHash, EtcdMember, PodView, Quorum},
+    observed::{Alarm, AlarmKind, Answer, DataHash, EtcdMember, PodView, Position, Quorum},
 };
 
 /// Longer than an election with etcd's default timeout, so that a change of leader is not taken for an outage.
@@ -125,6 +125,15 @@ impl Prober<'_> {
             ..Answer::new(self.cluster_id?, metrics.label("etcd_server_id")?.parse().ok()?, Err(LEARNER.to_owned()))
         })
     }
+}
+
+/// A member that restarted without quorum serves nothing but its metrics, and with authentication none lets us in.
+pub(super) async fn position(address: IpAddr) -> Option<Position> {
+    let metrics = Metrics::fetch(address, DEADLINE).await?;
+    Some(Position {
+        member_id: metrics.label("etcd_server_id")?.parse().ok()?,
+        applied_index: metrics.value("etcd_server_proposals_applied_total")? as u64,
+    })
 }
 
 const LEARNER: &str = "it is a learner";

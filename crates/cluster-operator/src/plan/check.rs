@@ -47,6 +47,16 @@ checks! {
     SeedBeforeCommit,
     /// The restored member serves only once every old pod is gone.
     OldPodsGone,
+    /// A cluster that is to wait for a restore never starts empty.
+    AwaitRestore,
+    /// A cluster is rebuilt from one member only while that and the others which run are too few for quorum.
+    SurvivorNeedsOutage,
+    /// A survivor is not stopped if its data would go with its pod.
+    SurvivorKeepsData,
+    /// A survivor gets no pod while its volume may be read.
+    SurvivorStaysDown,
+    /// A copy of a survivor is taken only while the survivor is kept stopped for it.
+    OfferNeedsSurvivor,
     /// Certificates change only once everyone trusts their CA, and the old CA goes only after they have spread.
     TrustFirst,
     /// A password is recorded before etcd gets it, and is never dropped until then.

@@ -111,6 +111,7 @@ impl Planner<'_> {
         match (self.data_loss(member), self.pod(member)) {
             (Some(Departure::Corrupt), _) => "its data is corrupt".to_owned(),
             (Some(_), _) => "its data is gone".to_owned(),
+            (None, None) if self.is_stopped_survivor(member) => "it is stopped for a restore".to_owned(),
             (None, None) => "it has no pod".to_owned(),
             (None, Some(pod)) if pod.terminating_since.is_some() => "its pod is terminating".to_owned(),
             (None, Some(pod)) => match &pod.state {
@@ -147,13 +148,21 @@ impl Planner<'_> {
     }
 
     pub(super) fn without_quorum(&self) -> Finding {
+        if self.status.awaiting_restore {
+            return Reason::AwaitingRestore.because(format!(
+                "spec.bootstrap.restore is set, so no member starts until an EtcdRestore with `etcdCluster: {{name: \
+                 {}}}` has supplied the data. Apply one, or remove the field to start empty.",
+                self.names.cluster
+            ));
+        }
         let problems = self.problems();
         let voters = self.voters().count();
         let with_data = self.voters().filter(|voter| self.data_loss(voter).is_none()).count();
         if with_data < majority(voters) {
             return Reason::DataLost.because(format!(
                 "Only {with_data} of {voters} voters still have their data, too few for quorum. Nothing is deleted or \
-                 started afresh. Restore a backup with an EtcdRestore. {problems}."
+                 started afresh. To recover, {}. {problems}.",
+                self.remedy()
             ));
         }
         if self.status.bootstrap_token.is_some() {
@@ -167,12 +176,24 @@ impl Planner<'_> {
             return reason
                 .because(format!("The cluster has quorum, but most voters are not seen to serve. {problems}."));
         }
+        if self.voters().all(|voter| self.is_first_start(voter)) {
+            return Reason::Bootstrapping.because(format!("Starting the members on their volumes. {problems}."));
+        }
         Reason::QuorumLost.because(format!(
             "{} of {voters} voters are healthy, and quorum needs {}. Membership stays as it is until enough are back. \
-             If they cannot come back, restore a backup. {problems}.",
+             If they cannot come back, {}. {problems}.",
             self.voters().filter(|voter| voter.healthy).count(),
-            majority(voters)
+            majority(voters),
+            self.remedy()
         ))
+    }
+
+    /// Whether a member that was taken back from its volume has yet to have its chance.
+    fn is_first_start(&self, member: &MemberStatus) -> bool {
+        let is_starting = |pod: &PodView| {
+            matches!(pod.state, PodState::Starting | PodState::Running) && self.since(pod.created) < RESTART_TIME
+        };
+        member.healthy_on.is_none() && self.status.survivor.is_none() && self.pod(member).is_none_or(is_starting)
     }
 
     /// Explains the wait for an unhealthy voter.

@@ -31,6 +31,7 @@ mod restore;
 mod rollout;
 mod roster;
 mod space;
+mod survivor;
 mod upkeep;
 mod version;
 
@@ -53,6 +54,7 @@ pub fn plan(seen: &Observed) -> Plan {
         status: seen.cluster.status.clone().unwrap_or_default(),
         random: Xoshiro256PlusPlus::seed_from_u64(seen.entropy),
         quorum: None,
+        held: None,
         writes: Vec::new(),
     };
     let waiting = planner.decide();
@@ -67,6 +69,8 @@ struct Planner<'a> {
     random: Xoshiro256PlusPlus,
     /// What a member of this cluster answered with quorum behind it.
     quorum: Option<&'a Quorum>,
+    /// The member that is kept without a pod, for a restore to copy.
+    held: Option<String>,
     writes: Vec<Write>,
 }
 
@@ -80,11 +84,12 @@ impl<'a> Planner<'a> {
         }
         self.take_roll();
         let goal = self.goal();
+        let surviving = self.answer_for_survivor();
         let waiting = if self.seen.cluster.spec.paused {
             self.release_volumes(&goal);
             Some(paused())
         } else {
-            let restoring = self.advance_restore(&goal);
+            let restoring = self.advance_restore(&goal).or(surviving);
             let step = if self.is_switching() { self.roll_sick_member(&goal) } else { self.step(&goal) };
             let (certificates, auth) = (self.keep_certificates(), self.keep_auth());
             let name_taken = self.keep_children(&goal);

@@ -1,5 +1,5 @@
 //! Where the members of a cluster without records come from: its volumes, its pods, or, only if there are none, a
-//! bootstrap.
+//! bootstrap or a first restore.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,7 @@ use quorate_core::api::{DEFAULT_VERSION, MemberStatus, SettingsRecord};
 use super::{Check, Planner, goal::Goal, paused, version};
 use crate::{
     names::label,
-    observed::{Owner, VolumeState, VolumeView},
+    observed::{Owner, PodView, VolumeState, VolumeView},
     reason::{Finding, Reason},
     settings,
 };
@@ -18,7 +18,7 @@ impl Planner<'_> {
         let seen = self.seen;
         let foreign_pod = seen.pods.values().any(|pod| pod.settings.is_empty());
         let foreign_volume = seen.volumes.values().any(|volume| volume.marks.state.is_none());
-        if !self.status.phase.is_empty() || foreign_pod || foreign_volume {
+        if !(self.status.phase.is_empty() || self.status.awaiting_restore) || foreign_pod || foreign_volume {
             return Err(Reason::NotAdopted.because(format!(
                 "This cluster's status, or pods or volume claims labelled {}, were not made by this operator. It \
                  leaves them as they are.",
@@ -30,7 +30,8 @@ impl Planner<'_> {
         }
         let is_held = |name: &String| seen.pods.get(name).is_some_and(|pod| pod.terminating_since.is_none());
         let is_going = |volume: &&VolumeView| {
-            volume.owner == Owner::Predecessor || (volume.terminating && !is_held(&volume.seen.name))
+            volume.owner == Owner::Predecessor
+                || (volume.terminating && !is_held(&volume.seen.name) && !self.is_spare_seed(volume))
         };
         let pods = seen.pods.values().filter(|pod| pod.owner == Owner::Predecessor).map(|pod| &pod.seen);
         if let Some(leftover) = pods.chain(seen.volumes.values().filter(is_going).map(|volume| &volume.seen)).next() {
@@ -48,12 +49,33 @@ impl Planner<'_> {
             return Err(preparing);
         }
         self.writes.clear();
-        if Check::NothingBeforeBootstrap.passes(seen.pods.is_empty() && seen.volumes.is_empty()) {
+        let awaits = seen.cluster.spec.bootstraps_from_restore() && Check::AwaitRestore.is_on();
+        if !Check::NothingBeforeBootstrap.passes(self.has_no_data(awaits)) {
+            self.take_back()?;
+            // A seed's settings are gone from status. If the offer stands, it is taken again.
+            self.status.restore = None;
+        } else if !awaits {
             self.bootstrap(&goal);
-            Ok(())
-        } else {
-            self.take_back()
         }
+        self.status.awaiting_restore = self.members().is_empty();
+        Ok(())
+    }
+
+    /// Retired volumes keep a cluster from starting empty, but not from waiting for a restore.
+    fn has_no_data(&self, awaits: bool) -> bool {
+        let is_seed = |pod: &PodView| self.expects_seeds() && pod.seed.is_some() && !pod.labelled;
+        let is_retired = |volume: &VolumeView| awaits && volume.marks.state == Some(VolumeState::Retired);
+        self.seen.pods.values().all(is_seed)
+            && self.seen.volumes.values().all(|volume| self.is_spare_seed(volume) || is_retired(volume))
+    }
+
+    fn expects_seeds(&self) -> bool {
+        self.status.awaiting_restore || self.seen.cluster.spec.bootstraps_from_restore()
+    }
+
+    /// A copy of a donor that no client has reached: that takes a volume marked active.
+    fn is_spare_seed(&self, volume: &VolumeView) -> bool {
+        self.expects_seeds() && volume.is_seed && volume.marks.state == Some(VolumeState::Joining)
     }
 
     fn bootstrap(&mut self, goal: &Goal) {

@@ -29,7 +29,9 @@ impl Planner<'_> {
 
     /// For a cluster that has no members of ours.
     pub(super) fn report_held(&mut self, held: &Finding) {
-        self.status.settings.clear();
+        let seed_settings = self.status.restore.as_ref().map(|restore| &restore.settings);
+        self.status.settings.retain(|settings| Some(&settings.hash) == seed_settings);
+        self.status.survivor = None;
         self.status.observed_generation = self.seen.cluster.metadata.generation;
         self.status.control_paused = self.seen.cluster.spec.paused;
         let may_be_running = !self.seen.pods.is_empty();
@@ -45,7 +47,7 @@ impl Planner<'_> {
         self.report_progress(goal);
         self.report_figures();
         self.report_spec(goal.hold.as_ref());
-        self.set(self.durability());
+        self.set(self.durability(goal));
         let unavailability = self.unavailability();
         self.set(match &unavailability {
             None => Condition::new(AVAILABLE, true, "Cluster available", ""),
@@ -53,7 +55,8 @@ impl Planner<'_> {
             Some(finding) => finding.condition(AVAILABLE, false),
         });
         let failure = unavailability.filter(|it| matches!(it.reason, Reason::DataLost | Reason::RevisionDropped));
-        let phase = if self.status.bootstrap_token.is_some() { "Creating" } else { "Running" };
+        let is_creating = self.status.bootstrap_token.is_some() || self.status.awaiting_restore;
+        let phase = if is_creating { "Creating" } else { "Running" };
         self.status.phase = if failure.is_some() { "Failed" } else { phase }.to_owned();
         self.status.reason = failure.map(|finding| finding.message).unwrap_or_default();
         self.status.observed_generation = self.seen.cluster.metadata.generation;
@@ -79,7 +82,7 @@ impl Planner<'_> {
             return self.seen.client_service.value().is_none().then(lack);
         }
         Some(match self.quorum {
-            _ if self.is_switching() => Reason::Restoring.because("The old members are stopped for a restore."),
+            _ if self.is_switching() => Reason::Restoring.because("The restored member does not serve yet."),
             None => self.without_quorum(),
             Some(_) if self.is_new() => Reason::Bootstrapping.because("Admitting the first members to the Service."),
             Some(_) => Reason::NoMemberServing.because("The cluster has quorum, but no member's pod is ready yet."),
@@ -109,8 +112,9 @@ impl Planner<'_> {
         });
     }
 
-    fn durability(&self) -> Condition {
-        if self.members().iter().all(|member| self.is_durable(member)) {
+    fn durability(&self, goal: &Goal) -> Condition {
+        let will_be = !self.status.awaiting_restore || goal.claim.is_some();
+        if will_be && self.members().iter().all(|member| self.is_durable(member)) {
             let small = "With fewer than three members, any restart pauses the cluster.";
             Reason::OnVolumes.because(if self.seen.cluster.spec.size < 3 { small } else { "" }).condition(DURABLE, true)
         } else {
@@ -138,7 +142,7 @@ impl Planner<'_> {
         let (voters, size) = (self.voters().count(), goal.size);
         let direction = if voters < size { "Scaling up" } else { "Scaling down" };
         let sizes = format!("Current cluster size: {voters}, desired cluster size: {size}");
-        self.set_while(SCALING, (voters != size).then_some((direction, sizes)));
+        self.set_while(SCALING, (voters != size && !self.status.awaiting_restore).then_some((direction, sizes)));
 
         let versions: Vec<_> = self.voters().filter_map(|voter| self.version_of(voter)).collect();
         if let Some(first) = versions.first().filter(|first| versions.iter().all(|version| version == *first)) {

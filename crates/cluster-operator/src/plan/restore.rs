@@ -57,7 +57,8 @@ impl<'a> Planner<'a> {
 
     fn is_offered(&self, restore: &RestoreProgress) -> Option<bool> {
         let is_it = |offer: &Offer| offer.uid == restore.uid && offer.id == restore.id && offer.donor == restore.donor;
-        self.seen.offers.as_ref().map(|offers| offers.iter().any(is_it))
+        let holds = |offer: &Offer| self.is_switching() || self.offer_holds(offer);
+        self.seen.offers.as_ref().map(|offers| offers.iter().any(|offer| is_it(offer) && holds(offer)))
     }
 
     fn follow_offers(&mut self, goal: &Goal) {
@@ -68,7 +69,9 @@ impl<'a> Planner<'a> {
             Some(_) => return,
             None => {}
         }
-        let is_new = |offer: &&Offer| self.status.applied_restores.iter().all(|applied| applied.id != offer.id);
+        let is_new = |offer: &&Offer| {
+            self.status.applied_restores.iter().all(|applied| applied.id != offer.id) && self.offer_holds(offer)
+        };
         if let Some(offer) = self.seen.offers.iter().flatten().find(is_new).filter(|_| !goal.claim_refused) {
             self.status.restore = Some(self.accept(offer, goal));
         }
@@ -129,7 +132,8 @@ impl<'a> Planner<'a> {
     }
 
     fn seed(&mut self, restore: &RestoreProgress, goal: &Goal) -> String {
-        let copying = "Copying the donor. The old data still serves.".to_owned();
+        let meanwhile = if self.quorum.is_some() { " The old data still serves." } else { "" };
+        let copying = format!("Copying the donor.{meanwhile}");
         let member = self.seeded_member(restore);
         let volume = self.volume(&member);
         let pod_name = seed_pod_name(restore);
@@ -157,7 +161,11 @@ impl<'a> Planner<'a> {
         let is_stuck = |old: &&PodView| old.terminating_since.is_some_and(|since| self.since(since) >= STUCK_AFTER);
         // After the commit the wait for it would be an outage.
         if let Some(stuck) = self.seen.pods.values().find(is_stuck).filter(|_| is_complete && self.quorum.is_some()) {
-            return format!("{} The old data still serves.", waiting_for(stuck));
+            return format!("{}{meanwhile}", waiting_for(stuck));
+        }
+        let survivor = self.members().iter().find(|it| restore.donor.from_member.as_ref() == Some(&it.name));
+        if let Some(doubt) = survivor.filter(|_| is_complete).and_then(|survivor| self.doubt_of_outage(survivor)) {
+            return format!("The copy is ready, and waits until it is certain that quorum is lost: {doubt}.");
         }
         if Check::SeedBeforeCommit.passes(is_complete) && self.is_offered(restore) == Some(true) {
             return self.commit(restore, member);
@@ -171,7 +179,7 @@ impl<'a> Planner<'a> {
             PodState::Unschedulable { message, .. }
             | PodState::Blocked(message)
             | PodState::Crashing { message, .. } => {
-                format!("Pod {pod_name} cannot copy the donor ({message}). The old data still serves.")
+                format!("Pod {pod_name} cannot copy the donor ({message}).{meanwhile}")
             }
             _ => copying,
         }
@@ -185,7 +193,9 @@ impl<'a> Planner<'a> {
         (self.status.revision_dropped, self.status.corruption_explained, self.status.defragmentation) =
             (false, false, None);
         (self.status.cluster_id, self.status.bootstrap_token, self.quorum) = (None, None, None);
-        "Stopping the old members.".to_owned()
+        self.held = None;
+        let is_first = std::mem::take(&mut self.status.awaiting_restore);
+        if is_first { "Starting the first member." } else { "Stopping the old members." }.to_owned()
     }
 
     fn switch(&mut self, restore: &RestoreProgress) -> String {
@@ -237,7 +247,7 @@ fn seed_pod_name(restore: &RestoreProgress) -> String {
     if restore.has_volume { seed_pod(&restore.member) } else { restore.member.clone() }
 }
 
-fn waiting_for(old: &PodView) -> String {
+pub(super) fn waiting_for(old: &PodView) -> String {
     format!(
         "Waiting for the old pod {} on node {} to stop. If that node is dead, make sure that it is off, then \
          force-delete the pod.",

@@ -30,7 +30,8 @@ impl Planner<'_> {
             // Any answer at all shows that a bootstrap has got further than we have seen.
             let may_have_started = self.quorum.is_none() && self.seen.probes.values().any(Result::is_ok);
             let keeps_data = self.data_outlives_pod(member) || (self.is_surely_unstarted(member) && !may_have_started);
-            !member.healthy && self.is_outdated(member, goal) && keeps_data && self.data_loss(member).is_none()
+            let is_sick = !member.healthy && !self.is_held(member);
+            is_sick && self.is_outdated(member, goal) && keeps_data && self.data_loss(member).is_none()
         };
         let sick = self.members().iter().filter(can_restart).filter(|member| self.may_try(member, goal));
         // A member that runs may only be waiting for the others.

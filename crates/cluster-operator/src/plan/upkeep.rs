@@ -18,7 +18,7 @@ impl Planner<'_> {
                 member.state == MemberState::Leaving && Check::RemovedBeforeCleanup.passes(member.id.is_none());
             if is_out {
                 self.clean_up_after(&member, goal);
-            } else if may_start {
+            } else if may_start && !self.is_held(&member) {
                 self.keep_volume(&member, goal);
                 self.keep_pod(&member, goal);
             }

@@ -18,6 +18,7 @@ pub const SERVER_TLS_MOUNT: &str = "/etc/etcdtls/member/server-tls";
 
 const DEFAULT_QUOTA: i64 = 2 << 30;
 const QUOTA: &str = "quota-backend-bytes";
+const GATES: &str = "feature-gates";
 const COMPACTION_MODE: &str = "auto-compaction-mode";
 const COMPACTION_RETENTION: &str = "auto-compaction-retention";
 
@@ -117,7 +118,11 @@ pub fn command(member: &MemberStatus, settings: &MemberSettings) -> Vec<String> 
             ]);
         }
     }
-    command.extend(defaults(settings).into_iter().chain(asked_for(settings)));
+    let asked_for = asked_for(settings).into_iter().map(|arg| match arg.strip_prefix("--feature-gates=") {
+        Some(gates) => format!("--{GATES}={}", with_our_gates(gates, settings)),
+        None => arg,
+    });
+    command.extend(defaults(settings).into_iter().chain(asked_for));
     command
 }
 
@@ -152,9 +157,8 @@ fn defaults(settings: &MemberSettings) -> Vec<String> {
     // Not the check at start: it stops a member that differs from any peer, even if the peer is the corrupt one.
     if minor < 6 {
         flags.extend(((minor, patch) >= (5, 5)).then(|| "experimental-compact-hash-check-enabled=true".to_owned()));
-    } else if !is_given("compact-hash-check-enabled") {
-        flags.push("feature-gates=CompactHashCheck=true".to_owned());
     }
+    flags.extend(our_gate(settings).map(|gate| format!("{GATES}={gate}")));
     // In the mode `revision`, a retention of 1h would be read as a count.
     if !is_given(COMPACTION_MODE) {
         flags.push(format!("{COMPACTION_RETENTION}=1h"));
@@ -164,6 +168,19 @@ fn defaults(settings: &MemberSettings) -> Vec<String> {
         flags.push(format!("{experimental}peer-skip-client-san-verification=true"));
     }
     flags.into_iter().filter(|flag| !is_given(flag_name(flag))).map(|flag| format!("--{flag}")).collect()
+}
+
+/// From 3.6 on. etcd exits if it is given beside the older flag.
+fn our_gate(settings: &MemberSettings) -> Option<&'static str> {
+    let variables = settings.pod.etcd_env.iter().filter_map(flag_of);
+    let mut given = settings.etcd.extra_args.iter().cloned().chain(variables);
+    let has_gates = semver::Version::parse(&settings.version).is_ok_and(|version| version.minor >= 6);
+    (has_gates && !given.any(|flag| flag.contains("compact-hash-check-enabled"))).then_some("CompactHashCheck=true")
+}
+
+fn with_our_gates(gates: &str, settings: &MemberSettings) -> String {
+    let ours = our_gate(settings).filter(|_| !gates.contains("CompactHashCheck"));
+    ours.into_iter().chain([gates]).filter(|gates| !gates.is_empty()).collect::<Vec<_>>().join(",")
 }
 
 /// Whether the user has left on etcd's check of a peer's address against its certificate.
@@ -206,7 +223,12 @@ pub fn environment(names: &Names, member: &MemberStatus, settings: &MemberSettin
     let flags = asked_for(settings);
     let is_shadowed =
         |variable: &&EnvVar| flag_of(variable).is_some_and(|it| flags.iter().any(|flag| flag_name(flag) == it));
-    joining.chain(settings.pod.etcd_env.iter().filter(|variable| !is_shadowed(variable)).cloned()).collect()
+    let given = settings.pod.etcd_env.iter().filter(|variable| !is_shadowed(variable)).map(|variable| {
+        let gates = variable.value.as_ref().filter(|_| flag_of(variable).as_deref() == Some(GATES));
+        let value = gates.map(|gates| with_our_gates(gates, settings)).or(variable.value.clone());
+        EnvVar { value, ..variable.clone() }
+    });
+    joining.chain(given).collect()
 }
 
 #[cfg(test)]
@@ -233,6 +255,25 @@ mod tests {
         assert_eq!(pre_vote(&[], &[]), ["--pre-vote=true"]);
         assert_eq!(pre_vote(&["ETCD_PRE_VOTE"], &[]), ["env"]);
         assert_eq!(pre_vote(&["ETCD_PRE_VOTE"], &["--pre-vote=false"]), ["--pre-vote=false"]);
+    }
+
+    #[test]
+    fn the_users_feature_gates_are_merged_with_ours() {
+        let names = Names { cluster: "db".into(), namespace: "ns".into() };
+        let gates = |env, args| {
+            let (member, settings) =
+                (MemberStatus::default(), MemberSettings { version: "3.6.14".into(), ..settings(env, args) });
+            let flags = command(&member, &settings).into_iter();
+            let flags = flags.filter_map(|flag| Some(flag.strip_prefix("--feature-gates=")?.to_owned()));
+            flags
+                .chain(environment(&names, &member, &settings).into_iter().filter_map(|it| it.value))
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(gates(&[], &[]), ["CompactHashCheck=true"]);
+        assert_eq!(gates(&[], &["--feature-gates=A=true"]), ["CompactHashCheck=true,A=true"]);
+        assert_eq!(gates(&["ETCD_FEATURE_GATES"], &[]), ["CompactHashCheck=true,env"]);
+        assert_eq!(gates(&[], &["--feature-gates=CompactHashCheck=false"]), ["CompactHashCheck=false"]);
+        assert_eq!(gates(&[], &["--experimental-compact-hash-check-enabled=false"]), [""; 0]);
     }
 
     #[test]

@@ -10,7 +10,9 @@ use super::{
 };
 use crate::{
     names::seed_pod,
-    observed::{AlarmKind, Answer, Child, DataHash, Owner, PodState, PodView, Quorum, SeedState, Seen, VolumeView},
+    observed::{
+        AlarmKind, Answer, Child, DataHash, Owner, PodState, PodView, Position, Quorum, SeedState, Seen, VolumeView,
+    },
     write::{ChildContent, NewPod, Refusal, Write},
 };
 
@@ -19,6 +21,21 @@ impl Model {
     pub fn probes(&self, pods: &BTreeMap<String, PodView>) -> BTreeMap<String, Result<Answer, String>> {
         let asked = pods.values().filter(|pod| pod.state == PodState::Running && pod.terminating_since.is_none());
         asked.map(|pod| (pod.seen.name.clone(), self.answer(&pod.seen).ok_or_else(|| "timeout".to_owned()))).collect()
+    }
+
+    /// A process serves its metrics from the moment that it runs.
+    pub fn positions(
+        &self,
+        probes: &BTreeMap<String, Result<Answer, String>>,
+        pods: &BTreeMap<String, PodView>,
+    ) -> BTreeMap<String, Position> {
+        let position = |name: &String| {
+            self.pods.get(name).filter(|pod| pod.view.seen.uid == pods[name].seen.uid && self.is_running(pod))?;
+            let data = self.data(name)?;
+            Some((name.clone(), Position { member_id: data.member, applied_index: data.revision.unsigned_abs() }))
+        };
+        let is_outage = !probes.values().flatten().any(|answer| answer.quorum.is_ok());
+        probes.iter().filter(|(_, it)| is_outage && it.is_err()).filter_map(|(name, _)| position(name)).collect()
     }
 
     fn answer(&self, seen: &Seen) -> Option<Answer> {

@@ -26,7 +26,7 @@ pub fn settle(model: &Rc<RefCell<Model>>) {
     model.borrow_mut().stop_faults();
     let mut unchanged_for = 0;
     for _ in 0..MOST_PASSES {
-        let (writes, conditions) = (model.borrow().writes, model.borrow().status().conditions);
+        let (writes, conditions) = (model.borrow().writes, model.borrow().status().conditions.clone());
         let mut pass = Pass::start(model, 0, false);
         while !pass.step() {}
         let mut model = model.borrow_mut();
@@ -42,8 +42,8 @@ pub fn settle(model: &Rc<RefCell<Model>>) {
         model.tick();
     }
     let mut model = model.borrow_mut();
-    let status = summary(&model.status());
-    model.require(false, || format!("it never settled: {status}"));
+    let (reason, status) = (model.reason(READY), summary(model.status()));
+    model.require(false, || format!("it never got past {reason:?}: {status}"));
 }
 
 impl Model {
@@ -81,7 +81,7 @@ impl Model {
 
     /// Each remedy is allowed only where the operator really cannot do without it.
     fn follow_advice(&mut self) {
-        let status = self.status();
+        let status = self.status().clone();
         let (voters, ready) = (self.voters(), self.reason(READY));
         let is_stuck = |name: &&String| self.pods[*name].view.terminating_since.is_some();
         let stuck: Vec<_> = self.pods.keys().filter(is_stuck).cloned().collect();
@@ -108,9 +108,9 @@ impl Model {
         } else if matches!(ready, Some(Reason::DataLost | Reason::RevisionDropped | Reason::QuorumLost)) {
             self.require(is_lost, || format!("quorum could have come back: {}", summary(&status)));
             self.require(self.reason(AVAILABLE).is_some(), || "status is green on lost data".into());
-            let id = self.next_version();
-            let staged = self.offer_restore(&id);
-            self.log(|| format!("ADVICE {staged}"));
+            self.recover_as_advised();
+        } else if ready == Some(Reason::AwaitingRestore) {
+            if self.chance(0.3) { self.set_bootstrap(false) } else { self.recover_as_advised() }
         } else if ready == Some(Reason::CorruptionUnclear) {
             self.settle_corruption();
         } else if let (Some(Reason::RolloutStuck | Reason::Bootstrapping), Some(name)) =
@@ -140,14 +140,12 @@ impl Model {
             self.rafts.values_mut().for_each(|raft| raft.alarms.clear());
         } else {
             self.require(2 * sound.len() <= voters.len(), || "a majority shows who is corrupt".into());
-            let id = self.next_version();
-            let staged = self.offer_restore(&id);
-            self.log(|| format!("ADVICE {staged}"));
+            self.recover_as_advised();
         }
     }
 
     fn judge_ending(&mut self) {
-        let (spec, voters, status) = (self.cluster.spec.clone(), self.voters(), self.status());
+        let (spec, voters, status) = (self.cluster.spec.clone(), self.voters(), self.status().clone());
         let ring = self.maintenance.keyring.value().cloned();
         let wanted =
             settings::from_spec(&spec, spec.requested_version().unwrap(), ring.as_ref().map_or("", |it| &it.installed))
@@ -181,6 +179,9 @@ impl Model {
             "it is green below a revision that it had reached".into()
         });
         let is_applied = |id: &String| status.applied_restores.iter().any(|applied| applied.id == *id);
-        self.require(self.offers.iter().all(|offer| is_applied(&offer.id)), || "a restore was never taken".into());
+        let is_refused = status.survivor.as_ref().is_some_and(|survivor| !survivor.refusal.is_empty());
+        self.require(is_refused || self.offers.iter().all(|offer| is_applied(&offer.id)), || {
+            "a restore was never taken".into()
+        });
     }
 }

@@ -1,11 +1,11 @@
 //! What people and machines do to a cluster.
 
-use quorate_core::api::{DonorOffer, EtcdClusterSpec, VolumeRetention};
+use quorate_core::api::{BootstrapPolicy, EtcdClusterSpec, VolumeRetention};
 use rand::RngExt;
 use serde_json::json;
 
 use super::model::{BAD_FLAG, BAD_REPOSITORY, Model, NODES, REPLACE_AFTER};
-use crate::observed::{Child, Crash, Offer, Owner, PodState, VolumeState};
+use crate::observed::{Child, Crash, Owner, PodState, VolumeState};
 
 const VERSIONS: [&str; 7] = ["3.4.45", "3.5.19", "3.5.33", "3.5.33", "3.6.10", "3.6.14", "3.7.1"];
 
@@ -18,6 +18,17 @@ impl Model {
             spec.replace_after = Some(format!("{REPLACE_AFTER}s"));
             set_claim(spec, class, 1);
         });
+        if self.chance(0.12) {
+            self.set_bootstrap(true);
+            if self.chance(0.7) {
+                self.offer_restore("first");
+            }
+        }
+    }
+
+    pub fn set_bootstrap(&mut self, restore: bool) {
+        let policy = restore.then_some(BootstrapPolicy { restore });
+        self.edit(format_args!("bootstrap.restore {restore}"), |spec| spec.bootstrap = policy);
     }
 
     pub fn edit(&mut self, what: std::fmt::Arguments, edit: impl FnOnce(&mut EtcdClusterSpec)) {
@@ -29,7 +40,7 @@ impl Model {
     }
 
     pub fn random_edit(&mut self) {
-        match self.random.random_range(0..14) {
+        match self.random.random_range(0..15) {
             0..3 => {
                 let size = self.pick([1, 2, 3, 3, 4, 5, 5, 7, 9]).unwrap();
                 self.edit(format_args!("size {size}"), |spec| spec.size = size);
@@ -61,6 +72,7 @@ impl Model {
                 let retention = self.pick([VolumeRetention::Retain, VolumeRetention::Delete]);
                 self.edit(format_args!("{retention:?}"), |spec| spec.volume_retention = retention);
             }
+            13 => self.set_bootstrap(!self.cluster.spec.bootstraps_from_restore()),
             _ => {
                 let paused = self.chance(0.4);
                 self.edit(format_args!("paused {paused}"), |spec| spec.paused = paused);
@@ -86,7 +98,7 @@ impl Model {
         let pod = self.pods.get(&name).filter(|pod| self.is_alive(pod) && pod.view.terminating_since.is_none());
         let (is_live, is_running) = (pod.is_some(), pod.is_some_and(|pod| self.is_running(pod)));
         let may_delete = is_live && (may_destroy || self.volumes.get(&name).is_some_and(|it| !it.view.terminating));
-        let fault = match self.random.random_range(0..20) {
+        let fault = match self.random.random_range(0..22) {
             0..3 if may_delete => self.delete_pod(&name),
             3..6 if may_delete => self.drain(&name),
             6 if is_running => self.stop_process(&name, "crashes", |_, _| {}),
@@ -112,6 +124,7 @@ impl Model {
             16..18 => self.toggle_restore(),
             18 if !disaster => self.recreate_cluster(),
             19 if disaster => self.roll_volumes_back(),
+            20 | 21 if self.offers.is_empty() => self.ask_for_survivor_in_haste(&name),
             _ => return,
         };
         self.log(|| format!("FAULT {fault}"));
@@ -162,7 +175,7 @@ impl Model {
         format!("{name} is drained")
     }
 
-    fn stop_process(&mut self, name: &str, what: &str, then: impl FnOnce(&mut Self, &str)) -> String {
+    pub fn stop_process(&mut self, name: &str, what: &str, then: impl FnOnce(&mut Self, &str)) -> String {
         then(self, name);
         self.crash(name, Crash::Other);
         format!("{name} {what}")
@@ -201,21 +214,6 @@ impl Model {
         "a Service, the join list or the budget is deleted".into()
     }
 
-    fn toggle_restore(&mut self) -> String {
-        if self.offers.pop().is_some() {
-            return "the EtcdRestore is deleted".into();
-        }
-        let id = self.pick(["a", "b", "c"]).unwrap();
-        self.offer_restore(id)
-    }
-
-    pub fn offer_restore(&mut self, id: &str) -> String {
-        let uid = self.next_version();
-        let donor = DonorOffer { endpoint: uid.clone(), revision: 7, ..DonorOffer::default() };
-        self.offers = vec![Offer { name: "restore".into(), uid, id: id.into(), donor }];
-        format!("restore {id} is staged")
-    }
-
     /// Deleting the EtcdCluster and applying it again loses the status, and with it every recorded intent.
     fn recreate_cluster(&mut self) -> String {
         let status = self.status();
@@ -243,7 +241,7 @@ impl Model {
             (self.services, self.join_list, self.budget) = Default::default();
             (self.maintenance.keyring, self.maintenance.published, self.maintenance.vault) = Default::default();
         }
-        self.offers.clear();
+        self.delete_restore();
         self.update_cluster(|cluster| cluster.status = None);
         format!("the EtcdCluster is deleted (orphan: {orphan}) and created again")
     }

@@ -4,7 +4,6 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use quorate_core::api::{ClusterId, MemberId};
 use rand::RngExt;
-use semver::Version;
 
 use super::{
     model::{BAD_FLAG, BAD_REPOSITORY, Data, Model, NODES, minor},
@@ -37,11 +36,14 @@ impl Model {
         self.refresh();
         self.replicate();
         self.update_readiness();
+        self.follow_survivor();
     }
 
     fn set_state(&mut self, name: &str, state: PodState) {
         if self.pods[name].view.state != state {
             self.log(|| format!("    pod {name}: {state:?}"));
+            // One more member with its data may be what makes a recovery needless.
+            self.surprises += u64::from(state == PodState::Running && !self.survivor_asks.is_empty());
             let running_since = (state == PodState::Running).then(|| self.now());
             self.update_pod(name, |pod| {
                 (pod.view.state, pod.view.running_since, pod.serving) = (state, running_since, false)
@@ -206,7 +208,7 @@ impl Model {
             let members: Vec<_> = up.iter().filter(is_member).collect();
             let has_client = members.iter().any(|name| self.pods[*name].view.ready && self.pods[*name].view.labelled);
             let versions: Vec<_> =
-                members.iter().map(|name| self.pods[*name].spec.settings.value.version.clone()).collect();
+                members.iter().map(|name| minor(&self.pods[*name].spec.settings.value.version)).collect();
             let (writes, monitors) =
                 (has_client && self.rafts[&cluster].alarms.is_empty() && self.chance(0.5), self.chance(0.3));
             let raft = self.rafts.get_mut(&cluster).unwrap();
@@ -253,8 +255,8 @@ impl Model {
     }
 }
 
-fn agree_on_version(raft: &mut Raft, versions: &[String], is_first: bool) {
-    let minors = versions.iter().map(|version| Version::parse(version).unwrap().minor);
+fn agree_on_version(raft: &mut Raft, versions: &[u64], is_first: bool) {
+    let minors = versions.iter().copied();
     let (lowest, highest) = (minors.clone().min().unwrap(), minors.max().unwrap());
     if raft.downgrading {
         raft.downgrading = highest > raft.minor;

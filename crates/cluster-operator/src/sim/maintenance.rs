@@ -108,7 +108,7 @@ impl Model {
 
     /// A backup announces its member and then looks for a defragmentation, as the operator does the other way round.
     fn toggle_backup(&mut self, name: &str) -> String {
-        let is_announced = self.status().defragmentation.is_some_and(|record| record.member == name);
+        let is_announced = self.status().defragmentation.as_ref().is_some_and(|record| record.member == name);
         if self.maintenance.snapshotted.pop_first().is_some() || is_announced {
             return "no backup runs".into();
         }

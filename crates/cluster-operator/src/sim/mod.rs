@@ -1,15 +1,17 @@
 //! A deterministic simulator. It runs the real planner and the real order of writes against a model of Kubernetes and
 //! etcd, under seeded faults.
 //!
-//! `SIM_SEEDS=100000` runs more seeds, and `SIM_SEED=42` runs one and prints all of its trace.
+//! `SIM_SEEDS=100000` or `SIM_SEEDS=1000..2000` runs other seeds, and `SIM_SEED=42` runs one and prints all of its trace.
 
 use std::{
     cell::RefCell,
+    collections::BTreeMap,
     env,
     ops::Range,
+    panic::catch_unwind,
     rc::Rc,
     sync::{
-        OnceLock,
+        Mutex,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     thread,
@@ -31,6 +33,7 @@ mod model;
 mod operator;
 mod promises;
 mod raft;
+mod restores;
 
 const SEEDS: u64 = 1000;
 const TRACE_LINES: usize = 120;
@@ -82,45 +85,62 @@ fn simulate(seed: u64, traced: bool) -> Model {
     Rc::into_inner(shared).unwrap().into_inner()
 }
 
-/// Searches on all cores, and stops at the first seed that fails.
-fn first_failure(seeds: Range<u64>, without: Option<Check>) -> Option<(u64, String)> {
-    let (next, found) = (AtomicU64::new(seeds.start), OnceLock::new());
+/// Plays seeds on all cores until `most` have failed.
+fn failures(seeds: Range<u64>, without: Option<Check>, most: usize) -> BTreeMap<u64, String> {
+    let (next, found) = (AtomicU64::new(seeds.start), Mutex::new(BTreeMap::new()));
+    let goes_on = |seed: &u64| *seed < seeds.end && found.lock().unwrap().len() < most;
     thread::scope(|scope| {
         for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
             scope.spawn(|| {
                 REMOVED.set(without);
-                while let Some(seed) =
-                    Some(next.fetch_add(1, Relaxed)).filter(|it| *it < seeds.end && found.get().is_none())
-                {
-                    if let Some(violation) = simulate(seed, false).violation {
-                        found.get_or_init(|| (seed, violation));
+                while let Some(seed) = Some(next.fetch_add(1, Relaxed)).filter(goes_on) {
+                    let outcome = catch_unwind(|| simulate(seed, false).violation);
+                    if let Some(violation) = outcome.unwrap_or_else(|_| Some("it panicked".into())) {
+                        println!("seed {seed}: {}", kind(&violation));
+                        found.lock().unwrap().insert(seed, violation);
                     }
                 }
             });
         }
     });
-    found.into_inner()
+    found.into_inner().unwrap()
 }
 
-fn setting(name: &str) -> Option<u64> {
-    env::var(name).ok().map(|value| value.parse().unwrap())
+/// A violation without its details, names and numbers.
+fn kind(violation: &str) -> String {
+    let words = violation.split(": ").next().unwrap().split(' ');
+    let is_particular = |word: &str| word.contains("db-") || word.contains(|letter: char| letter.is_ascii_digit());
+    words.map(|word| if is_particular(word) { "_" } else { word }).collect::<Vec<_>>().join(" ")
+}
+
+fn seeds() -> Range<u64> {
+    let Ok(text) = env::var("SIM_SEEDS") else { return 0..SEEDS };
+    let (from, to) = text.split_once("..").unwrap_or(("0", &text));
+    let number = |text: &str| text.parse().expect("SIM_SEEDS must be a count, or a range such as 1000..2000");
+    number(from)..number(to)
 }
 
 #[test]
 fn no_faults_make_the_operator_break_a_promise_or_keep_it_from_the_spec() {
-    let only = setting("SIM_SEED");
-    let seeds = only.map_or(0..setting("SIM_SEEDS").unwrap_or(SEEDS), |seed| seed..seed + 1);
-    if let Some((seed, violation)) = first_failure(seeds, None) {
-        let trace = simulate(seed, true).trace.unwrap();
-        let from = if only.is_some() { 0 } else { trace.len().saturating_sub(TRACE_LINES) };
-        panic!("{}\n\nSIM_SEED={seed}: {violation}", trace[from..].join("\n"));
+    if let Ok(seed) = env::var("SIM_SEED") {
+        let model = simulate(seed.parse().expect("SIM_SEED must be a number"), true);
+        println!("{}", model.trace.unwrap().join("\n"));
+        return assert_eq!(model.violation, None);
     }
+    let failures = failures(seeds(), None, usize::MAX);
+    let Some((first, violation)) = failures.first_key_value() else { return };
+    let mut kinds = BTreeMap::<_, Vec<_>>::new();
+    failures.iter().for_each(|(seed, violation)| kinds.entry(kind(violation)).or_default().push(seed));
+    let kinds: Vec<_> = kinds.iter().map(|(kind, seeds)| format!("{kind}: {seeds:?}")).collect();
+    let trace = simulate(*first, true).trace.unwrap();
+    let end = trace[trace.len().saturating_sub(TRACE_LINES)..].join("\n");
+    panic!("{end}\n\nSIM_SEED={first}: {violation}\n\n{} seeds failed:\n{}", failures.len(), kinds.join("\n"));
 }
 
 #[test]
 fn removing_any_one_safety_check_is_noticed() {
     let unnoticed = Check::ALL.iter().filter(|check| {
-        let found = first_failure(0..SEEDS, Some(**check));
+        let found = failures(0..SEEDS, Some(**check), 1).pop_first();
         println!("without {check:?}: {found:?}");
         found.is_none()
     });

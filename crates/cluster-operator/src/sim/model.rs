@@ -1,6 +1,9 @@
 //! The state of the simulated Kubernetes and etcd.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::LazyLock,
+};
 
 use jiff::Timestamp;
 use quorate_core::api::{ClusterId, EtcdCluster, EtcdClusterStatus, MemberId};
@@ -11,7 +14,7 @@ use super::{
     raft::Raft,
 };
 use crate::{
-    observed::{Child, Offer, PodState, PodView, Seen, VolumeView},
+    observed::{Child, Offer, PodState, PodView, Seen, SurvivorAsk, VolumeView},
     write::NewPod,
 };
 
@@ -72,6 +75,7 @@ pub struct Model {
     pub join_list: Child<BTreeMap<String, String>>,
     pub budget: Child<i32>,
     pub offers: Vec<Offer>,
+    pub survivor_asks: Vec<SurvivorAsk>,
     pub maintenance: Maintenance,
     /// Since when each dead node has been so.
     pub dead_nodes: BTreeMap<usize, i64>,
@@ -106,6 +110,7 @@ impl Model {
             join_list: Child::Missing,
             budget: Child::Missing,
             offers: Vec::new(),
+            survivor_asks: Vec::new(),
             maintenance: Maintenance::default(),
             dead_nodes: BTreeMap::new(),
             starved: BTreeMap::new(),
@@ -177,8 +182,9 @@ impl Model {
         volume.view.seen.version = version;
     }
 
-    pub fn status(&self) -> EtcdClusterStatus {
-        self.cluster.status.clone().unwrap_or_default()
+    pub fn status(&self) -> &EtcdClusterStatus {
+        static NONE: LazyLock<EtcdClusterStatus> = LazyLock::new(EtcdClusterStatus::default);
+        self.cluster.status.as_ref().unwrap_or(&NONE)
     }
 
     pub fn raft(&self) -> Option<&Raft> {
@@ -240,5 +246,5 @@ pub fn name_at(peer_url: &str) -> &str {
 }
 
 pub fn minor(version: &str) -> u64 {
-    semver::Version::parse(version).unwrap().minor
+    version.split('.').nth(1).unwrap().parse().unwrap()
 }

@@ -138,18 +138,21 @@ impl World for Link {
             pods,
             volumes: model.volumes.iter().map(|(name, volume)| (name.clone(), volume.view.clone())).collect(),
             probes: Default::default(),
+            positions: Default::default(),
             client_service: model.services[0].clone(),
             peer_service: model.services[1].clone(),
             join_list: model.join_list.clone(),
             budget: model.budget.clone(),
             offers: Some(model.offers.clone()),
+            survivor_asks: Some(model.survivor_asks.clone()),
         });
         let seen = seen.await;
         let probed = self.call(|link, model| {
             link.logins_ended = model.maintenance.logins_ended;
             let has_expired = seen.keyring.value().is_some_and(|ring| ring.expires <= model.now());
             let blind = has_expired.then(|| Reason::SecretProblem.because("A certificate has expired."));
-            Observed { probes: if has_expired { Default::default() } else { model.probes(&seen.pods) }, blind, ..seen }
+            let probes = if has_expired { Default::default() } else { model.probes(&seen.pods) };
+            Observed { positions: model.positions(&probes, &seen.pods), probes, blind, ..seen }
         });
         Ok(probed.await)
     }
@@ -181,9 +184,9 @@ impl World for Link {
                 if link.version != model.cluster.metadata.resource_version =>
             {
                 model.surprises += 1;
-                model.judge_write(write, false)
+                model.judge_write(write, false, false)
             }
-            _ => model.judge_write(write, is_informed),
+            _ => model.judge_write(write, is_informed, link.version == model.cluster.metadata.resource_version),
         };
         self.change(|| write.to_string(), perform).await
     }

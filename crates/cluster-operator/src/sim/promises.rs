@@ -16,7 +16,8 @@ use crate::{
 };
 
 impl Model {
-    pub fn judge_write(&mut self, write: &Write, is_informed: bool) -> Result<(), Refusal> {
+    /// `is_current` is false for a pass that another has overtaken.
+    pub fn judge_write(&mut self, write: &Write, is_informed: bool, is_current: bool) -> Result<(), Refusal> {
         let voters = self.voters();
         let up_before: Vec<_> = voters.iter().filter(|voter| self.is_up(voter)).cloned().collect();
         let with_data: Vec<_> =
@@ -50,6 +51,14 @@ impl Model {
         }
         match write {
             Write::Gate { pod, open: true } if is_informed => self.judge_admission(&pod.name),
+            Write::CreatePod(pod) if is_informed => {
+                let is_read =
+                    self.status().survivor.as_ref().is_some_and(|it| it.claim.as_ref() == Some(&pod.member.name));
+                let name = &pod.member.name;
+                self.require(!is_read || !is_current, || {
+                    format!("{name} was started while a donor may read its volume")
+                });
+            }
             Write::Etcd { call: EtcdCall::Defragment, via } if is_informed => {
                 let is_read = self.data(via).is_some_and(|data| self.maintenance.snapshotted.contains(&data.member));
                 self.require(!is_read, || format!("{via} was defragmented under a backup"));
@@ -102,7 +111,8 @@ impl Model {
     }
 
     pub fn judge_status(&mut self, new: &EtcdClusterStatus, is_informed: bool) {
-        let old = self.status();
+        self.judge_recovery(new, is_informed);
+        let old = self.status().clone();
         let is_green = Condition::find(&new.conditions, AVAILABLE).is_some_and(Condition::is_true);
         let was_green = Condition::find(&old.conditions, AVAILABLE).is_some_and(Condition::is_true);
         let turns_green = is_green && !was_green && is_informed;

@@ -79,6 +79,16 @@ pub struct EtcdClusterSpec {
     /// Whether volumes outlive their member and this EtcdCluster. Defaults to `Retain`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub volume_retention: Option<VolumeRetention>,
+    /// How a new cluster gets its first data. It has no effect on one that has data, or finds its volumes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bootstrap: Option<BootstrapPolicy>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct BootstrapPolicy {
+    /// Starts no member until an EtcdRestore supplies the data, so that no client sees an empty etcd.
+    #[serde(default)]
+    pub restore: bool,
 }
 
 /// Members and their clients would have to change scheme all at one moment.
@@ -259,6 +269,10 @@ impl EtcdClusterSpec {
             Some(image) => image.to_owned(),
             None => format!("{}:v{version}", given(&self.repository).unwrap_or(DEFAULT_REPOSITORY)),
         }
+    }
+
+    pub fn bootstraps_from_restore(&self) -> bool {
+        self.bootstrap.as_ref().is_some_and(|bootstrap| bootstrap.restore)
     }
 
     pub fn secures_clients(&self) -> bool {

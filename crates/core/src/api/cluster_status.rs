@@ -67,6 +67,9 @@ pub struct EtcdClusterStatus {
     /// The token that the first members start with. It is dropped, for good, once they reach quorum.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bootstrap_token: Option<String>,
+    /// Whether the cluster has no members yet, because `spec.bootstrap.restore` has it wait for an EtcdRestore.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub awaiting_restore: bool,
     /// The settings that members run, oldest first. A lost pod comes back with its own, whatever the spec says by then.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub settings: Vec<SettingsRecord>,

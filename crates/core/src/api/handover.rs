@@ -50,7 +50,7 @@ pub struct Survivor {
     /// Its volume claim. Set once its pod is gone, and for as long as it is kept from coming back.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub claim: Option<String>,
-    /// Why the request is refused. Without this or `claim`, the member is being stopped.
+    /// Why the request is refused, which is final. Without this or `claim`, wait.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub refusal: String,
 }
