@@ -49,7 +49,7 @@ pub struct Names {
 
 impl Names {
     pub fn client_service(&self) -> String {
-        format!("{}-client", self.cluster)
+        [&self.cluster, "-client"].concat()
     }
 
     pub fn join_list(&self) -> String {
@@ -70,12 +70,12 @@ impl Names {
     }
 
     pub fn selector(&self) -> String {
-        format!("{}=etcd,{}={}", label::APP, label::CLUSTER, self.cluster)
+        [label::APP, "=etcd,", label::CLUSTER, "=", &self.cluster].concat()
     }
 
     /// The name that server certificates hold, whatever the cluster domain.
     pub fn short_host(&self, member: &str) -> String {
-        format!("{member}.{}.{}.svc", self.cluster, self.namespace)
+        [member, &self.cluster, &self.namespace, "svc"].join(".")
     }
 
     /// The member of this cluster that a peer URL belongs to, or `None` if somebody else made it up.
@@ -99,7 +99,7 @@ pub fn seed_pod(member: &str) -> String {
 
 /// The keys of the join list that hold a member's `--initial-cluster` and `--initial-cluster-state`.
 pub fn join_keys(member: &str) -> [String; 2] {
-    [format!("{member}.cluster"), format!("{member}.state")]
+    [[member, ".cluster"].concat(), [member, ".state"].concat()]
 }
 
 /// The key of the join list that holds `--initial-cluster-token`.

@@ -101,6 +101,7 @@ pub struct PodView {
     pub created: Timestamp,
     pub terminating_since: Option<Timestamp>,
     pub node: Option<String>,
+    pub scheduled: Option<Timestamp>,
     /// The hash of its settings. Empty on a pod that we did not make.
     pub settings: String,
     pub version: String,

@@ -1,6 +1,6 @@
 //! One pass over one cluster: observe, plan, act, report.
 
-use std::time::Duration;
+use std::{borrow::Cow, time::Duration};
 
 use quorate_core::api::{Condition, EtcdClusterStatus};
 
@@ -52,7 +52,7 @@ pub async fn pass<W: World>(world: &mut W) -> Result<Pace, Error<W::Error>> {
 
 async fn carry_out(world: &mut impl World, seen: &Observed) -> Result<Pace, Refusal> {
     let plan::Plan { mut status, writes, mut waiting } = plan::plan(seen);
-    let mut stored = seen.cluster.status.clone().unwrap_or_default();
+    let mut stored = seen.cluster.status.as_ref().map(Cow::Borrowed).unwrap_or_default();
     let mut wrote = false;
     if !writes.is_empty() {
         // What `Ready` has to say depends on how the writes go. Until then it only must not be True.
@@ -61,7 +61,10 @@ async fn carry_out(world: &mut impl World, seen: &Observed) -> Result<Pace, Refu
         }
         // Written even if unchanged. It records the intents, and proves that nobody acted since we read it.
         if Check::StatusFirst.is_on() {
-            store(world, &mut stored, &status).await?;
+            store(world, &stored, &status).await?;
+            if status != *stored {
+                stored = Cow::Owned(status.clone());
+            }
         }
         let mut failure = None;
         for write in &writes {
@@ -75,8 +78,8 @@ async fn carry_out(world: &mut impl World, seen: &Observed) -> Result<Pace, Refu
         }
     }
     set_ready(&mut status, waiting.as_ref(), seen);
-    if status != stored {
-        store(world, &mut stored, &status).await?;
+    if status != *stored {
+        store(world, &stored, &status).await?;
     }
     let news = Condition::find(&status.conditions, READY).and_then(|ready| ready.last_update_time.parse().ok());
     let is_moving = waiting.is_some() && news.is_some_and(|news| plan::elapsed(news, seen.now) < CLOSE_WATCH);
@@ -87,16 +90,11 @@ async fn carry_out(world: &mut impl World, seen: &Observed) -> Result<Pace, Refu
     })
 }
 
-async fn store(
-    world: &mut impl World,
-    stored: &mut EtcdClusterStatus,
-    status: &EtcdClusterStatus,
-) -> Result<(), Refusal> {
+async fn store(world: &mut impl World, stored: &EtcdClusterStatus, status: &EtcdClusterStatus) -> Result<(), Refusal> {
     world.write_status(status).await?;
     for event in plan::events(stored, status) {
         world.publish(event).await;
     }
-    stored.clone_from(status);
     Ok(())
 }
 

@@ -51,13 +51,14 @@ fn is_ours(key: &str) -> bool {
 }
 
 pub fn peer_url(names: &Names, member: &str, settings: &MemberSettings) -> String {
-    let scheme = if settings.tls.peers { "https" } else { "http" };
-    format!("{scheme}://{}:{PEER_PORT}", peer_host(names, member, Some(&settings.pod)))
+    let scheme = if settings.tls.peers { "https://" } else { "http://" };
+    [scheme, &peer_host(names, member, Some(&settings.pod)), ":", &PEER_PORT.to_string()].concat()
 }
 
 pub fn peer_host(names: &Names, member: &str, pod: Option<&PodPolicy>) -> String {
     let domain = pod.and_then(|pod| pod.cluster_domain.as_deref()).unwrap_or_default().trim_start_matches('.');
-    format!("{}{}{domain}", names.short_host(member), if domain.is_empty() { "" } else { "." })
+    let host = names.short_host(member);
+    if domain.is_empty() { host } else { format!("{host}.{domain}") }
 }
 
 /// The volume that each member is to have.
@@ -86,7 +87,7 @@ impl Claim {
         }
         let bytes = requested_bytes(&spec)
             .filter(|bytes| *bytes > 0)
-            .ok_or(format!("{FIELD}.resources.requests.storage must be a size, such as 8Gi"))?;
+            .ok_or_else(|| format!("{FIELD}.resources.requests.storage must be a size, such as 8Gi"))?;
         spec.access_modes.get_or_insert_with(|| vec!["ReadWriteOnce".to_owned()]);
         let shape = hash(&(&spec.access_modes, &spec.selector, &spec.volume_attributes_class_name));
         Ok(Some(Self { spec, bytes, shape }))

@@ -101,7 +101,7 @@ impl Planner<'_> {
         let had_its_chance = |restarted| self.since(restarted) >= goal.replace_after / 2;
         let restarted = pod.terminating_since.or(Some(pod.created).filter(|created| *created > since));
         let restart_did_not_help = restarted.is_some_and(had_its_chance) || !self.data_outlives_pod(member);
-        let has_just_started = pod.running_since.is_some_and(|started| !had_its_chance(started));
+        let has_just_started = pod.running_since.or(pod.scheduled).is_some_and(|started| !had_its_chance(started));
         Check::Patience.passes(self.since(since) >= goal.replace_after && restart_did_not_help && !has_just_started)
     }
 

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use quorate_core::api::{DEFAULT_VERSION, MemberState, MemberStatus, SettingsRecord, VolumeRetention, parse_duration};
+use quorate_core::{
+    api::{DEFAULT_VERSION, MemberState, MemberStatus, SettingsRecord, VolumeRetention, parse_duration},
+    cron::Cron,
+};
 
 use super::{Check, Planner, version::Path};
 use crate::{
@@ -25,6 +28,7 @@ pub(super) struct Goal {
     pub hold: Option<Finding>,
     /// What etcd must be told before members change version.
     pub version_call: Option<EtcdCall>,
+    pub defragment_schedule: Option<Cron>,
     pub claim: Option<Claim>,
     /// The claim spec is refused, so no member can be given storage.
     pub claim_refused: bool,
@@ -41,12 +45,12 @@ impl Planner<'_> {
             settings::from_spec(spec, spec.requested_version().or(recorded).unwrap_or(DEFAULT_VERSION), &trust);
         let size = usize::try_from(spec.size).ok().filter(|size| SIZES.contains(size));
         let replace_after = spec.replace_after.as_deref().map_or(Ok(DEFAULT_REPLACE_AFTER), parse_duration);
-        let claim = Claim::from_spec(spec);
+        let (claim, schedule) = (Claim::from_spec(spec), self.defragment_schedule());
         let invalid = (size.is_none().then(|| format!("spec.size must be from 1 to 9, not {}", spec.size)))
             .or(replace_after.as_ref().err().map(|error| format!("spec.replaceAfter: {error}")))
             .or(claim.as_ref().err().cloned())
             .or(self.lifetime().err())
-            .or_else(|| self.defragment_schedule().err())
+            .or(schedule.as_ref().err().cloned())
             .or_else(|| settings::validate(spec, &wanted.value).and_then(|()| self.tls_is_unchanged(&wanted)).err())
             .map(|message| Reason::InvalidSpec.because(format!("{message}.")))
             .or(self.seen.secret_problem.as_ref().map(|problem| Reason::SecretProblem.because(format!("{problem}."))));
@@ -67,6 +71,7 @@ impl Planner<'_> {
             frozen,
             hold,
             version_call: call,
+            defragment_schedule: schedule.unwrap_or_default(),
             claim_refused: claim.is_err(),
             claim: claim.unwrap_or_default(),
             replace_after: replace_after.unwrap_or(DEFAULT_REPLACE_AFTER),
@@ -85,17 +90,20 @@ impl Planner<'_> {
 
     fn remember(&mut self, mut wanted: SettingsRecord) -> SettingsRecord {
         wanted.proven = self.is_proven(&wanted.hash);
-        self.status.settings.retain(|settings| settings.hash != wanted.hash);
-        self.status.settings.push(wanted.clone());
+        if self.status.settings.last() != Some(&wanted) {
+            self.status.settings.retain(|settings| settings.hash != wanted.hash);
+            self.status.settings.push(wanted.clone());
+        }
         wanted
     }
 
     pub(super) fn forget_unused_settings(&mut self, goal: &Goal) {
-        let mut used: Vec<_> = self.members().iter().map(|member| member.settings.clone()).collect();
-        used.extend(self.members().iter().filter_map(|member| member.healthy_on.clone()));
-        used.extend(self.status.restore.iter().filter(|_| self.is_restoring()).map(|it| it.settings.clone()));
-        used.extend(self.last_good_settings().map(|settings| settings.hash.clone()));
-        self.status.settings.retain(|settings| used.contains(&settings.hash) || settings.hash == goal.settings.hash);
+        let last_good = self.last_good_settings().map(|settings| settings.hash.clone());
+        let is_restoring = self.is_restoring();
+        let members = self.status.members.details.iter().flat_map(|it| it.healthy_on.iter().chain([&it.settings]));
+        let seed = self.status.restore.iter().filter(|_| is_restoring).map(|restore| &restore.settings);
+        let used = members.chain(seed).chain(&last_good).chain([&goal.settings.hash]);
+        self.status.settings.retain(|settings| used.clone().any(|hash| *hash == settings.hash));
     }
 
     fn tls_is_unchanged(&self, wanted: &SettingsRecord) -> Result<(), String> {
@@ -129,7 +137,11 @@ impl Planner<'_> {
         let is_canary = |member: &&MemberStatus| {
             let is_doomed =
                 self.volume(member).is_some_and(|volume| volume.terminating) || self.data_loss(member).is_some();
-            let can_tell = member.state != MemberState::Leaving && !is_doomed;
+            // Without a volume it never gets another pod, so its record says nothing of what it runs.
+            let is_stuck = member.started
+                && !member.has_volume
+                && self.pod(member).is_some_and(|pod| pod.settings != member.settings);
+            let can_tell = member.state != MemberState::Leaving && !is_doomed && !is_stuck;
             member.settings == goal.settings.hash && member.name != except && can_tell
         };
         self.members().iter().find(is_canary).filter(|_| !Check::OneCanary.passes(goal.settings.proven))

@@ -149,6 +149,8 @@ impl Planner<'_> {
             || self.has_wrong_storage(learner, goal)
             || self.volume(learner).is_some_and(|volume| volume.terminating)
             || (learner.settings != wanted && (!learner.healthy || !self.is_proven(&learner.settings)))
+            // After a lost status, its pod can run settings that would never prove those of its record.
+            || (!self.is_proven(&learner.settings) && self.pod(learner).is_some_and(|pod| pod.settings != learner.settings))
             || url.is_some_and(|url| url != learner.peer_url)
             || (learner.id.is_some() && learner.failing_since.is_some_and(|since| self.since(since) >= patience))
     }

@@ -123,7 +123,7 @@ impl<'a> Planner<'a> {
             self.status.defragmentation = defragmentation.filter(|record| record.calls > 0 && is_busy(&record.member));
             return Some(finding);
         }
-        self.defragment(defragmentation).or_else(|| self.unavailability())
+        self.defragment(defragmentation, goal).or_else(|| self.unavailability())
     }
 
     fn urgent_step(&mut self, goal: &Goal) -> Option<Finding> {

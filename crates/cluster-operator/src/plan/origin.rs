@@ -121,13 +121,13 @@ impl Planner<'_> {
 
     /// Claims may be labelled, or be put back from a backup, one by one, and quorum may need the later ones.
     pub(super) fn take_back_latecomers(&mut self) {
-        let (in_use, Some(cluster_id)) = (self.names_in_use(), self.status.cluster_id) else { return };
+        let Some(cluster_id) = self.status.cluster_id else { return };
         let settings = self.last_good_settings().map(|settings| settings.hash.clone()).unwrap_or_default();
         let is_late = |volume: &&VolumeView| {
             let is_active = volume.marks.state == Some(VolumeState::Active) && !volume.terminating;
-            is_active && volume.marks.cluster_id == Some(cluster_id) && !in_use.contains(&volume.seen.name)
+            is_active && volume.marks.cluster_id == Some(cluster_id) && self.is_stray(&volume.seen.name)
         };
-        for volume in self.seen.volumes.values().filter(is_late) {
+        for volume in self.seen.volumes.values().filter(is_late).collect::<Vec<_>>() {
             self.status.members.details.push(MemberStatus { settings: settings.clone(), ..member_on(volume) });
         }
     }

@@ -7,7 +7,7 @@ use quorate_core::api::{AppliedRestore, MemberStatus, REVISION_BUMP, RestoreProg
 use super::{Check, Planner, goal::Goal};
 use crate::{
     names::seed_pod,
-    observed::{AlarmKind, Binding, Offer, PodState, PodView, SeedState, VolumeMarks, VolumeState},
+    observed::{AlarmKind, Binding, Crash, Offer, PodState, PodView, SeedState, VolumeMarks, VolumeState},
     reason::{Finding, Reason},
     settings,
     write::Write,
@@ -31,16 +31,15 @@ impl<'a> Planner<'a> {
         matches!(self.restore_phase(), SwitchPhase::Committed | SwitchPhase::Switching)
     }
 
-    /// The names of the pods and volumes that are not strays.
-    pub(super) fn names_in_use(&self) -> Vec<String> {
-        let seeding = self.status.restore.iter().filter(|restore| restore.phase == SwitchPhase::Seeding);
-        let seeds = seeding.flat_map(|restore| [restore.member.clone(), seed_pod(&restore.member)]);
-        self.members().iter().map(|member| member.name.clone()).chain(seeds).collect()
+    /// Whether a pod or volume of this name is neither a member's nor the present seed's.
+    pub(super) fn is_stray(&self, name: &str) -> bool {
+        let seeding = self.status.restore.as_ref().filter(|restore| restore.phase == SwitchPhase::Seeding);
+        self.members().iter().all(|member| member.name != name)
+            && seeding.is_none_or(|restore| restore.member != name && seed_pod(&restore.member) != name)
     }
 
     pub(super) fn old_pod(&self) -> Option<&'a PodView> {
-        let in_use = self.names_in_use();
-        self.seen.pods.values().find(|pod| !in_use.contains(&pod.seen.name) && !pod.settings.is_empty())
+        self.seen.pods.values().find(|pod| self.is_stray(&pod.seen.name) && !pod.settings.is_empty())
     }
 
     pub(super) fn advance_restore(&mut self, goal: &Goal) -> Option<Finding> {
@@ -82,8 +81,9 @@ impl<'a> Planner<'a> {
         let pod = self.seen.pods.get(&seed_pod_name(restore));
         let is_stuck =
             pod.is_none_or(|pod| !matches!(pod.state, PodState::Starting | PodState::Running | PodState::Finished));
-        self.has_wrong_storage(&self.seeded_member(restore), goal)
-            || (is_stuck && restore.settings != self.settings_for_seed(goal))
+        let member = self.seeded_member(restore);
+        self.has_wrong_storage(&member, goal)
+            || ((is_stuck || self.is_locked_out(&member)) && restore.settings != self.settings_for_seed(goal))
     }
 
     /// The only member of the new cluster is no place to try out settings, unless the old ones work no more.
@@ -230,7 +230,9 @@ impl<'a> Planner<'a> {
     fn is_beyond_restart(&self, member: &MemberStatus) -> bool {
         let is_broken = |pod: &PodView| matches!(pod.state, PodState::Blocked(_) | PodState::Crashing { .. });
         let has_lost_claim = self.volume(member).is_some_and(|volume| volume.terminating);
-        (has_lost_claim && self.pod(member).is_some_and(is_broken))
+        // Even with settings that have not worked yet: nothing is deleted for it, and no other way leads on.
+        let is_unreadable = |pod: &PodView| matches!(pod.state, PodState::Crashing { cause: Crash::DataCorrupt, .. });
+        self.pod(member).is_some_and(|pod| is_unreadable(pod) || (has_lost_claim && is_broken(pod)))
             || (self.is_locked_out(member) && !self.data_outlives_pod(member))
     }
 

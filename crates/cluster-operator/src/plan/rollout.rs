@@ -26,6 +26,7 @@ impl Planner<'_> {
         if let Some(replacing) = self.replace_unused_storage(goal) {
             return Some(replacing);
         }
+        self.stand_down_canary(goal);
         let can_restart = |member: &&MemberStatus| {
             // Any answer at all shows that a bootstrap has got further than we have seen.
             let may_have_started = self.quorum.is_none() && self.seen.probes.values().any(Result::is_ok);
@@ -37,6 +38,16 @@ impl Planner<'_> {
         // A member that runs may only be waiting for the others.
         let member = sick.min_by_key(|it| self.pod(it).is_some_and(|pod| pod.state == PodState::Running))?.clone();
         Some(self.restart(&member, goal))
+    }
+
+    /// A canary that has yet to restart waits for the sick, who would wait for it.
+    fn stand_down_canary(&mut self, goal: &Goal) {
+        let Some(canary) = self.other_canary(goal, "").filter(|canary| canary.healthy) else { return };
+        let running = self.live_pod(canary).map(|pod| &pod.settings).filter(|hash| self.settings(hash).is_some());
+        let (name, is_waiting) = (canary.name.clone(), self.voters().any(|voter| !voter.healthy));
+        if let Some((running, record)) = running.filter(|_| is_waiting).zip(self.member_mut(&name)) {
+            record.settings.clone_from(running);
+        }
     }
 
     /// A member that is only restarting must not be handed settings that another is already failing with.
@@ -54,7 +65,10 @@ impl Planner<'_> {
         // Without quorum the canary cannot prove itself, however good the settings are.
         self.quorum.is_none()
             && match self.live_pod(canary).filter(|pod| pod.settings == canary.settings) {
-                Some(pod) if is_broken(pod) => false,
+                // The canary may fail for a reason of its own. Settings that never worked are no loss.
+                Some(pod) if is_broken(pod) => {
+                    has_nothing_to_lose && !self.is_proven(&member.settings) && is_long_outage
+                }
                 Some(pod) if pod.state == PodState::Running => has_nothing_to_lose || is_long_outage,
                 _ => has_nothing_to_lose && is_long_outage,
             }

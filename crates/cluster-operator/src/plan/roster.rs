@@ -22,23 +22,21 @@ impl<'a> Planner<'a> {
         } else {
             self.take_back_latecomers();
         }
-        self.update_members(Self::note_health);
-        let others_have_quorum = self.majority_is_healthy();
-        self.update_members(|planner, member| {
-            // A fault that most members share is nobody's own, and does not count towards a replacement.
-            let is_failing = !member.healthy && others_have_quorum && !planner.is_defragmenting(member);
-            member.failing_since = is_failing.then(|| member.failing_since.unwrap_or(planner.seen.now));
-        });
-        let working: Vec<_> = self.members().iter().filter_map(|member| member.healthy_on.clone()).collect();
-        for settings in &mut self.status.settings {
-            settings.proven |= working.contains(&settings.hash);
-        }
-    }
-
-    fn update_members(&mut self, update: impl Fn(&Self, &mut MemberStatus)) {
         let mut members = self.members().to_vec();
-        members.iter_mut().for_each(|member| update(self, member));
+        members.iter_mut().for_each(|member| self.note_health(member));
         self.status.members.details = members;
+        let others_have_quorum = self.majority_is_healthy();
+        for index in 0..self.members().len() {
+            let member = &self.members()[index];
+            // A fault that most members share is nobody's own, and does not count towards a replacement.
+            let is_failing = !member.healthy && others_have_quorum && !self.is_defragmenting(member);
+            let since = is_failing.then(|| member.failing_since.unwrap_or(self.seen.now));
+            self.status.members.details[index].failing_since = since;
+        }
+        for settings in &mut self.status.settings {
+            let works = |member: &MemberStatus| member.healthy_on.as_ref() == Some(&settings.hash);
+            settings.proven |= self.status.members.details.iter().any(works);
+        }
     }
 
     /// A pod's address may have passed to another etcd, so an answer counts only if it places itself at our member's URL.
@@ -57,23 +55,25 @@ impl<'a> Planner<'a> {
         for unknown in listed {
             self.record_unknown(unknown);
         }
-        self.update_members(|_, member| match listed.iter().find(|it| is_entry_of(it, member)) {
-            Some(listed) => {
-                member.id = Some(listed.id);
-                member.peer_url.clone_from(&listed.peer_url);
-                member.started |= listed.started;
-                member.state = match (member.state, listed.is_learner) {
-                    (MemberState::Leaving, _) | (MemberState::Promoting, true) => member.state,
-                    (_, true) => MemberState::Joining,
-                    (_, false) => MemberState::Active,
-                };
-            }
-            // Recorded, and yet to be added.
-            None if member.state == MemberState::Joining && member.id.is_none() => {}
-            None => {
-                member.id = None;
-                member.state = MemberState::Leaving;
-                member.departure.get_or_insert(Departure::RemovedByOthers);
+        self.status.members.details.iter_mut().for_each(|member| {
+            match listed.iter().find(|it| is_entry_of(it, member)) {
+                Some(listed) => {
+                    member.id = Some(listed.id);
+                    member.peer_url.clone_from(&listed.peer_url);
+                    member.started |= listed.started;
+                    member.state = match (member.state, listed.is_learner) {
+                        (MemberState::Leaving, _) | (MemberState::Promoting, true) => member.state,
+                        (_, true) => MemberState::Joining,
+                        (_, false) => MemberState::Active,
+                    };
+                }
+                // Recorded, and yet to be added.
+                None if member.state == MemberState::Joining && member.id.is_none() => {}
+                None => {
+                    member.id = None;
+                    member.state = MemberState::Leaving;
+                    member.departure.get_or_insert(Departure::RemovedByOthers);
+                }
             }
         });
     }

@@ -9,7 +9,7 @@ use quorate_core::{
     schedule::Cursor,
 };
 
-use super::{Check, Planner};
+use super::{Check, Planner, goal::Goal};
 use crate::{
     observed::{AlarmKind, Answer, PodState},
     reason::{Finding, Reason},
@@ -68,7 +68,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Runs only when there is nothing else to do. `earlier` is the last pass's record, which lapses unless renewed.
-    pub(super) fn defragment(&mut self, earlier: Option<Defragmentation>) -> Option<Finding> {
+    pub(super) fn defragment(&mut self, earlier: Option<Defragmentation>, goal: &Goal) -> Option<Finding> {
         let quorum = self.quorum?;
         if self.has_alarm(AlarmKind::NoSpace) && quorum.has_history {
             return Some(Reason::ReclaimingSpace.because("The database is full. Compacting its history."));
@@ -78,7 +78,7 @@ impl<'a> Planner<'a> {
         if let Some((member, record)) = current {
             return self.go_on(&member, record);
         }
-        let slot = self.due_slot();
+        let slot = self.due_slot(goal);
         let due = self.voters().filter(|voter| self.is_due(voter, slot) && self.has_room(voter));
         let Some(member) = due.min_by_key(|member| member.role == Some(MemberRole::Leader)).cloned() else {
             // The slot stays open for a member that lacks room.
@@ -97,8 +97,8 @@ impl<'a> Planner<'a> {
         Some(Reason::Defragmenting.because(format!("Preparing to defragment {}.", member.name)))
     }
 
-    fn due_slot(&mut self) -> Option<Timestamp> {
-        let (now, Ok(Some(cron))) = (self.seen.now, self.defragment_schedule()) else {
+    fn due_slot(&mut self, goal: &Goal) -> Option<Timestamp> {
+        let (now, Some(cron)) = (self.seen.now, &goal.defragment_schedule) else {
             self.status.defragment_schedule = None;
             return None;
         };

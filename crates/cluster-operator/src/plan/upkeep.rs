@@ -4,7 +4,7 @@ use quorate_core::api::{Departure, MemberState, MemberStatus, REVISION_BUMP, Res
 
 use super::{Check, Planner, goal::Goal};
 use crate::{
-    observed::{Binding, Owner, PodState, PodView, VolumeMarks, VolumeState, VolumeView},
+    observed::{AlarmKind, Binding, Owner, PodState, PodView, VolumeMarks, VolumeState, VolumeView},
     reason::{Finding, Reason},
     write::{NewPod, Write},
 };
@@ -68,7 +68,11 @@ impl Planner<'_> {
     }
 
     fn retire(&mut self, volume: &VolumeView, goal: &Goal) {
-        self.mark(volume, VolumeMarks { state: Some(VolumeState::Retired), ..volume.marks.clone() }, goal);
+        if volume.marks.state != Some(VolumeState::Retired)
+            || (volume.owner == Owner::ThisCluster) != goal.deletes_volumes
+        {
+            self.mark(volume, VolumeMarks { state: Some(VolumeState::Retired), ..volume.marks.clone() }, goal);
+        }
     }
 
     /// Whether the member may be given empty storage: etcd expects it, and it has never held anything.
@@ -170,13 +174,16 @@ impl Planner<'_> {
             return Some(false);
         }
         // Clients may write only once the loss of this member's data could be noticed, even with status lost.
-        let is_marked = self.volume(member).is_none_or(|volume| volume.marks == self.marks(member));
+        let is_marked = || self.volume(member).is_none_or(|volume| volume.marks == self.marks(member));
         // An operator without credentials must not let the Service empty as pods come and go.
         let is_sound = member.healthy || (self.seen.blind.is_some() && member.started && !self.is_switching());
+        if pod.gate_open && member.healthy {
+            return None;
+        }
         let is_fit = is_sound
             && member.state == MemberState::Active
             && self.is_sealed(member)
-            && is_marked
+            && is_marked()
             && !self.awaits_auth();
         if Check::AdmitOnlyVoters.passes(is_fit) {
             return Some(true);
@@ -187,7 +194,13 @@ impl Planner<'_> {
     /// The record goes last, so that a crash in between forgets nothing.
     fn clean_up_after(&mut self, member: &MemberStatus, goal: &Goal) {
         let before = self.writes.len();
+        // Should the others fail just as it leaves, its data is the best that there is.
+        let others_are_sound =
+            self.majority_is_healthy() && !self.status.revision_dropped && !self.has_alarm(AlarmKind::Corrupt);
         if let Some(pod) = self.live_pod(member) {
+            if member.departure == Some(Departure::Surplus) && !self.data_outlives_pod(member) && !others_are_sound {
+                return;
+            }
             self.writes.push(Write::DeletePod(pod.seen.clone()));
         }
         if let Some(volume) = self.volume(member).filter(|volume| !volume.terminating) {
@@ -197,7 +210,7 @@ impl Planner<'_> {
                 Some(Departure::Surplus) => goal.deletes_volumes,
                 _ => false,
             };
-            if is_spare_copy && self.majority_is_healthy() && self.revision_dropped().is_none() {
+            if is_spare_copy && others_are_sound {
                 self.writes.push(Write::DeleteVolume(volume.seen.clone()));
             } else {
                 self.retire(volume, goal);
@@ -212,14 +225,16 @@ impl Planner<'_> {
     fn clear_strays(&mut self, goal: &Goal) {
         let seen = self.seen;
         let is_certain = self.is_switching() || (self.majority_is_healthy() && self.revision_dropped().is_none());
-        let in_use = self.names_in_use();
-        for pod in seen.pods.values().filter(|pod| !in_use.contains(&pod.seen.name) && !pod.settings.is_empty()) {
+        let pods: Vec<_> =
+            seen.pods.values().filter(|pod| self.is_stray(&pod.seen.name) && !pod.settings.is_empty()).collect();
+        let volumes: Vec<_> =
+            seen.volumes.values().filter(|it| self.is_stray(&it.seen.name) && !it.terminating).collect();
+        for pod in pods {
             if pod.terminating_since.is_none() && (is_certain || !pod.labelled) {
                 self.writes.push(Write::DeletePod(pod.seen.clone()));
             }
         }
-        for volume in seen.volumes.values().filter(|volume| !in_use.contains(&volume.seen.name) && !volume.terminating)
-        {
+        for volume in volumes {
             match volume.marks.state {
                 None => {}
                 Some(VolumeState::Joining) if volume.is_seed && !self.is_switching() => {

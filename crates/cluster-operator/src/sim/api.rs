@@ -86,7 +86,14 @@ impl Model {
         if let Some(restore) = status.restore.as_ref().filter(|restore| restore.phase == SwitchPhase::Committed) {
             self.current = Some(cluster_id(&restore.token));
         }
-        self.update_cluster(|cluster| cluster.status = Some(status.clone()));
+        // Not `update_cluster`, which would copy the old status only to drop it.
+        let earlier = self.cluster.status.replace(status.clone());
+        if self.stale_cluster.metadata.generation != self.cluster.metadata.generation {
+            self.stale_cluster.spec.clone_from(&self.cluster.spec);
+        }
+        self.stale_cluster.metadata.clone_from(&self.cluster.metadata);
+        self.stale_cluster.status = earlier;
+        self.cluster.metadata.resource_version = Some(self.next_version());
     }
 
     pub fn apply(&mut self, write: &Write) -> Result<(), Refusal> {

@@ -195,6 +195,13 @@ impl Model {
 
     pub fn revive(&mut self, node: usize) -> String {
         self.dead_nodes.remove(&node);
+        self.revived.insert(node, self.now());
+        // The operator reads that from the node, not from the pod.
+        for (name, pod) in &mut self.pods {
+            if let PodState::Unschedulable { stranded, .. } = &mut pod.view.state {
+                *stranded &= self.volumes.get(name).and_then(|volume| volume.node).is_some_and(|tied| tied != node);
+            }
+        }
         let was_running =
             self.pods.iter().filter(|(_, pod)| pod.node == Some(node) && pod.view.state == PodState::Running);
         for name in was_running.map(|(name, _)| name.clone()).collect::<Vec<_>>() {

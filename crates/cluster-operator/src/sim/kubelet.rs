@@ -107,7 +107,10 @@ impl Model {
             let pinned = (class.as_deref() == Some("local")).then_some(node);
             self.update_volume(&member.name, |volume| (volume.view.binding, volume.node) = (Binding::Bound, pinned));
         }
-        self.update_pod(name, |pod| (pod.node, pod.view.node) = (Some(node), Some(format!("n{node}"))));
+        let now = Some(self.now());
+        self.update_pod(name, |pod| {
+            (pod.node, pod.view.node, pod.view.scheduled) = (Some(node), Some(format!("n{node}")), now)
+        });
         self.set_state(name, PodState::Starting);
     }
 
@@ -268,5 +271,5 @@ fn agree_on_version(raft: &mut Raft, versions: &[u64], is_first: bool) {
 pub fn cluster_id(token: &str) -> ClusterId {
     let mut hasher = DefaultHasher::new();
     token.hash(&mut hasher);
-    ClusterId(hasher.finish() >> 48)
+    ClusterId(hasher.finish() >> 16)
 }

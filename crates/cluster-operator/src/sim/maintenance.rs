@@ -94,6 +94,9 @@ impl Model {
             (4, _) if has_tls => {
                 let away = self.pick([LIFETIME, LIFETIME, 10 * LIFETIME]).unwrap();
                 self.clock += away;
+                // Kubelets and etcd have gone on meanwhile.
+                self.refresh();
+                (0..30).for_each(|_| self.tick());
                 format!("no operator runs for {away} s")
             }
             (5..8, _) if self.cluster.spec.auth.is_some() && is_recorded => return self.change_password(),

@@ -6,7 +6,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use quorate_core::api::{ClusterId, EtcdCluster, EtcdClusterStatus, MemberId};
+use quorate_core::api::{ClusterId, EtcdCluster, EtcdClusterStatus, MemberId, SettingsRecord};
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
 use super::{
@@ -79,6 +79,8 @@ pub struct Model {
     pub maintenance: Maintenance,
     /// Since when each dead node has been so.
     pub dead_nodes: BTreeMap<usize, i64>,
+    /// When each node last came back.
+    pub revived: BTreeMap<usize, Timestamp>,
     /// Until when a member is killed for memory at each start.
     pub starved: BTreeMap<String, i64>,
     pub rafts: BTreeMap<ClusterId, Raft>,
@@ -113,6 +115,7 @@ impl Model {
             survivor_asks: Vec::new(),
             maintenance: Maintenance::default(),
             dead_nodes: BTreeMap::new(),
+            revived: BTreeMap::new(),
             starved: BTreeMap::new(),
             rafts: BTreeMap::new(),
             current: None,
@@ -134,9 +137,33 @@ impl Model {
     pub fn require(&mut self, holds: bool, promise: impl FnOnce() -> String) {
         if !holds && self.violation.is_none() {
             let broken = promise();
+            for line in self.trace.as_ref().map(|_| self.describe()).unwrap_or_default() {
+                self.log(|| line);
+            }
             self.log(|| format!("VIOLATION: {broken}"));
             self.violation = Some(broken);
         }
+    }
+
+    fn describe(&self) -> Vec<String> {
+        let (spec, status) = (&self.cluster.spec, self.status());
+        let mut lines = vec![format!("STATE size {}, {:?}, voters {:?}", spec.size, spec.version, self.voters())];
+        lines.extend(self.raft().map(|it| format!("STATE etcd 3.{} at {}, {:?}", it.minor, it.revision, it.alarms)));
+        lines.extend(status.conditions.iter().map(|it| format!("STATE {}: {}", it.reason, it.message)));
+        lines.extend(status.settings.iter().map(|SettingsRecord { hash, proven, value }| {
+            format!(
+                "STATE settings {hash} {} {:?} {}, proven {proven}",
+                value.image, value.etcd.extra_args, value.tls.trust
+            )
+        }));
+        lines.extend(self.pods.iter().map(|(name, Pod { view, .. })| {
+            let (up, kept, lasts) = (self.is_up(name), self.keeps_data(name), self.has_lasting_data(name));
+            format!(
+                "STATE pod {name} {} {:?}, up {up}, ready {}, data {kept}, lasting {lasts}",
+                view.settings, view.state, view.ready
+            )
+        }));
+        lines
     }
 
     pub fn chance(&mut self, probability: f64) -> bool {

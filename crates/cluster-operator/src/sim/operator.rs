@@ -2,6 +2,7 @@
 
 use std::{
     cell::RefCell,
+    collections::BTreeMap,
     convert::Infallible,
     pin::Pin,
     rc::Rc,
@@ -116,8 +117,7 @@ impl World for Link {
             (cluster, model.now())
         });
         let (cluster, now) = cluster.await;
-        let pods =
-            self.call(|_, model| model.pods.iter().map(|(name, pod)| (name.clone(), pod.view.clone())).collect()).await;
+        let pods = self.call(|_, model| views(&model.pods, |pod| &pod.view)).await;
         let seen = self.call(|_, model| Observed {
             now,
             entropy: model.random.random(),
@@ -136,7 +136,7 @@ impl World for Link {
             vault: model.maintenance.vault.clone(),
             snapshotted: Some(model.maintenance.snapshotted.clone()),
             pods,
-            volumes: model.volumes.iter().map(|(name, volume)| (name.clone(), volume.view.clone())).collect(),
+            volumes: views(&model.volumes, |volume| &volume.view),
             probes: Default::default(),
             positions: Default::default(),
             client_service: model.services[0].clone(),
@@ -192,6 +192,13 @@ impl World for Link {
     }
 
     async fn publish(&mut self, _: Event) {}
+}
+
+/// Cheaper than `collect`, which would first sort them.
+fn views<T, V: Clone>(objects: &BTreeMap<String, T>, view: impl Fn(&T) -> &V) -> BTreeMap<String, V> {
+    let mut views = BTreeMap::new();
+    views.extend(objects.iter().map(|(name, object)| (name.clone(), view(object).clone())));
+    views
 }
 
 pub fn summary(status: &EtcdClusterStatus) -> String {

@@ -19,9 +19,8 @@ impl Model {
     /// `is_current` is false for a pass that another has overtaken.
     pub fn judge_write(&mut self, write: &Write, is_informed: bool, is_current: bool) -> Result<(), Refusal> {
         let voters = self.voters();
-        let up_before: Vec<_> = voters.iter().filter(|voter| self.is_up(voter)).cloned().collect();
-        let with_data: Vec<_> =
-            voters.iter().filter(|it| self.keeps_data(it) && self.admitted.contains(*it)).cloned().collect();
+        let up_before: Vec<_> = voters.iter().filter(|voter| self.is_up(voter)).collect();
+        let with_data: Vec<_> = voters.iter().filter(|it| self.keeps_data(it) && self.admitted.contains(*it)).collect();
         let (had_quorum, had_copy) = (self.has_quorum(), self.has_latest_copy());
         let is_protected = |pod: &Seen| {
             voters.contains(&pod.name)
@@ -38,14 +37,15 @@ impl Model {
         });
         let is_restart =
             matches!(write, Write::DeletePod(_) | Write::EvictPod(_) | Write::Etcd { call: EtcdCall::Defragment, .. });
-        let stopped = up_before.iter().find(|voter| !self.is_up(voter) || !self.voters().contains(voter));
-        let destroyed = with_data.iter().find(|voter| !self.keeps_data(voter) && self.voters().contains(voter));
+        let voters_now = self.voters();
+        let stopped = up_before.iter().find(|voter| !self.is_up(voter) || !voters_now.contains(voter));
+        let destroyed = with_data.iter().find(|voter| !self.keeps_data(voter) && voters_now.contains(voter));
         if is_informed {
             self.require(destroyed.is_none(), || format!("to {write} destroyed the data of a voter"));
             let is_only_a_pause = is_restart && voters.len() <= 2;
             self.require(!had_quorum || self.has_quorum() || is_only_a_pause, || format!("to {write} cost quorum"));
             self.require(!had_copy || self.has_latest_copy(), || format!("to {write} deleted the last copy"));
-            let was_serving = stopped.is_some_and(|voter| self.admitted.contains(voter) && self.was_healthy(voter));
+            let was_serving = stopped.is_some_and(|voter| self.admitted.contains(*voter) && self.was_healthy(voter));
             let is_second = had_quorum && was_serving && up_before.len() < voters.len();
             self.require(!is_second, || format!("to {write} was a second disruption"));
         }
@@ -112,30 +112,31 @@ impl Model {
 
     pub fn judge_status(&mut self, new: &EtcdClusterStatus, is_informed: bool) {
         self.judge_recovery(new, is_informed);
-        let old = self.status().clone();
+        let old = self.status();
         let is_green = Condition::find(&new.conditions, AVAILABLE).is_some_and(Condition::is_true);
         let was_green = Condition::find(&old.conditions, AVAILABLE).is_some_and(Condition::is_true);
         let turns_green = is_green && !was_green && is_informed;
+        let phase = |status: &EtcdClusterStatus| status.restore.as_ref().map(|restore| restore.phase);
+        let committed =
+            new.restore.as_ref().filter(|it| it.phase == SwitchPhase::Committed && phase(old) != phase(new));
+        let is_repeat = committed.is_some_and(|it| old.applied_restores.iter().any(|applied| applied.id == it.id));
         self.require(!turns_green || self.has_quorum(), || "status turned green without quorum".into());
 
-        let phase = |status: &EtcdClusterStatus| status.restore.as_ref().map(|restore| restore.phase);
-        if let Some(restore) =
-            new.restore.as_ref().filter(|it| it.phase == SwitchPhase::Committed && phase(&old) != phase(new))
-        {
+        if let Some(restore) = committed {
             let revision = self.rafts.get(&cluster_id(&restore.token)).map(|raft| raft.revision);
             let is_complete = revision.is_some() && (!is_informed || self.keeps_data(&restore.member));
             self.require(is_complete, || "a restore was committed without its data".into());
             self.require(revision > Some(self.acknowledged), || "a restore moved the revision back".into());
-            let is_repeat = old.applied_restores.iter().any(|applied| applied.id == restore.id);
             self.require(!is_repeat, || "a restore was applied twice".into());
         }
         for member in &new.members.details {
-            let Some(before) = old.members.details.iter().find(|before| before.name == member.name) else { continue };
+            let Some(before) = self.status().members.details.iter().find(|it| it.name == member.name) else { continue };
+            let is_assigned = before.settings != member.settings;
             if before.state == MemberState::Active && member.state == MemberState::Leaving && is_informed {
                 self.judge_departure(member);
             }
-            if before.settings != member.settings && new.bootstrap_token.is_none() {
-                self.judge_assignment(member, new);
+            if is_assigned && new.bootstrap_token.is_none() {
+                self.judge_assignment(member, new, is_informed);
             }
         }
     }
@@ -145,9 +146,12 @@ impl Model {
         let node =
             self.pods.get(name).and_then(|pod| pod.node).or(self.volumes.get(name).and_then(|volume| volume.node));
         let is_on_dead_node = node.is_some_and(|node| self.dead_nodes.contains_key(&node));
-        // A node that is back shows only once its kubelet has ended the pod that was stuck on it.
-        let stuck_since = self.pods.get(name).and_then(|pod| pod.view.terminating_since);
-        let was_until_now = stuck_since.is_some_and(|since| self.clock - since.as_second() >= 45);
+        // A node that is back shows only once its kubelet has ended, or started again, the pod that was stuck on it.
+        let was_until_now = self.pods.get(name).is_some_and(|pod| {
+            let revived = pod.node.and_then(|node| self.revived.get(&node).copied());
+            pod.view.terminating_since.is_some_and(|since| self.clock - since.as_second() >= 45)
+                || (pod.view.scheduled < revived && pod.view.running_since < revived)
+        });
         let down_for = member.failing_since.map_or(0, |since| self.clock - since.as_second());
 
         let has_cause = match member.departure {
@@ -160,7 +164,7 @@ impl Model {
         self.require(has_cause, || format!("{name} was replaced as {:?} without cause", member.departure));
     }
 
-    fn judge_assignment(&mut self, member: &MemberStatus, status: &EtcdClusterStatus) {
+    fn judge_assignment(&mut self, member: &MemberStatus, status: &EtcdClusterStatus, is_informed: bool) {
         let settings = &status.settings.iter().find(|settings| settings.hash == member.settings).unwrap().value;
         let is_bad =
             settings.image.starts_with(BAD_REPOSITORY) || settings.etcd.extra_args.iter().any(|it| it == BAD_FLAG);
@@ -172,7 +176,9 @@ impl Model {
         };
         let is_second = status.members.details.iter().any(|other| is_failing_with_them(&other));
         let name = &member.name;
-        self.require(!(is_bad && is_second && self.has_quorum()), || format!("bad settings spread to {name}"));
+        self.require(!(is_bad && is_second && is_informed && self.has_quorum()), || {
+            format!("bad settings spread to {name}")
+        });
 
         let target = Version::parse(&settings.version).unwrap();
         let Some(cluster_minor) = self.raft().filter(|_| member.healthy).map(|raft| raft.minor) else { return };
@@ -182,6 +188,10 @@ impl Model {
             lowest.minor < target.minor && matches!((lowest.minor, lowest.patch), (5, ..32) | (6, ..11))
         });
         let is_supported = (cluster_minor..=cluster_minor + 1).contains(&target.minor) && !is_below_floor;
-        self.require(is_supported, || format!("{name} was sent to {target} in a cluster at 3.{cluster_minor}"));
+        // An edit during the bootstrap can leave a member on a version that it then merely keeps.
+        let stays = self.pods.get(name).is_some_and(|pod| pod.view.version == settings.version);
+        self.require(is_supported || stays, || {
+            format!("{name} was sent to {target} in a cluster at 3.{cluster_minor}")
+        });
     }
 }

@@ -1,6 +1,6 @@
 //! A stand-in for the restore operator, which is free to be careless, and the promises of a recovery.
 
-use quorate_core::api::{Condition, DonorOffer, EtcdClusterStatus, SwitchPhase};
+use quorate_core::api::{Condition, DonorOffer, EtcdClusterStatus, MemberState, SwitchPhase};
 use rand::RngExt;
 
 use super::model::Model;
@@ -110,7 +110,9 @@ impl Model {
             let voters = self.voters();
             let available =
                 voters.iter().filter(|it| *it == survivor || (self.is_up(it) && self.admitted.contains(*it)));
-            self.require(2 * available.count() <= voters.len(), || {
+            // Without quorum nobody can learn whether a last change of membership went through.
+            let recorded = self.status().members.details.iter().filter(|it| it.state != MemberState::Joining);
+            self.require(2 * available.count() <= voters.len().max(recorded.count()), || {
                 format!("the cluster was rebuilt from {survivor}, although it could have had quorum")
             });
         }

@@ -182,6 +182,8 @@ mod slow {
             authority.secrets(ns, "db").await?;
             etcd.says("Ready", "RotatingCA", "Step 1").await?;
             etcd.says("Ready", "RotatingCA", "Step 2").await?;
+            // Step 2 lasts two minutes by itself, which would leave the restarts too little of one deadline.
+            etcd.until("step 2 to end", |status| !status["conditions"].to_string().contains("Step 2")).await?;
             let etcd = Etcd { tls: Some(authority.issue("test", &[])?), ..etcd };
             etcd.settled().await?;
             assert_eq!(etcd.stopped_since(since).await?.len(), 6, "each member restarts twice");
