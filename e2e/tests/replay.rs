@@ -217,6 +217,15 @@ async fn check(program: &Path, seed: u64, key: &AgeKey) -> Result<()> {
     let restores = marks.iter().map(|mark| restore(program, &archive, &store, &keys, mark));
     ensure!(try_join_all(restores).await?.iter().sum::<usize>() > 0, "no lease came back with its TTL");
 
+    // A donor that has made a revision of its own, as by the expiry of a lease, must not skip the log's.
+    let part = archive.resolve(None, Point::Revision(marks[0].revision)).await?.replay.context("nothing to replay")?;
+    let mut astray = LocalEtcd::start(program, None, replay::ETCD_FLAGS).await?;
+    for _ in 0..part.base_at_least {
+        astray.client.put("astray", "", None).await?;
+    }
+    let outcome = replay::replay(&astray.client, &archive, &part, &keys, drop).await;
+    ensure!(outcome.as_ref().is_err_and(|note| note.reason == "ReplayDiverged"), "{outcome:?}");
+
     // Even a compaction at the very next revision may have dropped that revision's deletions.
     followers.shutdown().await;
     source.commit(vec![TxnOp::put("unseen", "", None)]).await?;

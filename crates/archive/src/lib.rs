@@ -14,6 +14,7 @@ mod decode;
 mod download;
 mod encode;
 mod error;
+mod lineage;
 mod location;
 mod log;
 mod manifest;

@@ -13,9 +13,6 @@ use crate::{Error, Format, download::read_whole, location::file_name, store::Sto
 const FORMAT_VERSION: u64 = 1;
 const MAX_BYTES: usize = 64 << 10;
 const READS_AT_ONCE: usize = 8;
-/// A restore moves the revision on by a thousand million. Another cluster that is not even half as far ahead was not
-/// restored from this one.
-const RESTORED_LEAD: i64 = 500_000_000;
 
 /// A revision, and a time by which it had been committed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,12 +55,6 @@ pub struct Origin {
 }
 
 impl Origin {
-    /// False if the cluster may have lost its data since `earlier`, which could then be the only copy.
-    pub(crate) fn carries_on(&self, earlier: &Self) -> bool {
-        let lead = if self.cluster_id == earlier.cluster_id { 0 } else { RESTORED_LEAD };
-        self.revision.saturating_sub(earlier.revision) >= lead
-    }
-
     pub(crate) fn highest(&self) -> i64 {
         self.at_most.map_or(self.revision, |it| it.revision)
     }

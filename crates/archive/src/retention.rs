@@ -1,10 +1,10 @@
 //! Which of a schedule's backups to delete.
 
-use std::{cmp::Reverse, collections::HashSet, num::NonZeroUsize};
+use std::{collections::HashSet, num::NonZeroUsize};
 
 use jiff::{Timestamp, Zoned, tz::TimeZone};
 
-use crate::Origin;
+use crate::{Origin, lineage};
 
 /// Which backups a schedule keeps, beside the one that it has just taken.
 #[derive(Clone, Debug)]
@@ -45,15 +45,32 @@ pub(crate) struct Verdict {
     pub expired: Vec<Timestamp>,
     /// The change log is kept from this slot's backup on: the oldest that the finest tier keeps.
     pub log_from: Timestamp,
+    /// The slots whose data the cluster may have lost. They are neither counted nor deleted.
+    pub lost: Vec<Timestamp>,
 }
 
 impl Retention {
     /// Only slots before `current` are judged. A holder that wakes up late has an old `current`, and the slots after
     /// it hold its successor's backups.
     pub(crate) fn judge(&self, backups: &[Backup], current: Backup) -> Verdict {
-        let mut earlier: Vec<_> = backups.iter().copied().filter(|it| it.slot < current.slot).collect();
-        earlier.retain(|backup| current.origin.carries_on(backup.origin));
-        earlier.sort_by_key(|backup| Reverse(backup.slot));
+        let mut history: Vec<_> =
+            backups.iter().copied().filter(|it| it.slot < current.slot).chain([current]).collect();
+        history.sort_by_key(|backup| backup.slot);
+        let verdicts = lineage::lost(&history.iter().map(|it| it.origin).collect::<Vec<_>>());
+        let (mut earlier, mut lost, mut witnesses, mut after_a_loss) = (Vec::new(), Vec::new(), Vec::new(), false);
+        for (backup, is_lost) in history.into_iter().zip(verdicts).filter(|(it, _)| it.slot < current.slot) {
+            if is_lost {
+                lost.push(backup.slot);
+                after_a_loss = true;
+                continue;
+            }
+            // The first backup after a loss is the only sign of it, once the revision has climbed back.
+            if !backup.origin.possibly_stale && std::mem::take(&mut after_a_loss) {
+                witnesses.push(backup.slot);
+            }
+            earlier.push(backup);
+        }
+        earlier.reverse();
         // A stale backup is no substitute for a good one, so each kind is counted by itself.
         let is_stale = current.origin.possibly_stale;
         let (mut alike, unlike): (Vec<_>, Vec<_>) =
@@ -62,12 +79,12 @@ impl Retention {
 
         let tiers = self.keep(&alike);
         let log_from = tiers.first().and_then(|finest| finest.last()).copied().unwrap_or(current.slot);
-        let kept: HashSet<_> = tiers.into_iter().flatten().chain([current.slot]).collect();
+        let kept: HashSet<_> = tiers.into_iter().flatten().chain([current.slot]).chain(witnesses).collect();
         let outlived = unlike.iter().filter(|it| !is_stale && it.slot < log_from && !matches!(self, Self::All));
         let mut expired: Vec<_> =
             alike.iter().chain(outlived).map(|it| it.slot).filter(|it| !kept.contains(it)).collect();
         expired.sort();
-        Verdict { expired, log_from }
+        Verdict { expired, log_from, lost }
     }
 
     /// The slots that each tier keeps, finest tier and newest slot first.
@@ -101,7 +118,10 @@ mod tests {
 
     /// Asks of each backup by itself whether some rule keeps it, with periods named as a calendar would.
     fn naive(all: &[Origin], current: &Origin, retention: &Retention) -> Vec<Timestamp> {
-        let judged = |it: &&Origin| it.started_at <= current.started_at && it.revision <= current.revision;
+        let past = || all.iter().filter(|it| it.started_at <= current.started_at);
+        let is_lost = |one: &Origin| past().any(|it| it.started_at > one.started_at && it.revision < one.revision);
+        let judged = |it: &&Origin| it.started_at <= current.started_at && !is_lost(it);
+        let before = |one: &Origin| past().filter(|it| it.started_at < one.started_at).max_by_key(|it| it.started_at);
         let is_kept = |one: &Origin| {
             let newer = || all.iter().filter(judged).filter(|it| it.started_at > one.started_at);
             match retention {
@@ -116,8 +136,12 @@ mod tests {
                 }
             }
         };
-        let mut expired: Vec<_> =
-            all.iter().filter(judged).filter(|it| *it != current && !is_kept(it)).map(|it| it.started_at).collect();
+        let mut expired: Vec<_> = all
+            .iter()
+            .filter(judged)
+            .filter(|it| *it != current && !is_kept(it) && !before(it).is_some_and(is_lost))
+            .map(|it| it.started_at)
+            .collect();
         expired.sort();
         expired
     }
@@ -140,7 +164,7 @@ mod tests {
 
         #[test]
         fn agrees_with_the_naive_rule(
-            all in btree_map(prop_oneof![-9_000..9_000i64, -900_000..900_000i64, -9_000_000..9_000_000i64], 995..1002i64, 1..30)
+            all in btree_map(prop_oneof![-9_000..9_000i64, -900_000..900_000i64, -9_000_000..9_000_000i64], prop_oneof![1 => 995..1000i64, 12 => Just(1000i64)], 1..30)
                 .prop_map(|map| map.into_iter().map(|(second, revision)| origin(revision, NIGHT + second)).collect::<Vec<_>>())
                 .prop_shuffle(),
             current: Index,
@@ -169,9 +193,18 @@ mod tests {
 
     #[test]
     fn an_emptied_cluster_that_overtakes_the_real_one_still_spares_it_until_a_restore() {
-        let of = |cluster: &str, revision, second| Origin { cluster_id: cluster.into(), ..origin(revision, second) };
-        let all = [of("real", 900, 1), of("emptied", 5, 2), of("emptied", 5000, 3), of("restored", 1_000_005_000, 4)];
-        assert_eq!(expired(&all[..3], 1), [at(2)]);
-        assert_eq!(expired(&all, 1), [at(1), at(2), at(3)]);
+        for emptied in ["c1", "c2"] {
+            let of =
+                |cluster: &str, revision, second| Origin { cluster_id: cluster.into(), ..origin(revision, second) };
+            let all = [
+                of("c1", 900, 1),
+                of(emptied, 5, 2),
+                of(emptied, 950, 3),
+                of(emptied, 999, 4),
+                of("c3", 1_000_005_000, 5),
+            ];
+            assert_eq!(expired(&all[..4], 1), [at(3)]);
+            assert_eq!(expired(&all, 1), [at(1), at(2), at(3), at(4)]);
+        }
     }
 }

@@ -16,6 +16,7 @@ pub const READY: &str = "Ready";
 pub const DEGRADED: &str = "Degraded";
 pub const CONTINUOUS: &str = "Continuous";
 
+const MOST_LEFTOVERS: usize = 8;
 const STALE: &str = "no member had quorum, so the cluster may have committed writes that the backup lacks";
 
 /// A backup that is in the store.
@@ -134,7 +135,15 @@ pub fn set_aside(status: &mut EtcdBackupStatus) {
 /// would hold up every later slot.
 pub fn abandon_earlier(status: &mut EtcdBackupStatus, slot: Option<Timestamp>) {
     if let Some(attempt) = status.unfinished.take_if(|attempt| attempt.slot < slot) {
-        tracing::warn!(path = attempt.path, "gave up recovering an upload; its object, if any, stays in the store");
+        leave_over(status, attempt);
+    }
+}
+
+pub fn leave_over(status: &mut EtcdBackupStatus, attempt: BackupAttempt) {
+    if status.leftovers.len() < MOST_LEFTOVERS {
+        status.leftovers.push(attempt);
+    } else {
+        tracing::warn!(path = attempt.path, "gave up on an upload; what it left, if anything, stays in the store");
     }
 }
 
@@ -202,6 +211,6 @@ mod tests {
         abandon_earlier(&mut status, Some(at(0)));
         assert!(status.unfinished.is_some());
         abandon_earlier(&mut status, Some(at(10)));
-        assert_eq!(status.unfinished, None);
+        assert_eq!((status.unfinished, status.leftovers.len()), (None, 1));
     }
 }

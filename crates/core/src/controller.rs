@@ -1,7 +1,7 @@
 //! Drives a [`Reconciler`]: watches its kind, reads each object afresh, and contains whatever goes wrong with one.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     convert::Infallible,
     fmt::Debug,
     panic::AssertUnwindSafe,
@@ -93,14 +93,11 @@ pub async fn run<R: Reconciler>(operator: Operator, reconciler: R, triggers: Box
     let driver = Arc::new(Driver { operator, reconciler, failures: Mutex::default() });
     let (store, writer) = reflector::store();
     let on_delete = Arc::clone(&driver);
+    let mut known = Known::default();
     let edits = watch(api, watcher::Config::default())
         .map(Ok)
         .reflect(writer)
-        .inspect_ok(move |event| {
-            if let watcher::Event::Delete(object) = event {
-                on_delete.forget(&ObjectKey::of(object));
-            }
-        })
+        .inspect_ok(move |event| known.gone_with(event).iter().for_each(|key| on_delete.forget(key)))
         .applied_objects()
         .predicate_filter(predicates::generation.combine(predicates::annotations), Default::default());
     Controller::for_stream(edits, store)
@@ -151,6 +148,33 @@ pub(crate) fn watch<K: Kind>(api: Api<K>, config: watcher::Config) -> impl Strea
         }
         ready(event.ok())
     })
+}
+
+/// The objects that a watch has shown.
+#[derive(Default)]
+struct Known {
+    present: HashSet<ObjectKey>,
+    listed: HashSet<ObjectKey>,
+}
+
+impl Known {
+    /// An object that is deleted while the watch is down has no event: it is only missing from the next list.
+    fn gone_with<K: Resource>(&mut self, event: &watcher::Event<K>) -> Vec<ObjectKey> {
+        match event {
+            watcher::Event::Init => self.listed.clear(),
+            watcher::Event::InitApply(object) => self.listed.extend([ObjectKey::of(object)]),
+            watcher::Event::Apply(object) => self.present.extend([ObjectKey::of(object)]),
+            watcher::Event::Delete(object) => {
+                self.present.remove(&ObjectKey::of(object));
+                return vec![ObjectKey::of(object)];
+            }
+            watcher::Event::InitDone => {
+                let before = std::mem::replace(&mut self.present, std::mem::take(&mut self.listed));
+                return before.difference(&self.present).cloned().collect();
+            }
+        }
+        Vec::new()
+    }
 }
 
 struct Driver<R> {
@@ -260,4 +284,22 @@ fn set_status_field(raw: &mut DynamicObject, field: &str, value: Value) {
         raw.data["status"] = json!({});
     }
     raw.data["status"][field] = value;
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::Pod;
+    use watcher::Event::{Apply, Init, InitApply, InitDone};
+
+    use super::*;
+
+    #[test]
+    fn an_object_that_a_new_list_lacks_is_gone() {
+        let pod = |name: &str| serde_json::from_value::<Pod>(json!({"metadata": {"name": name}})).unwrap();
+        let events =
+            [Init, InitApply(pod("kept")), InitDone, Apply(pod("gone")), Init, InitApply(pod("kept")), InitDone];
+        let mut known = Known::default();
+        let gone: Vec<_> = events.iter().flat_map(|event| known.gone_with(event)).map(|key| key.name).collect();
+        assert_eq!(gone, ["gone"]);
+    }
 }

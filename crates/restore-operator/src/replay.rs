@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use etcd_client::{Client, LeaseGrantOptions, PutOptions, Txn, TxnOp};
+use etcd_client::{Client, GetOptions, LeaseGrantOptions, PutOptions, Txn, TxnOp};
 use futures::StreamExt;
 use quorate_archive::{Archive, Change, Keys, Replay, Revision};
 use quorate_core::etcd;
@@ -19,6 +19,8 @@ use crate::note::Note;
 /// need not wait for its disk.
 pub const ETCD_FLAGS: &[&str] = &["--max-txn-ops=2000000", "--max-request-bytes=134217728", "--unsafe-no-fsync"];
 
+/// The source compacted as it went, so a long log may hold far more than its database ever did.
+const MOST_HISTORY: usize = 64 << 20;
 const DEADLINE: Duration = Duration::from_secs(60);
 /// For a lease that had ended before the log could ask for its TTL.
 const DEFAULT_TTL: i64 = 60;
@@ -32,8 +34,16 @@ pub async fn replay(
     progress: impl Fn(i64),
 ) -> Result<i64, Note> {
     let mut donor = Donor::open(client.clone()).await.map_err(failed)?;
+    let start = donor.revision;
+    let expired =
+        || Note::new("ReplayDiverged", format!("a lease expired in the donor, which took it to revision {start}"));
+    if replay.base_at_most.is_some_and(|most| start > most) {
+        return Err(expired());
+    }
+    // Within its bounds, only the log can tell whether the donor's last revision is the snapshot's own.
+    let after = if start > replay.base_at_least { start - 1 } else { start };
     // On a task of its own, so that downloads go on, and do not run into their deadlines, while a segment is applied.
-    let (changes, (sender, mut segments)) = (archive.changes(replay, donor.revision, keys), mpsc::channel(1));
+    let (changes, (sender, mut segments)) = (archive.changes(replay, after, keys), mpsc::channel(1));
     let reader = AbortOnDropHandle::new(tokio::spawn(async move {
         let mut changes = pin!(changes);
         while let Some(segment) = changes.next().await
@@ -44,6 +54,12 @@ pub async fn replay(
         let segment = segment.map_err(|error| Note::new(error.reason(), error))?;
         for revision in segment.revisions {
             let expected = revision.number;
+            if expected == start {
+                if !donor.ends_with(&revision).await.map_err(failed)? {
+                    return Err(expired());
+                }
+                continue;
+            }
             donor.apply(revision, &segment.leases).await.map_err(failed)?;
             if donor.revision != expected {
                 let message = format!("replaying revision {expected} took the donor to {}", donor.revision);
@@ -63,6 +79,8 @@ fn failed(cause: impl std::fmt::Display) -> Note {
 struct Donor {
     client: Client,
     revision: i64,
+    /// The bytes applied since the last compaction.
+    history: usize,
     /// The leases that came with the snapshot.
     inherited: HashSet<i64>,
     /// The leases that were granted here, with their numbers of keys.
@@ -75,12 +93,21 @@ impl Donor {
     async fn open(mut client: Client) -> Result<Self, etcd::Error> {
         let revision = etcd::linearizable_read(&mut client, DEADLINE).await?.revision();
         let inherited = etcd::within(DEADLINE, client.leases()).await?.leases().iter().map(|it| it.id()).collect();
-        Ok(Self { client, revision, inherited, granted: HashMap::new(), leased: HashMap::new() })
+        Ok(Self { client, revision, history: 0, inherited, granted: HashMap::new(), leased: HashMap::new() })
+    }
+
+    async fn ends_with(&mut self, revision: &Revision) -> Result<bool, etcd::Error> {
+        let Some(change) = revision.changes.iter().max_by_key(|it| it.value.is_some()) else { return Ok(true) };
+        let found =
+            etcd::within(DEADLINE, self.client.get(change.key.clone(), Some(GetOptions::new().with_keys_only())))
+                .await?;
+        Ok(found.kvs().first().map(|it| it.mod_revision()) == change.value.as_ref().map(|_| revision.number))
     }
 
     async fn apply(&mut self, revision: Revision, lifetimes: &BTreeMap<i64, i64>) -> Result<(), etcd::Error> {
         let (mut operations, mut released) = (Vec::new(), Vec::new());
         for Change { key, value, lease } in revision.changes {
+            self.history += key.len() + value.as_ref().map_or(0, Vec::len) + 64;
             released.extend(self.leased.remove(&key));
             if value.is_some() && lease != 0 && !self.inherited.contains(&lease) {
                 self.hold(lease, lifetimes.get(&lease).copied().unwrap_or(DEFAULT_TTL)).await?;
@@ -96,6 +123,10 @@ impl Donor {
         self.revision = answer.header().map_or(0, |header| header.revision());
         for lease in released {
             self.release(lease).await?;
+        }
+        if self.history > MOST_HISTORY {
+            self.history = 0;
+            etcd::within(DEADLINE, self.client.compact(self.revision, None)).await?;
         }
         Ok(())
     }

@@ -1,9 +1,11 @@
 //! Finds, from the bucket alone, how to restore a schedule's data as it was at some point.
 
+mod history;
 mod window;
 
 use std::{collections::HashMap, fmt};
 
+use history::lost_by_schedule;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use window::Span;
@@ -58,8 +60,10 @@ impl Archive {
     /// For an archive at a schedule's path. `owner` is its namespace and name; without one, any schedule's will do.
     pub async fn resolve(&self, owner: Option<(&str, &str)>, point: Point) -> Result<Recipe, Error> {
         let entries = self.entries(owner, point == Point::Latest).await?;
-        if entries.is_empty() {
-            return self.newest_without_manifest(point).await;
+        let Some(newest) = entries.last() else { return self.newest_without_manifest(point).await };
+        if point == Point::Latest {
+            self.check_one_history(&entries)?;
+            self.check_not_below_older_objects(newest).await?;
         }
         // The chain's end is read for the newest backup too, to know the highest revision.
         let newest_good = entries.iter().rposition(|it| !it.manifest.origin.possibly_stale);
@@ -77,17 +81,27 @@ impl Archive {
             |index: usize| entries[index].manifest.origin.highest().max(ends[index].map_or(0, |it| it.revision));
         let chosen = match point {
             Point::Latest => {
-                self.check_one_history(&entries)?;
                 // A stale member may be behind an earlier backup, or behind another stale one.
                 (newest_good.unwrap_or(0)..entries.len()).rev().max_by_key(|&index| reach(index)).unwrap_or(0)
             }
             _ => self.locate(&entries, &ends, point)?,
         };
         let Entry { manifest, .. } = &entries[chosen];
-        let replay = self.chain_folder(&entries[chosen]).zip(ends[chosen]).map(|(folder, end)| match point {
-            Point::Latest => Replay { folder, revision: end.revision, time: None },
-            Point::Revision(revision) => Replay { folder, revision, time: None },
-            Point::Time(time) => Replay { folder, revision: end.revision, time: Some(time) },
+        if let Some(folder) = self.chain_folder(&entries[chosen]).filter(|_| point == Point::Latest)
+            && extents.get(&folder).copied().flatten().is_some_and(|(first, _)| first - 1 > manifest.origin.revision)
+        {
+            let problem = format!("lacks revision {}", manifest.origin.revision.saturating_add(1));
+            return Err(Error::Damaged { path: self.store.show(&folder), problem });
+        }
+        let replay = self.chain_folder(&entries[chosen]).zip(ends[chosen]).map(|(folder, end)| {
+            let (revision, time) = match point {
+                Point::Latest => (end.revision, None),
+                Point::Revision(revision) => (revision, None),
+                Point::Time(time) => (end.revision, Some(time)),
+            };
+            let (base_at_least, base_at_most) =
+                (manifest.origin.revision, manifest.origin.at_most.map(|it| it.revision));
+            Replay { folder, revision, time, base_at_least, base_at_most }
         });
         Ok(Recipe {
             path: self.store.show(&names::snapshot(&self.location.key, &manifest.origin)),
@@ -163,61 +177,16 @@ impl Archive {
             Some((index, from, from.revision == origin.revision))
         };
         let known: Vec<_> = entries.iter().enumerate().filter_map(span).collect();
+        let lost = lost_by_schedule(entries);
         let spans = known.iter().map(|&(index, from, is_exact)| Span {
             cluster: &entries[index].manifest.origin.cluster_id,
+            is_lost: lost[index],
             from,
             to: ends[index],
             is_exact,
         });
         let found = window::locate(&spans.collect::<Vec<_>>(), point);
         found.map(|position| known[position].0).map_err(|problem| Error::Unreachable { path: self.path(), problem })
-    }
-
-    /// The newest backup must not be that of an emptied cluster, or of another one that shares the path.
-    fn check_one_history(&self, entries: &[Entry]) -> Result<(), Error> {
-        let Some((newest, earlier)) = entries.split_last() else { return Ok(()) };
-        let (ours, show) = (&newest.manifest.origin, |it: &Entry| {
-            self.store.show(&names::snapshot(&self.location.key, &it.manifest.origin))
-        });
-        let of_others = earlier.iter().filter(|it| it.owner != newest.owner);
-        let last_of_others: HashMap<_, _> = of_others.map(|it| (&it.owner, &it.manifest.origin.cluster_id)).collect();
-        if let Some(other) = last_of_others.into_iter().filter(|(_, cluster)| **cluster != ours.cluster_id).min() {
-            return Err(Error::SharedPath { path: self.path(), one: other.0.clone(), other: newest.owner.clone() });
-        }
-        let good = entries.iter().rposition(|it| !it.manifest.origin.possibly_stale).unwrap_or(0);
-        let judged = if entries[good].manifest.origin.cluster_id == ours.cluster_id { good } else { earlier.len() };
-        // Two schedules of one cluster may read their revisions in another order than that of their slots.
-        let is_lost = |it: &&Entry| {
-            let (theirs, judged) = (&it.manifest.origin, &entries[judged]);
-            !judged.manifest.origin.carries_on(theirs)
-                && (it.owner == judged.owner || theirs.cluster_id != ours.cluster_id)
-        };
-        match entries[..judged].iter().filter(is_lost).max_by_key(|it| it.manifest.origin.revision) {
-            Some(ahead) => Err(Error::WentBack { newest: show(&entries[judged]), ahead: show(ahead) }),
-            None => Ok(()),
-        }
-    }
-
-    /// coreos/etcd-operator wrote no manifests, but its names hold the revision and the time.
-    async fn newest_without_manifest(&self, point: Point) -> Result<Recipe, Error> {
-        let keys = self.store.names_beside(&self.location.key).await?;
-        let named = keys.iter().filter_map(|key| Some((key, names::parse_snapshot(key)?)));
-        let found: Vec<_> =
-            named.filter(|(_, (of, _))| *of == self.location.key).map(|(key, (_, at))| (key, at)).collect();
-        let newest = found.iter().max_by_key(|(_, at)| (at.time, at.revision));
-        let highest = found.iter().max_by_key(|(_, at)| (at.revision, at.time));
-        let Some((&(key, at), &(ahead, top))) = newest.zip(highest) else {
-            return Err(Error::NoBackup { path: self.path() });
-        };
-        if point != Point::Latest {
-            let problem = format!("{point} cannot be reached: the backups have no manifests and no change log");
-            return Err(Error::Unreachable { path: self.path(), problem });
-        }
-        if top.revision > at.revision {
-            return Err(Error::WentBack { newest: self.store.show(key), ahead: self.store.show(ahead) });
-        }
-        let (path, possibly_stale) = (self.store.show(key), key[self.location.key.len()..].contains(".stale"));
-        Ok(Recipe { path, size: None, etcd_version: None, highest_revision: at.revision, possibly_stale, replay: None })
     }
 
     fn path(&self) -> String {

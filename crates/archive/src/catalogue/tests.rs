@@ -139,3 +139,29 @@ async fn latest_finds_the_old_operators_objects_by_time() {
     write(&archive.store, "db_v1_2019-02-27-21:00:00", snapshot(512)).await;
     assert!(resolved(&archive, Point::Latest).await.unwrap_err().starts_with("RevisionWentBack"));
 }
+
+#[tokio::test]
+async fn latest_neither_overlooks_the_old_operators_data_nor_borrows_another_schedules() {
+    let (archive, ..) = history().await;
+    assert_eq!(archive.resolve(Some(("other", "s")), Point::Latest).await.unwrap_err().reason(), "NoBackup");
+    write(&archive.store, "db_v9_1970-01-01-00:00:01", snapshot(512)).await;
+    assert_eq!(resolved(&archive, Point::Latest).await, Ok((40, Some(45))));
+    write(&archive.store, "db_v900_1970-01-01-00:00:02", snapshot(512)).await;
+    assert!(resolved(&archive, Point::Latest).await.unwrap_err().contains("db_v900_"));
+}
+
+#[tokio::test]
+async fn latest_reports_a_log_whose_start_is_gone() {
+    let (archive, series, _) = history().await;
+    log(&series, "1", &[(46, 47)]).await;
+    series.chain("1").trim(Some(45)).await.unwrap();
+    assert!(resolved(&archive, Point::Latest).await.unwrap_err().ends_with("lacks revision 41"));
+}
+
+#[tokio::test]
+async fn a_backup_that_was_recovered_after_a_crash_displaces_no_base() {
+    let (archive, series, _) = history().await;
+    let recovered = back_up(&series, Origin { at_most: None, ..base(Some("1"), 44, 44) }).await;
+    series.prune(&recovered, &Retention::Newest(NonZeroUsize::MIN)).await;
+    assert_eq!(resolved(&archive, Point::Revision(45)).await, Ok((40, Some(45))));
+}

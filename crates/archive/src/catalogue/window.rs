@@ -7,6 +7,8 @@ use crate::Moment;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Span<'a> {
     pub cluster: &'a str,
+    /// Whether the cluster has started afresh since.
+    pub is_lost: bool,
     /// Where the snapshot is known to be at most.
     pub from: Moment,
     /// `None` if the log does not carry on from it.
@@ -34,9 +36,12 @@ pub(super) fn locate(spans: &[Span], point: Point) -> Result<usize, String> {
     };
     let holds = |span: &Span| span.is_point() && measure(span.from) <= wanted && wanted <= measure(span.end());
     if let Some(newest) = spans.iter().rposition(holds) {
-        let cluster = spans[newest].cluster;
-        return match spans.iter().find(|span| holds(span) && span.cluster != cluster) {
-            Some(other) => Err(format!("{point} exists in two clusters, {} and {cluster}", other.cluster)),
+        let Span { cluster, is_lost, .. } = spans[newest];
+        return match spans.iter().find(|span| holds(span) && (span.cluster, span.is_lost) != (cluster, is_lost)) {
+            Some(other) => Err(format!(
+                "{point} exists in two histories, from {} and from {}. Choose by time",
+                other.from, spans[newest].from
+            )),
             None => Ok(newest),
         };
     }

@@ -31,6 +31,7 @@ pub struct Chain {
 
 /// The part of a chain that takes a snapshot to a wanted point.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Replay {
     /// The chain's folder in the bucket.
     pub folder: String,
@@ -39,6 +40,9 @@ pub struct Replay {
     /// Nothing that was seen later is applied.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub time: Option<Timestamp>,
+    /// The bounds of the snapshot's own revision.
+    pub base_at_least: i64,
+    pub base_at_most: Option<i64>,
 }
 
 impl Chain {
@@ -154,6 +158,14 @@ impl Archive {
                     return Err(Error::Damaged { path, problem: format!("lacks revision {}", reached + 1) });
                 }
                 let late = segment.revisions.iter().position(|it| it.seen_at > until);
+                if let Some(next) = late.map(|index| &segment.revisions[index]).filter(|next| next.is_caught_up) {
+                    let problem = format!(
+                        "that time falls in an outage of the log. The nearest points are revision {}, and {}",
+                        next.number - 1,
+                        next.moment()
+                    );
+                    return Err(Error::Unreachable { path, problem });
+                }
                 let reached = if late.is_some() { last } else { reached + segment.revisions.len() as i64 };
                 segment.revisions.truncate(late.unwrap_or(usize::MAX));
                 Ok(Some((segment, (segments, reached))))
@@ -176,7 +188,8 @@ mod tests {
     }
 
     async fn replayed(store: &Store, after: i64, revision: i64, time: Option<i64>) -> Result<Vec<i64>, String> {
-        let replay = Replay { folder: "log".into(), revision, time: time.map(at) };
+        let replay =
+            Replay { folder: "log".into(), revision, time: time.map(at), base_at_least: after, base_at_most: None };
         let segments: Result<Vec<_>, _> = archive(store).changes(&replay, after, &Keys::default()).try_collect().await;
         Ok(segments.map_err(|it| it.to_string())?.into_iter().flat_map(|it| it.revisions).map(|it| it.number).collect())
     }
@@ -198,6 +211,16 @@ mod tests {
             assert_eq!(replayed(&store, after, last, None).await, expected);
             assert_eq!(replayed(&store, after, 14, Some(last)).await, expected);
         }
+    }
+
+    #[tokio::test]
+    async fn a_time_within_an_outage_is_refused() {
+        let (store, mut caught_up) = (memory(), segment(10..=11));
+        caught_up.revisions.iter_mut().for_each(|it| (it.seen_at, it.is_caught_up) = (100_000, true));
+        chain_of(&store, &[(8, 9)]).await.append(&caught_up, &Encoding::default()).await.unwrap();
+        assert_eq!(replayed(&store, 7, 11, Some(8)).await, Ok(vec![8]));
+        assert!(replayed(&store, 7, 11, Some(50)).await.unwrap_err().contains("are revision 9, and revision 10 at"));
+        assert_eq!(replayed(&store, 7, 11, Some(100)).await, Ok(vec![8, 9, 10, 11]));
     }
 
     #[tokio::test]

@@ -37,6 +37,9 @@ pub struct Revision {
     pub seen_at: i64,
     #[prost(message, repeated, tag = "3")]
     pub changes: Vec<Change>,
+    /// It was read from history after an outage, and may be much older than `seen_at`.
+    #[prost(bool, tag = "4")]
+    pub is_caught_up: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -130,8 +133,10 @@ mod tests {
         let change =
             |key: &str, value: Option<&str>, lease| Change { key: key.into(), value: value.map(Into::into), lease };
         let changes = vec![change("k", Some("v"), 5), change("d", None, 0), change("e", Some(""), 0)];
-        let expected =
-            Segment { revisions: vec![Revision { number: 7, seen_at: 1000, changes }], leases: [(5, 5)].into() };
+        let expected = Segment {
+            revisions: vec![Revision { number: 7, seen_at: 1000, changes, is_caught_up: false }],
+            leases: [(5, 5)].into(),
+        };
         assert_eq!(Segment::from_object("p", &object, &Keys::default()).unwrap(), expected);
         assert_eq!(expected.to_object(&Encoding::default()).unwrap().unwrap(), object);
 

@@ -35,17 +35,17 @@ impl Series {
         let Some(slot) = current.slot else { return pruned };
         let keeps_all = matches!(retention, Retention::All);
         let own = self.survey(if keeps_all { RECENT } else { usize::MAX }, &mut pruned.warnings).await;
-        let ahead = own.iter().filter(|(at, it)| *at < slot && !current.origin.carries_on(&it.origin));
-        // A stale member may well be behind an earlier backup.
-        let ahead = ahead.filter(|_| !current.origin.possibly_stale).map(|(_, manifest)| manifest);
-        pruned.ahead = ahead.max_by_key(|manifest| manifest.origin.revision).cloned();
-        if keeps_all {
-            return pruned;
-        }
-
         let backups: Vec<_> = own.iter().map(|(slot, it)| Backup { slot: *slot, origin: &it.origin }).collect();
         let current = Backup { slot, origin: &current.origin };
         let verdict = retention.judge(&backups, current);
+        // A stale member may well be behind an earlier backup.
+        let lost =
+            own.iter().filter(|(slot, _)| verdict.lost.binary_search(slot).is_ok() && !current.origin.possibly_stale);
+        pruned.ahead = lost.map(|(_, manifest)| manifest).max_by_key(|manifest| manifest.origin.revision).cloned();
+        // A backup that was recovered after a crash has no upper bound, and cannot replace the log's earlier bases.
+        if keeps_all || (current.origin.chain.is_some() && current.origin.at_most.is_none()) {
+            return pruned;
+        }
         // The log goes first, so that a crash leaves the manifests that lead to the rest of it. One that could not
         // be read may need any part.
         if pruned.warnings.is_empty()
@@ -77,7 +77,7 @@ impl Series {
         current: Backup<'_>,
         verdict: &Verdict,
     ) -> Result<Option<Moment>, Error> {
-        let is_base = |it: &&Backup| it.slot >= verdict.log_from || !current.origin.carries_on(it.origin);
+        let is_base = |it: &&Backup| it.slot >= verdict.log_from || verdict.lost.binary_search(&it.slot).is_ok();
         let bases: Vec<_> = backups.iter().filter(is_base).chain([&current]).map(|backup| backup.origin).collect();
         let folder = names::log(&self.key, &self.owner);
         let path = self.store.path(&folder)?;

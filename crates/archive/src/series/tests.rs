@@ -108,7 +108,10 @@ async fn backups_of_an_emptied_cluster_do_not_push_out_the_real_ones() {
         let current = back_up(&series, second, 1).await;
         assert_eq!(series.prune(&current, &ONE).await.ahead.as_ref(), Some(&real));
     }
-    assert_eq!(snapshots(&store).await, ["db_v1_1970-01-01-00:00:04", "db_v900_1970-01-01-00:00:01"]);
+    assert_eq!(
+        snapshots(&store).await,
+        ["db_v1_1970-01-01-00:00:02", "db_v1_1970-01-01-00:00:04", "db_v900_1970-01-01-00:00:01"]
+    );
     let sibling = Archive::over(store.client.clone(), "bucket/db_v1_1970-01-01-00:00:04.zst.age").unwrap();
     assert_eq!(sibling.highest_sibling_revision().await.unwrap(), Some(900));
     assert_eq!(archive(&store).highest_sibling_revision().await.unwrap(), None);

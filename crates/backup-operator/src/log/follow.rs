@@ -8,7 +8,7 @@ use etcd_client::{Client, WatchOptions, WatchResponse};
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use quorate_archive::{self as archive, Chain, Change, Encoding, Moment, Segment};
-use quorate_core::etcd;
+use quorate_core::{etcd, schedule::until};
 use tokio::{
     sync::{mpsc, watch},
     time::{Instant, sleep, sleep_until},
@@ -23,6 +23,8 @@ const SEGMENT_SIZE: usize = 2 << 20;
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 const CALL_DEADLINE: Duration = Duration::from_secs(5);
 const STALL: Duration = Duration::from_secs(15);
+/// After a shorter break, the time at which a revision is seen still passes for its own.
+const OUTAGE: Duration = Duration::from_secs(10);
 const LEASES_DEADLINE: Duration = Duration::from_millis(500);
 const LEASES_REMEMBERED: usize = 10_000;
 
@@ -101,6 +103,9 @@ async fn collect(
     if present < assembler.received {
         return Err(End::Broken(format!("etcd went back from revision {} to {present}", assembler.received)));
     }
+    if until(Timestamp::now(), progress.borrow().stored.time) > OUTAGE {
+        assembler.missed = present;
+    }
     // From one revision earlier than is needed: a compaction at a revision may already have taken its deletions.
     let options = WatchOptions::new().with_all_keys().with_start_revision(assembler.received).with_fragment();
     let mut watcher = client.watch_client().max_decoding_message_size(LARGEST_REVISION);
@@ -157,7 +162,7 @@ fn take(response: WatchResponse, assembler: &mut Assembler) -> Result<(), End> {
         assembler.push(pair.mod_revision, change, now).map_err(End::Broken)?;
     }
     if !response.fragment {
-        assembler.close();
+        assembler.close().map_err(End::Broken)?;
     }
     Ok(())
 }

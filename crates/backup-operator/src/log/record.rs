@@ -9,13 +9,14 @@ use quorate_core::{
         BackupPolicy, ChangeLogStatus, ClusterId, Condition, ConditionStatus, EtcdBackupSpec, EtcdBackupStatus,
         LogChain, LogGap, LogPoint,
     },
-    schedule::until,
+    schedule::{Retry, until, whole_second},
 };
 
 use super::follow::Progress;
 use crate::{failure::Failure, report::CONTINUOUS, settings};
 
 const FIGURES_EVERY: Duration = Duration::from_secs(60);
+const AFTER_STALE: Duration = Duration::from_mins(10);
 const GAPS_SHOWN: usize = 8;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -74,7 +75,7 @@ pub fn review(status: &mut EtcdBackupStatus, spec: &EtcdBackupSpec, report: Opti
         copy_figures(log, &report.progress, now);
     }
     if let Some(cause) = ending {
-        end_chain(log, cause);
+        end_chain(log, cause, now);
     }
     let has_base = log.chain.as_ref().is_some_and(|chain| chain.has_base);
     let condition = match health {
@@ -115,10 +116,15 @@ fn copy_figures(log: &mut ChangeLogStatus, progress: &Progress, now: Timestamp) 
     }
 }
 
-fn end_chain(log: &mut ChangeLogStatus, cause: String) {
+fn end_chain(log: &mut ChangeLogStatus, cause: String, now: Timestamp) {
     if let (Some(LogChain { has_base: true, .. }), Some(after)) = (log.chain.take(), log.to) {
         log.gaps.push(LogGap { after, before: None, cause });
         log.gaps.drain(..log.gaps.len().saturating_sub(GAPS_SHOWN));
+        // A log that keeps breaking must not fill the retention with its snapshots: 0 s, 30 s, 90 s, up to an hour.
+        let recent =
+            log.breaks.filter(|it| until(now, it.not_before) < Duration::from_hours(3)).map_or(0, |it| it.failures);
+        let not_before = whole_second(now).checked_add(Duration::from_secs(30 * ((1 << recent.min(7)) - 1)));
+        log.breaks = not_before.ok().map(|not_before| Retry { failures: recent.saturating_add(1), not_before });
     }
 }
 
@@ -131,9 +137,13 @@ pub fn join(
     unique: u32,
 ) -> String {
     match &log.chain {
-        Some(chain) if chain.cluster_id != cluster_id => end_chain(log, other_cluster(chain, cluster_id)),
+        Some(chain) if chain.cluster_id != cluster_id => end_chain(log, other_cluster(chain, cluster_id), at.time),
         Some(chain) if at.revision < chain.stored.revision => {
-            end_chain(log, format!("etcd went back from revision {} to {}", chain.stored.revision, at.revision));
+            end_chain(
+                log,
+                format!("etcd went back from revision {} to {}", chain.stored.revision, at.revision),
+                at.time,
+            );
         }
         _ => {}
     }
@@ -152,23 +162,22 @@ pub fn based(log: &mut ChangeLogStatus, chain: &str, at_most: Moment, pruned_to:
         }
     }
     let from = *log.from.insert(pruned_to.map(point).or(log.from).unwrap_or(point(at_most)));
-    log.to = log.to.filter(|to| to.revision > at_most.revision).or(Some(point(at_most)));
+    // A later snapshot does not show that the log has come as far, unless nothing has changed.
+    log.to = log.to.map(|to| if to.revision == at_most.revision { point(at_most) } else { to });
+    log.figures_time = None;
     log.gaps.retain(|gap| gap.before.is_none_or(|before| before.time > from.time));
 }
 
 /// When a snapshot should be taken for the log's sake, if it needs one.
 pub fn base_wanted_at(status: &EtcdBackupStatus, policy: &BackupPolicy) -> Option<Timestamp> {
-    let log = status.continuous.as_ref().filter(|_| policy.continuous)?;
-    // Without quorum there would only be another stale one.
+    let log = status
+        .continuous
+        .as_ref()
+        .filter(|log| policy.continuous && log.chain.as_ref().is_none_or(|it| !it.has_base))?;
+    // Until quorum is back, each try only gives another stale backup.
     let is_stale = status.last_backup.as_ref().is_some_and(|it| it.possibly_stale);
-    if is_stale || log.chain.as_ref().is_some_and(|chain| chain.has_base) {
-        return None;
-    }
-    // A log that keeps breaking must not fill the retention with its snapshots: 0 s, 30 s, 90 s, up to an hour.
-    let last = status.last_success_date?;
-    let recent =
-        log.gaps.iter().filter(|gap| gap.before.is_some_and(|it| until(last, it.time) < Duration::from_hours(3)));
-    last.checked_add(Duration::from_secs(30 * ((1 << recent.count().min(7)) - 1))).ok()
+    let rested = status.last_success_date?.checked_add(if is_stale { AFTER_STALE } else { Duration::ZERO }).ok();
+    rested.max(log.breaks.map(|it| it.not_before))
 }
 
 fn point(moment: Moment) -> LogPoint {
@@ -244,7 +253,7 @@ mod tests {
         let mut log = Log::based_at(10);
         assert_eq!(
             (log.hears(15, Health::Broken("compacted".into()), 16).as_str(), log.wants_base_at()),
-            ("Gap", Some(at(10)))
+            ("Gap", Some(at(16)))
         );
         let chain = log.snapshot(1, 20, Some(10));
         let gap = LogGap { after: point(moment(15)), before: Some(point(moment(20))), cause: "compacted".into() };
@@ -254,12 +263,20 @@ mod tests {
     }
 
     #[test]
+    fn a_snapshot_that_the_log_never_reached_hides_no_gap() {
+        let mut log = Log::based_at(10);
+        log.snapshot(1, 9000, None);
+        log.hears(15, Health::Broken("compacted".into()), 9001);
+        assert_eq!(log.get().gaps[0].after.revision, 15);
+    }
+
+    #[test]
     fn a_log_that_keeps_breaking_asks_for_snapshots_ever_more_slowly() {
         let mut log = Log::based_at(10);
         for (last, pause) in [(10, 0), (11, 30), (12, 90)] {
             log.hears(last, Health::Broken("again".into()), last);
             assert_eq!(log.wants_base_at(), Some(at(last + pause)));
-            log.snapshot(1, last + 1, None);
+            log.snapshot(1, last + 1, Some(last + 1));
         }
     }
 

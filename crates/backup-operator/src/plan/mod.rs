@@ -96,6 +96,11 @@ fn accrue(schedule: &Schedule, policy: &BackupPolicy, status: &mut EtcdBackupSta
     if status.schedule.is_some() && status.cadence != settings::cadence(policy) {
         // The operator may have been away when the old schedule's slot came.
         fell_due = status.next_run.filter(|slot| *slot <= now);
+        // A run on request has served every slot of the new schedule before it.
+        let last_run = status.last_backup.as_ref().and_then(|it| it.slot);
+        if let Some(served) = last_run.and_then(|slot| schedule.due(&cursor, slot)).filter(|it| Some(*it) <= last_run) {
+            cursor.complete(served);
+        }
         schedule.take_over(&mut cursor, now);
     }
     status.schedule = Some(cursor);

@@ -127,6 +127,16 @@ fn an_edited_schedule_repeats_no_run() {
 }
 
 #[test]
+fn an_edit_brings_back_no_slot_from_before_a_request() {
+    let mut life = Life::new(json!({"schedule": "0 2 * * *"}));
+    life.runs(hours(0..15));
+    life.ask("now");
+    life.runs([15 * HOUR]);
+    life.edit(json!({"schedule": "0 2,14 * * *"}));
+    assert_eq!(life.runs(hours(16..30)), [26 * HOUR]);
+}
+
+#[test]
 fn a_slot_that_is_failing_or_was_missed_outlives_an_edit() {
     for was_tried in [true, false] {
         let mut life = Life::new(json!({"schedule": "0 2 * * *"}));

@@ -58,6 +58,9 @@ pub struct EtcdBackupStatus {
     /// An upload that has ended, and may have left its object in the store.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unfinished: Option<BackupAttempt>,
+    /// Earlier such uploads, which are looked for again after the next backup.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub leftovers: Vec<BackupAttempt>,
     /// The back-off after a failed upload.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry: Option<Retry>,
@@ -187,6 +190,9 @@ pub struct ChangeLogStatus {
     /// The latest stretches after `from` that cannot be restored, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gaps: Vec<LogGap>,
+    /// How often it has broken off lately, and when the next snapshot may be taken for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub breaks: Option<Retry>,
     /// The unbroken run of revisions that is being written.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub chain: Option<LogChain>,

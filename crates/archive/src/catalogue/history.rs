@@ -1,0 +1,96 @@
+//! Keeps `latest` from choosing an emptied cluster, or somebody else's.
+
+use std::collections::HashMap;
+
+use super::{Entry, Point, Recipe};
+use crate::{Archive, Error, Moment, lineage, location::file_name, names};
+
+/// Each schedule is judged by itself: two may read their revisions in another order than that of their slots.
+pub(super) fn lost_by_schedule(entries: &[Entry]) -> Vec<bool> {
+    let mut schedules = HashMap::<_, Vec<_>>::new();
+    for (index, entry) in entries.iter().enumerate() {
+        schedules.entry(&entry.owner).or_default().push(index);
+    }
+    let mut lost = vec![false; entries.len()];
+    for mut indices in schedules.into_values() {
+        let origin = |index: usize| &entries[index].manifest.origin;
+        // That a stale member is behind the last good backup of its cluster is no loss.
+        while let [.., before, last] = indices[..]
+            && origin(last).possibly_stale
+            && origin(last).cluster_id == origin(before).cluster_id
+        {
+            indices.pop();
+        }
+        let verdicts = lineage::lost(&indices.iter().map(|&index| origin(index)).collect::<Vec<_>>());
+        indices.into_iter().zip(verdicts).for_each(|(index, is_lost)| lost[index] = is_lost);
+    }
+    lost
+}
+
+impl Archive {
+    pub(super) fn check_one_history(&self, entries: &[Entry]) -> Result<(), Error> {
+        let Some(newest) = entries.last() else { return Ok(()) };
+        let last_of_each: HashMap<_, _> =
+            entries.iter().map(|it| (&it.owner, &it.manifest.origin.cluster_id)).collect();
+        if let Some(other) = last_of_each.into_iter().filter(|(_, id)| **id != newest.manifest.origin.cluster_id).min()
+        {
+            return Err(Error::SharedPath { path: self.path(), one: other.0.clone(), other: newest.owner.clone() });
+        }
+        let lost =
+            entries.iter().zip(lost_by_schedule(entries)).filter_map(|(entry, is_lost)| is_lost.then_some(entry));
+        match lost.max_by_key(|it| it.manifest.origin.revision) {
+            Some(ahead) => Err(Error::WentBack { newest: self.path_of(newest), ahead: self.path_of(ahead) }),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) async fn check_not_below_older_objects(&self, newest: &Entry) -> Result<(), Error> {
+        let older = match self.before_any_manifest().await {
+            Err(Error::Denied { .. }) => return Ok(()),
+            other => other?,
+        };
+        match older.into_iter().max_by_key(|(_, at)| at.revision) {
+            Some((key, at)) if at.revision > newest.manifest.origin.highest() => {
+                Err(Error::WentBack { newest: self.path_of(newest), ahead: self.store.show(&key) })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) async fn newest_without_manifest(&self, point: Point) -> Result<Recipe, Error> {
+        let found = self.before_any_manifest().await?;
+        let newest = found.iter().max_by_key(|(_, at)| (at.time, at.revision));
+        let highest = found.iter().max_by_key(|(_, at)| (at.revision, at.time));
+        let Some(((key, at), (ahead, top))) = newest.zip(highest) else {
+            return Err(Error::NoBackup { path: self.path() });
+        };
+        if point != Point::Latest {
+            let problem = format!("{point} cannot be reached: the backups have no manifests and no change log");
+            return Err(Error::Unreachable { path: self.path(), problem });
+        }
+        if top.revision > at.revision {
+            return Err(Error::WentBack { newest: self.store.show(key), ahead: self.store.show(ahead) });
+        }
+        let (path, possibly_stale) = (self.store.show(key), key[self.location.key.len()..].contains(".stale"));
+        Ok(Recipe { path, size: None, etcd_version: None, highest_revision: at.revision, possibly_stale, replay: None })
+    }
+
+    /// The snapshots that are older than every schedule's manifests, and so are none of theirs. coreos/etcd-operator
+    /// wrote no manifests, but its names hold the revision and the time.
+    async fn before_any_manifest(&self) -> Result<Vec<(String, Moment)>, Error> {
+        let manifests = self.manifest_keys(&names::manifests(&self.location.key)).await?;
+        let is_older = |at: &Moment| {
+            let name = names::manifest("", "", at.time);
+            manifests.first().is_none_or(|oldest| file_name(&name) < file_name(oldest))
+        };
+        let named = |key: String| {
+            let (_, at) = names::parse_snapshot(&key).filter(|(of, at)| *of == self.location.key && is_older(at))?;
+            Some((key, at))
+        };
+        Ok(self.store.names_beside(&self.location.key).await?.into_iter().filter_map(named).collect())
+    }
+
+    fn path_of(&self, entry: &Entry) -> String {
+        self.store.show(&names::snapshot(&self.location.key, &entry.manifest.origin))
+    }
+}
