@@ -150,7 +150,7 @@ bench *arguments: deploy
 rerun *arguments:
     {{ build_journeys }} --no-run
     @"{{ cluster }}" run kubectl delete namespaces --selector quorate.test/journey --wait=false >/dev/null
-    @RUST_TEST_THREADS=${RUST_TEST_THREADS:-4} "{{ cluster }}" run {{ build_journeys }} --offline -- "$@"
+    @RUST_TEST_THREADS=${RUST_TEST_THREADS:-200} "{{ cluster }}" run {{ build_journeys }} --offline -- "$@"
 
 _load: up (_pack profile "testbed.tar")
     @"{{ cluster }}" load "{{ target }}/image/testbed.tar"

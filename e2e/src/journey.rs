@@ -1,16 +1,14 @@
 //! The frame around each test: its turn on the testbed, its namespace, and what happens when it ends.
 
-use std::{any::Any, panic::AssertUnwindSafe};
+use std::{io::Write, panic::AssertUnwindSafe, time::Instant};
 
 use anyhow::{Result, anyhow};
 use futures::{FutureExt, future::try_join_all};
-use tokio::sync::RwLock;
 
-use crate::{Install, Namespace, Operator, Testbed};
-
-// Always taken in this order, so tests cannot deadlock.
-static TESTBED: RwLock<()> = RwLock::const_new(());
-static OPERATORS: [RwLock<()>; 3] = [const { RwLock::const_new(()) }; 3];
+use crate::{
+    Install, Namespace, Operator, Testbed,
+    turn::{Needs, Turn},
+};
 
 /// Says what a test needs, so that those that can run side by side do.
 ///
@@ -23,40 +21,35 @@ static OPERATORS: [RwLock<()>; 3] = [const { RwLock::const_new(()) }; 3];
 ///     etcd.check(&writer.stop().await?).await
 /// });
 /// ```
-pub struct Journey {
-    alone: bool,
-    using: Vec<Operator>,
-    disturbing: Vec<Operator>,
-}
+pub struct Journey(Needs);
 
 impl Journey {
     /// The test keeps to its namespace, and needs these operators undisturbed.
     pub fn using(operators: impl IntoIterator<Item = Operator>) -> Self {
-        Self { alone: false, using: operators.into_iter().collect(), disturbing: Vec::new() }
+        Self(Needs { alone: false, using: operators.into_iter().collect(), disturbing: Vec::new() })
     }
 
     /// The test also kills, scales or uninstalls this operator. Afterwards it has one replica again.
     pub fn disturbing(mut self, operator: Operator) -> Self {
-        self.disturbing.push(operator);
+        self.0.disturbing.push(operator);
         self
     }
 
     /// The test may do anything to the [`Testbed`] and the operators. Afterwards all is put back.
     pub fn alone() -> Self {
-        Self { alone: true, using: Vec::new(), disturbing: Operator::ALL.to_vec() }
+        Self(Needs { alone: true, using: Vec::new(), disturbing: Operator::ALL.to_vec() })
     }
 
     /// Runs `test` in a fresh namespace. On an error or a panic, prints the namespace's state and keeps it.
     pub fn run(self, test: impl AsyncFnOnce(&Namespace) -> Result<()>) {
-        let _turn = turn(&TESTBED, self.alone);
-        let _turns: Vec<_> = (Operator::ALL.iter().zip(&OPERATORS))
-            .filter(|(operator, _)| self.using.contains(operator) || self.disturbing.contains(operator))
-            .map(|(operator, lock)| turn(lock, self.disturbing.contains(operator)))
-            .collect();
+        let (_turn, start) = (Turn::wait(self.0.clone()), Instant::now());
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
         if let Err(error) = runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(self.frame(test))) {
             panic!("{error:?}");
         }
+        // Past the runner's capture. Its own clock would include the wait for the turn.
+        let name = std::thread::current().name().unwrap_or_default().to_owned();
+        let _ = writeln!(std::io::stderr(), "{:4} s  {name}", start.elapsed().as_secs());
     }
 
     async fn frame(&self, test: impl AsyncFnOnce(&Namespace) -> Result<()>) -> Result<()> {
@@ -65,7 +58,7 @@ impl Journey {
         let thread = std::thread::current();
         let namespace = Namespace::create(&testbed, thread.name().unwrap_or("test")).await?;
         let mut installs = Vec::new();
-        for install in self.disturbing.iter().map(|operator| operator.install(&testbed)) {
+        for install in self.0.disturbing.iter().map(|operator| operator.install(&testbed)) {
             if install.exists().await? {
                 installs.push(install);
             }
@@ -74,7 +67,7 @@ impl Journey {
         let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("the test panicked, see above")));
 
         // The API must answer for the dump, and the dump must see the operators' pods before they are replaced.
-        if self.alone {
+        if self.0.alone {
             testbed.thaw_api().await?;
         }
         if outcome.is_err() {
@@ -87,13 +80,9 @@ impl Journey {
     }
 
     async fn restore(&self, testbed: &Testbed, installs: &[Install]) -> Result<()> {
-        if self.alone {
+        if self.0.alone {
             testbed.reset().await?;
         }
         try_join_all(installs.iter().map(Install::restore)).await.map(drop)
     }
-}
-
-fn turn(lock: &'static RwLock<()>, exclusive: bool) -> Box<dyn Any> {
-    if exclusive { Box::new(lock.blocking_write()) } else { Box::new(lock.blocking_read()) }
 }

@@ -13,6 +13,7 @@ mod operator;
 mod store;
 mod testbed;
 mod tls;
+mod turn;
 mod wait;
 mod writer;
 
