@@ -513,6 +513,26 @@ spec:
                 description: The change log.
                 nullable: true
                 properties:
+                  breaks:
+                    description: >-
+                      How often it has broken off lately, and when the next snapshot may be taken for
+                      it.
+                    nullable: true
+                    properties:
+                      failures:
+                        description: Attempts that failed in a row.
+                        format: uint32
+                        maximum: 4294967295.0
+                        minimum: 0.0
+                        type: integer
+                      notBefore:
+                        description: The next attempt waits until then, unless the spec is edited.
+                        format: date-time
+                        type: string
+                    required:
+                    - failures
+                    - notBefore
+                    type: object
                   chain:
                     description: The unbroken run of revisions that is being written.
                     nullable: true
@@ -745,6 +765,86 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              leftovers:
+                description: Earlier such uploads, which are looked for again after the next backup.
+                items:
+                  properties:
+                    chain:
+                      description: The chain of the change log that carries on from it.
+                      nullable: true
+                      type: string
+                    compressed:
+                      description: Whether the object is compressed.
+                      type: boolean
+                    encrypted:
+                      description: Whether it is encrypted.
+                      type: boolean
+                    etcdVersion:
+                      description: The member's etcd version.
+                      type: string
+                    member:
+                      description: The member that is read.
+                      properties:
+                        clusterID:
+                          description: The ID of its cluster.
+                          pattern: ^[0-9a-f]{1,16}$
+                          type: string
+                        endpoint:
+                          description: The endpoint through which it was reached.
+                          type: string
+                        id:
+                          description: Its ID in etcd.
+                          pattern: ^[0-9a-f]{1,16}$
+                          type: string
+                        name:
+                          description: Its name in etcd.
+                          type: string
+                      required:
+                      - clusterID
+                      - id
+                      type: object
+                    path:
+                      description: The object that is written.
+                      type: string
+                    possiblyStale:
+                      description: Whether the member has no quorum.
+                      type: boolean
+                    revision:
+                      description: The revision that was read just before.
+                      format: int64
+                      type: integer
+                    skipped:
+                      description: The endpoints that could not be used.
+                      items:
+                        properties:
+                          endpoint:
+                            description: The endpoint.
+                            type: string
+                          reason:
+                            description: What was wrong with it.
+                            type: string
+                        required:
+                        - endpoint
+                        - reason
+                        type: object
+                      type: array
+                    slot:
+                      description: The schedule's slot that it is for.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    startedAt:
+                      description: When it started.
+                      format: date-time
+                      type: string
+                  required:
+                  - etcdVersion
+                  - member
+                  - path
+                  - revision
+                  - startedAt
+                  type: object
+                type: array
               managedBy:
                 description: The install that manages this object, as `<namespace>/<lease name>`.
                 nullable: true
