@@ -92,13 +92,14 @@ impl<'a> Run<'a> {
 
     async fn find_or_take(&self, status: &mut StatusWriter) -> Result<Stored, Stop> {
         let start = Instant::now();
-        if let Some(manifest) = self.limited(Duration::ZERO, self.find_earlier(status)).await? {
+        if let Some(manifest) = self.limited(Duration::ZERO, Box::pin(self.find_earlier(status))).await? {
             return Ok((manifest, None));
         }
         // Only a store that has just answered gets a place, and the wait for one is not the attempt's fault.
         let spent = start.elapsed();
         let _place = self.shared.gate.enter(self.server()).await;
-        self.limited(spent, self.take(status)).await
+        // Boxed, or every pass over an idle schedule would be as large as an upload.
+        self.limited(spent, Box::pin(self.take(status))).await
     }
 
     async fn limited<T>(&self, spent: Duration, work: impl Future<Output = Result<T, Stop>>) -> Result<T, Stop> {

@@ -31,6 +31,8 @@ use operator::ReconcileCounts;
 
 /// The time that the API has to start answering a request.
 const API_DEADLINE: Duration = Duration::from_secs(10);
+/// Unoptimised builds copy whole futures on the stack, and outgrow the usual 2 MiB. Only what is touched costs memory.
+const STACK: usize = 16 << 20;
 /// Watches are renewed this often, which bounds how long one that was silently dropped goes unnoticed.
 pub(crate) const WATCH_TIMEOUT_SECONDS: u32 = 55;
 
@@ -70,7 +72,8 @@ pub fn run<F: Future<Output = ()>>(
     install_crypto_provider();
     start_logging(args.log_format);
     // The work is I/O. A thread for each core of a large node would only cost memory.
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(2).thread_stack_size(STACK).enable_all().build();
     let outcome = runtime.map_err(Error::Start).and_then(|runtime| {
         let outcome = runtime.block_on(serve(program, args, registry, term));
         // A DNS lookup cannot be cancelled, and must not hold up the exit.
