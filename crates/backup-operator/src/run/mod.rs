@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kube::{Client, ResourceExt};
 use quorate_archive::{self as archive, Archive, Encoding, Format, Manifest, Origin, Retention, Series};
-use quorate_core::api::{BackupAttempt, BackupPolicy, EtcdBackup, Store};
+use quorate_core::api::{BackupAttempt, BackupPolicy, EtcdBackup, EtcdBackupSpec, Store};
 use tokio::time::{Instant, timeout};
 
 use crate::{
@@ -77,11 +77,9 @@ impl<'a> Run<'a> {
             }
         }
         if self.slot.is_some() {
-            // The upload may have outlasted the policy.
-            let fresh = status
-                .fresh()
-                .await
-                .filter(|it| settings::place_hash(&it.spec) == settings::place_hash(&self.backup.spec));
+            // The upload may have outlasted the policy. After any other edit, the next backup prunes.
+            let rest = |it: &EtcdBackup| EtcdBackupSpec { backup_policy: None, ..it.spec.clone() };
+            let fresh = status.fresh().await.filter(|it| rest(it) == rest(self.backup));
             let retention = fresh.map_or(Retention::All, |it| settings::retention(&settings::policy(&it.spec)));
             let pruned = self.series.prune(&manifest, &retention).await;
             tracing::debug!(deleted = pruned.deleted, "applied retention");
