@@ -14,7 +14,7 @@ cluster := justfile_directory() / "e2e/testbed/cluster"
 operators := "cluster-operator backup-operator restore-operator"
 just := quote(just_executable()) + " --justfile " + quote(justfile())
 build_journeys := "cargo test --workspace --features quorate-e2e/testbed --test journeys"
-build_bench := "cargo test --workspace --features quorate-e2e/testbed --bench figures"
+build_bench := "cargo test --workspace --features quorate-e2e/testbed --bench figures --profile " + profile
 
 _list:
     @{{ just }} --list --unsorted
