@@ -49,9 +49,24 @@ impl Membership {
 impl Namespace {
     /// Installs a cluster operator for this namespace alone, which a test may disturb while others run.
     pub async fn own_operator(&self) -> Result<Install> {
-        let own = Install { namespace: self.name.clone(), ..self.operator(Operator::Cluster) };
-        own.deploy(&["--set=watch=namespace,crds.install=false"]).await?;
+        self.own(Operator::Cluster, &[]).await
+    }
+
+    /// The same for any operator, with further arguments for Helm.
+    pub async fn own(&self, operator: Operator, args: &[&str]) -> Result<Install> {
+        let own = Install { namespace: self.name.clone(), ..self.operator(operator) };
+        own.deploy(&[&["--set=watch=namespace,crds.install=false"], args].concat()).await?;
         Ok(own)
+    }
+
+    /// Creates an object of an install's kind, for that install to manage.
+    pub async fn put_for(&self, install: &Install, name: &str, spec: Value) -> Result<()> {
+        let metadata =
+            json!({"name": name, "annotations": {quorate_core::api::MANAGED_BY_ANNOTATION: install.claim()}});
+        let (version, kind) = ("etcd.database.coreos.com/v1beta2", install.operator.kind());
+        let object = json!({"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec});
+        self.objects(kind).create(&Default::default(), &serde_json::from_value(object)?).await?;
+        Ok(())
     }
 }
 

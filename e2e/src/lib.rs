@@ -1,11 +1,13 @@
 //! The harness for tests on the testbed. Start at [`Journey`]; `docs/testing.md` says how to run them.
 
 mod audit;
+mod ballast;
 mod cluster;
 mod command;
 mod etcd;
 mod filter;
 mod journey;
+mod link;
 mod local;
 mod mishap;
 mod namespace;
@@ -23,6 +25,7 @@ pub use command::{helm, kubectl, repository};
 pub use etcd::{Etcd, Member};
 pub use filter::Filter;
 pub use journey::Journey;
+pub use link::Link;
 pub use local::{AgeKey, LocalEtcd, stock};
 pub use mishap::Hold;
 pub use namespace::{Namespace, condition};

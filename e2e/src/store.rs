@@ -74,18 +74,28 @@ impl Bucket {
     }
 
     pub async fn create(&self) -> Result<()> {
+        let query = if self.store == Store::Azure { "?restype=container" } else { "" };
+        self.send(reqwest::Method::PUT, query).await.map(drop)
+    }
+
+    /// How many multipart uploads to this S3 bucket are neither completed nor aborted.
+    pub async fn unfinished(&self) -> Result<usize> {
+        Ok(self.send(reqwest::Method::GET, "?uploads=").await?.matches("<Upload>").count())
+    }
+
+    /// A request to the bucket itself.
+    async fn send(&self, method: reqwest::Method, query: &str) -> Result<String> {
         let mut request = HttpRequest::new(HttpRequestBody::empty());
-        *request.method_mut() = reqwest::Method::PUT;
+        *request.method_mut() = method;
         request.headers_mut().insert(reqwest::header::CONTENT_LENGTH, 0.into());
-        let url = format!("{}/{}", self.endpoint, self.name);
+        let url = format!("{}/{}{query}", self.endpoint, self.name);
+        *request.uri_mut() = url.parse()?;
         match self.store {
             Store::S3 => {
-                *request.uri_mut() = url.parse()?;
                 let key = AwsCredential { key_id: S3_USER.into(), secret_key: S3_PASSWORD.into(), token: None };
                 AwsAuthorizer::new(&key, "s3", REGION).try_authorize(&mut request, None)?;
             }
             Store::Azure => {
-                *request.uri_mut() = format!("{url}?restype=container").parse()?;
                 let key = AzureCredential::AccessKey(AzureAccessKey::try_new(AZURE_KEY)?);
                 AzureAuthorizer::new(&key, AZURE_ACCOUNT).try_authorize(&mut request)?;
             }
@@ -93,7 +103,21 @@ impl Bucket {
         let client = ReqwestConnector::default().connect(&ClientOptions::new().with_allow_http(true))?;
         let response = client.execute(request).await?;
         let (status, body) = (response.status(), response.into_body().bytes().await?);
-        ensure!(status.is_success(), "creating {url}: {status}: {}", String::from_utf8_lossy(&body));
+        let body = String::from_utf8_lossy(&body).into_owned();
+        ensure!(status.is_success(), "{url}: {status}: {body}");
+        Ok(body)
+    }
+
+    /// The endpoint with MinIO's keys, as `mc` takes it in `MC_HOST_<alias>`.
+    pub fn mc_host(&self) -> String {
+        self.endpoint.replace("://", &format!("://{S3_USER}:{S3_PASSWORD}@"))
+    }
+
+    /// Buckets outlive their test, so one with large objects should end with this.
+    pub async fn empty(&self) -> Result<()> {
+        for key in self.keys().await? {
+            self.objects.delete(&Path::parse(key)?).await?;
+        }
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 {{- define "backup-operator.args" -}}
-{{- if .Values.ambientCredentials -}}
+- --max-concurrent-backups={{ .Values.maxConcurrentBackups }}
+{{- if .Values.ambientCredentials }}
 - --ambient-credentials
 {{- end }}
 {{- end }}

@@ -1,6 +1,6 @@
 //! Streams a snapshot into the store in bounded memory.
 
-use std::{fmt::Display, pin::pin, time::Duration};
+use std::{fmt::Display, pin::pin};
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
@@ -11,14 +11,12 @@ use tokio::task::JoinSet;
 use crate::{
     Encoding, Error, Format,
     checksum::Verifier,
-    store::{STALL, Store},
+    store::{STALL, Store, WRITE_DEADLINE},
 };
 
 /// The least that S3 accepts. Parts are of equal size because some dialects insist.
 const PART: usize = 5 << 20;
 const PARTS_IN_FLIGHT: usize = 2;
-/// Progress inside a request cannot be seen, so this is the stall deadline of an upload.
-const PART_DEADLINE: Duration = Duration::from_secs(120);
 
 /// An object as it is in the store.
 #[derive(Debug)]
@@ -110,7 +108,7 @@ impl Upload<'_> {
             None => store.call("write", &key, STALL, store.client.put_multipart(&store.path(&key)?)).await?,
         };
         let part = self.multipart.insert(multipart).put_part(std::mem::take(&mut self.buffer).freeze());
-        self.parts.spawn(async move { store.call("write", &key, PART_DEADLINE, part).await });
+        self.parts.spawn(async move { store.call("write", &key, WRITE_DEADLINE, part).await });
         Ok(())
     }
 
@@ -134,10 +132,10 @@ impl Upload<'_> {
             self.wait_until_in_flight(0).await?;
         }
         if let Some(multipart) = &mut self.multipart {
-            store.call("write", key, PART_DEADLINE, multipart.complete()).await?;
+            store.call("write", key, WRITE_DEADLINE, multipart.complete()).await?;
         } else {
             let whole: PutPayload = std::mem::take(&mut self.buffer).freeze();
-            store.call("write", key, PART_DEADLINE, store.client.put(&store.path(key)?, whole)).await?;
+            store.call("write", key, WRITE_DEADLINE, store.client.put(&store.path(key)?, whole)).await?;
         }
         self.multipart = None;
         Ok(())
@@ -171,6 +169,7 @@ mod tests {
         Arc,
         atomic::{AtomicUsize, Ordering},
     };
+    use std::time::Duration;
 
     use axum::{extract::Request, http::Method, response::IntoResponse};
     use futures::stream;

@@ -1,5 +1,6 @@
 //! Measures the operators on the testbed. Run with `e2e/run bench [FILTER]`; `docs/benchmarks.md` has the method.
 
+mod backup;
 mod cluster;
 mod log;
 mod report;
@@ -23,6 +24,9 @@ const SECTIONS: &[Section] = &[
     ("upkeep-nospace", upkeep::nospace),
     ("log-lag", log::lag),
     ("log-replay", log::replay),
+    ("backup-speed", backup::speed),
+    ("backup-memory", backup::memory),
+    ("backup-crowd", backup::crowd),
 ];
 
 /// Prints each figure beside its baseline from the same run.

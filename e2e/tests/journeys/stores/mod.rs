@@ -1,5 +1,7 @@
 //! The stores' fields, and stores that misbehave. `e2e/run stores` tests the client itself.
 
+mod slow;
+
 use quorate_e2e::{Journey, Operator, helm};
 use serde_json::{Value, json};
 
