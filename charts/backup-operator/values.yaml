@@ -20,12 +20,12 @@ leaderElection:
   # How often the holder renews.
   retryPeriod: 2s
 
-# How many snapshots may be uploaded at once. Each takes about 20Mi, so change the memory limit with it.
+# How many snapshots may be uploaded at once. Each takes about 16Mi, so change the memory limit with it.
 maxConcurrentBackups: 10
 
 resources:
   requests: {cpu: 10m, memory: 64Mi}
-  limits: {memory: 320Mi}
+  limits: {memory: 256Mi}
 
 # Lets an object that names no credentials use the operator's own cloud identity. Whoever may create such an object, in
 # any namespace served, can then reach every bucket that the identity can.

@@ -2,9 +2,9 @@
 
 use std::{fmt::Display, pin::pin};
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use futures::{Stream, StreamExt};
-use object_store::{MultipartUpload, ObjectStoreExt, PutPayload, PutPayloadMut};
+use object_store::{MultipartUpload, ObjectStoreExt, PutPayload};
 use ring::digest::{Context, SHA256};
 use tokio::task::JoinSet;
 
@@ -16,7 +16,9 @@ use crate::{
 
 /// The least that S3 accepts. Parts are of equal size because some dialects insist.
 const PART: usize = 5 << 20;
-const PARTS_IN_FLIGHT: usize = 2;
+/// Each is either being filled or being sent, and is then used again: parts made of etcd's small chunks left the
+/// allocator holding twice their size.
+const BUFFERS: usize = 2;
 
 /// An object as it is in the store.
 #[derive(Debug)]
@@ -36,7 +38,7 @@ pub(crate) async fn upload<E: Display>(
 ) -> Result<Uploaded, Error> {
     let digest = (encoding.format() != Format::default()).then(|| Context::new(&SHA256));
     let mut upload =
-        Upload { store, key, buffer: PutPayloadMut::new(), multipart: None, parts: JoinSet::new(), size: 0, digest };
+        Upload { store, key, buffer: BytesMut::new(), multipart: None, parts: JoinSet::new(), size: 0, digest };
     let result = upload.run(encoding, snapshot).await;
     if let Some(abort) = upload.abort() {
         abort.await;
@@ -47,10 +49,11 @@ pub(crate) async fn upload<E: Display>(
 struct Upload<'a> {
     store: &'a Store,
     key: &'a str,
-    buffer: PutPayloadMut,
+    buffer: BytesMut,
     /// Set while the store holds parts that are neither completed nor aborted.
     multipart: Option<Box<dyn MultipartUpload>>,
-    parts: JoinSet<Result<(), Error>>,
+    /// Each gives its buffer back.
+    parts: JoinSet<Result<Bytes, Error>>,
     size: u64,
     /// Of an encoded object. The verifier has that of a plain one.
     digest: Option<Context>,
@@ -92,37 +95,44 @@ impl Upload<'_> {
             digest.update(&chunk);
         }
         while !chunk.is_empty() {
-            if self.buffer.content_length() == PART {
+            if self.buffer.len() == PART {
                 self.send_part().await?;
+                let sent = self.wait_until_in_flight(BUFFERS - 1).await?;
+                self.buffer = sent.and_then(|sent| sent.try_into_mut().ok()).unwrap_or_default();
+                self.buffer.clear();
             }
-            self.buffer.push(chunk.split_to(chunk.len().min(PART - self.buffer.content_length())));
+            let room = PART - self.buffer.len();
+            self.buffer.reserve(room);
+            self.buffer.extend_from_slice(&chunk.split_to(chunk.len().min(room)));
         }
         Ok(())
     }
 
     async fn send_part(&mut self) -> Result<(), Error> {
-        self.wait_until_in_flight(PARTS_IN_FLIGHT - 1).await?;
         let (store, key) = (self.store.clone(), self.key.to_owned());
         let multipart = match self.multipart.take() {
             Some(multipart) => multipart,
             None => store.call("write", &key, STALL, store.client.put_multipart(&store.path(&key)?)).await?,
         };
-        let part = self.multipart.insert(multipart).put_part(std::mem::take(&mut self.buffer).freeze());
-        self.parts.spawn(async move { store.call("write", &key, WRITE_DEADLINE, part).await });
+        let content = std::mem::take(&mut self.buffer).freeze();
+        let part = self.multipart.insert(multipart).put_part(content.clone().into());
+        self.parts.spawn(async move { store.call("write", &key, WRITE_DEADLINE, part).await.map(|()| content) });
         Ok(())
     }
 
-    async fn wait_until_in_flight(&mut self, most: usize) -> Result<(), Error> {
+    /// Returns the buffer of a part that it waited for.
+    async fn wait_until_in_flight(&mut self, most: usize) -> Result<Option<Bytes>, Error> {
+        let mut sent = None;
         while self.parts.len() > most
             && let Some(joined) = self.parts.join_next().await
         {
-            joined.map_err(|error| Error::Store {
+            sent = Some(joined.map_err(|error| Error::Store {
                 action: "write",
                 path: self.store.show(self.key),
                 cause: error.to_string(),
-            })??;
+            })??);
         }
-        Ok(())
+        Ok(sent)
     }
 
     async fn complete(&mut self) -> Result<(), Error> {
@@ -134,7 +144,7 @@ impl Upload<'_> {
         if let Some(multipart) = &mut self.multipart {
             store.call("write", key, WRITE_DEADLINE, multipart.complete()).await?;
         } else {
-            let whole: PutPayload = std::mem::take(&mut self.buffer).freeze();
+            let whole: PutPayload = std::mem::take(&mut self.buffer).freeze().into();
             store.call("write", key, WRITE_DEADLINE, store.client.put(&store.path(key)?, whole)).await?;
         }
         self.multipart = None;
@@ -230,7 +240,7 @@ mod tests {
             taken.fetch_add(1, Ordering::Relaxed);
         });
         tokio::time::timeout(Duration::from_secs(10), upload(&store, "k", endless)).await.unwrap_err();
-        assert_eq!(taken.into_inner(), 16, "MiB read: two parts in flight, one waiting, and one chunk");
+        assert_eq!(taken.into_inner(), 11, "MiB read: two parts in flight, and one chunk");
     }
 
     /// An S3 that accepts parts and reports the method of each request.
