@@ -158,7 +158,9 @@ impl Live<'_> {
         let status = self.cluster.status.as_ref().filter(|status| status.cluster_id.is_some());
         let available = status.and_then(|status| Condition::find(&status.conditions, AVAILABLE));
         let is_wanted = is_asked || available.is_some_and(|available| !available.is_true());
-        if !is_wanted || probes.values().flatten().any(|answer| answer.quorum.is_ok()) {
+        // A restore's seed has a quorum of its own.
+        let is_ours = |answer: &&Answer| Some(answer.cluster_id) == status.and_then(|status| status.cluster_id);
+        if !is_wanted || probes.values().flatten().filter(is_ours).any(|answer| answer.quorum.is_ok()) {
             return BTreeMap::new();
         }
         let mut asked = Vec::new();

@@ -1,6 +1,6 @@
 //! Finds out, from the members' hashes, whose data has diverged. etcd's alarm may name the wrong one.
 
-use quorate_core::api::{Departure, MemberState, MemberStatus};
+use quorate_core::api::{Departure, MemberStatus};
 
 use super::{Check, Planner, majority};
 use crate::{
@@ -34,14 +34,16 @@ impl Planner<'_> {
             self.status.corruption_explained &= self.quorum.is_none();
             return None;
         }
-        let culprit = self.members().iter().find(|it| it.state != MemberState::Leaving && self.is_outvoted(it));
+        let culprit = self.members().iter().find(|it| self.is_outvoted(it));
         if let Some(name) = culprit.map(|culprit| culprit.name.clone()).filter(|_| self.majority_is_healthy()) {
             self.status.corruption_explained = true;
             return self.depart(&name, Departure::Corrupt);
         }
         let agreed = self.agreed_hash();
         if self.status.corruption_explained && self.majority_is_healthy() {
-            if self.members().iter().any(|member| member.departure == Some(Departure::Corrupt) && member.id.is_some()) {
+            // One that counts as healthy again has lost the majority that outvoted it.
+            let is_condemned = |member: &MemberStatus| member.departure == Some(Departure::Corrupt) && !member.healthy;
+            if self.members().iter().any(|member| is_condemned(member) && member.id.is_some()) {
                 return self.finish_departure();
             } else if agreed.is_some() && self.voters().all(|voter| self.hash_of(voter) == agreed) {
                 self.disarm(AlarmKind::Corrupt);

@@ -107,7 +107,7 @@ impl Planner<'_> {
 
     /// Why an unhealthy member is so, in words for its status.
     pub(super) fn problem(&self, member: &MemberStatus) -> String {
-        let volume = self.volume(member).filter(|_| member.has_volume);
+        let volume = self.volume(member);
         match (self.data_loss(member), self.pod(member)) {
             (Some(Departure::Corrupt), _) => "its data is corrupt".to_owned(),
             (Some(_), _) => "its data is gone".to_owned(),
@@ -203,7 +203,9 @@ impl Planner<'_> {
         if self.is_defragmenting(member) {
             return Some(Reason::Defragmenting.because(format!("Defragmenting {name}.")));
         }
-        if member.healthy_on.as_ref().is_some_and(|before| *before != member.settings) {
+        let is_canary =
+            !self.is_proven(&member.settings) && self.pod(member).is_some_and(|pod| pod.settings == member.settings);
+        if member.healthy_on.as_ref().map_or(is_canary, |before| *before != member.settings) {
             return Some(self.on_new_settings(member));
         }
         let outlook = match member.failing_since {

@@ -148,7 +148,11 @@ impl Planner<'_> {
     }
 
     pub(super) fn settings_for_newcomer(&self, goal: &Goal, name: &str) -> String {
-        let last_good = self.last_good_settings().filter(|_| self.other_canary(goal, name).is_some());
+        // One that has yet to restart does so only after the newcomer has joined.
+        let is_trying = |canary: &MemberStatus| {
+            !canary.healthy || self.pod(canary).is_none_or(|pod| pod.settings == canary.settings)
+        };
+        let last_good = self.last_good_settings().filter(|_| self.other_canary(goal, name).is_some_and(is_trying));
         last_good.unwrap_or(&goal.settings).hash.clone()
     }
 

@@ -164,7 +164,7 @@ impl<'a> Planner<'a> {
     }
 
     fn volume(&self, member: &MemberStatus) -> Option<&'a VolumeView> {
-        self.seen.volumes.get(&member.name)
+        self.seen.volumes.get(&member.name).filter(|_| member.has_volume)
     }
 
     /// What the member's pod answered, if that really is this member of this cluster.

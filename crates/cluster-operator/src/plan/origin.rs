@@ -7,7 +7,7 @@ use quorate_core::api::{DEFAULT_VERSION, MemberStatus, SettingsRecord};
 
 use super::{Check, Planner, goal::Goal, paused, version};
 use crate::{
-    names::label,
+    names::{label, seed_pod},
     observed::{Owner, PodView, VolumeState, VolumeView},
     reason::{Finding, Reason},
     settings,
@@ -28,7 +28,8 @@ impl Planner<'_> {
         if seen.cluster.spec.paused {
             return Err(paused());
         }
-        let is_held = |name: &String| seen.pods.get(name).is_some_and(|pod| pod.terminating_since.is_none());
+        let is_live = |name: &String| seen.pods.get(name).is_some_and(|pod| pod.terminating_since.is_none());
+        let is_held = |claim: &String| is_live(claim) || is_live(&seed_pod(claim));
         let is_going = |volume: &&VolumeView| {
             volume.owner == Owner::Predecessor
                 || (volume.terminating && !is_held(&volume.seen.name) && !self.is_spare_seed(volume))

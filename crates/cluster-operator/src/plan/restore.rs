@@ -208,14 +208,19 @@ impl<'a> Planner<'a> {
                 (SwitchPhase::Done, String::new())
             }
             _ if self.may_seed_again(restore, &member) => {
-                if self.pod(&member).is_none() {
-                    self.create_seed_pod(restore);
+                match self.pod(&member) {
+                    None => self.create_seed_pod(restore),
+                    Some(pod) if pod.terminating_since.is_none() && self.since(pod.created) >= RETRY_AFTER => {
+                        self.writes.push(Write::DeletePod(pod.seen.clone()));
+                    }
+                    Some(_) => {}
                 }
                 (SwitchPhase::Switching, "The restored member's pod was lost. Copying the donor again.".to_owned())
             }
             // Done, so that another restore can be taken.
             _ if self.data_loss(&member).is_some()
                 || self.is_beyond_restart(&member)
+                || self.copy_cannot_finish(restore, &member)
                 || self.status.revision_dropped =>
             {
                 (SwitchPhase::Done, "The restored data was lost.".to_owned())
@@ -236,10 +241,20 @@ impl<'a> Planner<'a> {
             || (self.is_locked_out(member) && !self.data_outlives_pod(member))
     }
 
+    fn copy_cannot_finish(&self, restore: &RestoreProgress, member: &MemberStatus) -> bool {
+        self.live_pod(member).is_some_and(|pod| match pod.seed {
+            Some(SeedState::Spoiled) => self.is_offered(restore).is_some(),
+            Some(SeedState::Copying) => {
+                self.is_offered(restore) == Some(false) && self.since(pod.created) >= RETRY_AFTER
+            }
+            Some(SeedState::Done) | None => false,
+        })
+    }
+
     /// Until it has the cluster's labels, no client can have written to the restored member.
     fn may_seed_again(&self, restore: &RestoreProgress, member: &MemberStatus) -> bool {
         !restore.has_volume
-            && self.live_pod(member).is_none()
+            && self.live_pod(member).is_none_or(|pod| pod.seed == Some(SeedState::Spoiled))
             && member.id.is_none()
             && self.is_offered(restore) == Some(true)
     }

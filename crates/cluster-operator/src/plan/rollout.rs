@@ -2,7 +2,7 @@
 
 use quorate_core::api::{Condition, MemberRole, MemberState, MemberStatus};
 
-use super::{Check, Planner, diagnosis::RESTART_TIME, goal::Goal, membership::wrong_image};
+use super::{Check, Planner, diagnosis::RESTART_TIME, goal::Goal, membership::wrong_image, version::minor};
 use crate::{
     observed::{Binding, PodState, PodView},
     reason::{Finding, Reason, condition::AVAILABLE},
@@ -12,7 +12,9 @@ use crate::{
 impl Planner<'_> {
     fn is_outdated(&self, member: &MemberStatus, goal: &Goal) -> bool {
         let hash = &goal.settings.hash;
-        member.state == MemberState::Active
+        // Quorum may rest on a member that was being promoted or removed when it was lost.
+        let may_vote = member.state == MemberState::Promoting || self.is_voter(member);
+        (member.state == MemberState::Active || (self.quorum.is_none() && may_vote))
             && (member.settings != *hash || self.live_pod(member).is_some_and(|pod| pod.settings != *hash))
     }
 
@@ -27,9 +29,12 @@ impl Planner<'_> {
             return Some(replacing);
         }
         self.stand_down_canary(goal);
+        self.refound(goal);
         let can_restart = |member: &&MemberStatus| {
             // Any answer at all shows that a bootstrap has got further than we have seen.
-            let may_have_started = self.quorum.is_none() && self.seen.probes.values().any(Result::is_ok);
+            let may_have_started = self.quorum.is_none()
+                && self.live_pod(member).is_some()
+                && self.seen.probes.values().any(Result::is_ok);
             let keeps_data = self.data_outlives_pod(member) || (self.is_surely_unstarted(member) && !may_have_started);
             let is_sick = !member.healthy && !self.is_held(member);
             is_sick && self.is_outdated(member, goal) && keeps_data && self.data_loss(member).is_none()
@@ -38,6 +43,17 @@ impl Planner<'_> {
         // A member that runs may only be waiting for the others.
         let member = sick.min_by_key(|it| self.pod(it).is_some_and(|pod| pod.state == PodState::Running))?.clone();
         Some(self.restart(&member, goal))
+    }
+
+    /// The first members change their minor version all at once, or those that start meanwhile would mix two.
+    fn refound(&mut self, goal: &Goal) {
+        let differs = |member: &MemberStatus| {
+            self.settings(&member.settings)
+                .is_some_and(|it| minor(&it.value.version) != minor(&goal.settings.value.version))
+        };
+        if self.status.bootstrap_token.is_some() && self.members().iter().any(differs) {
+            self.status.members.details.iter_mut().for_each(|member| member.settings.clone_from(&goal.settings.hash));
+        }
     }
 
     /// A canary that has yet to restart waits for the sick, who would wait for it.

@@ -84,7 +84,7 @@ impl Planner<'_> {
 
     fn keep_volume(&mut self, member: &MemberStatus, goal: &Goal) {
         let marks = self.marks(member);
-        match (self.volume(member).filter(|_| member.has_volume), &goal.claim) {
+        match (self.volume(member), &goal.claim) {
             (None, Some(claim)) if member.has_volume && self.may_start_blank(member) && self.pod(member).is_none() => {
                 let (name, claim) = (member.name.clone(), Box::new(claim.clone()));
                 self.writes.push(Write::CreateVolume {
@@ -176,7 +176,8 @@ impl Planner<'_> {
         // Clients may write only once the loss of this member's data could be noticed, even with status lost.
         let is_marked = || self.volume(member).is_none_or(|volume| volume.marks == self.marks(member));
         // An operator without credentials must not let the Service empty as pods come and go.
-        let is_sound = member.healthy || (self.seen.blind.is_some() && member.started && !self.is_switching());
+        let runs = member.started && pod.state == PodState::Running;
+        let is_sound = member.healthy || (self.seen.blind.is_some() && runs && !self.is_switching());
         if pod.gate_open && member.healthy {
             return None;
         }
@@ -227,8 +228,10 @@ impl Planner<'_> {
         let is_certain = self.is_switching() || (self.majority_is_healthy() && self.revision_dropped().is_none());
         let pods: Vec<_> =
             seen.pods.values().filter(|pod| self.is_stray(&pod.seen.name) && !pod.settings.is_empty()).collect();
-        let volumes: Vec<_> =
-            seen.volumes.values().filter(|it| self.is_stray(&it.seen.name) && !it.terminating).collect();
+        // A late write can give a claim to a member that has since been told to do without.
+        let is_unused =
+            |name: &str| self.is_stray(name) || self.members().iter().any(|it| it.name == name && !it.has_volume);
+        let volumes: Vec<_> = seen.volumes.values().filter(|it| is_unused(&it.seen.name) && !it.terminating).collect();
         for pod in pods {
             if pod.terminating_since.is_none() && (is_certain || !pod.labelled) {
                 self.writes.push(Write::DeletePod(pod.seen.clone()));

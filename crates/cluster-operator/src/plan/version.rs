@@ -4,6 +4,7 @@ use semver::Version;
 
 use super::{Check, Planner, goal::Goal};
 use crate::{
+    observed::{PodState, PodView},
     reason::{Finding, Reason},
     write::EtcdCall,
 };
@@ -28,7 +29,7 @@ pub(super) struct Path {
 struct Standing {
     lowest: Version,
     highest: Version,
-    /// Some member has been told to run the target's minor version.
+    /// Some member has been told to run the target's minor version, or may have.
     under_way: bool,
     all_healthy: bool,
     cluster_minor: Option<u64>,
@@ -55,6 +56,10 @@ impl Planner<'_> {
         let Some(target) = parse(target).filter(|it| it.major == 3 && it.minor >= OLDEST_MINOR) else {
             return held(format!("{target:?} is not an etcd version from 3.{OLDEST_MINOR}.0 on"));
         };
+        if let Some(founder) = self.founder_of_another_minor(target.minor) {
+            let version = &founder.version;
+            return held(format!("the first members have begun with {version}, and must reach quorum first"));
+        }
         let versions = self.members().iter().filter_map(|member| parse(&member.version));
         let (Some(lowest), Some(highest)) = (versions.clone().min(), versions.max()) else { return Path::default() };
         if !Check::VersionPath.is_on() {
@@ -63,9 +68,10 @@ impl Planner<'_> {
         let answers: Vec<_> = self.members().iter().filter_map(|member| self.answer(member)).collect();
         let mut assigned = self.members().iter().filter_map(|member| self.settings(&member.settings));
         let standing = Standing {
+            under_way: assigned.any(|settings| minor(&settings.value.version) == Some(target.minor))
+                || (target.minor > lowest.minor && self.sole_voter_crashes()),
             lowest,
             highest,
-            under_way: assigned.any(|settings| minor(&settings.value.version) == Some(target.minor)),
             all_healthy: self.quorum.is_some() && self.voters().all(|voter| voter.healthy),
             cluster_minor: answers.iter().filter_map(|answer| answer.cluster_minor).max(),
             highest_storage_minor: answers.iter().filter_map(|answer| answer.storage_minor).max(),
@@ -79,6 +85,21 @@ impl Planner<'_> {
             return held("etcd cannot roll from 3.4 to 3.5 with authentication on. Turn that off first".to_owned());
         }
         path(&standing, &target)
+    }
+
+    /// A pod that may be writing the cluster's first data, whether or not it has answered yet.
+    fn founder_of_another_minor(&self, target: u64) -> Option<&PodView> {
+        let mut pods =
+            self.members().iter().filter(|_| self.status.bootstrap_token.is_some()).filter_map(|it| self.pod(it));
+        pods.find(|pod| {
+            matches!(pod.state, PodState::Starting | PodState::Running) && minor(&pod.version) != Some(target)
+        })
+    }
+
+    /// An upgrade that was called off may have gone through unseen, and then only the newer version can start.
+    fn sole_voter_crashes(&self) -> bool {
+        let crashes = |pod: &PodView| matches!(pod.state, PodState::Crashing { .. });
+        self.voters().count() == 1 && self.voters().all(|voter| self.pod(voter).is_some_and(crashes))
     }
 }
 

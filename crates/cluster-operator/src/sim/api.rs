@@ -34,7 +34,7 @@ impl Model {
             let data = self.data(name)?;
             Some((name.clone(), Position { member_id: data.member, applied_index: data.revision.unsigned_abs() }))
         };
-        let is_outage = !probes.values().flatten().any(|answer| answer.quorum.is_ok());
+        let is_outage = !probes.values().flatten().any(|it| it.quorum.is_ok() && Some(it.cluster_id) == self.current);
         probes.iter().filter(|(_, it)| is_outage && it.is_err()).filter_map(|(name, _)| position(name)).collect()
     }
 

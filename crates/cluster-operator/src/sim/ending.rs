@@ -24,20 +24,25 @@ const PATIENCE: u32 = 60;
 
 pub fn settle(model: &Rc<RefCell<Model>>) {
     model.borrow_mut().stop_faults();
-    let mut unchanged_for = 0;
+    let (mut unchanged_for, mut held_for) = (0, 0);
     for _ in 0..MOST_PASSES {
         let (writes, conditions) = (model.borrow().writes, model.borrow().status().conditions.clone());
         let mut pass = Pass::start(model, 0, false);
         while !pass.step() {}
         let mut model = model.borrow_mut();
         unchanged_for = if model.status().conditions == conditions { unchanged_for + 1 } else { 0 };
+        // Other conditions may keep changing while the spec is held.
+        held_for = if model.holds_version() { held_for + 1 } else { 0 };
         if model.violation.is_some() {
             return;
         } else if model.reason(READY) == Some(Reason::Settled) && model.writes == writes {
             return model.judge_ending();
-        } else if unchanged_for >= PATIENCE || model.reason(READY) == Some(Reason::VersionHeld) {
+        } else if unchanged_for >= PATIENCE
+            || held_for >= 3 * PATIENCE
+            || model.reason(READY) == Some(Reason::VersionHeld)
+        {
             model.follow_advice();
-            unchanged_for = 0;
+            (unchanged_for, held_for) = (0, 0);
         }
         model.tick();
     }
@@ -47,8 +52,12 @@ pub fn settle(model: &Rc<RefCell<Model>>) {
 }
 
 impl Model {
-    fn reason(&self, type_: &str) -> Option<Reason> {
+    pub fn reason(&self, type_: &str) -> Option<Reason> {
         Reason::named(&Condition::find(&self.cluster.status.as_ref()?.conditions, type_)?.reason)
+    }
+
+    fn holds_version(&self) -> bool {
+        matches!(self.reason(SPEC_ACCEPTED), Some(Reason::VersionHeld | Reason::PreparingVersionChange))
     }
 
     fn stop_faults(&mut self) {
@@ -94,8 +103,11 @@ impl Model {
         let is_lost = status.revision_dropped
             || 2 * beyond_repair.len() >= voters.len()
             || self.raft().is_some_and(|it| it.revision < self.acknowledged);
-        if matches!(self.reason(SPEC_ACCEPTED), Some(Reason::VersionHeld | Reason::PreparingVersionChange)) {
-            let versions = status.members.details.iter().map(|member| member.version.clone());
+        if self.holds_version() {
+            let running = |name: &String| self.pods.get(name).map(|pod| pod.view.version.clone()).unwrap_or_default();
+            let versions = status.members.details.iter().map(|member| {
+                if status.bootstrap_token.is_some() { running(&member.name) } else { member.version.clone() }
+            });
             let version = self.pick(versions.filter(|version| !version.is_empty()).collect::<Vec<_>>());
             self.edit(format_args!("as advised, version {version:?}"), |spec| spec.version.clone_from(&version));
         } else if let Some(version) = self.version_reached_unseen() {
@@ -103,6 +115,10 @@ impl Model {
                 spec.version = Some(version.clone())
             });
         } else if matches!(ready, Some(Reason::Restoring | Reason::WaitingForCleanup)) && !stuck.is_empty() {
+            self.log(|| format!("ADVICE {stuck:?} are force-deleted"));
+            self.pods.retain(|name, _| !stuck.contains(name));
+        } else if ready == Some(Reason::QuorumLost) && !is_lost && !stuck.is_empty() {
+            // No operator may end a pod on a dead node.
             self.log(|| format!("ADVICE {stuck:?} are force-deleted"));
             self.pods.retain(|name, _| !stuck.contains(name));
         } else if matches!(ready, Some(Reason::DataLost | Reason::RevisionDropped | Reason::QuorumLost)) {
@@ -159,7 +175,7 @@ impl Model {
         self.require(is_tended, || "it is settled with an alarm, or the wrong password".into());
         let claim = settings::Claim::from_spec(&spec).unwrap().map(|it| (it.spec.storage_class_name, it.bytes));
         let is_as_asked = |name: &String| {
-            let volume = self.volumes.get(name).map(|it| (it.view.class.clone(), it.view.requested_bytes));
+            let volume = self.volume(name).map(|it| (it.view.class.clone(), it.view.requested_bytes));
             let pod = &self.pods[name].view;
             self.is_up(name) && pod.ready && pod.settings == wanted && pod.seed.is_none() && volume == claim
         };

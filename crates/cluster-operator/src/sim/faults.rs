@@ -222,7 +222,7 @@ impl Model {
     }
 
     /// Deleting the EtcdCluster and applying it again loses the status, and with it every recorded intent.
-    fn recreate_cluster(&mut self) -> String {
+    pub fn recreate_cluster(&mut self) -> String {
         let status = self.status();
         let is_marked = |voter: &String| {
             self.volumes.get(voter).is_some_and(|volume| {
@@ -260,7 +260,7 @@ impl Model {
     }
 }
 
-fn set_claim(spec: &mut EtcdClusterSpec, class: Option<&str>, gibibytes: u32) {
+pub fn set_claim(spec: &mut EtcdClusterSpec, class: Option<&str>, gibibytes: u32) {
     let claim =
         |class| json!({"storageClassName": class, "resources": {"requests": {"storage": format!("{gibibytes}Gi")}}});
     spec.pod.get_or_insert_default().persistent_volume_claim_spec =

@@ -169,7 +169,8 @@ impl Model {
             let urls = peers.split(',').filter_map(|entry| Some(entry.split_once('=')?.1.to_owned()));
             let raft = Raft::found(urls, minor(&self.pods[name].spec.settings.value.version), self.chance(0.5));
             self.rafts.insert(cluster, raft);
-            self.current = self.current.filter(|_| self.acknowledged > 0).or(Some(cluster));
+            let is_taken = self.acknowledged > 0 || !self.status().applied_restores.is_empty();
+            self.current = self.current.filter(|_| is_taken).or(Some(cluster));
         }
         let member = self.rafts[&cluster].start_blank(name, peers, token.is_some())?;
         self.require(!self.admitted.contains(name), || format!("{name} served clients, and then started blank"));

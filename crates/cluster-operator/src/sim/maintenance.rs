@@ -119,7 +119,7 @@ impl Model {
         format!("a backup reads {name}")
     }
 
-    fn diverge(&mut self, name: &str) -> String {
+    pub fn diverge(&mut self, name: &str) -> String {
         self.data_slot(name).unwrap().as_mut().unwrap().diverged = true;
         let blamed = self.pick(self.raft().unwrap().voters().chain([MemberId(0)]).collect::<Vec<_>>()).unwrap();
         let raft = self.rafts.get_mut(&self.current.unwrap()).unwrap();

@@ -34,6 +34,8 @@ mod operator;
 mod promises;
 mod raft;
 mod restores;
+mod scene;
+mod stalls;
 
 const SEEDS: u64 = 1000;
 const TRACE_LINES: usize = 120;

@@ -230,15 +230,20 @@ impl Model {
         pod.view.state == PodState::Running && pod.view.terminating_since.is_none() && self.is_alive(pod)
     }
 
+    /// The claim of a member's name, unless its pod does without.
+    pub fn volume(&self, member: &str) -> Option<&Volume> {
+        self.volumes.get(member).filter(|_| self.pods.get(member).is_none_or(|pod| pod.view.has_volume))
+    }
+
     /// The data that goes by a member's name, on its volume or in its pod.
     pub fn data(&self, member: &str) -> Option<&Data> {
-        let on_volume = self.volumes.get(member).and_then(|volume| volume.data.as_ref());
-        on_volume.or_else(|| self.pods.get(member)?.data.as_ref())
+        let in_pod = self.pods.get(member).and_then(|pod| pod.data.as_ref());
+        in_pod.or_else(|| self.volumes.get(member)?.data.as_ref())
     }
 
     pub fn data_slot(&mut self, member: &str) -> Option<&mut Option<Data>> {
-        match self.volumes.get_mut(member) {
-            Some(volume) => Some(&mut volume.data),
+        match self.volume(member) {
+            Some(_) => self.volumes.get_mut(member).map(|volume| &mut volume.data),
             None => self.pods.get_mut(member).map(|pod| &mut pod.data),
         }
     }
@@ -249,12 +254,12 @@ impl Model {
             .pods
             .get(member)
             .is_some_and(|pod| pod.view.terminating_since.is_none() && pod.view.state != PodState::Finished);
-        let is_kept = has_pod || self.volumes.get(member).is_some_and(|volume| !volume.view.terminating);
+        let is_kept = has_pod || self.volume(member).is_some_and(|volume| !volume.view.terminating);
         is_kept && self.data(member).is_some_and(|data| !data.corrupt && !data.diverged)
     }
 
     pub fn has_lasting_data(&self, member: &str) -> bool {
-        self.keeps_data(member) && self.volumes.get(member).is_some_and(|volume| !volume.view.terminating)
+        self.keeps_data(member) && self.volume(member).is_some_and(|volume| !volume.view.terminating)
     }
 
     /// The names of the current cluster's voters.

@@ -176,6 +176,8 @@ impl Model {
         };
         let is_second = status.members.details.iter().any(|other| is_failing_with_them(&other));
         let name = &member.name;
+        // One that trusts none of the certificates in use is down whatever it is given.
+        let is_second = is_second && self.pods.get(name).is_none_or(|pod| self.is_trusted(&pod.view.trust));
         self.require(!(is_bad && is_second && is_informed && self.has_quorum()), || {
             format!("bad settings spread to {name}")
         });
