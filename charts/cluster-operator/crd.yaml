@@ -2430,6 +2430,11 @@ spec:
                     - Switching
                     - Done
                     type: string
+                  reachable:
+                    description: >-
+                      Whether clients may have reached the member. Until then one without a volume is
+                      copied again if its pod is lost.
+                    type: boolean
                   revision:
                     description: The revision at which the restored cluster starts.
                     format: int64

@@ -124,6 +124,12 @@ pub struct PodView {
     pub ready: bool,
 }
 
+impl PodView {
+    pub fn is_seeding(&self) -> bool {
+        self.seed.as_ref().is_some_and(|seed| *seed != SeedState::Done)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum SeedState {
     Copying,

@@ -109,6 +109,7 @@ impl<'a> Planner<'a> {
             settings,
             token: self.fresh_word(24),
             revision: highest.saturating_add(REVISION_BUMP),
+            reachable: false,
             message: String::new(),
         }
     }
@@ -227,7 +228,10 @@ impl<'a> Planner<'a> {
             }
             _ => (SwitchPhase::Switching, format!("Waiting for {}: {}.", member.name, member.problem)),
         };
-        self.status.restore = Some(RestoreProgress { phase, ..restore.clone() });
+        // Recorded before the pod gets the labels that put it in the Services.
+        let has_copy = self.live_pod(&member).is_some_and(|pod| !pod.is_seeding());
+        let reachable = restore.reachable || (has_copy && self.old_pod().is_none());
+        self.status.restore = Some(RestoreProgress { phase, reachable, ..restore.clone() });
         message
     }
 
@@ -251,11 +255,10 @@ impl<'a> Planner<'a> {
         })
     }
 
-    /// Until it has the cluster's labels, no client can have written to the restored member.
     fn may_seed_again(&self, restore: &RestoreProgress, member: &MemberStatus) -> bool {
         !restore.has_volume
             && self.live_pod(member).is_none_or(|pod| pod.seed == Some(SeedState::Spoiled))
-            && member.id.is_none()
+            && !restore.reachable
             && self.is_offered(restore) == Some(true)
     }
 }

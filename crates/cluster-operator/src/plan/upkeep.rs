@@ -128,6 +128,8 @@ impl Planner<'_> {
         let waits_for_absent_claim = member.has_volume && self.volume(member).is_none_or(|volume| volume.terminating);
         if pod.state == PodState::Finished || (waits_for_absent_claim && self.may_start_blank(member)) {
             self.writes.push(Write::DeletePod(pod.seen.clone()));
+        } else if !pod.labelled && self.is_switching() && self.status.restore.as_ref().is_some_and(|it| !it.reachable) {
+            // It joins the Services only once status says that it may have.
         } else if !pod.labelled || pod.labelled_voter != voter || pod.owner != Owner::ThisCluster {
             self.writes.push(Write::LabelPod { pod: pod.seen.clone(), voter });
         } else if let Some(open) = self.gate(member, pod).filter(|open| *open != pod.gate_open) {

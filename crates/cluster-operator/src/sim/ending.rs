@@ -129,8 +129,8 @@ impl Model {
             if self.chance(0.3) { self.set_bootstrap(false) } else { self.recover_as_advised() }
         } else if ready == Some(Reason::CorruptionUnclear) {
             self.settle_corruption();
-        } else if let (Some(Reason::RolloutStuck | Reason::Bootstrapping), Some(name)) =
-            (ready, voters.iter().find(|it| !self.keeps_data(it)))
+        } else if matches!(ready, Some(Reason::RolloutStuck | Reason::Bootstrapping))
+            && let Some(name) = self.pick(voters.iter().filter(|it| !self.keeps_data(it)).collect::<Vec<_>>())
         {
             self.log(|| format!("ADVICE the claim and pod of {name} are deleted"));
             self.volumes.remove(name);

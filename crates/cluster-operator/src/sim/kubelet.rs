@@ -117,7 +117,8 @@ impl Model {
     fn copy_donor(&mut self, name: &str) {
         let spec = self.pods[name].spec.clone();
         let restore = spec.seed.unwrap();
-        if !self.offers.iter().any(|offer| offer.donor == restore.donor) || self.chance(0.5) {
+        let is_offered = self.offers.iter().any(|offer| offer.donor == restore.donor);
+        if !self.donor_serves.unwrap_or(is_offered) || self.chance(0.5) {
             return;
         }
         let is_spoiled = self.data(&spec.member.name).is_some() || self.chance(0.05);
@@ -127,6 +128,7 @@ impl Model {
         if is_spoiled {
             return self.set_state(name, PodState::Blocked("restore".into()));
         }
+        self.require(!self.admitted.contains(name), || format!("{name} served clients, and was then copied again"));
         let cluster = cluster_id(&restore.token);
         let mut raft = Raft::found([spec.member.peer_url], minor(&spec.settings.value.version), true);
         raft.revision = restore.revision;

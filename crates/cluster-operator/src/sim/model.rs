@@ -76,6 +76,8 @@ pub struct Model {
     pub budget: Child<i32>,
     pub offers: Vec<Offer>,
     pub survivor_asks: Vec<SurvivorAsk>,
+    /// Whether the donor can be cloned, where the real restore operator runs it. Otherwise it lasts as long as its offer.
+    pub donor_serves: Option<bool>,
     pub maintenance: Maintenance,
     /// Since when each dead node has been so.
     pub dead_nodes: BTreeMap<usize, i64>,
@@ -113,6 +115,7 @@ impl Model {
             budget: Child::Missing,
             offers: Vec::new(),
             survivor_asks: Vec::new(),
+            donor_serves: None,
             maintenance: Maintenance::default(),
             dead_nodes: BTreeMap::new(),
             revived: BTreeMap::new(),

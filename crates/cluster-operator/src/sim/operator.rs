@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// One pass in progress. Dropping it is a crash.
-pub struct Pass(Pin<Box<dyn Future<Output = ()>>>);
+pub struct Pass(pub Pin<Box<dyn Future<Output = ()>>>);
 
 impl Pass {
     /// `unreliable` adds stale reads, and calls that fail before or after they take effect.
@@ -53,6 +53,12 @@ impl Pass {
     }
 }
 
+/// Where a pass can be stopped.
+pub async fn next_step() {
+    let mut waited = false;
+    std::future::poll_fn(|_| if std::mem::replace(&mut waited, true) { Poll::Ready(()) } else { Poll::Pending }).await;
+}
+
 struct Link {
     model: Rc<RefCell<Model>>,
     name: u32,
@@ -68,9 +74,7 @@ struct Link {
 
 impl Link {
     async fn call<T>(&mut self, call: impl FnOnce(&mut Self, &mut Model) -> T) -> T {
-        let mut waited = false;
-        std::future::poll_fn(|_| if std::mem::replace(&mut waited, true) { Poll::Ready(()) } else { Poll::Pending })
-            .await;
+        next_step().await;
         let model = Rc::clone(&self.model);
         call(self, &mut model.borrow_mut())
     }

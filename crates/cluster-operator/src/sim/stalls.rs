@@ -26,7 +26,7 @@ impl Model {
         self.edit(format_args!("{flag}"), |spec| spec.etcd.get_or_insert_default().extra_args = vec![flag.into()]);
     }
 
-    fn wipe(&mut self, name: &str) {
+    pub fn wipe(&mut self, name: &str) {
         self.stop_process(name, "is wiped", |model, name| *model.data_slot(name).unwrap() = None);
         self.refresh();
     }
@@ -198,6 +198,18 @@ fn a_second_copy_of_the_donor_is_repeated_if_spoiled_and_given_up_without_a_dono
         scene.until(|model| model.is_in_phase(SwitchPhase::Done));
         assert_eq!(scene.model().status().restore.as_ref().unwrap().message.is_empty(), keeps_donor);
     }
+}
+
+#[test]
+fn a_restored_member_without_a_volume_is_copied_again_until_clients_can_reach_it() {
+    let scene = Scene::settled(1, None);
+    scene.model().offer_restore("a");
+    scene.until(|model| model.is_in_phase(SwitchPhase::Committed));
+    scene.pass();
+    let name = scene.member(0);
+    assert!(scene.model().status().members.details[0].id.is_some());
+    scene.model().pods.remove(&name);
+    scene.until_ready_is(Reason::Settled);
 }
 
 #[test]

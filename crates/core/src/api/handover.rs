@@ -81,6 +81,9 @@ pub struct RestoreProgress {
     pub token: String,
     /// The revision at which the restored cluster starts.
     pub revision: i64,
+    /// Whether clients may have reached the member. Until then one without a volume is copied again if its pod is lost.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reachable: bool,
     /// What the step waits for, or why its last attempt failed. With `Done` it is empty unless the data was lost.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub message: String,
