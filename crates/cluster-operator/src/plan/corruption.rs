@@ -34,6 +34,8 @@ impl Planner<'_> {
             self.status.corruption_explained &= self.quorum.is_none();
             return None;
         }
+        // Nobody tells a hash without quorum, and an edit may be what brings that back.
+        self.quorum?;
         let culprit = self.members().iter().find(|it| self.is_outvoted(it));
         if let Some(name) = culprit.map(|culprit| culprit.name.clone()).filter(|_| self.majority_is_healthy()) {
             self.status.corruption_explained = true;

@@ -201,7 +201,9 @@ impl Planner<'_> {
         let others_are_sound =
             self.majority_is_healthy() && !self.status.revision_dropped && !self.has_alarm(AlarmKind::Corrupt);
         if let Some(pod) = self.live_pod(member) {
-            if member.departure == Some(Departure::Surplus) && !self.data_outlives_pod(member) && !others_are_sound {
+            let is_sound =
+                member.started && matches!(member.departure, Some(Departure::Surplus | Departure::Abandoned));
+            if is_sound && !self.data_outlives_pod(member) && !others_are_sound {
                 return;
             }
             self.writes.push(Write::DeletePod(pod.seen.clone()));

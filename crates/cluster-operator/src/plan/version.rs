@@ -132,6 +132,12 @@ fn upgrade(from: &Standing, target: &Version) -> Path {
         ));
     }
     let call = from.downgrading.then_some(EtcdCall::CancelDowngrade);
+    // etcd has no precondition for the Downgrade call, so a deposed operator's can land in the middle of an upgrade.
+    if let Some(cluster) = from.cluster_minor.filter(|cluster| from.under_way && cluster + 1 < target.minor) {
+        let cause =
+            format!("the cluster has gone back to 3.{cluster}, where {target} cannot start. Set {lowest} first");
+        return Path { call, ..held(cause) };
+    }
     let may_begin = from.all_healthy && from.cluster_minor == Some(lowest.minor) && !from.downgrading;
     let hold = (!from.under_way && !may_begin).then(|| {
         Reason::PreparingVersionChange.because(format!(
@@ -228,6 +234,13 @@ mod tests {
     fn the_next_upgrade_waits_for_the_cluster_version() {
         let just_upgraded = Standing { cluster_minor: Some(5), ..settled("3.6.14", "3.6.14") };
         assert_eq!(towards(&just_upgraded, "3.7.1").hold.unwrap().reason, Reason::PreparingVersionChange);
+    }
+
+    #[test]
+    fn an_upgrade_stops_if_a_late_downgrade_call_has_overtaken_it() {
+        let from = Standing { under_way: true, cluster_minor: Some(5), ..settled("3.6.14", "3.7.1") };
+        assert!(towards(&from, "3.7.1").hold.unwrap().message.contains("Set 3.6.14 first"));
+        assert_eq!(towards(&from, "3.6.14"), Path::default());
     }
 
     #[test]

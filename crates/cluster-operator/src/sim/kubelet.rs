@@ -69,7 +69,9 @@ impl Model {
             }
             return;
         }
-        if pod.view.terminating_since.is_some() {
+        if let Some(since) = pod.view.terminating_since {
+            // Nothing foretells the end of a pod that has been stuck.
+            self.surprises += u64::from(self.clock - since.as_second() >= 45);
             self.pods.remove(name);
         } else if pod.node.is_none() {
             self.schedule(name);

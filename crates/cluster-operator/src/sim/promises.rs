@@ -152,13 +152,17 @@ impl Model {
             pod.view.terminating_since.is_some_and(|since| self.clock - since.as_second() >= 45)
                 || (pod.view.scheduled < revived && pod.view.running_since < revived)
         });
+        // The model puts no limit on how long a first start takes, and one that is slow enough is a hang.
+        let running_since = self.pods.get(name).and_then(|pod| pod.view.running_since);
+        let hangs = self.data(name).is_some_and(|data| data.revision == 0)
+            && running_since.is_some_and(|since| self.clock - since.as_second() >= REPLACE_AFTER / 2);
         let down_for = member.failing_since.map_or(0, |since| self.clock - since.as_second());
 
         let has_cause = match member.departure {
             _ if !self.voters().contains(name) => true,
             Some(Departure::Surplus) => true,
             Some(Departure::Failed) if !self.has_lasting_data(name) => down_for >= 30,
-            Some(Departure::Failed) => (is_on_dead_node || was_until_now) && down_for >= REPLACE_AFTER,
+            Some(Departure::Failed) => (is_on_dead_node || was_until_now || hangs) && down_for >= REPLACE_AFTER,
             _ => !self.keeps_data(name),
         };
         self.require(has_cause, || format!("{name} was replaced as {:?} without cause", member.departure));

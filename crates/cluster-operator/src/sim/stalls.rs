@@ -63,7 +63,8 @@ fn a_member_without_a_volume_is_no_canary_by_its_record_alone() {
     let scene = Scene::settled(3, None);
     scene.model().set_flags("--good");
     scene.assign(1);
-    scene.end();
+    scene.until_ready_is(Reason::Settled);
+    assert!(scene.model().pods.values().all(|pod| pod.spec.settings.value.etcd.extra_args == ["--good"]));
 }
 
 #[test]
@@ -128,6 +129,18 @@ fn a_verdict_of_corruption_that_has_lost_its_majority_is_reported() {
     scene.model().update_cluster(|cluster| cluster.status.as_mut().unwrap().corruption_explained = true);
     scene.model().diverge(&second);
     scene.until_ready_is(Reason::CorruptionUnclear);
+}
+
+#[test]
+fn an_alarm_does_not_keep_out_the_edit_that_brings_back_quorum() {
+    let scene = Scene::settled(2, VOLUMES);
+    scene.model().set_flags(BAD_FLAG);
+    scene.until_ready_is(Reason::QuorumLost);
+    scene.until(|model| model.pods.values().any(|pod| matches!(pod.view.state, PodState::Crashing { .. })));
+    let name = scene.member(0);
+    scene.model().diverge(&name);
+    scene.model().undo_mistakes();
+    scene.until(Model::has_quorum);
 }
 
 #[test]
