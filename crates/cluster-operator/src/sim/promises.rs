@@ -50,6 +50,8 @@ impl Model {
             self.require(!is_second, || format!("to {write} was a second disruption"));
         }
         match write {
+            // Decided before a restore's commit. Old members serve until they are stopped, and the new one waits for that.
+            Write::Gate { pod, .. } if !is_current && self.data(&pod.name).map(|it| it.cluster) != self.current => {}
             Write::Gate { pod, open: true } if is_informed => self.judge_admission(&pod.name),
             Write::CreatePod(pod) if is_informed => {
                 let is_read =
