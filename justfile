@@ -56,6 +56,7 @@ conformance:
     ETCD_PROGRAMS=$(printf '%s\n' "$TOOLS"/*/usr/bin/etcd | paste -sd:)
     export ETCD_PROGRAMS TOOLS PATH=$PATH:$TOOLS/storage/bin
     cargo test --workspace --features cluster-operator/real-etcd --bin cluster-operator real_etcd
+    cargo test --workspace --features restore-operator/real-etcd --lib real_etcd
     cargo test --workspace --features quorate-e2e/testbed --test replay
 
 # Hold the object store client against MinIO, SeaweedFS and Azurite on loopback

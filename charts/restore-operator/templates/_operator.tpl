@@ -8,10 +8,14 @@
 {{- end }}
 
 {{- define "restore-operator.rules" -}}
-# Its own kind.
+# Its own kind. Patching is for the finalizer that keeps a donor through a switch.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdrestores]
-  verbs: [get, list, watch]
+  verbs: [get, list, watch, patch]
+# Take the store from the EtcdBackup that a restore names.
+- apiGroups: [etcd.database.coreos.com]
+  resources: [etcdbackups]
+  verbs: [get]
 # Report, and offer the staged data to the cluster operator.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdrestores/status]

@@ -1,15 +1,36 @@
 //! What makes two restores the same one.
 
 use kube::ResourceExt;
-use quorate_core::api::{EtcdRestore, Store};
+use quorate_core::api::{EtcdRestore, RestorePoint};
 use ring::digest::{Context, SHA256};
+
+use crate::note::Note;
 
 /// Clusters store these for ever, so a change to the recipe would run old restores again.
 ///
-/// The Secret and the endpoint are left out: moving a store or rotating its keys must not replace anyone's data.
-pub fn of(restore: &EtcdRestore, store: &Store) -> String {
-    let path = store.path().strip_prefix("s3://").unwrap_or(store.path());
-    hash(&[&restore.name_any(), &restore.spec.etcd_cluster.name, store.kind(), path, &restore.spec.run_id])
+/// Secrets and the endpoint are left out: moving a store or rotating its keys must not replace anyone's data. For the
+/// same reason an EtcdBackup counts by its name, and `latest` by that word and not by what it stands for today.
+pub fn of(restore: &EtcdRestore) -> Result<String, Note> {
+    let spec = &restore.spec;
+    let store = spec.store()?;
+    let (kind, place) = match (&store, &spec.etcd_backup, &spec.from_member) {
+        (Some(store), None, None) => (store.kind(), store.bare_path()),
+        (None, Some(backup), None) => ("EtcdBackup", backup.name.as_str()),
+        (None, None, Some(member)) => ("Member", member.as_str()),
+        _ => {
+            let message = "set exactly one of spec.backupStorageType, spec.etcdBackup and spec.fromMember";
+            return Err(Note::new("InvalidSpec", message));
+        }
+    };
+    let point = match spec.to {
+        Some(RestorePoint { revision: Some(revision), .. }) => Some(format!("revision {revision}")),
+        Some(RestorePoint { time: Some(time), .. }) => Some(format!("time {}", time.as_nanosecond())),
+        _ => spec.latest.then(|| "latest".to_owned()),
+    };
+    let name = restore.name_any();
+    let mut parts = vec![&name, spec.cluster_name().unwrap_or_default(), kind, place, &spec.run_id];
+    parts.extend(point.as_deref());
+    Ok(hash(&parts))
 }
 
 /// 20 hex digits. Each part is preceded by its length, so that no two lists give the same input.
@@ -23,13 +44,17 @@ pub fn hash(parts: &[&str]) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
+    use serde_json::json;
+
     use super::*;
-    use crate::testing::restore;
+    use crate::testing::{restore, restore_of};
 
     fn id_after(edit: fn(&mut EtcdRestore)) -> String {
         let mut restore = restore("r");
         edit(&mut restore);
-        of(&restore, &restore.spec.store().unwrap())
+        of(&restore).unwrap()
     }
 
     #[test]
@@ -47,6 +72,26 @@ mod tests {
         assert_eq!(same, id_after(|it| it.spec.stores.s3.as_mut().unwrap().path.insert_str(0, "s3://")));
         assert_ne!(same, id_after(|it| it.spec.stores.s3.as_mut().unwrap().path.push('2')));
         assert_ne!(same, id_after(|it| it.spec.run_id.push('2')));
-        assert_ne!(same, id_after(|it| it.spec.etcd_cluster.name.push('2')));
+        assert_ne!(same, id_after(|it| it.spec.etcd_cluster.as_mut().unwrap().name.push('2')));
+        assert_eq!(same, id_after(|it| it.spec.decryption_secret = Some("key".into())));
+    }
+
+    #[test]
+    fn each_source_and_each_point_is_another_restore() {
+        let store = json!({"path": "b/k", "awsSecret": "aws"});
+        let specs = [
+            json!({"backupStorageType": "S3", "s3": store}),
+            json!({"backupStorageType": "S3", "s3": store, "latest": true}),
+            json!({"backupStorageType": "S3", "s3": store, "latest": true, "to": {"revision": 5}}),
+            json!({"etcdBackup": {"name": "a"}}),
+            json!({"etcdBackup": {"name": "b"}}),
+            json!({"etcdBackup": {"name": "a"}, "to": {"revision": 5}}),
+            json!({"etcdBackup": {"name": "a"}, "to": {"revision": 6}}),
+            json!({"etcdBackup": {"name": "a"}, "to": {"time": "2026-01-01T00:00:00Z"}}),
+            json!({"etcdBackup": {"name": "a"}, "to": {"time": "2026-01-01T00:00:00.5Z"}}),
+            json!({"fromMember": "a"}),
+        ];
+        let ids: BTreeSet<_> = specs.iter().map(|spec| of(&restore_of(spec.clone())).unwrap()).collect();
+        assert_eq!(ids.len(), specs.len());
     }
 }

@@ -2,19 +2,27 @@
 
 use std::time::Duration;
 
-use etcd_client::{AlarmAction, AlarmOptions, AlarmType, Client};
+use etcd_client::{AlarmAction, AlarmOptions, AlarmType, Client, GetOptions};
 use quorate_core::{
-    api::{EtcdCluster, EtcdClusterSpec, parse_bytes},
-    etcd::{self, ClientTls},
+    api::EtcdCluster,
+    etcd,
     quorum::{self, Login},
     secret::SecretData,
 };
 
-use crate::{donor::Donor, note::Note};
+use crate::{donor::CLIENT_PORT, note::Note, observe::World};
 
 const DEADLINE: Duration = Duration::from_secs(3);
-/// etcd's quota when none is set.
-const DEFAULT_QUOTA: i64 = 2 << 30;
+/// Counting walks the whole index.
+const COUNT_DEADLINE: Duration = Duration::from_secs(30);
+
+/// What a fit donor holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Contents {
+    pub revision: i64,
+    /// Counted only for a drill.
+    pub keys: i64,
+}
 
 pub enum Unfit {
     /// It may still be loading its database.
@@ -34,32 +42,24 @@ impl From<etcd::Error> for Unfit {
     }
 }
 
-/// Returns the donor's revision, after clearing a NOSPACE alarm that the target has room for, and giving root the
-/// target's password.
-pub async fn inspect(api: &kube::Client, donor: &Donor, tls: &ClientTls, target: &EtcdCluster) -> Result<i64, Unfit> {
-    let address = donor.address().ok_or_else(|| etcd::Error::Failed("it has no IP address".to_owned()))?;
-    let mut client = etcd::connect_as(&format!("https://{address}"), Some(tls), &donor.host()).await?;
+/// Also clears a NOSPACE alarm that the target has room for, and gives root the target's password.
+pub async fn inspect(api: &kube::Client, world: &World) -> Result<Contents, Unfit> {
+    let donor = &world.donor;
+    let silent = |cause: &str| etcd::Error::Failed(cause.to_owned());
+    let address = donor.address(CLIENT_PORT).ok_or_else(|| silent("it has no IP address"))?;
+    let tls = donor.client_tls().ok_or_else(|| silent("its Secret has no client certificate"))?;
+    let mut client = etcd::connect_as(&format!("https://{address}"), Some(&tls), &donor.host()).await?;
     let size = etcd::within(DEADLINE, client.status()).await?.db_size();
-    let alarms = etcd::within(DEADLINE, client.alarm(AlarmAction::Get, AlarmType::None, None)).await?;
-    if alarms.alarms().iter().any(|alarm| alarm.alarm() == AlarmType::Corrupt) {
-        return Err(Unfit::Refused(Note::new(
-            "CorruptAlarm",
-            "the backup was taken under a CORRUPT alarm; use another",
-        )));
-    }
-    if let Some(quota) = quota(&target.spec).filter(|&quota| size >= quota) {
-        let message = format!(
-            "the backup's database has {size} bytes, and the cluster's quota is {quota}. \
-             Raise the EtcdCluster's spec.etcd.quota, or --quota-backend-bytes if its extraArgs have that"
-        );
-        return Err(Unfit::Refused(Note::new("QuotaTooSmall", message)));
-    }
-    for alarm in alarms.alarms().iter().filter(|alarm| alarm.alarm() == AlarmType::Nospace) {
-        let mut options = AlarmOptions::new();
-        options.with_member(alarm.member_id());
-        etcd::within(DEADLINE, client.alarm(AlarmAction::Deactivate, AlarmType::Nospace, Some(options))).await?;
+    clear_alarms(&mut client).await?;
+    let capacity = world.blueprint().capacity();
+    if !capacity.holds(size) {
+        return Err(Unfit::Refused(capacity.refusal(Some(size))));
     }
     let revision = etcd::linearizable_read(&mut client, DEADLINE).await?.revision();
+    let Some(target) = world.cluster() else {
+        let count = client.get("", Some(GetOptions::new().with_all_keys().with_count_only()));
+        return Ok(Contents { revision, keys: etcd::within(COUNT_DEADLINE, count).await?.count() });
+    };
     if has_auth(&mut client).await? {
         let Some((name, field)) = password_secret(target) else {
             let message = "the backup has etcd authentication on. Set the EtcdCluster's spec.auth.rootSecret";
@@ -71,7 +71,22 @@ pub async fn inspect(api: &kube::Client, donor: &Donor, tls: &ClientTls, target:
         // For a root that was created without a password, etcd accepts the change and ignores it.
         quorum::log_in(&mut client, &login).await?;
     }
-    Ok(revision)
+    Ok(Contents { revision, keys: 0 })
+}
+
+/// NOSPACE was about the quota of the cluster that the data came from. CORRUPT is about the data.
+pub async fn clear_alarms(client: &mut Client) -> Result<(), Unfit> {
+    let alarms = etcd::within(DEADLINE, client.alarm(AlarmAction::Get, AlarmType::None, None)).await?;
+    if alarms.alarms().iter().any(|alarm| alarm.alarm() == AlarmType::Corrupt) {
+        let message = "the data was stored under a CORRUPT alarm; use another source";
+        return Err(Unfit::Refused(Note::new("CorruptAlarm", message)));
+    }
+    for alarm in alarms.alarms().iter().filter(|alarm| alarm.alarm() == AlarmType::Nospace) {
+        let mut options = AlarmOptions::new();
+        options.with_member(alarm.member_id());
+        etcd::within(DEADLINE, client.alarm(AlarmAction::Deactivate, AlarmType::Nospace, Some(options))).await?;
+    }
+    Ok(())
 }
 
 fn root(password: String) -> Login {
@@ -94,40 +109,12 @@ pub fn password_secret(target: &EtcdCluster) -> Option<(&str, &'static str)> {
     }
 }
 
-/// `None` if the target has no quota, or takes it from a place that we cannot read.
-pub fn quota(target: &EtcdClusterSpec) -> Option<i64> {
-    let mut flags = target.etcd.iter().flat_map(|etcd| &etcd.extra_args).rev();
-    let mut variables = target.pod.iter().flat_map(|pod| &pod.etcd_env).rev();
-    let field = target.etcd.as_ref().and_then(|etcd| etcd.quota.as_ref());
-    let text = match (flags.find_map(|flag| flag.strip_prefix("--quota-backend-bytes=")), field) {
-        (Some(text), _) => text,
-        (None, Some(quantity)) => return parse_bytes(quantity)?.try_into().ok(),
-        (None, None) => match variables.find(|variable| variable.name == "ETCD_QUOTA_BACKEND_BYTES") {
-            Some(variable) => variable.value.as_deref()?,
-            None => "0",
-        },
-    };
-    match text.parse().ok()? {
-        0 => Some(DEFAULT_QUOTA),
-        bytes => (bytes > 0).then_some(bytes),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
 
     use super::*;
     use crate::testing::cluster;
-
-    #[test]
-    fn the_quota_field_beats_the_variable_but_not_the_flag() {
-        let pod = json!({"etcdEnv": [{"name": "ETCD_QUOTA_BACKEND_BYTES", "value": "5"}]});
-        for (flags, expected) in [(json!([]), 64 << 20), (json!(["--quota-backend-bytes=7"]), 7)] {
-            let target = cluster(json!({"size": 1, "etcd": {"quota": "64Mi", "extraArgs": flags}, "pod": pod}));
-            assert_eq!(quota(&target.spec), Some(expected));
-        }
-    }
 
     #[test]
     fn the_password_is_the_one_asked_for_or_else_the_one_in_use() {
@@ -137,20 +124,5 @@ mod tests {
         assert_eq!(password_secret(&target).unwrap().0, "in use");
         target.spec = cluster(json!({"size": 1, "auth": {"rootSecret": "asked for"}})).spec;
         assert_eq!(password_secret(&target).unwrap().0, "asked for");
-    }
-
-    #[test]
-    fn the_quota_is_the_one_that_the_members_run_with() {
-        let variable = json!({"etcdEnv": [{"name": "ETCD_QUOTA_BACKEND_BYTES", "value": "5"}]});
-        let indirect = json!({"etcdEnv": [{"name": "ETCD_QUOTA_BACKEND_BYTES", "valueFrom": {}}]});
-        for (flags, pod, expected) in [
-            (json!([]), json!({}), Some(DEFAULT_QUOTA)),
-            (json!([]), variable.clone(), Some(5)),
-            (json!(["--quota-backend-bytes=7"]), variable, Some(7)),
-            (json!(["--quota-backend-bytes=-1"]), json!({}), None),
-            (json!([]), indirect, None),
-        ] {
-            assert_eq!(quota(&cluster(json!({"size": 1, "etcd": {"extraArgs": flags}, "pod": pod})).spec), expected);
-        }
     }
 }

@@ -1,13 +1,18 @@
-//! Restores a backup into an EtcdCluster.
+//! Restores a backup, or a surviving member's data, into an EtcdCluster, and rehearses that.
 //!
-//! This operator stages the backup in a donor, a private one-member etcd, and offers it through the EtcdRestore's
+//! This operator stages the data in a donor, a private one-member etcd, and offers it through the EtcdRestore's
 //! status. The cluster operator clones the donor and switches over. Nothing here touches the cluster itself.
 
+mod act;
+mod capacity;
 mod donor;
-mod fetch;
+mod effects;
 mod identity;
+mod inside;
 mod inspect;
 pub mod leases;
+mod live;
+mod metrics;
 mod note;
 mod observe;
 mod plan;
@@ -15,21 +20,41 @@ mod reconcile;
 mod refusal;
 pub mod replay;
 mod report;
-mod store;
-#[cfg(test)]
+mod source;
 mod testing;
 
 use std::process::ExitCode;
 
-pub use donor::Image;
-pub use fetch::Fetch;
+pub use donor::{AMBIENT_ENDPOINTS, Settings};
+pub use inside::Job;
 use prometheus_client::registry::Registry;
 use quorate_core::{controller, runtime};
 
+/// What a simulator needs to run this operator's passes against a world of its own. It is no stable interface.
+#[doc(hidden)]
+pub mod simulation {
+    pub use crate::{
+        act::pass,
+        donor::{Blueprint, Donor, FINGERPRINT, Health, Settings, health},
+        effects::{Effects, Located, Part},
+        identity::of as identity,
+        inside::{Fetched, Figures, Outcome},
+        inspect::{Contents, Unfit},
+        note::Note,
+        observe::{Target, World},
+        plan::{FINALIZER, Step, Upkeep, is_final, plan},
+        report::Report,
+        testing::{at, cluster, restore, restore_of, running_pod},
+    };
+}
+
 /// Runs the operator until it is told to stop.
-pub fn run(args: &runtime::Args, image: &Image) -> ExitCode {
-    runtime::run("restore-operator", args, Registry::default(), |operator| {
+pub fn run(args: &runtime::Args, settings: &Settings) -> ExitCode {
+    let mut registry = Registry::default();
+    let metrics = metrics::Metrics::register(&mut registry);
+    runtime::run("restore-operator", args, registry, |operator| {
         let triggers = observe::triggers(&operator);
-        controller::run(operator.clone(), reconcile::Restores { operator, image: image.clone() }, triggers)
+        let (settings, metrics) = (settings.clone(), metrics.clone());
+        controller::run(operator.clone(), reconcile::Restores { operator, settings, metrics }, triggers)
     })
 }

@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, error::ErrorKind};
-use restore_operator::{Fetch, Image};
+use restore_operator::{AMBIENT_ENDPOINTS, Job, Settings};
 
 /// Restores backups into EtcdClusters, as EtcdRestore objects ask.
 #[derive(Parser)]
@@ -13,6 +13,9 @@ struct Cli {
     /// The pull policy of that image
     #[arg(long, value_name = "POLICY", default_value = "IfNotPresent", value_parser = ["Always", "IfNotPresent", "Never"])]
     image_pull_policy: String,
+    /// Let a store that names no Secret be read with the cloud identity of this process, and of each donor pod
+    #[arg(long)]
+    ambient_credentials: bool,
     #[command(flatten)]
     runtime: quorate_core::runtime::Args,
     #[command(subcommand)]
@@ -21,17 +24,25 @@ struct Cli {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Runs inside a donor pod. Its flags are private to one release
+    /// Runs inside a donor pod. Its argument is private to one release
     #[command(hide = true)]
-    Fetch(Fetch),
+    Donor {
+        #[arg(value_parser = |json: &str| serde_json::from_str::<Job>(json))]
+        job: Job,
+    },
 }
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
     match (cli.command, cli.image.filter(|image| !image.is_empty())) {
-        (Some(Command::Fetch(fetch)), _) => fetch.run(),
-        (None, Some(reference)) => {
-            restore_operator::run(&cli.runtime, &Image { reference, pull_policy: cli.image_pull_policy })
+        (Some(Command::Donor { job }), _) => job.run(),
+        (None, Some(image)) => {
+            let (pull_policy, ambient_credentials) = (cli.image_pull_policy, cli.ambient_credentials);
+            let ambient_endpoints = std::env::var(AMBIENT_ENDPOINTS).ok();
+            restore_operator::run(
+                &cli.runtime,
+                &Settings { image, pull_policy, ambient_credentials, ambient_endpoints },
+            )
         }
         (None, None) => Cli::command().error(ErrorKind::InvalidValue, "--image must not be empty").exit(),
     }

@@ -1,20 +1,32 @@
 //! Remembers a verdict on an object, so that it is not downloaded again only to get the same one.
 
-use quorate_core::api::{EtcdCluster, EtcdRestore, Refusal};
+use quorate_core::api::Refusal;
 use serde_json::json;
 
-use crate::{
-    identity,
-    inspect::{password_secret, quota},
-    note::Note,
-};
+use crate::{identity, inspect::password_secret, note::Note, observe::World, source::OUTSIDE_WINDOW};
 
-const LASTING: [&str; 4] = ["ObjectDamaged", "CorruptAlarm", "AuthEnabled", "QuotaTooSmall"];
+const LASTING: [&str; 8] = [
+    "ObjectDamaged",
+    "CorruptAlarm",
+    "AuthEnabled",
+    "QuotaTooSmall",
+    "VolumeTooSmall",
+    "TooLarge",
+    "VersionTooNew",
+    OUTSIDE_WINDOW,
+];
 
 /// What a verdict depends on. Without an ETag nothing shows that the object is the same.
-pub fn inputs(etag: Option<&str>, restore: &EtcdRestore, cluster: &EtcdCluster) -> Option<String> {
-    let password = password_secret(cluster).map(|(name, _)| name);
-    let settings = json!([restore.metadata.generation, cluster.metadata.uid, quota(&cluster.spec), password]);
+pub fn inputs(etag: Option<&str>, world: &World) -> Option<String> {
+    let (cluster, blueprint) = (world.cluster(), world.blueprint());
+    let settings = json!([
+        world.restore.metadata.generation,
+        cluster.map(|it| &it.metadata.uid),
+        cluster.and_then(password_secret).map(|(name, _)| name),
+        blueprint.source.map(|it| &it.path),
+        blueprint.capacity().bytes,
+        blueprint.version(),
+    ]);
     Some(identity::hash(&[etag?, &settings.to_string()]))
 }
 
@@ -31,14 +43,19 @@ pub fn standing(refusal: Option<&Refusal>, inputs: Option<String>) -> Option<Not
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{cluster, restore};
+    use crate::{
+        observe::Target,
+        testing::{cluster, restore},
+    };
 
     #[test]
     fn a_refusal_stands_until_the_object_the_quota_or_the_spec_changes() {
         let seen = |etag, generation, flags: &[&str]| {
             let mut restore = restore("r");
             restore.metadata.generation = Some(generation);
-            inputs(etag, &restore, &cluster(json!({"size": 1, "etcd": {"extraArgs": flags}})))
+            let target = Target::Present(Box::new(cluster(json!({"size": 1, "etcd": {"extraArgs": flags}}))));
+            let (status, id, rivals, donor) = Default::default();
+            inputs(etag, &World { restore, status, id, target, rivals, donor })
         };
         let (note, same) = (Note::new("QuotaTooSmall", "too big"), seen(Some("a"), 1, &[]));
         let refusal = of(&note, same.clone());

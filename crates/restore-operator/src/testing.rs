@@ -1,4 +1,5 @@
-//! Fixtures shared by this crate's tests.
+//! Fixtures shared by this crate's tests and by simulations.
+#![allow(clippy::unwrap_used)]
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
@@ -20,6 +21,10 @@ pub fn restore(name: &str) -> EtcdRestore {
     .unwrap()
 }
 
+pub fn restore_of(spec: Value) -> EtcdRestore {
+    EtcdRestore { spec: from_value(spec).unwrap(), ..restore("r") }
+}
+
 pub fn cluster(spec: Value) -> EtcdCluster {
     from_value(json!({"metadata": {"name": "db", "namespace": "ns", "uid": "db"}, "spec": spec})).unwrap()
 }
@@ -37,7 +42,11 @@ pub fn running_pod(fingerprint: &str) -> Pod {
                 container("fetch", json!({"terminated": {"exitCode": 0, "message": fetched}})),
                 container("restore", json!({"terminated": {"exitCode": 0}})),
             ],
-            "containerStatuses": [container("sidecar", json!({"running": {}})), container("etcd", json!({"running": {}}))],
+            "containerStatuses": [
+                container("sidecar", json!({"running": {}})),
+                container("etcd", json!({"running": {}})),
+                {"name": "attend", "state": {"running": {}}, "ready": true},
+            ],
         },
     }))
     .unwrap()

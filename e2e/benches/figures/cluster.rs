@@ -54,7 +54,7 @@ async fn start_stateful_set(ns: &Namespace) -> Result<f64> {
     Ok(taken)
 }
 
-async fn stateful_sets(ns: &Namespace, repeats: usize) -> Result<Samples> {
+pub async fn stateful_sets(ns: &Namespace, repeats: usize) -> Result<Samples> {
     let mut baseline = Samples::new("StatefulSet", "s");
     for _ in 0..repeats {
         baseline.add(start_stateful_set(ns).await?);

@@ -47,7 +47,7 @@ const PASS_DEADLINE: Duration = Duration::from_secs(60);
 pub async fn run(operator: Operator, probe_period: Duration) {
     let restores = controller::changes(&operator, "", |restore: &DeserializeGuard<EtcdRestore>| {
         let restore = restore.0.as_ref().ok()?;
-        Some(ObjectKey { namespace: restore.namespace()?, name: restore.spec.etcd_cluster.name.clone() })
+        Some(ObjectKey { namespace: restore.namespace()?, name: restore.spec.cluster_name()?.to_owned() })
     });
     let triggers = stream::select_all([
         children::<Pod>(&operator),

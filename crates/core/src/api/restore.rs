@@ -1,17 +1,26 @@
 //! EtcdRestore.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
-use kube::{CustomResource, KubeSchema};
-use schemars::JsonSchema;
+use k8s_openapi::api::core::v1::{
+    Affinity, LocalObjectReference, PodSecurityContext, ResourceRequirements, SecurityContext, Toleration,
+};
+use kube::{CustomResource, KubeSchema, core::Rule};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
 use super::{Condition, DonorOffer, MissingStore, NAME_PATTERN, StorageType, Store, Stores, SurvivorRequest};
-use crate::schedule::Retry;
+use crate::schedule::{Cursor, Retry};
 
-/// Replaces the data of an EtcdCluster with a backup.
+/// Replaces the data of an EtcdCluster with a backup, or rehearses that.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, CustomResource, KubeSchema)]
 #[kube(group = "etcd.database.coreos.com", version = "v1beta2", kind = "EtcdRestore", namespaced)]
-#[kube(status = "EtcdRestoreStatus", derive = "PartialEq", doc = "Replaces an EtcdCluster's data with a backup, once.")]
+#[kube(
+    status = "EtcdRestoreStatus",
+    derive = "PartialEq",
+    doc = "Replaces an EtcdCluster's data once, or tests a backup on a schedule."
+)]
 #[kube(
     printcolumn = r#"{"name":"Cluster","type":"string","jsonPath":".spec.etcdCluster.name"}"#,
     printcolumn = r#"{"name":"Phase","type":"string","jsonPath":".status.phase"}"#,
@@ -20,30 +29,156 @@ use crate::schedule::Retry;
     printcolumn = r#"{"name":"Message","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type==\"Ready\")].message"}"#
 )]
 #[x_kube(
-    validation = Rule::new("self.backupStorageType != 'S3' || has(self.s3)").message("backupStorageType S3 needs s3"),
-    validation = Rule::new("self.backupStorageType != 'ABS' || has(self.abs)").message("backupStorageType ABS needs abs"),
-    validation = Rule::new("self.backupStorageType != 'GCS' || has(self.gcs)").message("backupStorageType GCS needs gcs"),
-    validation = Rule::new("self.backupStorageType != 'OSS' || has(self.oss)").message("backupStorageType OSS needs oss"),
-    validation = Rule::new("self.etcdCluster.name == oldSelf.etcdCluster.name").message("etcdCluster.name cannot be changed: create another EtcdRestore")
+    validation = store_block("S3", "s3"),
+    validation = store_block("ABS", "abs"),
+    validation = store_block("GCS", "gcs"),
+    validation = store_block("OSS", "oss"),
+    validation = Rule::new("has(self.etcdCluster) != has(self.drill)").message("set exactly one of etcdCluster and drill"),
+    validation = Rule::new("has(self.etcdCluster) ? has(oldSelf.etcdCluster) && self.etcdCluster.name == oldSelf.etcdCluster.name : !has(oldSelf.etcdCluster)").message("etcdCluster.name cannot be changed: create another EtcdRestore"),
+    validation = Rule::new("[has(self.backupStorageType), has(self.etcdBackup), has(self.fromMember)].exists_one(given, given)").message("set exactly one of backupStorageType, etcdBackup and fromMember"),
+    validation = Rule::new("!self.?latest.orValue(false) || has(self.backupStorageType)").message("latest describes the path of a store, so it needs backupStorageType"),
+    validation = Rule::new("!has(self.to) || self.?latest.orValue(false) || has(self.etcdBackup)").message("to needs a schedule: set etcdBackup, or latest with the schedule's path"),
+    validation = Rule::new("!has(self.fromMember) || !has(self.decryptionSecret)").message("fromMember reads no backup: remove decryptionSecret"),
+    validation = Rule::new("!has(self.drill) || !(has(self.to) || has(self.fromMember))").message("a drill restores the newest point of a backup: remove to and fromMember"),
+    validation = Rule::new("has(self.drill) || !has(self.donor) || !(has(self.donor.version) || has(self.donor.repository) || has(self.donor.image))").message("donor.version, donor.repository and donor.image are for a drill: any other donor runs the cluster's etcd")
 )]
 #[serde(rename_all = "camelCase")]
 pub struct EtcdRestoreSpec {
     /// The cluster whose data is replaced. It cannot be changed.
-    pub etcd_cluster: ClusterReference,
-    /// The kind of object store, which selects `s3`, `abs`, `gcs` or `oss`.
-    pub backup_storage_type: StorageType,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etcd_cluster: Option<ClusterReference>,
+    /// In place of `etcdCluster`: restores into a donor on a schedule, checks it, and deletes it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub drill: Option<Drill>,
+    /// The kind of object store, which selects the block of that name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backup_storage_type: Option<StorageType>,
     #[serde(flatten)]
     pub stores: Stores,
+    /// The store's `path` is a schedule's, not an object's. Without `to`, its newest point is restored.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub latest: bool,
+    /// In place of a store: the EtcdBackup whose store, Secrets and path are used.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etcd_backup: Option<BackupReference>,
+    /// In place of a backup: the surviving member of a cluster that has lost its quorum for good.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = NAME_PATTERN), length(max = 253))]
+    pub from_member: Option<String>,
+    /// The point of a schedule to restore.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub to: Option<RestorePoint>,
+    /// A Secret of this namespace with age identities, under any keys.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = NAME_PATTERN), length(max = 253))]
+    pub decryption_secret: Option<String>,
+    /// Settings of the donor's pod. Each one that is set replaces what the donor would take from the cluster's `pod`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub donor: Option<DonorPolicy>,
     /// Any text. A cluster takes the same restore only once; a new value here makes it another.
     #[serde(rename = "runID", default, skip_serializing_if = "String::is_empty")]
     #[schemars(length(max = 253))]
     pub run_id: String,
 }
 
+fn store_block(type_: &str, block: &str) -> Rule {
+    let rule = format!(
+        "has(self.backupStorageType) ? self.backupStorageType != '{type_}' || has(self.{block}) : !has(self.{block})"
+    );
+    Rule::new(rule)
+        .message(format!("backupStorageType {type_} needs {block}, and {block} needs backupStorageType").as_str())
+}
+
 impl EtcdRestoreSpec {
-    pub fn store(&self) -> Result<Store, MissingStore> {
-        self.stores.select(self.backup_storage_type)
+    /// The store that the spec itself names, if it has a storage type.
+    pub fn store(&self) -> Result<Option<Store>, MissingStore> {
+        self.backup_storage_type.map(|type_| self.stores.select(type_)).transpose()
     }
+
+    /// `None` for a drill.
+    pub fn cluster_name(&self) -> Option<&str> {
+        self.etcd_cluster.as_ref().map(|cluster| cluster.name.as_str())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct BackupReference {
+    /// The name of an EtcdBackup in this namespace.
+    #[schemars(regex(pattern = NAME_PATTERN), length(max = 253))]
+    pub name: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(validation = Rule::new("has(self.revision) != has(self.time)").message("set exactly one of revision and time"))]
+pub struct RestorePoint {
+    /// The last revision to keep.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub revision: Option<i64>,
+    /// Keeps what had been written by this time, such as `2026-03-01T12:00:00Z`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Drill {
+    /// A cron expression of five fields, or a name such as `@daily`. A new drill also runs at once.
+    #[schemars(length(min = 1, max = 200))]
+    pub schedule: String,
+    /// A zone of the IANA database, such as `Europe/Berlin`. Defaults to UTC.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time_zone: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DonorPolicy {
+    /// A drill's etcd version. Defaults to the one in a schedule's manifest, or else to the operator's default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = r"^v?[0-9]+\.[0-9]+\.[0-9]+(-[0-9A-Za-z.-]+)?$"))]
+    pub version: Option<String>,
+    /// A drill's image repository. The image is `<repository>:v<version>`. Defaults to `quay.io/coreos/etcd`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repository: Option<String>,
+    /// A drill's whole image reference, in place of `repository`. `version` must say which etcd it holds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    /// Labels for the pod. Keys that start with `etcd_` are reserved.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(extend("maxProperties" = 200))]
+    #[x_kube(validation = Rule::new("self.all(key, !key.startsWith('etcd_'))").message("labels that start with 'etcd_' are reserved"))]
+    pub labels: BTreeMap<String, String>,
+    /// Annotations for the pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub annotations: Option<BTreeMap<String, String>>,
+    /// Labels that the pod's node must have.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_selector: Option<BTreeMap<String, String>>,
+    /// The pod's affinity.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub affinity: Option<Affinity>,
+    /// The pod's tolerations.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tolerations: Option<Vec<Toleration>>,
+    /// Resources for etcd and for each step before it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resources: Option<ResourceRequirements>,
+    /// Replaces the default, which runs as user and group 1000 and meets Pod Security `restricted`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub security_context: Option<PodSecurityContext>,
+    /// Replaces the containers' default, which drops all capabilities and makes the root file system read-only.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container_security_context: Option<SecurityContext>,
+    /// The pod's priority class.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority_class_name: Option<String>,
+    /// The pod's service account. Its token is not mounted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service_account_name: Option<String>,
+    /// Secrets for pulling the etcd image and the operator's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image_pull_secrets: Option<Vec<LocalObjectReference>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -53,7 +188,7 @@ pub struct ClusterReference {
     pub name: String,
 }
 
-// The cluster operator reads `phase`, `id` and `donor`, and `spec.etcdCluster.name`.
+// The cluster operator reads `phase`, `id`, `donor` and `survivor`, and `spec.etcdCluster.name`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct EtcdRestoreStatus {
@@ -66,7 +201,7 @@ pub struct EtcdRestoreStatus {
     /// `Succeeded`, `Failed`, `AlreadyApplied` and `Superseded` are final until the identity changes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub phase: Option<RestorePhase>,
-    /// A hash of the name, cluster, storage type, path and `runID`. A cluster takes each identity once.
+    /// A hash of the name, cluster, source, target point and `runID`. A cluster takes each identity once.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
     /// When the object was created or, after an edit, when the operator first saw this identity.
@@ -75,6 +210,15 @@ pub struct EtcdRestoreStatus {
     /// The identities that the cluster had taken, or that were ahead in its queue, when this one first saw it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub predecessors: Option<Vec<String>>,
+    /// What the spec's source was found to mean. Every donor of this restore is made from it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<ResolvedSource>,
+    /// How far the latest donor has come. It is updated at most every 5 s.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress: Option<StagingProgress>,
+    /// A drill's schedule and results.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub drill: Option<DrillStatus>,
     /// The object's ETag when the latest donor was created.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub etag: Option<String>,
@@ -93,7 +237,8 @@ pub struct EtcdRestoreStatus {
     /// The back-off after a donor failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry: Option<Retry>,
-    /// `Ready` is True once the cluster has served this backup. Until then its reason is the step or the obstacle.
+    /// `Ready` is True once the cluster has served this backup, or if the last drill passed. Otherwise its reason is the
+    /// step or the obstacle.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// The generation of the spec that this status describes.
@@ -116,12 +261,96 @@ pub struct Refusal {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct StagedSnapshot {
-    /// Its size in bytes.
+    /// Its size in bytes, once decrypted and decompressed.
     pub size: i64,
-    /// Its SHA-256, as `sha256sum` prints it.
+    /// Its SHA-256 once decrypted and decompressed. Empty for a member's data.
     pub sha256: String,
-    /// The revision of its data.
+    /// The revision of the donor's data, after any replay.
     pub revision: i64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ResolvedSource {
+    /// The snapshot, as `<bucket>/<key>`.
+    pub path: String,
+    /// The snapshot's size in bytes once decrypted and decompressed, if its manifest tells.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size: Option<i64>,
+    /// The etcd that wrote it, if its manifest tells.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etcd_version: Option<String>,
+    /// The highest revision that the archive knows this data's cluster to have reached.
+    #[serde(default)]
+    pub highest_revision: i64,
+    /// Whether the snapshot was taken without quorum, and so may lack writes that had been acknowledged by then.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub possibly_stale: bool,
+    /// The changes that are replayed onto the snapshot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replay: Option<PinnedReplay>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct PinnedReplay {
+    /// The schedule's path.
+    pub path: String,
+    /// The last revision that is replayed. A `to.time` may end the replay before it.
+    pub revision: i64,
+    /// Which part of the change log holds them.
+    #[schemars(schema_with = "any_object")]
+    pub log: serde_json::Value,
+}
+
+/// Its shape belongs to the archive's format.
+fn any_object(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct StagingProgress {
+    /// The bytes of the snapshot, or of the member's data, that the donor has. They end at `source.size`.
+    pub bytes: i64,
+    /// The donor's revision, once its etcd runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub revision: Option<i64>,
+    /// When these figures were taken.
+    pub updated_at: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DrillStatus {
+    /// How far the schedule has come.
+    pub schedule: Cursor,
+    /// When the next drill is due. Absent while one runs or is tried again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next_run: Option<Timestamp>,
+    /// When the drill that is under way began.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub running_since: Option<Timestamp>,
+    /// Whether the latest drill passed. The `Ready` condition says why one did not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub passed: Option<bool>,
+    /// The latest drill that passed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_success: Option<DrillResult>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DrillResult {
+    /// When it began.
+    pub started_at: Timestamp,
+    /// The time from then until the donor had answered with the data, rounded up.
+    pub seconds: i64,
+    /// The snapshot that it began from.
+    pub path: String,
+    /// The revision that it reached.
+    pub revision: i64,
+    /// The number of keys at that revision.
+    pub keys: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -3,22 +3,26 @@
 //! It goes by our own containers and not by the pod's phase, which an injected sidecar keeps at Running for ever.
 
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, Pod, PodCondition, PodStatus};
+use k8s_openapi::api::core::v1::{
+    ContainerState, ContainerStateTerminated, ContainerStatus, Pod, PodCondition, PodStatus,
+};
 use kube::ResourceExt;
 
-use super::pod::{ETCD, FETCH, RESTORE};
+use super::pod::{ATTEND, ETCD, FETCH, RESTORE};
 use crate::{
-    fetch::{Fetched, Outcome},
+    inside::{Fetched, Outcome},
     note::Note,
 };
 
+/// etcd comes before its attendant, which only fails in its wake.
+const CONTAINERS: [&str; 4] = [FETCH, RESTORE, ETCD, ATTEND];
 /// How long etcd may take to load its database.
 const LONGEST_START: SignedDuration = SignedDuration::from_mins(5);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Health {
     Starting(Note),
-    /// etcd's process runs. Whether it answers is for the operator to find out.
+    /// etcd's process runs, and any replay has ended. Whether it answers is for the operator to find out.
     Running(Fetched),
     Dead(Note),
 }
@@ -30,8 +34,7 @@ pub fn health(pod: &Pod) -> Health {
     if pod.metadata.deletion_timestamp.is_some() {
         return dead("was deleted");
     }
-    let outcome = state(&status, FETCH).and_then(|it| it.terminated.as_ref()?.message.as_deref());
-    let fetched = match outcome.and_then(|json| serde_json::from_str(json).ok()) {
+    let fetched = match outcome(&status, FETCH) {
         Some(Outcome::Failed(note)) => return Health::Dead(note),
         Some(Outcome::Fetched(fetched)) => Some(fetched),
         None => None,
@@ -39,10 +42,15 @@ pub fn health(pod: &Pod) -> Health {
     if status.reason.is_some() && status.phase.as_deref() == Some("Failed") {
         return dead(&format!("failed: {}", status.message.or(status.reason).unwrap_or_default()));
     }
-    for container in [FETCH, RESTORE, ETCD] {
+    for container in CONTAINERS {
+        if let Some(Outcome::Failed(note)) = outcome(&status, container) {
+            return Health::Dead(note);
+        }
         let ended = state(&status, container).and_then(|state| state.terminated.as_ref());
         let unreported = container == FETCH && fetched.is_none();
-        if let Some(ended) = ended.filter(|ended| ended.exit_code != 0 || container == ETCD || unreported) {
+        if let Some(ended) =
+            ended.filter(|ended| ended.exit_code != 0 || [ETCD, ATTEND].contains(&container) || unreported)
+        {
             return dead(&format!("failed in container {container}: {}", last_words(ended)));
         }
     }
@@ -52,10 +60,14 @@ pub fn health(pod: &Pod) -> Health {
     if node_is_lost(pod, &status) {
         return dead("is on a node that stopped answering");
     }
+    let etcd_runs = state(&status, ETCD).is_some_and(|it| it.running.is_some());
     match fetched {
-        Some(fetched) if state(&status, ETCD).is_some_and(|it| it.running.is_some()) => Health::Running(fetched),
+        Some(fetched) if etcd_runs && find(&status, ATTEND).is_some_and(|it| it.ready) => Health::Running(fetched),
         _ => Health::Starting(match obstacle(&status) {
             Some(cause) => Note::new("DonorPending", format!("donor pod {name} cannot start: {cause}")),
+            None if etcd_runs && replays(pod) => {
+                Note::new("Replaying", format!("donor pod {name} is replaying the change log"))
+            }
             None => staging(&name),
         }),
     }
@@ -68,12 +80,29 @@ pub fn is_overdue(pod: &Pod, now: Timestamp) -> bool {
 }
 
 pub fn staging(pod: &str) -> Note {
-    Note::new("Staging", format!("donor pod {pod} is fetching and unpacking the backup"))
+    Note::new("Staging", format!("donor pod {pod} is fetching and unpacking the data"))
+}
+
+/// Whether the pod has been unable to start for so long that nobody should go on trusting an earlier drill.
+pub fn is_stuck(pod: &Pod, now: Timestamp) -> bool {
+    let is_old = pod.metadata.creation_timestamp.as_ref().is_some_and(|it| now.duration_since(it.0) > LONGEST_START);
+    is_old && pod.status.as_ref().and_then(obstacle).is_some()
+}
+
+fn replays(pod: &Pod) -> bool {
+    pod.spec.iter().flat_map(|spec| &spec.containers).any(|it| it.name == ATTEND && it.startup_probe.is_some())
+}
+
+fn find<'a>(status: &'a PodStatus, container: &str) -> Option<&'a ContainerStatus> {
+    status.init_container_statuses.iter().chain(&status.container_statuses).flatten().find(|it| it.name == container)
 }
 
 fn state<'a>(status: &'a PodStatus, container: &str) -> Option<&'a ContainerState> {
-    let mut all = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
-    all.find(|it| it.name == container)?.state.as_ref()
+    find(status, container)?.state.as_ref()
+}
+
+fn outcome(status: &PodStatus, container: &str) -> Option<Outcome> {
+    serde_json::from_str(state(status, container)?.terminated.as_ref()?.message.as_deref()?).ok()
 }
 
 fn condition<'a>(status: &'a PodStatus, type_: &str, value: &str) -> Option<&'a PodCondition> {
@@ -92,7 +121,7 @@ fn obstacle(status: &PodStatus) -> Option<String> {
     if let Some(unscheduled) = condition(status, "PodScheduled", "False") {
         return unscheduled.message.clone();
     }
-    let mut waiting = [FETCH, RESTORE, ETCD].into_iter().filter_map(|it| state(status, it)?.waiting.as_ref());
+    let mut waiting = CONTAINERS.into_iter().filter_map(|it| state(status, it)?.waiting.as_ref());
     waiting.find_map(|it| Some(format!("{}: {}", it.reason.as_ref()?, it.message.as_ref()?)))
 }
 
@@ -127,6 +156,11 @@ mod tests {
     }
 
     #[test]
+    fn a_donor_is_not_running_until_its_replay_has_ended() {
+        assert!(matches!(after("/status/containerStatuses/2/ready", json!(false)), Health::Starting(_)));
+    }
+
+    #[test]
     fn an_unready_sidecar_does_not_matter() {
         let unready = json!([{"type": "Ready", "status": "False"}, {"type": "ContainersReady", "status": "False"}]);
         assert_eq!(after("/status/conditions", unready), Health::Running(Fetched { size: 544, sha256: "ab".into() }));
@@ -146,6 +180,8 @@ mod tests {
                 "bad page",
             ),
             ("/status/containerStatuses/1/state", ended(0, ""), "DonorFailed", "container etcd"),
+            ("/status/containerStatuses/2/state", ended(1, damaged), "ObjectDamaged", "cut short"),
+            ("/status/containerStatuses/2/state", ended(0, ""), "DonorFailed", "container attend"),
             ("/status/conditions/0/status", json!("False"), "DonorFailed", "node"),
         ] {
             let Health::Dead(note) = after(pointer, value) else { panic!("{pointer} went unnoticed") };

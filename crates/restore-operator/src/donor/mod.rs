@@ -1,34 +1,46 @@
 //! The donor: a pod with the backup's data, a Service that gives it a lasting name, and a Secret with its certificates.
 
+mod commands;
 mod health;
 mod pod;
-mod tls;
+pub mod tls;
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
-pub use health::{Health, health, is_overdue, staging};
+pub use health::{Health, health, is_overdue, is_stuck, staging};
 use k8s_openapi::{
     api::core::v1::{Pod, Secret, Service, ServicePort, ServiceSpec},
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
 };
-use kube::{
-    Api, Client, Resource, ResourceExt,
-    api::{DeleteParams, PostParams, Preconditions},
-};
-pub use pod::{Blueprint, FINGERPRINT};
+use kube::{Api, Client, Resource, ResourceExt};
+pub use pod::{Blueprint, FINGERPRINT, Launch};
 use quorate_core::{api::EtcdRestore, controller::Kind, etcd::ClientTls};
 
-use crate::{identity, note::Note};
+use crate::{
+    effects::{Effects, Part},
+    identity,
+    note::Note,
+};
 
 /// Selects one donor's pod. A donor has none of the cluster's labels, so that it is in none of the cluster's Services.
 pub const LABEL: &str = "etcd.database.coreos.com/donor";
-const CLIENT_PORT: u16 = 2379;
+pub const CLIENT_PORT: u16 = 2379;
+/// Where our own containers tell how far they are.
+pub const PROGRESS_PORT: u16 = 2381;
 
-/// The operator's own image.
-#[derive(Clone, Debug)]
-pub struct Image {
-    pub reference: String,
+/// The variable that lists the custom endpoints to which a process may show its own cloud identity.
+pub const AMBIENT_ENDPOINTS: &str = "QUORATE_AMBIENT_ENDPOINTS";
+
+/// What the operator's flags say about donors.
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    /// The operator's own image.
+    pub image: String,
     pub pull_policy: String,
+    /// Whether a store without a Secret may be read with the pod's own cloud identity.
+    pub ambient_credentials: bool,
+    /// The value of [`AMBIENT_ENDPOINTS`], which donors are given too.
+    pub ambient_endpoints: Option<String>,
 }
 
 /// The donor of one identity of one EtcdRestore, and those of its parts that exist.
@@ -72,54 +84,48 @@ impl Donor {
     }
 
     /// The pod's own address, which an operator can reach without the cluster's DNS.
-    pub fn address(&self) -> Option<SocketAddr> {
+    pub fn address(&self, port: u16) -> Option<SocketAddr> {
         let ip = self.pod.as_ref()?.status.as_ref()?.pod_ip.as_ref()?;
-        Some(SocketAddr::new(ip.parse().ok()?, CLIENT_PORT))
+        Some(SocketAddr::new(ip.parse().ok()?, port))
     }
 
     pub fn client_tls(&self) -> Option<ClientTls> {
         tls::client(self.secret.as_ref()?)
     }
 
-    /// Creates whichever parts are missing.
-    pub async fn create(&self, client: &Client, pod: Pod) -> Result<(), Note> {
-        self.publish(client).await?;
-        self.start(client, pod).await
-    }
-
     /// Creates the pod, and its Secret if that is missing.
-    pub async fn start(&self, client: &Client, pod: Pod) -> Result<(), Note> {
+    pub async fn start(&self, effects: &impl Effects, pod: Pod) -> Result<(), Note> {
         if self.secret.is_none() {
             let secret = tls::secret(self.metadata(), &self.host()).map_err(|it| self.refused("Secret", it))?;
-            self.post(client, &secret).await.map_err(|cause| self.refused("Secret", cause))?;
+            effects.create(Part::Secret(secret)).await.map_err(|cause| self.refused("Secret", cause))?;
         }
-        self.post(client, &pod).await.map_err(|cause| self.refused("pod", cause))
+        effects.create(Part::Pod(pod)).await.map_err(|cause| self.refused("pod", cause))
     }
 
     /// Creates the Service, through which the cluster clones the donor.
-    pub async fn publish(&self, client: &Client) -> Result<(), Note> {
+    pub async fn publish(&self, effects: &impl Effects) -> Result<(), Note> {
         if self.service.is_none() {
-            self.post(client, &self.service()).await.map_err(|cause| self.refused("Service", cause))?;
+            effects.create(Part::Service(self.service())).await.map_err(|cause| self.refused("Service", cause))?;
         }
         Ok(())
     }
 
-    pub async fn unpublish(&self, client: &Client) -> Result<(), kube::Error> {
-        self.delete(client, self.service.as_ref()).await
+    pub async fn unpublish<E: Effects>(&self, effects: &E) -> Result<(), E::Error> {
+        delete(effects, self.service.clone().map(Part::Service)).await
     }
 
     fn refused(&self, part: &str, cause: impl std::fmt::Display) -> Note {
         Note::new("DonorRefused", format!("cannot create the donor's {part} {}: {cause}", self.name))
     }
 
-    pub async fn remove_pod(&self, client: &Client) -> Result<(), kube::Error> {
-        self.delete(client, self.pod.as_ref()).await
+    pub async fn remove_pod<E: Effects>(&self, effects: &E) -> Result<(), E::Error> {
+        delete(effects, self.pod.clone().map(Part::Pod)).await
     }
 
-    pub async fn remove(&self, client: &Client) -> Result<(), kube::Error> {
-        self.remove_pod(client).await?;
-        self.unpublish(client).await?;
-        self.delete(client, self.secret.as_ref()).await
+    pub async fn remove<E: Effects>(&self, effects: &E) -> Result<(), E::Error> {
+        self.remove_pod(effects).await?;
+        self.unpublish(effects).await?;
+        delete(effects, self.secret.clone().map(Part::Secret)).await
     }
 
     fn metadata(&self) -> ObjectMeta {
@@ -154,27 +160,11 @@ impl Donor {
     fn api<K: Kind>(&self, client: &Client) -> Api<K> {
         Api::namespaced(client.clone(), &self.namespace)
     }
+}
 
-    async fn post<K: Kind + serde::Serialize>(&self, client: &Client, part: &K) -> Result<(), String> {
-        match self.api(client).create(&PostParams::default(), part).await {
-            Ok(_) => Ok(()),
-            Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
-            Err(kube::Error::Api(status)) => Err(status.message),
-            Err(error) => Err(error.to_string()),
-        }
-    }
-
-    /// With no grace: a donor holds nothing of its own, and one on a dead node would otherwise keep its name.
-    async fn delete<K: Kind>(&self, client: &Client, part: Option<&K>) -> Result<(), kube::Error> {
-        let Some(part) = part else { return Ok(()) };
-        let preconditions = Preconditions { uid: part.uid(), resource_version: None };
-        match self
-            .api::<K>(client)
-            .delete(&self.name, &DeleteParams::default().grace_period(0).preconditions(preconditions))
-            .await
-        {
-            Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
-            outcome => outcome.map(drop),
-        }
+async fn delete<E: Effects>(effects: &E, part: Option<Part>) -> Result<(), E::Error> {
+    match part {
+        Some(part) => effects.delete(part).await,
+        None => Ok(()),
     }
 }

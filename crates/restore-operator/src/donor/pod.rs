@@ -1,15 +1,20 @@
-//! The donor's pod: fetch with our image, then restore and serve with the target's own etcd image.
+//! The donor's pod: fetch with our image, restore and serve with a stock etcd image, and attend with ours again.
 
-use k8s_openapi::api::core::v1::{
-    Affinity, Capabilities, Container, EmptyDirVolumeSource, Pod, PodSecurityContext, PodSpec, SeccompProfile,
-    SecretVolumeSource, SecurityContext, Volume, VolumeMount,
+use k8s_openapi::{
+    api::core::v1::{
+        Affinity, Capabilities, Container, EmptyDirVolumeSource, EnvVar, HTTPGetAction,
+        PersistentVolumeClaimVolumeSource, Pod, PodSecurityContext, PodSpec, Probe, ResourceRequirements,
+        SeccompProfile, SecretVolumeSource, SecurityContext, Volume, VolumeMount,
+    },
+    apimachinery::pkg::{api::resource::Quantity, util::intstr::IntOrString},
 };
-use kube::ResourceExt;
-use quorate_core::api::{EtcdCluster, PodPolicy, Store};
+use quorate_core::api::{
+    DEFAULT_VERSION, DonorPolicy, EtcdCluster, EtcdClusterSpec, EtcdRestoreSpec, ResolvedSource, Store,
+};
 use serde_json::json;
 
-use super::{CLIENT_PORT, Donor, Image, tls};
-use crate::identity;
+use super::{AMBIENT_ENDPOINTS, Donor, PROGRESS_PORT, Settings};
+use crate::{capacity::Capacity, identity, inside::mount};
 
 /// Changes when the pod no longer stands for what is asked, and has to be made again.
 pub const FINGERPRINT: &str = "etcd.database.coreos.com/donor-fingerprint";
@@ -17,55 +22,107 @@ pub const FINGERPRINT: &str = "etcd.database.coreos.com/donor-fingerprint";
 pub(super) const FETCH: &str = "fetch";
 pub(super) const RESTORE: &str = "restore";
 pub(super) const ETCD: &str = "etcd";
+pub(super) const ATTEND: &str = "attend";
 
-const SNAPSHOT: &str = "/var/donor/snapshot.db";
-const DATA_DIR: &str = "--data-dir=/var/donor/data";
-/// The peer port is open only inside the pod.
-const MEMBER: [&str; 3] = [
-    "--name=donor",
-    "--initial-cluster=donor=http://127.0.0.1:2380",
-    "--initial-advertise-peer-urls=http://127.0.0.1:2380",
-];
-
-/// What a donor's pod is made from.
+/// What decides a donor's data and where it runs.
 pub struct Blueprint<'a> {
-    pub store: &'a Store,
-    pub cluster: &'a EtcdCluster,
+    pub spec: &'a EtcdRestoreSpec,
+    /// `None` for a member's data.
+    pub source: Option<&'a ResolvedSource>,
+    /// `None` for a drill.
+    pub cluster: Option<&'a EtcdCluster>,
+}
+
+/// What else goes into one pod. None of it is a reason to replace a pod that works.
+pub struct Launch<'a> {
+    pub donor: &'a Donor,
+    pub settings: &'a Settings,
+    /// The store at the snapshot's path, or else `claim`.
+    pub store: Option<&'a Store>,
+    pub claim: Option<&'a str>,
+    /// Pins the object, for a donor that replaces one whose data the cluster has already taken.
+    pub sha256: Option<&'a str>,
 }
 
 impl Blueprint<'_> {
     /// Leaves out the operator's image, so that an upgrade of the operator restarts no restore.
     pub fn fingerprint(&self) -> String {
-        let settings = json!([self.store, self.cluster.spec.pod]).to_string();
-        identity::hash(&[&self.cluster.uid().unwrap_or_default(), &self.etcd_image(), &settings])
+        let cluster = self.cluster.map(|cluster| (&cluster.metadata.uid, &cluster.spec.pod));
+        let spec = (&self.spec.stores, &self.spec.decryption_secret, &self.spec.donor);
+        identity::hash(&[&json!([cluster, spec, self.source, self.capacity(), self.etcd_image()]).to_string()])
     }
 
-    /// `sha256` pins the object, for a donor that replaces one whose data the cluster has already taken.
-    pub fn pod(&self, donor: &Donor, image: &Image, sha256: Option<&str>) -> Pod {
-        let policy = self.cluster.spec.pod.clone().unwrap_or_default();
-        let mut metadata = donor.metadata();
-        // They may be what keeps a service mesh away from etcd's ports.
-        let annotations = metadata.annotations.insert(policy.annotations.clone());
+    pub fn capacity(&self) -> Capacity {
+        Capacity::of(self.cluster, self.policy().resources.as_ref())
+    }
+
+    /// The donor's etcd.
+    pub fn version(&self) -> &str {
+        if let Some(cluster) = self.cluster {
+            return cluster.running_version();
+        }
+        let asked = self.spec.donor.as_ref().and_then(|donor| donor.version.as_deref());
+        // It comes from the bucket, and goes into an image's tag.
+        let written = self.source.and_then(|it| it.etcd_version.as_deref());
+        let written = written.filter(|it| semver::Version::parse(it).is_ok());
+        asked.or(written).unwrap_or(DEFAULT_VERSION).trim_start_matches('v')
+    }
+
+    fn etcd_image(&self) -> String {
+        let DonorPolicy { repository, image, .. } = self.spec.donor.clone().unwrap_or_default();
+        let own = EtcdClusterSpec { repository, image, ..EtcdClusterSpec::default() };
+        self.cluster.map_or(&own, |cluster| &cluster.spec).image_for(self.version())
+    }
+
+    pub(super) fn replays(&self) -> bool {
+        self.source.is_some_and(|source| source.replay.is_some())
+    }
+
+    fn policy(&self) -> DonorPolicy {
+        let own = self.spec.donor.clone().unwrap_or_default();
+        let members = self.cluster.and_then(|cluster| cluster.spec.pod.clone()).unwrap_or_default();
+        // The members' rules about each other would only keep the donor off their nodes.
+        let nodes = members.affinity.map(|it| Affinity { node_affinity: it.node_affinity, ..Affinity::default() });
+        DonorPolicy {
+            // They may be what keeps a service mesh away from etcd's ports.
+            annotations: own.annotations.or(Some(members.annotations)),
+            node_selector: own.node_selector.or(Some(members.node_selector)),
+            affinity: own.affinity.or(nodes),
+            tolerations: own.tolerations.or(Some(members.tolerations)),
+            resources: own.resources.or(members.resources),
+            security_context: own.security_context.or(members.security_context),
+            container_security_context: own.container_security_context.or(members.container_security_context),
+            priority_class_name: own.priority_class_name.or(members.priority_class_name),
+            service_account_name: own.service_account_name.or(members.service_account_name),
+            image_pull_secrets: own.image_pull_secrets.or(Some(members.image_pull_secrets)),
+            ..own
+        }
+    }
+
+    pub fn pod(&self, launch: &Launch) -> Pod {
+        let policy = self.policy();
+        let mut metadata = launch.donor.metadata();
+        metadata.labels = Some(policy.labels.clone().into_iter().chain(metadata.labels.unwrap_or_default()).collect());
+        let annotations = metadata.annotations.insert(policy.annotations.clone().unwrap_or_default());
         annotations.insert(FINGERPRINT.to_owned(), self.fingerprint());
+
+        let (sources, tls) = (self.source_volumes(launch), secret_volume(mount::TLS, &launch.donor.name));
+        let work = Volume { empty_dir: Some(EmptyDirVolumeSource::default()), ..volume(mount::WORK) };
+        let (init_containers, containers) = self.containers(launch, &policy, &sources);
         let spec = PodSpec {
-            init_containers: Some(vec![self.fetch(&policy, image, sha256), self.restore(&policy)]),
-            containers: vec![self.etcd(&policy, donor)],
-            volumes: Some(vec![
-                Volume { name: "work".into(), empty_dir: Some(EmptyDirVolumeSource::default()), ..Volume::default() },
-                secret_volume("store", self.store.secret().unwrap_or_default().0),
-                secret_volume("tls", &donor.name),
-            ]),
+            init_containers: Some(init_containers),
+            containers,
+            volumes: Some([vec![work, tls], sources].concat()),
             // A step that ran halfway leaves files behind, so the operator replaces the whole pod instead.
             restart_policy: Some("Never".into()),
             termination_grace_period_seconds: Some(1),
             automount_service_account_token: Some(false),
             enable_service_links: Some(false),
             security_context: Some(policy.security_context.unwrap_or_else(restricted_pod)),
-            // The members' rules about each other would only keep the donor off their nodes.
-            affinity: policy.affinity.map(|it| Affinity { node_affinity: it.node_affinity, ..Affinity::default() }),
-            node_selector: Some(policy.node_selector),
-            tolerations: Some(policy.tolerations),
-            image_pull_secrets: Some(policy.image_pull_secrets),
+            affinity: policy.affinity,
+            node_selector: policy.node_selector,
+            tolerations: policy.tolerations,
+            image_pull_secrets: policy.image_pull_secrets,
             priority_class_name: policy.priority_class_name,
             service_account_name: policy.service_account_name,
             ..PodSpec::default()
@@ -73,57 +130,68 @@ impl Blueprint<'_> {
         Pod { metadata, spec: Some(spec), status: None }
     }
 
-    fn etcd_image(&self) -> String {
-        self.cluster.spec.image_for(self.cluster.running_version())
-    }
-
-    fn fetch(&self, policy: &PodPolicy, image: &Image, sha256: Option<&str>) -> Container {
-        // Kubernetes would expand `$(NAME)` in a path, and turn `$$` into `$`.
-        let store = format!("--store={}", json!(self.store)).replace('$', "$$");
-        let pin = sha256.map(|sha256| format!("--sha256={sha256}"));
-        let mut command =
-            vec!["/usr/local/bin/restore-operator", "fetch", &store, "--secret=/etc/donor/store", "--output", SNAPSHOT];
-        command.extend(pin.as_deref());
-        Container {
-            image_pull_policy: Some(image.pull_policy.clone()),
-            ..container(FETCH, &image.reference, policy, &command, Some("store"))
-        }
-    }
-
-    fn restore(&self, policy: &PodPolicy) -> Container {
-        let version = semver::Version::parse(self.cluster.running_version());
-        let has_etcdutl = !version.is_ok_and(|version| (version.major, version.minor) < (3, 5));
-        let tool = if has_etcdutl { "/usr/local/bin/etcdutl" } else { "/usr/local/bin/etcdctl" };
-        let command = [&[tool, "snapshot", "restore", SNAPSHOT, DATA_DIR][..], &MEMBER].concat();
-        container(RESTORE, &self.etcd_image(), policy, &command, None)
-    }
-
-    fn etcd(&self, policy: &PodPolicy, donor: &Donor) -> Container {
-        let flags = [
-            format!("--listen-client-urls=https://0.0.0.0:{CLIENT_PORT}"),
-            format!("--advertise-client-urls={}", donor.endpoint()),
-            format!("--cert-file=/etc/donor/tls/{}", tls::SERVER_CERTIFICATE),
-            format!("--key-file=/etc/donor/tls/{}", tls::SERVER_KEY),
-            format!("--trusted-ca-file=/etc/donor/tls/{}", tls::CA),
+    fn source_volumes(&self, launch: &Launch) -> Vec<Volume> {
+        let secrets = [
+            (mount::STORE, launch.store.and_then(Store::secret).map(|(name, _)| name)),
+            (mount::CA, launch.store.and_then(Store::ca_secret).map(|(name, _)| name)),
+            (mount::KEYS, self.spec.decryption_secret.as_deref()),
         ];
-        // No quota here: the operator holds the data against the target's, and says so if it does not fit.
-        let mut command = vec!["/usr/local/bin/etcd", DATA_DIR, "--client-cert-auth", "--quota-backend-bytes=-1"];
-        command.push("--listen-peer-urls=http://127.0.0.1:2380");
-        command.extend(MEMBER.into_iter().chain(flags.iter().map(String::as_str)));
-        container(ETCD, &self.etcd_image(), policy, &command, Some("tls"))
+        // Read-only in the volume itself, or the kubelet would apply `fsGroup` to the survivor's files.
+        let claim = launch.claim.map(|claim| Volume {
+            persistent_volume_claim: Some(PersistentVolumeClaimVolumeSource {
+                claim_name: claim.to_owned(),
+                read_only: Some(true),
+            }),
+            ..volume(mount::SURVIVOR)
+        });
+        secrets.into_iter().filter_map(|(volume, secret)| Some(secret_volume(volume, secret?))).chain(claim).collect()
+    }
+
+    /// Each container sees only the volumes that it needs.
+    fn containers(
+        &self,
+        launch: &Launch,
+        policy: &DonorPolicy,
+        sources: &[Volume],
+    ) -> (Vec<Container>, Vec<Container>) {
+        let sources: Vec<_> = sources.iter().map(|volume| volume.name.as_str()).collect();
+        let stock = |name, command, volumes: &[&str]| container(name, &self.etcd_image(), policy, command, volumes);
+        let ours =
+            |name, command, volumes: &[&str]| Container {
+                env: launch.settings.ambient_endpoints.clone().map(|list| {
+                    vec![EnvVar { name: AMBIENT_ENDPOINTS.to_owned(), value: Some(list), value_from: None }]
+                }),
+                image_pull_policy: Some(launch.settings.pull_policy.clone()),
+                ..container(name, &launch.settings.image, policy, command, volumes)
+            };
+        let mut steps = vec![ours(FETCH, self.fetch_command(launch), &[&[mount::WORK], &sources[..]].concat())];
+        if launch.claim.is_none() {
+            steps.push(stock(RESTORE, self.restore_command(), &[mount::WORK]));
+        }
+        let log: &[&str] = if self.replays() { &sources } else { &[] };
+        let attend = Container {
+            resources: policy.resources.clone().map(modest),
+            startup_probe: self.replays().then(replay_probe),
+            ..ours(ATTEND, self.attend_command(launch), &[&[mount::TLS], log].concat())
+        };
+        // The kubelet starts them in this order, so the attendant is waiting when the first lease begins to run down.
+        (steps, vec![attend, stock(ETCD, self.etcd_command(launch), &[mount::WORK, mount::TLS])])
     }
 }
 
-/// Each container sees only the one Secret that it needs.
-fn container(name: &str, image: &str, policy: &PodPolicy, command: &[&str], secret: Option<&str>) -> Container {
-    let mount = |name: &str, mount_path| VolumeMount { name: name.to_owned(), mount_path, ..VolumeMount::default() };
-    let mut mounts = vec![mount("work", "/var/donor".to_owned())];
-    mounts.extend(secret.map(|name| mount(name, format!("/etc/donor/{name}"))));
+fn container(name: &str, image: &str, policy: &DonorPolicy, command: Vec<String>, volumes: &[&str]) -> Container {
+    let mounts = volumes.iter().map(|&name| VolumeMount {
+        name: name.to_owned(),
+        mount_path: mount::path(name),
+        read_only: Some(name != mount::WORK),
+        ..VolumeMount::default()
+    });
     Container {
         name: name.to_owned(),
         image: Some(image.to_owned()),
-        command: Some(command.iter().map(|&word| word.to_owned()).collect()),
-        volume_mounts: Some(mounts),
+        // Kubernetes would expand `$(NAME)` in a path, and turn `$$` into `$`.
+        command: Some(command.iter().map(|word| word.replace('$', "$$")).collect()),
+        volume_mounts: Some(mounts.collect()),
         resources: policy.resources.clone(),
         security_context: Some(policy.container_security_context.clone().unwrap_or_else(restricted_container)),
         termination_message_policy: Some("FallbackToLogsOnError".into()),
@@ -131,9 +199,33 @@ fn container(name: &str, image: &str, policy: &PodPolicy, command: &[&str], secr
     }
 }
 
+/// The attendant runs beside etcd, so etcd's requests would count twice. Limits stay: a ResourceQuota may ask for them.
+fn modest(mut resources: ResourceRequirements) -> ResourceRequirements {
+    let requests =
+        [("cpu", "10m"), ("memory", "16Mi")].map(|(name, size)| (name.to_owned(), Quantity(size.to_owned())));
+    resources.requests = Some(requests.into());
+    resources.limits.iter_mut().for_each(|limits| limits.retain(|name, _| name == "cpu" || name == "memory"));
+    resources
+}
+
+/// Puts the end of the replay into the pod's status. It never gives up: the replay has deadlines of its own.
+fn replay_probe() -> Probe {
+    let port = IntOrString::Int(PROGRESS_PORT.into());
+    Probe {
+        http_get: Some(HTTPGetAction { path: Some("/replayed".into()), port, ..HTTPGetAction::default() }),
+        period_seconds: Some(1),
+        failure_threshold: Some(i32::MAX),
+        ..Probe::default()
+    }
+}
+
+fn volume(name: &str) -> Volume {
+    Volume { name: name.to_owned(), ..Volume::default() }
+}
+
 fn secret_volume(name: &str, secret: &str) -> Volume {
     let source = SecretVolumeSource { secret_name: Some(secret.to_owned()), ..SecretVolumeSource::default() };
-    Volume { name: name.to_owned(), secret: Some(source), ..Volume::default() }
+    Volume { secret: Some(source), ..volume(name) }
 }
 
 fn restricted_pod() -> PodSecurityContext {
@@ -158,15 +250,44 @@ fn restricted_container() -> SecurityContext {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-    use crate::testing::{cluster, restore};
+    use kube::ResourceExt;
+    use serde_json::Value;
 
-    fn pod(spec: serde_json::Value, path: &str) -> Pod {
-        let mut restore = restore(&"9.long".repeat(40));
-        restore.spec.stores.s3.as_mut().unwrap().path = path.to_owned();
-        let image = Image { reference: "ours".into(), pull_policy: "Never".into() };
-        let blueprint = Blueprint { store: &restore.spec.store().unwrap(), cluster: &cluster(spec) };
-        blueprint.pod(&Donor::named(&restore, "id"), &image, None)
+    use super::*;
+    use crate::testing::{cluster, restore, restore_of};
+
+    fn pod(spec: Value, path: &str) -> Pod {
+        let restore = restore(&"9.long".repeat(40));
+        let store = restore.spec.store().unwrap().unwrap().at(path);
+        let (donor, settings) = (&Donor::named(&restore, "id"), &Settings::default());
+        let blueprint = Blueprint { spec: &restore.spec, source: None, cluster: Some(&cluster(spec)) };
+        blueprint.pod(&Launch { donor, settings, store: Some(&store), claim: None, sha256: None })
+    }
+
+    #[test]
+    fn a_survivors_volume_is_read_only_and_the_donors_own_settings_win() {
+        let restore = restore_of(json!({"fromMember": "db-1", "donor": {"nodeSelector": {}, "labels": {"a": "b"}}}));
+        let cluster = cluster(json!({"size": 1, "pod": {"nodeSelector": {"disk": "ssd"}, "priorityClassName": "p"}}));
+        let (donor, settings) = (&Donor::named(&restore, "id"), &Settings::default());
+        let launch = Launch { donor, settings, store: None, claim: Some("db-1"), sha256: None };
+        let pod = json!(Blueprint { spec: &restore.spec, source: None, cluster: Some(&cluster) }.pod(&launch));
+        let spec = &pod["spec"];
+        assert_eq!(spec["volumes"][2]["persistentVolumeClaim"], json!({"claimName": "db-1", "readOnly": true}));
+        let found = json!([spec["nodeSelector"], spec["priorityClassName"], pod["metadata"]["labels"]["a"]]);
+        assert_eq!(found, json!([{}, "p", "b"]));
+    }
+
+    #[test]
+    fn a_drill_runs_the_etcd_that_is_asked_for_or_else_the_one_that_wrote_the_backup() {
+        for (donor, written, image) in [
+            (json!({"version": "v3.6.1", "repository": "own"}), "3.4.23", "own:v3.6.1".to_owned()),
+            (json!({"repository": "own"}), "3.4.23", "own:v3.4.23".to_owned()),
+            (json!({"repository": "own"}), "3@sha256:0", format!("own:v{DEFAULT_VERSION}")),
+        ] {
+            let source = ResolvedSource { etcd_version: Some(written.into()), ..ResolvedSource::default() };
+            let spec = &restore_of(json!({"donor": donor})).spec;
+            assert_eq!(Blueprint { spec, source: Some(&source), cluster: None }.etcd_image(), image);
+        }
     }
 
     fn init_command(pod: Pod, index: usize) -> Vec<String> {
@@ -183,7 +304,7 @@ mod tests {
 
     #[test]
     fn a_path_is_not_expanded_by_the_kubelet() {
-        assert!(init_command(pod(json!({"size": 1}), "b/$(HOME)"), 0)[2].contains(r#""b/$$(HOME)""#));
+        assert!(init_command(pod(json!({"size": 1}), "b/$(HOME)"), 0).concat().contains(r#""b/$$(HOME)""#));
     }
 
     #[test]

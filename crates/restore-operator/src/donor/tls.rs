@@ -10,8 +10,8 @@ use rcgen::{
 pub const CA: &str = "ca.crt";
 pub const SERVER_CERTIFICATE: &str = "server.crt";
 pub const SERVER_KEY: &str = "server.key";
-const CLIENT_CERTIFICATE: &str = "tls.crt";
-const CLIENT_KEY: &str = "tls.key";
+pub const CLIENT_CERTIFICATE: &str = "tls.crt";
+pub const CLIENT_KEY: &str = "tls.key";
 
 /// The certificates do not expire: they end with the Secret, and a restore that waits must not outlast them.
 pub fn secret(metadata: ObjectMeta, host: &str) -> Result<Secret, rcgen::Error> {

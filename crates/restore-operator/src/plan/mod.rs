@@ -1,18 +1,24 @@
 //! Decides a restore's next step.
 
+mod drill;
 mod order;
+mod staging;
 
 use jiff::Timestamp;
 use kube::ResourceExt;
 pub use order::created;
 use quorate_core::api::{Condition, EtcdCluster, EtcdRestore, RestorePhase, RestoreProgress, SwitchPhase};
+pub use staging::claim;
 
 use crate::{
-    donor::{Blueprint, FINGERPRINT, Health, health},
-    fetch::Fetched,
+    donor::{Health, health},
+    inside::Fetched,
     note::Note,
     observe::{Target, World},
 };
+
+/// Keeps an EtcdRestore, and so its donor, for as long as a cluster may have no other copy of the data.
+pub const FINALIZER: &str = "etcd.database.coreos.com/donor";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
@@ -33,7 +39,26 @@ pub enum Step {
     BackOff {
         until: Timestamp,
     },
+    /// Ask the cluster to stop the member whose data is wanted.
+    AskForSurvivor,
+    /// Let that member run again. No donor mounts its volume.
+    ReleaseSurvivor,
+    /// Find the backup that the spec means, and record it.
+    Resolve,
     Stage,
+    /// Say how far the donor is.
+    Watch(Note),
+    /// Add the finalizer, or remove it.
+    Hold(bool),
+    /// Nothing is left to do.
+    Rest,
+    /// No drill is due. Remove what is left of a donor.
+    AwaitDrill {
+        next: Option<Timestamp>,
+    },
+    StartDrill,
+    /// Check the donor's data, and record the drill's result.
+    FinishDrill(Fetched),
     /// Check the donor's data and offer it.
     Offer(Fetched),
     Wait(Note),
@@ -60,9 +85,21 @@ pub fn is_inherited(restore: &EtcdRestore) -> bool {
     has_old_result && restore.spec.run_id.is_empty()
 }
 
-/// A restore that has ended stays ended, even if its cluster is later created anew.
+/// Whether there is no need even to look. A restore stays ended, even if its cluster is later created anew.
 pub fn is_final(restore: &EtcdRestore, id: &str) -> bool {
+    (is_deleted(restore) || is_over(restore, id)) && !is_held(restore)
+}
+
+fn is_over(restore: &EtcdRestore, id: &str) -> bool {
     restore.status.as_ref().is_some_and(|status| status.id.as_deref() == Some(id) && has_ended(status.phase))
+}
+
+fn is_deleted(restore: &EtcdRestore) -> bool {
+    restore.metadata.deletion_timestamp.is_some()
+}
+
+fn is_held(restore: &EtcdRestore) -> bool {
+    restore.finalizers().iter().any(|it| it == FINALIZER)
 }
 
 fn has_ended(phase: Option<RestorePhase>) -> bool {
@@ -70,7 +107,48 @@ fn has_ended(phase: Option<RestorePhase>) -> bool {
 }
 
 pub fn plan(world: &World, now: Timestamp) -> Step {
-    let name = &world.restore.spec.etcd_cluster.name;
+    let restore = &world.restore;
+    let step = match (&restore.spec.drill, restore.spec.cluster_name()) {
+        _ if is_deleted(restore) => while_deleted(world, now),
+        _ if is_over(restore, &world.id) => Step::Rest,
+        (Some(drill), _) => drill::plan(world, drill, now),
+        (None, name) => for_cluster(world, name.unwrap_or_default(), now),
+    };
+    let has_request = world.status.survivor.is_some();
+    match step {
+        // These drop the request, after which the survivor may start on the volume that the pod still mounts.
+        Step::Begin | Step::Conclude(..) | Step::StandBy(_) if has_request && world.donor.pod.is_some() => {
+            Step::Discard
+        }
+        Step::BackOff { .. } if has_request => Step::ReleaseSurvivor,
+        Step::Offer(_) if !is_held(restore) => Step::Hold(true),
+        Step::Rest | Step::StandBy(_) | Step::BackOff { .. } if is_held(restore) => Step::Hold(false),
+        step => step,
+    }
+}
+
+/// The donor is owned by the EtcdRestore and goes with it, so the object stays while the cluster depends on the donor.
+fn while_deleted(world: &World, now: Timestamp) -> Step {
+    if let Target::Unreadable(cause) = &world.target {
+        return unreadable(cause);
+    }
+    let ours = world.cluster().and_then(progress).filter(|it| is_ours(world, &it.uid, &it.id) && !it.has_volume);
+    match ours.map(|it| (it, it.phase)) {
+        // A pass that read the offer before the deletion may still commit.
+        Some((_, SwitchPhase::Seeding)) => {
+            Step::Wait(Note::new("Withdrawn", "waiting for the cluster operator to give up its copy of the donor"))
+        }
+        Some((progress, SwitchPhase::Committed | SwitchPhase::Switching)) => follow(world, progress, now),
+        _ => Step::Rest,
+    }
+}
+
+/// It may have committed, so everything stays as it is.
+fn unreadable(cause: &str) -> Step {
+    Step::Wait(Note::new("ClusterInvalid", format!("the EtcdCluster cannot be read: {cause}")))
+}
+
+fn for_cluster(world: &World, name: &str, now: Timestamp) -> Step {
     let step = match &world.target {
         Target::Present(cluster) => match after_commit(world, cluster, now) {
             Some(step) => return step,
@@ -81,10 +159,7 @@ pub fn plan(world: &World, now: Timestamp) -> Step {
             let message = format!("spec.etcdCluster.name: EtcdCluster {name:?} does not exist in this namespace");
             Step::StandBy(Note::new("ClusterNotFound", message))
         }
-        // It may have committed, so everything stays as it is.
-        Target::Unreadable(cause) => {
-            Step::Wait(Note::new("ClusterInvalid", format!("EtcdCluster {name:?} cannot be read: {cause}")))
-        }
+        Target::Unreadable(cause) => unreadable(cause),
     };
     if world.status.donor.is_some() && !matches!(step, Step::Wait(_)) { Step::Withdraw } else { step }
 }
@@ -119,7 +194,7 @@ fn after_commit(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Option<
     }
     Some(match Condition::find(&status.conditions, "Available") {
         Some(available) if available.is_true() => {
-            let message = format!("EtcdCluster {:?} serves the backup's data", cluster.name_any());
+            let message = format!("EtcdCluster {:?} serves the restored data", cluster.name_any());
             Step::Conclude(RestorePhase::Succeeded, Note::new("Restored", message))
         }
         other => {
@@ -161,7 +236,11 @@ fn follow(world: &World, progress: &RestoreProgress, now: Timestamp) -> Step {
         note.message = format!("{} ({}: {})", note.message, death.reason, death.message);
     }
     let is_edited = world.status.id.as_ref() != Some(&world.id);
-    if is_edited || death.is_some_and(|it| matches!(it.reason.as_str(), "ObjectChanged" | "ObjectDamaged")) {
+    let has_no_source = world.status.source.is_none() && staging::claim(world).is_none();
+    if is_edited
+        || has_no_source
+        || death.is_some_and(|it| matches!(it.reason.as_str(), "ObjectChanged" | "ObjectDamaged"))
+    {
         // No donor can have the same data again, and the cluster waits for one for as long as the offer stands.
         return if world.status.donor.is_some() { Step::Withdraw } else { Step::Follow(note, Upkeep::Nothing) };
     }
@@ -198,22 +277,13 @@ fn before_commit(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Step {
     if let Some(step) = give_way(world, cluster) {
         return step;
     }
-    let Some(pod) = &world.donor.pod else {
-        let edited = world.status.observed_generation != world.restore.metadata.generation;
-        return match world.status.retry {
-            Some(retry) if now < retry.not_before && !edited => Step::BackOff { until: retry.not_before },
-            _ => Step::Stage,
-        };
-    };
-    let fingerprint = Blueprint { store: &world.store, cluster }.fingerprint();
-    if pod.annotations().get(FINGERPRINT) != Some(&fingerprint) || !is_whole(world) {
-        return Step::Discard;
+    if let Some(step) = staging::await_survivor(world, cluster, now) {
+        return step;
     }
-    match health(pod) {
-        Health::Dead(note) => Step::Fail(note),
-        Health::Starting(note) => Step::Wait(note),
-        Health::Running(fetched) if world.status.donor.is_none() => Step::Offer(fetched),
-        Health::Running(_) => Step::Wait(offered(world, cluster)),
+    match staging::stage(world, now) {
+        Ok(fetched) if world.status.donor.is_none() => Step::Offer(fetched),
+        Ok(_) => Step::Wait(offered(world, cluster)),
+        Err(step) => step,
     }
 }
 
@@ -249,11 +319,9 @@ fn is_applied(restore: &EtcdRestore, cluster: &EtcdCluster) -> bool {
 /// What a restore says while its offer stands.
 pub fn offered(world: &World, cluster: &EtcdCluster) -> Note {
     match progress(cluster).filter(|it| is_ours(world, &it.uid, &it.id)) {
-        _ if cluster.spec.paused => Note::new("ClusterPaused", "the backup is staged, but the EtcdCluster is paused"),
-        Some(it) => {
-            with_detail("Seeding", "the cluster is cloning the donor, and still serves its old data", &it.message)
-        }
-        None => Note::new("Offered", "the backup is staged, and waits for the cluster operator to take it"),
+        _ if cluster.spec.paused => Note::new("ClusterPaused", "the data is staged, but the EtcdCluster is paused"),
+        Some(it) => with_detail("Seeding", "the cluster is cloning the donor, and still has its old data", &it.message),
+        None => Note::new("Offered", "the data is staged, and waits for the cluster operator to take it"),
     }
 }
 

@@ -16,7 +16,7 @@ pub fn created(restore: &EtcdRestore) -> Option<Timestamp> {
 /// The identity and the time of a restore's request.
 fn request(restore: &EtcdRestore) -> Option<(String, Timestamp)> {
     match restore.status.as_ref().and_then(|status| status.id.clone().zip(status.requested_at)) {
-        None => Some((identity::of(restore, &restore.spec.store().ok()?), created(restore)?)),
+        None => Some((identity::of(restore).ok()?, created(restore)?)),
         recorded => recorded,
     }
 }

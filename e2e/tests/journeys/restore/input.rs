@@ -15,9 +15,26 @@ fn a_wrong_restore_field_is_refused_at_apply() {
             ("backupStorageType", json!("S3"), "needs s3"),
             ("etcdCluster", json!({"name": "../db"}), "etcdCluster.name"),
             ("abs", json!({"path": "https://host/key", "absSecret": "abs"}), "abs.path"),
+            ("drill", json!({"schedule": "@daily"}), "exactly one of etcdCluster and drill"),
+            ("etcdBackup", json!({"name": "b"}), "exactly one of backupStorageType"),
+            ("fromMember", json!("db-1"), "exactly one of backupStorageType"),
+            ("to", json!({"revision": 5}), "to needs a schedule"),
+            ("to", json!({}), "exactly one of revision and time"),
+            ("donor", json!({"version": "3.5.30"}), "are for a drill"),
+            ("donor", json!({"labels": {"etcd_cluster": "db"}}), "reserved"),
         ] {
             let mut spec = good.clone();
             spec[field] = value;
+            let refusal = ns.put(RESTORE, "wrong", spec).await.unwrap_err().to_string();
+            assert!(refusal.contains(named), "{refusal}");
+        }
+        let (cluster, backup) = (json!({"name": "db"}), json!({"name": "b"}));
+        for (spec, named) in [
+            (json!({"etcdCluster": cluster, "etcdBackup": backup, "latest": true}), "needs backupStorageType"),
+            (json!({"etcdCluster": cluster, "etcdBackup": backup, "abs": good["abs"]}), "needs backupStorageType"),
+            (json!({"etcdCluster": cluster, "fromMember": "db-1", "decryptionSecret": "key"}), "reads no backup"),
+            (json!({"drill": {"schedule": "@daily"}, "fromMember": "db-1"}), "remove to and fromMember"),
+        ] {
             let refusal = ns.put(RESTORE, "wrong", spec).await.unwrap_err().to_string();
             assert!(refusal.contains(named), "{refusal}");
         }

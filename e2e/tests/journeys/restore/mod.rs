@@ -1,6 +1,8 @@
 //! EtcdRestore, with all three operators.
 
 mod input;
+mod page;
+mod recovery;
 mod slow;
 mod snapshots;
 

@@ -9,7 +9,7 @@ use super::{RESTORE, back_up, check_restored, with_volumes};
 use crate::backup::reports;
 
 /// As `etcdctl snapshot save` and an upload would: no manifest, and no questions asked.
-async fn save_by_hand(client: &mut Client, bucket: &Bucket, key: &str) -> Result<()> {
+pub async fn save_by_hand(client: &mut Client, bucket: &Bucket, key: &str) -> Result<()> {
     let (mut stream, mut file) = (client.snapshot().await?, Vec::new());
     while let Some(message) = stream.message().await? {
         file.extend_from_slice(message.blob());
@@ -51,15 +51,13 @@ fn a_snapshot_that_would_cripple_the_cluster_is_refused_or_mended() {
         root.auth_disable().await?;
         save_under_alarm(&source, AlarmType::Corrupt, &bucket, "corrupt").await?;
 
-        for (key, reason, cause) in [("corrupt", "CorruptAlarm", "CORRUPT"), ("full", "QuotaTooSmall", "500000")] {
-            ns.put(RESTORE, "db", bucket.restore_spec(key, "db")).await?;
-            reports(ns, RESTORE, "db", reason, cause).await?;
-        }
         ns.put(RESTORE, "db", bucket.restore_spec("auth", "db")).await?;
         reports(ns, RESTORE, "db", "QuotaTooSmall", "500000").await?;
         // With the quota raised the same object is looked at again, and has another fault.
         etcd.change(json!({"etcd": null})).await?;
         reports(ns, RESTORE, "db", "AuthEnabled", "authentication").await?;
+        ns.put(RESTORE, "db", bucket.restore_spec("corrupt", "db")).await?;
+        reports(ns, RESTORE, "db", "CorruptAlarm", "CORRUPT").await?;
         assert!(ns.get("EtcdCluster", "db").await?["status"]["restore"].is_null());
 
         ns.put(RESTORE, "db", bucket.restore_spec("full", "db")).await?;
@@ -82,4 +80,37 @@ fn a_cluster_whose_image_has_no_etcdutl_is_restored() {
         check_restored(&etcd, "db", &data).await?;
         super::check_compacted(&etcd, seen).await
     });
+}
+
+mod slow {
+    use quorate_e2e::merged;
+
+    use super::*;
+
+    #[test]
+    fn a_snapshot_goes_into_the_next_minor_version_but_not_into_the_previous_or_a_small_volume() {
+        Journey::using(Operator::ALL).run(async |ns| {
+            let claim = json!({"persistentVolumeClaimSpec": {"resources": {"requests": {"storage": "1Mi"}}}});
+            let (old, new) = tokio::try_join!(
+                ns.cluster("old", merged(with_volumes(1), json!({"version": ETCD_3_4}))),
+                ns.cluster("new", with_volumes(1)),
+            )?;
+            let bucket = ns.bucket(Store::S3).await?;
+            old.put("/data/large", &"x".repeat(1 << 20)).await?;
+            let data = back_up(&old, &bucket, "older").await?;
+            back_up(&new, &bucket, "newer").await?;
+            let (pods, writer) = (old.incarnations().await?, old.writer().await?);
+
+            ns.put(RESTORE, "down", bucket.restore_spec("newer", "old")).await?;
+            reports(ns, RESTORE, "down", "VersionTooNew", "3.5").await?;
+            ns.put("EtcdCluster", "small", json!({"size": 1, "bootstrap": {"restore": true}, "pod": claim})).await?;
+            ns.put(RESTORE, "small", bucket.restore_spec("older", "small")).await?;
+            reports(ns, RESTORE, "small", "VolumeTooSmall", "persistentVolumeClaimSpec").await?;
+            assert_eq!(old.incarnations().await?, pods);
+            old.check(&writer.stop().await?).await?;
+
+            ns.put(RESTORE, "up", json!({"etcdCluster": {"name": "new"}, "etcdBackup": {"name": "older"}})).await?;
+            check_restored(&new, "up", &data).await
+        });
+    }
 }

@@ -1,7 +1,10 @@
+mod drill;
+mod survivor;
+
 use RestorePhase::*;
 use k8s_openapi::api::core::v1::{Secret, Service};
 use quorate_core::{
-    api::{AppliedRestore, DonorOffer, EtcdClusterStatus, EtcdRestoreStatus},
+    api::{AppliedRestore, DonorOffer, EtcdClusterStatus, EtcdRestoreStatus, ResolvedSource},
     schedule::Retry,
 };
 use serde_json::{from_value, json};
@@ -15,17 +18,25 @@ use crate::{
 
 /// A restore in `phase`, with the donor and the offer that go with that phase.
 fn world(phase: RestorePhase) -> World {
-    let (mut restore, cluster) = (restore("r"), cluster(json!({"size": 3})));
-    let store = restore.spec.store().unwrap();
-    let id = identity::of(&restore, &store);
-    let mut donor = Donor::named(&restore, &id);
-    if matches!(phase, Staging | Staged) {
-        donor.pod = Some(running_pod(&Blueprint { store: &store, cluster: &cluster }.fingerprint()));
-        (donor.service, donor.secret) = (Some(Service::default()), Some(Secret::default()));
-    }
-    let status = EtcdRestoreStatus { id: Some(id.clone()), ..status(phase, 10) };
+    world_of(restore("r"), phase)
+}
+
+fn world_of(mut restore: EtcdRestore, phase: RestorePhase) -> World {
+    let id = identity::of(&restore).unwrap();
+    let source = restore.spec.from_member.is_none().then(ResolvedSource::default);
+    let status = EtcdRestoreStatus { id: Some(id.clone()), source, ..status(phase, 10) };
     restore.status = Some(status.clone());
-    World { restore, status, store, id, target: Target::Present(Box::new(cluster)), rivals: Vec::new(), donor }
+    let target = match restore.spec.drill {
+        Some(_) => Target::Missing,
+        None => Target::Present(Box::new(cluster(json!({"size": 3})))),
+    };
+    let donor = Donor::named(&restore, &id);
+    let mut world = World { restore, status, id, target, rivals: Vec::new(), donor };
+    if matches!(phase, Staging | Staged) {
+        world.donor.pod = Some(running_pod(&world.blueprint().fingerprint()));
+        (world.donor.service, world.donor.secret) = (Some(Service::default()), Some(Secret::default()));
+    }
+    world
 }
 
 fn status(phase: RestorePhase, requested: i64) -> EtcdRestoreStatus {
@@ -41,13 +52,13 @@ fn status(phase: RestorePhase, requested: i64) -> EtcdRestoreStatus {
 }
 
 impl World {
-    fn cluster(&mut self) -> &mut EtcdCluster {
+    fn target(&mut self) -> &mut EtcdCluster {
         let Target::Present(cluster) = &mut self.target else { panic!("no cluster") };
         cluster
     }
 
     fn cluster_status(&mut self) -> &mut EtcdClusterStatus {
-        self.cluster().status.get_or_insert_default()
+        self.target().status.get_or_insert_default()
     }
 
     fn taken(mut self, uid: &str, phase: SwitchPhase) -> Self {
@@ -91,6 +102,7 @@ impl World {
             Step::Wait(note) => format!("Wait {}", note.reason),
             Step::Follow(_, upkeep) => format!("Follow {upkeep:?}"),
             Step::Offer(_) => "Offer".to_owned(),
+            Step::FinishDrill(_) => "FinishDrill".to_owned(),
             Step::BackOff { .. } => "BackOff".to_owned(),
             other => format!("{other:?}"),
         }
@@ -101,6 +113,10 @@ fn kill_donor(world: &mut World) {
     world.donor.pod.as_mut().unwrap().status.as_mut().unwrap().phase = Some("Failed".into());
 }
 
+fn hold(world: &mut World) {
+    world.restore.finalizers_mut().push(FINALIZER.into());
+}
+
 fn make_available(world: &mut World) {
     world.cluster_status().conditions = vec![Condition::new("Available", true, "", "")];
 }
@@ -108,8 +124,10 @@ fn make_available(world: &mut World) {
 #[test]
 fn a_restore_goes_from_staging_to_success() {
     assert_eq!(world(Pending).with(|it| it.status.id = None).step(), "Begin");
+    assert_eq!(world(Pending).with(|it| it.status.source = None).step(), "Resolve");
     assert_eq!(world(Pending).step(), "Stage");
-    assert_eq!(world(Staging).step(), "Offer");
+    assert_eq!(world(Staging).step(), "Hold(true)");
+    assert_eq!(world(Staging).with(hold).step(), "Offer");
     assert_eq!(world(Staged).step(), "Wait Offered");
     assert_eq!(world(Staged).taken("r", SwitchPhase::Seeding).step(), "Wait Seeding");
     assert_eq!(world(Staged).taken("r", SwitchPhase::Switching).with(make_available).step(), "Follow Nothing");
@@ -125,8 +143,8 @@ fn an_offer_is_withdrawn_before_anything_happens_to_its_donor() {
         (|it| it.donor.pod = None, "Stage"),
         (|it| it.donor.secret = None, "Discard"),
         (|it| it.id = "edited".into(), "Begin"),
-        (|it| it.cluster().metadata.uid = Some("recreated".into()), "Discard"),
-        (|it| it.cluster().spec.version = Some("3.6.14".into()), "Discard"),
+        (|it| it.target().metadata.uid = Some("recreated".into()), "Discard"),
+        (|it| it.target().spec.version = Some("3.6.14".into()), "Discard"),
         (|it| it.target = Target::Missing, "StandBy ClusterNotFound"),
     ];
     for (change, then) in changes {
@@ -168,7 +186,7 @@ fn one_restore_runs_at_a_time_and_a_stuck_one_blocks_nobody() {
     const WAITS: &str = "StandBy AnotherRestoreRunning";
     assert_eq!(world(Pending).rival(Staging, 20).step(), WAITS);
     assert_eq!(world(Staging).rival(Staging, 5).step(), WAITS);
-    assert_eq!(world(Staging).rival(Staging, 20).step(), "Offer");
+    assert_eq!(world(Staging).rival(Staging, 20).with(hold).step(), "Offer");
     assert_eq!(world(Staging).rival(Staged, 20).step(), WAITS);
     assert_eq!(world(Staged).rival(Staged, 5).taken("r", SwitchPhase::Seeding).step(), "Wait Seeding");
     assert_eq!(world(Pending).taken("a deleted restore", SwitchPhase::Switching).step(), WAITS);
@@ -226,7 +244,7 @@ fn a_request_that_was_not_seen_yet_counts_from_its_creation() {
     for (second, expected) in [(5, "Stage"), (20, "Conclude Superseded")] {
         let mut rival = restore("rival");
         rival.metadata.creation_timestamp = from_value(json!(at(second))).unwrap();
-        let id = identity::of(&rival, &rival.spec.store().unwrap());
+        let id = identity::of(&rival).unwrap();
         let queued = world(Pending).with(|it| it.rivals.push(rival)).queued();
         assert_eq!(queued.applied(&id, "rival").with(|it| it.rivals.clear()).step(), expected);
     }
@@ -263,4 +281,24 @@ fn a_donor_that_dies_during_the_switch_is_rebuilt_or_its_offer_withdrawn() {
     assert_eq!(dead(Staged).with(replace_object).step(), "Withdraw");
     assert_eq!(dead(Staging).with(replace_object).step(), "Follow Nothing");
     assert_eq!(dead(Staged).with(|it| it.id = "edited".into()).step(), "Withdraw");
+}
+
+#[test]
+fn a_deleted_restore_stays_while_the_cluster_may_have_no_other_copy() {
+    let deleted = |world: World| {
+        world.with(hold).with(|it| it.restore.metadata.deletion_timestamp = from_value(json!(at(50))).unwrap())
+    };
+    let at_phase = |phase| deleted(world(Staged).taken("r", phase));
+    assert_eq!(deleted(world(Staged)).step(), "Hold(false)");
+    assert_eq!(at_phase(SwitchPhase::Seeding).step(), "Wait Withdrawn");
+    assert_eq!(at_phase(SwitchPhase::Committed).step(), "Follow Nothing");
+    assert_eq!(at_phase(SwitchPhase::Switching).with(|it| it.donor.pod = None).step(), "Follow CreatePod");
+    assert_eq!(at_phase(SwitchPhase::Done).step(), "Hold(false)");
+    let on_volume = |it: &mut World| it.cluster_status().restore.as_mut().unwrap().has_volume = true;
+    assert_eq!(at_phase(SwitchPhase::Switching).with(on_volume).step(), "Hold(false)");
+    assert_eq!(at_phase(SwitchPhase::Switching).with(|it| it.target = Target::Missing).step(), "Hold(false)");
+
+    let ended = world(Succeeded).with(hold);
+    assert!(!is_final(&ended.restore, &ended.id));
+    assert_eq!(ended.step(), "Hold(false)");
 }

@@ -1,0 +1,145 @@
+//! The largest database that a restore can use, and what to do about a larger one.
+
+use k8s_openapi::api::core::v1::ResourceRequirements;
+use quorate_core::api::{EtcdCluster, EtcdClusterSpec, parse_bytes};
+use serde::{Deserialize, Serialize};
+
+use crate::note::Note;
+
+/// etcd's quota when none is set.
+const DEFAULT_QUOTA: i64 = 2 << 30;
+/// Where nothing else sets a bound: four times what etcd advises.
+const FALLBACK: u64 = 32 << 30;
+/// etcd keeps two preallocated WAL files of 64 MB beside its database.
+const WAL_BYTES: u64 = 128_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Capacity {
+    pub bytes: u64,
+    bound: Bound,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+enum Bound {
+    Quota,
+    Volume,
+    Donor,
+}
+
+impl Capacity {
+    /// `donor` holds the resources of the donor's pod, which keeps both the snapshot and its unpacked copy.
+    pub fn of(target: Option<&EtcdCluster>, donor: Option<&ResourceRequirements>) -> Self {
+        let target = target.map(|cluster| &cluster.spec);
+        let scratch = donor.and_then(|it| parse_bytes(it.limits.as_ref()?.get("ephemeral-storage")?));
+        let bounds = [
+            (target.and_then(quota).and_then(|bytes| bytes.try_into().ok()), Bound::Quota),
+            (target.and_then(claim).map(beside_wal), Bound::Volume),
+            (scratch.map(|bytes| beside_wal(bytes) / 2), Bound::Donor),
+        ];
+        let known = bounds.into_iter().filter_map(|(bytes, bound)| Some(Self { bytes: bytes?, bound }));
+        known.min_by_key(|it| it.bytes).unwrap_or(Self { bytes: FALLBACK, bound: Bound::Donor })
+    }
+
+    pub fn holds(&self, size: i64) -> bool {
+        u64::try_from(size).is_ok_and(|size| size < self.bytes)
+    }
+
+    /// `size` is `None` for data that was not read to its end.
+    pub fn refusal(&self, size: Option<i64>) -> Note {
+        let (reason, holder, remedy) = match self.bound {
+            Bound::Quota => (
+                "QuotaTooSmall",
+                "the cluster's quota is",
+                "the EtcdCluster's spec.etcd.quota, or --quota-backend-bytes if its extraArgs have that",
+            ),
+            Bound::Volume => (
+                "VolumeTooSmall",
+                "beside etcd's WAL a new volume has room for",
+                "the storage request in the EtcdCluster's spec.pod.persistentVolumeClaimSpec",
+            ),
+            Bound::Donor => (
+                "TooLarge",
+                "the donor has room for",
+                "spec.donor.resources.limits.ephemeral-storage to more than twice the database",
+            ),
+        };
+        let found = size.map_or("is too large".to_owned(), |size| format!("has {size} bytes"));
+        Note::new(reason, format!("the database {found}: {holder} {} bytes. Raise {remedy}", self.bytes))
+    }
+}
+
+/// A volume too small even for the WAL works only where its size is not enforced, so half of it is allowed.
+fn beside_wal(bytes: u64) -> u64 {
+    bytes - WAL_BYTES.min(bytes / 2)
+}
+
+fn claim(target: &EtcdClusterSpec) -> Option<u64> {
+    let claim = target.pod.as_ref()?.persistent_volume_claim_spec.as_ref()?;
+    parse_bytes(claim.resources.as_ref()?.requests.as_ref()?.get("storage")?)
+}
+
+/// `None` if the target has no quota, or takes it from a place that we cannot read.
+fn quota(target: &EtcdClusterSpec) -> Option<i64> {
+    let mut flags = target.etcd.iter().flat_map(|etcd| &etcd.extra_args).rev();
+    let mut variables = target.pod.iter().flat_map(|pod| &pod.etcd_env).rev();
+    let field = target.etcd.as_ref().and_then(|etcd| etcd.quota.as_ref());
+    let text = match (flags.find_map(|flag| flag.strip_prefix("--quota-backend-bytes=")), field) {
+        (Some(text), _) => text,
+        (None, Some(quantity)) => return parse_bytes(quantity)?.try_into().ok(),
+        (None, None) => match variables.find(|variable| variable.name == "ETCD_QUOTA_BACKEND_BYTES") {
+            Some(variable) => variable.value.as_deref()?,
+            None => "0",
+        },
+    };
+    match text.parse().ok()? {
+        0 => Some(DEFAULT_QUOTA),
+        bytes => (bytes > 0).then_some(bytes),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+    use crate::testing::cluster;
+
+    #[test]
+    fn the_tightest_bound_is_the_one_that_is_named() {
+        for (claim, scratch, bytes, reason) in [
+            ("8Gi", "20Gi", 2 << 30, "QuotaTooSmall"),
+            ("1G", "20Gi", 872_000_000, "VolumeTooSmall"),
+            ("8Gi", "1128M", 500_000_000, "TooLarge"),
+        ] {
+            let pod = json!({"persistentVolumeClaimSpec": {"resources": {"requests": {"storage": claim}}}});
+            let donor = from_value(json!({"limits": {"ephemeral-storage": scratch}})).unwrap();
+            let capacity = Capacity::of(Some(&cluster(json!({"size": 1, "pod": pod}))), Some(&donor));
+            assert_eq!((capacity.bytes, capacity.refusal(None).reason.as_str()), (bytes, reason));
+        }
+        assert_eq!(Capacity::of(None, None).bytes, FALLBACK);
+    }
+
+    #[test]
+    fn the_quota_field_beats_the_variable_but_not_the_flag() {
+        let pod = json!({"etcdEnv": [{"name": "ETCD_QUOTA_BACKEND_BYTES", "value": "5"}]});
+        for (flags, expected) in [(json!([]), 64 << 20), (json!(["--quota-backend-bytes=7"]), 7)] {
+            let target = cluster(json!({"size": 1, "etcd": {"quota": "64Mi", "extraArgs": flags}, "pod": pod}));
+            assert_eq!(quota(&target.spec), Some(expected));
+        }
+    }
+
+    #[test]
+    fn the_quota_is_the_one_that_the_members_run_with() {
+        let variable = json!({"etcdEnv": [{"name": "ETCD_QUOTA_BACKEND_BYTES", "value": "5"}]});
+        let indirect = json!({"etcdEnv": [{"name": "ETCD_QUOTA_BACKEND_BYTES", "valueFrom": {}}]});
+        for (flags, pod, expected) in [
+            (json!([]), json!({}), Some(DEFAULT_QUOTA)),
+            (json!([]), variable.clone(), Some(5)),
+            (json!(["--quota-backend-bytes=7"]), variable, Some(7)),
+            (json!(["--quota-backend-bytes=-1"]), json!({}), None),
+            (json!([]), indirect, None),
+        ] {
+            assert_eq!(quota(&cluster(json!({"size": 1, "etcd": {"extraArgs": flags}, "pod": pod})).spec), expected);
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! The YAML of `docs/disaster-recovery.md`, changed only in what a reader would have to fill in.
+
+use anyhow::{Context, Result};
+use quorate_e2e::{AgeKey, Bucket, Namespace, Store, merged, repository};
+use serde_json::{Value, json};
+
+use crate::backup::BACKUP;
+
+pub struct Page {
+    ns: Namespace,
+    pub bucket: Bucket,
+    recipient: String,
+}
+
+impl Page {
+    /// Creates the bucket, and the Secrets that the page takes for granted.
+    pub async fn open(ns: &Namespace) -> Result<Self> {
+        let mut bucket = Bucket::named(ns, Store::S3, &ns.name)?;
+        bucket.secret = "aws".into();
+        bucket.create().await?;
+        bucket.create_secret().await?;
+        Ok(Self { ns: ns.clone(), bucket, recipient: new_key(ns, "backup-key").await? })
+    }
+
+    /// The page's object of this name.
+    pub fn object(&self, name: &str) -> Result<Value> {
+        let page = std::fs::read_to_string(repository().join("docs/disaster-recovery.md"))?;
+        let page = page.replace("my-bucket", &self.bucket.name).replace("age1yourpublickey", &self.recipient);
+        let blocks = page.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next());
+        let objects = blocks.flat_map(|block| block.split("---\n")).map(serde_saphyr::from_str::<Value>);
+        let mut objects = objects.collect::<Result<Vec<_>, _>>()?.into_iter();
+        let mut object =
+            objects.find(|it| it["metadata"]["name"] == name).with_context(|| format!("no {name} on the page"))?;
+        if let Some(s3) = object["spec"].get_mut("s3") {
+            *s3 = merged(s3.take(), json!({"endpoint": self.bucket.endpoint, "forcePathStyle": true}));
+        }
+        Ok(object)
+    }
+
+    pub async fn apply(&self, name: &str) -> Result<()> {
+        self.apply_with(name, json!({})).await
+    }
+
+    pub async fn apply_with(&self, name: &str, spec: Value) -> Result<()> {
+        self.ns.apply(&merged(self.object(name)?, json!({"spec": spec})).to_string()).await
+    }
+
+    /// Returns once there is a snapshot. What is written from then on is only in the change log.
+    pub async fn back_up(&self) -> Result<()> {
+        // The page's own schedule would take another at the full hour.
+        self.apply_with("hourly", json!({"backupPolicy": {"schedule": "0 0 29 2 *"}})).await?;
+        self.ns.status(BACKUP, "hourly", "a window", |status| status["continuous"]["from"].is_object()).await.map(drop)
+    }
+}
+
+/// Puts a new age identity in this Secret, and returns its recipient.
+pub async fn new_key(ns: &Namespace, secret: &str) -> Result<String> {
+    let key = AgeKey::new().await?;
+    ns.secret(secret, &[("key.txt", &key.private)]).await?;
+    Ok(key.public)
+}
