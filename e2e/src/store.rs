@@ -1,6 +1,6 @@
 //! Buckets in the testbed's MinIO and Azurite.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
@@ -78,9 +78,19 @@ impl Bucket {
         self.send(reqwest::Method::PUT, query).await.map(drop)
     }
 
-    /// How many multipart uploads to this S3 bucket are neither completed nor aborted.
+    /// How many multipart uploads to this S3 bucket are neither completed nor aborted. Only plain keys count.
     pub async fn unfinished(&self) -> Result<usize> {
-        Ok(self.send(reqwest::Method::GET, "?uploads=").await?.matches("<Upload>").count())
+        // Without a key, MinIO lists those of every bucket.
+        let all = self.send(reqwest::Method::GET, "?uploads=").await?;
+        let keys: BTreeSet<_> = all.split("<Key>").skip(1).filter_map(|rest| rest.split('<').next()).collect();
+        let mut count = 0;
+        for key in
+            keys.into_iter().filter(|key| key.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_.:/".contains(&c)))
+        {
+            count +=
+                self.send(reqwest::Method::GET, &format!("?prefix={key}&uploads=")).await?.matches("<Upload>").count();
+        }
+        Ok(count)
     }
 
     /// A request to the bucket itself.
