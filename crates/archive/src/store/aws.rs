@@ -28,7 +28,7 @@ const DEFAULT: &str = "default";
 
 type Settings = BTreeMap<String, String>;
 
-pub(super) fn target(given: &Given, force_path_style: bool) -> Result<Target, Error> {
+pub(super) fn target(given: &Given, mut force_path_style: bool) -> Result<Target, Error> {
     let empty = SecretData::new();
     let secret = given.secret.unwrap_or(&empty);
     let (credentials, region, secrets): (AwsCredentialProvider, _, _) = match (Profile::read(secret), given.ambient) {
@@ -38,9 +38,11 @@ pub(super) fn target(given: &Given, force_path_style: bool) -> Result<Target, Er
         }
         // A Secret may be there for the region alone. One with other keys is a mistake, not a wish for the identity.
         (Err(Error::MissingKey { .. }), Some(ambient))
-            if given.secret.is_none_or(|secret| secret.keys().eq([CONFIG])) =>
+            if given.secret.is_none_or(|secret| secret.keys().all(|key| key == CONFIG || key == CREDENTIALS)) =>
         {
             ambient.admit(given)?;
+            // The administrator listed this host, and not every name below it.
+            force_path_style |= given.endpoint.is_some();
             (identity(ambient)?, ambient_region(secret, ambient, given.endpoint.is_some())?, Vec::new())
         }
         (Err(error), _) => return Err(error),

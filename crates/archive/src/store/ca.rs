@@ -1,6 +1,6 @@
 //! The CAs that a `caSecret` holds.
 
-use object_store::Certificate;
+use reqwest::Certificate;
 
 use crate::{Error, SecretData, secret};
 

@@ -16,6 +16,7 @@ mod unfinished;
 mod wire;
 
 use std::{
+    collections::BTreeSet,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -178,10 +179,12 @@ impl Store {
             let shorter = key.strip_suffix(|last| remote.api == Api::Azure && last != '/');
             let prefix = Some(shorter.unwrap_or(key));
             let mut options = PaginatedListOptions { delimiter: Some("/".into()), ..PaginatedListOptions::default() };
+            let mut tokens = BTreeSet::new();
             loop {
                 let page = self.call("list", key, STALL, remote.pages.list_paginated(prefix, options.clone())).await?;
                 keys.extend(page.result.objects.into_iter().map(|meta| String::from(meta.location)));
                 match page.page_token.filter(|token| !token.is_empty()) {
+                    Some(token) if !tokens.insert(token.clone()) => return Err(self.endless(key)),
                     Some(token) => options.page_token = Some(token),
                     None => break,
                 }
@@ -199,12 +202,18 @@ impl Store {
         folder: &str,
         mut listing: BoxStream<'static, object_store::Result<ObjectMeta>>,
     ) -> Result<Vec<String>, Error> {
-        let mut keys = Vec::new();
+        let mut keys = BTreeSet::new();
         while let Some(meta) = self.call("list", folder, STALL, async { listing.next().await.transpose() }).await? {
-            keys.push(String::from(meta.location));
+            // A folder's marker loses its slash, and so may repeat the name of an object. It has no content.
+            if !keys.insert(String::from(meta.location)) && meta.size > 0 {
+                return Err(self.endless(folder));
+            }
         }
-        keys.sort();
-        Ok(keys)
+        Ok(keys.into_iter().collect())
+    }
+
+    fn endless(&self, key: &str) -> Error {
+        Error::Store { action: "list", path: self.show(key), cause: "the store repeats a page".to_owned() }
     }
 }
 

@@ -113,6 +113,10 @@ impl Signer for V4 {
         if request.method() == Method::PUT && request.headers_mut().remove(header::IF_NONE_MATCH).is_some() {
             request.headers_mut().insert("x-oss-forbid-overwrite", HeaderValue::from_static("true"));
         }
+        // Otherwise a range that reaches past the end is answered with the whole object.
+        if request.headers().contains_key(header::RANGE) {
+            request.headers_mut().insert("x-oss-range-behavior", HeaderValue::from_static("standard"));
+        }
         let key = match &self.keys {
             Keys::Fixed(key) => key.clone(),
             Keys::Role(role) => role.cache.get(role.assume()).await?,

@@ -3,29 +3,31 @@
 //! `Content-MD5` is the one integrity check that every store knows. Buckets with object lock demand a check, while
 //! several S3 dialects refuse the newer checksum headers.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use async_trait::async_trait;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use futures::StreamExt;
 use http::{HeaderValue, Method};
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, Limited};
 use md5::{Digest, Md5};
 use object_store::{
-    Certificate, ClientOptions,
+    ClientOptions,
     client::{
-        HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpRequestBody, HttpResponse, HttpService,
-        ReqwestConnector,
+        HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpRequestBody, HttpResponse,
+        HttpResponseBody, HttpService,
     },
 };
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::Certificate;
 
 use super::failure::describe;
 use crate::Error;
 
 pub(super) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
+const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
 /// Far above a page of a listing or a token.
 const MAX_ANSWER: usize = 8 << 20;
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
@@ -38,16 +40,22 @@ pub(super) trait Signer: Send + Sync + 'static {
 /// A client that trusts only `roots`, or else the system's.
 pub(super) fn client(roots: Option<Vec<Certificate>>) -> Result<HttpClient, Error> {
     install_tls_provider();
-    // The default timeout covers a whole body, which would cap the size of a download.
-    let options = ClientOptions::new().with_timeout_disabled().with_allow_http(true);
-    let options = options.with_no_system_certificates(roots.is_some());
-    let options = roots.into_iter().flatten().fold(options, ClientOptions::with_root_certificate);
+    // A 303 would turn a write into a read that succeeds, and any redirect would carry a session token elsewhere.
+    let mut builder = reqwest::Client::builder()
+        .redirect(reqwest::redirect::Policy::none())
+        .connect_timeout(CONNECT_DEADLINE)
+        .user_agent(concat!("quorate/", env!("CARGO_PKG_VERSION")))
+        .http1_only()
+        .no_gzip();
+    if let Some(roots) = roots {
+        builder = builder.tls_certs_only(roots);
+    }
     #[cfg(test)]
-    let options = super::tests::loopback_only(options);
-    ReqwestConnector::default().connect(&options).map_err(|error| unusable(&error))
+    let builder = super::tests::loopback_only(builder);
+    builder.build().map(HttpClient::new).map_err(|error| unusable(&error))
 }
 
-pub(super) fn unusable(error: &object_store::Error) -> Error {
+pub(super) fn unusable(error: &(dyn std::error::Error + 'static)) -> Error {
     Error::Store { action: "set up", path: "an HTTP client".to_owned(), cause: describe(error, &[]) }
 }
 
@@ -93,7 +101,14 @@ impl HttpService for Wire {
         if let Err(error) = self.signer.sign(&mut request).await {
             return Err(failed(format!("no token could be had: {}", describe(error.as_ref(), &[])).into()));
         }
-        self.inner.execute(request).await
+        let reads_object = request.method() == Method::GET && request.uri().query().is_none();
+        let response = self.inner.execute(request).await?;
+        if reads_object && response.status().is_success() {
+            return Ok(response);
+        }
+        // object_store holds any other answer in memory whole, and one object's endpoint must not exhaust that.
+        let keep_kind = move |error: BoxError| error.downcast::<HttpError>().map_or_else(failed, |error| *error);
+        Ok(response.map(|body| HttpResponseBody::new(Limited::new(body, MAX_ANSWER).map_err(keep_kind))))
     }
 }
 

@@ -192,3 +192,13 @@ async fn the_identity_stands_in_only_when_allowed_and_never_for_a_mistyped_secre
     Store::open_as(&s3(&mock.endpoint), BUCKET, &keys, Some(&ambient)).unwrap().list("").await.unwrap();
     assert_eq!(issuer.take_asked(), [""; 0]);
 }
+
+#[tokio::test]
+async fn a_secret_without_keys_uses_the_identity_at_exactly_the_listed_host() {
+    let issuer = Issuer::start().await;
+    let ambient = issuer.ambient("https://listed.test", &[]);
+    for blank in [access(&[]), access(&[("credentials", "\n"), ("config", "[default]\nregion = x")])] {
+        let store = Store::open_as(&providers(Some("listed.test"))[0], "b", &blank, Some(&ambient)).unwrap();
+        assert_eq!(store.remote.unwrap().bucket_url, "https://listed.test/b");
+    }
+}

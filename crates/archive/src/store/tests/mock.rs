@@ -118,7 +118,13 @@ impl Call<'_> {
         let known: &[&str] = match self.dialect {
             Dialect::PickyS3(_) => &["x-amz-date", "x-amz-content-sha256", "x-amz-security-token"],
             Dialect::Gcs => &["x-goog-if-generation-match"],
-            Dialect::Oss => &["x-oss-date", "x-oss-content-sha256", "x-oss-security-token", "x-oss-forbid-overwrite"],
+            Dialect::Oss => &[
+                "x-oss-date",
+                "x-oss-content-sha256",
+                "x-oss-security-token",
+                "x-oss-forbid-overwrite",
+                "x-oss-range-behavior",
+            ],
         };
         let mut names = self.head.headers.keys().map(|name| name.as_str());
         require(names.all(|name| !name.starts_with("x-") || known.contains(&name)), 400, "InvalidArgument")?;
@@ -239,7 +245,11 @@ impl State {
         let Some((from, to)) = call.header("range").trim_start_matches("bytes=").split_once('-') else {
             return Ok((headers, object.clone()).into_response());
         };
-        let (from, to) = (from.parse().unwrap(), to.parse().unwrap_or(object.len() - 1));
+        let (from, to): (usize, usize) = (from.parse().unwrap(), to.parse().unwrap_or(object.len() - 1));
+        if call.dialect == Dialect::Oss && to >= object.len() && call.header("x-oss-range-behavior") != "standard" {
+            return Ok((headers, object.clone()).into_response());
+        }
+        let to = to.min(object.len() - 1);
         let range = [("content-range", format!("bytes {from}-{to}/{}", object.len()))];
         Ok((StatusCode::PARTIAL_CONTENT, headers, range, object.slice(from..=to)).into_response())
     }

@@ -7,30 +7,29 @@ mod real;
 
 use bytes::Bytes;
 use http::Method;
-use object_store::{
-    ClientOptions, ObjectStoreExt,
-    client::{DnsFuture, DnsResolver},
-};
+use object_store::ObjectStoreExt;
+use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 
 use self::mock::{Dialect, Mock};
 use super::{Access, Provider, Store};
 use crate::{
     Error, SecretData,
-    testing::{chunks, memory, read, snapshot},
+    testing::{chunks, memory, read, s3_at, serve, snapshot},
 };
 
-/// Every name is loopback and no proxy is used, so that a test reaches its own servers whatever the bucket's host.
-pub(super) fn loopback_only(options: ClientOptions) -> ClientOptions {
-    #[derive(Debug)]
+/// Every name is loopback, and any other address ends at a closed port of it: a test reaches only its own servers.
+pub(super) fn loopback_only(builder: reqwest::ClientBuilder) -> reqwest::ClientBuilder {
     struct Loopback;
-    impl DnsResolver for Loopback {
-        fn resolve(&self, _: &str) -> DnsFuture {
-            Box::pin(async { Ok(vec![[127, 0, 0, 1].into()]) })
+    impl Resolve for Loopback {
+        fn resolve(&self, _: Name) -> Resolving {
+            let address = std::net::SocketAddr::from(([127, 0, 0, 1], 0));
+            Box::pin(async move { Ok(Box::new(std::iter::once(address)) as Addrs) })
         }
     }
-    // Naming a proxy switches the environment's off.
-    let options = options.with_proxy_url("http://127.0.0.1:1").with_proxy_excludes("*,0.0.0.0/0");
-    options.with_dns_resolver(std::sync::Arc::new(Loopback))
+    let dead_end = reqwest::Proxy::custom(|url| {
+        (url.domain().is_none() && url.host_str() != Some("127.0.0.1")).then_some("http://127.0.0.1:1")
+    });
+    builder.proxy(dead_end).dns_resolver(std::sync::Arc::new(Loopback))
 }
 
 pub(super) fn secret(pairs: &[(&str, &str)]) -> SecretData {
@@ -76,6 +75,7 @@ async fn creates_once_and_lists(store: &Store) {
     }
     assert!(!store.create("f/db", "second").await.unwrap());
     assert_eq!(read(store, "f/db").await.unwrap(), "first");
+    assert_eq!(store.client.get_range(&store.path("f/db").unwrap(), 0..1024).await.unwrap(), "first");
     assert_eq!(store.list("f").await.unwrap().len(), 7);
     assert_eq!(store.list_after("f/db.log", "f/db.log/1").await.unwrap(), ["f/db.log/2", "f/db.log/3"]);
     assert_eq!(store.names_beside("f/db").await.unwrap(), ["f/db", "f/db_v1", "f/db_v2"]);
@@ -182,5 +182,27 @@ async fn a_byte_that_changes_in_transit_fails_the_write() {
             assert!(result.unwrap_err().to_string().contains("BadDigest"));
         }
         assert!(store.list("").await.unwrap().is_empty());
+    }
+}
+
+#[tokio::test]
+async fn a_redirect_is_not_a_stored_object() {
+    let login = axum::routing::any(|| async { [("etag", "e")] });
+    let proxy =
+        axum::Router::new().route("/login", login).fallback(|| async { axum::response::Redirect::to("/login") });
+    let message = send(&s3_at(&serve(proxy).await), "k", snapshot(512)).await.unwrap_err().to_string();
+    assert!(message.contains("303"), "{message}");
+}
+
+#[tokio::test]
+async fn a_listing_that_is_huge_or_never_ends_is_an_error() {
+    let page = "<R><NextContinuationToken>t</NextContinuationToken><Contents><Key>k</Key><Size>1</Size>\
+                <LastModified>2026-01-01T00:00:00Z</LastModified></Contents></R>";
+    for (body, cause) in [(Bytes::from(page), "repeats a page"), (vec![b' '; 9 << 20].into(), "limit")] {
+        let store = s3_at(&serve(axum::Router::new().fallback(move || async move { body })).await);
+        for result in [store.list("").await, store.names_beside("k").await] {
+            let message = result.unwrap_err().to_string();
+            assert!(message.contains(cause), "{message}");
+        }
     }
 }
