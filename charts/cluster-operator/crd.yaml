@@ -2387,6 +2387,11 @@ spec:
                         description: The highest revision that the archive knows this data's cluster to have reached.
                         format: int64
                         type: integer
+                      podUID:
+                        description: >-
+                          The UID of the pod that was checked. A later pod has the same address, and may
+                          have been cloned unchecked.
+                        type: string
                       revision:
                         description: The revision of the donor's data.
                         format: int64

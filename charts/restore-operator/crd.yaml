@@ -1128,12 +1128,16 @@ spec:
                   labels:
                     additionalProperties:
                       type: string
-                    description: Labels for the pod. Keys that start with `etcd_` are reserved.
+                    description: >-
+                      Labels for the pod. Keys that start with `etcd_` or `etcd.database.coreos.com/`
+                      are reserved.
                     maxProperties: 200
                     type: object
                     x-kubernetes-validations:
-                    - message: labels that start with 'etcd_' are reserved
-                      rule: self.all(key, !key.startsWith('etcd_'))
+                    - message: labels that start with 'etcd_' or 'etcd.database.coreos.com/' are reserved
+                      rule: >-
+                        self.all(key, !key.startsWith('etcd_') &&
+                        !key.startsWith('etcd.database.coreos.com/'))
                   nodeSelector:
                     additionalProperties:
                       type: string
@@ -1782,6 +1786,11 @@ spec:
                     description: The highest revision that the archive knows this data's cluster to have reached.
                     format: int64
                     type: integer
+                  podUID:
+                    description: >-
+                      The UID of the pod that was checked. A later pod has the same address, and may
+                      have been cloned unchecked.
+                    type: string
                   revision:
                     description: The revision of the donor's data.
                     format: int64

@@ -172,11 +172,13 @@ impl<E: Effects> Actor<'_, E> {
         let (world, donor) = (self.world, &self.world.donor);
         let located = match self.locate().await {
             Ok(located) => located,
+            // Retention may have taken the snapshot meanwhile. If its manifest is left, the same one is found again.
+            Err(note) if note.reason == "ObjectNotFound" => {
+                self.report.status.source = None;
+                self.report.fail(note);
+                return RECHECK;
+            }
             Err(note) => {
-                // Retention may have taken the snapshot meanwhile.
-                if note.reason == "ObjectNotFound" {
-                    self.report.status.source = None;
-                }
                 self.report.stand_by(note);
                 return RECHECK;
             }
@@ -221,10 +223,7 @@ impl<E: Effects> Actor<'_, E> {
 
     async fn fail(&mut self, note: Note) -> Result<(), E::Error> {
         let world = self.world;
-        match world.restore.spec.drill {
-            Some(_) => world.donor.remove(self.effects).await?,
-            None => world.donor.remove_pod(self.effects).await?,
-        }
+        world.donor.remove(self.effects).await?;
         self.report.status.refusal = refusal::of(&note, refusal::inputs(world.status.etag.as_deref(), world));
         self.report.fail(note);
         Ok(())
@@ -240,8 +239,6 @@ impl<E: Effects> Actor<'_, E> {
             {
                 let message = format!("donor pod {} runs, but does not answer the operator: {cause}", donor.name);
                 self.fail(Note::new("DonorSilent", message)).await?;
-                // Its certificates may be the cause.
-                donor.remove(self.effects).await?;
             }
             Err(Unfit::Silent(cause)) => {
                 let message = format!("waiting for donor pod {} to answer: {cause}", donor.name);
@@ -265,6 +262,7 @@ impl<E: Effects> Actor<'_, E> {
         let offer = DonorOffer {
             endpoint: world.donor.endpoint(),
             secret: world.donor.name.clone(),
+            pod_uid: world.donor.pod.as_ref().and_then(ResourceExt::uid).unwrap_or_default(),
             revision,
             highest_revision: world.status.source.as_ref().map_or(0, |it| it.highest_revision).max(revision),
             cluster_uid: self.cluster_uid(),
@@ -281,6 +279,10 @@ impl<E: Effects> Actor<'_, E> {
             Upkeep::Nothing => {}
             Upkeep::Publish => {
                 return Ok(match effects.inspect(world).await {
+                    Ok(found) if world.status.snapshot.as_ref().is_some_and(|it| it.revision != found.revision) => {
+                        donor.remove_pod(effects).await?;
+                        Some(Note::new("DonorFailed", "the rebuilt donor does not have the revision that was offered"))
+                    }
                     Ok(_) => donor.publish(effects).await.err(),
                     Err(Unfit::Silent(_)) => Some(donor::staging(&donor.name)),
                     Err(Unfit::Refused(note) | Unfit::Blocked(note)) => Some(note),
@@ -295,10 +297,11 @@ impl<E: Effects> Actor<'_, E> {
             Upkeep::CreatePod => {
                 donor.unpublish(effects).await?;
                 let sha256 = world.status.snapshot.as_ref().map(|snapshot| snapshot.sha256.as_str());
+                self.report.back_off();
                 if let Err(note) = async { self.start(self.locate().await?.as_ref(), sha256).await }.await {
                     effects.warn(&world.restore, &note).await;
+                    return Ok(Some(note));
                 }
-                self.report.back_off();
             }
         }
         Ok(None)

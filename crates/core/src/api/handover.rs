@@ -17,6 +17,9 @@ pub struct DonorOffer {
     pub endpoint: String,
     /// The Secret with the client certificate for the donor, under `tls.crt`, `tls.key` and `ca.crt`.
     pub secret: String,
+    /// The UID of the pod that was checked. A later pod has the same address, and may have been cloned unchecked.
+    #[serde(rename = "podUID", default, skip_serializing_if = "String::is_empty")]
+    pub pod_uid: String,
     /// The revision of the donor's data.
     pub revision: i64,
     /// The highest revision that the archive knows this data's cluster to have reached.

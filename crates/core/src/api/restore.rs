@@ -144,10 +144,10 @@ pub struct DonorPolicy {
     /// A drill's whole image reference, in place of `repository`. `version` must say which etcd it holds.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
-    /// Labels for the pod. Keys that start with `etcd_` are reserved.
+    /// Labels for the pod. Keys that start with `etcd_` or `etcd.database.coreos.com/` are reserved.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(extend("maxProperties" = 200))]
-    #[x_kube(validation = Rule::new("self.all(key, !key.startsWith('etcd_'))").message("labels that start with 'etcd_' are reserved"))]
+    #[x_kube(validation = Rule::new("self.all(key, !key.startsWith('etcd_') && !key.startsWith('etcd.database.coreos.com/'))").message("labels that start with 'etcd_' or 'etcd.database.coreos.com/' are reserved"))]
     pub labels: BTreeMap<String, String>,
     /// Annotations for the pod.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -76,7 +76,13 @@ pub fn health(pod: &Pod) -> Health {
 /// Whether etcd has run for so long that it should answer.
 pub fn is_overdue(pod: &Pod, now: Timestamp) -> bool {
     let started = pod.status.as_ref().and_then(|status| state(status, ETCD)?.running.as_ref()?.started_at.as_ref());
-    started.or(pod.metadata.creation_timestamp.as_ref()).is_some_and(|it| now.duration_since(it.0) > LONGEST_START)
+    // That is when a replay ended.
+    let ready =
+        pod.status.as_ref().and_then(|it| condition(it, "ContainersReady", "True")?.last_transition_time.as_ref());
+    started
+        .max(ready)
+        .or(pod.metadata.creation_timestamp.as_ref())
+        .is_some_and(|it| now.duration_since(it.0) > LONGEST_START)
 }
 
 pub fn staging(pod: &str) -> Note {
@@ -86,7 +92,9 @@ pub fn staging(pod: &str) -> Note {
 /// Whether the pod has been unable to start for so long that nobody should go on trusting an earlier drill.
 pub fn is_stuck(pod: &Pod, now: Timestamp) -> bool {
     let is_old = pod.metadata.creation_timestamp.as_ref().is_some_and(|it| now.duration_since(it.0) > LONGEST_START);
-    is_old && pod.status.as_ref().and_then(obstacle).is_some()
+    // A sandbox or a mount that fails leaves no message in the pod's status.
+    let has_begun = |status| state(status, FETCH).is_some_and(|it| it.running.is_some() || it.terminated.is_some());
+    is_old && pod.status.as_ref().is_none_or(|status| obstacle(status).is_some() || !has_begun(status))
 }
 
 fn replays(pod: &Pod) -> bool {
@@ -153,6 +161,14 @@ mod tests {
         pod["status"]["containerStatuses"][1]["state"]["running"]["startedAt"] = json!(at(1000));
         let pod = serde_json::from_value(pod).unwrap();
         assert!(!is_overdue(&pod, at(1300)) && is_overdue(&pod, at(1301)));
+    }
+
+    #[test]
+    fn a_long_replay_is_no_silence() {
+        let mut pod = json!(running_pod(""));
+        pod["status"]["containerStatuses"][1]["state"]["running"]["startedAt"] = json!(at(0));
+        pod["status"]["conditions"][1]["lastTransitionTime"] = json!(at(1000));
+        assert!(!is_overdue(&serde_json::from_value(pod).unwrap(), at(1300)));
     }
 
     #[test]

@@ -24,7 +24,8 @@ pub(super) fn plan(world: &World, drill: &Drill, now: Timestamp) -> Step {
         Some(status) if status.running_since.is_some() => match stage(world, now) {
             Ok(fetched) => Step::FinishDrill(fetched),
             Err(Step::Watch(note)) if world.donor.pod.as_ref().is_some_and(|pod| is_stuck(pod, now)) => {
-                Step::Fail(note)
+                let cause = format!("donor pod {} has not started; see its events", world.donor.name);
+                Step::Fail(if note.reason == "DonorPending" { note } else { Note::new("DonorPending", cause) })
             }
             Err(step) => step,
         },

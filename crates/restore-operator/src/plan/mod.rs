@@ -19,6 +19,8 @@ use crate::{
 
 /// Keeps an EtcdRestore, and so its donor, for as long as a cluster may have no other copy of the data.
 pub const FINALIZER: &str = "etcd.database.coreos.com/donor";
+/// About ten minutes of back-off. A cluster that waits for a donor takes no other restore.
+const MOST_REBUILDS: u32 = 10;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
@@ -32,7 +34,7 @@ pub enum Step {
     Conclude(RestorePhase, Note),
     /// Remove the donor and leave the cluster to other restores.
     StandBy(Note),
-    /// Remove a pod that failed, and back off.
+    /// Remove a donor that failed, and back off.
     Fail(Note),
     /// Remove a pod that no longer matches the specs.
     Discard,
@@ -237,7 +239,9 @@ fn follow(world: &World, progress: &RestoreProgress, now: Timestamp) -> Step {
     }
     let is_edited = world.status.id.as_ref() != Some(&world.id);
     let has_no_source = world.status.source.is_none() && staging::claim(world).is_none();
+    let has_given_up = world.status.retry.is_some_and(|retry| retry.failures >= MOST_REBUILDS);
     if is_edited
+        || has_given_up
         || has_no_source
         || death.is_some_and(|it| matches!(it.reason.as_str(), "ObjectChanged" | "ObjectDamaged"))
     {
@@ -272,6 +276,12 @@ fn before_commit(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Step {
         return Step::Conclude(RestorePhase::AlreadyApplied, Note::new("AlreadyApplied", message));
     }
     if world.status.predecessors.is_none() {
+        // Until then the cluster may still learn from its volumes which restores it has taken.
+        if !cluster.status.as_ref().is_some_and(|it| it.awaiting_restore || !it.members.details.is_empty()) {
+            let ready = cluster.status.as_ref().and_then(|it| Condition::find(&it.conditions, "Ready"));
+            let summary = "waiting for the cluster operator to take up the EtcdCluster";
+            return Step::Wait(with_detail("ClusterPending", summary, ready.map_or("", |it| &it.message)));
+        }
         return Step::Queue(order::predecessors(world, cluster));
     }
     if let Some(step) = give_way(world, cluster) {

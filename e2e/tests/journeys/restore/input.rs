@@ -22,6 +22,7 @@ fn a_wrong_restore_field_is_refused_at_apply() {
             ("to", json!({}), "exactly one of revision and time"),
             ("donor", json!({"version": "3.5.30"}), "are for a drill"),
             ("donor", json!({"labels": {"etcd_cluster": "db"}}), "reserved"),
+            ("donor", json!({"labels": {"etcd.database.coreos.com/voter": "true"}}), "reserved"),
         ] {
             let mut spec = good.clone();
             spec[field] = value;

@@ -83,6 +83,8 @@ fn a_cluster_that_lost_two_of_three_volumes_is_rebuilt_from_the_third() {
         lose(&etcd, &others.into_iter().map(|member| member.name).collect::<Vec<_>>()).await?;
         etcd.says("Available", "DataLost", &format!("fromMember: {}", survivor.name)).await?;
 
+        let metrics = format!("/api/v1/namespaces/{}/pods/{}:2381/proxy/metrics", ns.name, survivor.name);
+        ensure!(ns.kubectl(&["get", "--raw", &metrics]).await?.contains("mvcc_current_revision"), "no revision");
         page.apply_with("from-survivor", json!({"fromMember": survivor.name})).await?;
         check_restored(&etcd, "from-survivor", &data).await?;
         etcd.check(&writer.stop().await?).await?;

@@ -50,8 +50,8 @@ fn a_result_stands_during_the_next_run_and_a_failure_is_tried_again_after_a_back
 fn a_donor_that_can_never_start_fails_the_drill() {
     let stuck = drill("@hourly", Staging).with(reported(10, Report::start_drill)).with(|it| {
         let pod = it.donor.pod.as_mut().unwrap();
-        let unscheduled = json!({"type": "PodScheduled", "status": "False", "message": "no node"});
-        pod.status = from_value(json!({"conditions": [unscheduled]})).unwrap();
+        let fetch = json!({"name": "fetch", "state": {"waiting": {"reason": "PodInitializing"}}});
+        pod.status = from_value(json!({"initContainerStatuses": [fetch]})).unwrap();
         pod.metadata.creation_timestamp = from_value(json!(at(10))).unwrap();
     });
     assert!(matches!(plan(&stuck, at(310)), Step::Watch(_)));

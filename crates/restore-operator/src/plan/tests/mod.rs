@@ -83,6 +83,8 @@ impl World {
     /// As after the pass in which it first sees the cluster.
     fn queued(mut self) -> Self {
         self.status.predecessors = None;
+        assert_eq!(self.step(), "Wait ClusterPending");
+        self.cluster_status().members.details.push(Default::default());
         let Step::Queue(predecessors) = plan(&self, at(100)) else { panic!("nothing was recorded") };
         self.status.predecessors = Some(predecessors);
         self
@@ -279,6 +281,8 @@ fn a_donor_that_dies_during_the_switch_is_rebuilt_or_its_offer_withdrawn() {
         it.donor.pod.as_mut().unwrap().status = from_value(json!({"initContainerStatuses": fetch})).unwrap();
     };
     assert_eq!(dead(Staged).with(replace_object).step(), "Withdraw");
+    let tried_often = |it: &mut World| it.status.retry = Some(Retry { failures: MOST_REBUILDS, not_before: at(0) });
+    assert_eq!(dead(Staged).with(tried_often).step(), "Withdraw");
     assert_eq!(dead(Staging).with(replace_object).step(), "Follow Nothing");
     assert_eq!(dead(Staged).with(|it| it.id = "edited".into()).step(), "Withdraw");
 }
