@@ -4,6 +4,7 @@ mod backup;
 mod cluster;
 mod log;
 mod report;
+mod restore;
 mod upkeep;
 
 use std::process::ExitCode;
@@ -27,6 +28,8 @@ const SECTIONS: &[Section] = &[
     ("backup-speed", backup::speed),
     ("backup-memory", backup::memory),
     ("backup-crowd", backup::crowd),
+    ("restore-10mb", restore::small),
+    ("restore-1gb", restore::large),
 ];
 
 /// Prints each figure beside its baseline from the same run.
