@@ -87,6 +87,7 @@ impl<'a> Planner<'a> {
         let surviving = self.answer_for_survivor();
         let waiting = if self.seen.cluster.spec.paused {
             self.release_volumes(&goal);
+            self.drop_withdrawn_seed();
             Some(paused())
         } else {
             let restoring = self.advance_restore(&goal).or(surviving);

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use quorate_core::api::{AppliedRestore, MemberStatus, REVISION_BUMP, RestoreProgress, SwitchPhase};
+use quorate_core::api::{AppliedRestore, MemberStatus, REVISION_BUMP, RestoreProgress, SettingsRecord, SwitchPhase};
 
 use super::{Check, Planner, goal::Goal};
 use crate::{
     names::seed_pod,
     observed::{AlarmKind, Binding, Crash, Offer, PodState, PodView, SeedState, VolumeMarks, VolumeState},
     reason::{Finding, Reason},
+    resources::flags,
     settings,
     write::Write,
 };
@@ -60,9 +61,18 @@ impl<'a> Planner<'a> {
         self.seen.offers.as_ref().map(|offers| offers.iter().any(|offer| is_it(offer) && holds(offer)))
     }
 
+    /// Even while paused: an EtcdRestore that is being deleted waits for it.
+    pub(super) fn drop_withdrawn_seed(&mut self) {
+        let seeding = self.status.restore.as_ref().filter(|restore| restore.phase == SwitchPhase::Seeding);
+        if seeding.is_some_and(|restore| self.is_offered(restore) == Some(false)) {
+            self.status.restore = None;
+        }
+    }
+
     fn follow_offers(&mut self, goal: &Goal) {
+        self.drop_withdrawn_seed();
         match self.status.restore.as_ref().filter(|restore| restore.phase == SwitchPhase::Seeding) {
-            Some(restore) if self.is_offered(restore) == Some(false) || self.is_outdated_seed(restore, goal) => {
+            Some(restore) if self.is_outdated_seed(restore, goal) => {
                 self.status.restore = None;
             }
             Some(_) => return,
@@ -83,12 +93,18 @@ impl<'a> Planner<'a> {
             pod.is_none_or(|pod| !matches!(pod.state, PodState::Starting | PodState::Running | PodState::Finished));
         let member = self.seeded_member(restore);
         self.has_wrong_storage(&member, goal)
-            || ((is_stuck || self.is_locked_out(&member)) && restore.settings != self.settings_for_seed(goal))
+            || ((is_stuck || self.is_locked_out(&member)) && restore.settings != self.settings_for_seed(goal).hash)
     }
 
     /// The only member of the new cluster is no place to try out settings, unless the old ones work no more.
-    fn settings_for_seed(&self, goal: &Goal) -> String {
-        self.last_good_settings().filter(|_| self.quorum.is_some()).unwrap_or(&goal.settings).hash.clone()
+    fn settings_for_seed(&self, goal: &Goal) -> SettingsRecord {
+        let base = self.last_good_settings().filter(|_| self.quorum.is_some()).unwrap_or(&goal.settings);
+        // The data was checked against the spec's quota, which no member may have run with yet.
+        let asked = settings::from_spec(&self.seen.cluster.spec, &base.value.version, "");
+        match flags::with_quota_of(&base.value, &asked.value) {
+            Some(roomier) => settings::trusting(roomier, &base.value.tls.trust),
+            None => base.clone(),
+        }
     }
 
     fn accept(&mut self, offer: &Offer, goal: &Goal) -> RestoreProgress {
@@ -97,7 +113,11 @@ impl<'a> Planner<'a> {
         let highest = marked
             .chain([self.status.revision, offer.donor.revision, offer.donor.highest_revision])
             .fold(live, i64::max);
-        let settings = self.settings_for_seed(goal);
+        let record = self.settings_for_seed(goal);
+        let settings = record.hash.clone();
+        if self.settings(&settings).is_none() {
+            self.status.settings.insert(0, record);
+        }
         RestoreProgress {
             name: offer.name.clone(),
             uid: offer.uid.clone(),

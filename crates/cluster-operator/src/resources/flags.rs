@@ -208,6 +208,17 @@ pub fn quota(settings: &MemberSettings) -> Option<i64> {
     }
 }
 
+/// `settings` with the quota of `other`, if that is larger.
+pub fn with_quota_of(settings: &MemberSettings, other: &MemberSettings) -> Option<MemberSettings> {
+    let wanted = quota(other);
+    (quota(settings)? < wanted.unwrap_or(i64::MAX)).then(|| {
+        let mut settings = settings.clone();
+        settings.etcd.extra_args.retain(|arg| flag_name(arg) != QUOTA);
+        settings.etcd.extra_args.push(format!("--{QUOTA}={}", wanted.unwrap_or(-1)));
+        settings
+    })
+}
+
 /// The kubelet reads the join list at each container start, so it cannot go stale in the pod.
 pub fn environment(names: &Names, member: &MemberStatus, settings: &MemberSettings) -> Vec<EnvVar> {
     let [peers, state] = join_keys(&member.name);

@@ -10,6 +10,7 @@ use super::{
 use crate::{
     observed::{Crash, PodState, SeedState, VolumeState},
     reason::{Reason, condition::READY},
+    resources::flags,
 };
 
 impl Model {
@@ -223,6 +224,28 @@ fn a_restored_member_without_a_volume_is_copied_again_until_clients_can_reach_it
     assert!(scene.model().status().members.details[0].id.is_some());
     scene.model().pods.remove(&name);
     scene.until_ready_is(Reason::Settled);
+}
+
+#[test]
+fn a_restored_member_starts_with_a_quota_that_is_yet_to_be_rolled_out() {
+    let scene = Scene::settled(3, VOLUMES);
+    scene.model().set_flags("--quota-backend-bytes=8000000000");
+    scene.model().offer_restore("a");
+    scene.until(|model| model.is_in_phase(SwitchPhase::Committed));
+    let status = scene.model().status().clone();
+    let settings = status.settings.iter().find(|it| it.hash == status.members.details[0].settings).unwrap();
+    assert_eq!(flags::quota(&settings.value), Some(8_000_000_000));
+    scene.end();
+}
+
+#[test]
+fn a_paused_cluster_lets_go_of_a_restore_that_is_withdrawn() {
+    let scene = Scene::settled(1, None);
+    scene.model().offer_restore("a");
+    scene.until(|model| model.is_in_phase(SwitchPhase::Seeding));
+    scene.model().edit(format_args!("paused"), |spec| spec.paused = true);
+    scene.model().delete_restore();
+    scene.until(|model| model.status().restore.is_none());
 }
 
 #[test]
