@@ -27,6 +27,7 @@ mod api;
 mod conformance;
 mod ending;
 mod faults;
+mod joint;
 mod kubelet;
 mod maintenance;
 mod model;
