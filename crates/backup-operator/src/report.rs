@@ -14,6 +14,7 @@ use crate::{failure::Failure, log, settings};
 
 pub const READY: &str = "Ready";
 pub const DEGRADED: &str = "Degraded";
+pub const WENT_BACK: &str = "RevisionWentBack";
 pub const CONTINUOUS: &str = "Continuous";
 
 const MOST_LEFTOVERS: usize = 8;
@@ -64,7 +65,7 @@ pub fn retention_warning(pruned: &Pruned, current: &Manifest) -> Option<Failure>
         ahead.origin.cluster_id,
         trouble.map(|it| format!(". Also: {it}")).unwrap_or_default(),
     );
-    Some(Failure::new("RevisionWentBack", message))
+    Some(Failure::new(WENT_BACK, message))
 }
 
 pub fn started(status: &mut EtcdBackupStatus, attempt: BackupAttempt, now: Timestamp) {

@@ -23,11 +23,12 @@ pub struct Series {
     key: String,
     /// `<namespace>/<name>`.
     owner: String,
+    reads_all: bool,
 }
 
 impl Series {
     pub(crate) fn new(store: Store, key: &str, namespace: &str, name: &str) -> Self {
-        Self { store, key: key.to_owned(), owner: format!("{namespace}/{name}") }
+        Self { store, key: key.to_owned(), owner: format!("{namespace}/{name}"), reads_all: false }
     }
 
     /// One chain of this schedule's change log.

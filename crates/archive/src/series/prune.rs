@@ -29,12 +29,18 @@ pub struct Pruned {
 }
 
 impl Series {
+    /// Makes [`prune`](Self::prune) read every manifest even if all are kept, to find [`Pruned::ahead`] however old.
+    pub fn reading_all(self, reads_all: bool) -> Self {
+        Self { reads_all, ..self }
+    }
+
     /// Deletes what `retention` does not keep. `current` and later slots always stay.
     pub async fn prune(&self, current: &Manifest, retention: &Retention) -> Pruned {
         let mut pruned = Pruned::default();
         let Some(slot) = current.slot else { return pruned };
         let keeps_all = matches!(retention, Retention::All);
-        let own = self.survey(if keeps_all { RECENT } else { usize::MAX }, &mut pruned.warnings).await;
+        let own =
+            self.survey(if keeps_all && !self.reads_all { RECENT } else { usize::MAX }, &mut pruned.warnings).await;
         let backups: Vec<_> = own.iter().map(|(slot, it)| Backup { slot: *slot, origin: &it.origin }).collect();
         let current = Backup { slot, origin: &current.origin };
         let verdict = retention.judge(&backups, current);

@@ -38,11 +38,24 @@ pub struct Progress {
     pub behind_since: Option<Timestamp>,
     /// Whether this connection has shown that it works, by storing a segment or finding nothing to store.
     pub is_following: bool,
+    /// Until this process has followed, it cannot know when the one before it stopped.
+    pub has_followed: bool,
 }
 
 impl Progress {
     pub fn at(stored: Moment, behind_since: Timestamp) -> Self {
-        Self { stored, wanted: stored.revision, behind_since: Some(behind_since), is_following: false }
+        Self {
+            stored,
+            wanted: stored.revision,
+            behind_since: Some(behind_since),
+            is_following: false,
+            has_followed: false,
+        }
+    }
+
+    fn is_after_an_outage(&self, now: Timestamp) -> bool {
+        let since = if self.has_followed { self.behind_since } else { Some(self.stored.time) };
+        since.is_some_and(|since| until(now, since) > OUTAGE)
     }
 
     fn want(&mut self, revision: i64) {
@@ -50,7 +63,7 @@ impl Progress {
         if self.stored.revision < self.wanted {
             self.behind_since.get_or_insert_with(Timestamp::now);
         } else {
-            (self.behind_since, self.is_following) = (None, true);
+            (self.behind_since, self.is_following, self.has_followed) = (None, true, true);
         }
     }
 }
@@ -103,7 +116,7 @@ async fn collect(
     if present < assembler.received {
         return Err(End::Broken(format!("etcd went back from revision {} to {present}", assembler.received)));
     }
-    if until(Timestamp::now(), progress.borrow().stored.time) > OUTAGE {
+    if progress.borrow().is_after_an_outage(Timestamp::now()) {
         assembler.missed = present;
     }
     // From one revision earlier than is needed: a compaction at a revision may already have taken its deletions.
@@ -194,7 +207,7 @@ async fn store(
         }
         let Some(last) = segment.revisions.last().map(|it| it.moment()) else { continue };
         progress.send_modify(|it| {
-            (it.stored, it.is_following) = (last, true);
+            (it.stored, it.is_following, it.has_followed) = (last, true, true);
             if last.revision >= it.wanted {
                 it.behind_since = None;
             } else if last.revision >= mark.1 {

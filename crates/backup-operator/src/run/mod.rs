@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kube::{Client, ResourceExt};
 use quorate_archive::{self as archive, Archive, Encoding, Format, Manifest, Origin, Retention, Series};
-use quorate_core::api::{BackupAttempt, BackupPolicy, EtcdBackup, EtcdBackupSpec, Store};
+use quorate_core::api::{BackupAttempt, BackupPolicy, Condition, EtcdBackup, EtcdBackupSpec, Store};
 use tokio::time::{Instant, timeout};
 
 use crate::{
@@ -61,7 +61,9 @@ impl<'a> Run<'a> {
         let (store, encoding) = (backup.spec.store()?, settings::encoding(&backup.spec)?);
         let namespace = backup.namespace().unwrap_or_default();
         let archive = archive::spec::open_in(&shared.client, &namespace, &store, shared.ambient).await?;
-        let series = archive.series(&namespace, &backup.name_any());
+        let degraded = backup.status.as_ref().and_then(|status| Condition::find(&status.conditions, report::DEGRADED));
+        let has_gone_back = degraded.is_some_and(|it| it.reason == report::WENT_BACK);
+        let series = archive.series(&namespace, &backup.name_any()).reading_all(has_gone_back);
         Ok(Self { shared, backup, policy: settings::policy(&backup.spec), encoding, store, archive, series, slot })
     }
 
