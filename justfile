@@ -13,8 +13,10 @@ target := join(justfile_directory(), env("CARGO_TARGET_DIR", "target"))
 cluster := justfile_directory() / "e2e/testbed/cluster"
 operators := "cluster-operator backup-operator restore-operator"
 just := quote(just_executable()) + " --justfile " + quote(justfile())
-build_journeys := "cargo test --workspace --features quorate-e2e/testbed --test journeys"
-build_bench := "cargo test --workspace --features quorate-e2e/testbed --bench figures --profile " + profile
+# The features only add tests. With the same ones in every recipe, each crate is compiled once.
+everything := "--workspace --all-features"
+build_journeys := "cargo test " + everything + " --test journeys"
+build_bench := "cargo test " + everything + " --bench figures --profile " + profile
 
 _list:
     @{{ just }} --list --unsorted
@@ -29,7 +31,7 @@ demo *options: (_build "dev")
     exec "{{ cluster }}" run "{{ target }}/debug/demo"
 
 # Everything that CI runs, on a testbed of its own that is removed afterwards
-test: check conformance stores
+test: lint drift (_with-servers "--lib --bins --test replay") (_with-servers "--doc")
     #!/bin/bash
     set -euo pipefail
     export TESTBED=$TESTBED-test
@@ -48,25 +50,19 @@ simulate seeds="100000":
     SIM_SEEDS="$1" cargo test --release --workspace --bin cluster-operator no_faults
 
 # Hold the simulator's rules, and the change log's replay, against each real etcd of the testbed
-conformance:
+conformance: (_with-servers "--lib --bins --test replay -- real_etcd")
+
+# Hold the object store client against MinIO, SeaweedFS and Azurite on loopback
+stores: (_with-servers "--lib store::tests::real")
+
+_with-servers arguments:
     #!/bin/bash
     set -euo pipefail
     . e2e/testbed/common.sh
     e2e/testbed/tools testbed
     ETCD_PROGRAMS=$(printf '%s\n' "$TOOLS"/*/usr/bin/etcd | paste -sd:)
-    export ETCD_PROGRAMS TOOLS PATH=$PATH:$TOOLS/storage/bin
-    cargo test --workspace --features cluster-operator/real-etcd --bin cluster-operator real_etcd
-    cargo test --workspace --features restore-operator/real-etcd --lib real_etcd
-    cargo test --workspace --features quorate-e2e/testbed --test replay
-
-# Hold the object store client against MinIO, SeaweedFS and Azurite on loopback
-stores:
-    #!/bin/bash
-    set -euo pipefail
-    . e2e/testbed/common.sh
-    e2e/testbed/tools stores
-    PATH=$TOOLS/servers/bin:$TOOLS/storage/bin:$TOOLS/azurite/node_modules/.bin:$PATH \
-      cargo test --workspace --features quorate-archive/real-stores --lib store::tests::real
+    export ETCD_PROGRAMS PATH=$TOOLS/servers/bin:$TOOLS/storage/bin:$TOOLS/azurite/node_modules/.bin:$PATH
+    cargo test {{ everything }} {{ arguments }}
 
 # rustfmt, clippy, shellcheck and the charts
 lint:
@@ -167,7 +163,7 @@ _load-store:
     "{{ cluster }}" load "{{ target }}/image/store.tar"
 
 _build profile:
-    cargo build --workspace --bins --profile {{ profile }}
+    cargo build {{ everything }} --bins --profile {{ profile }}
 
 _pack profile archive: (_build profile)
     #!/bin/bash

@@ -238,7 +238,7 @@ async fn check(program: &Path, seed: u64, key: &AgeKey) -> Result<()> {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_restored_revision_equals_the_source_on_each_etcd() -> Result<()> {
+async fn a_restored_revision_equals_the_source_on_each_real_etcd() -> Result<()> {
     let programs = std::env::var("ETCD_PROGRAMS").context("ETCD_PROGRAMS is not set: run `e2e/run conformance`")?;
     let (first, key) = (std::env::var("REPLAY_SEED").map_or(Ok(1), |it| it.parse::<u64>())?, AgeKey::new().await?);
     let checks = programs.split(':').zip(first..).map(async |(program, seed)| {
