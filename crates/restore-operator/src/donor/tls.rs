@@ -38,7 +38,8 @@ pub fn secret(metadata: ObjectMeta, host: &str) -> Result<Secret, rcgen::Error> 
         (CLIENT_KEY, client.1),
     ];
     let data = data.into_iter().map(|(key, pem)| (key.to_owned(), ByteString(pem.into_bytes()))).collect();
-    Ok(Secret { metadata, data: Some(data), immutable: Some(true), ..Secret::default() })
+    // Not immutable: a kubelet stops watching such a Secret, and would give the next donor of this name the old one.
+    Ok(Secret { metadata, data: Some(data), ..Secret::default() })
 }
 
 pub fn client(secret: &Secret) -> Option<ClientTls> {
