@@ -1,12 +1,18 @@
 //! What Quorate's operators share: API types, lease election, etcd access, scheduling and the process runtime.
 
 pub mod api;
+#[cfg(feature = "operator")]
 pub mod controller;
 pub mod cron;
+#[cfg(feature = "operator")]
 mod election;
+#[cfg(feature = "operator")]
 pub mod etcd;
+#[cfg(feature = "operator")]
 mod ownership;
+#[cfg(feature = "operator")]
 pub mod quorum;
+#[cfg(feature = "operator")]
 pub mod runtime;
 pub mod schedule;
 pub mod secret;
