@@ -7,6 +7,7 @@ image:
 replicas: 1
 
 # all: serve every namespace. namespace: serve, and have rights in, only the release's own.
+# annotated: serve, in every namespace, the clusters annotated etcd.database.coreos.com/scope=clusterwide.
 watch: all
 
 # text or json

@@ -1,5 +1,5 @@
 {{- $name := include "quorate.name" . }}
-{{- $all := eq .Values.watch "all" }}
+{{- $all := ne .Values.watch "namespace" }}
 {{- $kind := ternary "ClusterRole" "Role" $all }}
 {{- /* A ClusterRole has no namespace to tell two installs apart, so its name does. */}}
 {{- $served := ternary (printf "%s:%s" $name .Release.Namespace) $name $all -}}
@@ -51,14 +51,6 @@ metadata:
   labels:
     {{- include "quorate.labels" . | nindent 4 }}
 rules:
-  # See whether the install that an object's status names still exists.
-  - apiGroups: [coordination.k8s.io]
-    resources: [leases]
-    verbs: [get]
-  # Say what it did, beside the object.
-  - apiGroups: [events.k8s.io]
-    resources: [events]
-    verbs: [create]
   {{- include (print .Chart.Name ".rules") . | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -2,55 +2,13 @@
 - --probe-period={{ .Values.probePeriod }}
 {{- end }}
 
+{{/* The operator checks at its start that it has the rights of rules.yaml, which is compiled into it. */}}
 {{- define "cluster-operator.rules" -}}
-# Its own kind. The operator never edits a spec.
-- apiGroups: [etcd.database.coreos.com]
-  resources: [etcdclusters]
-  verbs: [get, list, watch]
-# Report, and record an intent before acting on it.
-- apiGroups: [etcd.database.coreos.com]
-  resources: [etcdclusters/status]
-  verbs: [update]
-# Needed to set blockOwnerDeletion on what a cluster owns.
-- apiGroups: [etcd.database.coreos.com]
-  resources: [etcdclusters/finalizers]
-  verbs: [update]
-# See the data that a restore offers.
-- apiGroups: [etcd.database.coreos.com]
-  resources: [etcdrestores]
-  verbs: [list, watch]
-# Members and their volumes. The patch keeps their labels true, and grows a volume.
-- apiGroups: [""]
-  resources: [pods, persistentvolumeclaims]
-  verbs: [get, list, watch, create, patch, delete]
-# Open the readiness gate that admits a member to the client Service.
-- apiGroups: [""]
-  resources: [pods/status]
-  verbs: [patch]
-# Restart a healthy member within the disruption budget.
-- apiGroups: [""]
-  resources: [pods/eviction]
-  verbs: [create]
-# The peer and client Services, and the join list.
-- apiGroups: [""]
-  resources: [services, configmaps]
-  verbs: [get, list, watch, create, patch]
-# Keep a drain from costing quorum.
-- apiGroups: [policy]
-  resources: [poddisruptionbudgets]
-  verbs: [get, list, watch, create, patch]
-{{- if eq .Values.watch "all" }}
+{{ .Files.Get "rules.yaml" | trim }}
+{{- if ne .Values.watch "namespace" }}
 # Tell a dead node from a drained one, when a member's volume is tied to it.
 - apiGroups: [""]
   resources: [nodes]
   verbs: [get]
 {{- end }}
-# The Secrets that a cluster names, one at a time, and its own: certificates, and root's last password.
-- apiGroups: [""]
-  resources: [secrets]
-  verbs: [get, create, patch]
-# See which member a backup reads, before defragmenting one.
-- apiGroups: [etcd.database.coreos.com]
-  resources: [etcdbackups]
-  verbs: [list]
 {{- end }}

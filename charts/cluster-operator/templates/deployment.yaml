@@ -40,6 +40,8 @@ spec:
           args:
             {{- if eq .Values.watch "all" }}
             - --all-namespaces
+            {{- else if eq .Values.watch "annotated" }}
+            - --cluster-wide
             {{- end }}
             - --log-format={{ .Values.logFormat }}
             - --lease-name={{ include "quorate.name" . }}

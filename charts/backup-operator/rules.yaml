@@ -1,0 +1,29 @@
+# Its own kind. The only patch removes the finalizer that coreos/etcd-operator put on schedules.
+- apiGroups: [etcd.database.coreos.com]
+  resources: [etcdbackups]
+  verbs: [get, list, watch, patch]
+# Report, and keep a schedule's cursor.
+- apiGroups: [etcd.database.coreos.com]
+  resources: [etcdbackups/status]
+  verbs: [update]
+# Find a named cluster's members, and keep away from one that is being defragmented.
+- apiGroups: [etcd.database.coreos.com]
+  resources: [etcdclusters]
+  verbs: [get, list]
+# The store credentials, client certificate and password that a backup names, one at a time.
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [get]
+# See whether the install that an object's status names still exists.
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [get]
+# Say what it did, beside the object.
+- apiGroups: [events.k8s.io]
+  resources: [events]
+  verbs: [create]
+# The lock of coreos/etcd-operator: stand by while it is renewed, then keep it.
+- apiGroups: [""]
+  resources: [endpoints]
+  resourceNames: [etcd-backup-operator]
+  verbs: [get, list, watch, patch]

@@ -1,0 +1,57 @@
+# Its own kind. The operator never edits a spec.
+- apiGroups: [etcd.database.coreos.com]
+  resources: [etcdclusters]
+  verbs: [get, list, watch]
+# Report, and record an intent before acting on it.
+- apiGroups: [etcd.database.coreos.com]
+  resources: [etcdclusters/status]
+  verbs: [update]
+# Needed to set blockOwnerDeletion on what a cluster owns.
+- apiGroups: [etcd.database.coreos.com]
+  resources: [etcdclusters/finalizers]
+  verbs: [update]
+# See the data that a restore offers.
+- apiGroups: [etcd.database.coreos.com]
+  resources: [etcdrestores]
+  verbs: [list, watch]
+# Members and their volumes. The patch keeps their labels true, and grows a volume.
+- apiGroups: [""]
+  resources: [pods, persistentvolumeclaims]
+  verbs: [get, list, watch, create, patch, delete]
+# Open the readiness gate that admits a member to the client Service.
+- apiGroups: [""]
+  resources: [pods/status]
+  verbs: [patch]
+# Restart a healthy member within the disruption budget.
+- apiGroups: [""]
+  resources: [pods/eviction]
+  verbs: [create]
+# The peer and client Services, and the join list.
+- apiGroups: [""]
+  resources: [services, configmaps]
+  verbs: [get, list, watch, create, patch]
+# Keep a drain from costing quorum.
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  verbs: [get, list, watch, create, patch]
+# The Secrets that a cluster names, one at a time, and its own: certificates, and root's last password.
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [get, create, patch]
+# See which member a backup reads, before defragmenting one.
+- apiGroups: [etcd.database.coreos.com]
+  resources: [etcdbackups]
+  verbs: [list]
+# See whether the install that an object's status names still exists.
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [get]
+# Say what it did, beside the object.
+- apiGroups: [events.k8s.io]
+  resources: [events]
+  verbs: [create]
+# The lock of coreos/etcd-operator: stand by while it is renewed, then keep it.
+- apiGroups: [""]
+  resources: [endpoints]
+  resourceNames: [etcd-operator]
+  verbs: [get, list, watch, patch]
