@@ -70,7 +70,7 @@ lint:
     cargo clippy --workspace --all-targets --all-features --locked -- -D warnings
     cargo check --workspace --locked
     if cargo tree --locked --package kubectl-quorate --edges normal,build --prefix none | grep -E '^(etcd-client|prost-build|axum) '; then echo "the plugin must build with no protoc and no process runtime" >&2; exit 1; fi
-    shellcheck --external-sources --source-path=SCRIPTDIR .ci/run tools/protoc e2e/run e2e/testbed/{cluster,image,tools,*.sh}
+    shellcheck --external-sources --source-path=SCRIPTDIR .ci/run tools/{manifests,protoc} e2e/run e2e/testbed/{cluster,image,tools,*.sh}
     helm lint --quiet --strict charts/*
     for chart in charts/*; do diff --recursive --exclude _operator.tpl charts/cluster-operator/templates "$chart/templates"; done
 
@@ -89,6 +89,11 @@ drift: (_build "dev")
     rm -f "$fresh"/*/crd.yaml
     "{{ target }}/debug/crdgen" "$fresh"
     diff --recursive --unified charts "$fresh" || { echo "the CRDs are out of date; run: e2e/run generate" >&2; exit 1; }
+
+# Write plain manifests, CRDs included, that install all three operators: DIR [NAME:TAG]
+[no-cd]
+manifests dir image="":
+    @{{ quote(justfile_directory() / "tools/manifests") }} "$1" "$2"
 
 # Start the testbed: [--domain NAME] [--dns-cache SECONDS] [--ipv6]
 up *options: (_build "dev")
