@@ -702,6 +702,13 @@ spec:
                   possiblyStale:
                     description: Whether its member had no quorum, so that newer writes may be missing.
                     type: boolean
+                  seconds:
+                    description: >-
+                      How many seconds it took, retention included, rounded up. Absent for one that
+                      was found after a crash.
+                    format: int64
+                    nullable: true
+                    type: integer
                   sha256:
                     description: Its SHA-256, as `sha256sum` prints it.
                     type: string

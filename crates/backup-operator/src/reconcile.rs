@@ -101,11 +101,12 @@ impl Backups {
         let backup = drop_legacy_finalizer(&api, backup).await?;
         if backup.metadata.deletion_timestamp.is_some() {
             self.shared.followers.stop(key);
+            self.metrics.forget(key);
             return Ok(Next::OnChange);
         }
         let mut status = StatusWriter::new(api, backup.clone());
         let before = status.draft.clone();
-        self.metrics.show(key, &before);
+        self.metrics.show(&backup, &before);
 
         // Passes over one object do not overlap, so an attempt that is still there was cut off.
         report::set_aside(&mut status.draft);
@@ -144,7 +145,7 @@ impl Backups {
         log::review(&mut status.draft, &backup.spec, followers.report(key), Timestamp::now());
         status.save().await?;
         followers.tend(&backup, &status.draft);
-        self.metrics.show(key, &status.draft);
+        self.metrics.show(&backup, &status.draft);
         self.announce(&backup, &before, &status.draft).await;
         Ok(next)
     }

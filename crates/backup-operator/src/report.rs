@@ -44,7 +44,7 @@ impl Success {
         };
         let size = manifest.size.try_into().unwrap_or(i64::MAX);
         let (sha256, slot, possibly_stale) = (manifest.sha256.clone(), manifest.slot, origin.possibly_stale);
-        let stored = StoredBackup { path, size, sha256, slot, possibly_stale, member, skipped };
+        let stored = StoredBackup { path, size, sha256, seconds: None, slot, possibly_stale, member, skipped };
         Self { origin: origin.clone(), stored, warning: None, log_from: None }
     }
 }
@@ -79,7 +79,9 @@ pub fn started(status: &mut EtcdBackupStatus, attempt: BackupAttempt, now: Times
 }
 
 pub fn succeeded(status: &mut EtcdBackupStatus, success: Success, policy: &BackupPolicy, now: Timestamp) {
-    let Success { origin, stored, log_from, .. } = success;
+    let Success { origin, mut stored, log_from, .. } = success;
+    let own = status.attempt.as_ref().filter(|attempt| attempt.path == stored.path);
+    stored.seconds = own.map(|attempt| now.duration_since(attempt.started_at).as_secs().max(0) + 1);
     status.next_run = None;
     if let (Ok(Some(schedule)), Some(cursor), Some(slot)) =
         (settings::schedule(policy), &mut status.schedule, stored.slot)

@@ -9,6 +9,7 @@ use clap::Parser;
 use quorate_core::{api::parse_duration, runtime};
 
 mod live;
+mod metrics;
 mod names;
 mod observed;
 mod pass;
@@ -40,5 +41,7 @@ fn parse_period(text: &str) -> Result<Duration, String> {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    runtime::run("cluster-operator", &cli.runtime, Default::default(), |operator| live::run(operator, cli.probe_period))
+    let mut registry = Default::default();
+    let metrics = metrics::Metrics::register(&mut registry);
+    runtime::run("cluster-operator", &cli.runtime, registry, |it| live::run(it, cli.probe_period, metrics.term()))
 }

@@ -6,7 +6,7 @@ use std::{
     fmt::Debug,
     panic::AssertUnwindSafe,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use backon::{BackoffBuilder, ExponentialBuilder};
@@ -92,21 +92,34 @@ pub async fn run<R: Reconciler>(operator: Operator, reconciler: R, triggers: Box
     let api = operator.served::<PartialObjectMeta<R::Object>>();
     let driver = Arc::new(Driver { operator, reconciler, failures: Mutex::default() });
     let (store, writer) = reflector::store();
-    let on_delete = Arc::clone(&driver);
+    let (on_delete, on_list) = (Arc::clone(&driver), driver.operator.clone());
     let mut known = Known::default();
     let edits = watch(api, watcher::Config::default())
         .map(Ok)
         .reflect(writer)
         .inspect_ok(move |event| known.gone_with(event).iter().for_each(|key| on_delete.forget(key)))
+        .inspect_ok(move |event| {
+            if matches!(event, watcher::Event::InitDone) {
+                on_list.reconciles.listed(on_list.install());
+            }
+        })
         .applied_objects()
         .predicate_filter(predicates::generation.combine(predicates::annotations), Default::default());
-    Controller::for_stream(edits, store)
+    Controller::for_stream(edits, store.clone())
         .reconcile_on(triggers.map(|key| ObjectRef::new(&key.name).within(&key.namespace)))
         .run(
-            |object, driver: Arc<Driver<R>>| async move {
-                let key = ObjectKey::of(&*object);
-                let span = tracing::info_span!("reconcile", namespace = key.namespace, name = key.name);
-                Ok::<_, Infallible>(driver.pass(key).instrument(span).await)
+            |object, driver: Arc<Driver<R>>| {
+                let store = store.clone();
+                async move {
+                    let key = ObjectKey::of(&*object);
+                    let span = tracing::info_span!("reconcile", namespace = key.namespace, name = key.name);
+                    let action = driver.pass(key.clone()).instrument(span).await;
+                    // If it was deleted meanwhile, the pass may have put back what was forgotten, and no other follows.
+                    if store.get(&ObjectRef::from_obj(&*object)).is_none() {
+                        driver.forget(&key);
+                    }
+                    Ok::<_, Infallible>(action)
+                }
             },
             |_, never, _| match *never {},
             driver,
@@ -183,6 +196,12 @@ struct Driver<R> {
     failures: Mutex<HashMap<ObjectKey, usize>>,
 }
 
+impl<R> Drop for Driver<R> {
+    fn drop(&mut self) {
+        self.operator.reconciles.end_term();
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 enum PassError<E> {
     #[error("cannot read or claim the object: {0}")]
@@ -195,8 +214,9 @@ enum PassError<E> {
 
 impl<R: Reconciler> Driver<R> {
     async fn pass(&self, key: ObjectKey) -> Action {
+        let start = Instant::now();
         let outcome = AssertUnwindSafe(self.try_pass(&key)).catch_unwind().await.unwrap_or(Err(PassError::Panic));
-        self.operator.count_reconcile(outcome.is_ok());
+        self.operator.reconciles.count(outcome.is_ok(), start.elapsed());
         match outcome {
             Ok(next) => {
                 self.failures().remove(&key);
@@ -206,6 +226,7 @@ impl<R: Reconciler> Driver<R> {
                 }
             }
             Err(error) => {
+                self.operator.reconciles.set_failing(&key, true);
                 let earlier = *self.failures().entry(key).and_modify(|count| *count += 1).or_default();
                 let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_times(16);
                 let delay = backoff.build().nth(earlier).unwrap_or(R::MAX_BACKOFF).min(R::MAX_BACKOFF);
@@ -226,7 +247,7 @@ impl<R: Reconciler> Driver<R> {
         let manager = raw.data["status"]["managedBy"].as_str();
         let claims = [raw.annotations().get(MANAGED_BY_ANNOTATION).map(String::as_str), manager];
         if let Some(other) = ownership::other_manager(&self.operator.client(), me, claims).await? {
-            self.reconciler.forget(key);
+            self.forget(key);
             let note = format!(
                 "{me} leaves this object to {other}. To hand it over, annotate it with {MANAGED_BY_ANNOTATION}={me}"
             );
@@ -238,8 +259,13 @@ impl<R: Reconciler> Driver<R> {
             raw = api.replace_status(&key.name, &PostParams::default(), &raw).await?;
         }
         match serde_path_to_error::deserialize(json!(raw)) {
-            Ok(object) => self.reconciler.reconcile(object).await.map_err(PassError::Reconcile),
+            Ok(object) => {
+                let next = self.reconciler.reconcile(object).await.map_err(PassError::Reconcile)?;
+                self.operator.reconciles.set_failing(key, false);
+                Ok(next)
+            }
             Err(error) => {
+                self.operator.reconciles.set_failing(key, true);
                 self.report_invalid(&api, raw.object_ref(&kind), raw, &error.to_string()).await?;
                 Ok(Next::After(RECHECK))
             }
@@ -271,6 +297,7 @@ impl<R: Reconciler> Driver<R> {
 
     fn forget(&self, key: &ObjectKey) {
         self.failures().remove(key);
+        self.operator.reconciles.forget(key);
         self.reconciler.forget(key);
     }
 

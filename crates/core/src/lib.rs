@@ -9,6 +9,8 @@ mod election;
 #[cfg(feature = "operator")]
 pub mod etcd;
 #[cfg(feature = "operator")]
+pub mod metrics;
+#[cfg(feature = "operator")]
 mod ownership;
 #[cfg(feature = "operator")]
 pub mod quorum;

@@ -28,7 +28,7 @@ use std::process::ExitCode;
 pub use donor::{AMBIENT_ENDPOINTS, Settings};
 pub use inside::Job;
 use prometheus_client::registry::Registry;
-use quorate_core::{controller, runtime};
+use quorate_core::{controller, metrics::ObjectGauges, runtime};
 
 /// What a simulator needs to run this operator's passes against a world of its own. It is no stable interface.
 #[doc(hidden)]
@@ -51,7 +51,7 @@ pub mod simulation {
 /// Runs the operator until it is told to stop.
 pub fn run(args: &runtime::Args, settings: &Settings) -> ExitCode {
     let mut registry = Registry::default();
-    let metrics = metrics::Metrics::register(&mut registry);
+    let metrics = ObjectGauges::register(&mut registry);
     runtime::run("restore-operator", args, registry, |operator| {
         let triggers = observe::triggers(&operator);
         let (settings, metrics) = (settings.clone(), metrics.clone());

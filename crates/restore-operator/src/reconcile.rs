@@ -5,6 +5,7 @@ use kube::{Api, Resource, ResourceExt, api::PostParams};
 use quorate_core::{
     api::{Condition, EtcdRestore, EtcdRestoreStatus},
     controller::{Next, ObjectKey, Reconciler},
+    metrics::ObjectGauges,
     runtime::Operator,
 };
 
@@ -13,7 +14,7 @@ use crate::{
     donor::Settings,
     identity,
     live::Live,
-    metrics::Metrics,
+    metrics,
     observe::observe,
     plan,
     report::{READY, Report},
@@ -22,7 +23,7 @@ use crate::{
 pub struct Restores {
     pub operator: Operator,
     pub settings: Settings,
-    pub metrics: Metrics,
+    pub metrics: ObjectGauges,
 }
 
 impl Drop for Restores {
@@ -38,7 +39,8 @@ impl Reconciler for Restores {
 
     async fn reconcile(&self, restore: EtcdRestore) -> Result<Next, kube::Error> {
         let mut report = Report { status: restore.status.clone().unwrap_or_default(), now: Timestamp::now() };
-        let mut next = Next::OnChange;
+        let (key, mut next) = (ObjectKey::of(&restore), Next::OnChange);
+        self.metrics.set(&key, metrics::series(&restore, &report.status));
         match identity::of(&restore) {
             _ if plan::is_inherited(&restore) => report.inherited(),
             Err(note) => {
@@ -53,12 +55,9 @@ impl Reconciler for Restores {
                 (report.status, next) = pass(&world, report.now, &self.settings, &live).await?;
             }
         }
-        let key = ObjectKey::of(&restore);
-        let drill = restore.spec.drill.is_some().then(|| report.status.drill.clone());
+        let series = metrics::series(&restore, &report.status);
         self.save(restore, report.status).await?;
-        if let Some(drill) = drill {
-            self.metrics.set(&key, drill.as_ref());
-        }
+        self.metrics.set(&key, series);
         Ok(next)
     }
 

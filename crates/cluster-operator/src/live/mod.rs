@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, HashMap},
     sync::{Mutex, MutexGuard, PoisonError},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use futures::{StreamExt, stream};
@@ -19,6 +19,7 @@ use quorate_core::{
 };
 
 use crate::{
+    metrics::{self, Readings},
     names::{Names, label},
     observed::Observed,
     pass::{self, Pace, World},
@@ -44,7 +45,7 @@ use repeats::Repeats;
 /// No call in a pass lacks a deadline. This bounds their sum, so that status cannot go stale behind one.
 const PASS_DEADLINE: Duration = Duration::from_secs(60);
 
-pub async fn run(operator: Operator, probe_period: Duration) {
+pub async fn run(operator: Operator, probe_period: Duration, metrics: metrics::Term) {
     let restores = controller::changes(&operator, "", |restore: &DeserializeGuard<EtcdRestore>| {
         let restore = restore.0.as_ref().ok()?;
         Some(ObjectKey { namespace: restore.namespace()?, name: restore.spec.cluster_name()?.to_owned() })
@@ -57,8 +58,8 @@ pub async fn run(operator: Operator, probe_period: Duration) {
         children::<PodDisruptionBudget>(&operator),
         restores,
     ]);
-    controller::run(operator.clone(), Clusters { operator, probe_period, memory: Mutex::default() }, triggers.boxed())
-        .await;
+    let clusters = Clusters { operator: operator.clone(), probe_period, metrics, memory: Mutex::default() };
+    controller::run(operator, clusters, triggers.boxed()).await;
 }
 
 fn children<K: Kind>(operator: &Operator) -> stream::BoxStream<'static, ObjectKey> {
@@ -70,6 +71,7 @@ fn children<K: Kind>(operator: &Operator) -> stream::BoxStream<'static, ObjectKe
 struct Clusters {
     operator: Operator,
     probe_period: Duration,
+    metrics: metrics::Term,
     memory: Mutex<HashMap<ObjectKey, Memory>>,
 }
 
@@ -94,6 +96,16 @@ enum Error {
     Deadline,
 }
 
+impl Error {
+    fn reason(&self) -> &'static str {
+        match self {
+            Self::Pass(pass::Error::Observe(_)) => "ObserveFailed",
+            Self::Pass(pass::Error::Status(_)) => "StatusRefused",
+            Self::Deadline => "TimedOut",
+        }
+    }
+}
+
 impl Reconciler for Clusters {
     type Object = EtcdCluster;
     type Error = Error;
@@ -102,16 +114,32 @@ impl Reconciler for Clusters {
 
     async fn reconcile(&self, cluster: EtcdCluster) -> Result<Next, Error> {
         let owner = cluster.controller_owner_ref(&()).filter(|_| cluster.metadata.deletion_timestamp.is_none());
-        let Some(mut owner) = owner else { return Ok(Next::OnChange) };
+        let Some(mut owner) = owner else {
+            self.metrics.forget(&ObjectKey::of(&cluster));
+            return Ok(Next::OnChange);
+        };
         // A foreground deletion then waits for the pods.
         owner.block_owner_deletion = Some(true);
         let names = Names { cluster: cluster.name_any(), namespace: cluster.namespace().unwrap_or_default() };
         let key = ObjectKey::of(&cluster);
         let Memory { sessions, mut repeats } = self.memory().remove(&key).unwrap_or_default();
         let (parent, read, secrets) = (Parent { names, owner }, Read::default(), Default::default());
-        let mut world =
-            Live { operator: &self.operator, parent, cluster, read, secrets, sessions, written: Vec::new() };
-        let pace = tokio::time::timeout(PASS_DEADLINE, pass::pass(&mut world)).await.map_err(|_| Error::Deadline)??;
+        let mut world = Live {
+            operator: &self.operator,
+            parent,
+            cluster,
+            read,
+            secrets,
+            sessions,
+            written: Vec::new(),
+            readings: Readings::default(),
+        };
+        let start = Instant::now();
+        let outcome = tokio::time::timeout(PASS_DEADLINE, pass::pass(&mut world)).await;
+        let outcome = outcome.map_or(Err(Error::Deadline), |outcome| Ok(outcome?));
+        let readings = outcome.as_ref().map(|_| &world.readings).map_err(Error::reason);
+        self.metrics.record(&world.cluster, readings, start.elapsed());
+        let pace = outcome?;
         world.sessions.retain(|_, session| session.login.is_some());
         let pause = repeats.pause_after(world.written).min(self.probe_period);
         self.memory().insert(key, Memory { sessions: world.sessions, repeats });
@@ -124,6 +152,7 @@ impl Reconciler for Clusters {
 
     fn forget(&self, key: &ObjectKey) {
         self.memory().remove(key);
+        self.metrics.forget(key);
     }
 }
 
@@ -137,6 +166,7 @@ struct Live<'a> {
     /// The connections that were probed, by member.
     sessions: BTreeMap<String, Session>,
     written: Vec<String>,
+    readings: Readings,
 }
 
 /// The objects behind the observation. Writes build on them, and so carry their revisions.
@@ -160,7 +190,7 @@ impl World for Live<'_> {
     type Error = kube::Error;
 
     async fn observe(&mut self) -> Result<Observed, kube::Error> {
-        self.look().await
+        self.look().await.inspect(|seen| self.readings = Readings::of(seen))
     }
 
     async fn write_status(&mut self, status: &EtcdClusterStatus) -> Result<(), Refusal> {

@@ -85,6 +85,9 @@ pub struct StoredBackup {
     pub size: i64,
     /// Its SHA-256, as `sha256sum` prints it.
     pub sha256: String,
+    /// How many seconds it took, retention included, rounded up. Absent for one that was found after a crash.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seconds: Option<i64>,
     /// The slot that it is for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub slot: Option<Timestamp>,

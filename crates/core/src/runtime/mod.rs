@@ -18,7 +18,10 @@ use prometheus_client::registry::Registry;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
-use crate::election::{self, ApiLease, Election};
+use crate::{
+    election::{self, ApiLease, Election},
+    metrics::Passes,
+};
 
 mod args;
 mod http;
@@ -27,7 +30,6 @@ mod operator;
 pub use args::Args;
 use args::LogFormat;
 pub use operator::Operator;
-use operator::ReconcileCounts;
 
 /// The time that the API has to start answering a request.
 const API_DEADLINE: Duration = Duration::from_secs(10);
@@ -131,12 +133,11 @@ async fn serve<F: Future<Output = ()>>(
     Ok(())
 }
 
-fn register_metrics(registry: &mut Registry) -> (election::Metrics, ReconcileCounts) {
-    let (lease, reconciles) = (election::Metrics::default(), ReconcileCounts::default());
+fn register_metrics(registry: &mut Registry) -> (election::Metrics, Passes) {
+    let (lease, reconciles) = (election::Metrics::default(), Passes::register(registry));
     registry.register("quorate_lease_held", "Whether this process holds the lease", lease.held.clone());
     registry.register("quorate_lease_acquired", "Terms that this process began", lease.acquired.clone());
     registry.register("quorate_lease_lost", "Terms that ended without a shutdown", lease.lost.clone());
-    registry.register("quorate_reconciles", "Passes over objects, by result", reconciles.clone());
     (lease, reconciles)
 }
 
@@ -161,5 +162,22 @@ fn start_logging(format: LogFormat) {
     match format {
         LogFormat::Text => log.with_ansi(io::stderr().is_terminal()).init(),
         LogFormat::Json => log.json().flatten_event(true).with_span_list(false).init(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{controller::ObjectKey, metrics::reference};
+
+    #[test]
+    fn the_reference_lists_each_shared_metric_and_a_standby_describes_no_object() {
+        let mut registry = Registry::default();
+        let (_, passes) = register_metrics(&mut registry);
+        passes.listed("theirs/lease");
+        passes.set_failing(&ObjectKey { namespace: "theirs".into(), name: "db".into() }, true);
+        reference::assert_documented(&registry, include_str!("../../../../docs/metrics.md"), "Every operator");
+        passes.end_term();
+        assert!(!reference::samples(&registry).concat().contains("theirs"));
     }
 }

@@ -10,14 +10,11 @@ use kube::{
     Api, Client,
     runtime::events::{Event, EventType, Recorder, Reporter},
 };
-use prometheus_client::metrics::{counter::Counter, family::Family};
 
-use crate::controller::Kind;
+use crate::{controller::Kind, metrics::Passes};
 
 /// The API refuses an event with a longer note.
 const NOTE_LIMIT: usize = 1024;
-
-pub(super) type ReconcileCounts = Family<[(&'static str, &'static str); 1], Counter>;
 
 #[derive(Clone)]
 pub struct Operator {
@@ -26,7 +23,7 @@ pub struct Operator {
     pub(super) scope: Option<String>,
     pub(super) install: String,
     pub(super) reporter: Reporter,
-    pub(super) reconciles: ReconcileCounts,
+    pub(crate) reconciles: Passes,
     pub(super) warned: Arc<Mutex<HashSet<String>>>,
 }
 
@@ -46,10 +43,6 @@ impl Operator {
             Some(namespace) => Api::namespaced(self.client(), namespace),
             None => Api::all(self.client()),
         }
-    }
-
-    pub(crate) fn count_reconcile(&self, succeeded: bool) {
-        self.reconciles.get_or_create(&[("result", if succeeded { "success" } else { "error" })]).inc();
     }
 
     /// Logs, and publishes a Normal event. Call it on a change, not on every pass.

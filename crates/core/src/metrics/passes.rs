@@ -1,0 +1,81 @@
+//! What the controller loop reports, in every operator.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use prometheus_client::{
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+
+use super::{ObjectGauges, Series};
+use crate::controller::ObjectKey;
+
+#[derive(Clone)]
+pub(crate) struct Passes {
+    results: Family<[(&'static str, &'static str); 1], Counter>,
+    durations: Histogram,
+    serving_since: Family<[(&'static str, String); 1], Gauge>,
+    objects: ObjectGauges,
+}
+
+impl Passes {
+    pub fn register(registry: &mut Registry) -> Self {
+        let passes = Self {
+            results: Family::default(),
+            durations: Histogram::new(exponential_buckets(0.005, 4.0, 9)),
+            serving_since: Family::default(),
+            objects: ObjectGauges::register(registry),
+        };
+        // A counter that appears at 1 shows no increase.
+        for succeeded in [true, false] {
+            passes.result(succeeded);
+        }
+        registry.register("quorate_reconciles", "Passes over objects, by result", passes.results.clone());
+        registry.register("quorate_reconcile_duration_seconds", "How long passes took", passes.durations.clone());
+        registry.register(
+            "quorate_serving_since_timestamp_seconds",
+            "When this term first listed its objects",
+            passes.serving_since.clone(),
+        );
+        passes
+    }
+
+    /// Until then, the lack of an object's series does not mean that it is gone.
+    pub fn listed(&self, install: &str) {
+        let since = self.serving_since.get_or_create_owned(&[("install", install.to_owned())]);
+        if since.get() == 0 {
+            since.set(Timestamp::now().as_second());
+        }
+    }
+
+    pub fn count(&self, succeeded: bool, took: Duration) {
+        self.result(succeeded).inc();
+        self.durations.observe(took.as_secs_f64());
+    }
+
+    /// While an object's passes fail, its status and its other series are out of date.
+    pub fn set_failing(&self, key: &ObjectKey, is_failing: bool) {
+        let mut series = Series::default();
+        series.add("quorate_reconcile_failing", "Whether the latest pass over an object failed.", is_failing);
+        self.objects.set(key, series);
+    }
+
+    pub fn forget(&self, key: &ObjectKey) {
+        self.objects.forget(key);
+    }
+
+    pub fn end_term(&self) {
+        self.serving_since.clear();
+        self.objects.forget_all();
+    }
+
+    fn result(&self, succeeded: bool) -> Counter {
+        self.results.get_or_create_owned(&[("result", if succeeded { "success" } else { "error" })])
+    }
+}
