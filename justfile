@@ -31,7 +31,7 @@ demo *options: (_build "dev")
     exec "{{ cluster }}" run "{{ target }}/debug/demo"
 
 # Everything that CI runs, on a testbed of its own that is removed afterwards
-test: lint drift (_with-servers "--lib --bins --test replay") (_with-servers "--doc")
+test: lint drift alerts (_with-servers "--lib --bins --test replay") (_with-servers "--doc")
     #!/bin/bash
     set -euo pipefail
     export TESTBED=$TESTBED-test
@@ -44,6 +44,10 @@ test: lint drift (_with-servers "--lib --bins --test replay") (_with-servers "--
 # All that needs no testbed: lints, generated files, unit tests
 check: lint drift
     cargo test --workspace
+
+# Test the charts' alert rules with promtool
+alerts:
+    e2e/alerts/run
 
 # Run the simulator on many seeds
 simulate seeds="100000":
@@ -70,14 +74,14 @@ lint:
     cargo clippy --workspace --all-targets --all-features --locked -- -D warnings
     cargo check --workspace --locked
     if cargo tree --locked --package kubectl-quorate --edges normal,build --prefix none | grep -E '^(etcd-client|prost-build|axum) '; then echo "the plugin must build with no protoc and no process runtime" >&2; exit 1; fi
-    shellcheck --external-sources --source-path=SCRIPTDIR .ci/run tools/{manifests,protoc} e2e/run e2e/testbed/{cluster,image,tools,*.sh}
+    shellcheck --external-sources --source-path=SCRIPTDIR .ci/run tools/{manifests,protoc} e2e/run e2e/alerts/run e2e/testbed/{cluster,image,tools,*.sh}
     helm lint --quiet --strict charts/*
     for chart in charts/*; do diff --recursive --exclude _operator.tpl charts/cluster-operator/templates "$chart/templates"; done
 
 # Write the CRDs from the Rust types, and copy the cluster chart's shared templates to the other charts
 generate: (_build "dev")
     "{{ target }}/debug/crdgen" charts
-    for chart in charts/{backup,restore}-operator; do cp charts/cluster-operator/templates/{*.yaml,_helpers.tpl} "$chart/templates"; done
+    for chart in charts/{backup,restore}-operator; do cp charts/cluster-operator/templates/{*.yaml,*.txt,_helpers.tpl} "$chart/templates"; done
 
 # Fail if a committed CRD is not what the Rust types give
 drift: (_build "dev")
@@ -129,6 +133,7 @@ journeys *filters: deploy
 
 # Deploy, then run the slow journeys, or those whose names contain the filter
 slow filter="slow::": deploy
+    @e2e/testbed/tools prometheus
     @{{ just }} rerun --skip elsewhere:: "$1"
 
 # Run the life cycle in another DNS domain, on IPv6 alone and behind a DNS cache, each on a testbed of its own

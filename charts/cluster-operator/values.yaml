@@ -2,9 +2,13 @@ image:
   repository: quorate
   tag: dev
   pullPolicy: IfNotPresent
+imagePullSecrets: []
 
 # One replica works at a time; the others stand by.
 replicas: 1
+# With several replicas, keeps one through a drain.
+podDisruptionBudget:
+  enabled: true
 
 # all: serve every namespace. namespace: serve, and have rights in, only the release's own.
 # annotated: serve, in every namespace, the clusters annotated etcd.database.coreos.com/scope=clusterwide.
@@ -24,6 +28,55 @@ leaderElection:
 resources:
   requests: {cpu: 10m, memory: 64Mi}
   limits: {memory: 256Mi}
+
+nodeSelector: {}
+tolerations: []
+# Replaces the default, which prefers to put replicas on different nodes.
+affinity: {}
+topologySpreadConstraints: []
+priorityClassName: ""
+
+# For every object but the CRD.
+commonLabels: {}
+podLabels: {}
+podAnnotations: {}
+serviceAccount:
+  annotations: {}
+extraEnv: []
+
+# Covers the operator's own pods.
+networkPolicy:
+  enabled: false
+  # The peers that may reach the metrics port. Nothing else is let in.
+  metricsFrom: []
+  # Egress rules. With none, egress is not limited.
+  egress: []
+
+# docs/monitoring.md explains these.
+monitoring:
+  # Puts prometheus.io/scrape and prometheus.io/port on the operator's pods.
+  scrapeAnnotations: false
+  podMonitor:
+    enabled: false
+    # A second PodMonitor, for the etcd members.
+    members: true
+    interval: 30s
+    labels: {}
+  alerts:
+    enabled: false
+    # PrometheusRule, or ConfigMap for a plain rule file.
+    kind: PrometheusRule
+    labels: {}
+    # Added to each alert, for routing.
+    ruleLabels: {}
+    # Where your people can read docs/monitoring.md.
+    runbookUrl: docs/monitoring.md
+    # By an alert's name: {enabled, for, severity, threshold}.
+    overrides: {}
+  # A ConfigMap for Grafana's sidecar. It shows all three operators.
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
 
 crds:
   # Whether this release owns the EtcdCluster CRD. Only one in a Kubernetes cluster can. Uninstalling leaves it.

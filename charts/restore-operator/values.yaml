@@ -2,9 +2,14 @@ image:
   repository: quorate
   tag: dev
   pullPolicy: IfNotPresent
+# For the operator only. A donor takes its own from the EtcdRestore or the cluster.
+imagePullSecrets: []
 
 # One replica works at a time; the others stand by.
 replicas: 1
+# With several replicas, keeps one through a drain.
+podDisruptionBudget:
+  enabled: true
 
 # all: serve every namespace. namespace: serve, and have rights in, only the release's own.
 watch: all
@@ -28,11 +33,49 @@ resources:
 # any namespace served, can then reach every bucket that the identity can.
 ambientCredentials: false
 
-# What a cloud's workload identity needs; docs/stores.md has each cloud's.
+nodeSelector: {}
+tolerations: []
+# Replaces the default, which prefers to put replicas on different nodes.
+affinity: {}
+topologySpreadConstraints: []
+priorityClassName: ""
+
+# For every object but the CRD.
+commonLabels: {}
+podLabels: {}
+podAnnotations: {}
+# docs/stores.md says what each cloud's workload identity needs.
 serviceAccount:
   annotations: {}
-podLabels: {}
 extraEnv: []
+
+# Covers the operator's own pods.
+networkPolicy:
+  enabled: false
+  # The peers that may reach the metrics port. Nothing else is let in.
+  metricsFrom: []
+  # Egress rules. With none, egress is not limited.
+  egress: []
+
+# docs/monitoring.md explains these.
+monitoring:
+  # Puts prometheus.io/scrape and prometheus.io/port on the operator's pods.
+  scrapeAnnotations: false
+  podMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}
+  alerts:
+    enabled: false
+    # PrometheusRule, or ConfigMap for a plain rule file.
+    kind: PrometheusRule
+    labels: {}
+    # Added to each alert, for routing.
+    ruleLabels: {}
+    # Where your people can read docs/monitoring.md.
+    runbookUrl: docs/monitoring.md
+    # By an alert's name: {enabled, for, severity, threshold}.
+    overrides: {}
 
 crds:
   # Whether this release owns the EtcdRestore CRD. Only one in a Kubernetes cluster can. Uninstalling leaves it.

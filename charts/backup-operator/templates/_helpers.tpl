@@ -20,6 +20,9 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/component: operator
 app.kubernetes.io/part-of: quorate
 app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- with .Values.commonLabels }}
+{{ toYaml . }}
+{{- end }}
 {{- end }}
 
 {{- define "quorate.metadata" -}}
@@ -27,4 +30,13 @@ name: {{ include "quorate.name" . }}
 namespace: {{ .Release.Namespace | quote }}
 labels:
   {{- include "quorate.labels" . | nindent 2 }}
+{{- end }}
+
+{{/* The metadata of a further object. Takes the context, an ending for the name, and labels of its own. */}}
+{{- define "quorate.extra" -}}
+{{- $root := first . -}}
+name: {{ include "quorate.name" $root }}-{{ index . 1 }}
+namespace: {{ $root.Release.Namespace | quote }}
+labels:
+  {{- merge (dict) (index . 2) (include "quorate.labels" $root | fromYaml) | toYaml | nindent 2 }}
 {{- end }}

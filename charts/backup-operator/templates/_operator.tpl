@@ -9,3 +9,9 @@
 {{- define "backup-operator.rules" -}}
 {{ .Files.Get "rules.yaml" | trim }}
 {{- end }}
+
+{{- define "backup-operator.notes" -}}
+Then schedule a backup, as docs/backup.md shows, and follow it:
+
+  kubectl get etcdbackups --all-namespaces --watch
+{{- end }}

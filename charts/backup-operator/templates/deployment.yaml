@@ -10,10 +10,12 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "quorate.labels" . | nindent 8 }}
-        {{- with .Values.podLabels }}
+        {{- merge (dict) .Values.podLabels (include "quorate.labels" . | fromYaml) | toYaml | nindent 8 }}
+      {{- $scrape := dict "prometheus.io/scrape" "true" "prometheus.io/port" "8080" }}
+      {{- with merge (dict) .Values.podAnnotations (ternary $scrape (dict) .Values.monitoring.scrapeAnnotations) }}
+      annotations:
         {{- toYaml . | nindent 8 }}
-        {{- end }}
+      {{- end }}
     spec:
       serviceAccountName: {{ include "quorate.name" . }}
       terminationGracePeriodSeconds: 10
@@ -22,6 +24,12 @@ spec:
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
+      {{- range $field := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "topologySpreadConstraints" "affinity" }}
+      {{- with get $.Values $field }}
+      {{- dict $field . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}
+      {{- if not .Values.affinity }}
       # A standby is of most use on another node.
       affinity:
         podAntiAffinity:
@@ -32,6 +40,7 @@ spec:
                 labelSelector:
                   matchLabels:
                     {{- include "quorate.selector" . | nindent 20 }}
+      {{- end }}
       containers:
         - name: operator
           image: {{ include "quorate.image" . | quote }}

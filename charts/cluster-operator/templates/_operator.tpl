@@ -12,3 +12,11 @@
   verbs: [get]
 {{- end }}
 {{- end }}
+
+{{- define "cluster-operator.notes" -}}
+Then create a cluster, as examples/cluster.yaml does, and follow it:
+
+  kubectl get etcdclusters --all-namespaces --watch
+
+Uninstalling this chart leaves every cluster running.
+{{- end }}

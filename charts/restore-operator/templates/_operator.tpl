@@ -11,3 +11,10 @@
 {{- define "restore-operator.rules" -}}
 {{ .Files.Get "rules.yaml" | trim }}
 {{- end }}
+
+{{- define "restore-operator.notes" -}}
+A restore also needs the cluster operator. A drill does not, and shows that your backups can be restored:
+docs/restore.md has both. To follow them:
+
+  kubectl get etcdrestores --all-namespaces --watch
+{{- end }}

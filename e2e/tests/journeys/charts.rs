@@ -1,10 +1,12 @@
 //! What the charts promise: each works alone, in one namespace or in all, and leaves nothing but its CRD.
 
 use anyhow::Result;
-use quorate_e2e::{Install, Journey, Operator, helm, kubectl};
-use serde_json::Value;
+use quorate_e2e::{Install, Journey, Operator, helm, kubectl, repository};
+use serde_json::{Value, json};
 
 use crate::work;
+
+const EVERY_VALUE: &str = "--values=e2e/every-value.yaml";
 
 async fn render(operator: Operator, values: &[&str]) -> Result<String> {
     helm(&[&["template", operator.name(), &format!("charts/{}", operator.name())], values].concat()).await
@@ -18,10 +20,70 @@ fn crd(operator: Operator) -> String {
 fn rendering_twice_gives_the_same() {
     Journey::using([]).run(async |_| {
         for operator in Operator::ALL {
-            let first = render(operator, &[]).await?;
+            let first = render(operator, &[EVERY_VALUE]).await?;
             assert!(first.contains("kind: CustomResourceDefinition"), "{first}");
-            assert_eq!(first, render(operator, &["--is-upgrade"]).await?);
+            assert_eq!(first, render(operator, &[EVERY_VALUE, "--is-upgrade"]).await?);
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn each_value_reaches_its_object() {
+    Journey::using([]).run(async |_| {
+        let values = std::fs::read_to_string(repository().join("e2e/every-value.yaml"))?;
+        let values: Value = serde_saphyr::from_str(&values)?;
+        for operator in Operator::ALL {
+            let objects: Vec<Value> =
+                serde_saphyr::from_multiple(&render(operator, &[EVERY_VALUE, "--set=crds.install=false"]).await?)?;
+            let of = |kind: &str| objects.iter().find(|object| object["kind"] == kind).unwrap();
+            assert!(objects.iter().all(|object| object["metadata"]["labels"]["team"] == "storage"));
+
+            let pod = &of("Deployment")["spec"]["template"];
+            for field in [
+                "imagePullSecrets",
+                "nodeSelector",
+                "tolerations",
+                "affinity",
+                "topologySpreadConstraints",
+                "priorityClassName",
+            ] {
+                assert_eq!(pod["spec"][field], values[field], "{field}");
+            }
+            assert_eq!(pod["spec"]["containers"][0]["env"][3], values["extraEnv"][0]);
+            assert_eq!(pod["metadata"]["labels"]["tier"], "2");
+            assert_eq!(
+                pod["metadata"]["annotations"],
+                json!({"example.com/note": "pod", "prometheus.io/scrape": "true", "prometheus.io/port": "8080"})
+            );
+            assert_eq!(of("ServiceAccount")["metadata"]["annotations"], values["serviceAccount"]["annotations"]);
+
+            let (policy, asked) = (&of("NetworkPolicy")["spec"], &values["networkPolicy"]);
+            assert_eq!((&policy["ingress"][0]["from"], &policy["egress"]), (&asked["metricsFrom"], &asked["egress"]));
+            assert_eq!(policy["policyTypes"], json!(["Ingress", "Egress"]));
+            let pods = &of("Deployment")["spec"]["selector"];
+            let selectors = [&of("PodMonitor")["spec"]["selector"], &of("PodDisruptionBudget")["spec"]["selector"]];
+            assert_eq!((selectors, &policy["podSelector"]), ([pods, pods], pods));
+
+            for kind in ["PodMonitor", "PrometheusRule"] {
+                assert_eq!(of(kind)["metadata"]["labels"]["release"], "prometheus");
+            }
+            let rules = of("PrometheusRule")["spec"]["groups"][0]["rules"].as_array().unwrap();
+            let alert = |name: &str| rules.iter().find(|rule| rule["alert"] == name);
+            let down = alert("QuorateOperatorDown").unwrap();
+            assert_eq!(
+                [
+                    &down["for"],
+                    &down["labels"]["severity"],
+                    &down["labels"]["route"],
+                    &down["annotations"]["runbook_url"]
+                ],
+                ["7m", "page", "pager", "https://wiki.example/etcd#quorateoperatordown"]
+            );
+            assert_eq!(alert("QuorateReconcileFailing"), None);
+        }
+        let lone = render(Operator::Backup, &["--set=networkPolicy.enabled=true,crds.install=false"]).await?;
+        assert!(!lone.contains("PodDisruptionBudget") && !lone.contains("ingress:"), "{lone}");
         Ok(())
     });
 }
@@ -29,14 +91,23 @@ fn rendering_twice_gives_the_same() {
 #[test]
 fn a_wrong_value_is_refused_by_name() {
     Journey::using([]).run(async |_| {
-        let wrong =
-            [("replica=2", "replica"), ("watch=some", "watch"), ("leaderElection.retryPeriod=2", "retryPeriod")];
+        let wrong = [
+            ("replica=2", "replica"),
+            ("watch=some", "watch"),
+            ("leaderElection.retryPeriod=2", "retryPeriod"),
+            ("monitoring.alerts.overrides.QuorateOperatorDown.wait=1m", "wait"),
+        ];
         for operator in Operator::ALL {
             for (value, name) in wrong {
                 let refusal = render(operator, &["--set", value]).await.unwrap_err().to_string();
                 let (_, reason) = refusal.split_once("schema").unwrap();
                 assert!(reason.contains(name), "{refusal}");
             }
+        }
+        for (value, cause) in [("Typo.for=1m", "alerts are Quorate"), ("QuorateOperatorDown.threshold=1", "has none")] {
+            let value = format!("--set=monitoring.alerts.overrides.{value}");
+            let refusal = render(Operator::Backup, &[&value]).await.unwrap_err().to_string();
+            assert!(refusal.contains(cause), "{refusal}");
         }
         Ok(())
     });
@@ -95,7 +166,85 @@ fn uninstalling_keeps_the_crd_and_its_objects() {
 }
 
 mod slow {
+    use quorate_e2e::{durable, eventually, holds, merged};
+
     use super::*;
+
+    #[test]
+    fn an_upgrade_restarts_no_member_and_an_uninstall_deletes_no_cluster() {
+        Journey::using([]).disturbing(Operator::Cluster).run(async |ns| {
+            let (install, etcd) = (ns.operator(Operator::Cluster), ns.auto_tls_etcd("db"));
+            etcd.apply(json!({}), merged(durable(3), json!({"TLS": {"auto": {}}}))).await?;
+            etcd.settled().await?;
+            let (pods, writer, old) = (etcd.incarnations().await?, etcd.writer().await?, install.holder().await?);
+            let has_looked = async || {
+                let series = format!(r#"quorate_cluster_ready{{namespace="{}",name="db"}}"#, ns.name);
+                eventually("a new holder to find the cluster settled", async || {
+                    let holder = install.holder().await?;
+                    holds!(holder.name != old.name && holder.metric(&series).await? == 1.0, "{} holds", holder.name)
+                })
+                .await
+            };
+
+            // The testbed has no Prometheus operator.
+            let plain = "--set=monitoring.podMonitor.enabled=false,monitoring.alerts.kind=ConfigMap,probePeriod=2s";
+            let (release, place) =
+                (["cluster-operator", "charts/cluster-operator"], ["--namespace", &install.namespace]);
+            let values = ["--values=e2e/values.yaml", EVERY_VALUE, plain, "--force-conflicts"];
+            let notes = helm(&[&["upgrade"][..], &release, &place, &values].concat()).await?;
+            let wait = notes.lines().find_map(|line| line.strip_prefix("  kubectl --namespace")).unwrap();
+            kubectl(&[vec!["--namespace"], wait.split_whitespace().collect()].concat()).await?;
+            let replicas = install.scale(2).await?;
+            has_looked().await?;
+            assert_eq!(etcd.incarnations().await?, pods);
+
+            let evict = async |name: &str| install.pods().evict(name, &Default::default()).await;
+            eventually("the budget to allow one eviction", async || Ok(evict(&replicas[0].name).await?)).await?;
+            let refusal = evict(&replicas[1].name).await.unwrap_err().to_string();
+            assert!(refusal.contains("disruption budget"), "{refusal}");
+
+            install.uninstall().await?;
+            assert!(ns.get("EtcdCluster", "db").await?["metadata"]["deletionTimestamp"].is_null());
+            etcd.put("/without", "an operator").await?;
+            install.deploy(&[]).await?;
+            has_looked().await?;
+            assert_eq!(etcd.incarnations().await?, pods);
+            etcd.finish(writer).await
+        });
+    }
+
+    #[test]
+    fn the_plain_manifests_install_all_three_and_removing_them_deletes_no_cluster() {
+        Journey::alone().run(async |ns| {
+            let folder = tempfile::tempdir()?;
+            let path = folder.path().to_string_lossy();
+            quorate_e2e::stock(repository().join("tools/manifests"), &[&path, "quorate:dev"]).await?;
+            for operator in Operator::ALL {
+                kubectl(&["delete", &crd(operator)]).await?;
+                ns.operator(operator).uninstall().await?;
+            }
+            // The second time is an upgrade.
+            for _ in 0..2 {
+                kubectl(&["apply", "--filename", &path]).await?;
+            }
+            for operator in Operator::ALL {
+                ns.operator(operator).holder().await?;
+                work::answered(ns, operator, "plain").await?;
+            }
+            for operator in Operator::ALL {
+                kubectl(&["delete", "--cascade=foreground", &format!("--filename={path}/{}.yaml", operator.name())])
+                    .await?;
+            }
+            assert!(ns.get("EtcdCluster", "plain").await?["metadata"]["deletionTimestamp"].is_null());
+            ns.etcd("plain").put("/without", "an operator").await?;
+
+            // As docs/install.md says for a move to Helm.
+            for operator in Operator::ALL {
+                ns.operator(operator).deploy(&["--take-ownership", "--force-conflicts"]).await?;
+            }
+            ns.etcd("plain").settled().await.map(drop)
+        });
+    }
 
     #[test]
     fn an_install_for_one_namespace_has_no_rights_elsewhere_and_frees_its_objects() {

@@ -6,6 +6,7 @@ mod backup;
 mod charts;
 mod cluster;
 mod lease;
+mod monitoring;
 mod restore;
 mod stores;
 mod testbed;

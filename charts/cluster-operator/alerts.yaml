@@ -1,0 +1,46 @@
+# templates/alerts.yaml makes rules of these. It puts a recorded series, which outlasts a handover, in place of each
+# metric. docs/monitoring.md has an entry for each alert, and e2e/alerts has the tests.
+QuorateClusterQuorumLost:
+  expr: quorate_cluster_has_quorum == 0 unless quorate_cluster_creating == 1
+  for: 1m
+  severity: critical
+  summary: "etcd cluster {{ $labels.namespace }}/{{ $labels.name }} has no quorum."
+QuorateClusterAlarm:
+  expr: quorate_cluster_alarm == 1
+  for: 2m
+  severity: critical
+  summary: "etcd cluster {{ $labels.namespace }}/{{ $labels.name }} refuses writes under the alarm {{ $labels.alarm }}."
+QuorateClusterUnavailable:
+  expr: |
+    quorate_cluster_available == 0
+    unless quorate_cluster_creating == 1
+    unless quorate_cluster_has_quorum == 0
+    unless ignoring (alarm) quorate_cluster_alarm == 1
+  for: 2m
+  severity: critical
+  summary: "etcd cluster {{ $labels.namespace }}/{{ $labels.name }} does not serve its clients, or cannot be asked."
+QuorateClusterDegraded:
+  expr: quorate_cluster_healthy_voters > 0 < quorate_cluster_desired_members
+  for: 5m
+  severity: warning
+  summary: "etcd cluster {{ $labels.namespace }}/{{ $labels.name }} has fewer healthy voters than its size: {{ $value }}."
+QuorateClusterNotReady:
+  expr: quorate_cluster_ready == 0 unless quorate_cluster_paused == 1
+  for: 30m
+  severity: warning
+  summary: "etcd cluster {{ $labels.namespace }}/{{ $labels.name }} does not reach its spec."
+QuorateClusterNearQuota:
+  expr: max without (member) (quorate_member_db_size_bytes / quorate_member_quota_bytes) > $threshold
+  threshold: 0.85
+  for: 10m
+  severity: warning
+  summary: "etcd cluster {{ $labels.namespace }}/{{ $labels.name }} is at {{ $value | humanizePercentage }} of its quota."
+QuorateCertificateExpiring:
+  # A short-lived certificate is renewed with a third of its life left.
+  expr: |
+    quorate_cluster_certificate_expiry_timestamp_seconds - time() < $threshold
+    unless quorate_cluster_certificate_expiry_timestamp_seconds - time() > quorate_cluster_certificate_lifetime_seconds / 4
+  threshold: 1209600
+  for: 5m
+  severity: warning
+  summary: "A certificate of etcd cluster {{ $labels.namespace }}/{{ $labels.name }} has {{ $value | humanizeDuration }} left."

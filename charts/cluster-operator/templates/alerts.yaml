@@ -1,0 +1,67 @@
+{{- /* The alerts of the chart's alerts.yaml, those that every operator has, and the recording rules behind them. */}}
+{{- $settings := .Values.monitoring.alerts }}
+{{- $install := printf "%s/%s" .Release.Namespace (include "quorate.name" .) }}
+{{- $ours := printf "{install=%q}" $install }}
+{{- $serving := print "quorate_serving_since_timestamp_seconds" $ours }}
+{{- /* A new holder gets a minute to report on every object. One that keeps crashing never counts. */}}
+{{- $settled := printf "time() - %s > 60" $serving }}
+
+{{- $alerts := .Files.Get "alerts.yaml" | fromYaml }}
+{{- $_ := set $alerts "QuorateOperatorDown" (dict
+  "expr" "absent($settled)" "for" "5m" "severity" "critical"
+  "summary" (printf "No replica of %s is at work, or none is scraped." $install)) }}
+{{- $_ := set $alerts "QuorateReconcileFailing" (dict
+  "expr" "quorate_reconcile_failing == 1" "for" "5m" "severity" "warning"
+  "summary" (printf "%s cannot work on {{ $labels.namespace }}/{{ $labels.name }}, whose status is out of date." $install)) }}
+{{- range $name, $override := $settings.overrides }}
+{{- if not (hasKey $alerts $name) }}
+{{- fail (printf "monitoring.alerts.overrides.%s: this chart's alerts are %s" $name (keys $alerts | sortAlpha | join ", ")) }}
+{{- else if and (hasKey $override "threshold") (not (hasKey (get $alerts $name) "threshold")) }}
+{{- fail (printf "monitoring.alerts.overrides.%s.threshold: this alert has none" $name) }}
+{{- end }}
+{{- range $key, $value := $override }}
+{{- $_ := set (get $alerts $name) $key $value }}
+{{- end }}
+{{- end }}
+
+{{- $metrics := list }}
+{{- $rules := list }}
+{{- range $name, $alert := $alerts }}
+{{- if dig "enabled" true $alert }}
+{{- $metrics = concat $metrics (regexFindAll "quorate_[a-z_]+" $alert.expr -1) }}
+{{- $expr := regexReplaceAll "quorate_[a-z_]+" (trim $alert.expr) (print "install:${0}:last" $ours) }}
+{{- $rules = append $rules (dict
+  "alert" $name
+  "expr" ($expr | replace "$threshold" (toJson $alert.threshold) | replace "$settled" $settled)
+  "for" $alert.for
+  "labels" (merge (dict "severity" $alert.severity "install" $install) $settings.ruleLabels)
+  "annotations" (dict "summary" $alert.summary "runbook_url" (printf "%s#%s" $settings.runbookUrl (lower $name)))) }}
+{{- end }}
+{{- end }}
+
+{{- /* Each is the holder's series without the pod's labels, and keeps its last value while there is no holder. */}}
+{{- $records := list }}
+{{- range $metric := $metrics | uniq | sortAlpha }}
+{{- $record := printf "install:%s:last" $metric }}
+{{- $present := printf "max by (namespace, name, member, alarm) (%s and on (job, instance) %s)" $metric $serving }}
+{{- $kept := printf "(%s%s unless on () %s)" $record $ours $settled }}
+{{- $records = append $records (dict
+  "record" $record "expr" (printf "%s\nor on (namespace, name)\n%s" $present $kept) "labels" (dict "install" $install)) }}
+{{- end }}
+
+{{- if $settings.enabled }}
+{{- /* One group, so that each alert sees the records of its own evaluation. */}}
+{{- $file := dict "groups" (list (dict "name" $install "rules" (concat $records $rules))) | toYaml }}
+apiVersion: {{ eq $settings.kind "ConfigMap" | ternary "v1" "monitoring.coreos.com/v1" }}
+kind: {{ $settings.kind }}
+metadata:
+  {{- include "quorate.extra" (list . "alerts" $settings.labels) | nindent 2 }}
+{{- if eq $settings.kind "ConfigMap" }}
+data:
+  {{ include "quorate.name" . }}.yaml: |
+    {{- $file | nindent 4 }}
+{{- else }}
+spec:
+  {{- $file | nindent 2 }}
+{{- end }}
+{{- end }}

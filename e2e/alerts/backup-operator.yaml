@@ -1,0 +1,116 @@
+# For promtool, through `e2e/run alerts`. A value stands for a minute. Each check lists all the alerts that fire.
+rule_files: [backup-operator.rules.yaml]
+tests:
+  - name: an overdue backup fires without a break through a handover, and clears with the next backup
+    interval: 1m
+    input_series:
+      - series: quorate_serving_since_timestamp_seconds{instance="a", install="ops/quorate-backup-operator"}
+        values: 0x69 stale
+      - series: quorate_backup_due_timestamp_seconds{namespace="ns", name="db", instance="a"}
+        values: 0x69 stale
+      - series: quorate_serving_since_timestamp_seconds{instance="b", install="ops/quorate-backup-operator"}
+        values: _x72 4320x20
+      - series: quorate_backup_due_timestamp_seconds{namespace="ns", name="db", instance="b"}
+        values: _x73 0 0 9000x10
+    promql_expr_test:
+      - expr: &firing count by (alertname, name) (ALERTS{alertstate="firing"})
+        eval_time: 65m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 67m
+        exp_samples:
+          - {labels: '{alertname="QuorateBackupOverdue", name="db"}', value: 1}
+      - expr: *firing
+        eval_time: 71m
+        exp_samples:
+          - {labels: '{alertname="QuorateBackupOverdue", name="db"}', value: 1}
+      - expr: *firing
+        eval_time: 72m
+        exp_samples:
+          - {labels: '{alertname="QuorateBackupOverdue", name="db"}', value: 1}
+      - expr: *firing
+        eval_time: 74m
+        exp_samples:
+          - {labels: '{alertname="QuorateBackupOverdue", name="db"}', value: 1}
+      - {expr: *firing, eval_time: 75m, exp_samples: []}
+
+  - name: a backup falls overdue while no operator runs
+    interval: 1m
+    input_series:
+      - series: quorate_serving_since_timestamp_seconds{instance="a", install="ops/quorate-backup-operator"}
+        values: 0x5 stale
+      - series: quorate_backup_due_timestamp_seconds{namespace="ns", name="db", instance="a"}
+        values: 600x5 stale
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 12m
+        exp_samples:
+          - {labels: '{alertname="QuorateOperatorDown"}', value: 1}
+      - expr: *firing
+        eval_time: 80m
+        exp_samples:
+          - {labels: '{alertname="QuorateOperatorDown"}', value: 1}
+          - {labels: '{alertname="QuorateBackupOverdue", name="db"}', value: 1}
+
+  - name: one that was deleted meanwhile is let go once the new holder has settled
+    interval: 1m
+    input_series:
+      - series: quorate_serving_since_timestamp_seconds{instance="a", install="ops/quorate-backup-operator"}
+        values: 0x11 stale
+      - series: quorate_backup_failing{namespace="ns", name="db", instance="a"}
+        values: 1x11 stale
+      - series: quorate_serving_since_timestamp_seconds{instance="b", install="ops/quorate-backup-operator"}
+        values: _x13 780x10
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 14m
+        exp_samples:
+          - {labels: '{alertname="QuorateBackupFailing", name="db"}', value: 1}
+      - {expr: *firing, eval_time: 15m, exp_samples: []}
+
+  - name: a failure that a retry mends is no trouble, and lost data is more than a warning
+    interval: 1m
+    input_series:
+      - series: quorate_serving_since_timestamp_seconds{instance="a", install="ops/quorate-backup-operator"}
+        values: 0x120
+      - series: quorate_backup_failing{namespace="ns", name="once", instance="a"}
+        values: 0 1 1 0x20
+      - series: quorate_backup_degraded{namespace="ns", name="pruning", instance="a"}
+        values: 1x20
+      - series: quorate_backup_degraded{namespace="ns", name="emptied", instance="a"}
+        values: 1x20
+      - series: quorate_backup_revision_went_back{namespace="ns", name="emptied", instance="a"}
+        values: 1x20
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 2m
+        exp_samples:
+          - {labels: '{alertname="QuorateBackupRevisionWentBack", name="emptied"}', value: 1}
+      - expr: *firing
+        eval_time: 12m
+        exp_samples:
+          - {labels: '{alertname="QuorateBackupRevisionWentBack", name="emptied"}', value: 1}
+          - {labels: '{alertname="QuorateBackupDegraded", name="pruning"}', value: 1}
+
+  - name: a change log that lags, or has broken off
+    interval: 1m
+    input_series:
+      - series: quorate_serving_since_timestamp_seconds{instance="a", install="ops/quorate-backup-operator"}
+        values: 0x120
+      - series: quorate_backup_log_lag_seconds{namespace="ns", name="slow", instance="a"}
+        values: 0+60x10 0x5
+      - series: quorate_backup_log_following{namespace="ns", name="slow", instance="a"}
+        values: 1x20
+      - series: quorate_backup_log_following{namespace="ns", name="broken", instance="a"}
+        values: 0x10 1x5
+      - series: quorate_backup_log_lag_seconds{namespace="ns", name="busy", instance="a"}
+        values: 5x20
+      - series: quorate_backup_log_following{namespace="ns", name="busy", instance="a"}
+        values: 1x20
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 8m
+        exp_samples:
+          - {labels: '{alertname="QuorateChangeLogBehind", name="slow"}', value: 1}
+          - {labels: '{alertname="QuorateChangeLogBehind", name="broken"}', value: 1}
+      - {expr: *firing, eval_time: 11m, exp_samples: []}
