@@ -184,6 +184,12 @@ images() {
     "$HERE/image" "images/etcd-$version.tar" "quay.io/coreos/etcd:v$version" '"Cmd": ["/usr/local/bin/etcd"]' \
       "${programs[@]}"
   done
+  # The probes of coreos/etcd-operator need a shell, which etcd's images had up to 3.4.22.
+  for bin in "$TOOLS"/etcd-3.[23]/bin "$TOOLS/bookworm/usr/bin"; do
+    version=$("$bin/etcd" --version | awk 'NR == 1 {print $3}')
+    "$HERE/image" "images/shell-$version.tar" "quorate.test/etcd-shell:v$version" '"Cmd": ["/usr/local/bin/etcd"]' \
+      "$bin/etcd=/usr/local/bin/etcd" "$bin/etcdctl=/usr/local/bin/etcdctl" "$TOOLS/trixie/usr/bin/busybox=/bin/sh"
+  done
   for version in 3.4.23 3.5.16 3.5.30; do
     [ -e "images/etcd-$version.tar" ] ||
       die "Debian no longer has etcd $version, which the tests name; put its programs in \$EXTRA_ETCD/$version"

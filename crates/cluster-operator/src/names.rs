@@ -7,6 +7,7 @@ pub const METRICS_PORT: u16 = 2381;
 pub const ETCD_CONTAINER: &str = "etcd";
 pub const FETCH_CONTAINER: &str = "fetch-snapshot";
 pub const RESTORE_CONTAINER: &str = "restore-snapshot";
+pub const TRIAL_CONTAINER: &str = "try-image";
 
 /// The condition that admits a pod to the client Service.
 pub const GATE: &str = "etcd.database.coreos.com/serving";
@@ -22,6 +23,8 @@ pub mod label {
     pub const CLUSTER_ID: &str = "etcd.database.coreos.com/cluster-id";
     pub const MEMBER_ID: &str = "etcd.database.coreos.com/member-id";
     pub const STATE: &str = "etcd.database.coreos.com/state";
+    /// On a pod that tries an image on the node of the member that it names.
+    pub const TRIAL_FOR: &str = "etcd.database.coreos.com/trial-for";
 }
 
 pub mod annotation {
@@ -38,6 +41,12 @@ pub mod annotation {
     pub const REVISION_FLOOR: &str = "etcd.database.coreos.com/revision-floor";
     /// On a volume that was made to receive a restore.
     pub const SEED: &str = "etcd.database.coreos.com/seed";
+    /// On the pods and volumes of a cluster that coreos/etcd-operator made.
+    pub const ADOPTED: &str = "etcd.database.coreos.com/adopted";
+    /// On a volume of that operator: the user that wrote its data, as a number or `image`.
+    pub const RAN_AS: &str = "etcd.database.coreos.com/ran-as";
+    /// On a pod whose image was changed: how often etcd had restarted until then.
+    pub const RESTARTS: &str = "etcd.database.coreos.com/restarts-before-image";
 }
 
 /// The names that belong to one EtcdCluster.

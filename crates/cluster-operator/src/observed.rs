@@ -32,6 +32,8 @@ pub struct Observed {
     pub snapshotted: Option<BTreeSet<MemberId>>,
     pub pods: BTreeMap<String, PodView>,
     pub volumes: BTreeMap<String, VolumeView>,
+    /// By the name of the member whose node they run on.
+    pub trials: BTreeMap<String, Trial>,
     /// By pod name, for each pod whose etcd is running.
     pub probes: BTreeMap<String, Result<Answer, String>>,
     /// By pod name, for members that answered only on their metrics port. Looked for only during an outage.
@@ -102,7 +104,11 @@ pub struct PodView {
     pub terminating_since: Option<Timestamp>,
     pub node: Option<String>,
     pub scheduled: Option<Timestamp>,
-    /// The hash of its settings. Empty on a pod that we did not make.
+    /// Set if coreos/etcd-operator made it. Such a pod is never restarted by its kubelet, and has no gate.
+    pub inherited: Option<RanAs>,
+    /// Whether it says that its cluster was adopted.
+    pub adopted: bool,
+    /// The hash of its settings. Empty on a pod that we neither made nor have adopted.
     pub settings: String,
     pub version: String,
     pub peer_url: String,
@@ -128,6 +134,29 @@ impl PodView {
     pub fn is_seeding(&self) -> bool {
         self.seed.as_ref().is_some_and(|seed| *seed != SeedState::Done)
     }
+}
+
+/// The user that a member of coreos/etcd-operator ran as.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RanAs {
+    /// Whichever its image names: root, in etcd's own.
+    Image,
+    User(i64),
+}
+
+impl From<Option<i64>> for RanAs {
+    fn from(user: Option<i64>) -> Self {
+        user.map_or(Self::Image, Self::User)
+    }
+}
+
+/// A pod that shows whether a node can run an image.
+#[derive(Clone, Debug)]
+pub struct Trial {
+    pub seen: Seen,
+    pub image: String,
+    /// `None` while it is under way.
+    pub outcome: Option<Result<(), String>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -203,6 +232,9 @@ pub struct VolumeMarks {
     pub applied_restores: Vec<AppliedRestore>,
     /// A revision that the cluster has reached, coarse enough to change rarely. A later restore must start above it.
     pub revision_floor: i64,
+    pub adopted: bool,
+    /// Set if coreos/etcd-operator made it.
+    pub ran_as: Option<RanAs>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -247,6 +279,8 @@ pub struct Answer {
     pub downgrading: bool,
     /// For a learner, the name in its peer URL, if that is in a domain where it does not resolve.
     pub unresolved: Option<String>,
+    /// The members that it last knew of. Asked for only without quorum, until an adopted cluster's ID is known.
+    pub last_known: Vec<EtcdMember>,
     /// A linearizable read and the member list after it. A learner serves neither.
     pub quorum: Result<Quorum, String>,
 }
@@ -269,6 +303,7 @@ impl Answer {
             storage_minor: None,
             downgrading: false,
             unresolved: None,
+            last_known: Vec::new(),
             quorum,
         }
     }

@@ -38,13 +38,13 @@ macro_rules! reasons {
 }
 
 reasons! {
-    routine: Settled, Accepted, OnVolumes, NoVolumes, Paused, Bootstrapping, AwaitingRestore, WaitingForCleanup, Reconciling,
+    routine: Settled, Accepted, OnVolumes, NoVolumes, Paused, Bootstrapping, Adopting, AwaitingRestore, WaitingForCleanup, Reconciling,
         AddingMember, RemovingMember, RollingOut, PreparingVersionChange, GrowingVolumes, Restoring, RotatingCA,
         UpdatingAuth, Defragmenting, ReclaimingSpace;
     trouble: InvalidSpec, SecretProblem, VersionHeld, VolumeShrinkRefused, NameTaken, NotAdopted, AmbiguousData,
         QuorumLost, DataLost, RevisionDropped, Alarm, NoMemberServing, NoClientService, MemberUnhealthy, ReplacingMember, RolloutStuck,
         ForeignMember, PodRefused, VolumeRefused, VolumeGrowthRefused, WriteRefused, EtcdCallFailed,
-        CredentialsNeeded, QuotaFull, TooLittleDisk, CorruptionUnclear;
+        CredentialsNeeded, QuotaFull, TooLittleDisk, CorruptionUnclear, UpgradeNeeded;
 }
 
 /// A reason, and what it means for this cluster right now.

@@ -23,7 +23,16 @@ pub fn from_spec(spec: &EtcdClusterSpec, version: &str, trust: &str) -> Settings
     };
     // It does not shape a pod, so editing it restarts nothing.
     value.pod.persistent_volume_claim_spec = None;
+    // coreos/etcd-operator wrote these into the spec, and applying the user's own manifest may take them out again.
+    value.pod.resources.take_if(|resources| *resources == Default::default());
+    value.pod.cluster_domain.take_if(|domain| domain.is_empty());
     trusting(value, trust)
+}
+
+/// The user that settings ask etcd to run as.
+pub fn named_user(pod: &PodPolicy) -> Option<i64> {
+    let own = pod.container_security_context.as_ref().and_then(|context| context.run_as_user);
+    own.or(pod.security_context.as_ref().and_then(|context| context.run_as_user))
 }
 
 pub fn trusting(mut value: MemberSettings, trust: &str) -> SettingsRecord {
@@ -89,9 +98,12 @@ impl Claim {
             .filter(|bytes| *bytes > 0)
             .ok_or_else(|| format!("{FIELD}.resources.requests.storage must be a size, such as 8Gi"))?;
         spec.access_modes.get_or_insert_with(|| vec!["ReadWriteOnce".to_owned()]);
-        let shape = hash(&(&spec.access_modes, &spec.selector, &spec.volume_attributes_class_name));
-        Ok(Some(Self { spec, bytes, shape }))
+        Ok(Some(Self { shape: shape(&spec), spec, bytes }))
     }
+}
+
+pub fn shape(claim: &PersistentVolumeClaimSpec) -> String {
+    hash(&(&claim.access_modes, &claim.selector, &claim.volume_attributes_class_name))
 }
 
 pub fn requested_bytes(claim: &PersistentVolumeClaimSpec) -> Option<u64> {
@@ -132,6 +144,7 @@ mod tests {
         let other =
             json!({"size": 5, "paused": true, "replaceAfter": "1m", "pod": {"persistentVolumeClaimSpec": claim}});
         assert_eq!(hash(json!({"size": 3})), hash(other));
+        assert_eq!(hash(json!({"size": 3})), hash(json!({"size": 3, "pod": {"resources": {}, "ClusterDomain": ""}})));
         assert_ne!(hash(json!({"size": 3})), hash(json!({"size": 3, "repository": "example.org/etcd"})));
     }
 

@@ -9,10 +9,10 @@ use std::{
     time::Duration,
 };
 
-use quorate_core::api::{MemberId, MemberStatus, RestoreProgress, SettingsRecord};
+use quorate_core::api::{MemberId, MemberSettings, MemberStatus, RestoreProgress, SettingsRecord};
 
 use crate::{
-    observed::{Alarm, Password, Seen, Vault, VolumeMarks},
+    observed::{Alarm, Password, RanAs, Seen, Vault, VolumeMarks},
     reason::Reason,
     settings::{Claim, hash},
 };
@@ -47,6 +47,19 @@ pub enum Write {
         pod: Seen,
         voter: bool,
     },
+    /// Says on a pod of coreos/etcd-operator which settings it counts as running. If it also gets their image, the
+    /// kubelet restarts etcd and keeps the pod's storage.
+    StampPod {
+        pod: Seen,
+        settings: Box<SettingsRecord>,
+        changes_image: bool,
+    },
+    CreateTrial {
+        member: String,
+        node: String,
+        settings: Box<MemberSettings>,
+    },
+    DeleteTrial(Seen),
     Gate {
         pod: Seen,
         open: bool,
@@ -113,6 +126,9 @@ pub struct NewPod {
     pub member: MemberStatus,
     pub settings: SettingsRecord,
     pub certificates: String,
+    pub adopted: bool,
+    /// The user that the data on its volume belongs to, if the settings may name another.
+    pub ran_as: Option<RanAs>,
     /// Clones this restore's donor: as a one-off pod if the member has a volume, and otherwise before etcd starts.
     pub seed: Option<RestoreProgress>,
 }
@@ -148,7 +164,7 @@ impl Write {
     /// The reason that `Ready` gives while this write fails.
     pub fn failure_reason(&self) -> Reason {
         match self {
-            Self::CreatePod(_) => Reason::PodRefused,
+            Self::CreatePod(_) | Self::CreateTrial { .. } => Reason::PodRefused,
             Self::CreateVolume { .. } => Reason::VolumeRefused,
             Self::GrowVolume { .. } => Reason::VolumeGrowthRefused,
             Self::Etcd { .. } => Reason::EtcdCallFailed,
@@ -178,9 +194,14 @@ impl fmt::Display for Write {
             Self::DeleteVolume(volume) => write!(f, "delete volume claim {}", volume.name),
             Self::CreatePod(pod) => write!(f, "create a pod for {}", pod.member.name),
             Self::LabelPod { pod, .. } => write!(f, "label pod {}", pod.name),
+            Self::StampPod { pod, changes_image: false, .. } => write!(f, "adopt pod {}", pod.name),
+            Self::StampPod { pod, settings, .. } => {
+                write!(f, "give pod {} the image {}", pod.name, settings.value.image)
+            }
+            Self::CreateTrial { node, settings, .. } => write!(f, "try the image {} on node {node}", settings.image),
             Self::Gate { pod, open: true } => write!(f, "admit {} to the client Service", pod.name),
             Self::Gate { pod, open: false } => write!(f, "take {} out of the client Service", pod.name),
-            Self::DeletePod(pod) => write!(f, "delete pod {}", pod.name),
+            Self::DeletePod(pod) | Self::DeleteTrial(pod) => write!(f, "delete pod {}", pod.name),
             Self::EvictPod(pod) => write!(f, "evict pod {}", pod.name),
             Self::Etcd { via, call } => match call {
                 EtcdCall::EnableAuth(_) => write!(f, "turn on authentication"),

@@ -2,6 +2,7 @@
 //!
 //! Tests in a module named `slow`, at any depth, run only with `e2e/run slow`.
 
+mod adoption;
 mod backup;
 mod charts;
 mod cluster;

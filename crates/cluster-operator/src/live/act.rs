@@ -60,6 +60,12 @@ impl Live<'_> {
                 labelled.metadata.owner_references = Some(parent.owners(pod.owner_references(), true));
                 self.patch(seen, pod, &labelled).await
             }
+            Write::StampPod { pod: seen, settings, changes_image } => {
+                let pod = self.read.pods.get(&seen.name).ok_or(Refusal::Stale)?;
+                let stamp = Patch::Strategic(parent.stamp(pod, settings, *changes_image));
+                Ok(pods.patch(&seen.name, &PatchParams::default(), &stamp).await.map(drop)?)
+            }
+            Write::CreateTrial { member, node, settings } => self.save(parent.trial(member, node, settings)).await,
             Write::Gate { pod, open } => {
                 Ok(pods.patch_status(&pod.name, &PatchParams::default(), &gate_patch(pod, *open)).await.map(drop)?)
             }
@@ -69,7 +75,7 @@ impl Live<'_> {
                 refreshed.annotations_mut().insert(annotation::CERTIFICATES.to_owned(), certificates.clone());
                 self.patch(seen, pod, &refreshed).await
             }
-            Write::DeletePod(seen) => self.delete::<Pod>(seen).await,
+            Write::DeletePod(seen) | Write::DeleteTrial(seen) => self.delete::<Pod>(seen).await,
             Write::EvictPod(seen) => {
                 let params = EvictParams { delete_options: Some(only_if_unchanged(seen)), ..EvictParams::default() };
                 Ok(pods.evict(&seen.name, &params).await.map(drop)?)

@@ -31,6 +31,7 @@ use crate::{
 
 mod act;
 pub mod calls;
+mod inherited;
 mod login;
 mod metrics_port;
 mod observe;
@@ -38,6 +39,7 @@ pub mod pod_view;
 mod probe;
 mod repeats;
 mod secrets;
+mod version_page;
 
 use login::Session;
 use repeats::Repeats;

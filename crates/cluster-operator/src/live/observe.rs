@@ -19,7 +19,7 @@ use quorate_core::{
 };
 
 use super::{
-    Live, Read,
+    Live, Read, inherited,
     login::Dialer,
     pod_view,
     probe::{Prober, position},
@@ -81,6 +81,7 @@ impl Live<'_> {
             snapshotted,
             pods,
             volumes: read.volumes.iter().map(|(name, volume)| (name.clone(), self.volume_view(volume))).collect(),
+            trials: read.pods.values().filter_map(inherited::trial).collect(),
             probes,
             positions,
             client_service: self.child(&read.client_service, |_| (), |service| parent.client_service(service)),
@@ -94,8 +95,9 @@ impl Live<'_> {
 
     async fn pod_views(&self) -> BTreeMap<String, PodView> {
         let mut views = BTreeMap::new();
-        for (name, pod) in &self.read.pods {
+        for (name, pod) in self.read.pods.iter().filter(|(_, pod)| !pod.labels().contains_key(label::TRIAL_FOR)) {
             let mut view = pod_view::view(pod, self.owner(pod));
+            inherited::complete(&mut view, pod, &self.parent.names);
             // The scheduler's words say that a volume is pinned, but not what is the matter with its node.
             if let PodState::Unschedulable { message, stranded } = &mut view.state {
                 let is_pinned =
@@ -297,7 +299,9 @@ impl Live<'_> {
                 .get(annotation::CLAIM_CLASS)
                 .or(spec.and_then(|it| it.storage_class_name.as_ref()))
                 .cloned(),
-            shape: volume.annotations().get(annotation::CLAIM_SHAPE).cloned().unwrap_or_default(),
+            shape: (volume.annotations().get(annotation::CLAIM_SHAPE).cloned())
+                .or_else(|| spec.map(settings::shape))
+                .unwrap_or_default(),
             requested_bytes: spec.and_then(settings::requested_bytes).unwrap_or_default(),
             capacity_bytes: capacity.and_then(parse_bytes).unwrap_or_default(),
         }

@@ -32,7 +32,6 @@ pub fn view(pod: &Pod, owner: Owner) -> PodView {
     let annotation = |key: &str| pod.annotations().get(key).cloned().unwrap_or_default();
     let is_true = |type_: &str| condition(pod, type_).is_some_and(|condition| condition.status == "True");
     let spec = pod.spec.as_ref();
-    let data = spec.and_then(|spec| spec.volumes.iter().flatten().find(|volume| volume.name == DATA_VOLUME));
     // The deletion timestamp lies one grace period after the request.
     let grace = SignedDuration::from_secs(pod.metadata.deletion_grace_period_seconds.unwrap_or_default());
     PodView {
@@ -48,12 +47,14 @@ pub fn view(pod: &Pod, owner: Owner) -> PodView {
         scheduled: condition(pod, "PodScheduled")
             .filter(|scheduled| scheduled.status == "True")
             .and_then(|scheduled| Some(scheduled.last_transition_time.as_ref()?.0)),
+        inherited: None,
+        adopted: annotation(annotation::ADOPTED) == "true",
         settings: annotation(annotation::SETTINGS),
         version: annotation(annotation::VERSION),
         peer_url: annotation(annotation::PEER_URL),
         trust: annotation(annotation::TRUST),
         certificates: annotation(annotation::CERTIFICATES),
-        has_volume: data.is_some_and(|volume| volume.persistent_volume_claim.is_some()),
+        has_volume: claim(pod).is_some(),
         labelled: [label::APP, label::CLUSTER, label::MEMBER].iter().all(|key| pod.labels().contains_key(*key)),
         labelled_voter: pod.labels().get(label::VOTER).is_some_and(|voter| voter == "true"),
         seed: seed_state(pod),
@@ -67,12 +68,18 @@ pub fn view(pod: &Pod, owner: Owner) -> PodView {
     }
 }
 
-fn condition<'a>(pod: &'a Pod, type_: &str) -> Option<&'a PodCondition> {
+/// The claim that holds its data.
+pub(super) fn claim(pod: &Pod) -> Option<&str> {
+    let data = pod.spec.as_ref()?.volumes.iter().flatten().find(|volume| volume.name == DATA_VOLUME)?;
+    Some(&data.persistent_volume_claim.as_ref()?.claim_name)
+}
+
+pub(super) fn condition<'a>(pod: &'a Pod, type_: &str) -> Option<&'a PodCondition> {
     pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == type_)
 }
 
 /// Init containers first, in the order in which they run.
-fn containers(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
+pub(super) fn containers(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
     pod.status
         .iter()
         .flat_map(|status| status.init_container_statuses.iter().chain(&status.container_statuses).flatten())
@@ -82,7 +89,7 @@ fn is_running(container: &ContainerStatus) -> bool {
     container.state.as_ref().is_some_and(|state| state.running.is_some())
 }
 
-fn etcd(pod: &Pod) -> Option<&ContainerStatus> {
+pub(super) fn etcd(pod: &Pod) -> Option<&ContainerStatus> {
     containers(pod).find(|container| container.name == ETCD_CONTAINER)
 }
 
@@ -91,7 +98,7 @@ fn last_exit(container: &ContainerStatus) -> Option<&ContainerStateTerminated> {
 }
 
 /// How it ended, unless it is running again.
-fn exit(container: &ContainerStatus) -> Option<&ContainerStateTerminated> {
+pub(super) fn exit(container: &ContainerStatus) -> Option<&ContainerStateTerminated> {
     last_exit(container).filter(|_| !is_running(container))
 }
 
@@ -129,7 +136,7 @@ fn state(pod: &Pod) -> PodState {
     }
 }
 
-fn obstacle(container: &ContainerStatus) -> Option<String> {
+pub(super) fn obstacle(container: &ContainerStatus) -> Option<String> {
     let name = &container.name;
     if let Some(exit) = exit(container).filter(|exit| name != ETCD_CONTAINER && exit.exit_code != 0) {
         return Some(format!("container {name} failed: {}", last_words(exit)));
@@ -165,7 +172,7 @@ fn cause(etcd: &ContainerStatus, exit: &ContainerStateTerminated) -> Crash {
 }
 
 /// The line of the log that says why, without the times and stack traces that differ from one exit to the next.
-fn last_words(exit: &ContainerStateTerminated) -> String {
+pub(super) fn last_words(exit: &ContainerStateTerminated) -> String {
     let log = exit.message.as_deref().unwrap_or_default();
     let fatal = log.lines().rev().find_map(|line| {
         let entry: serde_json::Value = serde_json::from_str(line).ok()?;

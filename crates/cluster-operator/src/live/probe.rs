@@ -5,10 +5,10 @@
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
-use etcd_client::{Client, GetOptions, StatusResponse};
+use etcd_client::{AlarmAction, AlarmType, Client, GetOptions, StatusResponse};
 use futures::future::join_all;
 use quorate_core::{
-    api::{ClusterId, MemberId},
+    api::{ClusterId, MemberId, predates_learners},
     etcd::{self, within},
     quorum::is_refusal,
 };
@@ -17,6 +17,7 @@ use tokio::time::timeout;
 use super::{
     login::{Dialer, Session},
     metrics_port::Metrics,
+    version_page::cluster_version,
 };
 use crate::{
     names::{PEER_PORT, host_of},
@@ -86,30 +87,45 @@ impl Prober<'_> {
             status => status?,
         };
         let header = status.header().ok_or_else(|| etcd::Error::Failed("the answer had no header".to_owned()))?;
-        let alarms = alarms(&status);
+        let is_old = predates_learners(status.version());
+        let mut alarms = alarms(&status);
         let is_full = alarms.iter().any(|alarm| alarm.kind == AlarmKind::NoSpace);
         let quorum =
             if status.is_learner() { Err(LEARNER.to_owned()) } else { quorum(&mut session.client, is_full).await };
+        if is_old && quorum.is_ok() {
+            alarms = listed_alarms(&mut session.client).await?;
+        }
+        let is_unplaced = quorum.is_err() && pod.inherited.is_some() && self.cluster_id.is_none();
+        let last_known = if is_unplaced { members(&mut session.client).await.unwrap_or_default() } else { Vec::new() };
         let is_stopped = quorum.is_ok() && alarms.iter().any(|alarm| alarm.kind == AlarmKind::Corrupt);
         let hash = if is_stopped { data_hash(&mut session.client).await } else { None };
         let changes_minor = self.wanted_version.is_some_and(|wanted| minor(wanted) != minor(status.version()));
-        let metrics = if changes_minor { Metrics::fetch(address, DEADLINE).await } else { None };
+        let cluster_version = if changes_minor { self.cluster_version(pod, address, is_old).await } else { None };
         let answer = Answer {
             version: status.version().to_owned(),
             db_size: status.db_size(),
             db_size_in_use: status.raft_used_db_size(),
             is_leader: status.leader() == header.member_id(),
             is_learner: status.is_learner(),
-            applied_index: status.raft_applied_index(),
+            applied_index: if is_old { status.raft_index() } else { status.raft_applied_index() },
             alarms,
-            cluster_minor: metrics.and_then(|metrics| minor(metrics.label("etcd_cluster_version")?)),
+            cluster_minor: cluster_version.as_deref().and_then(minor),
             storage_minor: minor(status.storage_version()),
             downgrading: status.downgrade_info().is_some_and(|downgrade| downgrade.enabled()),
             login: session.login,
             hash,
+            last_known,
             ..Answer::new(ClusterId(header.cluster_id()), MemberId(header.member_id()), quorum)
         };
         Ok((answer, session))
+    }
+
+    async fn cluster_version(&self, pod: &PodView, address: IpAddr, is_old: bool) -> Option<String> {
+        if is_old || pod.inherited.is_some() {
+            let host = self.dialer.names.short_host(&pod.seen.name);
+            return cluster_version(&host, address, self.dialer.tls.as_ref(), DEADLINE).await;
+        }
+        Some(Metrics::fetch(address, DEADLINE).await?.label("etcd_cluster_version")?.to_owned())
     }
 
     /// The metrics do not name the cluster, but a learner's ID is unique to the one that added it.
@@ -149,6 +165,27 @@ fn alarms(status: &StatusResponse) -> Vec<Alarm> {
     status.errors().iter().filter_map(alarm).collect()
 }
 
+/// Before 3.4, Status does not tell them.
+async fn listed_alarms(client: &mut Client) -> Result<Vec<Alarm>, etcd::Error> {
+    let list = within(DEADLINE, client.alarm(AlarmAction::Get, AlarmType::None, None)).await?;
+    let alarms = list.alarms().iter().map(|raised| Alarm {
+        kind: if raised.alarm() == AlarmType::Nospace { AlarmKind::NoSpace } else { AlarmKind::Corrupt },
+        member: MemberId(raised.member_id()),
+    });
+    Ok(alarms.collect())
+}
+
+async fn members(client: &mut Client) -> Result<Vec<EtcdMember>, etcd::Error> {
+    let list = within(DEADLINE, client.member_list()).await?;
+    let members = list.members().iter().map(|member| EtcdMember {
+        id: MemberId(member.id()),
+        peer_url: member.peer_urls().first().cloned().unwrap_or_default(),
+        is_learner: member.is_learner(),
+        started: !member.client_urls().is_empty(),
+    });
+    Ok(members.collect())
+}
+
 /// The member list is served from local state, so it is current only after a linearizable read on the same member.
 async fn quorum(client: &mut Client, is_full: bool) -> Result<Quorum, String> {
     let header = match etcd::linearizable_read(client, DEADLINE).await {
@@ -157,14 +194,7 @@ async fn quorum(client: &mut Client, is_full: bool) -> Result<Quorum, String> {
         outcome => outcome,
     };
     let revision = header.map_err(|error| error.to_string())?.revision();
-    let list = within(DEADLINE, client.member_list()).await.map_err(|error| error.to_string())?;
-    let members = list.members().iter().map(|member| EtcdMember {
-        id: MemberId(member.id()),
-        peer_url: member.peer_urls().first().cloned().unwrap_or_default(),
-        is_learner: member.is_learner(),
-        started: !member.client_urls().is_empty(),
-    });
-    let members = members.collect();
+    let members = members(client).await.map_err(|error| error.to_string())?;
     let earlier = GetOptions::new().with_revision(revision - 1).with_count_only();
     let has_history = is_full && revision > 1 && within(DEADLINE, client.get("health", Some(earlier))).await.is_ok();
     Ok(Quorum { revision, members, has_history })

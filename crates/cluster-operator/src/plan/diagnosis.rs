@@ -148,6 +148,13 @@ impl Planner<'_> {
     }
 
     pub(super) fn without_quorum(&self) -> Finding {
+        if self.status.awaiting_restore && self.status.adopted {
+            return Reason::DataLost.because(
+                "No pod or volume is left of the cluster that coreos/etcd-operator ran, and it is not started empty. \
+                 Restore a backup with an EtcdRestore and a spec.version from 3.4 on, or delete the EtcdCluster and \
+                 create it again.",
+            );
+        }
         if self.status.awaiting_restore {
             return Reason::AwaitingRestore.because(format!(
                 "spec.bootstrap.restore is set, so no member starts until an EtcdRestore with `etcdCluster: {{name: \

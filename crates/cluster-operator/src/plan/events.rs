@@ -28,13 +28,13 @@ pub fn events(old: &EtcdClusterStatus, new: &EtcdClusterStatus) -> Vec<Event> {
     }
     for member in &new.members.details {
         let before = old.members.details.iter().find(|before| before.name == member.name);
-        events.extend(before.and_then(|before| member_event(before, member)));
+        events.extend(before.and_then(|before| member_event(before, member, new.adopted)));
     }
     events
 }
 
 /// The reasons are those of coreos/etcd-operator.
-fn member_event(before: &MemberStatus, now: &MemberStatus) -> Option<Event> {
+fn member_event(before: &MemberStatus, now: &MemberStatus, adopted: bool) -> Option<Event> {
     let name = &now.name;
     let has_failed = matches!(now.departure, Some(Departure::DataLost | Departure::Corrupt | Departure::Failed));
     let (reason, note) = if before.id.is_some() && now.id.is_none() {
@@ -42,7 +42,7 @@ fn member_event(before: &MemberStatus, now: &MemberStatus) -> Option<Event> {
     } else if before.departure.is_none() && has_failed {
         ("Replacing Dead Member", format!("Replacing {name}: {}.", now.problem))
     } else if now.state == MemberState::Active
-        && (before.state != now.state || (before.id.is_none() && now.id.is_some()))
+        && (before.state != now.state || (before.id.is_none() && now.id.is_some() && !(adopted && before.started)))
     {
         ("New Member Added", format!("{name} is a voter."))
     } else if !before.version.is_empty() && before.version != now.version {

@@ -58,7 +58,7 @@ impl Planner<'_> {
             Some(invalid) => Path { hold: Some(invalid), call: None },
             None => self.version_path(&wanted.value.version),
         };
-        let frozen = hold.is_some();
+        let (frozen, wanted) = (hold.is_some(), self.within_reach(wanted));
         let settings = match self.last_good_settings() {
             Some(last_good) if frozen && last_good.value.tls.trust == trust => last_good.clone(),
             Some(last_good) if frozen => self.remember(settings::trusting(last_good.value.clone(), &trust)),
@@ -186,10 +186,14 @@ impl Planner<'_> {
         let pod = self.pod(member);
         // A seeded pod would run its init containers again if its sandbox restarted.
         let is_doomed = self.volume(member).is_some_and(|it| it.terminating) || pod.is_some_and(|it| it.seed.is_some());
+        let differs = member.peer_url != settings::peer_url(&self.names, &member.name, &goal.settings.value)
+            || self.has_wrong_user(member, &goal.settings);
+        // The old operator did not apply every edit, and adoption alone replaces nobody for that.
+        let is_as_adopted = pod.is_some_and(|pod| pod.inherited.is_some() && pod.settings == goal.settings.hash);
         let is_outdated = self.has_wrong_storage(member, goal)
-            || member.peer_url != settings::peer_url(&self.names, &member.name, &goal.settings.value)
+            || (differs && !is_as_adopted)
             || (!member.has_volume && pod.is_some_and(|pod| pod.settings != goal.settings.hash));
-        is_doomed || (is_outdated && !self.is_held_back(member, goal))
+        self.has_learners() && (is_doomed || (is_outdated && !self.is_held_back(member, goal)))
     }
 
     /// A refused edit must not stop a change of CA, which has a deadline.

@@ -4,7 +4,7 @@ use std::{cmp::Reverse, time::Duration};
 
 use quorate_core::api::{Departure, MemberRole, MemberState, MemberStatus};
 
-use super::{Check, Planner, diagnosis::RESTART_TIME, goal::Goal};
+use super::{Check, Planner, diagnosis::RESTART_TIME, goal::Goal, version};
 use crate::{
     reason::{Finding, Reason},
     settings,
@@ -55,7 +55,10 @@ impl Planner<'_> {
     pub(super) fn hand_over_leadership(&mut self, member: &MemberStatus, goal: Option<&Goal>) -> bool {
         let heirs = self.active().filter(|heir| heir.healthy && heir.name != member.name);
         let heir = heirs.min_by_key(|heir| goal.is_some_and(|goal| self.needs_successor(heir, goal)));
-        let leads = member.healthy && member.role == Some(MemberRole::Leader);
+        // The call came with 3.3. Before that, a leader hands over by itself as it stops.
+        let leads = member.healthy
+            && member.role == Some(MemberRole::Leader)
+            && version::minor(&member.version).is_none_or(|minor| minor >= 3);
         let Some(heir) = heir.and_then(|heir| heir.id).filter(|_| leads) else { return false };
         self.writes.push(Write::Etcd { via: member.name.clone(), call: EtcdCall::MoveLeader(heir) });
         true
@@ -99,7 +102,7 @@ impl Planner<'_> {
             let why = self.data_loss(member).or(failed).or(is_stuck_on_old_settings.then_some(Departure::Failed))?;
             Some((member.name.clone(), why))
         };
-        let condemned = self.active().find_map(verdict);
+        let condemned = self.active().filter(|member| !self.died_of_upgrade(member, goal)).find_map(verdict);
         if let Some((name, why)) = condemned {
             return self.depart(&name, why);
         }
@@ -110,7 +113,8 @@ impl Planner<'_> {
 
     fn wants_another(&self, goal: &Goal) -> bool {
         let active = self.active().count();
-        active < goal.size || (active == goal.size && self.active().any(|member| self.needs_successor(member, goal)))
+        let is_short = active < goal.size && self.has_learners();
+        is_short || (active == goal.size && self.active().any(|member| self.needs_successor(member, goal)))
     }
 
     fn tend_learner(&mut self, goal: &Goal) -> Option<Finding> {

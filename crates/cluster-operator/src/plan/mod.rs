@@ -16,6 +16,7 @@ use crate::{
     write::Write,
 };
 
+mod adoption;
 mod auth;
 mod certificates;
 mod check;
@@ -25,6 +26,7 @@ mod diagnosis;
 mod events;
 mod goal;
 mod membership;
+mod old_etcd;
 mod origin;
 mod report;
 mod restore;
@@ -95,6 +97,7 @@ impl<'a> Planner<'a> {
             let (certificates, auth) = (self.keep_certificates(), self.keep_auth());
             let name_taken = self.keep_children(&goal);
             let upkeep = self.keep_members(&goal);
+            self.clear_trials(&goal);
             let chores =
                 (!self.writes.is_empty()).then(|| Reason::Reconciling.because("Updating the cluster's objects."));
             let (trouble, rotating): (Vec<_>, Vec<_>) = certificates.into_iter().partition(|it| it.reason.is_trouble());
@@ -108,6 +111,7 @@ impl<'a> Planner<'a> {
                 rotating.into_iter().next(),
                 upkeep,
                 chores,
+                self.upgrade_needed(),
             ];
             findings.into_iter().flatten().next()
         };
@@ -123,6 +127,10 @@ impl<'a> Planner<'a> {
             let is_busy = |name: &str| self.members().iter().any(|member| member.name == name && !member.healthy);
             self.status.defragmentation = defragmentation.filter(|record| record.calls > 0 && is_busy(&record.member));
             return Some(finding);
+        }
+        // An older etcd does not say how much of its database is in use.
+        if !self.has_learners() {
+            return self.unavailability();
         }
         self.defragment(defragmentation, goal).or_else(|| self.unavailability())
     }
@@ -142,8 +150,11 @@ impl<'a> Planner<'a> {
             .or_else(|| self.prepare_version(goal))
             .or_else(|| self.change_membership(goal))
             .or_else(|| self.sick_member(goal))
-            .or_else(|| self.roll_healthy_member(goal));
-        self.relieve();
+            .or_else(|| self.roll_healthy_member(goal))
+            .or_else(|| self.upgrade_in_place(goal));
+        if self.has_learners() {
+            self.relieve();
+        }
         finding
     }
 

@@ -16,15 +16,7 @@ use crate::{
 impl Planner<'_> {
     pub(super) fn begin(&mut self) -> Result<(), Finding> {
         let seen = self.seen;
-        let foreign_pod = seen.pods.values().any(|pod| pod.settings.is_empty());
-        let foreign_volume = seen.volumes.values().any(|volume| volume.marks.state.is_none());
-        if !(self.status.phase.is_empty() || self.status.awaiting_restore) || foreign_pod || foreign_volume {
-            return Err(Reason::NotAdopted.because(format!(
-                "This cluster's status, or pods or volume claims labelled {}, were not made by this operator. It \
-                 leaves them as they are.",
-                self.names.selector()
-            )));
-        }
+        self.recognise_inheritance()?;
         if seen.cluster.spec.paused {
             return Err(paused());
         }
@@ -42,7 +34,9 @@ impl Planner<'_> {
             )));
         }
         let goal = self.goal();
-        if let Some(refusal) = goal.hold {
+        // What an inherited cluster runs may be older than anything that we would start.
+        if let Some(refusal) = goal.hold.clone().filter(|it| !(self.status.adopted && it.reason == Reason::VersionHeld))
+        {
             return Err(refusal);
         }
         // Before any member, whose settings name the CAs.
@@ -50,7 +44,9 @@ impl Planner<'_> {
             return Err(preparing);
         }
         self.writes.clear();
-        let awaits = seen.cluster.spec.bootstraps_from_restore() && Check::AwaitRestore.is_on();
+        self.adopt()?;
+        let awaits =
+            (seen.cluster.spec.bootstraps_from_restore() && Check::AwaitRestore.is_on()) || self.status.adopted;
         if !Check::NothingBeforeBootstrap.passes(self.has_no_data(awaits)) {
             self.take_back()?;
             // A seed's settings are gone from status. If the offer stands, it is taken again.
@@ -99,6 +95,7 @@ impl Planner<'_> {
             ..MemberStatus::default()
         });
         let mut members: Vec<_> = from_volumes.chain(from_pods).collect();
+        members.extend(self.vanished_members(&members));
         if !members.iter().any(|member| member.started) {
             return Err(self.ambiguous("none of them is marked active"));
         }
@@ -150,7 +147,11 @@ impl Planner<'_> {
     }
 
     /// The spec's settings, but at the version that wrote the data. Any change of version then takes the usual path.
-    fn settings_for_found(&self, member: &MemberStatus, found: Option<&str>) -> Result<SettingsRecord, Finding> {
+    pub(super) fn settings_for_found(
+        &self,
+        member: &MemberStatus,
+        found: Option<&str>,
+    ) -> Result<SettingsRecord, Finding> {
         let spec = &self.seen.cluster.spec;
         let asked = spec.requested_version();
 

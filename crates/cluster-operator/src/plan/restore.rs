@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use quorate_core::api::{AppliedRestore, MemberStatus, REVISION_BUMP, RestoreProgress, SettingsRecord, SwitchPhase};
+use quorate_core::api::{
+    AppliedRestore, MemberStatus, REVISION_BUMP, RestoreProgress, SettingsRecord, SwitchPhase, predates_learners,
+};
 
 use super::{Check, Planner, goal::Goal};
 use crate::{
@@ -81,7 +83,9 @@ impl<'a> Planner<'a> {
         let is_new = |offer: &&Offer| {
             self.status.applied_restores.iter().all(|applied| applied.id != offer.id) && self.offer_holds(offer)
         };
-        if let Some(offer) = self.seen.offers.iter().flatten().find(is_new).filter(|_| !goal.claim_refused) {
+        if let Some(offer) = self.seen.offers.iter().flatten().find(is_new).filter(|_| !goal.claim_refused)
+            && !predates_learners(&self.settings_for_seed(goal).value.version)
+        {
             self.status.restore = Some(self.accept(offer, goal));
         }
     }
@@ -99,8 +103,12 @@ impl<'a> Planner<'a> {
     /// The only member of the new cluster is no place to try out settings, unless the old ones work no more.
     fn settings_for_seed(&self, goal: &Goal) -> SettingsRecord {
         let base = self.last_good_settings().filter(|_| self.quorum.is_some()).unwrap_or(&goal.settings);
+        let spec = &self.seen.cluster.spec;
+        if let Some(version) = spec.requested_version().filter(|_| predates_learners(&base.value.version)) {
+            return settings::from_spec(spec, version, &self.trust());
+        }
         // The data was checked against the spec's quota, which no member may have run with yet.
-        let asked = settings::from_spec(&self.seen.cluster.spec, &base.value.version, "");
+        let asked = settings::from_spec(spec, &base.value.version, "");
         match flags::with_quota_of(&base.value, &asked.value) {
             Some(roomier) => settings::trusting(roomier, &base.value.tls.trust),
             None => base.clone(),

@@ -137,7 +137,7 @@ impl Planner<'_> {
             record.failing_since = None;
         }
         if let Some(pod) = self.live_pod(member).filter(|pod| pod.settings != goal.settings.hash) {
-            self.writes.push(stop(pod, (member.healthy || pod.ready) && !self.is_locked_out(member)));
+            self.writes.push(stop(pod, (member.healthy || self.seems_to_serve(member)) && !self.is_locked_out(member)));
         }
         let pause =
             if self.voters().count() <= 2 { " With fewer than three members that pauses the cluster." } else { "" };

@@ -20,6 +20,7 @@ impl<'a> Planner<'a> {
                 self.follow_membership(&quorum.members);
             }
         } else {
+            self.learn_from_survivors();
             self.take_back_latecomers();
         }
         let mut members = self.members().to_vec();
@@ -79,7 +80,7 @@ impl<'a> Planner<'a> {
     }
 
     /// A member of ours with no record comes from a late call of a deposed operator, or from a lost status.
-    fn record_unknown(&mut self, listed: &EtcdMember) {
+    pub(super) fn record_unknown(&mut self, listed: &EtcdMember) {
         let Some(name) = self.names.member_at(&listed.peer_url) else { return };
         if self.members().iter().any(|member| member.name == name || is_entry_of(listed, member)) {
             return;
@@ -146,7 +147,9 @@ impl<'a> Planner<'a> {
     }
 }
 
-/// By ID as well, because somebody may have changed the URL with `etcdctl member update`.
-fn is_entry_of(listed: &EtcdMember, member: &MemberStatus) -> bool {
-    listed.peer_url == member.peer_url || Some(listed.id) == member.id
+/// By ID as well, because somebody may have changed the URL with `etcdctl member update`. The domain of an adopted
+/// member that has no pod is only a guess.
+pub(super) fn is_entry_of(listed: &EtcdMember, member: &MemberStatus) -> bool {
+    let up_to_domain = |url| str::rsplit_once(url, ".svc").map_or(url, |(start, _)| start);
+    Some(listed.id) == member.id || up_to_domain(&listed.peer_url) == up_to_domain(&member.peer_url)
 }

@@ -5,7 +5,7 @@ use quorate_core::api::{MemberState, MemberStatus, Survivor};
 
 use super::{Check, Planner, diagnosis::RESTART_TIME, majority, restore::waiting_for};
 use crate::{
-    observed::{Offer, PodState, SurvivorAsk},
+    observed::{Offer, PodState, RanAs, SurvivorAsk},
     reason::{Finding, Reason},
     write::Write,
 };
@@ -91,6 +91,8 @@ impl<'a> Planner<'a> {
             return format!("{name} is stopped once it is certain that quorum is lost: {doubt}.");
         }
         self.held = Some(name.clone());
+        let ran_as = self.volume(member).and_then(|volume| volume.marks.ran_as);
+        answer.user = ran_as.map(|user| if let RanAs::User(id) = user { id } else { 0 }).or(answer.user);
         // A deposed operator's late write can bring a pod back, so the claim is judged anew on every pass.
         answer.claim = self.pod(member).is_none().then(|| name.clone());
         match self.pod(member) {
@@ -128,7 +130,7 @@ impl<'a> Planner<'a> {
             return Some(format!("the members cannot be asked ({})", blind.reason.name()));
         }
         // The operator may be the one that is cut off. A dead node's pod stays ready for most of a minute.
-        if let Some(ready) = self.members().iter().find(|member| self.live_pod(member).is_some_and(|pod| pod.ready)) {
+        if let Some(ready) = self.members().iter().find(|member| self.seems_to_serve(member)) {
             return Some(format!("the pod of {} is still ready", ready.name));
         }
         let is_starting = |other: &MemberStatus| {
@@ -171,7 +173,13 @@ impl<'a> Planner<'a> {
         };
         let fit = self.members().iter().filter(is_fit);
         let best = fit.clone().max_by_key(|member| (self.is_held(member), self.applied_index(member)));
-        let Some(best) = best else { return "restore a backup with an EtcdRestore".to_owned() };
+        let Some(best) = best else {
+            let running = self.members().iter().filter(|it| self.answer(it).is_some() && self.is_voter(it));
+            let last_copy = running.max_by_key(|member| self.applied_index(member)).map(|member| {
+                format!(". An EtcdBackup with `allowWithoutQuorum` can still save the data of {}", member.name)
+            });
+            return format!("restore a backup with an EtcdRestore{}", last_copy.unwrap_or_default());
+        };
         let name = &best.name;
         let why = match (fit.clone().count(), fit.filter(|member| self.runs(member)).count()) {
             _ if self.is_held(best) => return format!("let the EtcdRestore that has stopped {name} finish"),

@@ -48,6 +48,8 @@ impl Planner<'_> {
             version: member.version.clone(),
             applied_restores: self.status.applied_restores.clone(),
             revision_floor: reached - reached % (REVISION_BUMP / 10),
+            adopted: self.status.adopted,
+            ran_as: self.volume(member).and_then(|volume| volume.marks.ran_as),
         }
     }
 
@@ -120,7 +122,8 @@ impl Planner<'_> {
 
     fn keep_pod(&mut self, member: &MemberStatus, goal: &Goal) {
         let Some(pod) = self.pod(member) else { return self.create_pod(member, goal) };
-        if pod.terminating_since.is_some() {
+        // The log of one that died of its upgrade says why.
+        if pod.terminating_since.is_some() || (pod.state == PodState::Finished && self.died_of_upgrade(member, goal)) {
             return;
         }
         // The budget is raised first: one more counted pod under the old budget would allow two evictions.
@@ -159,7 +162,9 @@ impl Planner<'_> {
             self.settings(&member.settings).filter(|it| self.can_mount(&it.value.tls.trust)).cloned()
         {
             let certificates = self.current_leaves().to_owned();
-            self.writes.push(Write::CreatePod(Box::new(NewPod { member, settings, certificates, seed })));
+            let (adopted, ran_as) = (self.status.adopted, self.volume(&member).and_then(|volume| volume.marks.ran_as));
+            let pod = NewPod { member, settings, certificates, adopted, ran_as, seed };
+            self.writes.push(Write::CreatePod(Box::new(pod)));
         }
     }
 

@@ -9,7 +9,7 @@ use crate::{
     write::EtcdCall,
 };
 
-/// Learners came with 3.4.
+/// Learners came with 3.4. Only an adopted cluster can be older.
 const OLDEST_MINOR: u64 = 4;
 const NEWEST_KNOWN_MINOR: u64 = 7;
 /// The Downgrade call works from 3.6.
@@ -53,8 +53,9 @@ impl Planner<'_> {
     }
 
     pub(super) fn version_path(&self, target: &str) -> Path {
-        let Some(target) = parse(target).filter(|it| it.major == 3 && it.minor >= OLDEST_MINOR) else {
-            return held(format!("{target:?} is not an etcd version from 3.{OLDEST_MINOR}.0 on"));
+        let oldest = self.members().iter().filter_map(|member| minor(&member.version)).fold(OLDEST_MINOR, u64::min);
+        let Some(target) = parse(target).filter(|it| it.major == 3 && it.minor >= oldest) else {
+            return held(format!("{target:?} is not an etcd version from 3.{oldest}.0 on"));
         };
         if let Some(founder) = self.founder_of_another_minor(target.minor) {
             let version = &founder.version;

@@ -4,7 +4,7 @@
 //! the other fields of `etcd`, which beat `pod.etcdEnv`, which beats our defaults.
 
 use k8s_openapi::api::core::v1::{ConfigMapKeySelector, EnvVar, EnvVarSource};
-use quorate_core::api::{MemberSettings, MemberStatus, parse_bytes, parse_duration};
+use quorate_core::api::{MemberSettings, MemberStatus, parse_bytes, parse_duration, predates_learners};
 
 use crate::{
     names::{CLIENT_PORT, METRICS_PORT, Names, PEER_PORT, TOKEN_KEY, host_of, join_keys},
@@ -92,7 +92,12 @@ pub fn validate(settings: &MemberSettings) -> Result<(), String> {
     }
 }
 
-pub fn command(member: &MemberStatus, settings: &MemberSettings) -> Vec<String> {
+/// It came with etcd 3.3.
+pub fn has_metrics_port(version: &str) -> bool {
+    !semver::Version::parse(version).is_ok_and(|it| it.minor < 3)
+}
+
+pub fn command(member: &MemberStatus, settings: &MemberSettings, adopted: bool) -> Vec<String> {
     let [client, peer] = [settings.tls.clients, settings.tls.peers].map(|is_on| if is_on { "https" } else { "http" });
     // Go listens on both address families when given 0.0.0.0.
     let mut command = vec![
@@ -101,10 +106,12 @@ pub fn command(member: &MemberStatus, settings: &MemberSettings) -> Vec<String> 
         format!("--data-dir={DATA_DIR}"),
         format!("--listen-client-urls={client}://0.0.0.0:{CLIENT_PORT}"),
         format!("--listen-peer-urls={peer}://0.0.0.0:{PEER_PORT}"),
-        format!("--listen-metrics-urls=http://0.0.0.0:{METRICS_PORT}"),
         format!("--advertise-client-urls={client}://{}:{CLIENT_PORT}", host_of(&member.peer_url)),
         format!("--initial-advertise-peer-urls={}", member.peer_url),
     ];
+    if has_metrics_port(&settings.version) {
+        command.push(format!("--listen-metrics-urls=http://0.0.0.0:{METRICS_PORT}"));
+    }
     for (is_on, prefix, files) in [
         (settings.tls.clients, "", format!("{SERVER_TLS_MOUNT}/server")),
         (settings.tls.peers, "peer-", format!("{PEER_TLS_MOUNT}/peer")),
@@ -122,7 +129,7 @@ pub fn command(member: &MemberStatus, settings: &MemberSettings) -> Vec<String> 
         Some(gates) => format!("--{GATES}={}", with_our_gates(gates, settings)),
         None => arg,
     });
-    command.extend(defaults(settings).into_iter().chain(asked_for));
+    command.extend(defaults(settings, adopted).into_iter().chain(asked_for));
     command
 }
 
@@ -144,7 +151,10 @@ fn asked_for(settings: &MemberSettings) -> Vec<String> {
 }
 
 /// They are not part of the settings' hash, so a change here reaches a member only when it next gets a new pod.
-fn defaults(settings: &MemberSettings) -> Vec<String> {
+fn defaults(settings: &MemberSettings, adopted: bool) -> Vec<String> {
+    if predates_learners(&settings.version) {
+        return Vec::new();
+    }
     let (minor, patch) = semver::Version::parse(&settings.version).map_or((0, 0), |it| (it.minor, it.patch));
     let asked_for = asked_for(settings);
     let given =
@@ -159,8 +169,9 @@ fn defaults(settings: &MemberSettings) -> Vec<String> {
         flags.extend(((minor, patch) >= (5, 5)).then(|| "experimental-compact-hash-check-enabled=true".to_owned()));
     }
     flags.extend(our_gate(settings).map(|gate| format!("{GATES}={gate}")));
-    // In the mode `revision`, a retention of 1h would be read as a count.
-    if !is_given(COMPACTION_MODE) {
+    // In the mode `revision`, a retention of 1h would be read as a count. An adopted cluster's clients have always had
+    // all of its history.
+    if !is_given(COMPACTION_MODE) && !adopted {
         flags.push(format!("{COMPACTION_RETENTION}=1h"));
     }
     // The check goes through DNS, which lags. With a CA of the cluster's own, a valid certificate is proof enough.
@@ -259,7 +270,7 @@ mod tests {
         let names = Names { cluster: "db".into(), namespace: "ns".into() };
         let pre_vote = |env, args| {
             let (member, settings) = (MemberStatus::default(), settings(env, args));
-            let flags = command(&member, &settings).into_iter().filter(|flag| flag.starts_with("--pre-vote"));
+            let flags = command(&member, &settings, false).into_iter().filter(|flag| flag.starts_with("--pre-vote"));
             let variables = environment(&names, &member, &settings).into_iter().filter_map(|variable| variable.value);
             flags.chain(variables).collect::<Vec<_>>()
         };
@@ -274,7 +285,7 @@ mod tests {
         let gates = |env, args| {
             let (member, settings) =
                 (MemberStatus::default(), MemberSettings { version: "3.6.14".into(), ..settings(env, args) });
-            let flags = command(&member, &settings).into_iter();
+            let flags = command(&member, &settings, false).into_iter();
             let flags = flags.filter_map(|flag| Some(flag.strip_prefix("--feature-gates=")?.to_owned()));
             flags
                 .chain(environment(&names, &member, &settings).into_iter().filter_map(|it| it.value))

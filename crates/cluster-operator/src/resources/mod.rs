@@ -8,6 +8,7 @@ use crate::names::{Names, label};
 
 pub mod children;
 pub mod flags;
+pub mod inherited;
 pub mod pod;
 mod seed;
 pub mod volume;

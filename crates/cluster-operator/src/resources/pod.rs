@@ -14,7 +14,7 @@ use k8s_openapi::{
 use kube::ResourceExt;
 use quorate_core::api::{MemberSettings, MemberState, MemberStatus, PodPolicy};
 
-use super::{Parent, flags, strings};
+use super::{Parent, flags, inherited, strings};
 use crate::{
     names::{CLIENT_PORT, ETCD_CONTAINER, GATE, METRICS_PORT, PEER_PORT, annotation, host_of, label},
     tls::keyring::trust_key,
@@ -26,12 +26,12 @@ const DEFAULT_BUSYBOX: &str = "busybox:1.28.0-glibc";
 const DEFAULT_USER: i64 = 1000;
 
 impl Parent {
-    pub fn pod(&self, NewPod { member, settings, certificates, seed }: &NewPod) -> Pod {
-        let mut pod = Pod {
-            metadata: self.metadata(&member.name),
-            spec: Some(self.pod_spec(member, &settings.value)),
-            status: None,
-        };
+    pub fn pod(&self, NewPod { member, settings, certificates, adopted, ran_as, seed }: &NewPod) -> Pod {
+        let mut spec = self.pod_spec(member, &settings.value, *adopted);
+        if let Some(user) = ran_as {
+            inherited::keep_user(&mut spec, *user, &settings.value.pod);
+        }
+        let mut pod = Pod { metadata: self.metadata(&member.name), spec: Some(spec), status: None };
         let policy = &settings.value.pod;
         *pod.labels_mut() = policy.labels.clone();
         pod.labels_mut().extend(self.member_labels(&member.name, member.state == MemberState::Active));
@@ -41,6 +41,9 @@ impl Parent {
             (annotation::SETTINGS, &settings.hash),
             (annotation::PEER_URL, &member.peer_url),
         ]));
+        if *adopted {
+            pod.annotations_mut().extend(strings([(annotation::ADOPTED, "true")]));
+        }
         if !certificates.is_empty() {
             pod.annotations_mut().extend(strings([
                 (annotation::TRUST, &settings.value.tls.trust),
@@ -59,10 +62,10 @@ impl Parent {
         labels
     }
 
-    fn pod_spec(&self, member: &MemberStatus, settings: &MemberSettings) -> PodSpec {
+    fn pod_spec(&self, member: &MemberStatus, settings: &MemberSettings, adopted: bool) -> PodSpec {
         let policy = &settings.pod;
         let mut volumes = vec![data_volume(member)];
-        let mut etcd = self.etcd_container(member, settings);
+        let mut etcd = self.etcd_container(member, settings, adopted);
         for (is_on, side, path) in [
             (settings.tls.peers, "peer", flags::PEER_TLS_MOUNT),
             (settings.tls.clients, "server", flags::SERVER_TLS_MOUNT),
@@ -107,7 +110,7 @@ impl Parent {
         volume
     }
 
-    fn etcd_container(&self, member: &MemberStatus, settings: &MemberSettings) -> Container {
+    fn etcd_container(&self, member: &MemberStatus, settings: &MemberSettings, adopted: bool) -> Container {
         let ports = [("server", PEER_PORT), ("client", CLIENT_PORT), ("metrics", METRICS_PORT)].map(|(name, port)| {
             ContainerPort { name: Some(name.to_owned()), container_port: port.into(), ..ContainerPort::default() }
         });
@@ -118,7 +121,7 @@ impl Parent {
             volume_mounts: Some(vec![mount(DATA_VOLUME, flags::DATA_MOUNT)]),
             readiness_probe: Some(readiness),
             liveness_probe: Some(liveness),
-            ..container(ETCD_CONTAINER, &settings.image, flags::command(member, settings), &settings.pod)
+            ..container(ETCD_CONTAINER, &settings.image, flags::command(member, settings, adopted), &settings.pod)
         }
     }
 
@@ -173,7 +176,7 @@ pub(super) fn container(name: &str, image: &str, command: Vec<String>, policy: &
     }
 }
 
-fn restricted_pod() -> PodSecurityContext {
+pub(super) fn restricted_pod() -> PodSecurityContext {
     PodSecurityContext {
         run_as_non_root: Some(true),
         run_as_user: Some(DEFAULT_USER),
@@ -188,15 +191,19 @@ fn restricted_pod() -> PodSecurityContext {
 /// Liveness never depends on quorum or alarms, and waits five minutes: a defragmentation or a long replay blocks it.
 fn probes(version: &str) -> (Probe, Probe) {
     let has_readyz = semver::Version::parse(version).is_ok_and(|it| match it.minor {
+        ..4 => false,
         4 => it.patch >= 29,
         5 => it.patch >= 11,
         _ => true,
     });
-    let port = IntOrString::Int(METRICS_PORT.into());
+    let has_metrics_port = flags::has_metrics_port(version);
+    let port = IntOrString::Int(if has_metrics_port { METRICS_PORT } else { CLIENT_PORT }.into());
+    let connect = Some(TCPSocketAction { port: port.clone(), host: None });
     let get =
         |path: &str| Some(HTTPGetAction { path: Some(path.to_owned()), port: port.clone(), ..Default::default() });
     let readiness = Probe {
-        http_get: get(if has_readyz { "/readyz" } else { "/health?exclude=NOSPACE" }),
+        http_get: get(if has_readyz { "/readyz" } else { "/health?exclude=NOSPACE" }).filter(|_| has_metrics_port),
+        tcp_socket: connect.clone().filter(|_| !has_metrics_port),
         period_seconds: Some(1),
         timeout_seconds: Some(2),
         failure_threshold: Some(3),
@@ -204,7 +211,7 @@ fn probes(version: &str) -> (Probe, Probe) {
     };
     let liveness = Probe {
         http_get: get("/livez").filter(|_| has_readyz),
-        tcp_socket: (!has_readyz).then(|| TCPSocketAction { port: port.clone(), host: None }),
+        tcp_socket: connect.filter(|_| !has_readyz),
         period_seconds: Some(10),
         timeout_seconds: Some(5),
         failure_threshold: Some(30),

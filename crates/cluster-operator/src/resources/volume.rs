@@ -8,9 +8,11 @@ use kube::ResourceExt;
 use super::Parent;
 use crate::{
     names::{annotation, label},
-    observed::{VolumeMarks, VolumeState},
+    observed::{RanAs, VolumeMarks, VolumeState},
     settings::{self, Claim},
 };
+
+const IMAGE_USER: &str = "image";
 
 impl Parent {
     pub fn new_volume(&self, name: &str, claim: &Claim, is_seed: bool) -> PersistentVolumeClaim {
@@ -19,7 +21,6 @@ impl Parent {
         if settings::requested_bytes(&claim.spec) != Some(claim.bytes) {
             set_size(&mut volume, claim.bytes);
         }
-        volume.labels_mut().insert(label::MEMBER.to_owned(), name.to_owned());
         volume.annotations_mut().insert(annotation::CLAIM_SHAPE.to_owned(), claim.shape.clone());
         set(volume.annotations_mut(), annotation::CLAIM_CLASS, claim.spec.storage_class_name.clone());
         set(volume.annotations_mut(), annotation::SEED, is_seed.then(|| "true".to_owned()));
@@ -33,7 +34,10 @@ impl Parent {
         owned: bool,
     ) -> PersistentVolumeClaim {
         volume.metadata.owner_references = Some(self.owners(volume.owner_references(), owned));
+        let name = volume.name_any();
         let labels = volume.labels_mut();
+        labels.extend(self.labels());
+        labels.insert(label::MEMBER.to_owned(), name);
         set(labels, label::STATE, marks.state.map(|state| state.label().to_owned()));
         set(labels, label::CLUSTER_ID, marks.cluster_id.map(String::from));
         set(labels, label::MEMBER_ID, marks.member_id.map(String::from));
@@ -47,6 +51,12 @@ impl Parent {
         );
         set(annotations, annotation::VERSION, Some(marks.version.clone()));
         set(annotations, annotation::APPLIED_RESTORES, applied.and_then(|applied| serde_json::to_string(applied).ok()));
+        set(annotations, annotation::ADOPTED, marks.adopted.then(|| "true".to_owned()));
+        let user = marks.ran_as.map(|user| match user {
+            RanAs::Image => IMAGE_USER.to_owned(),
+            RanAs::User(id) => id.to_string(),
+        });
+        set(annotations, annotation::RAN_AS, user);
         volume
     }
 }
@@ -62,6 +72,11 @@ pub fn read_marks(volume: &PersistentVolumeClaim) -> VolumeMarks {
         version: annotation(annotation::VERSION),
         revision_floor: annotation(annotation::REVISION_FLOOR).parse().unwrap_or_default(),
         applied_restores: serde_json::from_str(&annotation(annotation::APPLIED_RESTORES)).unwrap_or_default(),
+        adopted: annotation(annotation::ADOPTED) == "true",
+        ran_as: match annotation(annotation::RAN_AS).as_str() {
+            IMAGE_USER => Some(RanAs::Image),
+            id => id.parse().ok().map(RanAs::User),
+        },
     }
 }
 

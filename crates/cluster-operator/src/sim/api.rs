@@ -11,7 +11,8 @@ use super::{
 use crate::{
     names::seed_pod,
     observed::{
-        AlarmKind, Answer, Child, DataHash, Owner, PodState, PodView, Position, Quorum, SeedState, Seen, VolumeView,
+        AlarmKind, Answer, Child, DataHash, Owner, PodState, PodView, Position, Quorum, SeedState, Seen, Trial,
+        VolumeView,
     },
     write::{ChildContent, NewPod, Refusal, Write},
 };
@@ -72,6 +73,11 @@ impl Model {
             storage_minor: (minor(&version) >= 6).then_some(raft.minor),
             downgrading: minor(&version) >= 6 && raft.downgrading,
             unresolved: None,
+            last_known: if pod.view.inherited.is_some() && !raft.has_quorum() {
+                raft.members.clone()
+            } else {
+                Vec::new()
+            },
             quorum: Some(quorum)
                 .filter(|_| raft.has_quorum() && !member.is_learner)
                 .ok_or_else(|| "no quorum".to_owned()),
@@ -122,6 +128,13 @@ impl Model {
             Write::LabelPod { pod, voter } => {
                 self.change_pod(pod, |it| (it.labelled, it.labelled_voter, it.owner) = (true, *voter, owner(true)))?;
             }
+            Write::StampPod { pod, settings, changes_image } => self.stamp(pod, settings, *changes_image)?,
+            Write::CreateTrial { member, .. } if self.trials.contains_key(member) => return Err(Refusal::Stale),
+            Write::CreateTrial { member, settings, .. } => {
+                let trial = Trial { seen: self.new_object(member), image: settings.image.clone(), outcome: None };
+                self.trials.insert(member.clone(), trial);
+            }
+            Write::DeleteTrial(seen) => self.trials.retain(|_, trial| trial.seen != *seen),
             Write::Gate { pod, open } => {
                 self.change_pod(pod, |view| (view.gate_open, view.ready) = (*open, view.ready && *open))?;
                 self.admitted.extend(open.then(|| pod.name.clone()));
@@ -154,7 +167,7 @@ impl Model {
         !pod.view.labelled_voter || pod.node.is_none() || self.budget.value().is_none_or(|min| others as i32 >= *min)
     }
 
-    fn change_pod(&mut self, seen: &Seen, change: impl FnOnce(&mut PodView)) -> Result<(), Refusal> {
+    pub fn change_pod(&mut self, seen: &Seen, change: impl FnOnce(&mut PodView)) -> Result<(), Refusal> {
         self.pods.get(&seen.name).filter(|pod| pod.view.seen == *seen).ok_or(Refusal::Stale)?;
         self.update_pod(&seen.name, |pod| change(&mut pod.view));
         Ok(())
@@ -175,6 +188,7 @@ impl Model {
         let view = PodView {
             seen: self.new_object(&name),
             created: self.now(),
+            adopted: spec.adopted,
             settings: spec.settings.hash.clone(),
             version: spec.settings.value.version.clone(),
             peer_url: member.peer_url.clone(),

@@ -33,6 +33,7 @@ impl Model {
         for volume in self.volumes.values_mut().filter(|volume| volume.view.binding == Binding::Bound) {
             volume.view.capacity_bytes = volume.view.requested_bytes;
         }
+        self.run_trials();
         self.refresh();
         self.replicate();
         self.update_readiness();
@@ -57,7 +58,11 @@ impl Model {
 
     pub fn crash(&mut self, name: &str, cause: Crash) {
         self.pods.get_mut(name).unwrap().view.was_out_of_memory = self.is_starved(name);
-        self.set_state(name, PodState::Crashing { cause, message: String::new() });
+        let restarts = self.pods[name].view.inherited.is_none();
+        self.set_state(
+            name,
+            if restarts { PodState::Crashing { cause, message: String::new() } } else { PodState::Finished },
+        );
     }
 
     fn advance_pod(&mut self, name: &str) {
@@ -152,6 +157,9 @@ impl Model {
         if settings.etcd.extra_args.iter().any(|arg| arg == BAD_FLAG) || self.is_starved(name) {
             return Err(Crash::Other);
         }
+        let ran_as = self.volume(name).and_then(|volume| volume.view.marks.ran_as);
+        let keeps_user = self.pods[name].view.inherited.or(self.pods[name].spec.ran_as) == ran_as;
+        self.require(ran_as.is_none() || keeps_user, || format!("{name} came back as another user"));
         let data = match self.data(name).cloned() {
             Some(data) if data.corrupt => return Err(Crash::DataCorrupt),
             Some(data) => data,
@@ -254,6 +262,7 @@ impl Model {
             });
             let ready = match dead_since {
                 Some(since) => pod.view.ready && self.clock - since < NODE_GRACE,
+                None if pod.view.inherited.is_some() => self.is_up(&name),
                 None => serves && pod.view.gate_open,
             };
             if ready != pod.view.ready {

@@ -27,6 +27,7 @@ mod api;
 mod conformance;
 mod ending;
 mod faults;
+mod inheritance;
 mod joint;
 mod kubelet;
 mod maintenance;
@@ -41,11 +42,18 @@ mod stalls;
 const SEEDS: u64 = 1000;
 const TRACE_LINES: usize = 120;
 
+/// Plays a seed, with a trace or without.
+type Simulation = fn(u64, bool) -> Model;
+
 fn simulate(seed: u64, traced: bool) -> Model {
-    let shared = Rc::new(RefCell::new(Model::new(seed, traced)));
+    let mut model = Model::new(seed, traced);
+    model.first_spec();
+    model.first_policies();
+    play(Rc::new(RefCell::new(model)))
+}
+
+fn play(shared: Rc<RefCell<Model>>) -> Model {
     let roll = |below: u32| shared.borrow_mut().random.random_range(0..below);
-    shared.borrow_mut().first_spec();
-    shared.borrow_mut().first_policies();
     // Each seed has its own climate, so that both long calm stretches and pile-ups are tried.
     let (fault_rate, edit_rate, disaster) = (1 + roll(12), 1 + roll(8), roll(10) == 0);
     let (mut holder, mut pass, mut deposed) = (1, None, Vec::<Pass>::new());
@@ -89,7 +97,7 @@ fn simulate(seed: u64, traced: bool) -> Model {
 }
 
 /// Plays seeds on all cores until `most` have failed.
-fn failures(seeds: Range<u64>, without: Option<Check>, most: usize) -> BTreeMap<u64, String> {
+fn failures(simulate: Simulation, seeds: Range<u64>, without: Option<Check>, most: usize) -> BTreeMap<u64, String> {
     let (next, found) = (AtomicU64::new(seeds.start), Mutex::new(BTreeMap::new()));
     let goes_on = |seed: &u64| *seed < seeds.end && found.lock().unwrap().len() < most;
     thread::scope(|scope| {
@@ -116,8 +124,8 @@ fn kind(violation: &str) -> String {
     words.map(|word| if is_particular(word) { "_" } else { word }).collect::<Vec<_>>().join(" ")
 }
 
-fn seeds() -> Range<u64> {
-    let Ok(text) = env::var("SIM_SEEDS") else { return 0..SEEDS };
+fn seeds(by_default: u64) -> Range<u64> {
+    let Ok(text) = env::var("SIM_SEEDS") else { return 0..by_default };
     let (from, to) = text.split_once("..").unwrap_or(("0", &text));
     let number = |text: &str| text.parse().expect("SIM_SEEDS must be a count, or a range such as 1000..2000");
     number(from)..number(to)
@@ -125,12 +133,16 @@ fn seeds() -> Range<u64> {
 
 #[test]
 fn no_faults_make_the_operator_break_a_promise_or_keep_it_from_the_spec() {
+    check_seeds(simulate, SEEDS);
+}
+
+fn check_seeds(simulate: Simulation, by_default: u64) {
     if let Ok(seed) = env::var("SIM_SEED") {
         let model = simulate(seed.parse().expect("SIM_SEED must be a number"), true);
         println!("{}", model.trace.unwrap().join("\n"));
         return assert_eq!(model.violation, None);
     }
-    let failures = failures(seeds(), None, usize::MAX);
+    let failures = failures(simulate, seeds(by_default), None, usize::MAX);
     let Some((first, violation)) = failures.first_key_value() else { return };
     let mut kinds = BTreeMap::<_, Vec<_>>::new();
     failures.iter().for_each(|(seed, violation)| kinds.entry(kind(violation)).or_default().push(seed));
@@ -143,7 +155,7 @@ fn no_faults_make_the_operator_break_a_promise_or_keep_it_from_the_spec() {
 #[test]
 fn removing_any_one_safety_check_is_noticed() {
     let unnoticed = Check::ALL.iter().filter(|check| {
-        let found = failures(0..SEEDS, Some(**check), 1).pop_first();
+        let found = failures(simulate, 0..SEEDS, Some(**check), 1).pop_first();
         println!("without {check:?}: {found:?}");
         found.is_none()
     });

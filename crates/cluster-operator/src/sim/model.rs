@@ -14,7 +14,7 @@ use super::{
     raft::Raft,
 };
 use crate::{
-    observed::{Child, Offer, PodState, PodView, Seen, SurvivorAsk, VolumeView},
+    observed::{Child, Offer, PodState, PodView, Seen, SurvivorAsk, Trial, VolumeView},
     write::NewPod,
 };
 
@@ -71,6 +71,7 @@ pub struct Model {
     pub stale_cluster: EtcdCluster,
     pub pods: BTreeMap<String, Pod>,
     pub volumes: BTreeMap<String, Volume>,
+    pub trials: BTreeMap<String, Trial>,
     pub services: [Child<()>; 2],
     pub join_list: Child<BTreeMap<String, String>>,
     pub budget: Child<i32>,
@@ -110,6 +111,7 @@ impl Model {
             cluster,
             pods: BTreeMap::new(),
             volumes: BTreeMap::new(),
+            trials: BTreeMap::new(),
             services: Default::default(),
             join_list: Child::Missing,
             budget: Child::Missing,

@@ -141,6 +141,7 @@ impl World for Link {
             snapshotted: Some(model.maintenance.snapshotted.clone()),
             pods,
             volumes: views(&model.volumes, |volume| &volume.view),
+            trials: model.trials.clone(),
             probes: Default::default(),
             positions: Default::default(),
             client_service: model.services[0].clone(),

@@ -7,7 +7,7 @@ use semver::Version;
 
 use super::{
     kubelet::cluster_id,
-    model::{BAD_FLAG, BAD_REPOSITORY, Model, REPLACE_AFTER},
+    model::{BAD_FLAG, BAD_REPOSITORY, Model, REPLACE_AFTER, minor},
 };
 use crate::{
     observed::{Alarm, AlarmKind, Seen},
@@ -35,8 +35,13 @@ impl Model {
         self.require(self.password_is_safe() || !password_was_safe, || {
             format!("to {write} could lock the operator out")
         });
-        let is_restart =
-            matches!(write, Write::DeletePod(_) | Write::EvictPod(_) | Write::Etcd { call: EtcdCall::Defragment, .. });
+        let is_restart = matches!(
+            write,
+            Write::DeletePod(_)
+                | Write::EvictPod(_)
+                | Write::StampPod { .. }
+                | Write::Etcd { call: EtcdCall::Defragment, .. }
+        );
         let voters_now = self.voters();
         let stopped = up_before.iter().find(|voter| !self.is_up(voter) || !voters_now.contains(voter));
         let destroyed = with_data.iter().find(|voter| !self.keeps_data(voter) && voters_now.contains(voter));
@@ -68,6 +73,11 @@ impl Model {
             Write::Etcd { call: EtcdCall::Disarm(Alarm { kind: AlarmKind::Corrupt, .. }), .. } if is_informed => {
                 let has_diverged = voters.iter().any(|voter| self.data(voter).is_some_and(|data| data.diverged));
                 self.require(!has_diverged, || "the CORRUPT alarm was cleared over diverged data".into());
+            }
+            Write::Etcd { call: EtcdCall::AddLearner { .. }, .. } => {
+                let is_old = |voter: &&String| self.is_up(voter) && minor(&self.pods[*voter].view.version) < 4;
+                let old = voters.iter().find(is_old).cloned();
+                self.require(old.is_none(), || format!("{old:?} would take a learner for a voter"));
             }
             Write::Etcd { call: EtcdCall::Promote(id), .. } if is_informed => {
                 let serves = self.raft().is_some_and(|raft| raft.up.contains(id));

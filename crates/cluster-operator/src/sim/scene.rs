@@ -20,7 +20,10 @@ pub struct Scene(pub Rc<RefCell<Model>>);
 impl Scene {
     /// An EtcdCluster that no operator has seen yet.
     pub fn new(size: i32, class: Option<&str>) -> Self {
-        let mut model = Model::new(0, true);
+        Self::of(Model::new(0, true), size, class)
+    }
+
+    pub fn of(mut model: Model, size: i32, class: Option<&str>) -> Self {
         model.edit(format_args!("size {size}, class {class:?}"), |spec| {
             (spec.size, spec.version) = (size, Some("3.5.33".into()));
             spec.replace_after = Some(format!("{REPLACE_AFTER}s"));

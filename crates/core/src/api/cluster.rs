@@ -47,7 +47,8 @@ pub struct EtcdClusterSpec {
     /// The image repository. The image is `<repository>:v<version>`. Defaults to `quay.io/coreos/etcd`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub repository: Option<String>,
-    /// The etcd version, 3.4.0 or later. Unset, a new cluster takes the operator's default and keeps it.
+    /// The etcd version: 3.4.0 or later, unless the cluster was adopted on an older one. Unset, a new cluster takes the
+    /// operator's default and keeps it.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(regex(pattern = r"^(v*[0-9]+\.[0-9]+\.[0-9]+([-+][0-9A-Za-z.+-]+)?)?$"))]
     pub version: Option<String>,
@@ -309,10 +310,21 @@ impl EtcdCluster {
         recorded.filter(|version| !version.is_empty()).or(self.spec.requested_version()).unwrap_or(DEFAULT_VERSION)
     }
 
+    /// The version that restored members run. They join as learners, so a cluster too old for that takes its spec's.
+    pub fn restored_version(&self) -> &str {
+        let running = self.running_version();
+        self.spec.requested_version().filter(|_| predates_learners(running)).unwrap_or(running)
+    }
+
     /// The version whose image has the tools to restore a snapshot for this cluster.
     pub fn restore_tool_version(&self) -> &str {
-        restore_tool_version(self.running_version())
+        restore_tool_version(self.restored_version())
     }
+}
+
+/// Learners came with etcd 3.4. An older one would add a voter in their place.
+pub fn predates_learners(version: &str) -> bool {
+    semver::Version::parse(version).is_ok_and(|it| (it.major, it.minor) < (3, 4))
 }
 
 /// The version whose `etcdutl` restores for members of `version`: their own, unless that cannot bump the revision.

@@ -70,6 +70,9 @@ pub struct EtcdClusterStatus {
     /// Whether the cluster has no members yet, because `spec.bootstrap.restore` has it wait for an EtcdRestore.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub awaiting_restore: bool,
+    /// Whether the cluster was taken over from coreos/etcd-operator. Its history is then compacted only on request.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub adopted: bool,
     /// The settings that members run, oldest first. A lost pod comes back with its own, whatever the spec says by then.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub settings: Vec<SettingsRecord>,

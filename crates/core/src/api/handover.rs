@@ -53,6 +53,9 @@ pub struct Survivor {
     /// Its volume claim. Set once its pod is gone, and for as long as it is kept from coming back.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub claim: Option<String>,
+    /// The user that its files belong to, if coreos/etcd-operator made the volume.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<i64>,
     /// Why the request is refused, which is final. Without this or `claim`, wait.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub refusal: String,

@@ -10,6 +10,7 @@ use k8s_openapi::{
 };
 use quorate_core::api::{
     DEFAULT_VERSION, DonorPolicy, EtcdCluster, EtcdClusterSpec, EtcdRestoreSpec, ResolvedSource, Store,
+    predates_learners,
 };
 use serde_json::json;
 
@@ -59,12 +60,12 @@ impl Blueprint<'_> {
     /// The donor's etcd.
     pub fn version(&self) -> &str {
         if let Some(cluster) = self.cluster {
-            return cluster.running_version();
+            return cluster.restored_version();
         }
         let asked = self.spec.donor.as_ref().and_then(|donor| donor.version.as_deref());
         // It comes from the bucket, and goes into an image's tag.
         let written = self.source.and_then(|it| it.etcd_version.as_deref());
-        let written = written.filter(|it| semver::Version::parse(it).is_ok());
+        let written = written.filter(|it| semver::Version::parse(it).is_ok() && !predates_learners(it));
         asked.or(written).unwrap_or(DEFAULT_VERSION).trim_start_matches('v')
     }
 
@@ -90,13 +91,20 @@ impl Blueprint<'_> {
             affinity: own.affinity.or(nodes),
             tolerations: own.tolerations.or(Some(members.tolerations)),
             resources: own.resources.or(members.resources),
-            security_context: own.security_context.or(members.security_context),
+            security_context: own.security_context.or_else(|| self.as_survivor()).or(members.security_context),
             container_security_context: own.container_security_context.or(members.container_security_context),
             priority_class_name: own.priority_class_name.or(members.priority_class_name),
             service_account_name: own.service_account_name.or(members.service_account_name),
             image_pull_secrets: own.image_pull_secrets.or(Some(members.image_pull_secrets)),
             ..own
         }
+    }
+
+    /// The files on an adopted volume can be read only by the user that wrote them.
+    fn as_survivor(&self) -> Option<PodSecurityContext> {
+        let survivor = self.cluster?.status.as_ref()?.survivor.as_ref();
+        let user = survivor.filter(|it| Some(&it.member) == self.spec.from_member.as_ref())?.user?;
+        Some(PodSecurityContext { run_as_user: Some(user), run_as_non_root: Some(user != 0), ..restricted_pod() })
     }
 
     pub fn pod(&self, launch: &Launch) -> Pod {
@@ -282,6 +290,7 @@ mod tests {
         for (donor, written, image) in [
             (json!({"version": "v3.6.1", "repository": "own"}), "3.4.23", "own:v3.6.1".to_owned()),
             (json!({"repository": "own"}), "3.4.23", "own:v3.4.23".to_owned()),
+            (json!({"repository": "own"}), "3.2.13", format!("own:v{DEFAULT_VERSION}")),
             (json!({"repository": "own"}), "3@sha256:0", format!("own:v{DEFAULT_VERSION}")),
         ] {
             let source = ResolvedSource { etcd_version: Some(written.into()), ..ResolvedSource::default() };

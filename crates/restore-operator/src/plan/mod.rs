@@ -7,7 +7,9 @@ mod staging;
 use jiff::Timestamp;
 use kube::ResourceExt;
 pub use order::created;
-use quorate_core::api::{Condition, EtcdCluster, EtcdRestore, RestorePhase, RestoreProgress, SwitchPhase};
+use quorate_core::api::{
+    Condition, EtcdCluster, EtcdRestore, RestorePhase, RestoreProgress, SwitchPhase, predates_learners,
+};
 pub use staging::claim;
 
 use crate::{
@@ -283,6 +285,10 @@ fn before_commit(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Step {
             return Step::Wait(with_detail("ClusterPending", summary, ready.map_or("", |it| &it.message)));
         }
         return Step::Queue(order::predecessors(world, cluster));
+    }
+    if predates_learners(cluster.restored_version()) {
+        let message = "restored members need etcd 3.4 or later. Raise spec.version of the EtcdCluster";
+        return Step::StandBy(Note::new("VersionTooOld", message));
     }
     if let Some(step) = give_way(world, cluster) {
         return step;

@@ -13,8 +13,13 @@ fn asked(phase: RestorePhase) -> World {
 }
 
 fn answer(claim: Option<&str>, refusal: &str) -> impl FnOnce(&mut World) {
-    let answer =
-        Survivor { uid: "r".into(), member: "db-1".into(), claim: claim.map(Into::into), refusal: refusal.into() };
+    let answer = Survivor {
+        uid: "r".into(),
+        member: "db-1".into(),
+        claim: claim.map(Into::into),
+        user: None,
+        refusal: refusal.into(),
+    };
     |world| world.cluster_status().survivor = Some(answer)
 }
 

@@ -1,0 +1,203 @@
+//! Clusters as coreos/etcd-operator leaves them.
+
+use quorate_core::api::{EtcdClusterStatus, Members, SettingsRecord};
+
+use super::{
+    check_seeds,
+    model::{BAD_FLAG, BAD_REPOSITORY, Model, minor},
+    play,
+    scene::{Scene, VOLUMES},
+};
+use crate::{
+    observed::{Owner, PodState, RanAs, Seen, VolumeMarks},
+    reason::{
+        Reason,
+        condition::{AVAILABLE, READY, SPEC_ACCEPTED},
+    },
+    write::Refusal,
+};
+
+impl Model {
+    pub fn stamp(&mut self, seen: &Seen, settings: &SettingsRecord, changes_image: bool) -> Result<(), Refusal> {
+        self.change_pod(seen, |view| {
+            (view.adopted, view.settings, view.trust) = (true, settings.hash.clone(), settings.value.tls.trust.clone());
+        })?;
+        let pod = self.pods.get_mut(&seen.name).unwrap();
+        if changes_image {
+            (pod.spec.settings, pod.view.version) = (settings.clone(), settings.value.version.clone());
+            // With a missing image the pod ends for good.
+            let ends = settings.value.image.starts_with(BAD_REPOSITORY);
+            (pod.view.state, pod.serving) = (if ends { PodState::Finished } else { PodState::Starting }, false);
+        }
+        Ok(())
+    }
+
+    pub fn run_trials(&mut self) {
+        for trial in self.trials.values_mut() {
+            trial.outcome = Some(if trial.image.starts_with(BAD_REPOSITORY) { Err("image".into()) } else { Ok(()) });
+        }
+    }
+
+    /// Takes away all that only our operator makes.
+    fn disown(&mut self, version: &str) {
+        self.log(|| format!("INHERITED at {version}"));
+        for pod in self.pods.values_mut() {
+            (pod.view.inherited, pod.view.labelled_voter) = (Some(RanAs::Image), false);
+            (pod.view.version, pod.spec.settings.value.version) = (version.into(), version.into());
+            pod.view.settings.clear();
+        }
+        for volume in self.volumes.values_mut() {
+            (volume.view.marks, volume.view.owner) = (VolumeMarks::default(), Owner::ThisCluster);
+        }
+        self.rafts.values_mut().for_each(|raft| raft.minor = minor(version));
+        (self.join_list, self.budget) = Default::default();
+        let members = Members { ready: self.pods.keys().cloned().collect(), ..Members::default() };
+        let (phase, current_version) = ("Running".into(), version.into());
+        let status = EtcdClusterStatus { phase, members, current_version, ..EtcdClusterStatus::default() };
+        self.update_cluster(|cluster| (cluster.status, cluster.spec.version) = (Some(status), Some(version.into())));
+        self.stale_cluster = self.cluster.clone();
+    }
+
+    fn ask_for(&mut self, version: &str) {
+        self.edit(format_args!("version {version}"), |spec| spec.version = Some(version.into()));
+    }
+
+    fn pod_uids(&self) -> Vec<String> {
+        self.pods.values().map(|pod| pod.view.seen.uid.clone()).collect()
+    }
+}
+
+impl Scene {
+    fn inherited(self, version: &str) -> Self {
+        self.until(|model| model.reason(READY) == Some(Reason::Settled) && model.acknowledged > 0);
+        self.model().disown(version);
+        self
+    }
+
+    fn until_all_run(&self, version: &str) {
+        self.until(|model| model.status().current_version == version && model.status().target_version.is_empty());
+    }
+
+    fn rest(&self) {
+        let end = self.model().clock + 200;
+        self.until(|model| model.clock > end);
+    }
+}
+
+fn simulate(seed: u64, traced: bool) -> Model {
+    let mut model = Model::new(seed, traced);
+    let (size, class) = (model.pick([1, 3, 3, 4, 5]).unwrap(), model.pick([None, VOLUMES, Some("local")]).unwrap());
+    let scene = Scene::of(model, size, class).inherited("3.4.45");
+    // What happened while nobody was looking.
+    while scene.model().chance(0.5) {
+        let mut model = scene.model();
+        let name = model.pods.keys().cloned().collect::<Vec<_>>();
+        let Some(name) = model.pick(name) else { break };
+        model.stop_process(&name, "ends", |_, _| {});
+        if model.chance(0.5) {
+            model.pods.remove(&name);
+        }
+        model.log(|| format!("FAULT {name} had ended"));
+        model.refresh();
+    }
+    play(scene.0)
+}
+
+#[test]
+fn no_faults_make_an_adoption_break_a_promise() {
+    check_seeds(simulate, 150);
+}
+
+#[test]
+fn adoption_keeps_every_pod_and_releases_every_volume() {
+    for class in [None, VOLUMES] {
+        let scene = Scene::new(3, class).inherited("3.4.45");
+        let pods = scene.model().pod_uids();
+        scene.until_ready_is(Reason::Settled);
+        assert_eq!(scene.model().pod_uids(), pods);
+        assert!(scene.model().volumes.values().all(|volume| volume.view.owner == Owner::Nobody));
+    }
+}
+
+#[test]
+fn a_cluster_of_which_nothing_is_left_is_never_started_empty() {
+    let scene = Scene::new(3, None).inherited("3.4.45");
+    scene.model().pods.clear();
+    scene.rest();
+    assert_eq!(scene.model().reason(AVAILABLE), Some(Reason::DataLost));
+    assert!(scene.model().pods.is_empty());
+    scene.model().offer_restore("back");
+    scene.until_ready_is(Reason::Settled);
+}
+
+#[test]
+fn a_lone_survivor_is_known_for_one_of_three_whatever_the_old_status_says() {
+    let scene = Scene::new(3, None).inherited("3.4.45");
+    {
+        let mut model = scene.model();
+        model.pods.pop_last();
+        model.pods.pop_last();
+        model.refresh();
+        model.update_cluster(|cluster| cluster.status.as_mut().unwrap().members.ready.clear());
+    }
+    scene.until_ready_is(Reason::DataLost);
+    let reason = scene.model().status().reason.clone();
+    assert!(reason.contains("1 of 3 voters") && reason.contains("allowWithoutQuorum"), "{reason}");
+}
+
+#[test]
+fn an_old_etcd_is_stepped_to_3_4_and_only_then_grows() {
+    for class in [None, VOLUMES] {
+        let scene = Scene::new(3, class).inherited("3.2.13");
+        let (pods, voters) = (scene.model().pod_uids(), scene.model().voters());
+        scene.model().edit(format_args!("size 4"), |spec| spec.size = 4);
+        scene.until_ready_is(Reason::UpgradeNeeded);
+        scene.model().ask_for("3.4.45");
+        scene.until(|model| model.reason(SPEC_ACCEPTED) == Some(Reason::VersionHeld));
+        scene.model().ask_for("3.3.27");
+        scene.until_all_run("3.3.27");
+        assert_eq!(scene.model().voters(), voters);
+        assert_eq!(scene.model().pod_uids() == pods, class.is_none());
+        scene.model().ask_for("3.4.45");
+        scene.until_ready_is(Reason::Settled);
+        assert!(scene.model().trials.is_empty() && scene.model().voters().starts_with(&voters));
+    }
+}
+
+#[test]
+fn an_image_that_the_node_cannot_run_never_reaches_an_old_pod() {
+    let scene = Scene::new(3, None).inherited("3.2.13");
+    scene.until_ready_is(Reason::UpgradeNeeded);
+    scene.model().edit(format_args!("a bad image"), |spec| spec.repository = Some(BAD_REPOSITORY.into()));
+    scene.until_ready_is(Reason::RolloutStuck);
+    scene.rest();
+    assert_eq!(scene.model().status().healthy, 3);
+    scene.model().edit(format_args!("undone"), |spec| spec.repository = None);
+    scene.until_ready_is(Reason::UpgradeNeeded);
+    assert!(scene.model().trials.is_empty());
+}
+
+#[test]
+fn an_upgrade_in_place_that_ends_one_member_goes_no_further() {
+    let scene = Scene::new(3, None).inherited("3.2.13");
+    scene
+        .model()
+        .edit(format_args!("{BAD_FLAG}"), |spec| spec.etcd.get_or_insert_default().extra_args = vec![BAD_FLAG.into()]);
+    scene.until_ready_is(Reason::UpgradeNeeded);
+    scene.model().ask_for("3.3.27");
+    scene.rest();
+    assert_eq!(scene.model().reason(READY), Some(Reason::RolloutStuck));
+    assert_eq!(scene.model().status().healthy, 2);
+}
+
+#[test]
+fn an_old_etcd_is_restored_only_at_a_version_with_learners() {
+    let scene = Scene::new(3, None).inherited("3.2.13");
+    scene.until_ready_is(Reason::UpgradeNeeded);
+    scene.model().offer_restore("back");
+    scene.rest();
+    assert!(scene.model().status().restore.is_none());
+    scene.model().ask_for("3.5.33");
+    scene.until_ready_is(Reason::Settled);
+    assert_eq!(scene.model().status().current_version, "3.5.33");
+}
