@@ -17,7 +17,9 @@ pub async fn start(etcd: &Etcd, spec: Value) -> Result<()> {
     ns.kubectl(&["label", "--overwrite", "namespace", &ns.name, "pod-security.kubernetes.io/enforce=baseline"]).await?;
     let stored = json!({"size": 3, "repository": WITH_SHELL, "pod": {"resources": {}, "ClusterDomain": ""}});
     let spec = merged(stored, spec);
-    etcd.apply(json!({"annotations": {MANAGED_BY_ANNOTATION: "nobody/yet"}}), spec.clone()).await?;
+    // Another install's claim keeps ours away.
+    ns.apply("{apiVersion: coordination.k8s.io/v1, kind: Lease, metadata: {name: old}}").await?;
+    etcd.apply(json!({"annotations": {MANAGED_BY_ANNOTATION: format!("{}/old", ns.name)}}), spec.clone()).await?;
     let now = format!("{:.0}", Timestamp::now());
     let available = json!({"type": "Available", "status": "True", "reason": "Cluster available",
         "lastUpdateTime": now, "lastTransitionTime": now});
