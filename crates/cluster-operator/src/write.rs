@@ -70,6 +70,8 @@ pub enum Write {
         certificates: String,
     },
     DeletePod(Seen),
+    /// Deletes it with next to no grace. A raft leader whose peers stop with it spends 7 s on handing over to them.
+    KillPod(Seen),
     EvictPod(Seen),
     /// A call to etcd, on the connection that was probed to the member `via`.
     Etcd {
@@ -202,6 +204,7 @@ impl fmt::Display for Write {
             Self::Gate { pod, open: true } => write!(f, "admit {} to the client Service", pod.name),
             Self::Gate { pod, open: false } => write!(f, "take {} out of the client Service", pod.name),
             Self::DeletePod(pod) | Self::DeleteTrial(pod) => write!(f, "delete pod {}", pod.name),
+            Self::KillPod(pod) => write!(f, "delete pod {} at once", pod.name),
             Self::EvictPod(pod) => write!(f, "evict pod {}", pod.name),
             Self::Etcd { via, call } => match call {
                 EtcdCall::EnableAuth(_) => write!(f, "turn on authentication"),

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use futures::{StreamExt, TryStreamExt, stream};
-use quorate_archive::{Archive, Chain, Keys, Point};
+use quorate_archive::{Archive, Chain, Keys, Point, Replay};
 use quorate_e2e::{AgeKey, Bucket, Etcd, Journey, LocalEtcd, Store, condition, durable, eventually, holds};
 use restore_operator::replay;
 use serde_json::json;
@@ -109,6 +109,8 @@ pub fn replay(report: &mut Report) {
 
                 let start = Instant::now();
                 let part = archive.resolve(None, Point::Latest).await?.replay.context("nothing to replay")?;
+                // The donor has the earlier rounds already.
+                let part = Replay { base_at_least: last - i64::from(REVISIONS), base_at_most: None, ..part };
                 replay::replay(&donor.client, &archive, &part, &keys, drop)
                     .await
                     .map_err(|note| anyhow!("{note:?}"))?;

@@ -91,7 +91,8 @@ async fn restore_by_hand(bucket: &Bucket) -> Result<f64> {
     let start = Instant::now();
     let mut download = command("mc", &["--config-dir=mc", "cp", &format!("store/{}/{KEY}", bucket.name), KEY]);
     ensure!(download.env("MC_HOST_store", store).status().await?.success(), "mc cp failed");
-    ensure!(command("etcdutl", &["snapshot", "restore", KEY]).status().await?.success(), "etcdutl failed");
+    let mut restore = command("etcdutl", &["snapshot", "restore", KEY, "--data-dir=default.etcd"]);
+    ensure!(restore.status().await?.success(), "etcdutl failed");
     let urls = ["--listen-client-urls", &client, "--advertise-client-urls", &client, "--listen-peer-urls", &peer];
     let mut server = command("etcd", &urls).spawn()?;
     let write =

@@ -76,6 +76,10 @@ impl Live<'_> {
                 self.patch(seen, pod, &refreshed).await
             }
             Write::DeletePod(seen) | Write::DeleteTrial(seen) => self.delete::<Pod>(seen).await,
+            // With 0 the API would not wait for the kubelet to say that it has stopped.
+            Write::KillPod(seen) => {
+                Ok(pods.delete(&seen.name, &only_if_unchanged(seen).grace_period(1)).await.map(drop)?)
+            }
             Write::EvictPod(seen) => {
                 let params = EvictParams { delete_options: Some(only_if_unchanged(seen)), ..EvictParams::default() };
                 Ok(pods.evict(&seen.name, &params).await.map(drop)?)

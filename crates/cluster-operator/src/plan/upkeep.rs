@@ -243,7 +243,8 @@ impl Planner<'_> {
         let volumes: Vec<_> = seen.volumes.values().filter(|it| is_unused(&it.seen.name) && !it.terminating).collect();
         for pod in pods {
             if pod.terminating_since.is_none() && (is_certain || !pod.labelled) {
-                self.writes.push(Write::DeletePod(pod.seen.clone()));
+                let stop = if self.is_switching() { Write::KillPod } else { Write::DeletePod };
+                self.writes.push(stop(pod.seen.clone()));
             }
         }
         for volume in volumes {

@@ -145,7 +145,7 @@ impl Model {
             Write::EvictPod(pod) if self.pods.contains_key(&pod.name) && !self.budget_allows(&pod.name) => {
                 return Err(Refusal::NotYet("the disruption budget".into()));
             }
-            Write::DeletePod(pod) | Write::EvictPod(pod) => {
+            Write::DeletePod(pod) | Write::KillPod(pod) | Write::EvictPod(pod) => {
                 let now = self.now();
                 self.change_pod(pod, |view| view.terminating_since = view.terminating_since.or(Some(now)))?;
             }

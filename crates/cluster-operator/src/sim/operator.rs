@@ -177,7 +177,7 @@ impl World for Link {
 
     async fn write(&mut self, write: &Write) -> Result<(), Refusal> {
         // The worst moment for a drain is too short to be hit by chance.
-        if self.unreliable && matches!(write, Write::EvictPod(_) | Write::DeletePod(_)) {
+        if self.unreliable && matches!(write, Write::EvictPod(_) | Write::DeletePod(_) | Write::KillPod(_)) {
             self.model.borrow_mut().racing_drain();
         }
         let perform = |link: &mut Self, model: &mut Model, is_informed: bool| match write {

@@ -28,7 +28,7 @@ impl Model {
                 && self.pods[&pod.name].view.ready
                 && !self.budget_allows(&pod.name)
         };
-        let overdraws = matches!(write, Write::DeletePod(pod) if is_protected(pod) && self.was_healthy(&pod.name));
+        let overdraws = matches!(write, Write::DeletePod(pod) | Write::KillPod(pod) if is_protected(pod) && self.was_healthy(&pod.name));
         let password_was_safe = self.password_is_safe();
         self.apply(write)?;
         self.require(!overdraws, || format!("to {write} went round the disruption budget"));
