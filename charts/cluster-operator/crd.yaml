@@ -2038,9 +2038,9 @@ spec:
                 minimum: 1.0
                 type: integer
               version:
-                description: >-
-                  The etcd version, 3.4.0 or later. Unset, a new cluster takes the operator's
-                  default and keeps it.
+                description: |-
+                  The etcd version: 3.4.0 or later, unless the cluster was adopted on an older one. Unset, a new cluster takes the
+                  operator's default and keeps it.
                 nullable: true
                 pattern: ^(v*[0-9]+\.[0-9]+\.[0-9]+([-+][0-9A-Za-z.+-]+)?)?$
                 type: string
@@ -2078,6 +2078,11 @@ spec:
                 required:
                 - certificatesExpire
                 type: object
+              adopted:
+                description: >-
+                  Whether the cluster was taken over from coreos/etcd-operator. Its history is
+                  then compacted only on request.
+                type: boolean
               appliedRestores:
                 description: The restores that this cluster has taken.
                 items:
@@ -2531,6 +2536,11 @@ spec:
                   uid:
                     description: The UID of the EtcdRestore that asked.
                     type: string
+                  user:
+                    description: The user that its files belong to, if coreos/etcd-operator made the volume.
+                    format: int64
+                    nullable: true
+                    type: integer
                 required:
                 - member
                 - uid

@@ -42,8 +42,10 @@ impl Parent {
             annotations.insert(annotation::RESTARTS.to_owned(), restarts.to_string());
             patch["spec"] = json!({"containers": [{"name": ETCD_CONTAINER, "image": settings.value.image}]});
         }
+        // The old operator added only voters, and the budget must count them from its first moment.
+        let labels = self.member_labels(&pod.name_any(), true);
         patch["metadata"] =
-            json!({"resourceVersion": pod.resource_version(), "labels": self.labels(), "annotations": annotations});
+            json!({"resourceVersion": pod.resource_version(), "labels": labels, "annotations": annotations});
         patch
     }
 

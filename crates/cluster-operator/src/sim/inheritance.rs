@@ -21,6 +21,7 @@ impl Model {
     pub fn stamp(&mut self, seen: &Seen, settings: &SettingsRecord, changes_image: bool) -> Result<(), Refusal> {
         self.change_pod(seen, |view| {
             (view.adopted, view.settings, view.trust) = (true, settings.hash.clone(), settings.value.tls.trust.clone());
+            view.labelled_voter = true;
         })?;
         let pod = self.pods.get_mut(&seen.name).unwrap();
         if changes_image {
@@ -149,7 +150,8 @@ fn a_lone_survivor_is_known_for_one_of_three_whatever_the_old_status_says() {
 fn an_old_etcd_is_stepped_to_3_4_and_only_then_grows() {
     for class in [None, VOLUMES] {
         let scene = Scene::new(3, class).inherited("3.2.13");
-        let (pods, voters) = (scene.model().pod_uids(), scene.model().voters());
+        let pods = scene.model().pod_uids();
+        let voters = scene.model().voters();
         scene.model().edit(format_args!("size 4"), |spec| spec.size = 4);
         scene.until_ready_is(Reason::UpgradeNeeded);
         scene.model().ask_for("3.4.45");
@@ -160,7 +162,8 @@ fn an_old_etcd_is_stepped_to_3_4_and_only_then_grows() {
         assert_eq!(scene.model().pod_uids() == pods, class.is_none());
         scene.model().ask_for("3.4.45");
         scene.until_ready_is(Reason::Settled);
-        assert!(scene.model().trials.is_empty() && scene.model().voters().starts_with(&voters));
+        let model = scene.model();
+        assert!(model.trials.is_empty() && model.voters().starts_with(&voters));
     }
 }
 

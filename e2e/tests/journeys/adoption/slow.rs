@@ -127,8 +127,10 @@ fn the_last_member_of_a_3_2_cluster_without_volumes_is_saved_through_a_backup() 
         etcd.says("Available", "DataLost", "allowWithoutQuorum").await?;
 
         let bucket = ns.bucket(Store::S3).await?;
-        let spec =
-            merged(bucket.backup_spec("last", &[etcd.member_url(&last.name)]), json!({"backupPolicy": {"allowWithoutQuorum": true}}));
+        let spec = merged(
+            bucket.backup_spec("last", &[etcd.member_url(&last.name)]),
+            json!({"backupPolicy": {"allowWithoutQuorum": true}}),
+        );
         ns.put(BACKUP, "last", spec).await?;
         ns.succeeded(BACKUP, "last").await?;
         ns.put("EtcdRestore", "back", bucket.restore_spec("last", "db")).await?;
