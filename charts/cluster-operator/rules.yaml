@@ -26,18 +26,19 @@
 - apiGroups: [""]
   resources: [pods/eviction]
   verbs: [create]
-# The peer and client Services, and the join list.
+# The peer and client Services, and the join list. Kubernetes asks for delete, here and below, of whoever gives an
+# orphaned object a new owner. None of them is ever deleted.
 - apiGroups: [""]
   resources: [services, configmaps]
-  verbs: [get, list, watch, create, patch]
+  verbs: [get, list, watch, create, patch, delete]
 # Keep a drain from costing quorum.
 - apiGroups: [policy]
   resources: [poddisruptionbudgets]
-  verbs: [get, list, watch, create, patch]
+  verbs: [get, list, watch, create, patch, delete]
 # The Secrets that a cluster names, one at a time, and its own: certificates, and root's last password.
 - apiGroups: [""]
   resources: [secrets]
-  verbs: [get, create, patch]
+  verbs: [get, create, patch, delete]
 # See which member a backup reads, before defragmenting one.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdbackups]

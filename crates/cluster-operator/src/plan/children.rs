@@ -52,7 +52,9 @@ impl Planner<'_> {
     /// Measured against the larger of the spec and the voters, so that it does not refill during a replacement.
     fn min_available(&self, goal: &Goal) -> i32 {
         let counted = |member: &&MemberStatus| member.state == MemberState::Promoting || self.wears_voter_label(member);
-        let base = goal.size.max(self.members().iter().filter(counted).count());
+        // A cluster that cannot grow yet must still be able to restart for its upgrade.
+        let size = if self.has_learners() { goal.size } else { 0 };
+        let base = size.max(self.members().iter().filter(counted).count());
         let eviction_is_fatal = base <= 2 && self.members().iter().any(|member| !self.is_durable(member));
         i32::try_from(if eviction_is_fatal { base } else { base.saturating_sub(1) }).unwrap_or(i32::MAX)
     }

@@ -48,6 +48,8 @@ impl Parent {
     /// The given owners with this cluster, or without it, in place of any EtcdCluster among them.
     pub fn owners(&self, existing: &[OwnerReference], owned: bool) -> Vec<OwnerReference> {
         let others = existing.iter().filter(|owner| owner.kind != self.owner.kind).cloned();
-        owned.then(|| self.owner.clone()).into_iter().chain(others).collect()
+        // That of coreos/etcd-operator is good as it is.
+        let ours = existing.iter().find(|owner| owner.uid == self.owner.uid).unwrap_or(&self.owner);
+        owned.then(|| ours.clone()).into_iter().chain(others).collect()
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
-use quorate_e2e::{Install, Namespace, Operator, durable, eventually, holds, throughout};
+use quorate_e2e::{Install, Namespace, Operator, durable, eventually, holds, merged, throughout};
 use serde_json::json;
 
 use super::{A_WHILE, journey};
@@ -101,6 +101,21 @@ fn one_of_two_installs_manages_a_cluster_until_it_is_handed_over() {
 
 mod slow {
     use super::*;
+
+    #[test]
+    fn an_orphaned_cluster_is_taken_back_without_a_restart() {
+        journey(async |ns| {
+            let (etcd, spec) = (ns.auto_tls_etcd("db"), merged(durable(1), json!({"TLS": {"auto": {}}})));
+            etcd.apply(json!({}), spec.clone()).await?;
+            etcd.settled().await?;
+            let (writer, pods) = (etcd.writer().await?, etcd.incarnations().await?);
+            ns.kubectl(&["delete", "etcdcluster/db", "--cascade=orphan"]).await?;
+            etcd.apply(json!({}), spec).await?;
+            etcd.finish(writer).await?;
+            assert_eq!(etcd.incarnations().await?, pods);
+            Ok(())
+        });
+    }
 
     #[test]
     fn ten_minutes_of_applying_cause_no_write() {
