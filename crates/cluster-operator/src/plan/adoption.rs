@@ -63,6 +63,14 @@ impl<'a> Planner<'a> {
 
     /// Returns `Ok` once everything is marked.
     pub(super) fn adopt(&mut self) -> Result<(), Finding> {
+        let has_claim = self.seen.cluster.spec.pod.as_ref().is_some_and(|it| it.persistent_volume_claim_spec.is_some());
+        if let Some(volume) = self.unmarked_volumes().next().filter(|_| !has_claim) {
+            return Err(Reason::InvalidSpec.because(format!(
+                "spec.pod.persistentVolumeClaimSpec is missing, although {} has a volume, so the members would be moved \
+                 off theirs. Put it back.",
+                volume.seen.name
+            )));
+        }
         let mut writes = Vec::new();
         for pod in self.unmarked_pods() {
             let settings = Box::new(self.settings_of_inherited(&pod.seen.name)?.1);

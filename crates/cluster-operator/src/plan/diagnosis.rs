@@ -218,7 +218,8 @@ impl Planner<'_> {
         let outlook = match member.failing_since {
             Some(since) if self.failed_pod(member).is_some() => {
                 let due = since.checked_add(goal.replace_after).unwrap_or(since);
-                format!("If it does not recover it is replaced, at {due:.0} at the earliest.")
+                let fate = if self.has_learners() { "replaced" } else { "removed, with no successor before etcd 3.4" };
+                format!("If it does not recover it is {fate}, at {due:.0} at the earliest.")
             }
             _ => "It is not replaced for this: mend the cause.".to_owned(),
         };

@@ -44,7 +44,11 @@ impl Planner<'_> {
 
     /// The step that ended this member would end the next one too, so it stays as the reason to stop.
     pub(super) fn died_of_upgrade(&self, member: &MemberStatus, goal: &Goal) -> bool {
-        let is_trying = member.settings == goal.settings.hash && !goal.settings.proven && member.healthy_on.is_some();
+        let hash = &goal.settings.hash;
+        let is_next = |other: &MemberStatus| self.is_bound_to_pod(other) && other.settings != *hash;
+        let is_trying = member.settings == *hash
+            && member.healthy_on.as_ref().is_some_and(|before| before != hash)
+            && (!goal.settings.proven || self.members().iter().any(is_next));
         is_trying && self.is_bound_to_pod(member) && !self.has_learners()
     }
 
@@ -86,7 +90,7 @@ impl Planner<'_> {
         self.member_mut(name)?.settings.clone_from(&settings.hash);
         let settings = Box::new(settings.clone());
         self.writes.push(Write::StampPod { pod: pod.seen.clone(), settings, changes_image: true });
-        progress(format!("Restarting {name} in its pod with the image {image}."))
+        progress(format!("Restarting {name} in its pod with the image {image}.{}", self.pause_warning()))
     }
 
     /// A trial stays until its member runs the image, because that keeps the kubelet from removing the image.

@@ -137,11 +137,17 @@ impl Planner<'_> {
             record.failing_since = None;
         }
         if let Some(pod) = self.live_pod(member).filter(|pod| pod.settings != goal.settings.hash) {
-            self.writes.push(stop(pod, (member.healthy || self.seems_to_serve(member)) && !self.is_locked_out(member)));
+            // The budget of two voters allows no eviction if one has no volume, and no third can join to change that.
+            let is_pinned =
+                !self.has_learners() && self.voters().count() == 2 && self.voters().any(|it| !it.has_volume);
+            let may_be_serving = (member.healthy || self.seems_to_serve(member)) && !self.is_locked_out(member);
+            self.writes.push(stop(pod, may_be_serving && !is_pinned));
         }
-        let pause =
-            if self.voters().count() <= 2 { " With fewer than three members that pauses the cluster." } else { "" };
-        Reason::RollingOut.because(format!("Restarting {} with the new settings.{pause}", member.name))
+        Reason::RollingOut.because(format!("Restarting {} with the new settings.{}", member.name, self.pause_warning()))
+    }
+
+    pub(super) fn pause_warning(&self) -> &'static str {
+        if self.voters().count() <= 2 { " With fewer than three members that pauses the cluster." } else { "" }
     }
 }
 

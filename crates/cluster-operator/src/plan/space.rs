@@ -116,7 +116,9 @@ impl<'a> Planner<'a> {
         // etcd counts freed pages only at its next write, and there is none under NOSPACE. So one try is made blind.
         let may_help = last
             .is_none_or(|last| last.revision != quorum.revision || (free >= quota / 20 && (last.shrank || has_rested)));
-        (is_worth_it && has_rested)
+        // Nothing keeps clients from a pod of coreos/etcd-operator meanwhile, so it is not stalled unasked.
+        let has_gate = self.pod(member).is_some_and(|pod| pod.inherited.is_none());
+        (is_worth_it && has_rested && has_gate)
             || is_scheduled
             || (self.has_alarm(AlarmKind::NoSpace) && self.is_full(member) && may_help)
     }

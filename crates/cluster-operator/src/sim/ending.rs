@@ -5,6 +5,7 @@ use std::{cell::RefCell, rc::Rc};
 use quorate_core::api::Condition;
 
 use super::{
+    faults::set_claim,
     model::{Model, minor},
     operator::{Pass, summary},
 };
@@ -125,6 +126,8 @@ impl Model {
             self.require(is_lost, || format!("quorum could have come back: {}", summary(&status)));
             self.require(self.reason(AVAILABLE).is_some(), || "status is green on lost data".into());
             self.recover_as_advised();
+        } else if ready == Some(Reason::InvalidSpec) && status.adopted && status.members.details.is_empty() {
+            self.edit(format_args!("as advised, volumes"), |spec| set_claim(spec, Some("standard"), 3));
         } else if ready == Some(Reason::AwaitingRestore) {
             if self.chance(0.3) { self.set_bootstrap(false) } else { self.recover_as_advised() }
         } else if ready == Some(Reason::CorruptionUnclear) {

@@ -4,6 +4,7 @@ use quorate_core::api::{EtcdClusterStatus, Members, SettingsRecord};
 
 use super::{
     check_seeds,
+    faults::set_claim,
     model::{BAD_FLAG, BAD_REPOSITORY, Model, minor},
     play,
     scene::{Scene, VOLUMES},
@@ -181,16 +182,54 @@ fn an_image_that_the_node_cannot_run_never_reaches_an_old_pod() {
 }
 
 #[test]
-fn an_upgrade_in_place_that_ends_one_member_goes_no_further() {
-    let scene = Scene::new(3, None).inherited("3.2.13");
-    scene
-        .model()
-        .edit(format_args!("{BAD_FLAG}"), |spec| spec.etcd.get_or_insert_default().extra_args = vec![BAD_FLAG.into()]);
+fn an_upgrade_in_place_that_ends_a_member_goes_no_further() {
+    for victim in [0, 1] {
+        let scene = Scene::new(3, None).inherited("3.2.13");
+        scene.until_ready_is(Reason::UpgradeNeeded);
+        scene.model().ask_for("3.3.27");
+        let upgraded = |model: &Model| model.pods.values().filter(|pod| pod.view.version == "3.3.27").count();
+        scene.until(|model| upgraded(model) > victim);
+        for pod in scene.model().pods.values_mut().filter(|pod| pod.view.state == PodState::Starting) {
+            pod.spec.settings.value.etcd.extra_args.push(BAD_FLAG.into());
+        }
+        scene.rest();
+        let model = scene.model();
+        assert_eq!(model.reason(READY), Some(Reason::RolloutStuck));
+        assert_eq!((model.status().healthy, upgraded(&model)), (2, victim + 1));
+    }
+}
+
+#[test]
+fn two_old_members_of_which_one_has_no_volume_can_be_upgraded() {
+    let scene = Scene::new(2, VOLUMES).inherited("3.3.27");
+    {
+        let mut model = scene.model();
+        let (name, volume) = model.volumes.pop_first().unwrap();
+        let pod = model.pods.get_mut(&name).unwrap();
+        (pod.data, pod.view.has_volume, pod.spec.member.has_volume) = (volume.data, false, false);
+    }
     scene.until_ready_is(Reason::UpgradeNeeded);
-    scene.model().ask_for("3.3.27");
+    scene.model().ask_for("3.4.45");
+    scene.until_ready_is(Reason::Settled);
+}
+
+#[test]
+fn members_are_not_moved_off_their_volumes_by_an_edit_that_was_never_applied() {
+    let scene = Scene::new(3, VOLUMES).inherited("3.4.45");
+    scene.model().edit(format_args!("no volumes"), |spec| set_claim(spec, None, 3));
+    let pods = scene.model().pod_uids();
     scene.rest();
-    assert_eq!(scene.model().reason(READY), Some(Reason::RolloutStuck));
-    assert_eq!(scene.model().status().healthy, 2);
+    assert_eq!(scene.model().reason(READY), Some(Reason::InvalidSpec));
+    assert_eq!(scene.model().pod_uids(), pods);
+}
+
+#[test]
+fn an_old_pod_is_not_defragmented_unasked() {
+    let scene = Scene::new(3, VOLUMES).inherited("3.4.45");
+    scene.model().volumes.values_mut().for_each(|volume| volume.data.as_mut().unwrap().size = 1 << 30);
+    scene.until_ready_is(Reason::Settled);
+    scene.rest();
+    assert!(scene.model().status().members.details.iter().all(|member| member.defragmented.is_none()));
 }
 
 #[test]

@@ -28,7 +28,9 @@ impl Model {
                 && self.pods[&pod.name].view.ready
                 && !self.budget_allows(&pod.name)
         };
-        let overdraws = matches!(write, Write::DeletePod(pod) | Write::KillPod(pod) if is_protected(pod) && self.was_healthy(&pod.name));
+        // Two members that cannot take in a third must restart all the same.
+        let is_pinned = voters.len() == 2 && self.raft().is_some_and(|raft| raft.minor < 4);
+        let overdraws = matches!(write, Write::DeletePod(pod) | Write::KillPod(pod) if is_protected(pod) && self.was_healthy(&pod.name) && !is_pinned);
         let password_was_safe = self.password_is_safe();
         self.apply(write)?;
         self.require(!overdraws, || format!("to {write} went round the disruption budget"));
