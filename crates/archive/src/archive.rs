@@ -1,15 +1,15 @@
 //! One path in one store.
 
-use std::{fmt::Display, sync::Arc};
+use std::{fmt::Display, path::Path, sync::Arc};
 
 use bytes::Bytes;
 use futures::Stream;
-use object_store::{ObjectStore, ObjectStoreExt};
+use object_store::{ObjectStore, ObjectStoreExt, local::LocalFileSystem};
 use tokio::io::AsyncWrite;
 
 use crate::{
     Access, Encoding, Error, Keys, Manifest, Origin, Provider, Series, Verified,
-    download::download,
+    download::{Progress, download, fetch, pipe},
     location::Location,
     store::{STALL, Store},
     upload::upload,
@@ -42,6 +42,15 @@ impl Archive {
     pub fn over(client: Arc<dyn ObjectStore>, path: &str) -> Result<Self, Error> {
         let location = Location::parse(path)?;
         Ok(Self { store: Store::new(client, &location.bucket, Vec::new()), location })
+    }
+
+    /// An archive in a copy of a bucket on disk. The path's folder, which must exist, stands for the bucket.
+    pub fn local(path: &str) -> Result<Self, Error> {
+        let (bucket, key) = path.rsplit_once(std::path::is_separator).unwrap_or((".", path));
+        let unusable = |_| Error::Path { path: path.to_owned(), problem: "is not in a folder that exists" };
+        let files = LocalFileSystem::new_with_prefix(Path::new(&format!("{bucket}/"))).map_err(unusable)?;
+        let location = Location { bucket: bucket.to_owned(), key: key.to_owned() };
+        Ok(Self { store: Store::new(Arc::new(files), bucket, Vec::new()), location })
     }
 
     /// Writes a snapshot to exactly this path, with an advisory manifest beside it.
@@ -87,6 +96,17 @@ impl Archive {
         limit: Option<u64>,
     ) -> Result<Verified, Error> {
         download(&self.store, self.location.object()?, sink, keys, limit).await
+    }
+
+    /// Like [`download`](Self::download), with no limit, for somebody who is watching.
+    pub async fn download_showing(
+        &self,
+        sink: impl AsyncWrite + Unpin,
+        keys: &Keys,
+        progress: Progress<'_>,
+    ) -> Result<Verified, Error> {
+        let (store, key) = (&self.store, self.location.object()?);
+        pipe(store.show(key), |decoder| fetch(store, key, decoder, progress), sink, keys, None).await
     }
 }
 

@@ -1,6 +1,9 @@
 //! Streams a snapshot out of the store and checks it.
 
-use std::io::{self, Read};
+use std::{
+    io::{self, Read},
+    path::Path,
+};
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
@@ -10,7 +13,7 @@ use tokio::{
     io::{AsyncWrite, AsyncWriteExt},
     sync::mpsc::{self, Receiver, Sender},
 };
-use tokio_util::io::{StreamReader, SyncIoBridge};
+use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
 use crate::{
     Error, Format, Keys, Verified,
@@ -24,16 +27,58 @@ const CHUNK: u64 = 512 << 10;
 /// Chunks that may wait between the network, the decoder and the sink.
 const QUEUE: usize = 4;
 
+/// Is told how many of an object's bytes have been read, and how many it has.
+pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
+
 pub(crate) async fn download(
     store: &Store,
     key: &str,
+    sink: impl AsyncWrite + Unpin,
+    keys: &Keys,
+    limit: Option<u64>,
+) -> Result<Verified, Error> {
+    pipe(store.show(key), |decoder| fetch(store, key, decoder, &|_, _| {}), sink, keys, limit).await
+}
+
+/// Like [`Archive::download`](crate::Archive::download), for a local file or pipe.
+pub async fn decode_file(
+    path: &Path,
+    sink: impl AsyncWrite + Unpin,
+    keys: &Keys,
+    progress: Progress<'_>,
+) -> Result<Verified, Error> {
+    let shown = path.display().to_string();
+    let unreadable = |error: io::Error| match error.kind() {
+        io::ErrorKind::NotFound => Error::MissingObject { path: shown.clone() },
+        _ => Error::Store { action: "read", path: shown.clone(), cause: error.to_string() },
+    };
+    let file = tokio::fs::File::open(path).await.map_err(unreadable)?;
+    let size = file.metadata().await.map_err(unreadable)?.len();
+    let read = |decoder: Sender<Bytes>| async move {
+        let (mut chunks, mut done) = (ReaderStream::with_capacity(file, CHUNK as usize), 0);
+        while let Some(chunk) = chunks.next().await.transpose().map_err(unreadable)? {
+            done += chunk.len() as u64;
+            progress(done, size.max(done));
+            if decoder.send(chunk).await.is_err() {
+                break;
+            }
+        }
+        Ok(())
+    };
+    pipe(shown.clone(), read, sink, keys, None).await
+}
+
+/// Decodes and checks what `source` sends.
+pub(crate) async fn pipe<F: Future<Output = Result<(), Error>>>(
+    shown: String,
+    source: impl FnOnce(Sender<Bytes>) -> F,
     mut sink: impl AsyncWrite + Unpin,
     keys: &Keys,
     limit: Option<u64>,
 ) -> Result<Verified, Error> {
     let ((to_decoder, mut fetched), (to_sink, mut plain)) = (mpsc::channel(QUEUE), mpsc::channel::<Bytes>(QUEUE));
     let object = stream::poll_fn(move |context| fetched.poll_recv(context)).map(io::Result::<Bytes>::Ok);
-    let (object, path, keys) = (SyncIoBridge::new(StreamReader::new(object)), store.show(key), keys.clone());
+    let (object, path, keys) = (SyncIoBridge::new(StreamReader::new(object)), shown.clone(), keys.clone());
     // The thread ends when either channel closes, and so with this future.
     let decoder = tokio::task::spawn_blocking(move || decode(&path, object, &keys, limit, &to_sink));
     let write = async {
@@ -41,10 +86,10 @@ pub(crate) async fn download(
             sink.write_all(&chunk).await.map_err(Error::Write)?;
         }
         sink.flush().await.map_err(Error::Write)?;
-        decoder.await.map_err(|error| undecodable(&store.show(key), &error))?
+        decoder.await.map_err(|error| undecodable(&shown, &error))?
     };
     // A failed fetch is seen before the decoder can blame the object for ending early.
-    Ok(tokio::try_join!(fetch(store, key, to_decoder), write)?.1)
+    Ok(tokio::try_join!(source(to_decoder), write)?.1)
 }
 
 fn decode(
@@ -81,7 +126,8 @@ pub(crate) async fn examine(store: &Store, key: &str, format: Format) -> Result<
         decoded_size = Some(size);
     }
     let (sender, fetched) = mpsc::channel(QUEUE);
-    let ((), (size, sha256)) = tokio::try_join!(fetch(store, key, sender), async { Ok(measure(fetched).await) })?;
+    let ((), (size, sha256)) =
+        tokio::try_join!(fetch(store, key, sender, &|_, _| {}), async { Ok(measure(fetched).await) })?;
     Ok(Uploaded { size, sha256, decoded_size })
 }
 
@@ -108,8 +154,8 @@ pub(crate) async fn read_whole(store: &Store, key: &str, limit: usize) -> Result
 }
 
 /// Sends the object's bytes until they end or nobody listens.
-async fn fetch(store: &Store, key: &str, sink: Sender<Bytes>) -> Result<(), Error> {
-    let mut download = Download { store, key, sink, offset: 0, etag: None };
+pub(crate) async fn fetch(store: &Store, key: &str, sink: Sender<Bytes>, progress: Progress<'_>) -> Result<(), Error> {
+    let mut download = Download { store, key, sink, progress, offset: 0, etag: None };
     // object_store resumes too, but only within a budget counted from the first request. Go on while there is progress.
     loop {
         let before = download.offset;
@@ -126,6 +172,7 @@ struct Download<'a> {
     store: &'a Store,
     key: &'a str,
     sink: Sender<Bytes>,
+    progress: Progress<'a>,
     offset: u64,
     /// Ties a resumed request to the object that the first one saw.
     etag: Option<String>,
@@ -138,9 +185,10 @@ impl Download<'_> {
         let options = GetOptions { range, if_match: self.etag.clone(), ..GetOptions::default() };
         let response = store.call("read", key, STALL, store.client.get_opts(&store.path(key)?, options)).await?;
         self.etag.clone_from(&response.meta.e_tag);
-        let mut body = response.into_stream();
+        let (size, mut body) = (response.meta.size, response.into_stream());
         while let Some(chunk) = store.call("read", key, STALL, async { body.next().await.transpose() }).await? {
             self.offset += chunk.len() as u64;
+            (self.progress)(self.offset, size);
             if self.sink.send(chunk).await.is_err() {
                 break;
             }

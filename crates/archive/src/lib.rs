@@ -31,9 +31,10 @@ mod upload;
 mod versioned;
 
 pub use archive::{Archive, Saved};
-pub use catalogue::{Point, Recipe};
+pub use catalogue::{Listed, Listing, Point, Prefix, Recipe, Window};
 pub use checksum::Verified;
 pub use decode::Keys;
+pub use download::{Progress, decode_file};
 pub use encode::{Encoding, Format};
 pub use error::Error;
 pub use log::{Chain, Change, Replay, Revision, Segment};

@@ -1,12 +1,14 @@
 //! Finds, from the bucket alone, how to restore a schedule's data as it was at some point.
 
 mod history;
+mod listing;
 mod window;
 
 use std::{collections::HashMap, fmt};
 
 use history::lost_by_schedule;
 use jiff::Timestamp;
+pub use listing::{Listed, Listing, Prefix, Window};
 use serde::{Deserialize, Serialize};
 use window::Span;
 

@@ -165,3 +165,25 @@ async fn a_backup_that_was_recovered_after_a_crash_displaces_no_base() {
     series.prune(&recovered, &Retention::Newest(NonZeroUsize::MIN)).await;
     assert_eq!(resolved(&archive, Point::Revision(45)).await, Ok((40, Some(45))));
 }
+
+#[tokio::test]
+async fn a_listing_has_each_snapshot_and_only_the_windows_that_can_be_replayed() {
+    let (archive, series, newest) = history().await;
+    let store = &archive.store;
+    write(store, "db_v3_1970-01-01-00:00:03", snapshot(512)).await;
+    write(store, "other", snapshot(512)).await;
+    store.delete(&newest.object).await.unwrap();
+    let list = async || Prefix { store: store.clone(), key: "db".into() }.list().await.unwrap();
+    let windows =
+        |listing: Listing| listing.windows.iter().map(|it| (it.from.revision, it.to.revision)).collect::<Vec<_>>();
+
+    let listing = list().await;
+    let rows: Vec<_> = listing.snapshots.iter().map(|it| (it.revision, it.manifest.is_some(), it.missing)).collect();
+    assert_eq!(
+        rows,
+        [(Some(3), false, false), (Some(10), true, false), (Some(20), true, false), (Some(40), true, true)]
+    );
+    assert_eq!(windows(listing), [(12, 30)]);
+    series.chain("0").trim(Some(20)).await.unwrap();
+    assert_eq!(windows(list().await), [(22, 30)]);
+}

@@ -190,7 +190,9 @@ impl Store {
                 }
             }
         } else {
-            keys = self.list(key.rsplit_once('/').map_or("", |(folder, _)| folder)).await?;
+            let folder = self.path(key.rsplit_once('/').map_or("", |(folder, _)| folder))?;
+            let listing = self.call("list", key, STALL, self.client.list_with_delimiter(Some(&folder))).await?;
+            keys.extend(listing.objects.into_iter().map(|meta| String::from(meta.location)));
         }
         keys.retain(|name| name.strip_prefix(key).is_some_and(|rest| !rest.contains('/')));
         keys.sort();

@@ -1,0 +1,124 @@
+//! What a folder of a bucket holds, for a person to choose from.
+
+use std::collections::{BTreeSet, HashMap};
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::Entry;
+use crate::{Access, Archive, Chain, Error, Manifest, Moment, Provider, location::Location, names, store::Store};
+
+const ONE_SHOT_MANIFEST: &str = ".manifest.json";
+
+/// The objects whose keys start alike, and lie in one folder.
+pub struct Prefix {
+    pub(super) store: Store,
+    pub(super) key: String,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Listing {
+    /// Oldest first, after those of unknown age.
+    pub snapshots: Vec<Listed>,
+    pub windows: Vec<Window>,
+}
+
+/// A backup, or an object that may be one.
+#[derive(Debug, Default, Serialize)]
+pub struct Listed {
+    /// `<bucket>/<key>`.
+    pub path: String,
+    pub revision: Option<i64>,
+    pub time: Option<Timestamp>,
+    /// The `<namespace>/<name>` of the schedule that wrote it.
+    pub schedule: Option<String>,
+    pub manifest: Option<Manifest>,
+    /// Whether only its manifest is left.
+    pub missing: bool,
+}
+
+/// A stretch of a schedule's change log that has a snapshot to start from. Only its ends have been read.
+#[derive(Debug, Serialize)]
+pub struct Window {
+    /// The schedule's `<bucket>/<key>`.
+    pub path: String,
+    pub schedule: String,
+    pub from: Moment,
+    pub to: Moment,
+}
+
+impl Prefix {
+    /// `path` is a bucket, alone or with the start of a key. Sends no request.
+    pub fn open(provider: &Provider, path: &str, access: &Access) -> Result<Self, Error> {
+        let (bucket, key) = path.split_once('/').unwrap_or((path, ""));
+        let checked = Location::parse(&format!("{bucket}/{}", if key.is_empty() { "*" } else { key }))?;
+        Ok(Self { store: Store::open(provider, &checked.bucket, access)?, key: key.to_owned() })
+    }
+
+    /// As [`Archive::local`].
+    pub fn local(path: &str) -> Result<Self, Error> {
+        Archive::local(path).map(|archive| Self { store: archive.store, key: archive.location.key })
+    }
+
+    /// An object whose manifest is damaged is listed as one that has none.
+    pub async fn list(&self) -> Result<Listing, Error> {
+        let keys = self.store.names_beside(&self.key).await?;
+        let mut unclaimed: BTreeSet<_> = keys.iter().filter(|key| !key.ends_with(ONE_SHOT_MANIFEST)).cloned().collect();
+        let named = keys.iter().filter_map(|key| Some(names::parse_snapshot(key)?.0));
+        let mut listing = Listing::default();
+        for schedule in named.chain([self.key.as_str()]).collect::<BTreeSet<_>>() {
+            let location = Location { bucket: String::new(), key: schedule.to_owned() };
+            let archive = Archive { store: self.store.clone(), location };
+            let mut entries = archive.entries(None, false).await?;
+            entries.retain(|entry| names::snapshot(schedule, &entry.manifest.origin).starts_with(&self.key));
+            let mut present = Vec::new();
+            for entry in entries {
+                let key = names::snapshot(schedule, &entry.manifest.origin);
+                let (missing, schedule) = (!unclaimed.remove(&key), Some(entry.owner.clone()));
+                listing.snapshots.push(Listed { schedule, missing, ..self.listed(&key, Some(entry.manifest.clone())) });
+                present.extend((!missing).then_some(entry));
+            }
+            listing.windows.extend(archive.windows(&present).await?);
+        }
+        for key in unclaimed {
+            let beside = format!("{key}{ONE_SHOT_MANIFEST}");
+            let manifest = match keys.binary_search(&beside) {
+                Ok(_) => match Manifest::read(&self.store, &beside).await {
+                    Err(Error::Manifest { .. }) => None,
+                    other => other?,
+                },
+                Err(_) => None,
+            };
+            listing.snapshots.push(self.listed(&key, manifest));
+        }
+        listing.snapshots.sort_by_key(|it| it.time);
+        Ok(listing)
+    }
+
+    fn listed(&self, key: &str, manifest: Option<Manifest>) -> Listed {
+        let told = manifest.as_ref().map(|it| Moment { revision: it.origin.revision, time: it.origin.started_at });
+        let at = told.or_else(|| Some(names::parse_snapshot(key)?.1));
+        let (revision, time) = at.map(|at| (at.revision, at.time)).unzip();
+        Listed { path: self.store.show(key), revision, time, manifest, ..Listed::default() }
+    }
+}
+
+impl Archive {
+    async fn windows(&self, entries: &[Entry]) -> Result<Vec<Window>, Error> {
+        let mut extents = HashMap::new();
+        for folder in entries.iter().filter_map(|entry| self.chain_folder(entry)).collect::<BTreeSet<_>>() {
+            extents.insert(folder.clone(), Chain::new(self.store.clone(), folder).extent().await?);
+        }
+        let mut windows: Vec<(Option<String>, Window)> = Vec::new();
+        for entry in entries {
+            let ends = entry.manifest.origin.at_most.zip(self.log_end(entry, entries, &extents));
+            let (Some((from, to)), chain) = (ends, self.chain_folder(entry)) else { continue };
+            match windows.iter_mut().rfind(|(of, earlier)| *of == chain && from.revision <= earlier.to.revision) {
+                Some((_, earlier)) if earlier.to.revision <= to.revision => earlier.to = to,
+                Some(_) => {}
+                None => windows.push((chain, Window { path: self.path(), schedule: entry.owner.clone(), from, to })),
+            }
+        }
+        Ok(windows.into_iter().map(|(_, window)| window).filter(|it| it.from != it.to).collect())
+    }
+}
