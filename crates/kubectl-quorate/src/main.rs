@@ -1,12 +1,150 @@
 //! `kubectl quorate`.
 
-use clap::Parser;
+mod archive;
+mod backup;
+mod complete;
+mod connection;
+mod etcdctl;
+mod exit;
+mod lease;
+mod output;
+mod restore;
+mod session;
+mod sources;
+mod status;
+#[cfg(test)]
+mod testing;
+mod wait;
+
+use std::{process::ExitCode, time::Duration};
+
+use clap::{ColorChoice, Parser, Subcommand};
+
+use crate::{
+    connection::Connection,
+    exit::{Code, Failure, Outcome},
+    output::Format,
+};
 
 /// Looks after Quorate's etcd clusters, backups and restores
 #[derive(Parser)]
-#[command(version, arg_required_else_help = true)]
-struct Cli {}
+#[command(name = "kubectl-quorate", bin_name = "kubectl quorate", version, after_help = exit::HELP)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// The form of what goes to standard output
+    #[arg(short, long, global = true, value_name = "FORMAT", default_value = "text", display_order = 100)]
+    output: Format,
+    /// Whether to use colour. With auto, a terminal gets it unless NO_COLOR is set
+    #[arg(long, global = true, value_name = "WHEN", default_value = "auto", display_order = 100)]
+    color: ColorChoice,
+    #[command(flatten)]
+    connection: Connection,
+}
 
-fn main() {
-    Cli::parse();
+#[derive(Subcommand)]
+enum Command {
+    /// Say whether the data is safe, and what needs attention
+    Status(status::Args),
+    /// Take a backup now, and wait for it
+    Backup(backup::Args),
+    /// Replace a cluster's data with a backup
+    Restore(restore::Args),
+    /// Run your etcdctl against a cluster, with its endpoints and credentials filled in
+    Etcdctl(etcdctl::Args),
+    /// List, verify and download backups, with no Kubernetes
+    #[command(subcommand)]
+    Archive(archive::Command),
+    /// Print a script that completes `kubectl-quorate` in a shell
+    #[command(after_help = complete::HELP)]
+    Completion(complete::Args),
+}
+
+impl Cli {
+    async fn run(self) -> Outcome {
+        let Self { command, output, connection, .. } = self;
+        match command {
+            Command::Status(args) => status::run(&connection.open().await?, args, output).await,
+            Command::Backup(args) => backup::run(&connection.open().await?, args, output).await,
+            Command::Restore(args) => restore::run(&connection.open().await?, args, output).await,
+            Command::Etcdctl(args) => etcdctl::run(&connection.open().await?, args, output).await,
+            Command::Archive(_) | Command::Completion(_) if connection != Connection::default() => {
+                Err(Failure::usage("this command uses no Kubernetes, so it takes none of kubectl's flags"))
+            }
+            Command::Archive(command) => archive::run(command, output).await,
+            Command::Completion(args) => complete::script(&args),
+        }
+    }
+
+    /// A signal drops the work, which removes its temporary files.
+    async fn run_until_signal(self) -> Outcome {
+        // etcdctl gets the terminal's signal too, and may have a lock to release.
+        let grace = Duration::from_secs(if matches!(self.command, Command::Etcdctl(_)) { 2 } else { 0 });
+        let interrupted = async {
+            signal().await;
+            tokio::time::sleep(grace).await;
+        };
+        tokio::select! {
+            outcome = self.run() => outcome,
+            () = interrupted => Ok(Code::INTERRUPTED),
+        }
+    }
+}
+
+#[cfg(unix)]
+async fn signal() {
+    use tokio::signal::unix::{SignalKind, signal};
+    let arrives = async |kind| match signal(kind) {
+        Ok(mut signals) => drop(signals.recv().await),
+        Err(_) => std::future::pending().await,
+    };
+    let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
+    futures::future::select_all(kinds.map(|kind| Box::pin(arrives(kind)))).await;
+}
+
+#[cfg(not(unix))]
+async fn signal() {
+    if tokio::signal::ctrl_c().await.is_err() {
+        std::future::pending().await
+    }
+}
+
+fn main() -> ExitCode {
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with a C compiler alone")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    if complete::answer() {
+        return ExitCode::SUCCESS;
+    }
+    let cli = Cli::parse();
+    output::choose_colour(cli.color);
+    let runtime = tokio::runtime::Runtime::new().map_err(|error| Failure::new(format!("cannot start: {error}")));
+    let outcome = runtime.and_then(|runtime| {
+        let outcome = runtime.block_on(cli.run_until_signal());
+        // A thread may still be reading the terminal.
+        runtime.shutdown_background();
+        outcome
+    });
+    ExitCode::from(outcome.unwrap_or_else(Failure::report).0)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn the_manual_names_every_command_and_flag() {
+        fn check(command: &clap::Command) {
+            let page = include_str!("../../../docs/plugin.md");
+            for flag in command.get_arguments().filter_map(clap::Arg::get_long) {
+                let is_named = ["`", " "].iter().any(|end| page.contains(&format!("--{flag}{end}")));
+                assert!(is_named, "docs/plugin.md lacks --{flag}");
+            }
+            assert!(page.contains(command.get_name()), "docs/plugin.md lacks {}", command.get_name());
+            command.get_subcommands().for_each(check);
+        }
+        Cli::command().debug_assert();
+        check(&Cli::command());
+    }
 }

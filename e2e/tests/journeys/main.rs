@@ -8,6 +8,7 @@ mod charts;
 mod cluster;
 mod lease;
 mod monitoring;
+mod plugin;
 mod restore;
 mod stores;
 mod testbed;

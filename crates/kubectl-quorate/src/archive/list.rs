@@ -1,0 +1,63 @@
+//! `archive list`.
+
+use console::style;
+use quorate_archive::{Listed, Listing, Window};
+
+use super::source::{Place, Source};
+use crate::{
+    exit::{Code, Failure, Outcome},
+    output::{Format, Progress, bytes, heading, or_dash, plain, table},
+};
+
+pub async fn run(source: &Source, format: Format) -> Outcome {
+    let place = source.place()?;
+    let mut listing = read(&place).await?;
+    let paths = listing.snapshots.iter_mut().map(|it| &mut it.path);
+    paths.chain(listing.windows.iter_mut().map(|it| &mut it.path)).for_each(|path| *path = place.url(path));
+    format.print(&listing, render)?;
+    Ok(Code::DONE)
+}
+
+/// Fails if there is nothing.
+pub async fn read(place: &Place) -> Outcome<Listing> {
+    let _spinner = Progress::new();
+    let listing = place.prefix()?.list().await?;
+    if listing.snapshots.is_empty() {
+        let advice = "Folders below it are not searched, and a folder's name must end in '/'";
+        return Err(Failure::new(format!("no object starts with {}. {advice}", place.url(&place.path))));
+    }
+    Ok(listing)
+}
+
+fn render(listing: &Listing) -> String {
+    let head = heading(&["TAKEN", "REVISION", "SIZE", "ETCD", "SCHEDULE", "SNAPSHOT", ""]);
+    let mut text = table([head].into_iter().chain(listing.snapshots.iter().map(snapshot)));
+    if !listing.windows.is_empty() {
+        let head = heading(&["CHANGE LOG", "SCHEDULE", "FROM", "TO"]);
+        let row = |Window { path, schedule, from, to }: &Window| {
+            format!("{}\t{}\t{from}\t{to}", plain(path), plain(schedule))
+        };
+        text = format!("{text}\n{}", table([head].into_iter().chain(listing.windows.iter().map(row))));
+    }
+    text
+}
+
+fn snapshot(listed: &Listed) -> String {
+    let manifest = listed.manifest.as_ref();
+    let remark = match manifest {
+        _ if listed.missing => style("missing").red().to_string(),
+        None => style("no manifest").dim().to_string(),
+        Some(it) if it.origin.possibly_stale => style("possibly stale").yellow().to_string(),
+        Some(_) => String::new(),
+    };
+    let cells = [
+        or_dash(listed.time.map(|time| format!("{time:.0}"))),
+        or_dash(listed.revision),
+        or_dash(manifest.map(|it| bytes(it.size))),
+        or_dash(manifest.map(|it| &it.origin.etcd_version)),
+        or_dash(listed.schedule.as_ref()),
+        plain(&listed.path),
+        remark,
+    ];
+    cells.join("\t")
+}

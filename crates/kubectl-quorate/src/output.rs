@@ -1,0 +1,147 @@
+//! Results go to standard output. Progress, questions and errors go to standard error.
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    time::Duration,
+};
+
+use clap::{ColorChoice, ValueEnum};
+use console::style;
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use jiff::Timestamp;
+use serde::Serialize;
+use tabwriter::TabWriter;
+
+use crate::exit::{Failure, Outcome};
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+    Yaml,
+}
+
+impl Format {
+    pub fn print<T: Serialize>(self, value: &T, text: impl FnOnce(&T) -> String) -> Outcome<()> {
+        let unprintable = |error: &dyn Display| Failure::new(format!("cannot print the result: {error}"));
+        let text = match self {
+            Self::Text => text(value),
+            Self::Json => serde_json::to_string_pretty(value).map_err(|error| unprintable(&error))?,
+            Self::Yaml => serde_saphyr::to_string(value).map_err(|error| unprintable(&error))?,
+        };
+        match writeln!(io::stdout(), "{}", text.trim_end()) {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(unprintable(&error)),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub fn choose_colour(choice: ColorChoice) {
+    if choice != ColorChoice::Auto {
+        console::set_colors_enabled(choice == ColorChoice::Always);
+        console::set_colors_enabled_stderr(choice == ColorChoice::Always);
+    }
+}
+
+pub fn say(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+pub fn warn(message: &str) {
+    say(format!("{} {}", style("warning:").for_stderr().yellow().bold(), plain(message)));
+}
+
+/// Text that others wrote must not steer the terminal, or break a table.
+pub fn plain(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+/// Lines up the cells, which tabs separate.
+pub fn table(rows: impl IntoIterator<Item = String>) -> String {
+    let text: String = rows.into_iter().map(|row| row + "\n").collect();
+    let mut writer = TabWriter::new(Vec::new()).ansi(true).padding(3);
+    let aligned = writer.write_all(text.as_bytes()).ok().and_then(|()| writer.into_inner().ok());
+    let aligned = aligned.and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or(text);
+    aligned.lines().map(|line| format!("{}\n", line.trim_end())).collect()
+}
+
+pub fn heading(cells: &[&str]) -> String {
+    cells.iter().map(|cell| style(cell).bold().to_string()).collect::<Vec<_>>().join("\t")
+}
+
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value.map(|value| plain(&value.to_string())).filter(|text| !text.is_empty()).unwrap_or_else(|| "-".to_owned())
+}
+
+pub fn bytes(size: impl TryInto<u64>) -> String {
+    HumanBytes(size.try_into().unwrap_or(0)).to_string()
+}
+
+/// Such as `5m ago` or `in 3d`.
+pub fn relative(time: Timestamp, now: Timestamp) -> String {
+    let seconds = time.duration_since(now).as_secs();
+    let span = match seconds.unsigned_abs() {
+        span @ ..120 => format!("{span}s"),
+        span @ ..7200 => format!("{}m", span / 60),
+        span @ ..172_800 => format!("{}h", span / 3600),
+        span => format!("{}d", span / 86_400),
+    };
+    if seconds > 0 { format!("in {span}") } else { format!("{span} ago") }
+}
+
+/// One line for each step, and on a terminal a spinner or a bar below the last.
+pub struct Progress {
+    bar: ProgressBar,
+    step: String,
+}
+
+impl Progress {
+    pub fn new() -> Self {
+        let bar = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
+        let progress = Self { bar, step: String::new() };
+        progress.spin();
+        progress.bar.enable_steady_tick(Duration::from_millis(120));
+        progress
+    }
+
+    pub fn step(&mut self, step: &str) {
+        if self.step != step {
+            step.clone_into(&mut self.step);
+            self.bar.suspend(|| say(plain(step)));
+            self.spin();
+        }
+    }
+
+    pub fn bytes(&self, done: u64, total: u64) {
+        self.fill("{spinner} {bar:30.cyan} {bytes} of {total_bytes}, {elapsed}", done, total);
+    }
+
+    pub fn count(&self, done: u64, total: u64) {
+        self.fill("{spinner} {bar:30.cyan} {pos} of {len}, {elapsed}", done, total);
+    }
+
+    fn spin(&self) {
+        self.restyle("{spinner} {elapsed}");
+        self.bar.unset_length();
+    }
+
+    fn fill(&self, template: &str, done: u64, total: u64) {
+        let is_new = self.bar.length() != Some(total);
+        self.bar.set_position(done);
+        if is_new {
+            self.bar.set_length(total);
+            self.restyle(template);
+        }
+    }
+
+    fn restyle(&self, template: &str) {
+        self.bar.set_style(ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_spinner()));
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}

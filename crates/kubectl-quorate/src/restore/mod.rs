@@ -1,0 +1,129 @@
+//! `restore`: writes an EtcdRestore, asks, creates it and follows it.
+
+mod follow;
+mod plan;
+
+use std::io::{self, IsTerminal};
+
+use clap_complete::ArgValueCandidates;
+use console::style;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Secret;
+use kube::{ResourceExt, api::PostParams};
+use quorate_core::{
+    api::{EtcdBackup, EtcdCluster, EtcdRestore, parse_duration},
+    schedule::whole_second,
+};
+
+use self::plan::Plan;
+use crate::{
+    complete,
+    exit::{Code, Failure, Outcome},
+    output::{self, Format, plain, table},
+    session::Session,
+    sources,
+    wait::Patience,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The EtcdCluster whose data is replaced
+    #[arg(add = ArgValueCandidates::new(complete::names::<EtcdCluster>))]
+    name: String,
+    /// The EtcdBackup to restore from, which may be another cluster's [default: this cluster's one schedule]
+    #[arg(long, value_name = "BACKUP", add = ArgValueCandidates::new(complete::names::<EtcdBackup>))]
+    from: Option<String>,
+    /// Keep what had been written by a time, such as 2026-03-01T12:00:00Z, or by a while ago, such as 10m
+    #[arg(long, value_name = "TIME", value_parser = time, group = "point")]
+    to_time: Option<Timestamp>,
+    /// Keep what had been written up to this revision
+    #[arg(long, value_name = "REVISION", value_parser = clap::value_parser!(i64).range(1..), group = "point")]
+    to_revision: Option<i64>,
+    /// Restore one snapshot in that EtcdBackup's store, and no change log
+    #[arg(long, value_name = "BUCKET/KEY", group = "point")]
+    snapshot: Option<String>,
+    /// Rebuild a cluster that has lost quorum for good from this surviving member
+    #[arg(long, value_name = "MEMBER", group = "point", conflicts_with_all = ["from", "decryption_secret"])]
+    from_member: Option<String>,
+    /// A Secret with the private key of an encrypted backup [default: the one that its drill uses]
+    #[arg(long, value_name = "SECRET")]
+    decryption_secret: Option<String>,
+    /// Print the EtcdRestore, and change nothing
+    #[arg(long, conflicts_with_all = ["yes", "no_wait", "timeout"])]
+    dry_run: bool,
+    /// Do not ask
+    #[arg(short, long)]
+    yes: bool,
+    #[command(flatten)]
+    patience: Patience,
+}
+
+fn time(text: &str) -> Result<Timestamp, String> {
+    let ago = || Timestamp::now().checked_sub(parse_duration(text).ok()?).ok().map(whole_second);
+    let problem = "give a time with its zone, such as 2026-03-01T12:00:00Z, or how long ago, such as 10m";
+    text.parse().ok().or_else(ago).ok_or_else(|| problem.to_owned())
+}
+
+pub async fn run(session: &Session, args: Args, format: Format) -> Outcome {
+    let cluster: EtcdCluster = session.get(&args.name).await?;
+    let backup = match &args.from {
+        _ if args.from_member.is_some() => None,
+        Some(name) => Some(session.get(name).await?),
+        None => Some(sources::only_backup(session.readable().await?, &cluster, "name one with --from")?),
+    };
+    // These only lend their key and donor settings, so somebody who may not list them can do without.
+    let others = session.readable().await.unwrap_or_default();
+    let Plan { restore, rows, warnings } = plan::plan(&args, &cluster, backup.as_ref(), &others, Timestamp::now())?;
+    if let Some(name) = &restore.spec.decryption_secret
+        && let Ok(None) = session.call("read the Secret", session.api::<Secret>().get_metadata(name)).await
+    {
+        return Err(session.missing("Secret", name));
+    }
+    let rows = [("Kubernetes", session.server.clone())].into_iter().chain(rows);
+    output::say(table(rows.map(|(label, text)| format!("{}\t{}", style(label).for_stderr().bold(), plain(&text)))));
+    warnings.iter().for_each(|warning| output::warn(warning));
+    if args.dry_run {
+        let format = if format == Format::Text { Format::Yaml } else { format };
+        return format.print(&restore, |_| String::new()).map(|()| Code::DONE);
+    }
+    if !args.yes {
+        // Nobody should be asked about a restore that the API would refuse.
+        create(session, &restore, true).await?;
+        confirm(&args.name).await?;
+    }
+    let created = create(session, &restore, false).await?;
+    let name = created.name_any();
+    let undo = format!("kubectl delete etcdrestore {name} --namespace {}", session.namespace);
+    output::say(format!(
+        "Created EtcdRestore {name}. It goes on if you stop waiting. Until the switch, this withdraws it:\n  {undo}"
+    ));
+    if args.patience.no_wait {
+        return format.print(&created, |_| format!("etcdrestore/{name}")).map(|()| Code::DONE);
+    }
+    let work = follow::to_the_end(session, &created, &cluster);
+    let done = args.patience.limit(&format!("EtcdRestore {name} goes on."), work).await?;
+    format.print(&done, |done| {
+        let revision = done.status.as_ref().and_then(|status| Some(status.snapshot.as_ref()?.revision));
+        format!("{} serves the data of revision {}, on all its members.", args.name, output::or_dash(revision))
+    })?;
+    Ok(Code::DONE)
+}
+
+async fn create(session: &Session, restore: &EtcdRestore, dry_run: bool) -> Outcome<EtcdRestore> {
+    let (api, params) = (session.api::<EtcdRestore>(), PostParams { dry_run, ..PostParams::default() });
+    let created = session.call("create the EtcdRestore", api.create(&params, restore)).await?;
+    created
+        .ok_or_else(|| Failure::new(format!("{} knows no EtcdRestores: install the restore operator", session.server)))
+}
+
+async fn confirm(cluster: &str) -> Outcome<()> {
+    if !io::stdin().is_terminal() {
+        return Err(Failure::usage("nothing was changed: there is no terminal to ask on, so pass --yes"));
+    }
+    eprint!("Type the cluster's name to replace its data: ");
+    let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next()?.ok()).await.ok().flatten();
+    match answer {
+        Some(answer) if answer.trim() == cluster => Ok(()),
+        _ => Err(Failure::new(format!("nothing was changed: the answer was not {cluster:?}"))),
+    }
+}

@@ -1,0 +1,231 @@
+//! From the command line to an EtcdRestore, and to the words that say what it will do.
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+use quorate_core::api::{
+    BackupReference, ClusterReference, Condition, EtcdBackup, EtcdCluster, EtcdRestore, EtcdRestoreSpec, LogPoint,
+    RestorePoint, Store, Stores,
+};
+
+use super::Args;
+use crate::{
+    exit::{Failure, Outcome},
+    output::relative,
+    sources,
+};
+
+pub struct Plan {
+    pub restore: EtcdRestore,
+    pub rows: Vec<(&'static str, String)>,
+    pub warnings: Vec<String>,
+}
+
+pub fn plan(
+    args: &Args,
+    cluster: &EtcdCluster,
+    backup: Option<&EtcdBackup>,
+    others: &[EtcdRestore],
+    now: Timestamp,
+) -> Outcome<Plan> {
+    let spec = EtcdRestoreSpec {
+        etcd_cluster: Some(ClusterReference { name: cluster.name_any() }),
+        drill: None,
+        backup_storage_type: None,
+        stores: Stores::default(),
+        latest: false,
+        etcd_backup: None,
+        from_member: args.from_member.clone(),
+        to: None,
+        decryption_secret: args.decryption_secret.clone(),
+        donor: None,
+        run_id: String::new(),
+    };
+    // The name is part of a restore's identity, so the same command run again is another restore.
+    let mut restore = EtcdRestore::new(&format!("{}-{}", cluster.name_any(), now.strftime("%Y%m%d-%H%M%S")), spec);
+    restore.metadata.namespace = cluster.namespace();
+    let status = cluster.status.clone().unwrap_or_default();
+    let present = match status.revision {
+        _ if status.awaiting_restore => "which has none yet".to_owned(),
+        revision => format!("at revision {revision} or later"),
+    };
+    let replaces = format!("all data of {}/{}, {present}", cluster.namespace().unwrap_or_default(), cluster.name_any());
+    let mut plan = Plan { restore, rows: vec![("Replaces", replaces)], warnings: Vec::new() };
+    match backup {
+        Some(backup) => {
+            plan.backup(args, backup, now)?;
+            plan.key(args, backup, others)?;
+            if !sources::backs_up(backup, cluster) {
+                plan.warnings.push(format!("{} backs up another cluster than {}", backup.name_any(), args.name));
+            }
+        }
+        None => plan.survivor(args.from_member.as_deref().unwrap_or_default(), cluster)?,
+    }
+    let old = match &status.members.details[..] {
+        [] => None,
+        members if members.iter().all(|it| it.has_volume) => Some("stays on its volumes, marked as retired"),
+        _ => Some("is gone for good, since the members have no volumes"),
+    };
+    plan.rows.extend(old.map(|fate| ("The old data", fate.to_owned())));
+    plan.rows.push(("Clients", "pause once the new data is proven, and their watches start over".to_owned()));
+    if cluster.spec.paused {
+        plan.warnings.push("the cluster is paused, and takes no restore until spec.paused is unset".to_owned());
+    }
+    Ok(plan)
+}
+
+impl Plan {
+    fn survivor(&mut self, name: &str, cluster: &EtcdCluster) -> Outcome<()> {
+        let members = cluster.status.iter().flat_map(|status| &status.members.details);
+        let names: Vec<_> = members.map(|member| member.name.as_str()).collect();
+        if !names.contains(&name) {
+            return Err(Failure::usage(format!("--from-member: {name:?} is not one of {}", names.join(", "))));
+        }
+        self.rows.push(("With", format!("the data of its member {name}")));
+        self.rows.push(("Loses", "writes that had not reached that member".to_owned()));
+        Ok(())
+    }
+
+    fn backup(&mut self, args: &Args, backup: &EtcdBackup, now: Timestamp) -> Outcome<()> {
+        let (name, status) = (backup.name_any(), backup.status.clone().unwrap_or_default());
+        let store = backup.spec.store().map_err(|error| Failure::new(format!("EtcdBackup {name:?}: {error}")))?;
+        let (spec, source) =
+            (&mut self.restore.spec, format!("EtcdBackup {name} ({} {})", store.kind(), store.bare_path()));
+        let point = if let Some(path) = &args.snapshot {
+            let path = path.strip_prefix("az://").unwrap_or(path);
+            spec.backup_storage_type = Some(backup.spec.storage_type);
+            match store.at(path) {
+                Store::S3(block) => spec.stores.s3 = Some(block),
+                Store::Abs(block) => spec.stores.abs = Some(block),
+                Store::Gcs(block) => spec.stores.gcs = Some(block),
+                Store::Oss(block) => spec.stores.oss = Some(block),
+            }
+            format!("the snapshot {path}")
+        } else {
+            spec.etcd_backup = Some(BackupReference { name: name.clone() });
+            let (revision, time) = (args.to_revision, args.to_time);
+            spec.to = (revision.is_some() || time.is_some()).then_some(RestorePoint { revision, time });
+            if spec.to.is_some() && !sources::is_scheduled(backup) {
+                return Err(Failure::usage(format!("{name} is taken once, so it has no points to choose from")));
+            }
+            let is_following = Condition::find(&status.conditions, "Continuous").is_some_and(Condition::is_true);
+            let log = status.continuous.as_ref();
+            let snapshot = status.etcd_revision.zip(status.last_success_date);
+            let snapshot = snapshot.map(|(revision, time)| LogPoint { revision, time });
+            let newest = log.and_then(|log| log.to).into_iter().chain(snapshot).max_by_key(|it| it.time);
+            if let Some(from) = log.and_then(|log| log.from)
+                && (revision.is_some_and(|it| it < from.revision) || time.is_some_and(|it| it < from.time))
+            {
+                let LogPoint { revision, time } = from;
+                self.warnings
+                    .push(format!("the change log is known to begin only with revision {revision}, at {time}"));
+            }
+            match (revision, time, newest) {
+                (Some(revision), ..) => format!("revision {revision}"),
+                (_, Some(time), _) if time > now => {
+                    return Err(Failure::usage(format!("--to-time: {time} is to come")));
+                }
+                (_, Some(time), _) => format!("the data as of {time:.0}, {}", relative(time, now)),
+                _ if is_following => {
+                    let advice =
+                        "the change log has every write, a bad one too. To undo one, give --to-time or --to-revision";
+                    self.warnings.push(advice.to_owned());
+                    "the latest write in the change log".to_owned()
+                }
+                (.., Some(it)) => format!("the latest point: revision {}, of {}", it.revision, relative(it.time, now)),
+                _ => "the latest point in the store".to_owned(),
+            }
+        };
+        self.rows.extend([("With", point), ("From", source), ("Loses", "everything written after that".to_owned())]);
+        Ok(())
+    }
+
+    /// A drill has shown which key opens the backup.
+    fn key(&mut self, args: &Args, backup: &EtcdBackup, others: &[EtcdRestore]) -> Outcome<()> {
+        let key = &mut self.restore.spec.decryption_secret;
+        if key.is_none() {
+            let mut drills = others.iter().filter(|it| sources::drills(it, backup));
+            *key = drills.find_map(|drill| drill.spec.decryption_secret.clone());
+        }
+        let needs_key = args.snapshot.as_ref().map_or(backup.spec.encryption.is_some(), |it| it.ends_with(".age"));
+        match key {
+            Some(secret) => self.rows.push(("Key", format!("the Secret {secret}"))),
+            None if needs_key => {
+                let how = "put its private key in a Secret, and name that with --decryption-secret";
+                return Err(Failure::usage(format!("{} is encrypted: {how}", backup.name_any())));
+            }
+            None => {}
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::{
+        Cli, Command,
+        testing::{NOW, backup, cluster, drill},
+    };
+
+    fn planned(flags: &str, backup_patch: Value, others: &[EtcdRestore]) -> Outcome<Plan> {
+        let line = ["quorate", "restore", "db"].into_iter().chain(flags.split_whitespace());
+        let cli = Cli::try_parse_from(line).map_err(|error| Failure::usage(error.to_string()))?;
+        let Command::Restore(args) = cli.command else { unreachable!() };
+        let backup = args.from_member.is_none().then(|| backup(backup_patch));
+        plan(&args, &cluster(json!({})), backup.as_ref(), others, NOW)
+    }
+
+    #[test]
+    fn each_source_gives_its_spec_and_is_put_in_words() {
+        let hourly = json!({"name": "hourly"});
+        let store = json!({"path": "bucket/old", "awsSecret": "aws"});
+        for (flags, mut spec, words) in [
+            ("", json!({"etcdBackup": hourly}), "the latest write"),
+            ("--to-revision 42", json!({"etcdBackup": hourly, "to": {"revision": 42}}), "revision 42"),
+            (
+                "--to-time 2027-01-15T08:30:00+01:00",
+                json!({"etcdBackup": hourly, "to": {"time": "2027-01-15T07:30:00Z"}}),
+                "07:30:00Z, 30m ago",
+            ),
+            ("--snapshot bucket/old", json!({"backupStorageType": "S3", "s3": store}), "snapshot bucket/old"),
+            ("--from-member db-b", json!({"fromMember": "db-b"}), "member db-b"),
+        ] {
+            let plan = planned(flags, json!({}), &[]).unwrap();
+            spec["etcdCluster"] = json!({"name": "db"});
+            assert_eq!(json!(plan.restore.spec), spec);
+            assert!(plan.rows.iter().any(|(label, text)| *label == "With" && text.contains(words)), "{:?}", plan.rows);
+        }
+    }
+
+    #[test]
+    fn what_cannot_work_is_refused_before_anything_is_created() {
+        let encrypted = json!({"spec": {"encryption": {"recipients": ["age1x"]}}});
+        for (flags, patch, words) in [
+            ("", encrypted.clone(), "--decryption-secret"),
+            ("--to-revision 5", json!({"spec": {"backupPolicy": null}}), "taken once"),
+            ("--to-time 2030-01-01T00:00:00Z", json!({}), "is to come"),
+            ("--to-time 2026-01-01T00:00:00", json!({}), "with its zone"),
+            ("--to-time 5m --to-revision 5", json!({}), "cannot be used with"),
+            ("--from-member db-z", json!({}), "db-a, db-b"),
+        ] {
+            let message = planned(flags, patch, &[]).err().unwrap().message;
+            assert!(message.contains(words), "{message}");
+        }
+        let plan = planned("", encrypted, &[drill(json!({"spec": {"decryptionSecret": "key"}}))]).unwrap();
+        assert_eq!(plan.restore.spec.decryption_secret.unwrap(), "key");
+    }
+
+    #[test]
+    fn likely_mistakes_are_warned_of() {
+        let warnings = |flags, patch| planned(flags, patch, &[]).unwrap().warnings.join("\n");
+        assert_eq!(warnings("--to-revision 42", json!({})), "");
+        assert!(warnings("", json!({})).contains("a bad one too"));
+        assert!(warnings("--to-revision 9", json!({})).contains("revision 10"));
+        assert!(
+            warnings("--to-revision 42", json!({"spec": {"etcdCluster": {"name": "x"}}})).contains("another cluster")
+        );
+    }
+}

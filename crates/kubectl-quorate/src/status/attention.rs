@@ -1,0 +1,220 @@
+//! What somebody should look at.
+
+use std::{cmp::Reverse, time::Duration};
+
+use jiff::{SignedDuration, Timestamp};
+use kube::ResourceExt;
+use quorate_core::api::{
+    Condition, ConditionStatus, EtcdBackup, EtcdCluster, EtcdRestore, RestorePhase, parse_duration,
+};
+use serde::Serialize;
+
+use self::Severity::{Critical, Note, Warning};
+use super::{Survey, report::Report};
+use crate::{lease::Pulse, output::relative, sources};
+
+/// The reasons of a cluster's `Ready` that pass by themselves. Any other is trouble.
+pub(super) const ROUTINE: [&str; 13] = [
+    "Bootstrapping",
+    "WaitingForCleanup",
+    "AddingMember",
+    "RemovingMember",
+    "RollingOut",
+    "PreparingVersionChange",
+    "RotatingCA",
+    "UpdatingAuth",
+    "ReclaimingSpace",
+    "Defragmenting",
+    "GrowingVolumes",
+    "Restoring",
+    "Reconciling",
+];
+const FULL_PERCENT: i64 = 80;
+const EXPIRY_NOTICE: Duration = Duration::from_hours(14 * 24);
+const LATE: SignedDuration = SignedDuration::from_mins(10);
+const LAG_SECONDS: i64 = 60;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    /// Worth knowing. It does not change the exit code.
+    Note,
+    Warning,
+    Critical,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Concern {
+    pub severity: Severity,
+    /// `<kind>/<name>`.
+    pub object: String,
+    pub reason: String,
+    pub message: String,
+}
+
+impl Concern {
+    pub fn new(severity: Severity, object: &str, reason: &str, message: impl Into<String>) -> Self {
+        Self { severity, object: object.to_owned(), reason: reason.to_owned(), message: message.into() }
+    }
+}
+
+impl Survey {
+    pub(super) fn has_stopped(&self, install: &Option<String>) -> bool {
+        matches!(install.as_ref().and_then(|it| self.pulses.get(it)), Some(Pulse::Stopped(_)))
+    }
+}
+
+struct Gathering<'a> {
+    survey: &'a Survey,
+    now: Timestamp,
+    /// The object that is being looked at.
+    object: String,
+    found: Vec<Concern>,
+}
+
+pub(super) fn gather(
+    cluster: &EtcdCluster,
+    report: &Report,
+    backups: &[&EtcdBackup],
+    drills: &[&EtcdRestore],
+    survey: &Survey,
+    now: Timestamp,
+) -> Vec<Concern> {
+    let spots = survey.blind_spots.iter().filter(|(namespace, _)| namespace.iter().all(|it| *it == report.namespace));
+    let found: Vec<_> = spots.map(|(_, concern)| concern.clone()).collect();
+    let sees_all = found.is_empty();
+    let mut all = Gathering { survey, now, object: format!("EtcdCluster/{}", report.name), found };
+    all.cluster(cluster);
+    all.space(report);
+    all.certificates(cluster, report);
+    if sees_all && !backups.iter().any(|backup| sources::is_scheduled(backup)) {
+        all.add(Warning, "NoSchedule", "No EtcdBackup backs it up on a schedule.");
+    } else if sees_all && drills.is_empty() {
+        all.add(Note, "NoDrill", "No drill proves that its backups can be restored.");
+    }
+    backups.iter().for_each(|backup| all.backup(backup));
+    drills.iter().for_each(|drill| all.drill(drill));
+    let is_for_it =
+        |it: &&EtcdRestore| it.namespace() == cluster.namespace() && it.spec.cluster_name() == Some(&report.name);
+    survey.restores.iter().filter(is_for_it).for_each(|restore| all.restore(restore));
+    all.found.sort_by_key(|it| Reverse(it.severity));
+    all.found
+}
+
+impl Gathering<'_> {
+    /// Several conditions often give one reason. The first is the gravest.
+    fn add(&mut self, severity: Severity, reason: &str, message: impl Into<String>) {
+        if !self.found.iter().any(|it| it.object == self.object && it.reason == reason) {
+            self.found.push(Concern::new(severity, &self.object, reason, message));
+        }
+    }
+
+    fn condition(&mut self, severity: Severity, condition: Option<&Condition>) {
+        if let Some(condition) = condition {
+            self.add(severity, &condition.reason, &condition.message);
+        }
+    }
+
+    fn operator(&mut self, severity: Severity, install: &Option<String>) {
+        match install.as_ref().map(|install| self.survey.pulses.get(install)) {
+            None => self.add(severity, "NotManaged", "No operator has taken it up. Is one installed that serves it?"),
+            Some(Some(Pulse::Stopped(why))) => {
+                self.add(severity, "OperatorDown", format!("What it reports may be out of date: {why}."));
+            }
+            // Those who use one namespace often may not read the operators'.
+            Some(Some(Pulse::Unknown(why))) if self.found.iter().all(|it| it.reason != "OperatorUnknown") => {
+                self.add(Note, "OperatorUnknown", format!("This is out of date if an operator is down: {why}"));
+            }
+            Some(_) => {}
+        }
+    }
+
+    fn cluster(&mut self, cluster: &EtcdCluster) {
+        let status = cluster.status.clone().unwrap_or_default();
+        let failing = |type_| Condition::find(&status.conditions, type_).filter(|it| !it.is_true());
+        self.operator(Critical, &status.managed_by);
+        self.condition(Critical, failing("Available"));
+        let is_routine = |it: &Condition| ROUTINE.contains(&it.reason.as_str());
+        for condition in ["Ready", "SpecAccepted", "Durable"].into_iter().filter_map(failing) {
+            self.condition(if is_routine(condition) { Note } else { Warning }, Some(condition));
+        }
+        if status.managed_by.is_some() && status.observed_generation != cluster.metadata.generation {
+            self.add(Note, "EditPending", "The operator has not yet seen the latest edit.");
+        }
+    }
+
+    fn space(&mut self, report: &Report) {
+        let fullest = report.members.iter().filter_map(|member| Some((member.fullness()?, &member.name))).max();
+        if let Some((percent, name)) = fullest.filter(|(percent, _)| *percent >= FULL_PERCENT) {
+            let message = format!("{name} uses {percent}% of its quota. Delete keys, or raise spec.etcd.quota.");
+            self.add(Warning, "LowOnSpace", message);
+        }
+    }
+
+    fn certificates(&mut self, cluster: &EtcdCluster, report: &Report) {
+        let Some(certificates) = &report.certificates else { return };
+        let lifetime =
+            cluster.spec.tls.as_ref().and_then(|it| parse_duration(it.auto.as_ref()?.lifetime.as_ref()?).ok());
+        // The operator renews with a third left, so a quarter means that it has not.
+        let notice = lifetime.map_or(EXPIRY_NOTICE, |lifetime| EXPIRY_NOTICE.min(lifetime / 4));
+        let first = certificates.ca_expires.map_or(certificates.expire, |ca| ca.min(certificates.expire));
+        let when = relative(first, self.now);
+        if first <= self.now {
+            self.add(Critical, "CertificateExpired", format!("A certificate expired {when}."));
+        } else if first.duration_since(self.now).unsigned_abs() < notice {
+            self.add(Warning, "CertificateExpiring", format!("A certificate expires {when}."));
+        }
+    }
+
+    fn backup(&mut self, backup: &EtcdBackup) {
+        self.object = format!("EtcdBackup/{}", backup.name_any());
+        let status = backup.status.clone().unwrap_or_default();
+        let find = |type_, wanted| Condition::find(&status.conditions, type_).filter(|it| it.status == wanted);
+        if sources::is_scheduled(backup) || !status.succeeded {
+            self.operator(Warning, &status.managed_by);
+        }
+        self.condition(Warning, find("Ready", ConditionStatus::False));
+        self.condition(Warning, find("Degraded", ConditionStatus::True));
+        self.condition(Warning, find("Continuous", ConditionStatus::False));
+        if status.last_success_date.is_none() && !status.succeeded {
+            self.add(Warning, "NoBackupYet", "It has not stored a backup yet.");
+        }
+        if let Some(due) = self.late(status.owed.or(status.next_run)) {
+            let severity = if status.attempt.is_some() { Note } else { Warning };
+            self.add(severity, "Overdue", format!("The backup that was due {due} is not in the store."));
+        }
+        let Some(log) = &status.continuous else { return };
+        if log.lag_seconds > LAG_SECONDS {
+            self.add(Warning, "LogBehind", format!("The change log is {}s behind etcd.", log.lag_seconds));
+        }
+    }
+
+    fn drill(&mut self, restore: &EtcdRestore) {
+        self.object = format!("EtcdRestore/{}", restore.name_any());
+        let status = restore.status.clone().unwrap_or_default();
+        self.operator(Warning, &status.managed_by);
+        let has_failed = status.drill.as_ref().is_some_and(|it| it.passed == Some(false)) || !status.reason.is_empty();
+        self.condition(Warning, Condition::find(&status.conditions, "Ready").filter(|_| has_failed));
+        if let Some(due) = self.late(status.drill.and_then(|drill| drill.next_run)) {
+            self.add(Warning, "Overdue", format!("The drill that was due {due} has not begun."));
+        }
+    }
+
+    fn restore(&mut self, restore: &EtcdRestore) {
+        use RestorePhase::{Pending, Staged, Staging};
+        self.object = format!("EtcdRestore/{}", restore.name_any());
+        let status = restore.status.clone().unwrap_or_default();
+        // coreos/etcd-operator left a result, and no phase.
+        let is_open = status
+            .phase
+            .map_or(!status.succeeded && status.reason.is_empty(), |it| matches!(it, Pending | Staging | Staged));
+        if is_open {
+            let step = Condition::find(&status.conditions, "Ready").map(|it| format!(" {}: {}", it.reason, it.message));
+            self.add(Warning, "RestoreUnderWay", format!("It is to replace the data.{}", step.unwrap_or_default()));
+        }
+    }
+
+    fn late(&self, due: Option<Timestamp>) -> Option<String> {
+        due.filter(|due| self.now.duration_since(*due) > LATE).map(|due| relative(due, self.now))
+    }
+}

@@ -1,0 +1,150 @@
+//! Reports as text.
+
+use console::style;
+use jiff::Timestamp;
+use quorate_core::api::{ConditionStatus, LogPoint, MemberState};
+
+use super::{
+    attention::{Concern, Severity},
+    report::{Backup, Drill, Member, Report, Window},
+};
+use crate::output::{bytes, heading, or_dash, plain, relative, table};
+
+pub fn one(report: &Report, now: Timestamp) -> String {
+    let title = format!("{}/{}", report.namespace, report.name);
+    let mut parts = vec![format!("{}: {}\n", style(title).bold(), verdict(report)), table(facts(report, now))];
+    if !report.members.is_empty() {
+        let head = heading(&["MEMBER", "ROLE", "NODE", "VERSION", "SPACE", "HEALTH"]);
+        parts.push(table([head].into_iter().chain(report.members.iter().map(member))));
+    }
+    let backups = report.backups.iter().flat_map(|it| backup(it, now));
+    parts.push(table(backups.chain(report.drills.iter().map(|it| drill(it, now)))));
+    parts.push(report.attention.iter().map(|it| concern("", it)).collect());
+    parts.retain(|part| !part.is_empty());
+    parts.join("\n")
+}
+
+pub fn many(reports: &[Report], everywhere: bool, now: Timestamp) -> String {
+    let name = |it: &Report| if everywhere { format!("{}/{}", it.namespace, it.name) } else { it.name.clone() };
+    let row = |it: &Report| {
+        let backup = it.backups.iter().filter_map(|it| it.last_success).max();
+        let drill = it.drills.iter().filter_map(|it| Some(it.last_success.as_ref()?.started_at)).max();
+        let [backup, drill] = [backup, drill].map(|time| or_dash(time.map(|time| relative(time, now))));
+        let space = or_dash(it.members.iter().filter_map(Member::fullness).max().map(|it| format!("{it}%")));
+        let version = or_dash(Some(&it.version));
+        format!("{}\t{}/{}\t{version}\t{space}\t{backup}\t{drill}\t{}", name(it), it.healthy, it.size, verdict(it))
+    };
+    let head = heading(&["NAME", "HEALTHY", "VERSION", "SPACE", "LAST BACKUP", "LAST DRILL", "STATE"]);
+    let mut text = table([head].into_iter().chain(reports.iter().map(row))) + "\n";
+    for report in reports {
+        let grave = report.attention.iter().filter(|it| it.severity > Severity::Note);
+        text.extend(grave.map(|it| concern(&format!("{}: ", name(report)), it)));
+    }
+    text
+}
+
+fn verdict(report: &Report) -> String {
+    match (report.available, report.worst()) {
+        (ConditionStatus::False, _) => style("not available").red(),
+        (ConditionStatus::Unknown, _) => style("not known to be available").red(),
+        (_, Some(Severity::Critical)) => style("available, and needs attention now").red(),
+        (_, Some(Severity::Warning)) => style("available, and needs attention").yellow(),
+        _ => style("available and backed up").green(),
+    }
+    .bold()
+    .to_string()
+}
+
+fn fact(label: &str, text: String) -> String {
+    format!("{}\t{text}", style(label).bold())
+}
+
+fn facts(report: &Report, now: Timestamp) -> Vec<String> {
+    let certificates = report.certificates.as_ref().map_or("none".to_owned(), |it| {
+        let ca = it.ca_expires.map(|time| format!(", the CAs {}", relative(time, now))).unwrap_or_default();
+        let renewal = if it.automatic { "the operator renews them" } else { "yours to renew" };
+        format!("expire {}{ca}; {renewal}", relative(it.expire, now))
+    });
+    let authentication = if report.authentication { ", with authentication" } else { "" };
+    let (version, leader) = (or_dash(Some(&report.version)), report.leader.as_deref().unwrap_or("nobody"));
+    vec![
+        fact("etcd", format!("{version}, at revision {} or later", report.revision)),
+        fact("Members", format!("{} of {} healthy, led by {}", report.healthy, report.size, plain(leader))),
+        fact("Clients", format!("{}{authentication}", or_dash(report.endpoint.as_ref()))),
+        fact("Certificates", certificates),
+    ]
+}
+
+fn member(member: &Member) -> String {
+    let role = match member.state {
+        MemberState::Active => or_dash(member.role.map(|role| format!("{role:?}"))),
+        other => format!("{other:?}"),
+    };
+    let share = member.fullness().zip(member.quota).map(|(percent, quota)| format!(", {percent}% of {}", bytes(quota)));
+    let space = or_dash(member.db_size.map(|size| bytes(size) + &share.unwrap_or_default()));
+    let health = match member.problem.as_str() {
+        _ if member.healthy => style("healthy".to_owned()).green(),
+        "" => style("unhealthy".to_owned()).red(),
+        problem => style(plain(problem)).red(),
+    };
+    let (node, version) = (or_dash(member.node.as_ref()), or_dash(Some(&member.version)));
+    format!("{}\t{}\t{node}\t{version}\t{space}\t{health}", plain(&member.name), role.to_lowercase())
+}
+
+fn backup(backup: &Backup, now: Timestamp) -> Vec<String> {
+    let last = backup.last_success.map(|time| {
+        let size = backup.size.map(|size| format!(", {}", bytes(size))).unwrap_or_default();
+        let encrypted = if backup.encrypted { ", encrypted" } else { "" };
+        format!("{}, revision {}{size}{encrypted}", relative(time, now), or_dash(backup.revision))
+    });
+    let text = format!("{}: {}{}", backup.name, last.as_deref().unwrap_or("none yet"), next(backup.next_run, now));
+    let mut rows = vec![fact("Last backup", text)];
+    rows.extend(backup.path.as_ref().map(|path| format!("\t{}", style(plain(path)).dim())));
+    rows.extend(backup.window.iter().flat_map(window));
+    rows
+}
+
+fn window(window: &Window) -> Vec<String> {
+    // Rounded up, so that the time can be given to a restore as it is.
+    let start = |it: LogPoint| {
+        let second = it.time.as_second() + i64::from(it.time.subsec_nanosecond() > 0);
+        format!("{} (revision {})", Timestamp::from_second(second).unwrap_or(it.time), it.revision)
+    };
+    let end = |it: LogPoint| format!("{:.0} (revision {})", it.time, it.revision);
+    let to = match window.lag_seconds {
+        _ if !window.following => end(window.to),
+        0 => "the latest write".to_owned(),
+        lag => format!("{lag}s before the latest write"),
+    };
+    let gaps = window.gaps.iter().filter_map(|gap| Some((gap.after, gap.before?)));
+    let gaps = gaps.map(|(after, before)| format!("\tbut not between {} and {}", end(after), start(before)));
+    [fact("Restorable", format!("from {} to {to}", start(window.from)))].into_iter().chain(gaps).collect()
+}
+
+fn drill(drill: &Drill, now: Timestamp) -> String {
+    let passed = drill.last_success.as_ref().map(|it| {
+        let keys = if it.keys == 1 { "1 key".to_owned() } else { format!("{} keys", it.keys) };
+        format!("{}, revision {} with {keys} in {}s", relative(it.started_at, now), it.revision, it.seconds)
+    });
+    let result = match (drill.passed, passed) {
+        (Some(false), Some(last)) => format!("{}; it last passed {last}", style("failed").red()),
+        (Some(false), None) => style("failed").red().to_string(),
+        (_, Some(last)) => format!("{} {last}", style("passed").green()),
+        (_, None) => "none yet".to_owned(),
+    };
+    fact("Last drill", format!("{}: {result}{}", drill.name, next(drill.next_run, now)))
+}
+
+fn next(run: Option<Timestamp>, now: Timestamp) -> String {
+    run.map(|time| format!("; next {}", relative(time, now))).unwrap_or_default()
+}
+
+fn concern(cluster: &str, concern: &Concern) -> String {
+    let severity = match concern.severity {
+        Severity::Note => style("note:").cyan(),
+        Severity::Warning => style("warning:").yellow(),
+        Severity::Critical => style("critical:").red(),
+    };
+    let text = format!("{cluster}{}: {}: {}", concern.object, concern.reason, concern.message);
+    format!("{} {}\n", severity.bold(), plain(&text))
+}

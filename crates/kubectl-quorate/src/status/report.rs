@@ -1,0 +1,206 @@
+//! The facts about one cluster. Their JSON is the output of `status -o json`.
+
+use jiff::Timestamp;
+use kube::{ResourceExt, api::ObjectMeta};
+use quorate_core::api::{
+    Condition, ConditionStatus, DrillResult, EtcdBackup, EtcdCluster, EtcdClusterStatus, EtcdRestore, LogGap, LogPoint,
+    MemberRole, MemberSettings, MemberState, MemberStatus, parse_bytes,
+};
+use serde::Serialize;
+
+use super::{
+    Survey,
+    attention::{self, Concern, Severity},
+};
+use crate::sources;
+
+const DEFAULT_QUOTA: i64 = 2 << 30;
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    pub namespace: String,
+    pub name: String,
+    /// Unknown too while no operator keeps the cluster's status true.
+    pub available: ConditionStatus,
+    pub version: String,
+    pub revision: i64,
+    pub size: i32,
+    pub healthy: i32,
+    pub leader: Option<String>,
+    pub endpoint: Option<String>,
+    pub authentication: bool,
+    pub members: Vec<Member>,
+    pub certificates: Option<Certificates>,
+    pub backups: Vec<Backup>,
+    pub drills: Vec<Drill>,
+    /// The worst first.
+    pub attention: Vec<Concern>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Member {
+    pub name: String,
+    pub role: Option<MemberRole>,
+    pub state: MemberState,
+    pub healthy: bool,
+    pub problem: String,
+    pub node: Option<String>,
+    pub version: String,
+    pub db_size: Option<i64>,
+    pub quota: Option<i64>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Certificates {
+    /// Whether the operator renews them.
+    pub automatic: bool,
+    pub expire: Timestamp,
+    pub ca_expires: Option<Timestamp>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Backup {
+    pub name: String,
+    pub schedule: String,
+    pub encrypted: bool,
+    pub last_success: Option<Timestamp>,
+    pub revision: Option<i64>,
+    pub path: Option<String>,
+    pub size: Option<i64>,
+    pub next_run: Option<Timestamp>,
+    pub window: Option<Window>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Window {
+    pub from: LogPoint,
+    /// Up to a minute old.
+    pub to: LogPoint,
+    /// Whether each new write extends it.
+    pub following: bool,
+    pub lag_seconds: i64,
+    pub gaps: Vec<LogGap>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Drill {
+    pub name: String,
+    pub passed: Option<bool>,
+    pub last_success: Option<DrillResult>,
+    pub next_run: Option<Timestamp>,
+}
+
+impl Report {
+    pub(super) fn of(cluster: &EtcdCluster, survey: &Survey, now: Timestamp) -> Self {
+        let status = cluster.status.clone().unwrap_or_default();
+        let backups: Vec<_> = survey.backups.iter().filter(|it| sources::backs_up(it, cluster)).collect();
+        let drills: Vec<_> =
+            survey.restores.iter().filter(|it| backups.iter().any(|backup| sources::drills(it, backup))).collect();
+        let (namespace, members) = (cluster.namespace().unwrap_or_default(), &status.members.details);
+        let scheme = if cluster.spec.secures_clients() { "https" } else { "http" };
+        let available = Condition::find(&status.conditions, "Available");
+        let mut report = Self {
+            name: cluster.name_any(),
+            available: available
+                .filter(|_| !survey.has_stopped(&status.managed_by))
+                .map(|it| it.status)
+                .unwrap_or_default(),
+            version: status.current_version.clone(),
+            revision: status.revision,
+            size: cluster.spec.size,
+            healthy: status.healthy,
+            leader: members.iter().find(|it| it.role == Some(MemberRole::Leader)).map(|it| it.name.clone()),
+            endpoint: status
+                .client_port
+                .map(|port| format!("{scheme}://{}.{namespace}.svc:{port}", status.service_name)),
+            namespace,
+            authentication: status.auth_secret.is_some(),
+            members: members.iter().map(|member| Member::of(member, &status)).collect(),
+            certificates: status.tls.as_ref().map(|tls| Certificates {
+                automatic: cluster.spec.tls.as_ref().is_some_and(|it| it.auto.is_some()),
+                expire: tls.certificates_expire,
+                ca_expires: tls.ca_expires,
+            }),
+            backups: backups.iter().map(|backup| Backup::of(backup, survey)).collect(),
+            drills: drills.iter().map(|drill| Drill::of(drill)).collect(),
+            attention: Vec::new(),
+        };
+        report.attention = attention::gather(cluster, &report, &backups, &drills, survey, now);
+        report
+    }
+
+    pub(super) fn unreadable(metadata: &ObjectMeta, error: &str) -> Self {
+        let name = metadata.name.clone().unwrap_or_default();
+        let attention = vec![Concern::new(Severity::Critical, &format!("EtcdCluster/{name}"), "InvalidObject", error)];
+        Self { name, namespace: metadata.namespace.clone().unwrap_or_default(), attention, ..Self::default() }
+    }
+
+    pub fn worst(&self) -> Option<Severity> {
+        self.attention.iter().map(|it| it.severity).max()
+    }
+}
+
+impl Member {
+    fn of(member: &MemberStatus, status: &EtcdClusterStatus) -> Self {
+        let running = member.healthy_on.as_ref().unwrap_or(&member.settings);
+        let MemberStatus { name, role, state, healthy, problem, node, version, db_size, .. } = member.clone();
+        let quota = status.settings.iter().find(|it| it.hash == *running).and_then(|it| quota(&it.value));
+        Self { name, role, state, healthy, problem, node, version, db_size, quota }
+    }
+
+    /// Its database as a percentage of its quota.
+    pub fn fullness(&self) -> Option<i64> {
+        Some(self.db_size?.saturating_mul(100) / self.quota?)
+    }
+}
+
+/// A flag beats the field, which beats the variable. `None` if there is no quota.
+fn quota(settings: &MemberSettings) -> Option<i64> {
+    let flag = settings.etcd.extra_args.iter().rev().find_map(|it| it.strip_prefix("--quota-backend-bytes="));
+    let field = settings.etcd.quota.as_ref().and_then(parse_bytes).map(|bytes| bytes.to_string());
+    let variable = settings.pod.etcd_env.iter().rfind(|it| it.name == "ETCD_QUOTA_BACKEND_BYTES");
+    match flag.or(field.as_deref()).or(variable.and_then(|it| it.value.as_deref())).unwrap_or("0").parse().ok()? {
+        0 => Some(DEFAULT_QUOTA),
+        bytes => Some(bytes).filter(|bytes| *bytes > 0),
+    }
+}
+
+impl Backup {
+    fn of(backup: &EtcdBackup, survey: &Survey) -> Self {
+        let status = backup.status.clone().unwrap_or_default();
+        let following = Condition::find(&status.conditions, "Continuous").is_some_and(Condition::is_true)
+            && !survey.has_stopped(&status.managed_by);
+        let (path, size) = status.last_backup.map(|it| (it.path, it.size)).unzip();
+        Self {
+            name: backup.name_any(),
+            schedule: status.cadence,
+            encrypted: backup.spec.encryption.is_some(),
+            last_success: status.last_success_date,
+            revision: status.etcd_revision,
+            path,
+            size,
+            next_run: status.next_run,
+            window: status.continuous.and_then(|log| {
+                Some(Window { from: log.from?, to: log.to?, following, lag_seconds: log.lag_seconds, gaps: log.gaps })
+            }),
+        }
+    }
+}
+
+impl Drill {
+    fn of(restore: &EtcdRestore) -> Self {
+        let drill = restore.status.as_ref().and_then(|status| status.drill.as_ref());
+        Self {
+            name: restore.name_any(),
+            passed: drill.and_then(|it| it.passed),
+            last_success: drill.and_then(|it| it.last_success.clone()),
+            next_run: drill.and_then(|it| it.next_run),
+        }
+    }
+}

@@ -1,0 +1,124 @@
+use serde_json::{Value, json};
+
+use super::*;
+use crate::testing::{NOW, ago, backup, cluster, condition, drill, member};
+
+fn sound() -> Survey {
+    Survey { backups: vec![backup(json!({}))], restores: vec![drill(json!({}))], ..Survey::default() }
+}
+
+fn concerns(cluster_patch: Value, survey: &Survey) -> String {
+    let attention = Report::of(&cluster(cluster_patch), survey, NOW).attention;
+    attention.iter().map(|it| format!("{:?} {}", it.severity, it.reason)).collect::<Vec<_>>().join(", ")
+}
+
+#[test]
+fn a_sound_cluster_reads_in_one_screen() {
+    let tls = json!({"certificatesExpire": ago(-86_400 * 300), "caExpires": ago(-86_400 * 3000)});
+    let status = json!({"TLS": tls, "clientPort": 2379, "serviceName": "db-client", "authSecret": "s"});
+    let report = Report::of(&cluster(json!({"spec": {"TLS": {"auto": {}}}, "status": status})), &sound(), NOW);
+    assert_eq!(
+        console::strip_ansi_codes(&render::one(&report, NOW)),
+        "\
+ns/db: available and backed up
+
+etcd           3.5.30, at revision 90 or later
+Members        2 of 2 healthy, led by db-a
+Clients        https://db-client.ns.svc:2379, with authentication
+Certificates   expire in 300d, the CAs in 3000d; the operator renews them
+
+MEMBER   ROLE       NODE   VERSION   SPACE                        HEALTH
+db-a     leader     n1     3.5.30    1.00 MiB, 10% of 10.00 MiB   healthy
+db-b     follower   n1     3.5.30    1.00 MiB, 10% of 10.00 MiB   healthy
+
+Last backup   hourly: 10m ago, revision 80, 2.00 KiB; next in 50m
+              bucket/db_v80
+Restorable    from 2027-01-15T06:00:00Z (revision 10) to the latest write
+Last drill    nightly: passed 2h ago, revision 70 with 12 keys in 4s; next in 2h
+"
+    );
+}
+
+#[test]
+fn each_fault_of_a_cluster_is_named_once_and_the_worst_first() {
+    let lost = ["Durable NoVolumes", "Ready QuorumLost", "Available QuorumLost"]
+        .map(|it| it.split_once(' ').map(|(type_, reason)| condition(type_, "False", reason)));
+    let expiring = |seconds: i64| json!({"TLS": {"certificatesExpire": ago(-seconds)}});
+    let hourly = json!({"TLS": {"auto": {"lifetime": "1h"}}});
+    for (patch, expected) in [
+        (json!({}), ""),
+        (json!({"status": null}), "Critical NotManaged"),
+        (json!({"status": {"conditions": lost}}), "Critical QuorumLost, Warning NoVolumes"),
+        (json!({"status": {"conditions": [condition("Ready", "False", "RollingOut")]}}), "Note RollingOut"),
+        (json!({"status": {"conditions": [condition("Ready", "False", "NewReason")]}}), "Warning NewReason"),
+        (json!({"metadata": {"generation": 2}}), "Note EditPending"),
+        (json!({"status": {"members": {"details": [member("a", "Leader", 8 << 20)]}}}), "Warning LowOnSpace"),
+        (json!({"status": expiring(86_400)}), "Warning CertificateExpiring"),
+        (json!({"status": expiring(-1)}), "Critical CertificateExpired"),
+        (json!({"spec": hourly, "status": expiring(1200)}), ""),
+        (json!({"spec": hourly, "status": expiring(800)}), "Warning CertificateExpiring"),
+    ] {
+        assert_eq!(concerns(patch.clone(), &sound()), expected, "{patch}");
+    }
+}
+
+#[test]
+fn backups_and_drills_that_fall_short_are_named() {
+    let says = |type_, status, reason| json!({"status": {"conditions": [condition(type_, status, reason)]}});
+    for (patch, expected) in [
+        (json!({"spec": {"backupPolicy": null}}), "Warning NoSchedule"),
+        (json!({"spec": {"etcdCluster": {"name": "other"}}}), "Warning NoSchedule"),
+        (json!({"metadata": {"name": "undrilled"}}), "Note NoDrill"),
+        (json!({"status": null}), "Warning NotManaged, Warning NoBackupYet"),
+        (json!({"status": {"nextRun": ago(700)}}), "Warning Overdue"),
+        (json!({"status": {"continuous": {"lagSeconds": 61}}}), "Warning LogBehind"),
+        (says("Ready", "False", "AccessDenied"), "Warning AccessDenied"),
+        (says("Degraded", "True", "RevisionWentBack"), "Warning RevisionWentBack"),
+        (says("Continuous", "False", "Gap"), "Warning Gap"),
+    ] {
+        assert_eq!(
+            concerns(json!({}), &Survey { backups: vec![backup(patch.clone())], ..sound() }),
+            expected,
+            "{patch}"
+        );
+    }
+    let failed = json!({"drill": {"passed": false}, "conditions": [condition("Ready", "False", "ObjectDamaged")]});
+    let restore = json!({"drill": null, "etcdCluster": {"name": "db"}});
+    for (patch, expected) in [
+        (json!({"status": failed}), "Warning ObjectDamaged"),
+        (json!({"status": {"drill": {"nextRun": ago(700)}}}), "Warning Overdue"),
+        (json!({"spec": restore, "status": {"phase": "Pending"}}), "Warning RestoreUnderWay, Note NoDrill"),
+        (json!({"spec": restore, "status": {"phase": "Succeeded"}}), "Note NoDrill"),
+    ] {
+        assert_eq!(
+            concerns(json!({}), &Survey { restores: vec![drill(patch.clone())], ..sound() }),
+            expected,
+            "{patch}"
+        );
+    }
+}
+
+#[test]
+fn a_status_that_nobody_keeps_true_is_not_green() {
+    let stopped = ["system/cluster", "system/backup"].map(|it| (it.to_owned(), Pulse::Stopped("why".into())));
+    let survey = Survey { pulses: stopped.into(), ..sound() };
+    assert_eq!(concerns(json!({}), &survey), "Critical OperatorDown, Warning OperatorDown");
+    let text = render::one(&Report::of(&cluster(json!({})), &survey, NOW), NOW);
+    assert!(text.contains("not known to be available") && !text.contains("latest write"), "{text}");
+}
+
+#[test]
+fn backups_that_cannot_be_read_are_not_called_missing() {
+    let mut survey = Survey::default();
+    survey.backups = survey.sift(Err(Failure::new("forbidden")));
+    assert_eq!(concerns(json!({}), &survey), "Warning Unreadable");
+}
+
+#[test]
+fn routine_reasons_are_the_runbooks_work_in_progress() {
+    let runbook = include_str!("../../../../docs/runbook.md");
+    let section = runbook.split("\n## ").find(|section| section.starts_with("Work in progress")).unwrap();
+    for reason in attention::ROUTINE {
+        assert!(section.contains(&format!("| `{reason}` |")), "{reason}");
+    }
+}

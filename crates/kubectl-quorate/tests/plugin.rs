@@ -1,0 +1,254 @@
+//! The program as people run it, on files and on a store on loopback. The journeys cover what needs Kubernetes.
+
+#![allow(clippy::unwrap_used, reason = "the helpers are test code too")]
+
+use std::{convert::Infallible, fs, path::PathBuf};
+
+use age::secrecy::ExposeSecret;
+use axum::http::{HeaderMap, StatusCode};
+use bytes::Bytes;
+use futures::{Stream, stream};
+use jiff::Timestamp;
+use quorate_archive::{Archive, Change, Encoding, Moment, Origin, Revision, Segment};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::process::Command;
+
+const PROGRAM: &str = env!("CARGO_BIN_EXE_kubectl-quorate");
+
+/// A folder that is also the program's home, with `key.txt` in it.
+struct Desk {
+    folder: TempDir,
+    sealed: Encoding,
+}
+
+#[derive(Debug)]
+struct Ran {
+    code: i32,
+    out: String,
+    err: String,
+}
+
+impl Ran {
+    #[track_caller]
+    fn is(&self, code: i32, words: &str) -> &Self {
+        assert!(self.code == code && (self.out.contains(words) || self.err.contains(words)), "{self:?}");
+        self
+    }
+
+    fn json(&self) -> Value {
+        serde_json::from_str(&self.out).unwrap()
+    }
+}
+
+impl Desk {
+    fn new() -> Self {
+        #[allow(deprecated)]
+        let identity = age::x25519::Identity::generate();
+        let sealed = Encoding::new(true, &[identity.to_public().to_string()]).unwrap();
+        let desk = Self { folder: TempDir::new().unwrap(), sealed };
+        desk.write("key.txt", identity.to_string().expose_secret());
+        desk
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    fn archive(&self, name: &str) -> Archive {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        Archive::local(self.path(name).to_str().unwrap()).unwrap()
+    }
+
+    /// Leading words with `=` are variables. There are no others.
+    async fn run(&self, line: &str) -> Ran {
+        let words: Vec<_> = line.split(' ').collect();
+        let variables: Vec<_> = words.iter().map_while(|word| word.split_once('=')).collect();
+        let mut command = Command::new(PROGRAM);
+        command.args(&words[variables.len()..]).env_clear().env("HOME", self.folder.path()).envs(variables);
+        self.finish(&mut command).await
+    }
+
+    async fn finish(&self, command: &mut Command) -> Ran {
+        let output = command.current_dir(&self.folder).output().await.unwrap();
+        let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Ran { code: output.status.code().unwrap(), out, err }
+    }
+
+    /// Snapshots at revisions 10 and 20 under `bucket/db`, and their log up to 24.
+    async fn schedule(&self) {
+        let series = self.archive("bucket/db").series("ns", "hourly");
+        for revision in [10, 20] {
+            series.save(at(revision), origin(revision), &self.sealed, once(snapshot(revision as u8))).await.unwrap();
+        }
+        for numbers in [11..=20, 21..=22, 23..=24] {
+            let changes = vec![Change { key: "k".into(), value: None, lease: 0 }];
+            let revision =
+                |number| Revision { number, seen_at: number * 1000, changes: changes.clone(), is_caught_up: false };
+            let segment = Segment { revisions: numbers.map(revision).collect(), leases: Default::default() };
+            series.chain("c").append(&segment, &self.sealed).await.unwrap();
+        }
+    }
+}
+
+fn at(second: i64) -> Timestamp {
+    Timestamp::from_second(second).unwrap()
+}
+
+fn origin(revision: i64) -> Origin {
+    let at_most = Moment { revision, time: at(revision) };
+    let origin = json!({
+        "startedAt": at(revision), "revision": revision, "etcdVersion": "3.5.30", "clusterID": "c1", "memberID": "a2",
+        "atMost": at_most, "chain": "c",
+    });
+    serde_json::from_value(origin).unwrap()
+}
+
+fn with_checksum(mut file: Vec<u8>) -> Vec<u8> {
+    file.extend_from_slice(ring::digest::digest(&ring::digest::SHA256, &file).as_ref());
+    file
+}
+
+fn snapshot(filler: u8) -> Vec<u8> {
+    let mut pages = vec![filler; 8192];
+    pages[16..20].copy_from_slice(&0xed0c_daed_u32.to_le_bytes());
+    with_checksum(pages)
+}
+
+fn once(file: Vec<u8>) -> impl Stream<Item = Result<Bytes, Infallible>> {
+    stream::iter([Ok(file.into())])
+}
+
+#[tokio::test]
+async fn verify_exits_with_zero_only_for_an_intact_snapshot() {
+    let (desk, file) = (Desk::new(), snapshot(1));
+    desk.write("50%_été#1", &file);
+    assert_eq!(desk.run("archive verify 50%_été#1 -o json").await.is(0, "").json()["size"], file.len());
+    let mut flipped = file.clone();
+    flipped[5000] ^= 1;
+    for (content, words) in [
+        (flipped, "does not match"),
+        (file[..8192].to_vec(), "without etcd's checksum"),
+        ([&file[..], b"\n"].concat(), "without etcd's checksum"),
+        (Vec::new(), "after 0 bytes"),
+        (with_checksum(vec![0; 8192]), "no etcd database"),
+    ] {
+        desk.write("bad", content);
+        assert_eq!(desk.run("archive verify bad -o json").await.is(3, words).json()["intact"], false);
+    }
+    desk.run("archive verify absent").await.is(1, "does not exist");
+    desk.run("archive verify .").await.is(1, "could not read");
+    desk.run("archive verify bad --context prod").await.is(2, "no Kubernetes");
+}
+
+#[tokio::test]
+async fn an_encrypted_snapshot_is_never_called_intact_or_damaged_without_its_key() {
+    let desk = Desk::new();
+    desk.archive("db").save(origin(1), &desk.sealed, once(snapshot(1))).await.unwrap();
+    desk.write("other.txt", fs::read(Desk::new().path("key.txt")).unwrap());
+    desk.write("public.txt", "age1public");
+    desk.run("archive verify db").await.is(1, "--identity");
+    desk.run("archive verify db -i other.txt").await.is(1, "none of the keys fits");
+    desk.run("archive verify db -i public.txt").await.is(1, "public.txt has no private key");
+    desk.run("archive verify db -i other.txt -i key.txt").await.is(0, "intact: db");
+}
+
+#[tokio::test]
+async fn a_download_appears_whole_or_not_at_all() {
+    let desk = Desk::new();
+    desk.schedule().await;
+    desk.run("archive download bucket/db out/db -i key.txt --latest").await.is(1, "cannot write out/db");
+    desk.write("out/db", "precious");
+    desk.run("archive download bucket/db out/db -i key.txt --latest").await.is(1, "--force");
+    desk.run("archive download bucket/db out/db -i key.txt --force").await.is(1, "pass --latest");
+    desk.write("cut", &snapshot(1)[..4096]);
+    desk.run("archive download cut out/db --force").await.is(3, "damaged");
+    assert_eq!(fs::read(desk.path("out/db")).unwrap(), b"precious");
+
+    desk.run("archive download bucket/db out/db -i key.txt --latest --force").await.is(0, "goes on to revision 24");
+    assert_eq!(fs::read(desk.path("out/db")).unwrap(), snapshot(20));
+    assert_eq!(fs::read_dir(desk.path("out")).unwrap().count(), 1);
+}
+
+#[tokio::test]
+async fn a_copy_of_a_bucket_is_listed_and_its_losses_are_found() {
+    let desk = Desk::new();
+    desk.schedule().await;
+    desk.archive("bucket/once").save(origin(30), &Encoding::default(), once(snapshot(3))).await.unwrap();
+    let listing = desk.run("archive list bucket -o json").await.json();
+    let revisions: Vec<_> = listing["snapshots"].as_array().unwrap().iter().map(|it| &it["revision"]).collect();
+    assert_eq!(revisions, [10, 20, 30]);
+    assert_eq!([&listing["windows"][0]["from"]["revision"], &listing["windows"][0]["to"]["revision"]], [10, 24]);
+    assert!(!desk.run("archive list bucket/db").await.is(0, "ns/hourly").out.contains(['\u{1b}', '\t']));
+    desk.run("archive list bucket/db --color always").await.is(0, "\u{1b}[1mTAKEN");
+    desk.run("archive list bucket/nothing").await.is(1, "no object starts with");
+
+    desk.run("archive verify bucket/db --latest -i key.txt").await.is(0, "the change log to revision 24");
+    desk.run("archive verify bucket --all").await.is(1, "not checked").is(1, "intact: bucket/once");
+    fs::remove_file(desk.path("bucket/db.log/ns/hourly/c/00000000000000000021.seg")).unwrap();
+    desk.run("archive verify bucket/db --latest -i key.txt").await.is(3, "lacks revision 21");
+    fs::remove_file(desk.path(listing["snapshots"][0]["path"].as_str().unwrap())).unwrap();
+    desk.run("archive list bucket/db").await.is(0, "missing");
+    desk.run("archive verify bucket --all -i key.txt").await.is(3, "only the manifest");
+}
+
+#[tokio::test]
+async fn each_store_gets_the_keys_that_its_own_tools_would_use() {
+    let (desk, (tell, mut told)) = (Desk::new(), tokio::sync::mpsc::unbounded_channel());
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    let object = axum::routing::get(async move |headers: HeaderMap| {
+        tell.send(headers["authorization"].to_str().unwrap().to_owned()).unwrap();
+        (StatusCode::OK, [("etag", "e"), ("last-modified", "Thu, 01 Jan 2026 00:00:00 GMT")], snapshot(1))
+    });
+    tokio::spawn(axum::serve(listener, axum::Router::new().route("/bucket/db", object)).into_future());
+    let verify = async |variables: &str, scheme: &str| {
+        desk.run(format!("{variables} archive verify {scheme}://bucket/db --endpoint {endpoint}").trim()).await
+    };
+    for (scheme, words) in
+        [("s3", "AWS_ACCESS_KEY_ID"), ("az", "AZURE_STORAGE_ACCOUNT"), ("gs", "GOOGLE_"), ("oss", "OSS_")]
+    {
+        verify("", scheme).await.is(1, words);
+    }
+    verify("", "https").await.is(2, "not a kind of store");
+    assert!(told.is_empty());
+
+    let keys = |id| format!("aws_access_key_id = {id}\r\naws_secret_access_key = s\r\n");
+    desk.write(".aws/credentials", format!("\u{feff}[default]\r\n{}[work]\r\n{}", keys("HOME"), keys("WORK")));
+    desk.write(".aws/config", "[profile work]\nregion = eu-west-1\n[profile role]\nrole_arn = r\nregion = eu-west-2\n");
+    for (variables, scheme, expected) in [
+        ("", "s3", ["=HOME/", "/us-east-1/"]),
+        ("AWS_PROFILE=work", "s3", ["=WORK/", "/eu-west-1/"]),
+        ("AWS_PROFILE=work AWS_REGION=ap-south-1", "s3", ["=WORK/", "/ap-south-1/"]),
+        ("AWS_PROFILE=role AWS_ACCESS_KEY_ID=ENV AWS_SECRET_ACCESS_KEY=s", "s3", ["=ENV/", "/eu-west-2/"]),
+        ("AZURE_STORAGE_ACCOUNT=acct AZURE_STORAGE_KEY=a2V5", "az", ["SharedKey", " acct:"]),
+        ("GOOGLE_OAUTH_ACCESS_TOKEN=ya29", "gs", ["Bearer", " ya29"]),
+        ("OSS_ACCESS_KEY_ID=ALI OSS_ACCESS_KEY_SECRET=s OSS_REGION=cn-x", "oss", ["=ALI/", "/cn-x/"]),
+    ] {
+        verify(variables, scheme).await.is(0, &format!("intact: {scheme}://bucket/db"));
+        let header = told.try_recv().unwrap();
+        assert!(expected.iter().all(|part| header.contains(part)), "{variables}: {header}");
+    }
+    verify("AWS_PROFILE=typo", "s3").await.is(1, "\"typo\" has no keys");
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn words_are_completed_for_kubectl_and_for_bash() {
+    let desk = Desk::new();
+    let mut command = Command::new(PROGRAM);
+    command.arg0("kubectl_complete-quorate").args(["archive", "v"]).env_clear();
+    let ran = desk.finish(&mut command).await;
+    assert!(ran.out.starts_with("verify\tRead") && ran.out.ends_with("\n:4\n"), "{ran:?}");
+
+    let script = "source <(kubectl-quorate completion bash); COMP_WORDS=(kubectl-quorate res); COMP_CWORD=1
+                  $(complete -p kubectl-quorate | grep -o '_clap[a-z_]*') kubectl-quorate res; echo \"${COMPREPLY[@]}\"";
+    let path = format!("{}:{}", PathBuf::from(PROGRAM).parent().unwrap().display(), env!("PATH"));
+    let ran = desk.finish(Command::new("bash").args(["-c", script]).env_clear().env("PATH", path)).await;
+    assert_eq!(ran.out, "restore\n", "{ran:?}");
+}
