@@ -9,6 +9,7 @@ export TESTBED := env("TESTBED", "quorate")
 
 # How the operators on the testbed are built: dev or release.
 profile := env("PROFILE", "dev")
+package_profile := env("PROFILE", "release")
 target := join(justfile_directory(), env("CARGO_TARGET_DIR", "target"))
 cluster := justfile_directory() / "e2e/testbed/cluster"
 operators := "cluster-operator backup-operator restore-operator"
@@ -31,7 +32,7 @@ demo *options: (_build "dev")
     exec "{{ cluster }}" run "{{ target }}/debug/demo"
 
 # Everything that CI runs, on a testbed of its own that is removed afterwards
-test: lint drift alerts (_with-servers "--lib --bins --test replay") (_with-servers "--doc")
+test: lint drift alerts (_with-servers "--lib --bins --test replay --test plugin") (_with-servers "--doc")
     #!/bin/bash
     set -euo pipefail
     export TESTBED=$TESTBED-test
@@ -68,8 +69,16 @@ _with-servers arguments:
     export ETCD_PROGRAMS PATH=$TOOLS/servers/bin:$TOOLS/storage/bin:$TOOLS/azurite/node_modules/.bin:$PATH
     cargo test {{ everything }} {{ arguments }}
 
-# rustfmt, clippy, shellcheck and the charts
-lint:
+# The dependencies' licences, bans and sources; the release workflow and its scripts
+lint-packages:
+    e2e/testbed/tools lint
+    cargo deny --locked check --hide-inclusion-graph licenses bans sources
+    actionlint .github/workflows/*.yaml
+    shellcheck tools/{package,picture}
+    tools/package version
+
+# rustfmt, clippy, shellcheck, the charts and lint-packages
+lint: lint-packages
     cargo fmt --all --check
     cargo clippy --workspace --all-targets --all-features --locked -- -D warnings
     cargo check --workspace --locked
@@ -78,12 +87,13 @@ lint:
     helm lint --quiet --strict charts/*
     for chart in charts/*; do diff --recursive --exclude _operator.tpl charts/cluster-operator/templates "$chart/templates"; done
 
-# Write the CRDs from the Rust types, and copy the cluster chart's shared templates to the other charts
+# Write the CRDs and docs/api.md from the Rust types, and copy the cluster chart's shared templates to the other charts
 generate: (_build "dev")
+    "{{ target }}/debug/apidoc" >docs/api.md
     "{{ target }}/debug/crdgen" charts
     for chart in charts/{backup,restore}-operator; do cp charts/cluster-operator/templates/{*.yaml,*.txt,_helpers.tpl} "$chart/templates"; done
 
-# Fail if a committed CRD is not what the Rust types give
+# Fail if a committed CRD, or docs/api.md, is not what the Rust types give
 drift: (_build "dev")
     #!/bin/bash
     set -euo pipefail
@@ -93,6 +103,7 @@ drift: (_build "dev")
     rm -f "$fresh"/*/crd.yaml
     "{{ target }}/debug/crdgen" "$fresh"
     diff --recursive --unified charts "$fresh" || { echo "the CRDs are out of date; run: e2e/run generate" >&2; exit 1; }
+    "{{ target }}/debug/apidoc" | diff --unified docs/api.md - || { echo "docs/api.md is out of date; run: e2e/run generate" >&2; exit 1; }
 
 # Write plain manifests, CRDs included, that install all three operators: DIR [NAME:TAG]
 [no-cd]
@@ -102,6 +113,18 @@ manifests dir image="":
 # Start the testbed: [--domain NAME] [--dns-cache SECONDS] [--ipv6]
 up *options: (_build "dev")
     @PROVISIONER="{{ target }}/debug/provisioner" "{{ cluster }}" up "$@"
+
+# Open a shell for docs/getting-started.md: the testbed, with the image that `package` wrote and no operators
+playground: up _load-store
+    #!/bin/bash
+    set -euo pipefail
+    . e2e/testbed/common.sh
+    [ -e "{{ target }}/dist/SHA256SUMS" ] || die "there are no packages yet; run: e2e/run package"
+    e2e/testbed/tools prometheus
+    gunzip --stdout "{{ target }}"/dist/quorate-image-*.tar.gz >"{{ target }}/image/playground.tar"
+    "{{ cluster }}" load "{{ target }}/image/playground.tar"
+    cd "$(mktemp -d)" && cp "{{ target }}"/dist/* .
+    PATH=$TOOLS/prometheus/usr/bin:$PATH exec "{{ cluster }}" run bash --norc
 
 # Stop the testbed and delete all that it held
 down:
@@ -114,6 +137,18 @@ inside +command:
 
 # Write the release image quorate:dev to target/image/quorate.tar
 image: (_pack "release" "quorate.tar")
+
+# Write the image, the charts, plain manifests and the plugin to target/dist, with checksums: [NAME:TAG of the image]
+package name="": (_pack package_profile "package.tar")
+    #!/bin/bash
+    set -euo pipefail
+    dist="{{ target }}/dist" version=$(tools/package version)
+    rm -rf "$dist"
+    tools/package image "$dist" "${1:-quorate:$version}" "{{ target }}/image/package.tar"
+    tools/package install "$dist" "${1:-quorate:$version}"
+    tools/package plugin "$dist" "{{ target }}/{{ if package_profile == "dev" { "debug" } else { package_profile } }}/kubectl-quorate"
+    tools/package sums "$dist"
+    echo "wrote the packages of ${1:-quorate:$version} to $dist:" && ls "$dist"
 
 # Build the operators, and install or restart them on the testbed
 deploy: _load

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # What every script here shares: the tool cache, and how to fail.
 TOOLS=${TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/quorate}
-PATH=$TOOLS/base/bin:$TOOLS/rust/bin:$PATH:/usr/sbin:/sbin
+PATH=$TOOLS/base/bin:$TOOLS/rust/bin:$TOOLS/lint/bin:$PATH:/usr/sbin:/sbin
 export TOOLS PATH
 
 die() {

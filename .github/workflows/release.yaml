@@ -1,0 +1,62 @@
+# On a tag such as v0.1.0: pushes the image, and drafts a release with the packages.
+name: release
+
+on:
+  push:
+    tags: ["v*"]
+
+permissions:
+  contents: read
+
+env:
+  RUSTUP_TOOLCHAIN: "1.95"
+
+jobs:
+  packages:
+    # The oldest runner, because the plugin needs a glibc at least as new as the one that it was built with.
+    runs-on: ubuntu-22.04
+    steps:
+      - uses: actions/checkout@v4
+        with: {persist-credentials: false}
+      - name: Check that the tag is the version
+        run: test "$GITHUB_REF_NAME" = "v$(tools/package version)"
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile default
+      - run: e2e/run check
+      - run: e2e/run package "ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME#v}"
+      - uses: actions/upload-artifact@v4
+        with: {name: packages, path: target/dist, if-no-files-found: error}
+
+  plugin:
+    strategy:
+      matrix:
+        runner: [ubuntu-22.04-arm, macos-latest]
+    runs-on: ${{ matrix.runner }}
+    steps:
+      - uses: actions/checkout@v4
+        with: {persist-credentials: false}
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
+      - run: cargo build --release --locked --package kubectl-quorate
+      - run: tools/package plugin dist target/release/kubectl-quorate
+      - uses: actions/upload-artifact@v4
+        with: {name: "plugin-${{ matrix.runner }}", path: dist, if-no-files-found: error}
+
+  publish:
+    needs: [packages, plugin]
+    runs-on: ubuntu-latest
+    permissions:
+      contents: write
+      packages: write
+    env:
+      GH_TOKEN: ${{ github.token }}
+    steps:
+      - uses: actions/checkout@v4
+        with: {persist-credentials: false}
+      - uses: actions/download-artifact@v4
+        with: {path: dist, merge-multiple: true}
+      - run: tools/package sums dist
+      - name: Push the image
+        run: |
+          gunzip --stdout dist/quorate-image-*.tar.gz | docker load
+          docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
+          docker push "ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME#v}"
+      - run: gh release create "$GITHUB_REF_NAME" dist/* --draft --verify-tag --generate-notes
