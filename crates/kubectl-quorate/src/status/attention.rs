@@ -14,7 +14,8 @@ use super::{Survey, report::Report};
 use crate::{lease::Pulse, output::relative, sources};
 
 /// The reasons of a cluster's `Ready` that pass by themselves. Any other is trouble.
-pub(super) const ROUTINE: [&str; 13] = [
+pub(super) const ROUTINE: [&str; 14] = [
+    "Adopting",
     "Bootstrapping",
     "WaitingForCleanup",
     "AddingMember",
