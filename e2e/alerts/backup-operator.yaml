@@ -52,6 +52,24 @@ tests:
           - {labels: '{alertname="QuorateOperatorDown"}', value: 1}
           - {labels: '{alertname="QuorateBackupOverdue", name="db"}', value: 1}
 
+  - name: one that the new holder cannot read stays overdue
+    interval: 1m
+    input_series:
+      - series: quorate_serving_since_timestamp_seconds{instance="a", install="ops/quorate-backup-operator"}
+        values: 0x69 stale
+      - series: quorate_backup_due_timestamp_seconds{namespace="ns", name="db", instance="a"}
+        values: 0x69 stale
+      - series: quorate_serving_since_timestamp_seconds{instance="b", install="ops/quorate-backup-operator"}
+        values: _x72 4320x20
+      - series: quorate_reconcile_failing{namespace="ns", name="db", instance="b"}
+        values: _x72 1x20
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 85m
+        exp_samples:
+          - {labels: '{alertname="QuorateBackupOverdue", name="db"}', value: 1}
+          - {labels: '{alertname="QuorateReconcileFailing", name="db"}', value: 1}
+
   - name: one that was deleted meanwhile is let go once the new holder has settled
     interval: 1m
     input_series:

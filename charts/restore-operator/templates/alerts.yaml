@@ -39,12 +39,13 @@
 {{- end }}
 {{- end }}
 
-{{- /* Each is the holder's series without the pod's labels, and keeps its last value while there is no holder. */}}
+{{- /* Each is the holder's series without the pod's labels, and keeps its last value while no holder reports on the object. */}}
 {{- $records := list }}
 {{- range $metric := $metrics | uniq | sortAlpha }}
 {{- $record := printf "install:%s:last" $metric }}
 {{- $present := printf "max by (namespace, name, member, alarm) (%s and on (job, instance) %s)" $metric $serving }}
-{{- $kept := printf "(%s%s unless on () %s)" $record $ours $settled }}
+{{- $failing := printf "(quorate_reconcile_failing == 1 and on (job, instance) %s)" $serving }}
+{{- $kept := printf "(%[1]s%[2]s unless on () %[3]s or %[1]s%[2]s and on (namespace, name) %[4]s)" $record $ours $settled $failing }}
 {{- $records = append $records (dict
   "record" $record "expr" (printf "%s\nor on (namespace, name)\n%s" $present $kept) "labels" (dict "install" $install)) }}
 {{- end }}

@@ -10,9 +10,9 @@ spec:
   template:
     metadata:
       labels:
-        {{- merge (dict) .Values.podLabels (include "quorate.labels" . | fromYaml) | toYaml | nindent 8 }}
+        {{- merge (dict) (.Values.podLabels | default dict) (include "quorate.labels" . | fromYaml) | toYaml | nindent 8 }}
       {{- $scrape := dict "prometheus.io/scrape" "true" "prometheus.io/port" "8080" }}
-      {{- with merge (dict) .Values.podAnnotations (ternary $scrape (dict) .Values.monitoring.scrapeAnnotations) }}
+      {{- with merge (dict) (.Values.podAnnotations | default dict) (ternary $scrape (dict) .Values.monitoring.scrapeAnnotations) }}
       annotations:
         {{- toYaml . | nindent 8 }}
       {{- end }}

@@ -66,7 +66,10 @@ fn add_health(all: &mut Series, spec: &EtcdClusterSpec, status: &EtcdClusterStat
     let holds = |type_| said(type_) == ConditionStatus::True;
     // Without a certificate or a password the operator cannot tell, and must not report an outage of etcd's.
     let healthy = (said(condition::AVAILABLE) != ConditionStatus::Unknown).then_some(status.healthy);
-    let is_new = matches!(status.phase.as_str(), "" | "Creating");
+    // One that is held over the data of an earlier cluster has no phase, and is down.
+    let has_past =
+        matches!(state(status), Some(Reason::AmbiguousData | Reason::NotAdopted | Reason::WaitingForCleanup));
+    let is_new = matches!(status.phase.as_str(), "" | "Creating") && !has_past;
     all.add("quorate_cluster_available", "Whether the cluster is known to commit writes.", holds(condition::AVAILABLE));
     all.add("quorate_cluster_has_quorum", "Whether a voter answers linearizable reads.", healthy.map(|it| it > 0));
     all.add("quorate_cluster_ready", "Whether the cluster is healthy and matches its spec.", holds(condition::READY));
