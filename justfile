@@ -221,7 +221,7 @@ _pack profile archive: (_build profile)
     files=("$TOOLS/base/ssl/cacert.pem=/etc/ssl/certs/ca-certificates.crt")
     for operator in {{ operators }}; do
       strip -o "$stripped/$operator" "{{ target }}/{{ if profile == "dev" { "debug" } else { profile } }}/$operator"
-      files+=("$stripped/$operator=/usr/local/bin/$operator")
+      files+=("$stripped/$operator=/usr/local/bin/$operator" "link:$operator=/usr/local/bin/etcd-${operator#cluster-}")
     done
     e2e/testbed/image "{{ target }}/image/{{ archive }}" quorate:dev '"User": "65532:65532"' "${files[@]}"
     echo "wrote quorate:dev to {{ target }}/image/{{ archive }}"

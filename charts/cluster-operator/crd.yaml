@@ -2558,7 +2558,10 @@ spec:
         - message: >-
             metadata.name must start with a letter, hold only lower-case letters, digits
             and '-', and be at most 52 characters long
-          rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,50}[a-z0-9])?$')
+          optionalOldSelf: true
+          rule: >-
+            oldSelf.hasValue() ||
+            self.metadata.name.matches('^[a-z]([-a-z0-9]{0,50}[a-z0-9])?$')
         - message: "spec.TLS: TLS (by auto, or by static.member.peerSecret) cannot be added or removed: create a new EtcdCluster with the TLS you want, and restore a backup of this one into it"
           rule: >-
             (self.spec.?TLS.?auto.hasValue() ||

@@ -3,6 +3,9 @@ apiVersion: audit.k8s.io/v1
 kind: Policy
 omitStages: [RequestReceived]
 rules:
+  # A question, although it is sent as a create.
+  - level: None
+    resources: [{group: authorization.k8s.io}]
   - level: Metadata
     userGroups: [system:serviceaccounts]
     verbs: [create, update, patch, delete, deletecollection]

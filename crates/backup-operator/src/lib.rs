@@ -19,8 +19,17 @@ mod testing;
 use std::{num::NonZeroUsize, process::ExitCode};
 
 use futures::{StreamExt, channel::mpsc};
+use kube::CustomResourceExt;
 use prometheus_client::registry::Registry;
-use quorate_core::{controller, runtime};
+use quorate_core::{api::EtcdBackup, controller, runtime};
+
+const PROGRAM: runtime::Program = runtime::Program {
+    name: "backup-operator",
+    old_name: "etcd-backup-operator",
+    old_port: None,
+    rules: include_str!("../../../charts/backup-operator/rules.yaml"),
+    crd: EtcdBackup::crd,
+};
 
 /// The backup operator's own flags.
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -37,7 +46,7 @@ pub struct Options {
 pub fn run(args: &runtime::Args, options: Options) -> ExitCode {
     let mut registry = Registry::default();
     let metrics = metrics::Metrics::register(&mut registry);
-    runtime::run("backup-operator", args, registry, |operator| {
+    runtime::run(&PROGRAM, args, registry, |operator| {
         let (wake, news) = mpsc::unbounded();
         let reconciler = reconcile::Backups::new(operator.clone(), options, metrics.clone(), wake);
         controller::run(operator, reconciler, news.boxed())

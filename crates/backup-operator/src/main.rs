@@ -13,6 +13,6 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli: Cli = quorate_core::runtime::parse_flags();
     backup_operator::run(&cli.runtime, cli.options)
 }

@@ -11,17 +11,13 @@ use futures::{
     future::{AbortHandle, abortable},
 };
 use jiff::Timestamp;
-use kube::{
-    Api, Resource, ResourceExt,
-    api::{Patch, PatchParams},
-};
+use kube::{Api, Resource};
 use quorate_core::{
     api::{Condition, EtcdBackup, EtcdBackupStatus, LogGap},
     controller::{Next, ObjectKey, Reconciler},
     runtime::Operator,
     schedule::until,
 };
-use serde_json::json;
 
 use crate::{
     Options,
@@ -36,8 +32,6 @@ use crate::{
     status::StatusWriter,
 };
 
-/// coreos/etcd-operator put this on schedules. Nothing else removes it, and it blocks their deletion.
-const LEGACY_FINALIZER: &str = "backup-operator-periodic";
 /// Secrets, buckets and endpoints are not watched, so a fix to one is found by looking again.
 const RECHECK: Duration = Duration::from_secs(5);
 /// Timers run on the monotonic clock and slots on the wall clock, which can jump.
@@ -55,6 +49,7 @@ impl Reconciler for Backups {
     type Object = EtcdBackup;
     type Error = kube::Error;
     const CONDITIONS: &'static [&'static str] = &[READY];
+    const OLD_FINALIZER: Option<&'static str> = Some("backup-operator-periodic");
 
     async fn reconcile(&self, backup: EtcdBackup) -> Result<Next, kube::Error> {
         let key = ObjectKey::of(&backup);
@@ -98,7 +93,6 @@ impl Backups {
 
     async fn pass(&self, key: &ObjectKey, backup: EtcdBackup) -> Result<Next, kube::Error> {
         let api = Api::namespaced(self.operator.client(), &key.namespace);
-        let backup = drop_legacy_finalizer(&api, backup).await?;
         if backup.metadata.deletion_timestamp.is_some() {
             self.shared.followers.stop(key);
             self.metrics.forget(key);
@@ -220,13 +214,4 @@ impl Backups {
 
 fn wake_at(time: Timestamp) -> Next {
     Next::After(until(time, Timestamp::now()).min(LONGEST_WAIT))
-}
-
-async fn drop_legacy_finalizer(api: &Api<EtcdBackup>, backup: EtcdBackup) -> Result<EtcdBackup, kube::Error> {
-    let others: Vec<_> = backup.finalizers().iter().filter(|name| *name != LEGACY_FINALIZER).collect();
-    if others.len() == backup.finalizers().len() {
-        return Ok(backup);
-    }
-    let patch = json!({"metadata": {"resourceVersion": backup.resource_version(), "finalizers": others}});
-    api.patch(&backup.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await
 }

@@ -6,7 +6,11 @@
 use std::{process::ExitCode, time::Duration};
 
 use clap::Parser;
-use quorate_core::{api::parse_duration, runtime};
+use kube::CustomResourceExt;
+use quorate_core::{
+    api::{EtcdCluster, parse_duration},
+    runtime::{self, Program},
+};
 
 mod live;
 mod metrics;
@@ -22,6 +26,14 @@ mod sim;
 mod tls;
 mod write;
 
+const PROGRAM: Program = Program {
+    name: "cluster-operator",
+    old_name: "etcd-operator",
+    old_port: Some(8080),
+    rules: include_str!("../../../charts/cluster-operator/rules.yaml"),
+    crd: EtcdCluster::crd,
+};
+
 /// Runs the etcd clusters that EtcdCluster objects describe.
 #[derive(Parser)]
 #[command(version)]
@@ -31,6 +43,8 @@ struct Cli {
     probe_period: Duration,
     #[command(flatten)]
     runtime: runtime::Args,
+    #[command(flatten)]
+    cluster: runtime::ClusterArgs,
 }
 
 fn parse_period(text: &str) -> Result<Duration, String> {
@@ -40,8 +54,9 @@ fn parse_period(text: &str) -> Result<Duration, String> {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli: Cli = runtime::parse_flags();
+    let args = cli.runtime.for_clusters(cli.cluster);
     let mut registry = Default::default();
     let metrics = metrics::Metrics::register(&mut registry);
-    runtime::run("cluster-operator", &cli.runtime, registry, |it| live::run(it, cli.probe_period, metrics.term()))
+    runtime::run(&PROGRAM, &args, registry, |it| live::run(it, cli.probe_period, metrics.term()))
 }

@@ -15,7 +15,7 @@ use jiff::Timestamp;
 use k8s_openapi::{NamespaceResourceScope, api::core::v1::ObjectReference};
 use kube::{
     Api, Resource, ResourceExt,
-    api::{ApiResource, DynamicObject, PartialObjectMeta, PostParams},
+    api::{ApiResource, DynamicObject, PartialObjectMeta, Patch, PatchParams, PostParams},
     runtime::{
         Controller, Predicate, WatchStreamExt, controller::Action, predicates, reflector, reflector::ObjectRef, watcher,
     },
@@ -27,7 +27,7 @@ use tracing::Instrument;
 use crate::{
     api::{Condition, ConditionStatus, MANAGED_BY_ANNOTATION},
     ownership,
-    runtime::{Operator, WATCH_TIMEOUT_SECONDS},
+    runtime::{Operator, SCOPE_ANNOTATION, WATCH_TIMEOUT_SECONDS},
 };
 
 /// How often an object that we cannot work on is looked at again.
@@ -77,6 +77,8 @@ pub trait Reconciler: Send + Sync + 'static {
     const CONDITIONS: &'static [&'static str];
     /// The longest wait before a failed pass is tried again.
     const MAX_BACKOFF: Duration = Duration::from_secs(30);
+    /// A finalizer of coreos/etcd-operator. It is removed even from an object that cannot be parsed.
+    const OLD_FINALIZER: Option<&'static str> = None;
 
     /// One pass over an object that was just read and that this install manages.
     ///
@@ -245,6 +247,18 @@ impl<R: Reconciler> Driver<R> {
         };
         let me = self.operator.install();
         let manager = raw.data["status"]["managedBy"].as_str();
+        let is_ours = manager == Some(me);
+        if !self.operator.scope.admits(raw.annotations().get(SCOPE_ANNOTATION).map(String::as_str)) {
+            self.forget(key);
+            if is_ours {
+                // Or the install that it now falls to would leave it to us.
+                set_status_field(&mut raw, "managedBy", Value::Null);
+                let message =
+                    format!("{me} no longer serves this object, because of its annotation {SCOPE_ANNOTATION}");
+                self.report_unknown(&api, raw.object_ref(&kind), raw, "OutOfScope", &message).await?;
+            }
+            return Ok(Next::OnChange);
+        }
         let claims = [raw.annotations().get(MANAGED_BY_ANNOTATION).map(String::as_str), manager];
         if let Some(other) = ownership::other_manager(&self.operator.client(), me, claims).await? {
             self.forget(key);
@@ -254,7 +268,14 @@ impl<R: Reconciler> Driver<R> {
             self.operator.warn_once(&raw.object_ref(&kind), "ManagedElsewhere", &note).await;
             return Ok(Next::After(RECHECK));
         }
-        if manager != Some(me) {
+        if let Some(old) = R::OLD_FINALIZER.filter(|old| raw.finalizers().iter().any(|it| it == old)) {
+            let others: Vec<_> = raw.finalizers().iter().filter(|it| *it != old).collect();
+            let patch = json!({"metadata": {"resourceVersion": raw.resource_version(), "finalizers": others}});
+            api.patch(&key.name, &PatchParams::default(), &Patch::Merge(patch)).await?;
+            // That may have ended the object.
+            return Ok(Next::After(Duration::ZERO));
+        }
+        if !is_ours {
             set_status_field(&mut raw, "managedBy", json!(me));
             raw = api.replace_status(&key.name, &PostParams::default(), &raw).await?;
         }
@@ -266,31 +287,31 @@ impl<R: Reconciler> Driver<R> {
             }
             Err(error) => {
                 self.operator.reconciles.set_failing(key, true);
-                self.report_invalid(&api, raw.object_ref(&kind), raw, &error.to_string()).await?;
+                let message = format!("{error}. Nothing is done for this object until that field is corrected.");
+                self.report_unknown(&api, raw.object_ref(&kind), raw, "InvalidObject", &message).await?;
                 Ok(Next::After(RECHECK))
             }
         }
     }
 
-    async fn report_invalid(
+    async fn report_unknown(
         &self,
         api: &Api<DynamicObject>,
         reference: ObjectReference,
         mut raw: DynamicObject,
-        cause: &str,
+        reason: &str,
+        message: &str,
     ) -> Result<(), kube::Error> {
         let stored: Vec<Condition> =
             serde_json::from_value(raw.data["status"]["conditions"].clone()).unwrap_or_default();
         let mut conditions = stored.clone();
-        let message = format!("{cause}. Nothing is done for this object until that field is corrected.");
         for type_ in R::CONDITIONS {
-            Condition::new(type_, ConditionStatus::Unknown, "InvalidObject", &message)
-                .set_in(&mut conditions, Timestamp::now());
+            Condition::new(type_, ConditionStatus::Unknown, reason, message).set_in(&mut conditions, Timestamp::now());
         }
-        if conditions != stored {
+        if conditions != stored || raw.data["status"]["managedBy"].is_null() {
             set_status_field(&mut raw, "conditions", json!(conditions));
             api.replace_status(&raw.name_any(), &PostParams::default(), &raw).await?;
-            self.operator.warn(&reference, "InvalidObject", &message).await;
+            self.operator.warn(&reference, reason, message).await;
         }
         Ok(())
     }

@@ -15,6 +15,7 @@ mod live;
 mod metrics;
 mod note;
 mod observe;
+mod own_image;
 mod plan;
 mod reconcile;
 mod refusal;
@@ -27,8 +28,18 @@ use std::process::ExitCode;
 
 pub use donor::{AMBIENT_ENDPOINTS, Settings};
 pub use inside::Job;
+use kube::CustomResourceExt;
+pub use own_image::OwnImage;
 use prometheus_client::registry::Registry;
-use quorate_core::{controller, metrics::ObjectGauges, runtime};
+use quorate_core::{api::EtcdRestore, controller, metrics::ObjectGauges, runtime};
+
+const PROGRAM: runtime::Program = runtime::Program {
+    name: "restore-operator",
+    old_name: "etcd-restore-operator",
+    old_port: Some(19999),
+    rules: include_str!("../../../charts/restore-operator/rules.yaml"),
+    crd: EtcdRestore::crd,
+};
 
 /// What a simulator needs to run this operator's passes against a world of its own. It is no stable interface.
 #[doc(hidden)]
@@ -49,12 +60,14 @@ pub mod simulation {
 }
 
 /// Runs the operator until it is told to stop.
-pub fn run(args: &runtime::Args, settings: &Settings) -> ExitCode {
+pub fn run(args: &runtime::Args, image: &OwnImage, ambient_credentials: bool) -> ExitCode {
     let mut registry = Registry::default();
     let metrics = ObjectGauges::register(&mut registry);
-    runtime::run("restore-operator", args, registry, |operator| {
-        let triggers = observe::triggers(&operator);
-        let (settings, metrics) = (settings.clone(), metrics.clone());
-        controller::run(operator.clone(), reconcile::Restores { operator, settings, metrics }, triggers)
+    runtime::run(&PROGRAM, args, registry, async |operator| {
+        let (image, pull_policy) = image.find(&operator).await;
+        let ambient_endpoints = std::env::var(AMBIENT_ENDPOINTS).ok();
+        let settings = Settings { image, pull_policy, ambient_credentials, ambient_endpoints };
+        let (triggers, metrics) = (observe::triggers(&operator), metrics.clone());
+        controller::run(operator.clone(), reconcile::Restores { operator, settings, metrics }, triggers).await;
     })
 }

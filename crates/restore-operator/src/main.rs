@@ -1,18 +1,18 @@
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, error::ErrorKind};
-use restore_operator::{AMBIENT_ENDPOINTS, Job, Settings};
+use restore_operator::{Job, OwnImage};
 
 /// Restores backups into EtcdClusters, as EtcdRestore objects ask.
 #[derive(Parser)]
-#[command(version, subcommand_negates_reqs = true, disable_help_subcommand = true)]
+#[command(version, disable_help_subcommand = true)]
 struct Cli {
-    /// This program's own image, with which donor pods fetch a backup
-    #[arg(long, required = true, value_name = "REFERENCE")]
+    /// This program's own image, with which donor pods fetch a backup [default: that of the pod $MY_POD_NAME]
+    #[arg(long, value_name = "REFERENCE")]
     image: Option<String>,
-    /// The pull policy of that image
-    #[arg(long, value_name = "POLICY", default_value = "IfNotPresent", value_parser = ["Always", "IfNotPresent", "Never"])]
-    image_pull_policy: String,
+    /// The pull policy of that image [default: IfNotPresent, or without --image that of the pod]
+    #[arg(long, value_name = "POLICY", value_parser = ["Always", "IfNotPresent", "Never"])]
+    image_pull_policy: Option<String>,
     /// Let a store that names no Secret be read with the cloud identity of this process, and of each donor pod
     #[arg(long)]
     ambient_credentials: bool,
@@ -33,17 +33,12 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
-    match (cli.command, cli.image.filter(|image| !image.is_empty())) {
-        (Some(Command::Donor { job }), _) => job.run(),
-        (None, Some(image)) => {
-            let (pull_policy, ambient_credentials) = (cli.image_pull_policy, cli.ambient_credentials);
-            let ambient_endpoints = std::env::var(AMBIENT_ENDPOINTS).ok();
-            restore_operator::run(
-                &cli.runtime,
-                &Settings { image, pull_policy, ambient_credentials, ambient_endpoints },
-            )
-        }
-        (None, None) => Cli::command().error(ErrorKind::InvalidValue, "--image must not be empty").exit(),
+    let cli: Cli = quorate_core::runtime::parse_flags();
+    if let Some(Command::Donor { job }) = cli.command {
+        return job.run();
+    }
+    match OwnImage::new(cli.image, cli.image_pull_policy, std::env::var("MY_POD_NAME").ok()) {
+        Ok(image) => restore_operator::run(&cli.runtime, &image, cli.ambient_credentials),
+        Err(problem) => Cli::command().error(ErrorKind::InvalidValue, problem).exit(),
     }
 }

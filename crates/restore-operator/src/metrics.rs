@@ -128,7 +128,7 @@ mod tests {
             assert_eq!(read(&report), expected, "{phase:?}");
         }
         let mut old = Report { status: EtcdRestoreStatus::default(), now: at(100) };
-        old.inherited();
+        old.inherited(Some("id".into()), None);
         assert!(samples(&shown(&[(&restore("r"), &old)])).is_empty());
     }
 

@@ -42,7 +42,7 @@ impl Reconciler for Restores {
         let (key, mut next) = (ObjectKey::of(&restore), Next::OnChange);
         self.metrics.set(&key, metrics::series(&restore, &report.status));
         match identity::of(&restore) {
-            _ if plan::is_inherited(&restore) => report.inherited(),
+            id if restore.is_inherited() => report.inherited(id.ok(), restore.creation_timestamp().map(|it| it.0)),
             Err(note) => {
                 report.status.observed_generation = restore.metadata.generation;
                 report.obstacle(note);

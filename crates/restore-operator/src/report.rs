@@ -123,8 +123,10 @@ impl Report {
         self.ready(matches!(phase, RestorePhase::Succeeded | RestorePhase::AlreadyApplied), note);
     }
 
-    /// Leaves `observedGeneration` unset, which is what marks the result as inherited.
-    pub fn inherited(&mut self) {
+    /// Leaves `observedGeneration` unset, which is what marks the result as inherited. The identity is for the cluster
+    /// to record, so that the same object, created again, does not run.
+    pub fn inherited(&mut self, id: Option<String>, created: Option<Timestamp>) {
+        (self.status.id, self.status.requested_at) = (id, created);
         let message = "coreos/etcd-operator finished this restore. To run it again, set spec.runID";
         self.ready(self.status.succeeded, Note::new("Inherited", message));
     }

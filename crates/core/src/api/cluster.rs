@@ -27,7 +27,7 @@ pub const DEFAULT_REPOSITORY: &str = "quay.io/coreos/etcd";
     label_selector_path = ".status.selector"
 ))]
 #[kube(
-    validation = Rule::new("self.metadata.name.matches('^[a-z]([-a-z0-9]{0,50}[a-z0-9])?$')").message("metadata.name must start with a letter, hold only lower-case letters, digits and '-', and be at most 52 characters long"),
+    validation = Rule::new("oldSelf.hasValue() || self.metadata.name.matches('^[a-z]([-a-z0-9]{0,50}[a-z0-9])?$')").optional_old_self(true).message("metadata.name must start with a letter, hold only lower-case letters, digits and '-', and be at most 52 characters long"),
     validation = tls_is_fixed("peerSecret"),
     validation = tls_is_fixed("serverSecret"),
     printcolumn = r#"{"name":"Size","type":"integer","jsonPath":".spec.size"}"#,

@@ -101,6 +101,16 @@ impl EtcdRestoreSpec {
     }
 }
 
+impl EtcdRestore {
+    /// Whether coreos/etcd-operator finished it. That left a result without a generation, and had no `runID`.
+    pub fn is_inherited(&self) -> bool {
+        let has_old_result = |status: &EtcdRestoreStatus| {
+            status.observed_generation.is_none() && (status.succeeded || !status.reason.is_empty())
+        };
+        self.status.as_ref().is_some_and(has_old_result) && self.spec.run_id.is_empty()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct BackupReference {
     /// The name of an EtcdBackup in this namespace.

@@ -1,14 +1,18 @@
 //! The flags that every operator takes.
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
+use super::{
+    go_flags::{Listen, boolean},
+    scope::Scope,
+};
 use crate::{api::parse_duration, election::Timing};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Args {
     /// Serve objects in every namespace, not only in the operator's own
     #[arg(long)]
-    pub(super) all_namespaces: bool,
+    all_namespaces: bool,
     /// The operator's own namespace, which holds its Lease [default: that of the pod or kubeconfig]
     #[arg(long, env = "MY_POD_NAMESPACE")]
     pub(super) namespace: Option<String>,
@@ -16,8 +20,12 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     pub(super) kubeconfig: Option<PathBuf>,
     /// Where to serve /metrics, /healthz and /readyz [default: port 8080 on all addresses]
-    #[arg(long, value_name = "IP:PORT")]
-    pub(super) listen_addr: Option<SocketAddr>,
+    #[arg(long, value_name = "HOST:PORT", value_parser = Listen::parse)]
+    pub(super) listen_addr: Option<Listen>,
+    /// Install or upgrade this operator's CRD [default: only under a program name of coreos/etcd-operator]
+    #[arg(long, value_name = "BOOL", value_parser = boolean)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub(super) create_crd: Option<bool>,
     /// The format of the log on stderr. RUST_LOG sets its level
     #[arg(long, value_enum, default_value_t = LogFormat::Text)]
     pub(super) log_format: LogFormat,
@@ -33,6 +41,23 @@ pub struct Args {
     /// The time between renewals, and between attempts to take the lease
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = parse_duration)]
     retry_period: Duration,
+    #[arg(skip)]
+    cluster: Option<ClusterArgs>,
+}
+
+/// The flags that, of the programs of coreos/etcd-operator, only the one for clusters took.
+#[derive(Clone, Debug, clap::Args)]
+pub struct ClusterArgs {
+    /// Serve the clusters annotated etcd.database.coreos.com/scope=clusterwide, in every namespace
+    #[arg(long, value_name = "BOOL", value_parser = boolean)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    cluster_wide: Option<bool>,
+    /// Has no effect, and had none in coreos/etcd-operator
+    #[arg(long, value_name = "DURATION")]
+    gc_interval: Option<String>,
+    /// Has no effect: this operator kills no pods at random
+    #[arg(long, value_name = "LEVEL", allow_negative_numbers = true)]
+    chaos_level: Option<i64>,
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -42,6 +67,29 @@ pub(super) enum LogFormat {
 }
 
 impl Args {
+    /// Makes the operator heed the scope annotation, as the one for clusters does.
+    pub fn for_clusters(self, cluster: ClusterArgs) -> Self {
+        Self { cluster: Some(cluster), ..self }
+    }
+
+    pub(super) fn scope(&self, namespace: &str) -> Result<Scope, &'static str> {
+        match (self.all_namespaces, self.cluster.as_ref().map(|cluster| cluster.cluster_wide == Some(true))) {
+            (true, Some(true)) => Err("give only one of --all-namespaces and --cluster-wide"),
+            (true, _) => Ok(Scope::All),
+            (false, Some(true)) => Ok(Scope::ClusterWide),
+            (false, Some(false)) => Ok(Scope::Unannotated(namespace.to_owned())),
+            (false, None) => Ok(Scope::Namespace(namespace.to_owned())),
+        }
+    }
+
+    /// The flags that were given, and that are taken only so that an old Deployment starts.
+    pub(super) fn without_effect(&self) -> impl Iterator<Item = &'static str> {
+        let given = self.cluster.iter().flat_map(|cluster| {
+            [cluster.gc_interval.as_ref().map(|_| "--gc-interval"), cluster.chaos_level.map(|_| "--chaos-level")]
+        });
+        given.flatten()
+    }
+
     pub(super) fn timing(&self) -> Result<Timing, &'static str> {
         let timing =
             Timing { lease: self.lease_duration, renew_deadline: self.renew_deadline, retry: self.retry_period };
@@ -59,12 +107,45 @@ impl Args {
 
 #[cfg(test)]
 mod tests {
-    use clap::Parser;
+    use clap::{Parser, error::ErrorKind};
 
-    #[derive(Parser)]
+    use super::*;
+    use crate::runtime::go_flags::parse_from;
+
+    #[derive(Debug, Parser)]
+    #[command(version)]
     struct Cli {
         #[command(flatten)]
-        args: super::Args,
+        args: Args,
+        #[command(flatten)]
+        cluster: ClusterArgs,
+    }
+
+    fn parse(line: &str) -> Result<Args, ErrorKind> {
+        let words = ["etcd-operator"].into_iter().chain(line.split_whitespace()).map(Into::into);
+        parse_from::<Cli>(words).map(|cli| cli.args.for_clusters(cli.cluster)).map_err(|error| error.kind())
+    }
+
+    #[test]
+    fn the_old_flags_are_read_as_go_reads_them() {
+        let args = parse("-cluster-wide -create-crd=F -listen-addr :81 -chaos-level -1 --gc-interval=1.5h").unwrap();
+        assert_eq!((args.scope("db"), args.create_crd), (Ok(Scope::ClusterWide), Some(false)));
+        assert_eq!(args.without_effect().collect::<Vec<_>>(), ["--gc-interval", "--chaos-level"]);
+        assert_eq!(args.listen_addr, Some(Listen::everywhere(81)));
+
+        let args = parse("-cluster-wide --cluster-wide=false -create-crd -version=false").unwrap();
+        assert_eq!((args.scope("db"), args.create_crd), (Ok(Scope::Unannotated("db".into())), Some(true)));
+        assert!(parse("-cluster-wide --all-namespaces").unwrap().scope("db").is_err());
+        for (line, outcome) in [
+            ("-version", ErrorKind::DisplayVersion),
+            ("-version=true", ErrorKind::DisplayVersion),
+            ("-help", ErrorKind::DisplayHelp),
+            ("-create-crd=no", ErrorKind::ValueValidation),
+            // Go would read this as true, and drop the rest of the line.
+            ("-create-crd false", ErrorKind::UnknownArgument),
+        ] {
+            assert_eq!(parse(line).err(), Some(outcome), "{line}");
+        }
     }
 
     #[test]

@@ -4,18 +4,22 @@ use std::{
     env,
     io::{self, IsTerminal},
     path::Path,
+    pin::pin,
     process::ExitCode,
     time::Duration,
 };
 
 use kube::{
-    Api, Client, Config,
+    Api, Client, Config, ResourceExt,
     client::ClientBuilder,
     config::{KubeConfigOptions, Kubeconfig},
     runtime::events::Reporter,
 };
 use prometheus_client::registry::Registry;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+};
 use tracing_subscriber::EnvFilter;
 
 use crate::{
@@ -24,12 +28,23 @@ use crate::{
 };
 
 mod args;
+mod crd;
+mod go_flags;
 mod http;
+mod old_lock;
 mod operator;
+mod program;
+mod rights;
+mod scope;
 
-pub use args::Args;
 use args::LogFormat;
+pub use args::{Args, ClusterArgs};
+use go_flags::Listen;
+pub use go_flags::parse_flags;
+use old_lock::OldLocks;
 pub use operator::Operator;
+pub use program::Program;
+pub(crate) use scope::SCOPE_ANNOTATION;
 
 /// The time that the API has to start answering a request.
 const API_DEADLINE: Duration = Duration::from_secs(10);
@@ -50,6 +65,8 @@ enum Error {
     Client(#[from] kube::Error),
     #[error("--listen-addr: cannot listen: {0}")]
     Listen(io::Error),
+    #[error("the rules that were compiled in cannot be read: {0}")]
+    Rules(String),
     #[error("cannot start: {0}")]
     Start(#[from] io::Error),
 }
@@ -63,10 +80,11 @@ pub fn install_crypto_provider() {
 
 /// Runs the process until SIGTERM or SIGINT, and serves `registry` beside the shared metrics.
 ///
-/// `term` is called each time the lease is won, and its future is dropped when the lease is lost. All work must end
-/// with that future: keep any task that it spawns in a `JoinSet` or behind an abort-on-drop handle.
+/// `term` is called each time the lease is won, and its future is dropped when the lease is lost or
+/// coreos/etcd-operator turns up. All work must end with that future: keep any task that it spawns in a `JoinSet` or
+/// behind an abort-on-drop handle.
 pub fn run<F: Future<Output = ()>>(
-    program: &'static str,
+    program: &Program,
     args: &Args,
     registry: Registry,
     term: impl Fn(Operator) -> F,
@@ -92,7 +110,7 @@ pub fn run<F: Future<Output = ()>>(
 }
 
 async fn serve<F: Future<Output = ()>>(
-    program: &'static str,
+    program: &Program,
     args: &Args,
     mut registry: Registry,
     term: impl Fn(Operator) -> F,
@@ -101,36 +119,69 @@ async fn serve<F: Future<Output = ()>>(
     let timing = args.timing().map_err(Error::Flags)?;
     let client = connect(args.kubeconfig.as_deref()).await?;
     let namespace = args.namespace.clone().unwrap_or_else(|| client.default_namespace().to_owned());
-    let lease = args.lease_name.clone().unwrap_or_else(|| format!("quorate-{program}"));
-    let pod = env::var("MY_POD_NAME").unwrap_or_else(|_| program.to_owned());
+    let lease = args.lease_name.clone().unwrap_or_else(|| format!("quorate-{}", program.name));
+    let pod = env::var("MY_POD_NAME").unwrap_or_else(|_| program.name.to_owned());
     // With the pod's UID a restarted container resumes its own lease. No two live processes share one.
     let uid = env::var("MY_POD_UID").unwrap_or_else(|_| format!("{:016x}", rand::random::<u64>()));
 
     let (metrics, reconciles) = register_metrics(&mut registry);
-    tokio::spawn(http::serve(http::listen(args.listen_addr).await.map_err(Error::Listen)?, registry));
+    if let Some(listener) = listen(program, args).await.map_err(Error::Listen)? {
+        tokio::spawn(http::serve(listener, registry));
+    }
 
     let operator = Operator {
         client: client.clone(),
-        scope: (!args.all_namespaces).then(|| namespace.clone()),
+        scope: args.scope(&namespace).map_err(Error::Flags)?,
+        namespace: namespace.clone(),
         install: format!("{namespace}/{lease}"),
-        reporter: Reporter { controller: program.to_owned(), instance: Some(pod.clone()) },
+        reporter: Reporter { controller: program.name.to_owned(), instance: Some(pod.clone()) },
         reconciles,
         warned: Default::default(),
     };
-    let serving = operator.scope.as_deref().unwrap_or("all namespaces");
-    tracing::info!(version = env!("CARGO_PKG_VERSION"), install = operator.install, serving, "{program} started");
+    let serving = operator.scope.namespace().unwrap_or("all namespaces");
+    let version = env!("CARGO_PKG_VERSION");
+    tracing::info!(version, install = operator.install, serving, "{} started", program.name);
+    args.without_effect().for_each(|flag| tracing::warn!("{flag} has no effect"));
 
-    let store = ApiLease { api: Api::namespaced(client, &namespace), name: lease };
-    let shutdown = async {
+    let (crd, installs_crd) = ((program.crd)(), args.create_crd.unwrap_or_else(|| program.has_old_name()));
+    let mut needed = rights::listed(program.rules, operator.scope.namespace()).map_err(Error::Rules)?;
+    needed.extend(rights::for_lease(&namespace, &lease));
+    if installs_crd {
+        needed.extend(rights::for_crd(&crd.name_any()));
+    }
+    let mut shutdown = pin!(async {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
         tracing::info!("stopping");
+    });
+    tokio::select! {
+        () = &mut shutdown => return Ok(()),
+        () = rights::wait_for(&client, needed) => {}
+    }
+
+    let old_locks = OldLocks::new(operator.clone(), program.old_name);
+    // The CRD must not change under the old operator: the status subresource would discard what that writes.
+    let work = || async {
+        crd::prepare(&client, &crd, installs_crd).await;
+        term(operator.clone()).await;
     };
+    let store = ApiLease { api: Api::namespaced(client.clone(), &namespace), name: lease };
     let election = Election { store, identity: format!("{pod}_{uid}"), timing, metrics };
-    election.run(|| term(operator.clone()), shutdown).await;
+    tokio::select! {
+        () = election.run(|| old_locks.while_clear(work), shutdown) => {}
+        () = old_locks.keep() => {}
+    }
     Ok(())
+}
+
+async fn listen(program: &Program, args: &Args) -> io::Result<Option<TcpListener>> {
+    let port = if program.has_old_name() { program.old_port } else { Some(http::DEFAULT_PORT) };
+    match args.listen_addr.clone().or(port.map(Listen::everywhere)) {
+        Some(Listen(addresses)) => TcpListener::bind(addresses.as_slice()).await.map(Some),
+        None => Ok(None),
+    }
 }
 
 fn register_metrics(registry: &mut Registry) -> (election::Metrics, Passes) {

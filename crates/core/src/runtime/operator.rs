@@ -11,6 +11,7 @@ use kube::{
     runtime::events::{Event, EventType, Recorder, Reporter},
 };
 
+use super::scope::Scope;
 use crate::{controller::Kind, metrics::Passes};
 
 /// The API refuses an event with a longer note.
@@ -19,8 +20,8 @@ const NOTE_LIMIT: usize = 1024;
 #[derive(Clone)]
 pub struct Operator {
     pub(super) client: Client,
-    /// The one namespace served, or `None` for all.
-    pub(super) scope: Option<String>,
+    pub(crate) scope: Scope,
+    pub(super) namespace: String,
     pub(super) install: String,
     pub(super) reporter: Reporter,
     pub(crate) reconciles: Passes,
@@ -38,8 +39,13 @@ impl Operator {
         &self.install
     }
 
+    /// The operator's own namespace.
+    pub fn namespace(&self) -> &str {
+        &self.namespace
+    }
+
     pub(crate) fn served<K: Kind>(&self) -> Api<K> {
-        match &self.scope {
+        match self.scope.namespace() {
             Some(namespace) => Api::namespaced(self.client(), namespace),
             None => Api::all(self.client()),
         }

@@ -80,15 +80,6 @@ pub enum Upkeep {
     Publish,
 }
 
-/// coreos/etcd-operator left a result without a generation, and had no `runID`.
-pub fn is_inherited(restore: &EtcdRestore) -> bool {
-    let has_old_result = restore
-        .status
-        .as_ref()
-        .is_some_and(|status| status.observed_generation.is_none() && (status.succeeded || !status.reason.is_empty()));
-    has_old_result && restore.spec.run_id.is_empty()
-}
-
 /// Whether there is no need even to look. A restore stays ended, even if its cluster is later created anew.
 pub fn is_final(restore: &EtcdRestore, id: &str) -> bool {
     (is_deleted(restore) || is_over(restore, id)) && !is_held(restore)

@@ -47,7 +47,6 @@ fn a_wrong_restore_field_is_refused_at_apply() {
 fn a_bad_source_is_named_leaves_the_cluster_alone_and_heals() {
     Journey::using(Operator::ALL).run(async |ns| {
         let bucket = Bucket::named(ns, Store::S3, &ns.name)?;
-        ns.put(RESTORE, "forgotten", bucket.restore_spec("never", "db")).await?;
         inherit(
             ns,
             RESTORE,
@@ -55,6 +54,7 @@ fn a_bad_source_is_named_leaves_the_cluster_alone_and_heals() {
             json!({"spec": bucket.restore_spec("$(HOME) $$", "db"), "status": {"succeeded": true}}),
         )
         .await?;
+        ns.put(RESTORE, "forgotten", bucket.restore_spec("never", "db")).await?;
         ns.put(RESTORE, "wanted", bucket.restore_spec("$(HOME) $$", "db")).await?;
         let says = async |reason, cause: &str| reports(ns, RESTORE, "wanted", reason, cause).await;
         says("ClusterNotFound", "\"db\"").await?;
@@ -84,7 +84,7 @@ fn a_bad_source_is_named_leaves_the_cluster_alone_and_heals() {
         check_restored(&etcd, "wanted", &data).await?;
         reports(ns, RESTORE, "forgotten", "Superseded", "\"wanted\"").await?;
         let inherited = ns.get(RESTORE, "db").await?["status"].take();
-        assert!(inherited["conditions"][0]["reason"] == "Inherited" && inherited["id"].is_null(), "{inherited:#}");
+        assert!(inherited["conditions"][0]["reason"] == "Inherited" && inherited["phase"].is_null(), "{inherited:#}");
         Ok(())
     });
 }

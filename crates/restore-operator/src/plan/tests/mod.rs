@@ -224,12 +224,12 @@ fn an_edit_cuts_the_back_off_short() {
 fn the_old_operators_result_is_final_until_a_run_id_is_set() {
     for result in [json!({"succeeded": true}), json!({"succeeded": false, "reason": "failed"})] {
         let mut old = EtcdRestore { status: Some(from_value(result).unwrap()), ..restore("r") };
-        assert!(is_inherited(&old));
+        assert!(old.is_inherited());
         old.spec.run_id = "again".into();
-        assert!(!is_inherited(&old));
+        assert!(!old.is_inherited());
     }
     let ours = EtcdRestoreStatus { reason: "no Secret".into(), ..status(Pending, 0) };
-    assert!(!is_inherited(&EtcdRestore { status: Some(ours), ..restore("r") }));
+    assert!(!EtcdRestore { status: Some(ours), ..restore("r") }.is_inherited());
 }
 
 #[test]

@@ -1,0 +1,228 @@
+//! Keeps coreos/etcd-operator and this process from working at the same time.
+//!
+//! Its lock is an annotation on an Endpoints object in its own namespace. A lock that it still renews stops all our
+//! work. Any other is taken and renewed, by standbys too, so that a change of our lease holder opens no gap. None is
+//! ever created, so where there is none this costs one watch.
+
+use std::{collections::BTreeMap, pin::pin, time::Duration};
+
+use futures::{StreamExt, future::join_all};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Endpoints, ObjectReference};
+use kube::{
+    Api, Resource, ResourceExt,
+    api::{Patch, PatchParams},
+    runtime::watcher,
+};
+use serde_json::{Map, Value, json};
+use tokio::{
+    sync::watch,
+    time::{Instant, MissedTickBehavior, interval, timeout},
+};
+
+use super::Operator;
+
+const RECORD: &str = "control-plane.alpha.kubernetes.io/leader";
+/// The old operator's identity is a host name, which cannot start so.
+const OURS: &str = "quorate:";
+/// The old operator takes a lock whose record has not changed for this long, whatever the record says.
+const LEASE: Duration = Duration::from_secs(15);
+/// Counted from any install's renewal, so that more processes make no more writes.
+const RENEW_AFTER: Duration = Duration::from_secs(3);
+const POLL: Duration = Duration::from_secs(2);
+/// One hung connection must not cost the lock.
+const DEADLINE: Duration = Duration::from_secs(5);
+
+/// One lock's record, and when to write it unless it changes first.
+struct Lock {
+    record: String,
+    write_at: Instant,
+}
+
+impl Lock {
+    fn first_seen(record: &str, now: Instant) -> Self {
+        // One of ours may be about to run out.
+        Self { record: record.to_owned(), write_at: if rival(record).is_some() { now + LEASE } else { now } }
+    }
+
+    fn see(&mut self, record: &str, now: Instant) {
+        if self.record != record {
+            record.clone_into(&mut self.record);
+            self.write_at = now + if rival(record).is_some() { LEASE } else { RENEW_AFTER };
+        }
+    }
+}
+
+fn fields(record: &str) -> Map<String, Value> {
+    serde_json::from_str(record).unwrap_or_default()
+}
+
+/// The holder, unless that is any install of ours.
+fn rival(record: &str) -> Option<String> {
+    let holder = fields(record).get("holderIdentity").and_then(Value::as_str).unwrap_or_default().to_owned();
+    (!holder.starts_with(OURS)).then_some(holder)
+}
+
+fn renewed(record: &str, install: &str, now: Timestamp) -> String {
+    let (before, now) = (fields(record), json!(format!("{now:.0}")));
+    let transitions = before.get("leaderTransitions").and_then(Value::as_u64).unwrap_or(0);
+    let (acquired, transitions) = match (rival(record), before.get("acquireTime")) {
+        (None, Some(acquired)) => (acquired, transitions),
+        _ => (&now, transitions.saturating_add(1)),
+    };
+    let record = json!({
+        "holderIdentity": format!("{OURS}{install}"),
+        "leaseDurationSeconds": LEASE.as_secs(),
+        "acquireTime": acquired,
+        "renewTime": now,
+        "leaderTransitions": transitions,
+    });
+    record.to_string()
+}
+
+pub(super) struct OldLocks {
+    operator: Operator,
+    name: &'static str,
+    /// Whether every lock is known, and is ours.
+    is_clear: watch::Sender<bool>,
+}
+
+impl OldLocks {
+    pub fn new(operator: Operator, name: &'static str) -> Self {
+        Self { operator, name, is_clear: watch::Sender::new(false) }
+    }
+
+    /// Runs `work` while the old operator holds no lock. It is dropped when one does, and begun again afterwards.
+    pub async fn while_clear<F: Future<Output = ()>>(&self, work: impl Fn() -> F) {
+        let mut is_clear = self.is_clear.subscribe();
+        loop {
+            // Neither wait can fail: the sender is in `self`.
+            drop(is_clear.wait_for(|is_clear| *is_clear).await);
+            tokio::select! {
+                biased;
+                _ = is_clear.wait_for(|is_clear| !is_clear) => {}
+                () = work() => return,
+            }
+        }
+    }
+
+    /// Never returns. The watch only finds locks: each decision is made on a fresh read.
+    pub async fn keep(&self) {
+        let named = watcher::Config::default().fields(&format!("metadata.name={}", self.name));
+        let mut events = pin!(crate::controller::watch(self.operator.served::<Endpoints>(), named).fuse());
+        let mut poll = interval(POLL);
+        poll.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut locks, mut is_listed, mut announced) = (BTreeMap::new(), false, BTreeMap::new());
+        loop {
+            tokio::select! {
+                Some(event) = events.next() => match event {
+                    watcher::Event::Apply(found) | watcher::Event::InitApply(found) => {
+                        if let Some((namespace, record)) = found.namespace().zip(found.annotations().get(RECORD)) {
+                            locks.entry(namespace).or_insert_with(|| Lock::first_seen(record, Instant::now()));
+                        }
+                    }
+                    watcher::Event::InitDone => is_listed = true,
+                    watcher::Event::Init | watcher::Event::Delete(_) => {}
+                },
+                _ = poll.tick(), if !locks.is_empty() => {
+                    let tended = locks.into_iter().map(|(namespace, lock)| self.tend(namespace, lock));
+                    locks = join_all(tended).await.into_iter().flatten().collect();
+                }
+            }
+            let rivals: BTreeMap<_, _> =
+                locks.iter().filter_map(|(namespace, lock)| Some((namespace.clone(), rival(&lock.record)?))).collect();
+            let is_clear = is_listed && rivals.is_empty();
+            self.is_clear.send_if_modified(|was| std::mem::replace(was, is_clear) != is_clear);
+            let news = rivals.iter().filter(|(namespace, holder)| announced.get(*namespace) != Some(*holder));
+            join_all(news.map(|(namespace, holder)| self.announce(namespace, holder))).await;
+            announced = rivals;
+        }
+    }
+
+    /// `None` once the lock is gone.
+    async fn tend(&self, namespace: String, mut lock: Lock) -> Option<(String, Lock)> {
+        let name = self.name;
+        match timeout(DEADLINE, self.try_tend(&namespace, &mut lock)).await {
+            Ok(Ok(true)) => {}
+            Ok(Ok(false)) => return None,
+            Ok(Err(kube::Error::Api(status))) if status.is_conflict() => {}
+            Ok(Err(error)) => tracing::warn!(%error, "cannot read or write the lock {namespace}/{name}"),
+            Err(_) => tracing::warn!("cannot read or write the lock {namespace}/{name}: the API did not answer"),
+        }
+        Some((namespace, lock))
+    }
+
+    async fn try_tend(&self, namespace: &str, lock: &mut Lock) -> Result<bool, kube::Error> {
+        let api = Api::<Endpoints>::namespaced(self.operator.client(), namespace);
+        let Some(stored) = api.get_opt(self.name).await? else { return Ok(false) };
+        let Some(record) = stored.annotations().get(RECORD) else { return Ok(false) };
+        lock.see(record, Instant::now());
+        if Instant::now() >= lock.write_at {
+            let ours = renewed(record, self.operator.install(), Timestamp::now());
+            let metadata = json!({"resourceVersion": stored.resource_version(), "annotations": {RECORD: ours}});
+            api.patch(self.name, &PatchParams::default(), &Patch::Merge(json!({"metadata": metadata}))).await?;
+            lock.see(&ours, Instant::now());
+            if let Some(holder) = rival(record) {
+                tracing::info!(holder, "took the lock {namespace}/{} from coreos/etcd-operator", self.name);
+            }
+        }
+        Ok(true)
+    }
+
+    async fn announce(&self, namespace: &str, holder: &str) {
+        let (name, install) = (self.name, self.operator.install());
+        let lock = ObjectReference {
+            namespace: Some(namespace.to_owned()),
+            name: Some(name.to_owned()),
+            ..Endpoints::default().object_ref(&())
+        };
+        let note = format!(
+            "{install} changes nothing while coreos/etcd-operator may be running: its pod {holder:?} holds the lock \
+             in the Endpoints {namespace}/{name}. Work begins once that has not been renewed for {LEASE:?}"
+        );
+        // The lock must be renewed meanwhile, and the log has the note already.
+        let _ = timeout(DEADLINE, self.operator.warn(&lock, "OldOperatorRunning", &note)).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn old(second: u8) -> String {
+        format!(r#"{{"holderIdentity":"pod","renewTime":"2019-01-01T00:00:{second:02}Z","leaderTransitions":4}}"#)
+    }
+
+    #[test]
+    fn the_old_operators_lock_is_free_a_lease_after_its_last_change_whatever_times_it_holds() {
+        let at = |start: Instant, seconds| start + Duration::from_secs(seconds);
+        let start = Instant::now();
+        let mut lock = Lock::first_seen(&old(0), start);
+        lock.see(&old(0), at(start, 10));
+        assert_eq!(lock.write_at, at(start, 15));
+        lock.see(&old(1), at(start, 14));
+        assert_eq!(lock.write_at, at(start, 29));
+        assert_eq!(Lock::first_seen("not JSON", start).write_at, at(start, 15));
+    }
+
+    #[test]
+    fn any_install_of_ours_renews_the_lock_and_none_waits_for_another() {
+        let time = |second| Timestamp::from_second(second).unwrap();
+        let taken = renewed(&old(0), "a/lease", time(1));
+        let again = renewed(&taken, "b/lease", time(2));
+        let expected = json!({
+            "holderIdentity": "quorate:b/lease",
+            "leaseDurationSeconds": 15,
+            "acquireTime": "1970-01-01T00:00:01Z",
+            "renewTime": "1970-01-01T00:00:02Z",
+            "leaderTransitions": 5,
+        });
+        assert_eq!(Value::Object(fields(&again)), expected);
+
+        let now = Instant::now();
+        let mut lock = Lock::first_seen(&taken, now);
+        assert_eq!((rival(&taken), lock.write_at), (None, now));
+        lock.see(&again, now);
+        assert!(now < lock.write_at && lock.write_at + 2 * POLL + DEADLINE < now + LEASE);
+    }
+}
