@@ -124,6 +124,9 @@ pub fn latest_result(status: &mut EtcdBackupStatus, now: Timestamp) {
             false => Condition::new(READY, true, "BackedUp", message),
         }
         .set_in(&mut status.conditions, now);
+    } else if status.succeeded {
+        let message = "coreos/etcd-operator took the latest backup";
+        Condition::new(READY, true, "Inherited", message).set_in(&mut status.conditions, now);
     }
 }
 

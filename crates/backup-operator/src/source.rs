@@ -14,7 +14,7 @@ use quorate_core::{
     quorum::{self, Login, Selection, WithoutQuorum},
     secret::{self, SecretData},
 };
-use url::Url;
+use url::{Host, Url};
 
 use crate::{cluster, failure::Failure};
 
@@ -68,9 +68,23 @@ pub async fn select(
     let namespace = backup.namespace().unwrap_or_default();
     let source = match &backup.spec.etcd_cluster {
         Some(reference) => cluster::source(client, &namespace, &reference.name).await?,
-        None => Source::typed(&backup.spec)?,
+        None if client.default_namespace() == namespace => Source::typed(&backup.spec)?,
+        None => {
+            let typed = Source::typed(&backup.spec)?;
+            Source { endpoints: typed.endpoints.into_iter().map(|it| qualified(it, &namespace)).collect(), ..typed }
+        }
     };
     source.select(client, &namespace, without_quorum).await
+}
+
+/// A bare Service name means one of the EtcdBackup's namespace, which is where coreos/etcd-operator always ran.
+fn qualified(endpoint: String, namespace: &str) -> String {
+    match Url::parse(&endpoint).ok().as_ref().and_then(Url::host) {
+        Some(Host::Domain(name)) if !name.contains('.') && name != "localhost" => {
+            endpoint.replacen(&format!("://{name}"), &format!("://{name}.{namespace}.svc"), 1)
+        }
+        _ => endpoint,
+    }
 }
 
 fn login(secret: &SecretData) -> Result<Login, secret::Error> {
@@ -142,6 +156,14 @@ mod tests {
             (" http://[::1]:2379/\n", false, "http://[::1]:2379"),
         ] {
             assert_eq!(endpoints(&[typed.to_owned()], has_tls).unwrap(), [meant]);
+        }
+    }
+
+    #[test]
+    fn only_a_bare_service_name_gets_the_namespace() {
+        assert_eq!(qualified("https://http:2379".into(), "prod"), "https://http.prod.svc:2379");
+        for whole in ["http://db-client.other:2379", "http://localhost:2379", "http://[::1]:2379"] {
+            assert_eq!(qualified(whole.into(), "prod"), whole);
         }
     }
 

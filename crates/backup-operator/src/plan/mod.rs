@@ -88,10 +88,17 @@ fn unused_slot(status: &EtcdBackupStatus, now: Timestamp) -> Timestamp {
     after_those.map_or(whole_second(now), |slot| slot.max(whole_second(now)))
 }
 
+/// A schedule is due at once, unless it goes on from a backup of coreos/etcd-operator, which left only a date.
+fn first_cursor(status: &EtcdBackupStatus, now: Timestamp) -> Cursor {
+    let inherited = status.last_success_date.filter(|_| status.last_backup.is_none());
+    let slot = inherited.map(|date| whole_second(date.min(now)));
+    Cursor { last_slot: slot, ..Cursor::new(slot.unwrap_or(now)) }
+}
+
 /// Sets `status.owed` to the latest slot that wants a backup: one run then serves them all. Returns the next time
 /// at which one will.
 fn accrue(schedule: &Schedule, policy: &BackupPolicy, status: &mut EtcdBackupStatus, now: Timestamp) -> Timestamp {
-    let mut cursor = status.schedule.unwrap_or_else(|| Cursor::new(now));
+    let mut cursor = status.schedule.unwrap_or_else(|| first_cursor(status, now));
     let mut fell_due = None;
     if status.schedule.is_some() && status.cadence != settings::cadence(policy) {
         // The operator may have been away when the old schedule's slot came.

@@ -82,6 +82,23 @@ fn the_old_operators_result_ends_a_one_shot_but_not_a_schedule() {
 }
 
 #[test]
+fn an_inherited_schedule_goes_on_from_its_last_success() {
+    let inherited = |succeeded: bool, last: i64| {
+        let status = json!({"succeeded": succeeded, "etcdRevision": 5, "lastSuccessDate": at(last)});
+        Life { status: from_value(status).unwrap(), ..Life::new(every(60)) }
+    };
+    let mut life = inherited(true, 100);
+    assert_eq!(life.step(130), Step::Check { next: at(160) });
+    report::latest_result(&mut life.status, at(130));
+    assert!(Condition::find(&life.status.conditions, READY).unwrap().is_true());
+    assert_eq!(life.runs(130..230), [160, 220]);
+
+    assert_eq!(inherited(true, 100).runs(1030..1070), [1030, 1060], "missed slots are one run");
+    assert_eq!(inherited(false, 100).runs(130..170), [130, 160], "a failed one is tried again");
+    assert_eq!(inherited(true, 9000).runs(130..200), [190], "the old operator's clock was ahead");
+}
+
+#[test]
 fn a_schedule_waits_for_its_slot_and_catches_up_once() {
     for policy in [every(60), json!({"schedule": "* * * * *"})] {
         let mut life = Life::new(policy);
