@@ -7,6 +7,7 @@ mod backup;
 mod charts;
 mod cluster;
 mod lease;
+mod legacy;
 mod monitoring;
 mod plugin;
 mod restore;

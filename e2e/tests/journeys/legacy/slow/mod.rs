@@ -1,0 +1,5 @@
+mod backups;
+mod deployment;
+mod lock;
+mod objects;
+mod scope;
