@@ -4,4 +4,6 @@ description: Backs up etcd to object stores (EtcdBackup)
 type: application
 version: 0.1.0
 appVersion: 0.1.0
+# The CRDs use optionalOldSelf, and rely on validation ratcheting.
+kubeVersion: ">=1.30.0-0"
 keywords: [etcd, operator, quorate]

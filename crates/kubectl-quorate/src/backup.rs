@@ -76,7 +76,7 @@ async fn choose(session: &Session, name: &str) -> Outcome<EtcdBackup> {
         return Ok(backup);
     }
     match session.find::<EtcdCluster>(name).await? {
-        Some(cluster) => sources::only_backup(session.readable().await?, &cluster, "name the one to run"),
+        Some(cluster) => sources::only_schedule(session.readable().await?, &cluster),
         None => Err(session.missing("EtcdBackup or EtcdCluster", name)),
     }
 }

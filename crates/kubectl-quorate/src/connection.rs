@@ -81,11 +81,12 @@ impl Connection {
             KubeconfigError::ReadConfig(cause, _) => cause.kind() == std::io::ErrorKind::NotFound,
             other => matches!(other, KubeconfigError::FindPath),
         };
+        let needs_file = [&self.context, &self.cluster, &self.user, &self.certificate_authority];
         let mut config = match read {
             Ok(file) => self.resolve(file).await?,
             Err(error) if self.kubeconfig.is_some() || !is_absent(&error) => return Err(unusable(&error)),
             Err(_) if self.server.is_some() => self.resolve(Kubeconfig::default()).await?,
-            Err(error) if self.context.is_some() || self.cluster.is_some() => return Err(unusable(&error)),
+            Err(error) if needs_file.iter().any(|flag| flag.is_some()) => return Err(unusable(&error)),
             Err(error) => Config::incluster().map_err(|_| unusable(&error))?,
         };
         self.adjust(&mut config);

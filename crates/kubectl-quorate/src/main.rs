@@ -98,7 +98,9 @@ async fn signal() {
         Ok(mut signals) => drop(signals.recv().await),
         Err(_) => std::future::pending().await,
     };
-    let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
+    // A handler would undo `nohup`, which also takes stderr off the terminal.
+    let hangup = std::io::IsTerminal::is_terminal(&std::io::stderr()).then(SignalKind::hangup);
+    let kinds = [SignalKind::interrupt(), SignalKind::terminate()].into_iter().chain(hangup);
     futures::future::select_all(kinds.map(|kind| Box::pin(arrives(kind)))).await;
 }
 

@@ -59,6 +59,16 @@ pub fn only_backup(mut backups: Vec<EtcdBackup>, cluster: &EtcdCluster, how: &st
     }
 }
 
+/// A one-shot that runs again replaces its object, which may be the only good copy.
+pub fn only_schedule(backups: Vec<EtcdBackup>, cluster: &EtcdCluster) -> Outcome<EtcdBackup> {
+    let only = only_backup(backups, cluster, "name the one to run")?;
+    if is_scheduled(&only) {
+        return Ok(only);
+    }
+    let (cluster, once) = (cluster.name_any(), only.name_any());
+    Err(Failure::usage(format!("{cluster} has no schedule. To replace the backup that {once} took, name {once}")))
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -90,6 +100,7 @@ mod tests {
         let (hourly, daily) = (backup(json!({})), backup(json!({"metadata": {"name": "daily"}})));
         let choose = |backups| only_backup(backups, &cluster(json!({})), "choose").map(|it| it.name_any());
         assert_eq!(choose(vec![hourly.clone(), once.clone()]).unwrap(), "hourly");
+        assert!(only_schedule(vec![once.clone()], &cluster(json!({}))).unwrap_err().message.contains("no schedule"));
         assert_eq!(choose(vec![once]).unwrap(), "once");
         assert!(choose(vec![hourly, daily]).unwrap_err().message.contains("hourly, daily: choose"));
         assert!(choose(vec![]).is_err());

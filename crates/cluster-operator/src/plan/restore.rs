@@ -254,6 +254,7 @@ impl<'a> Planner<'a> {
             {
                 (SwitchPhase::Done, "The restored data was lost.".to_owned())
             }
+            _ if member.healthy => (SwitchPhase::Switching, format!("Admitting {} to the Service.", member.name)),
             _ => (SwitchPhase::Switching, format!("Waiting for {}: {}.", member.name, member.problem)),
         };
         // Recorded before the pod gets the labels that put it in the Services.

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// The obstacles that only a person can clear.
-const LASTING: [&str; 14] = [
+const LASTING: &[&str] = &[
     "InvalidSpec",
     "SecretNotFound",
     "SecretKeyMissing",
@@ -29,6 +29,11 @@ const LASTING: [&str; 14] = [
     "ManifestUnreadable",
     "DecryptionFailed",
     "DonorRefused",
+    "QuotaTooSmall",
+    "VolumeTooSmall",
+    "TooLarge",
+    "VersionTooOld",
+    "SurvivorUnreadable",
 ];
 
 #[derive(Debug, PartialEq)]

@@ -91,9 +91,11 @@ pub async fn run(session: &Session, args: Args, format: Format) -> Outcome {
         create(session, &restore, true).await?;
         confirm(&args.name).await?;
     }
-    let created = create(session, &restore, false).await?;
-    let name = created.name_any();
+    let name = restore.name_any();
     let undo = format!("kubectl delete etcdrestore {name} --namespace {}", session.namespace);
+    let created = create(session, &restore, false).await.inspect_err(|_| {
+        output::warn(&format!("if only the reply was lost, the restore runs all the same. To be sure: {undo}"));
+    })?;
     output::say(format!(
         "Created EtcdRestore {name}. It goes on if you stop waiting. Until the switch, this withdraws it:\n  {undo}"
     ));

@@ -92,13 +92,7 @@ impl Plan {
             (&mut self.restore.spec, format!("EtcdBackup {name} ({} {})", store.kind(), store.bare_path()));
         let point = if let Some(path) = &args.snapshot {
             let path = path.strip_prefix("az://").unwrap_or(path);
-            spec.backup_storage_type = Some(backup.spec.storage_type);
-            match store.at(path) {
-                Store::S3(block) => spec.stores.s3 = Some(block),
-                Store::Abs(block) => spec.stores.abs = Some(block),
-                Store::Gcs(block) => spec.stores.gcs = Some(block),
-                Store::Oss(block) => spec.stores.oss = Some(block),
-            }
+            name_object(spec, backup, store.at(path));
             format!("the snapshot {path}")
         } else {
             spec.etcd_backup = Some(BackupReference { name: name.clone() });
@@ -131,7 +125,15 @@ impl Plan {
                     self.warnings.push(advice.to_owned());
                     "the latest write in the change log".to_owned()
                 }
-                (.., Some(it)) => format!("the latest point: revision {}, of {}", it.revision, relative(it.time, now)),
+                (.., Some(it)) => {
+                    // Or a backup that ends while the user reads this would be restored in its place.
+                    if log.is_some_and(|log| log.to == Some(it)) {
+                        spec.to = Some(RestorePoint { revision: Some(it.revision), time: None });
+                    } else if let Some(last) = &status.last_backup {
+                        name_object(spec, backup, store.at(&last.path));
+                    }
+                    format!("the latest point: revision {}, of {}", it.revision, relative(it.time, now))
+                }
                 _ => "the latest point in the store".to_owned(),
             }
         };
@@ -156,6 +158,16 @@ impl Plan {
             None => {}
         }
         Ok(())
+    }
+}
+
+fn name_object(spec: &mut EtcdRestoreSpec, backup: &EtcdBackup, object: Store) {
+    (spec.etcd_backup, spec.backup_storage_type) = (None, Some(backup.spec.storage_type));
+    match object {
+        Store::S3(block) => spec.stores.s3 = Some(block),
+        Store::Abs(block) => spec.stores.abs = Some(block),
+        Store::Gcs(block) => spec.stores.gcs = Some(block),
+        Store::Oss(block) => spec.stores.oss = Some(block),
     }
 }
 
@@ -198,6 +210,14 @@ mod tests {
             assert_eq!(json!(plan.restore.spec), spec);
             assert!(plan.rows.iter().any(|(label, text)| *label == "With" && text.contains(words)), "{:?}", plan.rows);
         }
+    }
+
+    #[test]
+    fn the_point_that_is_shown_is_the_one_that_is_asked_for() {
+        let spec = |status| json!(planned("", json!({"status": status}), &[]).unwrap().restore.spec);
+        assert_eq!(spec(json!({"conditions": []}))["to"], json!({"revision": 90}));
+        let snapshot = spec(json!({"conditions": [], "continuous": null}));
+        assert_eq!((&snapshot["s3"]["path"], &snapshot["etcdBackup"]), (&json!("bucket/db_v80"), &Value::Null));
     }
 
     #[test]

@@ -31,7 +31,10 @@ async fn start_beside_the_old_operator(ns: &Namespace) -> Result<()> {
     // Or a rolling update would never stop the old pod.
     ns.kubectl(&["rollout", "status", "deployment/etcd-operator", "--timeout=3m"]).await?;
     for (container, lacking) in [
-        ("cluster", &["update etcdclusters/status", "poddisruptionbudgets", "create, patch, delete secrets", "leases"][..]),
+        (
+            "cluster",
+            &["update etcdclusters/status", "poddisruptionbudgets", "create, patch, delete secrets", "leases"][..],
+        ),
         ("backup", &["update etcdbackups/status", "create events (events.k8s.io)"]),
         ("restore", &["update etcdrestores/status", "create, delete secrets"]),
     ] {
