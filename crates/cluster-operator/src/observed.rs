@@ -46,6 +46,13 @@ pub struct Observed {
     /// `None` if the EtcdRestores could not be listed.
     pub offers: Option<Vec<Offer>>,
     pub survivor_asks: Option<Vec<SurvivorAsk>>,
+    /// The restores of this cluster that coreos/etcd-operator finished.
+    pub old_restores: Vec<AppliedRestore>,
+}
+
+pub fn old_restore(restore: &EtcdRestore, cluster: &str) -> Option<AppliedRestore> {
+    let (_, uid, id) = identity(restore)?;
+    (restore.is_inherited() && restore.spec.cluster_name() == Some(cluster)).then_some(AppliedRestore { id, uid })
 }
 
 impl Observed {

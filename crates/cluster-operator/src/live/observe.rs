@@ -51,6 +51,9 @@ impl Live<'_> {
         let (probes, blind) = self.probe(&pods).await;
         let uid = &self.parent.owner.uid;
         let offers = restores.as_ref().map(|all| all.iter().filter_map(|it| Offer::of(it, uid)).collect());
+        let cluster = &self.parent.names.cluster;
+        let old_restores =
+            restores.iter().flatten().filter_map(|it| crate::observed::old_restore(it, cluster)).collect();
         let asks: Option<Vec<_>> = restores.map(|all| all.iter().filter_map(|it| SurvivorAsk::of(it, uid)).collect());
         let positions = self.positions(&probes, asks.as_ref().is_some_and(|asks| !asks.is_empty())).await;
         let (read, secrets, parent, (keyring, published)) = (&self.read, &self.secrets, &self.parent, self.keyring());
@@ -89,6 +92,7 @@ impl Live<'_> {
             join_list: self.child(&read.join_list, join_list, |list| parent.join_list(list.clone(), join_list(&list))),
             budget: self.child(&read.budget, |_| min_available, |budget| parent.budget(budget, min_available)),
             offers,
+            old_restores,
             survivor_asks: asks,
         })
     }

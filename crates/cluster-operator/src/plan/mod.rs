@@ -85,6 +85,7 @@ impl<'a> Planner<'a> {
             return Some(held);
         }
         self.take_roll();
+        self.record_old_restores();
         let goal = self.goal();
         let surviving = self.answer_for_survivor();
         let waiting = if self.seen.cluster.spec.paused {

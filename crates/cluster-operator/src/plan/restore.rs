@@ -45,6 +45,15 @@ impl<'a> Planner<'a> {
         self.seen.pods.values().find(|pod| self.is_stray(&pod.seen.name) && !pod.settings.is_empty())
     }
 
+    /// So that one which is created again does not run. They came before any of ours.
+    pub(super) fn record_old_restores(&mut self) {
+        for old in &self.seen.old_restores {
+            if self.status.applied_restores.iter().all(|applied| applied.id != old.id) {
+                self.status.applied_restores.insert(0, old.clone());
+            }
+        }
+    }
+
     pub(super) fn advance_restore(&mut self, goal: &Goal) -> Option<Finding> {
         if !self.is_switching() {
             self.follow_offers(goal);

@@ -149,6 +149,7 @@ impl World for Link {
             join_list: model.join_list.clone(),
             budget: model.budget.clone(),
             offers: Some(model.offers.clone()),
+            old_restores: Vec::new(),
             survivor_asks: Some(model.survivor_asks.clone()),
         });
         let seen = seen.await;

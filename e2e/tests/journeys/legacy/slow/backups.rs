@@ -65,3 +65,23 @@ fn an_inherited_schedule_keeps_its_rhythm_and_its_old_objects_restore() {
         Ok(())
     });
 }
+
+#[test]
+fn an_inherited_restore_that_is_created_again_does_not_run() {
+    Journey::using(Operator::ALL).run(async |ns| {
+        let etcd = ns.cluster("db", durable(1)).await?;
+        let bucket = ns.bucket(Store::S3).await?;
+        ns.put(BACKUP, "old", spec(&etcd, &bucket, "old")).await?;
+        ns.succeeded(BACKUP, "old").await?;
+        etcd.put("/key", "not in the backup").await?;
+
+        let restore = bucket.restore_spec("old", "db");
+        inherit(ns, "EtcdRestore", "db", json!({"spec": restore, "status": {"succeeded": true}})).await?;
+        ns.status("EtcdCluster", "db", "the restore to be recorded", |it| it["appliedRestores"].is_array()).await?;
+        ns.kubectl(&["delete", "etcdrestore/db"]).await?;
+        ns.put("EtcdRestore", "db", restore).await?;
+        reports(ns, "EtcdRestore", "db", "AlreadyApplied", "runID").await?;
+        assert_eq!(etcd.read("/key").await?["/key"], "not in the backup");
+        Ok(())
+    });
+}
