@@ -126,7 +126,8 @@ impl Report {
     /// Leaves `observedGeneration` unset, which is what marks the result as inherited. The identity is for the cluster
     /// to record, so that the same object, created again, does not run.
     pub fn inherited(&mut self, id: Option<String>, created: Option<Timestamp>) {
-        (self.status.id, self.status.requested_at) = (id, created);
+        // The first one stays: a spec that is edited later has not run.
+        (self.status.id, self.status.requested_at) = (self.status.id.take().or(id), created);
         let message = "coreos/etcd-operator finished this restore. To run it again, set spec.runID";
         self.ready(self.status.succeeded, Note::new("Inherited", message));
     }

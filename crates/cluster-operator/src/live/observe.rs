@@ -28,7 +28,7 @@ use crate::{
     names::{annotation, label},
     observed::{
         Answer, Binding, Child, GivenCertificates, KeyringView, Observed, Offer, Owner, PodState, PodView, Position,
-        Seen, SurvivorAsk, VolumeView,
+        Seen, SurvivorAsk, VolumeView, old_restore,
     },
     reason::{Finding, Reason, condition::AVAILABLE},
     resources::volume::read_marks,
@@ -52,8 +52,7 @@ impl Live<'_> {
         let uid = &self.parent.owner.uid;
         let offers = restores.as_ref().map(|all| all.iter().filter_map(|it| Offer::of(it, uid)).collect());
         let cluster = &self.parent.names.cluster;
-        let old_restores =
-            restores.iter().flatten().filter_map(|it| crate::observed::old_restore(it, cluster)).collect();
+        let old_restores = restores.iter().flatten().filter_map(|it| old_restore(it, cluster)).collect();
         let asks: Option<Vec<_>> = restores.map(|all| all.iter().filter_map(|it| SurvivorAsk::of(it, uid)).collect());
         let positions = self.positions(&probes, asks.as_ref().is_some_and(|asks| !asks.is_empty())).await;
         let (read, secrets, parent, (keyring, published)) = (&self.read, &self.secrets, &self.parent, self.keyring());

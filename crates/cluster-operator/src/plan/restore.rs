@@ -47,6 +47,10 @@ impl<'a> Planner<'a> {
 
     /// So that one which is created again does not run. They came before any of ours.
     pub(super) fn record_old_restores(&mut self) {
+        // A later cluster of the same name has not had them.
+        if !self.status.adopted {
+            return;
+        }
         for old in &self.seen.old_restores {
             if self.status.applied_restores.iter().all(|applied| applied.id != old.id) {
                 self.status.applied_restores.insert(0, old.clone());

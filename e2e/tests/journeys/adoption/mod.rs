@@ -26,6 +26,12 @@ async fn old_cluster(ns: &Namespace, version: &str, has_tls: bool, spec: Value) 
     Ok(etcd)
 }
 
+pub async fn adopted_cluster(ns: &Namespace) -> Result<Etcd> {
+    let etcd = old_cluster(ns, "3.4.23", false, json!({})).await?;
+    adopt(&etcd, "Settled").await?;
+    Ok(etcd)
+}
+
 /// Hands the cluster over under a writer, and checks that nobody noticed.
 async fn adopt(etcd: &Etcd, ready: &str) -> Result<()> {
     let (pods, members, since) = (etcd.incarnations().await?, etcd.membership().await?, Timestamp::now());

@@ -3,7 +3,7 @@ use quorate_e2e::{Etcd, Journey, Operator, Store, condition, eventually, holds, 
 use serde_json::json;
 
 use super::{
-    adopt,
+    adopt, adopted_cluster,
     fixture::{self, MEMBERS, WITH_SHELL},
     old_cluster, volumes,
 };
@@ -22,8 +22,7 @@ async fn until_all_run(etcd: &Etcd, version: &str) -> Result<()> {
 #[test]
 fn one_edit_moves_an_adopted_cluster_to_volumes() {
     Journey::using([Operator::Cluster]).run(async |ns| {
-        let etcd = old_cluster(ns, "3.4.23", false, json!({})).await?;
-        adopt(&etcd, "Settled").await?;
+        let etcd = adopted_cluster(ns).await?;
         let writer = etcd.writer().await?;
         let status = etcd.change(volumes()).await?;
         assert_eq!(condition(&status, "Durable")["status"], "True");

@@ -69,7 +69,7 @@ fn an_inherited_schedule_keeps_its_rhythm_and_its_old_objects_restore() {
 #[test]
 fn an_inherited_restore_that_is_created_again_does_not_run() {
     Journey::using(Operator::ALL).run(async |ns| {
-        let etcd = ns.cluster("db", durable(1)).await?;
+        let etcd = crate::adoption::adopted_cluster(ns).await?;
         let bucket = ns.bucket(Store::S3).await?;
         ns.put(BACKUP, "old", spec(&etcd, &bucket, "old")).await?;
         ns.succeeded(BACKUP, "old").await?;
