@@ -9,8 +9,10 @@ use tokio::io::AsyncWrite;
 
 use crate::{
     Access, Encoding, Error, Keys, Manifest, Origin, Provider, Series, Verified,
-    download::{Progress, download, fetch, pipe},
+    download::{download, pipe},
+    fetch::{Progress, fetch},
     location::Location,
+    names::ONE_SHOT_MANIFEST,
     store::{STALL, Store},
     upload::upload,
 };
@@ -65,7 +67,7 @@ impl Archive {
         let key = self.location.object()?;
         let uploaded = upload(&self.store, key, encoding, snapshot).await?;
         let manifest = Manifest::new(key, uploaded, None, Origin { format: encoding.format(), ..origin });
-        let (store, beside) = (&self.store, format!("{key}.manifest.json"));
+        let (store, beside) = (&self.store, format!("{key}{ONE_SHOT_MANIFEST}"));
         let (path, json) = (store.path(&beside)?, manifest.to_json()?);
         let warning = store.call("write", &beside, STALL, store.client.put(&path, json.into())).await.err();
         Ok(Saved { manifest, warning })

@@ -7,12 +7,14 @@ use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Format, download::read_whole, location::file_name, store::Store, upload::Uploaded, versioned};
+use crate::{Error, Format, fetch::read_whole, location::file_name, store::Store, upload::Uploaded, versioned};
 
 /// Raised only for a change that an older reader would misread. Readers ignore fields that they do not know.
 const FORMAT_VERSION: u64 = 1;
 const MAX_BYTES: usize = 64 << 10;
 const READS_AT_ONCE: usize = 8;
+/// How many manifests are read where nothing depends on reading them all.
+pub(crate) const RECENT: usize = 32;
 
 /// A revision, and a time by which it had been committed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -14,6 +14,9 @@ const NAME_TIME: &str = "%Y-%m-%d-%H:%M:%S";
 const SLOT_TIME: &str = "%Y%m%dT%H%M%SZ";
 const SUFFIXES: [&str; 3] = [".stale", ".zst", ".age"];
 
+/// Follows the key of a one-shot's snapshot.
+pub(crate) const ONE_SHOT_MANIFEST: &str = ".manifest.json";
+
 pub(crate) fn snapshot(key: &str, origin: &Origin) -> String {
     let marks = [origin.possibly_stale, origin.format.compressed, origin.format.encrypted];
     let suffix: String =

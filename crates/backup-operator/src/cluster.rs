@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use kube::{Api, Client, ResourceExt, api::ListParams, core::DeserializeGuard};
-use quorate_core::api::{EtcdCluster, MemberId, MemberRole, MemberState};
+use kube::{Api, Client, api::ListParams, core::DeserializeGuard};
+use quorate_core::api::{EtcdCluster, MemberId};
 
 use crate::{failure::Failure, source::Source};
 
@@ -23,14 +23,11 @@ pub async fn source(client: &Client, namespace: &str, name: &str) -> Result<Sour
 }
 
 fn source_of(cluster: &EtcdCluster) -> Option<Source> {
-    let (status, name, namespace) = (cluster.status.as_ref()?, cluster.name_any(), cluster.namespace()?);
+    let status = cluster.status.as_ref()?;
     let tls_secret =
         if cluster.spec.secures_clients() { Some(status.tls.as_ref()?.operator_secret.clone()?) } else { None };
-    let scheme = if tls_secret.is_some() { "https" } else { "http" };
-    let voters = status.members.details.iter().filter(|member| {
-        matches!(member.state, MemberState::Active | MemberState::Leaving) && member.role != Some(MemberRole::Learner)
-    });
-    let endpoints: Vec<_> = voters.map(|it| format!("{scheme}://{}.{name}.{namespace}.svc:2379", it.name)).collect();
+    let voters = status.members.details.iter().filter(|member| member.takes_clients());
+    let endpoints: Vec<_> = voters.map(|member| cluster.client_url(&member.name)).collect();
     (!endpoints.is_empty()).then(|| Source {
         field: "spec.etcdCluster",
         endpoints,
@@ -54,8 +51,7 @@ fn api(client: &Client, namespace: &str) -> Api<DeserializeGuard<EtcdCluster>> {
 async fn read<T>(request: impl Future<Output = Result<T, kube::Error>>) -> Result<Option<T>, Failure> {
     let cause = match tokio::time::timeout(DEADLINE, request).await {
         Ok(Ok(found)) => return Ok(Some(found)),
-        // By code: for a kind that is not installed the answer is plain text, with no reason.
-        Ok(Err(kube::Error::Api(status))) if status.code == 404 => return Ok(None),
+        Ok(Err(kube::Error::Api(status))) if status.is_not_found() => return Ok(None),
         Ok(Err(error)) => error.to_string(),
         Err(_) => format!("no answer within {DEADLINE:?}"),
     };
@@ -64,7 +60,7 @@ async fn read<T>(request: impl Future<Output = Result<T, kube::Error>>) -> Resul
 
 #[cfg(test)]
 mod tests {
-    use quorate_core::api::MemberStatus;
+    use quorate_core::api::{MemberState, MemberStatus};
     use serde_json::{from_value, json};
 
     use super::*;

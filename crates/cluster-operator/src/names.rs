@@ -1,6 +1,7 @@
 //! Names, addresses, labels and annotations. Stored objects carry them, so none may change.
 
-pub const CLIENT_PORT: u16 = 2379;
+pub use quorate_core::api::CLIENT_PORT;
+
 pub const PEER_PORT: u16 = 2380;
 pub const METRICS_PORT: u16 = 2381;
 

@@ -33,8 +33,7 @@ impl Session {
     pub async fn call<T>(&self, action: &str, request: impl Future<Output = kube::Result<T>>) -> Outcome<Option<T>> {
         let cause = match tokio::time::timeout(self.deadline, request).await {
             Ok(Ok(answer)) => return Ok(Some(answer)),
-            // By code: for a kind that is not installed the answer is plain text, with no reason.
-            Ok(Err(kube::Error::Api(status))) if status.code == 404 => return Ok(None),
+            Ok(Err(kube::Error::Api(status))) if status.is_not_found() => return Ok(None),
             Ok(Err(kube::Error::Api(status))) => status.message,
             Ok(Err(error)) => format!("{}: {}", self.server, causes(&error)),
             Err(_) => format!("{} gave no answer within {:?}", self.server, self.deadline),

@@ -6,11 +6,6 @@ use url::Url;
 
 use crate::exit::{Failure, Outcome};
 
-pub fn is_scheduled(backup: &EtcdBackup) -> bool {
-    let policy = backup.spec.backup_policy.as_ref();
-    policy.is_some_and(|it| it.schedule.is_some() || it.backup_interval_in_second.is_some_and(|seconds| seconds > 0))
-}
-
 /// Whether it names the cluster, its Services or its members.
 pub fn backs_up(backup: &EtcdBackup, cluster: &EtcdCluster) -> bool {
     let (name, namespace) = (cluster.name_any(), cluster.namespace().unwrap_or_default());
@@ -48,8 +43,8 @@ pub fn drills(restore: &EtcdRestore, backup: &EtcdBackup) -> bool {
 /// The cluster's only schedule or, if it has none, its only backup. `how` says how to name another.
 pub fn only_backup(mut backups: Vec<EtcdBackup>, cluster: &EtcdCluster, how: &str) -> Outcome<EtcdBackup> {
     backups.retain(|backup| backs_up(backup, cluster));
-    if backups.iter().any(is_scheduled) {
-        backups.retain(is_scheduled);
+    if backups.iter().any(|it| it.spec.is_scheduled()) {
+        backups.retain(|it| it.spec.is_scheduled());
     }
     let (name, names) = (cluster.name_any(), backups.iter().map(ResourceExt::name_any).collect::<Vec<_>>());
     match backups.pop() {
@@ -62,7 +57,7 @@ pub fn only_backup(mut backups: Vec<EtcdBackup>, cluster: &EtcdCluster, how: &st
 /// A one-shot that runs again replaces its object, which may be the only good copy.
 pub fn only_schedule(backups: Vec<EtcdBackup>, cluster: &EtcdCluster) -> Outcome<EtcdBackup> {
     let only = only_backup(backups, cluster, "name the one to run")?;
-    if is_scheduled(&only) {
+    if only.spec.is_scheduled() {
         return Ok(only);
     }
     let (cluster, once) = (cluster.name_any(), only.name_any());

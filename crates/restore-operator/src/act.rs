@@ -17,10 +17,12 @@ use crate::{
     inspect::{Contents, Unfit},
     note::Note,
     observe::World,
-    plan::{self, FINALIZER, Step, Upkeep},
+    plan::{
+        self, FINALIZER, Step, Upkeep,
+        point::{self, Verdict},
+    },
     refusal,
     report::Report,
-    source::OUTSIDE_WINDOW,
 };
 
 /// Secrets, buckets and other restores are not watched, so a change to one is found by looking again.
@@ -32,9 +34,6 @@ const AT_ONCE: Next = Next::After(Duration::ZERO);
 /// A timer stands still while its machine is suspended, and a drill's slot may be weeks away.
 const LONGEST_SLEEP: Duration = Duration::from_mins(5);
 const PROGRESS_PERIOD: SignedDuration = SignedDuration::from_secs(5);
-/// How long after the request the change log may take to reach the point that is asked for.
-const LOG_LAG: SignedDuration = SignedDuration::from_mins(1);
-const USUAL_LAG: SignedDuration = SignedDuration::from_secs(5);
 
 /// Plans one step and takes it. Returns the status, which the caller writes if it has changed.
 pub async fn pass<E: Effects>(
@@ -130,30 +129,28 @@ impl<E: Effects> Actor<'_, E> {
 
     async fn resolve(&mut self) -> Next {
         let restore = &self.world.restore;
-        let asked = self.world.status.requested_at.unwrap_or(self.report.now);
-        let age = self.report.now.duration_since(asked);
-        let is_future = restore.spec.to.and_then(|to| to.time).is_some_and(|it| it.duration_since(asked) > LOG_LAG);
-        // Final, or a mistyped point would replace the cluster's data on the day that the log reaches it.
-        let message = match self.effects.resolve(restore).await {
-            Ok(_) if is_future => format!("spec.to.time is later than this request, which was made at {asked}"),
-            Ok(source) => {
+        match point::judge(self.world, self.effects.resolve(restore).await, self.report.now) {
+            Verdict::Use(source) => {
                 if source.possibly_stale {
                     let message = format!("{} was taken without quorum, and may lack acknowledged writes", source.path);
                     self.effects.warn(restore, &Note::new("PossiblyStale", message)).await;
                 }
                 self.report.status.source = Some(source);
-                return AT_ONCE;
+                AT_ONCE
             }
-            Err(note) if note.reason == OUTSIDE_WINDOW && (age > LOG_LAG || is_future) => note.message,
-            Err(note) => {
-                // These come only after every manifest has been read. A young request may be just ahead of the log.
-                let is_costly = [OUTSIDE_WINDOW, "RevisionWentBack", "SharedPath"].contains(&note.reason.as_str());
+            Verdict::LookSoon(note) => {
                 self.report.stand_by(note);
-                return if is_costly && age > USUAL_LAG { SELDOM } else { RECHECK };
+                RECHECK
             }
-        };
-        self.report.conclude(RestorePhase::Failed, Note::new(OUTSIDE_WINDOW, message));
-        AT_ONCE
+            Verdict::LookSeldom(note) => {
+                self.report.stand_by(note);
+                SELDOM
+            }
+            Verdict::Never(note) => {
+                self.report.conclude(RestorePhase::Failed, note);
+                AT_ONCE
+            }
+        }
     }
 
     async fn locate(&self) -> Result<Option<Located>, Note> {

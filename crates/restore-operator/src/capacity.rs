@@ -6,8 +6,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::note::Note;
 
-/// etcd's quota when none is set.
-const DEFAULT_QUOTA: i64 = 2 << 30;
 /// Where nothing else sets a bound: four times what etcd advises.
 const FALLBACK: u64 = 32 << 30;
 /// etcd keeps two preallocated WAL files of 64 MB beside its database.
@@ -32,7 +30,7 @@ impl Capacity {
         let target = target.map(|cluster| &cluster.spec);
         let scratch = donor.and_then(|it| parse_bytes(it.limits.as_ref()?.get("ephemeral-storage")?));
         let bounds = [
-            (target.and_then(quota).and_then(|bytes| bytes.try_into().ok()), Bound::Quota),
+            (target.and_then(EtcdClusterSpec::quota).and_then(|bytes| bytes.try_into().ok()), Bound::Quota),
             (target.and_then(claim).map(beside_wal), Bound::Volume),
             (scratch.map(|bytes| beside_wal(bytes) / 2), Bound::Donor),
         ];
@@ -78,25 +76,6 @@ fn claim(target: &EtcdClusterSpec) -> Option<u64> {
     parse_bytes(claim.resources.as_ref()?.requests.as_ref()?.get("storage")?)
 }
 
-/// `None` if the target has no quota, or takes it from a place that we cannot read.
-fn quota(target: &EtcdClusterSpec) -> Option<i64> {
-    let mut flags = target.etcd.iter().flat_map(|etcd| &etcd.extra_args).rev();
-    let mut variables = target.pod.iter().flat_map(|pod| &pod.etcd_env).rev();
-    let field = target.etcd.as_ref().and_then(|etcd| etcd.quota.as_ref());
-    let text = match (flags.find_map(|flag| flag.strip_prefix("--quota-backend-bytes=")), field) {
-        (Some(text), _) => text,
-        (None, Some(quantity)) => return parse_bytes(quantity)?.try_into().ok(),
-        (None, None) => match variables.find(|variable| variable.name == "ETCD_QUOTA_BACKEND_BYTES") {
-            Some(variable) => variable.value.as_deref()?,
-            None => "0",
-        },
-    };
-    match text.parse().ok()? {
-        0 => Some(DEFAULT_QUOTA),
-        bytes => (bytes > 0).then_some(bytes),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::{from_value, json};
@@ -117,29 +96,5 @@ mod tests {
             assert_eq!((capacity.bytes, capacity.refusal(None).reason.as_str()), (bytes, reason));
         }
         assert_eq!(Capacity::of(None, None).bytes, FALLBACK);
-    }
-
-    #[test]
-    fn the_quota_field_beats_the_variable_but_not_the_flag() {
-        let pod = json!({"etcdEnv": [{"name": "ETCD_QUOTA_BACKEND_BYTES", "value": "5"}]});
-        for (flags, expected) in [(json!([]), 64 << 20), (json!(["--quota-backend-bytes=7"]), 7)] {
-            let target = cluster(json!({"size": 1, "etcd": {"quota": "64Mi", "extraArgs": flags}, "pod": pod}));
-            assert_eq!(quota(&target.spec), Some(expected));
-        }
-    }
-
-    #[test]
-    fn the_quota_is_the_one_that_the_members_run_with() {
-        let variable = json!({"etcdEnv": [{"name": "ETCD_QUOTA_BACKEND_BYTES", "value": "5"}]});
-        let indirect = json!({"etcdEnv": [{"name": "ETCD_QUOTA_BACKEND_BYTES", "valueFrom": {}}]});
-        for (flags, pod, expected) in [
-            (json!([]), json!({}), Some(DEFAULT_QUOTA)),
-            (json!([]), variable.clone(), Some(5)),
-            (json!(["--quota-backend-bytes=7"]), variable, Some(7)),
-            (json!(["--quota-backend-bytes=-1"]), json!({}), None),
-            (json!([]), indirect, None),
-        ] {
-            assert_eq!(quota(&cluster(json!({"size": 1, "etcd": {"extraArgs": flags}, "pod": pod})).spec), expected);
-        }
     }
 }

@@ -21,7 +21,7 @@ pub fn series(restore: &EtcdRestore, status: &EtcdRestoreStatus) -> Series {
 }
 
 fn of_restore(status: &EtcdRestoreStatus, requested: Option<Timestamp>) -> Series {
-    use RestorePhase::{Failed, Pending, Staged, Staging, Succeeded};
+    use RestorePhase::{Failed, Pending, Succeeded};
     let ready = Condition::find(&status.conditions, READY);
     let mut all = Series::default();
     // One that coreos/etcd-operator finished has no phase, and is history.
@@ -29,10 +29,9 @@ fn of_restore(status: &EtcdRestoreStatus, requested: Option<Timestamp>) -> Serie
         return all;
     }
     let phase = status.phase.unwrap_or(Pending);
-    let is_under_way = matches!(phase, Pending | Staging | Staged);
     let ended = ready.filter(|_| phase == Succeeded).and_then(|it| it.last_transition_time.parse::<Timestamp>().ok());
     all.add_by("quorate_restore_phase", "1 for the phase of a restore.", ("phase", &format!("{phase:?}")), 1);
-    all.add("quorate_restore_in_progress", "Whether a restore has yet to end.", is_under_way);
+    all.add("quorate_restore_in_progress", "Whether a restore has yet to end.", !phase.is_final());
     all.add("quorate_restore_failed", "Whether a restore has failed for good.", phase == Failed);
     all.add("quorate_restore_requested_timestamp_seconds", "When a restore was asked for.", requested);
     all.add("quorate_restore_staged_bytes", "How much data the donor has.", status.progress.map(|it| it.bytes));

@@ -77,8 +77,7 @@ pub async fn observe(client: &Client, restore: EtcdRestore, id: String) -> Resul
         Ok(DeserializeGuard(Ok(cluster))) if cluster.metadata.deletion_timestamp.is_some() => Target::Missing,
         Ok(DeserializeGuard(Ok(cluster))) => Target::Present(Box::new(cluster)),
         Ok(DeserializeGuard(Err(invalid))) => Target::Unreadable(invalid.error),
-        // By code: for a kind that is not installed the answer is plain text, with no reason.
-        Err(kube::Error::Api(status)) if status.code == 404 => Target::Missing,
+        Err(kube::Error::Api(status)) if status.is_not_found() => Target::Missing,
         Err(error) => return Err(error),
     };
     Ok(World { restore, status, id, target, rivals, donor })

@@ -40,7 +40,7 @@ impl Source {
     }
 
     pub async fn resolve(&self, spec: &EtcdRestoreSpec) -> Result<ResolvedSource, Note> {
-        if !self.backup.as_ref().map_or(spec.latest, is_scheduled) {
+        if !self.backup.as_ref().map_or(spec.latest, |backup| backup.spec.is_scheduled()) {
             return self.exact(spec).await;
         }
         let point = match spec.to {
@@ -112,18 +112,12 @@ impl Source {
     }
 }
 
-fn is_scheduled(backup: &EtcdBackup) -> bool {
-    let policy = backup.spec.backup_policy.as_ref();
-    policy.is_some_and(|it| it.schedule.is_some() || it.backup_interval_in_second.is_some_and(|seconds| seconds > 0))
-}
-
 async fn read_backup(client: &Client, namespace: &str, name: &str) -> Result<EtcdBackup, Note> {
     let note =
         |reason, problem: String| Note::new(reason, format!("spec.etcdBackup.name: EtcdBackup {name:?} {problem}"));
     match Api::<DeserializeGuard<EtcdBackup>>::namespaced(client.clone(), namespace).get(name).await {
         Ok(guard) => guard.0.map_err(|invalid| note("BackupInvalid", format!("cannot be read: {}", invalid.error))),
-        // By code: for a kind that is not installed the answer is plain text, with no reason.
-        Err(kube::Error::Api(status)) if status.code == 404 => {
+        Err(kube::Error::Api(status)) if status.is_not_found() => {
             Err(note("BackupNotFound", "does not exist in this namespace".to_owned()))
         }
         Err(error) => Err(note("BackupInvalid", format!("cannot be read: {error}"))),

@@ -6,9 +6,12 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::Entry;
-use crate::{Access, Archive, Chain, Error, Manifest, Moment, Provider, location::Location, names, store::Store};
-
-const ONE_SHOT_MANIFEST: &str = ".manifest.json";
+use crate::{
+    Access, Archive, Chain, Error, Manifest, Moment, Provider,
+    location::Location,
+    names::{self, ONE_SHOT_MANIFEST},
+    store::Store,
+};
 
 /// The objects whose keys start alike, and lie in one folder.
 pub struct Prefix {

@@ -12,10 +12,12 @@ pub use listing::{Listed, Listing, Prefix, Window};
 use serde::{Deserialize, Serialize};
 use window::Span;
 
-use crate::{Archive, Chain, Error, Manifest, Moment, Replay, location::file_name, manifest::read_last, names};
-
-/// How many manifests are read where nothing depends on reading them all.
-const RECENT: usize = 32;
+use crate::{
+    Archive, Chain, Error, Manifest, Moment, Replay,
+    location::file_name,
+    manifest::{RECENT, read_last},
+    names,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Point {

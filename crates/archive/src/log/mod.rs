@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Archive, Encoding, Error, Keys, Moment,
-    download::read_whole,
+    fetch::read_whole,
     location::file_name,
     store::{STALL, Store},
 };

@@ -6,14 +6,11 @@ use super::Series;
 use crate::{
     Error, Manifest, Moment, Retention, chain_name,
     location::file_name,
-    manifest::read_last,
+    manifest::{RECENT, read_last},
     names,
     retention::{Backup, Verdict},
     store::STALL,
 };
-
-/// How many manifests are read where nothing is deleted.
-const RECENT: usize = 32;
 
 /// What [`Series::prune`] did and saw.
 #[derive(Debug, Default)]

@@ -10,7 +10,6 @@ use quorate_core::{
 use crate::{
     observed::{AlarmKind, Answer, Observed},
     reason::{Reason, condition},
-    resources::flags,
 };
 
 /// What a pass saw, and status lacks or has only once a minute. By member.
@@ -36,7 +35,7 @@ impl Readings {
 
     fn quota(&self, status: &EtcdClusterStatus, member: &MemberStatus) -> Option<i64> {
         let running = self.settings.get(&member.name)?;
-        flags::quota(&status.settings.iter().find(|it| it.hash == *running)?.value)
+        status.settings.iter().find(|it| it.hash == *running)?.value.quota()
     }
 }
 

@@ -13,7 +13,6 @@ use super::{Check, Planner, goal::Goal};
 use crate::{
     observed::{AlarmKind, Answer, PodState},
     reason::{Finding, Reason},
-    resources::flags,
     write::{EtcdCall, Write},
 };
 
@@ -49,7 +48,7 @@ impl<'a> Planner<'a> {
 
     fn quota(&self, member: &MemberStatus) -> i64 {
         let running = self.pod(member).and_then(|pod| self.settings(&pod.settings));
-        running.and_then(|settings| flags::quota(&settings.value)).unwrap_or(i64::MAX)
+        running.and_then(|settings| settings.value.quota()).unwrap_or(i64::MAX)
     }
 
     /// With less room than this, the alarm would be back at once.

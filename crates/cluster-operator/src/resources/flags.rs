@@ -16,7 +16,6 @@ pub const DATA_DIR: &str = "/var/etcd/data";
 pub const PEER_TLS_MOUNT: &str = "/etc/etcdtls/member/peer-tls";
 pub const SERVER_TLS_MOUNT: &str = "/etc/etcdtls/member/server-tls";
 
-const DEFAULT_QUOTA: i64 = 2 << 30;
 const QUOTA: &str = "quota-backend-bytes";
 const GATES: &str = "feature-gates";
 const COMPACTION_MODE: &str = "auto-compaction-mode";
@@ -206,23 +205,10 @@ pub fn checks_peer_addresses(settings: &MemberSettings) -> bool {
         .any(|it| it.contains("peer-skip-client-san-verification"))
 }
 
-/// The size at which etcd raises NOSPACE, or `None` if it has no limit.
-pub fn quota(settings: &MemberSettings) -> Option<i64> {
-    let flag = asked_for(settings)
-        .into_iter()
-        .rev()
-        .find_map(|arg| Some(arg.strip_prefix(&format!("--{QUOTA}="))?.to_owned()));
-    let variable = settings.pod.etcd_env.iter().rfind(|variable| flag_of(variable).as_deref() == Some(QUOTA));
-    match flag.or(variable.map(|it| it.value.clone().unwrap_or_default())).map_or(Ok(0), |text| text.parse()) {
-        Ok(0) => Some(DEFAULT_QUOTA),
-        quota => quota.ok().filter(|quota| *quota > 0),
-    }
-}
-
 /// `settings` with the quota of `other`, if that is larger.
 pub fn with_quota_of(settings: &MemberSettings, other: &MemberSettings) -> Option<MemberSettings> {
-    let wanted = quota(other);
-    (quota(settings)? < wanted.unwrap_or(i64::MAX)).then(|| {
+    let wanted = other.quota();
+    (settings.quota()? < wanted.unwrap_or(i64::MAX)).then(|| {
         let mut settings = settings.clone();
         settings.etcd.extra_args.retain(|arg| flag_name(arg) != QUOTA);
         settings.etcd.extra_args.push(format!("--{QUOTA}={}", wanted.unwrap_or(-1)));
@@ -301,14 +287,14 @@ mod tests {
     #[test]
     fn the_quota_is_the_one_that_etcd_gets() {
         let mut settings = settings(&[], &[]);
-        assert_eq!(quota(&settings), Some(2 << 30));
+        assert_eq!(settings.quota(), Some(2 << 30));
         settings.pod.etcd_env =
             serde_json::from_value(json!([{"name": "ETCD_QUOTA_BACKEND_BYTES", "value": "5"}])).unwrap();
-        assert_eq!(quota(&settings), Some(5));
+        assert_eq!(settings.quota(), Some(5));
         settings.etcd.quota = serde_json::from_value(json!("64Mi")).unwrap();
-        assert_eq!(quota(&settings), Some(64 << 20));
+        assert_eq!(settings.quota(), Some(64 << 20));
         settings.etcd.extra_args = vec!["--quota-backend-bytes=-1".into()];
-        assert_eq!((quota(&settings), asked_for(&settings).len()), (None, 1));
+        assert_eq!((settings.quota(), asked_for(&settings).len()), (None, 1));
     }
 
     #[test]

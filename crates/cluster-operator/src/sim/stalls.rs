@@ -10,7 +10,6 @@ use super::{
 use crate::{
     observed::{Crash, PodState, SeedState, VolumeState},
     reason::{Reason, condition::READY},
-    resources::flags,
 };
 
 impl Model {
@@ -234,7 +233,7 @@ fn a_restored_member_starts_with_a_quota_that_is_yet_to_be_rolled_out() {
     scene.until(|model| model.is_in_phase(SwitchPhase::Committed));
     let status = scene.model().status().clone();
     let settings = status.settings.iter().find(|it| it.hash == status.members.details[0].settings).unwrap();
-    assert_eq!(flags::quota(&settings.value), Some(8_000_000_000));
+    assert_eq!(settings.value.quota(), Some(8_000_000_000));
     scene.end();
 }
 

@@ -4,7 +4,9 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ClusterReference, EtcdBackupStatus, MissingStore, NAME_PATTERN, StorageType, Store, Stores};
+use super::{
+    BLANK_OR_NAME, ClusterReference, EtcdBackupStatus, MissingStore, NAME_PATTERN, StorageType, Store, Stores,
+};
 
 /// A backup of an etcd cluster, taken once or on a schedule.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, CustomResource, KubeSchema)]
@@ -42,7 +44,7 @@ pub struct EtcdBackupSpec {
     /// A Secret of this namespace with `etcd-client.crt`, `etcd-client.key` and `etcd-client-ca.crt`, or with
     /// `tls.crt`, `tls.key` and `ca.crt`.
     #[serde(rename = "clientTLSSecret", skip_serializing_if = "Option::is_none")]
-    #[schemars(regex(pattern = "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$"), length(max = 253))]
+    #[schemars(regex(pattern = BLANK_OR_NAME), length(max = 253))]
     pub client_tls_secret: Option<String>,
     /// A Secret of this namespace with the `password` of an etcd administrator, and a `username` unless that is `root`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -66,6 +68,13 @@ pub struct EtcdBackupSpec {
 impl EtcdBackupSpec {
     pub fn store(&self) -> Result<Store, MissingStore> {
         self.stores.select(self.storage_type)
+    }
+
+    /// False for a one-shot backup.
+    pub fn is_scheduled(&self) -> bool {
+        let policy = self.backup_policy.as_ref();
+        policy
+            .is_some_and(|it| it.schedule.is_some() || it.backup_interval_in_second.is_some_and(|seconds| seconds > 0))
     }
 }
 

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{
     SecurityContext, Toleration, TopologySpreadConstraint,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use kube::{CustomResource, KubeSchema};
+use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +16,7 @@ use super::{DURATION_PATTERN, EtcdClusterStatus};
 /// The etcd version of a new cluster that names none.
 pub const DEFAULT_VERSION: &str = "3.5.30";
 pub const DEFAULT_REPOSITORY: &str = "quay.io/coreos/etcd";
+pub const CLIENT_PORT: u16 = 2379;
 
 /// An etcd cluster.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, CustomResource, JsonSchema)]
@@ -279,6 +280,10 @@ impl EtcdClusterSpec {
     pub fn secures_clients(&self) -> bool {
         self.tls.as_ref().is_some_and(TlsPolicy::secures_clients)
     }
+
+    pub fn client_scheme(&self) -> &'static str {
+        if self.secures_clients() { "https" } else { "http" }
+    }
 }
 
 impl TlsPolicy {
@@ -304,6 +309,12 @@ impl TlsPolicy {
 }
 
 impl EtcdCluster {
+    /// Where clients reach one member, under the name that its certificate holds.
+    pub fn client_url(&self, member: &str) -> String {
+        let (scheme, namespace) = (self.spec.client_scheme(), self.namespace().unwrap_or_default());
+        format!("{scheme}://{member}.{}.{namespace}.svc:{CLIENT_PORT}", self.name_any())
+    }
+
     /// The etcd version that members run, or that a cluster with no members yet will start with.
     pub fn running_version(&self) -> &str {
         let recorded = self.status.as_ref().map(|status| status.current_version.as_str());

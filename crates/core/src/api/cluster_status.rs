@@ -1,10 +1,12 @@
 //! The status of an EtcdCluster. It is also the operator's only memory.
 
 use jiff::Timestamp;
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{AppliedRestore, ClusterId, Condition, EtcdSettings, MemberId, PodPolicy, RestoreProgress, Survivor};
+use super::{
+    AppliedRestore, ClusterId, Condition, EtcdSettings, MemberId, PodPolicy, RestoreProgress, Survivor, any_object,
+};
 use crate::schedule::Cursor;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -171,6 +173,13 @@ pub struct MemberStatus {
     pub healthy_on: Option<String>,
 }
 
+impl MemberStatus {
+    /// Whether status shows it as a voter, and so as one that a client may dial.
+    pub fn takes_clients(&self) -> bool {
+        matches!(self.state, MemberState::Active | MemberState::Leaving) && self.role != Some(MemberRole::Learner)
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum MemberState {
     Joining,
@@ -205,6 +214,7 @@ pub struct SettingsRecord {
     #[serde(default)]
     pub proven: bool,
     /// A copy of the parts of the spec that shape a pod.
+    // The spec's schema has checked these values already, and a second copy would double the CRD.
     #[schemars(schema_with = "any_object")]
     pub value: MemberSettings,
 }
@@ -266,9 +276,4 @@ pub struct Defragmented {
     pub revision: i64,
     /// Whether it won any space.
     pub shrank: bool,
-}
-
-/// The spec's schema has checked these values already, and a second copy would double the CRD.
-fn any_object(_: &mut SchemaGenerator) -> Schema {
-    json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
 }

@@ -6,7 +6,9 @@ mod cluster;
 mod cluster_status;
 mod condition;
 mod handover;
+mod quota;
 mod restore;
+mod restore_status;
 mod scalar;
 mod store;
 
@@ -17,6 +19,7 @@ pub use cluster_status::*;
 pub use condition::*;
 pub use handover::*;
 pub use restore::*;
+pub use restore_status::*;
 pub use scalar::*;
 pub use store::*;
 
@@ -26,3 +29,8 @@ pub const MANAGED_BY_ANNOTATION: &str = "etcd.database.coreos.com/managed-by";
 pub const ROTATE_CA_ANNOTATION: &str = "etcd.database.coreos.com/rotate-ca";
 /// A new value makes an EtcdBackup take a backup now.
 pub const RUN_NOW_ANNOTATION: &str = "etcd.database.coreos.com/run-now";
+
+/// The schema of an object that the API server stores unchecked.
+fn any_object(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    schemars::json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
+}

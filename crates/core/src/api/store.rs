@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 const PATH_PATTERN: &str = "^((s3|gs|oss)://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$";
 pub(super) const NAME_PATTERN: &str = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";
 /// coreos/etcd-operator stored an unset name as an empty one.
-const BLANK_OR_NAME: &str = "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$";
+pub(super) const BLANK_OR_NAME: &str = "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum StorageType {

@@ -11,13 +11,13 @@ use clap_complete::ArgValueCandidates;
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use quorate_core::{
-    api::{EtcdCluster, MemberRole, MemberState, MemberStatus},
+    api::{EtcdCluster, MemberStatus},
     secret::{self, SecretData},
 };
 use tempfile::NamedTempFile;
 use tokio::process::Command;
 
-use self::tunnel::{CLIENT_PORT, Tunnel};
+use self::tunnel::Tunnel;
 use crate::{
     complete,
     exit::{Code, Failure, Outcome},
@@ -62,11 +62,8 @@ pub async fn run(session: &Session, args: Args, format: Format) -> Outcome {
     check_version(&args).await?;
     let cluster: EtcdCluster = session.get(&args.name).await?;
     let status = cluster.status.clone().unwrap_or_default();
-    let scheme = if cluster.spec.secures_clients() { "https" } else { "http" };
-    let url =
-        |it: &MemberStatus| format!("{scheme}://{}.{}.{}.svc:{CLIENT_PORT}", it.name, args.name, session.namespace);
-    let endpoints: Vec<_> = members(&args, &status.members.details)?.into_iter().map(url).collect();
-
+    let members = members(&args, &status.members.details)?;
+    let endpoints: Vec<_> = members.iter().map(|member| cluster.client_url(&member.name)).collect();
     let mut settings = BTreeMap::from([("endpoints", OsString::from(endpoints.join(",")))]);
     let files = certificate(session, &cluster, &args).await?;
     settings.extend(files.iter().map(|(flag, file)| (*flag, file.path().into())));
@@ -99,10 +96,7 @@ fn members<'a>(args: &Args, all: &'a [MemberStatus]) -> Outcome<Vec<&'a MemberSt
             .map(|it| vec![it])
             .ok_or_else(|| Failure::usage(format!("--member: {name:?} is not one of {}", names())));
     }
-    let is_voter = |it: &&MemberStatus| {
-        matches!(it.state, MemberState::Active | MemberState::Leaving) && it.role != Some(MemberRole::Learner)
-    };
-    let mut voters: Vec<_> = all.iter().filter(is_voter).collect();
+    let mut voters: Vec<_> = all.iter().filter(|member| member.takes_clients()).collect();
     voters.sort_by_key(|it| !it.healthy);
     // It refuses more than one endpoint.
     if args.args.windows(2).any(|pair| pair == ["snapshot", "save"]) {

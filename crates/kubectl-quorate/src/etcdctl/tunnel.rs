@@ -10,7 +10,7 @@ use std::{
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use quorate_core::api::EtcdCluster;
+use quorate_core::api::{CLIENT_PORT, EtcdCluster};
 use tokio::{
     io::{self, AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{TcpListener, TcpStream},
@@ -23,7 +23,6 @@ use crate::{
     session::Session,
 };
 
-pub const CLIENT_PORT: u16 = 2379;
 const MAX_REQUEST: u64 = 8 << 10;
 
 pub struct Tunnel {

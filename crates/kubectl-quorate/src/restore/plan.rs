@@ -98,7 +98,7 @@ impl Plan {
             spec.etcd_backup = Some(BackupReference { name: name.clone() });
             let (revision, time) = (args.to_revision, args.to_time);
             spec.to = (revision.is_some() || time.is_some()).then_some(RestorePoint { revision, time });
-            if spec.to.is_some() && !sources::is_scheduled(backup) {
+            if spec.to.is_some() && !backup.spec.is_scheduled() {
                 return Err(Failure::usage(format!("{name} is taken once, so it has no points to choose from")));
             }
             let is_following = Condition::find(&status.conditions, "Continuous").is_some_and(Condition::is_true);

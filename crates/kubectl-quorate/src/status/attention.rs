@@ -4,14 +4,12 @@ use std::{cmp::Reverse, time::Duration};
 
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
-use quorate_core::api::{
-    Condition, ConditionStatus, EtcdBackup, EtcdCluster, EtcdRestore, RestorePhase, parse_duration,
-};
+use quorate_core::api::{Condition, ConditionStatus, EtcdBackup, EtcdCluster, EtcdRestore, parse_duration};
 use serde::Serialize;
 
 use self::Severity::{Critical, Note, Warning};
 use super::{Survey, report::Report};
-use crate::{lease::Pulse, output::relative, sources};
+use crate::{lease::Pulse, output::relative};
 
 /// The reasons of a cluster's `Ready` that pass by themselves. Any other is trouble.
 pub(super) const ROUTINE: [&str; 14] = [
@@ -88,7 +86,7 @@ pub(super) fn gather(
     all.cluster(cluster);
     all.space(report);
     all.certificates(cluster, report);
-    if sees_all && !backups.iter().any(|backup| sources::is_scheduled(backup)) {
+    if sees_all && !backups.iter().any(|backup| backup.spec.is_scheduled()) {
         all.add(Warning, "NoSchedule", "No EtcdBackup backs it up on a schedule.");
     } else if sees_all && drills.is_empty() {
         all.add(Note, "NoDrill", "No drill proves that its backups can be restored.");
@@ -171,7 +169,7 @@ impl Gathering<'_> {
         self.object = format!("EtcdBackup/{}", backup.name_any());
         let status = backup.status.clone().unwrap_or_default();
         let find = |type_, wanted| Condition::find(&status.conditions, type_).filter(|it| it.status == wanted);
-        if sources::is_scheduled(backup) || !status.succeeded {
+        if backup.spec.is_scheduled() || !status.succeeded {
             self.operator(Warning, &status.managed_by);
         }
         self.condition(Warning, find("Ready", ConditionStatus::False));
@@ -202,13 +200,10 @@ impl Gathering<'_> {
     }
 
     fn restore(&mut self, restore: &EtcdRestore) {
-        use RestorePhase::{Pending, Staged, Staging};
         self.object = format!("EtcdRestore/{}", restore.name_any());
         let status = restore.status.clone().unwrap_or_default();
         // coreos/etcd-operator left a result, and no phase.
-        let is_open = status
-            .phase
-            .map_or(!status.succeeded && status.reason.is_empty(), |it| matches!(it, Pending | Staging | Staged));
+        let is_open = status.phase.map_or(!status.succeeded && status.reason.is_empty(), |it| !it.is_final());
         if is_open {
             let step = Condition::find(&status.conditions, "Ready").map(|it| format!(" {}: {}", it.reason, it.message));
             self.add(Warning, "RestoreUnderWay", format!("It is to replace the data.{}", step.unwrap_or_default()));

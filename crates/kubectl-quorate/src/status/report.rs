@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use kube::{ResourceExt, api::ObjectMeta};
 use quorate_core::api::{
     Condition, ConditionStatus, DrillResult, EtcdBackup, EtcdCluster, EtcdClusterStatus, EtcdRestore, LogGap, LogPoint,
-    MemberRole, MemberSettings, MemberState, MemberStatus, parse_bytes,
+    MemberRole, MemberState, MemberStatus,
 };
 use serde::Serialize;
 
@@ -13,8 +13,6 @@ use super::{
     attention::{self, Concern, Severity},
 };
 use crate::sources;
-
-const DEFAULT_QUOTA: i64 = 2 << 30;
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -103,7 +101,7 @@ impl Report {
         let drills: Vec<_> =
             survey.restores.iter().filter(|it| backups.iter().any(|backup| sources::drills(it, backup))).collect();
         let (namespace, members) = (cluster.namespace().unwrap_or_default(), &status.members.details);
-        let scheme = if cluster.spec.secures_clients() { "https" } else { "http" };
+        let scheme = cluster.spec.client_scheme();
         let available = Condition::find(&status.conditions, "Available");
         let mut report = Self {
             name: cluster.name_any(),
@@ -150,24 +148,13 @@ impl Member {
     fn of(member: &MemberStatus, status: &EtcdClusterStatus) -> Self {
         let running = member.healthy_on.as_ref().unwrap_or(&member.settings);
         let MemberStatus { name, role, state, healthy, problem, node, version, db_size, .. } = member.clone();
-        let quota = status.settings.iter().find(|it| it.hash == *running).and_then(|it| quota(&it.value));
+        let quota = status.settings.iter().find(|it| it.hash == *running).and_then(|it| it.value.quota());
         Self { name, role, state, healthy, problem, node, version, db_size, quota }
     }
 
     /// Its database as a percentage of its quota.
     pub fn fullness(&self) -> Option<i64> {
         Some(self.db_size?.saturating_mul(100) / self.quota?)
-    }
-}
-
-/// A flag beats the field, which beats the variable. `None` if there is no quota.
-fn quota(settings: &MemberSettings) -> Option<i64> {
-    let flag = settings.etcd.extra_args.iter().rev().find_map(|it| it.strip_prefix("--quota-backend-bytes="));
-    let field = settings.etcd.quota.as_ref().and_then(parse_bytes).map(|bytes| bytes.to_string());
-    let variable = settings.pod.etcd_env.iter().rfind(|it| it.name == "ETCD_QUOTA_BACKEND_BYTES");
-    match flag.or(field.as_deref()).or(variable.and_then(|it| it.value.as_deref())).unwrap_or("0").parse().ok()? {
-        0 => Some(DEFAULT_QUOTA),
-        bytes => Some(bytes).filter(|bytes| *bytes > 0),
     }
 }
 

@@ -11,6 +11,7 @@ use std::{
     path::Path,
 };
 
+use crc_fast::{CrcAlgorithm, Digest};
 use prost::Message;
 
 const ENTRY: i64 = 2;
@@ -123,12 +124,10 @@ fn frame(record: &Record) -> Vec<u8> {
 }
 
 fn crc32c(before: u32, data: &[u8]) -> u32 {
-    static TABLE: std::sync::LazyLock<[u32; 256]> = std::sync::LazyLock::new(|| {
-        let shift = |sum: u32, _| if sum & 1 == 1 { sum >> 1 ^ 0x82F6_3B78 } else { sum >> 1 };
-        std::array::from_fn(|byte| (0..8).fold(byte as u32, shift))
-    });
-    let table = &*TABLE;
-    !data.iter().fold(!before, |sum, byte| sum >> 8 ^ table[usize::from(sum as u8 ^ byte)])
+    // The state is the sum before its final inversion.
+    let mut digest = Digest::new_with_init_state(CrcAlgorithm::Crc32Iscsi, (!before).into());
+    digest.update(data);
+    digest.finalize() as u32
 }
 
 #[cfg(test)]
@@ -159,6 +158,11 @@ mod tests {
         commit_all(directory.path())?;
         let state = read(&fs::read(path(files.len() - 1))?)?.state.unwrap();
         Ok((state.term, state.commit))
+    }
+
+    #[test]
+    fn the_checksum_is_crc_32c_and_carries_on_from_record_to_record() {
+        assert_eq!(crc32c(crc32c(crc32c(0, b"1234"), b""), b"56789"), 0xE306_9283);
     }
 
     #[test]

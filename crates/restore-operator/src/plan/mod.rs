@@ -2,6 +2,7 @@
 
 mod drill;
 mod order;
+pub mod point;
 mod staging;
 
 use jiff::Timestamp;
@@ -98,7 +99,7 @@ fn is_held(restore: &EtcdRestore) -> bool {
 }
 
 fn has_ended(phase: Option<RestorePhase>) -> bool {
-    !matches!(phase, None | Some(RestorePhase::Pending | RestorePhase::Staging | RestorePhase::Staged))
+    phase.is_some_and(RestorePhase::is_final)
 }
 
 pub fn plan(world: &World, now: Timestamp) -> Step {

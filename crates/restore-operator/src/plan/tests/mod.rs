@@ -306,3 +306,19 @@ fn a_deleted_restore_stays_while_the_cluster_may_have_no_other_copy() {
     assert!(!is_final(&ended.restore, &ended.id));
     assert_eq!(ended.step(), "Hold(false)");
 }
+
+#[test]
+fn a_point_that_the_log_does_not_reach_within_a_minute_is_given_up() {
+    use point::Verdict::{LookSeldom, LookSoon, Never, Use};
+    let judged = |reason: &str, now| point::judge(&world(Pending), Err(Note::new(reason, "")), at(now));
+    assert!(matches!(judged("PointUnreachable", 15), LookSoon(_)));
+    assert!(matches!(judged("PointUnreachable", 70), LookSeldom(_)));
+    assert!(matches!(judged("PointUnreachable", 71), Never(_)));
+    assert!(matches!(judged("SecretNotFound", 9000), LookSoon(_)));
+
+    let found_for = |second| {
+        let asked = world(Pending).with(|it| it.restore.spec.to = from_value(json!({"time": at(second)})).unwrap());
+        point::judge(&asked, Ok(ResolvedSource::default()), at(9000))
+    };
+    assert!(matches!((found_for(70), found_for(71)), (Use(_), Never(_))));
+}

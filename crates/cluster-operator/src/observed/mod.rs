@@ -4,11 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use kube::ResourceExt;
-use quorate_core::api::{AppliedRestore, ClusterId, DonorOffer, EtcdCluster, EtcdRestore, MemberId, RestorePhase};
-
-use serde::{Deserialize, Serialize};
+use quorate_core::api::{AppliedRestore, ClusterId, EtcdCluster, MemberId};
 
 use crate::{names::Names, reason::Finding};
+
+mod etcd;
+mod restores;
+mod secrets;
+
+pub use etcd::*;
+pub use restores::*;
+pub use secrets::*;
 
 /// The EtcdCluster is read first. The rest is no older, but is not of one instant.
 #[derive(Clone, Debug)]
@@ -48,11 +54,6 @@ pub struct Observed {
     pub survivor_asks: Option<Vec<SurvivorAsk>>,
     /// The restores of this cluster that coreos/etcd-operator finished.
     pub old_restores: Vec<AppliedRestore>,
-}
-
-pub fn old_restore(restore: &EtcdRestore, cluster: &str) -> Option<AppliedRestore> {
-    let (_, uid, id) = identity(restore)?;
-    (restore.is_inherited() && restore.spec.cluster_name() == Some(cluster)).then_some(AppliedRestore { id, uid })
 }
 
 impl Observed {
@@ -261,211 +262,4 @@ impl VolumeState {
             Self::Retired => "retired",
         }
     }
-}
-
-/// What one etcd process said.
-#[derive(Clone, Debug)]
-pub struct Answer {
-    pub cluster_id: ClusterId,
-    pub member_id: MemberId,
-    pub version: String,
-    pub db_size: i64,
-    pub db_size_in_use: i64,
-    pub is_leader: bool,
-    pub is_learner: bool,
-    pub applied_index: u64,
-    pub alarms: Vec<Alarm>,
-    /// The password that it accepted, or `None` if it asked for none.
-    pub login: Option<Password>,
-    /// Asked for only under a CORRUPT alarm.
-    pub hash: Option<DataHash>,
-    /// The minor version of the cluster as a whole. Asked for only while the spec names another than this member's.
-    pub cluster_minor: Option<u64>,
-    /// The minor version of its data's format, from etcd 3.6 on.
-    pub storage_minor: Option<u64>,
-    pub downgrading: bool,
-    /// For a learner, the name in its peer URL, if that is in a domain where it does not resolve.
-    pub unresolved: Option<String>,
-    /// The members that it last knew of. Asked for only without quorum, until an adopted cluster's ID is known.
-    pub last_known: Vec<EtcdMember>,
-    /// A linearizable read and the member list after it. A learner serves neither.
-    pub quorum: Result<Quorum, String>,
-}
-
-impl Answer {
-    pub fn new(cluster_id: ClusterId, member_id: MemberId, quorum: Result<Quorum, String>) -> Self {
-        Self {
-            cluster_id,
-            member_id,
-            version: String::new(),
-            db_size: 0,
-            db_size_in_use: 0,
-            is_leader: false,
-            is_learner: false,
-            applied_index: 0,
-            alarms: Vec::new(),
-            login: None,
-            hash: None,
-            cluster_minor: None,
-            storage_minor: None,
-            downgrading: false,
-            unresolved: None,
-            last_known: Vec::new(),
-            quorum,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Alarm {
-    pub kind: AlarmKind,
-    pub member: MemberId,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum AlarmKind {
-    NoSpace,
-    Corrupt,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct DataHash {
-    pub revision: i64,
-    pub compacted: i64,
-    pub hash: u32,
-}
-
-#[derive(Clone, Debug)]
-pub struct Quorum {
-    pub revision: i64,
-    /// Under NOSPACE, whether there are older revisions to compact.
-    pub has_history: bool,
-    pub members: Vec<EtcdMember>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct EtcdMember {
-    pub id: MemberId,
-    pub peer_url: String,
-    pub is_learner: bool,
-    /// It has published its client URL through raft, so it has a log.
-    pub started: bool,
-}
-
-/// An EtcdRestore whose donor waits to be cloned into this cluster.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Offer {
-    pub name: String,
-    pub uid: String,
-    pub id: String,
-    pub donor: DonorOffer,
-    /// That withdraws the offer, unless it has been committed: then the donor is kept for as long as it is needed.
-    pub is_deleted: bool,
-}
-
-/// An EtcdRestore that wants a member of this cluster stopped.
-#[derive(Clone, Debug, PartialEq)]
-pub struct SurvivorAsk {
-    pub name: String,
-    pub uid: String,
-    pub id: String,
-    pub member: String,
-    pub is_deleted: bool,
-}
-
-impl Offer {
-    pub fn of(restore: &EtcdRestore, cluster_uid: &str) -> Option<Self> {
-        let (name, uid, id) = identity(restore)?;
-        let status = restore.status.as_ref().filter(|status| status.phase == Some(RestorePhase::Staged))?;
-        let donor = status.donor.clone().filter(|donor| donor.cluster_uid == cluster_uid)?;
-        Some(Self { name, uid, id, donor, is_deleted: restore.metadata.deletion_timestamp.is_some() })
-    }
-}
-
-impl SurvivorAsk {
-    pub fn of(restore: &EtcdRestore, cluster_uid: &str) -> Option<Self> {
-        let (name, uid, id) = identity(restore)?;
-        let request = restore.status.as_ref()?.survivor.as_ref().filter(|it| it.cluster_uid == cluster_uid)?;
-        Some(Self {
-            name,
-            uid,
-            id,
-            member: request.member.clone(),
-            is_deleted: restore.metadata.deletion_timestamp.is_some(),
-        })
-    }
-}
-
-fn identity(restore: &EtcdRestore) -> Option<(String, String, String)> {
-    Some((restore.name_any(), restore.uid()?, restore.status.as_ref()?.id.clone()?))
-}
-
-/// How far a member has applied its log.
-#[derive(Clone, Copy, Debug)]
-pub struct Position {
-    pub member_id: MemberId,
-    pub applied_index: u64,
-}
-
-/// Stands for a password within one pass. It tells only which are equal.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Password(pub usize);
-
-/// The operator's own record of root's password.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Vault {
-    /// The last one seen to work.
-    pub password: Option<Password>,
-    /// The one that etcd is being given.
-    pub next: Option<Password>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct GivenCertificates {
-    pub authority: String,
-    pub recipe: String,
-}
-
-/// The keyring without its keys. An authority is the set of CAs that belong together, and goes by an ID.
-#[derive(Clone, Debug, PartialEq)]
-pub struct KeyringView {
-    /// The authority of the certificates in use.
-    pub installed: String,
-    pub authority_expires: Option<Timestamp>,
-    /// The request for a rotation that it was made under.
-    pub request: Option<String>,
-    pub stage: Stage,
-    pub since: Timestamp,
-    /// A hash of the certificates in use, what they were made from, and when the first expires.
-    pub leaves: String,
-    pub recipe: String,
-    pub expires: Timestamp,
-    /// When the one expires without which the members themselves fail.
-    pub fails: Timestamp,
-    /// The sets of authorities that a pod can mount.
-    pub trusts: BTreeSet<String>,
-}
-
-/// How far a change of authority has come, with the one that is trusted beside the installed one.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Stage {
-    Steady,
-    Introducing(String),
-    Retiring(String),
-}
-
-impl KeyringView {
-    /// Sorted, so that switching the certificates between two authorities restarts nothing.
-    pub fn trust(&self) -> String {
-        match &self.stage {
-            Stage::Steady => self.installed.clone(),
-            Stage::Introducing(other) | Stage::Retiring(other) => {
-                format!("{}-{}", other.min(&self.installed), other.max(&self.installed))
-            }
-        }
-    }
-}
-
-pub fn is_own_authority(id: &str) -> bool {
-    id.starts_with('a')
 }

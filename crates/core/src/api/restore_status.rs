@@ -1,0 +1,186 @@
+//! The status of an EtcdRestore. It is also the operator's only memory.
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Condition, DonorOffer, SurvivorRequest, any_object};
+use crate::schedule::{Cursor, Retry};
+
+// The cluster operator reads `phase`, `id`, `donor` and `survivor`, and `spec.etcdCluster.name`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct EtcdRestoreStatus {
+    /// Whether this object replaced the cluster's data.
+    #[serde(default)]
+    pub succeeded: bool,
+    /// What keeps the restore from running.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub reason: String,
+    /// `Succeeded`, `Failed`, `AlreadyApplied` and `Superseded` are final until the identity changes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub phase: Option<RestorePhase>,
+    /// A hash of the name, cluster, source, target point and `runID`. A cluster takes each identity once.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    /// When the object was created or, after an edit, when the operator first saw this identity.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub requested_at: Option<Timestamp>,
+    /// The identities that the cluster had taken, or that were ahead in its queue, when this one first saw it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub predecessors: Option<Vec<String>>,
+    /// What the spec's source was found to mean. Every donor of this restore is made from it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<ResolvedSource>,
+    /// How far the latest donor has come. It is updated at most every 5 s.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress: Option<StagingProgress>,
+    /// A drill's schedule and results.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub drill: Option<DrillStatus>,
+    /// The object's ETag when the latest donor was created.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etag: Option<String>,
+    /// Why the object cannot be restored. It is not fetched again until something changes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<Refusal>,
+    /// The object that was fetched and checked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<StagedSnapshot>,
+    /// The donor that the cluster is to clone, while the phase is `Staged`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub donor: Option<DonorOffer>,
+    /// The member that the cluster is asked to stop, so that its volume can be copied.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub survivor: Option<SurvivorRequest>,
+    /// The back-off after a donor failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retry: Option<Retry>,
+    /// `Ready` is True once the cluster has served this backup, or if the last drill passed. Otherwise its reason is the
+    /// step or the obstacle.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conditions: Vec<Condition>,
+    /// The generation of the spec that this status describes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// The install that manages this object, as `<namespace>/<lease name>`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub managed_by: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Refusal {
+    /// The reason of the `Ready` condition.
+    pub reason: String,
+    /// Its message.
+    pub message: String,
+    /// A hash of the ETag and the settings that it holds for.
+    pub inputs: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct StagedSnapshot {
+    /// Its size in bytes, once decrypted and decompressed.
+    pub size: i64,
+    /// Its SHA-256 once decrypted and decompressed. Empty for a member's data.
+    pub sha256: String,
+    /// The revision of the donor's data, after any replay.
+    pub revision: i64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ResolvedSource {
+    /// The snapshot, as `<bucket>/<key>`.
+    pub path: String,
+    /// The snapshot's size in bytes once decrypted and decompressed, if its manifest tells.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size: Option<i64>,
+    /// The etcd that wrote it, if its manifest tells.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etcd_version: Option<String>,
+    /// The highest revision that the archive knows this data's cluster to have reached.
+    #[serde(default)]
+    pub highest_revision: i64,
+    /// Whether the snapshot was taken without quorum, and so may lack writes that had been acknowledged by then.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub possibly_stale: bool,
+    /// The changes that are replayed onto the snapshot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replay: Option<PinnedReplay>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct PinnedReplay {
+    /// The schedule's path.
+    pub path: String,
+    /// The last revision that is replayed. A `to.time` may end the replay before it.
+    pub revision: i64,
+    /// Which part of the change log holds them.
+    // Its shape belongs to the archive's format.
+    #[schemars(schema_with = "any_object")]
+    pub log: serde_json::Value,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct StagingProgress {
+    /// The bytes of the snapshot, or of the member's data, that the donor has. They end at `source.size`.
+    pub bytes: i64,
+    /// The donor's revision, once its etcd runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub revision: Option<i64>,
+    /// When these figures were taken.
+    pub updated_at: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DrillStatus {
+    /// How far the schedule has come.
+    pub schedule: Cursor,
+    /// When the next drill is due. Absent while one runs or is tried again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next_run: Option<Timestamp>,
+    /// When the drill that is under way began.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub running_since: Option<Timestamp>,
+    /// Whether the latest drill passed. The `Ready` condition says why one did not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub passed: Option<bool>,
+    /// The latest drill that passed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_success: Option<DrillResult>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DrillResult {
+    /// When it began.
+    pub started_at: Timestamp,
+    /// The time from then until the donor had answered with the data, rounded up.
+    pub seconds: i64,
+    /// The snapshot that it began from.
+    pub path: String,
+    /// The revision that it reached.
+    pub revision: i64,
+    /// The number of keys at that revision.
+    pub keys: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum RestorePhase {
+    Pending,
+    Staging,
+    Staged,
+    Succeeded,
+    Failed,
+    AlreadyApplied,
+    Superseded,
+}
+
+impl RestorePhase {
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Pending | Self::Staging | Self::Staged)
+    }
+}
