@@ -54,6 +54,10 @@ alerts:
 simulate seeds="100000":
     SIM_SEEDS="$1" cargo test --release --workspace --bin cluster-operator no_faults
 
+# Give each reader of outside data many damaged inputs; `cargo test` gives 300
+fuzz cases="20000":
+    FUZZ_CASES="$1" cargo test {{ everything }} --lib --bins -- fuzz --show-output
+
 # Hold the simulator's rules, and the change log's replay, against each real etcd of the testbed
 conformance: (_with-servers "--lib --bins --test replay -- real_etcd")
 

@@ -9,6 +9,9 @@ use crate::{Error, SecretData, secret};
 
 const AGE_MARK: &[u8] = b"age-encryption.org/";
 const ZSTD_MARK: &[u8] = &[0x28, 0xb5, 0x2f, 0xfd];
+/// Twice what sixteen post-quantum recipients take, or more.
+const AGE_HEADER_BYTES: u64 = 64 << 10;
+const AGE_HEADER_LINES: usize = 1024;
 
 /// Private keys. The default has none, which is enough for what is not encrypted.
 #[derive(Clone, Default)]
@@ -37,6 +40,7 @@ pub(crate) fn decoded<'a>(path: &str, object: impl BufRead + 'a, keys: &Keys) ->
     let damaged = |cause: &dyn std::fmt::Display| undecodable(path, cause);
     let (is_encrypted, object) = starts_with(AGE_MARK, object).map_err(|error| damaged(&error))?;
     let plain: Box<dyn BufRead + 'a> = if is_encrypted {
+        let object = with_age_header(object).map_err(|error| damaged(&error))?;
         let decryptor = age::Decryptor::new_buffered(object).map_err(|error| damaged(&error))?;
         match decryptor.decrypt(keys.0.iter().map(|key| key.as_ref() as &dyn age::Identity)) {
             Ok(reader) => Box::new(BufReader::new(reader)),
@@ -57,6 +61,19 @@ pub(crate) fn decoded<'a>(path: &str, object: impl BufRead + 'a, keys: &Keys) ->
 
 pub(crate) fn undecodable(path: &str, cause: &dyn std::fmt::Display) -> Error {
     Error::Damaged { path: path.to_owned(), problem: format!("cannot be decoded: {cause}") }
+}
+
+/// Fails unless the header ends soon. age would hold one of any length, and parse it anew for each line.
+fn with_age_header<R: BufRead>(mut reader: R) -> io::Result<impl BufRead + use<R>> {
+    let (mut header, mut bounded) = (Vec::new(), reader.by_ref().take(AGE_HEADER_BYTES));
+    for _ in 0..AGE_HEADER_LINES {
+        let start = header.len();
+        bounded.read_until(b'\n', &mut header)?;
+        if header[start..].starts_with(b"---") && header.ends_with(b"\n") {
+            return Ok(Cursor::new(header).chain(reader));
+        }
+    }
+    Err(io::Error::other("its age header is cut short, or too long"))
 }
 
 /// Also returns a reader that is back at the start.

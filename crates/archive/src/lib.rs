@@ -15,6 +15,8 @@ mod download;
 mod encode;
 mod error;
 mod fetch;
+#[cfg(test)]
+mod fuzz;
 mod lineage;
 mod location;
 mod log;

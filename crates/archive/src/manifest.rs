@@ -94,7 +94,7 @@ impl Manifest {
         if self.origin.format == Format::default() { Some(self.size) } else { self.decoded_size }
     }
 
-    fn parse(json: &[u8]) -> Result<Self, String> {
+    pub(crate) fn parse(json: &[u8]) -> Result<Self, String> {
         versioned::parse(json, FORMAT_VERSION)
     }
 

@@ -15,6 +15,16 @@ pub(crate) fn text(secret: &SecretData, key: &'static str) -> Result<Option<Stri
     Ok((!text.is_empty()).then(|| text.to_owned()))
 }
 
+/// Like [`text`], for a file that is parsed whole, which can take a hundred times its size.
+pub(crate) fn file(secret: &SecretData, key: &'static str) -> Result<Option<String>, Error> {
+    match secret.get(key) {
+        Some(bytes) if bytes.len() > 64 << 10 => {
+            Err(Error::BadKey { key, problem: "is larger than 64 KiB".to_owned() })
+        }
+        _ => text(secret, key),
+    }
+}
+
 /// Like [`text`], for a key or a token that goes into an HTTP header.
 pub(crate) fn word(secret: &SecretData, key: &'static str) -> Result<Option<String>, Error> {
     match text(secret, key)? {

@@ -73,6 +73,7 @@ mod tests {
         sample::select,
         test_runner::{Config, RngSeed},
     };
+    use quorate_fuzz::{Allowance, fuzz_text};
 
     use super::*;
 
@@ -151,5 +152,17 @@ mod tests {
             assert!(Cron::new(expression, None).unwrap_err().to_string().starts_with("schedule"), "{expression}");
         }
         assert!(Cron::new("@daily", Some("Mars/Olympus")).unwrap_err().to_string().starts_with("timeZone"));
+    }
+
+    #[test]
+    fn fuzzed_schedules_are_refused_or_have_slots() {
+        let (start, now) = (Timestamp::UNIX_EPOCH, "2026-03-29T01:30:00Z".parse().unwrap());
+        let cursor = Cursor { anchor: start, last_slot: Some(start) };
+        let runs = |expression: &str, zone: &str| {
+            Cron::new(expression, Some(zone)).is_ok_and(|cron| cron.due(&cursor, now).is_some())
+        };
+        let expressions = ["*/15 1-5,22 * JAN-JUN 1-5", "30 2 L * *", "0 0 15W * *", "0 4 * * FRI#2", "@weekly"];
+        fuzz_text(&expressions, Allowance::USUAL.plus(64 << 10), |expression| runs(expression, "Europe/Berlin"));
+        fuzz_text(&["Asia/Kathmandu", "UTC"], Allowance::USUAL.plus(64 << 10), |zone| runs("@daily", zone));
     }
 }

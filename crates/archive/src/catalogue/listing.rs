@@ -15,8 +15,8 @@ use crate::{
 
 /// The objects whose keys start alike, and lie in one folder.
 pub struct Prefix {
-    pub(super) store: Store,
-    pub(super) key: String,
+    store: Store,
+    key: String,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -56,6 +56,11 @@ impl Prefix {
         let (bucket, key) = path.split_once('/').unwrap_or((path, ""));
         let checked = Location::parse(&format!("{bucket}/{}", if key.is_empty() { "*" } else { key }))?;
         Ok(Self { store: Store::open(provider, &checked.bucket, access)?, key: key.to_owned() })
+    }
+
+    #[cfg(test)]
+    pub(crate) fn over(store: Store, key: &str) -> Self {
+        Self { store, key: key.to_owned() }
     }
 
     /// As [`Archive::local`].

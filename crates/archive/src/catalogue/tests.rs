@@ -173,7 +173,7 @@ async fn a_listing_has_each_snapshot_and_only_the_windows_that_can_be_replayed()
     write(store, "db_v3_1970-01-01-00:00:03", snapshot(512)).await;
     write(store, "other", snapshot(512)).await;
     store.delete(&newest.object).await.unwrap();
-    let list = async || Prefix { store: store.clone(), key: "db".into() }.list().await.unwrap();
+    let list = async || Prefix::over(store.clone(), "db").list().await.unwrap();
     let windows =
         |listing: Listing| listing.windows.iter().map(|it| (it.from.revision, it.to.revision)).collect::<Vec<_>>();
 

@@ -96,7 +96,7 @@ impl Chain {
     }
 
     fn first_of(&self, key: &str) -> Option<i64> {
-        file_name(key).strip_suffix(".seg")?.parse().ok().filter(|&first| self.key(first) == key)
+        file_name(key).strip_suffix(".seg")?.parse().ok().filter(|&first| first > 0 && self.key(first) == key)
     }
 
     async fn header(&self, first: i64) -> Result<Header, Error> {

@@ -17,6 +17,10 @@ use crate::{
 const FORMAT_VERSION: u64 = 1;
 /// The header ends within this many bytes.
 pub(crate) const HEADER_LIMIT: usize = 1024;
+/// Two bytes make a revision or a change, which takes some fifty in memory. So their numbers are bounded too, at several
+/// times what the backup operator collects.
+const MOST_REVISIONS: usize = 1 << 18;
+const MOST_CHANGES: usize = 1 << 21;
 
 /// Whole revisions, in order and with none missing.
 #[derive(Clone, PartialEq, Message)]
@@ -53,6 +57,28 @@ pub struct Change {
     pub lease: i64,
 }
 
+/// A [`Segment`] whose entries take no memory.
+#[derive(Message)]
+struct Outline {
+    #[prost(message, repeated, tag = "1")]
+    revisions: Vec<()>,
+    #[prost(message, repeated, tag = "2")]
+    leases: Vec<()>,
+}
+
+/// The same, with all revisions as one: a message that is not repeated merges its occurrences.
+#[derive(Message)]
+struct Merged {
+    #[prost(message, required, tag = "1")]
+    revisions: Changes,
+}
+
+#[derive(Message)]
+struct Changes {
+    #[prost(message, repeated, tag = "3")]
+    changes: Vec<()>,
+}
+
 impl Revision {
     pub fn moment(&self) -> Moment {
         Moment { revision: self.number, time: Timestamp::from_millisecond(self.seen_at).unwrap_or(Timestamp::MAX) }
@@ -85,8 +111,10 @@ impl Segment {
     /// `None` if it is empty.
     pub(crate) fn to_object(&self, encoding: &Encoding) -> Result<Option<Bytes>, Error> {
         let (Some(first), Some(last)) = (self.revisions.first(), self.revisions.last()) else { return Ok(None) };
-        let mut encoder = encoding.encoder()?;
-        let body = [encoder.push(self.encode_to_vec().into())?, encoder.finish()?].concat();
+        let (mut encoder, plain) = (encoding.encoder()?, self.encode_to_vec());
+        // What could not be read back must break the chain now, and not at a restore.
+        check_size(&format!("the segment from revision {}", first.number), &plain)?;
+        let body = [encoder.push(plain.into())?, encoder.finish()?].concat();
         let sha256 = hex::encode(digest(&SHA256, &body));
         let header = Header { format_version: FORMAT_VERSION, first: first.moment(), last: last.moment(), sha256 };
         let mut object = serde_json::to_vec(&header).map_err(|error| Error::Encode(error.into()))?;
@@ -102,15 +130,26 @@ impl Segment {
         }
         let mut plain = Vec::new();
         let mut bounded = decoded(path, body, keys)?.take(Self::LIMIT as u64 + 1);
-        if bounded.read_to_end(&mut plain).map_err(|error| undecodable(path, &error))? > Self::LIMIT {
-            return Err(damaged(path, &format!("holds more than {} bytes", Self::LIMIT)));
-        }
+        bounded.read_to_end(&mut plain).map_err(|error| undecodable(path, &error))?;
+        check_size(path, &plain)?;
         let segment = Self::decode(plain.as_slice()).map_err(|error| undecodable(path, &error))?;
         if !segment.revisions.iter().map(|it| it.number).eq(header.first.revision..=header.last.revision) {
             return Err(damaged(path, "does not hold the revisions that its header names"));
         }
         Ok(segment)
     }
+}
+
+fn check_size(path: &str, plain: &[u8]) -> Result<(), Error> {
+    let within = |count: usize, most: usize, unit: &str| {
+        if count > most { Err(damaged(path, &format!("holds more than {most} {unit}"))) } else { Ok(()) }
+    };
+    within(plain.len(), Segment::LIMIT, "bytes")?;
+    let Outline { revisions, leases } = Outline::decode(plain).map_err(|error| undecodable(path, &error))?;
+    within(revisions.len(), MOST_REVISIONS, "revisions")?;
+    within(leases.len(), MOST_CHANGES, "leases")?;
+    let merged = Merged::decode(plain).map_err(|error| undecodable(path, &error))?;
+    within(merged.revisions.changes.len(), MOST_CHANGES, "changes")
 }
 
 fn damaged(path: &str, problem: &str) -> Error {

@@ -5,6 +5,8 @@ use crate::Error;
 
 /// How Azure and OSS say, with a 409, that a retention rule protects an object.
 const LOCKED: [&str; 2] = ["BlobImmutableDueTo", "FileImmutable"];
+/// Far above a token service's error. As a tree, JSON can take a hundred times its size.
+const LONGEST_JSON: usize = 16 << 10;
 
 impl Store {
     pub(super) fn classify(&self, action: &'static str, key: &str, error: &object_store::Error) -> Error {
@@ -35,7 +37,8 @@ pub(super) fn describe(error: &(dyn std::error::Error + 'static), secrets: &[Str
     let head = summary.split(['<', '{']).next().unwrap_or_default().trim_end_matches([':', ' ', '\u{feff}']);
     let element = |name: &str| root.split_once(&format!("<{name}>"))?.1.split('<').next();
     // Token services answer in JSON.
-    let json = summary.find('{').and_then(|at| serde_json::from_str::<serde_json::Value>(&summary[at..]).ok());
+    let json = summary.find('{').map(|at| &summary[at..]).filter(|json| json.len() <= LONGEST_JSON);
+    let json = json.and_then(|json| serde_json::from_str::<serde_json::Value>(json).ok());
     let field = |name: &str| json.as_ref()?.get(name)?.as_str();
     let code = element("Code").or(field("Code")).or(field("error"));
     let message = element("Message").or(field("Message")).or(field("error_description"));

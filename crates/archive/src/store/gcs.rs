@@ -54,7 +54,7 @@ fn read(secret: &SecretData, oauth: &str) -> Result<(Bearer, Vec<String>), Error
         return Ok((Bearer::Fixed(token.clone()), vec![token]));
     }
     let refuse = |problem: String| Error::BadKey { key: FILE, problem };
-    let text = secret::text(secret, FILE)?.ok_or(Error::MissingKey { key: FILE })?;
+    let text = secret::file(secret, FILE)?.ok_or(Error::MissingKey { key: FILE })?;
     let file: Value = serde_json::from_str(&text)
         .map_err(|error| refuse(format!("is not JSON: see its line {}, column {}", error.line(), error.column())))?;
     let field = |name: &str| {

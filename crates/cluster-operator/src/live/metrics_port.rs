@@ -5,15 +5,16 @@ use std::{
     time::Duration,
 };
 
+use super::page;
 use crate::names::METRICS_PORT;
 
 pub(super) struct Metrics(String);
 
 impl Metrics {
     pub async fn fetch(address: IpAddr, deadline: Duration) -> Option<Self> {
-        let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(deadline).build().ok()?;
         let url = format!("http://{}/metrics", SocketAddr::new(address, METRICS_PORT));
-        client.get(url).send().await.ok()?.text().await.ok().map(Self)
+        let page = page::get(reqwest::Client::builder().tls_certs_only([]), url, deadline).await?;
+        String::from_utf8(page).ok().map(Self)
     }
 
     pub fn value(&self, name: &str) -> Option<f64> {
@@ -25,5 +26,22 @@ impl Metrics {
         let series =
             self.0.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix('{')?.strip_suffix("\"} 1"));
         series.filter_map(|label| Some(label.split_once("=\"")?.1)).max()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use quorate_fuzz::{Allowance, fuzz_text};
+
+    use super::*;
+
+    #[test]
+    fn a_fuzzed_page_is_read_or_passed_over() {
+        let page =
+            "# TYPE size gauge\nsize_total 1\nsize 2.048e+04\nid{server_id=\"old\"} 0\nid{server_id=\"8e9e\"} 1\n";
+        fuzz_text(&[page], Allowance::USUAL, |text| {
+            let metrics = Metrics(text.to_owned());
+            (metrics.value("size"), metrics.label("id")) == (Some(20480.0), Some("8e9e"))
+        });
     }
 }

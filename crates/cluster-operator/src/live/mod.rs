@@ -35,6 +35,7 @@ mod inherited;
 mod login;
 mod metrics_port;
 mod observe;
+mod page;
 pub mod pod_view;
 mod probe;
 mod repeats;

@@ -191,7 +191,7 @@ pub(super) fn last_words(exit: &ContainerStateTerminated) -> String {
         // The value, which etcd quotes, may have come from a Secret.
         (_, Some(words)) if words.contains("invalid value") && words.contains(" for ETCD_") => {
             let variable = words.split(" for ETCD_").last().and_then(|rest| rest.split(':').next());
-            format!("invalid value for ETCD_{}", variable.unwrap_or_default())
+            shorten(&format!("invalid value for ETCD_{}", variable.unwrap_or_default()))
         }
         (_, Some(words)) => shorten(&words),
         (_, None) => format!("status {}; its log has the details", exit.exit_code),
@@ -204,6 +204,7 @@ fn shorten(text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use quorate_fuzz::{Allowance, fuzz_text};
     use serde_json::json;
 
     use super::*;
@@ -244,5 +245,19 @@ mod tests {
         assert_eq!(crash("Error", log, 1).1, "invalid value for ETCD_SNAPSHOT_COUNT");
         let json = json!({"level": "fatal", "msg": "failed to verify flags", "error": log}).to_string();
         assert_eq!(crash("Error", &json, 1).1, "invalid value for ETCD_SNAPSHOT_COUNT");
+    }
+
+    #[test]
+    fn fuzzed_last_words_stay_short() {
+        let logs = [
+            r#"{"level":"fatal","msg":"discovery failed","error":"couldn't find local name"}"#,
+            "2026-01-01 C | etcdmain: couldn't find local name\ninvalid value \"x\" for ETCD_QUOTA: parse error",
+        ];
+        // A line of JSON becomes a tree. The kubelet keeps at most 4 KiB of a log.
+        fuzz_text(&logs, Allowance { per_input_byte: 256, ..Allowance::USUAL }, |log| {
+            let (cause, words) = crash("Error", log, 1);
+            assert!(words.len() <= MESSAGE_LIMIT, "{words}");
+            cause == Crash::DataGone
+        });
     }
 }

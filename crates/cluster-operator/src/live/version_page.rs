@@ -8,7 +8,13 @@ use std::{
 use quorate_core::etcd::ClientTls;
 use reqwest::{Certificate, Client, Identity};
 
+use super::page;
 use crate::names::CLIENT_PORT;
+
+#[derive(serde::Deserialize)]
+struct Versions {
+    etcdcluster: String,
+}
 
 pub(super) async fn cluster_version(
     host: &str,
@@ -17,8 +23,7 @@ pub(super) async fn cluster_version(
     deadline: Duration,
 ) -> Option<String> {
     // etcd's client port takes HTTP/2 for gRPC.
-    let client = Client::builder().no_proxy().http1_only().timeout(deadline);
-    let client = client.resolve(host, SocketAddr::new(address, CLIENT_PORT));
+    let client = Client::builder().http1_only().resolve(host, SocketAddr::new(address, CLIENT_PORT));
     let (scheme, client) = match tls {
         None => ("http", client.tls_certs_only([])),
         Some(tls) => {
@@ -26,7 +31,6 @@ pub(super) async fn cluster_version(
             ("https", client.tls_certs_only(Certificate::from_pem_bundle(&tls.ca).ok()?).identity(identity))
         }
     };
-    let page = client.build().ok()?.get(format!("{scheme}://{host}:{CLIENT_PORT}/version")).send().await.ok()?;
-    let versions: serde_json::Value = serde_json::from_slice(&page.bytes().await.ok()?).ok()?;
-    Some(versions.get("etcdcluster")?.as_str()?.to_owned())
+    let page = page::get(client, format!("{scheme}://{host}:{CLIENT_PORT}/version"), deadline).await?;
+    Some(serde_json::from_slice::<Versions>(&page).ok()?.etcdcluster)
 }

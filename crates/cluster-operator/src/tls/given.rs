@@ -195,6 +195,8 @@ pub fn check(
 
 #[cfg(test)]
 mod tests {
+    use quorate_fuzz::{Allowance, fuzz, fuzz_text};
+
     use super::*;
     use crate::{tls::issue, write::Recipe};
 
@@ -259,6 +261,23 @@ mod tests {
         ] {
             let error = check_peer(LEGACY, values, DAY * after).err().unwrap();
             assert!(error.starts_with(&format!(r#"spec.peer: Secret "mine", {complaint}"#)), "{error}");
+        }
+    }
+
+    #[test]
+    fn fuzzed_certificates_and_keys_are_checked_or_refused() {
+        let (Authority { peer: ca, .. }, Leaves { peer, .. }) = issued("*.db.ns.svc *.db.ns.svc.cluster.local");
+        let sound = [peer.certificate.as_str(), &peer.key, &ca.certificate];
+        for (index, text) in sound.into_iter().enumerate() {
+            let passes = |damaged: &str| {
+                let mut values = sound;
+                values[index] = damaged;
+                check_peer(LEGACY, values, Duration::ZERO).is_ok()
+            };
+            fuzz_text(&[text], Allowance::USUAL, passes);
+            // Damage to the text seldom gets past base64.
+            let block = pem::parse(text).unwrap();
+            fuzz(&[block.contents()], Allowance::USUAL, |der| passes(&pem(block.tag(), der)));
         }
     }
 }

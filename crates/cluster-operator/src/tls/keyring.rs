@@ -116,12 +116,19 @@ impl Source<'_> {
 impl Keyring {
     /// The error never quotes the content.
     pub fn parse(json: &[u8]) -> Result<Self, String> {
-        let json: serde_json::Value = serde_json::from_slice(json).map_err(|_| format!("{STATE_KEY} is not JSON"))?;
-        match json["formatVersion"].as_u64() {
-            Some(version) if version > FORMAT_VERSION.into() => {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Version {
+            format_version: u64,
+        }
+        let unreadable = |error: serde_json::Error| {
+            format!("{STATE_KEY} is {}", if error.is_data() { "damaged" } else { "not JSON" })
+        };
+        match serde_json::from_slice::<Version>(json).map_err(unreadable)?.format_version {
+            version if version > FORMAT_VERSION.into() => {
                 Err(format!("{STATE_KEY} has format version {version}, which needs a newer operator"))
             }
-            _ => serde_json::from_value(json).map_err(|_| format!("{STATE_KEY} is damaged")),
+            _ => serde_json::from_slice(json).map_err(unreadable),
         }
     }
 
@@ -244,6 +251,7 @@ pub fn trust_key(trust: &str, side: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use quorate_fuzz::{Allowance, fuzz, peak};
     use std::time::Duration;
 
     use super::*;
@@ -285,5 +293,22 @@ mod tests {
     fn a_newer_format_is_refused_by_name_and_damage_is_not_quoted() {
         assert!(Keyring::parse(br#"{"formatVersion": 2}"#).err().unwrap().contains("format version 2"));
         assert_eq!(Keyring::parse(br#"{"formatVersion": "secret"}"#).err().unwrap(), "keyring.json is damaged");
+    }
+
+    #[test]
+    fn a_fuzzed_keyring_is_used_or_refused() {
+        let ring = step(Some(&step(None, KeyringStep::Start, &[])), KeyringStep::Introduce, &[]);
+        fuzz(&[&ring.files()[STATE_KEY]], Allowance::USUAL.plus(64 << 10), |json| {
+            let Ok(ring) = Keyring::parse(json) else { return false };
+            let settled = Keyring::after(Some(&ring), KeyringStep::Settle, None, ring.view().trusts, Timestamp::now());
+            settled.is_ok_and(|ring| ring.files().contains_key("peer.crt"))
+        });
+    }
+
+    #[test]
+    fn a_keyring_as_large_as_a_secret_is_not_built_into_a_tree() {
+        let json = format!(r#"{{"a": [{}0]}}"#, r#"{"":0},"#.repeat(140_000));
+        let (outcome, held) = peak(|| Keyring::parse(json.as_bytes()).map(drop));
+        assert!(outcome == Err("keyring.json is damaged".to_owned()) && held < 1 << 20, "{held}");
     }
 }

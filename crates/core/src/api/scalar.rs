@@ -95,6 +95,8 @@ pub fn parse_bytes(quantity: &Quantity) -> Option<u64> {
 
 #[cfg(test)]
 mod tests {
+    use quorate_fuzz::{Allowance, fuzz_text};
+
     use super::*;
 
     #[test]
@@ -119,5 +121,13 @@ mod tests {
         for text in ["", "10", "-5s", "soon"] {
             assert!(parse_duration(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn fuzzed_scalars_are_read_or_refused() {
+        fuzz_text(&["1h30m15s", "500ms", "PT1.5H"], Allowance::USUAL, |text| parse_duration(text).is_ok());
+        let sizes = ["1.5Gi", "107374182400m", "12e6", "1024"];
+        fuzz_text(&sizes, Allowance::USUAL, |text| parse_bytes(&Quantity(text.to_owned())).is_some());
+        fuzz_text(&["8e9e05c52164694d"], Allowance::USUAL, |text| text.parse::<MemberId>().is_ok());
     }
 }

@@ -108,6 +108,7 @@ impl Args {
 #[cfg(test)]
 mod tests {
     use clap::{Parser, error::ErrorKind};
+    use quorate_fuzz::{Allowance, fuzz_text};
 
     use super::*;
     use crate::runtime::go_flags::parse_from;
@@ -155,5 +156,16 @@ mod tests {
         assert!(timing(&["--lease-duration=10s"]).unwrap_err().starts_with("--renew-deadline"));
         assert!(timing(&["--retry-period=10s"]).unwrap_err().starts_with("--retry-period"));
         assert!(timing(&["--retry-period=0s"]).unwrap_err().starts_with("--retry-period"));
+    }
+
+    #[test]
+    fn fuzzed_flags_are_read_or_refused() {
+        // No -listen-addr, whose host would be looked up.
+        let lines =
+            ["-cluster-wide=T -create-crd=0 -chaos-level -1 -version=false", "--lease-duration 1m -retry-period=1s"];
+        // clap keeps several records of each word.
+        fuzz_text(&lines, Allowance { fixed: 256 << 10, per_input_byte: 128 }, |line| {
+            parse(line).is_ok_and(|args| args.timing().is_ok() && args.scope("db").is_ok())
+        });
     }
 }

@@ -106,3 +106,16 @@ pub fn alibaba(environment: &Environment) -> Outcome<SecretData> {
     secret.extend(environment.first(&["OSS_REGION"]).map(|region| ("region".into(), region.into_bytes())));
     Ok(secret)
 }
+
+#[cfg(test)]
+mod tests {
+    use quorate_fuzz::{Allowance, fuzz};
+
+    use super::*;
+
+    #[test]
+    fn a_fuzzed_aws_file_gives_only_settings() {
+        let file = "\u{feff}[other]\nregion = x\n[ profile ours ] # note\r\n  region = eu-west-1\n[next]\nregion = y\n";
+        fuzz(&[file], Allowance::USUAL, |file| section(file, "ours") == "region = eu-west-1\n");
+    }
+}

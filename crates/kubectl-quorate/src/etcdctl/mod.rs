@@ -163,6 +163,7 @@ fn cannot_run(args: &Args, cause: &dyn std::fmt::Display) -> Failure {
 #[cfg(test)]
 mod tests {
     use clap::Parser;
+    use quorate_core::api::MemberState;
     use serde_json::json;
 
     use super::*;

@@ -20,7 +20,8 @@ pub(super) fn read(file: &File, bucket: &[u8], key: &[u8]) -> io::Result<Option<
     if number(&meta, HEADER, 4)? != MAGIC {
         return Err(damage());
     }
-    let tree = Tree { file, page_size: number(&meta, HEADER + 8, 4)? };
+    let largest_page = file.metadata()?.len().min(LARGEST_PAGE);
+    let tree = Tree { file, page_size: number(&meta, HEADER + 8, 4)?, largest_page };
     let Some(bucket) = tree.find(tree.page(number(&meta, HEADER + 16, 8)?)?, bucket)? else { return Ok(None) };
     // A bucket is its root's number and a counter. A small one has no page of its own, but follows those two.
     let root = match number(&bucket, 0, 8)? {
@@ -33,6 +34,7 @@ pub(super) fn read(file: &File, bucket: &[u8], key: &[u8]) -> io::Result<Option<
 struct Tree<'a> {
     file: &'a File,
     page_size: u64,
+    largest_page: u64,
 }
 
 impl Tree<'_> {
@@ -40,7 +42,7 @@ impl Tree<'_> {
         let (start, mut header) = (id.checked_mul(self.page_size).ok_or_else(damage)?, [0; HEADER]);
         self.file.read_exact_at(&mut header, start)?;
         let size = (number(&header, 12, 4)? + 1).saturating_mul(self.page_size);
-        let mut page = vec![0; Some(size).filter(|size| *size <= LARGEST_PAGE).ok_or_else(damage)? as usize];
+        let mut page = vec![0; Some(size).filter(|size| *size <= self.largest_page).ok_or_else(damage)? as usize];
         self.file.read_exact_at(&mut page, start)?;
         Ok(page)
     }
@@ -77,4 +79,45 @@ fn number(bytes: &[u8], offset: usize, width: usize) -> io::Result<u64> {
 
 fn damage() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "its pages are not those of bbolt")
+}
+
+#[cfg(test)]
+mod tests {
+    use quorate_fuzz::{Allowance, fuzz};
+
+    use super::*;
+
+    /// Small, so that damage seldom lands in padding.
+    const PAGE: usize = 96;
+
+    fn words(words: &[u32]) -> Vec<u8> {
+        words.iter().flat_map(|word| word.to_le_bytes()).collect()
+    }
+
+    /// A page of one element, which `rest` follows.
+    fn page(kind: u64, element: [u32; 4], rest: &[u8]) -> Vec<u8> {
+        [&words(&[0, 0, 1 << 16 | kind as u32, 0]), &words(&element), rest].concat()
+    }
+
+    fn leaf(key: &[u8], value: &[u8]) -> Vec<u8> {
+        page(LEAF, [0, ELEMENT as u32, key.len() as u32, value.len() as u32], &[key, value].concat())
+    }
+
+    /// A branch leads to the bucket `b`, whose key `k` is inline or on a page of its own.
+    fn database(is_inline: bool) -> Vec<u8> {
+        let meta = words(&[0, 0, 4, 0, MAGIC as u32, 2, PAGE as u32, 0, 1, 0]);
+        let bucket = if is_inline { [vec![0; 16], leaf(b"k", b"v")].concat() } else { words(&[3, 0, 0, 0]) };
+        let mut pages = [meta, page(BRANCH, [ELEMENT as u32, 1, 2, 0], b"a"), leaf(b"b", &bucket), leaf(b"k", b"v")];
+        pages.iter_mut().for_each(|page| page.resize(PAGE, 0));
+        pages.concat()
+    }
+
+    #[test]
+    fn a_fuzzed_database_is_read_or_refused() {
+        let file = tempfile::tempfile().unwrap();
+        fuzz(&[database(true), database(false)], Allowance::USUAL, |bytes| {
+            file.set_len(0).and_then(|()| file.write_all_at(bytes, 0)).unwrap();
+            read(&file, b"b", b"k").is_ok_and(|value| value.as_deref() == Some(b"v"))
+        });
+    }
 }

@@ -132,6 +132,8 @@ fn crc32c(before: u32, data: &[u8]) -> u32 {
 
 #[cfg(test)]
 mod tests {
+    use quorate_fuzz::{Allowance, fuzz};
+
     use super::*;
 
     /// A file with a commit index of 1, and then these entries of 1,000 bytes each.
@@ -156,7 +158,7 @@ mod tests {
             fs::write(path(number), [file, &[0; 4096][..]].concat())?;
         }
         commit_all(directory.path())?;
-        let state = read(&fs::read(path(files.len() - 1))?)?.state.unwrap();
+        let state = read(&fs::read(path(files.len() - 1))?)?.state.unwrap_or_default();
         Ok((state.term, state.commit))
     }
 
@@ -180,5 +182,15 @@ mod tests {
         let mut damaged = whole;
         damaged[1500] ^= 1;
         assert!(committed(&[damaged]).unwrap_err().to_string().contains("damaged"));
+    }
+
+    #[test]
+    fn a_fuzzed_log_is_read_or_refused() {
+        let state = HardState { term: 1, vote: 9, commit: 1 }.encode_to_vec();
+        // Short records, so that damage often hits a length.
+        let short = frame(&Record { kind: STATE, checksum: crc32c(0, &state), data: state });
+        let samples =
+            [log(&[2, 3]), [frame(&Record { kind: CHECKSUM, checksum: 0, data: Vec::new() }), short].concat()];
+        fuzz(&samples, Allowance::USUAL, |file| read(file).is_ok() & committed(&[log(&[2]), file.to_vec()]).is_ok());
     }
 }

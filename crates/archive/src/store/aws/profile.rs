@@ -98,7 +98,7 @@ fn choose(file: &'static str, profiles: &BTreeMap<String, Settings>) -> Result<S
 
 fn profiles(secret: &SecretData, file: &'static str) -> Result<BTreeMap<String, Settings>, Error> {
     let mut profiles = BTreeMap::<String, Settings>::new();
-    let Some(text) = secret::text(secret, file)? else { return Ok(profiles) };
+    let Some(text) = secret::file(secret, file)? else { return Ok(profiles) };
     let lines: Vec<&str> = text.split('\n').flat_map(|line| line.trim().split('\r')).map(without_comment).collect();
     // The parser would join such a line to the next one. Neither its text nor the parser's message may be quoted.
     let not_ini = |line| Error::BadKey { key: file, problem: format!("is not an AWS INI file: see its line {line}") };

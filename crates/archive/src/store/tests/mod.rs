@@ -1,5 +1,6 @@
 //! What every store must do, held against mocks here and against real servers in `real`.
 
+mod fuzz;
 mod identity;
 mod mock;
 #[cfg(feature = "real-stores")]
