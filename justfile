@@ -58,7 +58,7 @@ simulate seeds="100000":
 fuzz cases="20000":
     FUZZ_CASES="$1" cargo test {{ everything }} --lib --bins -- fuzz --show-output
 
-# Hold the simulator's rules, and the change log's replay, against each real etcd of the testbed
+# Hold the simulator's rules, and the change log's replay, against each real etcd of the testbed and EXTRA_ETCD
 conformance: (_with-servers "--lib --bins --test replay -- real_etcd")
 
 # Hold the object store client against MinIO, SeaweedFS and Azurite on loopback
@@ -69,7 +69,7 @@ _with-servers arguments:
     set -euo pipefail
     . e2e/testbed/common.sh
     e2e/testbed/tools testbed
-    ETCD_PROGRAMS=$(printf '%s\n' "$TOOLS"/*/usr/bin/etcd | paste -sd:)
+    ETCD_PROGRAMS=$(printf '%s\n' "$TOOLS"/*/usr/bin/etcd ${EXTRA_ETCD:+"$EXTRA_ETCD"/*/etcd} | paste -sd:)
     export ETCD_PROGRAMS PATH=$TOOLS/servers/bin:$TOOLS/storage/bin:$TOOLS/azurite/node_modules/.bin:$PATH
     cargo test {{ everything }} {{ arguments }}
 
@@ -168,12 +168,26 @@ deploy: _load
 
 # Deploy, then run the journeys whose names contain a filter, or all but the slow ones
 journeys *filters: deploy
-    @{{ just }} rerun --skip slow:: "$@"
+    @{{ just }} rerun --skip slow:: --skip versions:: "$@"
 
 # Deploy, then run the slow journeys, or those whose names contain the filter
 slow filter="slow::": deploy
     @e2e/testbed/tools prometheus
-    @{{ just }} rerun --skip elsewhere:: "$1"
+    @{{ just }} rerun --skip elsewhere:: --skip versions:: "$1"
+
+# Deploy, then run `upgrades`, and the journeys on etcd 3.6, 3.7 and 3.4. Needs EXTRA_ETCD
+versions: upgrades (journeys-on "3.6.14") (journeys-on "3.7.1") (journeys-on "3.4.23")
+
+# Deploy, then take clusters through etcd 3.5, 3.6 and 3.7, and back. Needs EXTRA_ETCD
+upgrades: (_has-etcd "3.5.33 3.6.14 3.7.1") deploy
+    @{{ just }} rerun versions::
+
+# As `journeys`, on another version of etcd
+journeys-on version *filters: (_has-etcd version) deploy
+    @JOURNEY_ETCD=$1 {{ just }} rerun --skip slow:: --skip versions:: "${@:2}"
+
+_has-etcd versions: up
+    @"{{ cluster }}" has-etcd {{ versions }}
 
 # Run the life cycle in another DNS domain, on IPv6 alone and behind a DNS cache, each on a testbed of its own
 networks: (_elsewhere "another_domain" "--domain corp.test") (_elsewhere "ipv6" "--ipv6") (_elsewhere "behind_a_dns_cache" "--dns-cache 30")

@@ -8,14 +8,14 @@ use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use kube::{ResourceExt, api::ListParams};
 use serde_json::{Value, json};
 
-use crate::{ETCD, Etcd, Install, Member, Namespace, Operator, Writer, condition, eventually};
+use crate::{Etcd, Install, Member, Namespace, Operator, Writer, chosen_etcd, condition, eventually};
 
 const KIND: &str = "EtcdCluster";
 
 /// A spec of this size, with volumes of the default class.
 pub fn durable(size: usize) -> Value {
     let claim = json!({"resources": {"requests": {"storage": "1Gi"}}});
-    json!({"size": size, "version": ETCD, "pod": {"persistentVolumeClaimSpec": claim}})
+    json!({"size": size, "version": chosen_etcd(), "pod": {"persistentVolumeClaimSpec": claim}})
 }
 
 /// The objects of `patch` merged into those of `base`.

@@ -15,7 +15,7 @@ use k8s_openapi::api::{
 use kube::{ResourceExt, api::ListParams};
 use serde_json::Value;
 
-use crate::{Authority, ETCD, Identity, Namespace, Writer, Written, condition, eventually};
+use crate::{Authority, Identity, Namespace, Writer, Written, chosen_etcd, condition, eventually};
 
 #[derive(Clone)]
 pub struct Etcd {
@@ -48,7 +48,7 @@ impl Namespace {
         Etcd { auto_tls: true, ..self.etcd(name) }
     }
 
-    /// Creates an EtcdCluster and waits until it is [`ready`](Etcd::ready). The version defaults to [`ETCD`].
+    /// Creates an EtcdCluster and waits until it is [`ready`](Etcd::ready). The version defaults to [`chosen_etcd`].
     pub async fn cluster(&self, name: &str, spec: Value) -> Result<Etcd> {
         self.etcd(name).create(spec).await
     }
@@ -64,7 +64,7 @@ impl Namespace {
 impl Etcd {
     async fn create(self, mut spec: Value) -> Result<Self> {
         if spec.get("version").is_none() {
-            spec["version"] = ETCD.into();
+            spec["version"] = chosen_etcd().into();
         }
         self.namespace.put("EtcdCluster", &self.name, spec).await?;
         self.ready().await?;

@@ -16,6 +16,7 @@ mod store;
 mod testbed;
 mod tls;
 mod turn;
+mod version;
 mod wait;
 mod writer;
 
@@ -33,12 +34,6 @@ pub use operator::{Install, Operator, Replica};
 pub use store::{Bucket, Store};
 pub use testbed::{Testbed, connect};
 pub use tls::{Authority, Identity};
+pub use version::{ETCD, ETCD_3_4, ETCD_OLDER_PATCH, chosen_etcd, chosen_minor};
 pub use wait::{PATIENCE, eventually, throughout, within};
 pub use writer::{Writer, Written};
-
-/// The etcd that tests use unless the version is their subject.
-pub const ETCD: &str = "3.5.30";
-/// An earlier patch of the same minor version.
-pub const ETCD_OLDER_PATCH: &str = "3.5.16";
-/// The minor version before. It has no `etcdutl` and no `/readyz`.
-pub const ETCD_3_4: &str = "3.4.23";

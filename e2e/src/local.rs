@@ -11,7 +11,7 @@ use etcd_client::Client;
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
-use crate::eventually;
+use crate::{chosen_etcd, eventually};
 
 /// Runs a program of the tool cache, and returns what it printed.
 pub async fn stock(program: impl AsRef<Path>, args: &[&str]) -> Result<String> {
@@ -30,8 +30,12 @@ pub struct LocalEtcd {
 }
 
 impl LocalEtcd {
-    /// The `etcd` of [`ETCD`](crate::ETCD) in the tool cache.
+    /// The `etcd` of [`chosen_etcd`] if `EXTRA_ETCD` has it, or else that of [`ETCD`](crate::ETCD) in the tool cache.
     pub fn usual_program() -> Result<PathBuf> {
+        let extra = std::env::var_os("EXTRA_ETCD").map(|it| Path::new(&it).join(chosen_etcd()).join("etcd"));
+        if let Some(program) = extra.filter(|program| program.exists()) {
+            return Ok(program);
+        }
         Ok(Path::new(&std::env::var("TOOLS").context("TOOLS is not set")?).join("sid/usr/bin/etcd"))
     }
 

@@ -14,7 +14,7 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use crate::{ETCD, Install, Operator, Testbed, command::against_testbed, eventually, kubectl};
+use crate::{Install, Operator, Testbed, chosen_etcd, command::against_testbed, eventually, kubectl};
 
 const GROUP: &str = "etcd.database.coreos.com";
 const VERSION: &str = "v1beta2";
@@ -141,7 +141,7 @@ impl Namespace {
             "securityContext": {"runAsNonRoot": true, "runAsUser": 1000, "seccompProfile": {"type": "RuntimeDefault"}},
             "containers": [{
                 "name": "client",
-                "image": format!("quay.io/coreos/etcd:v{ETCD}"),
+                "image": format!("quay.io/coreos/etcd:v{}", chosen_etcd()),
                 "command": command,
                 "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
             }],

@@ -167,6 +167,14 @@ load() {
   for n in "${imports[@]}"; do wait "$n"; done
 }
 
+has_etcd() {
+  local version
+  for version; do
+    [ -e "$STATE/images/etcd-$version.tar" ] || die "testbed $TESTBED has no image of etcd $version." \
+      "Put its etcd, etcdctl and etcdutl in \$EXTRA_ETCD/$version, then run: e2e/run down"
+  done
+}
+
 # Like the official images, the etcd ones hold etcd's programs and no shell. EXTRA_ETCD may name a folder with one
 # folder of those programs for each further version.
 images() {

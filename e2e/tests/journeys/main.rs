@@ -1,6 +1,7 @@
 //! The operators as their charts install them, on the testbed. Run with `e2e/run journeys [FILTER]`.
 //!
-//! Tests in a module named `slow`, at any depth, run only with `e2e/run slow`.
+//! Tests in a module named `slow`, at any depth, run only with `e2e/run slow`, and those of `versions` only
+//! with `e2e/run upgrades`.
 
 mod adoption;
 mod backup;
@@ -13,4 +14,5 @@ mod plugin;
 mod restore;
 mod stores;
 mod testbed;
+mod versions;
 mod work;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::Api;
-use quorate_e2e::{Authority, ETCD, ETCD_3_4, ETCD_OLDER_PATCH, Etcd, Journey, Namespace, Store, eventually};
+use quorate_e2e::{Authority, ETCD_3_4, ETCD_OLDER_PATCH, Etcd, Journey, Namespace, Store, chosen_etcd, eventually};
 use serde_json::json;
 use tokio::{net::lookup_host, time::timeout};
 
@@ -114,7 +114,7 @@ fn both_stores_keep_objects() {
 #[test]
 fn the_standing_checks_notice_a_lost_write() {
     Journey::using([]).run(async |ns| {
-        let etcd = lone_etcd(ns, "db", ETCD, "standard").await?;
+        let etcd = lone_etcd(ns, "db", chosen_etcd(), "standard").await?;
         let written = etcd.writer().await?.stop().await?;
         etcd.check(&written).await?;
         etcd.client().await?.delete(written.keys().next().unwrap().0, None).await?;
@@ -131,7 +131,7 @@ mod slow {
     fn each_fault_bites_and_heals() {
         Journey::alone().run(async |ns| {
             let testbed = &ns.testbed;
-            let etcd = lone_etcd(ns, "db", ETCD, "standard").await?;
+            let etcd = lone_etcd(ns, "db", chosen_etcd(), "standard").await?;
             let writer = etcd.writer().await?;
             let member = etcd.members().await?.remove(0);
             let answers = async || anyhow::Ok(etcd.connect(&member).await?.status().await.is_ok());

@@ -1,7 +1,7 @@
 //! Something for each operator to do that needs no other operator.
 
 use anyhow::Result;
-use quorate_e2e::{Bucket, ETCD, Namespace, Operator, Store};
+use quorate_e2e::{Bucket, Namespace, Operator, Store, chosen_etcd};
 use serde_json::{Value, json};
 
 /// Creates an object of the operator's kind, and waits for its answer: a cluster that is available, or a condition
@@ -10,7 +10,7 @@ pub async fn answered(ns: &Namespace, operator: Operator, name: &str) -> Result<
     let mut bucket = Bucket::named(ns, Store::S3, "missing")?;
     bucket.secret = "missing".into();
     let spec = match operator {
-        Operator::Cluster => json!({"size": 1, "version": ETCD}),
+        Operator::Cluster => json!({"size": 1, "version": chosen_etcd()}),
         Operator::Backup => bucket.backup_spec("key", &[ns.etcd("missing").url()]),
         Operator::Restore => bucket.restore_spec("key", "missing"),
     };

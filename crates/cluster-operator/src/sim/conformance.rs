@@ -133,11 +133,23 @@ impl Twins {
     }
 
     async fn compare(&mut self, via: char, real: EtcdCall, modelled: EtcdCall) -> bool {
-        let outcome = calls::make(self.client(via).await, &real, &[]).await;
+        // Boxed, because a debug build keeps a copy of this large future on the stack for each step of the script.
+        let outcome = Box::pin(calls::make(self.client(via).await, &real, &[])).await;
         let expected = self.model.call(self.model_id(via), &modelled);
         let agree = outcome.as_ref().map_err(discriminant) == expected.as_ref().map_err(discriminant);
         assert!(agree, "{}: {modelled:?} gave {outcome:?}, and the model {expected:?}", self.program.display());
         outcome.is_ok()
+    }
+
+    async fn downgrade_from(&mut self, minor: u64) {
+        for (call, is_accepted) in [
+            (EtcdCall::CancelDowngrade, true),
+            (EtcdCall::EnableDowngrade { minor: minor - 2 }, false),
+            (EtcdCall::EnableDowngrade { minor: minor - 1 }, true),
+            (EtcdCall::CancelDowngrade, true),
+        ] {
+            assert_eq!(self.compare('a', call.clone(), call.clone()).await, is_accepted, "{call:?}");
+        }
     }
 
     async fn lead_from_a(&mut self) {
@@ -197,6 +209,10 @@ async fn play(program: PathBuf) {
     it.spawn('b', SEALED, "existing");
     it.await_up("b").await;
     assert!(it.call('a', 'c', EtcdCall::Remove).await, "a sealed member with data starts as ever");
+
+    if version.minor >= 6 {
+        it.downgrade_from(version.minor).await;
+    }
 }
 
 #[tokio::test]

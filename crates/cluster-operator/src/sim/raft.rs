@@ -99,10 +99,8 @@ impl Raft {
             EtcdCall::EnableDowngrade { minor } if minor + 1 == self.minor => {
                 (self.minor, self.downgrading) = (*minor, true)
             }
-            EtcdCall::CancelDowngrade if self.downgrading => self.downgrading = false,
-            EtcdCall::EnableDowngrade { .. } | EtcdCall::CancelDowngrade => {
-                return Err(Refusal::Failed("invalid".into()));
-            }
+            EtcdCall::EnableDowngrade { .. } => return Err(Refusal::Failed("invalid".into())),
+            EtcdCall::CancelDowngrade => self.downgrading = false,
         }
         Ok(())
     }

@@ -14,7 +14,9 @@ use serde::{Deserialize, Serialize};
 use super::{DURATION_PATTERN, EtcdClusterStatus};
 
 /// The etcd version of a new cluster that names none.
-pub const DEFAULT_VERSION: &str = "3.5.30";
+pub const DEFAULT_VERSION: &str = "3.6.14";
+/// Stands in for an etcd that is too old for a step of a restore. It stays at 3.5, whose files 3.4 can still read.
+pub const STAND_IN_VERSION: &str = "3.5.30";
 pub const DEFAULT_REPOSITORY: &str = "quay.io/coreos/etcd";
 pub const CLIENT_PORT: u16 = 2379;
 
@@ -317,19 +319,17 @@ impl EtcdCluster {
 
     /// The etcd version that members run, or that a cluster with no members yet will start with.
     pub fn running_version(&self) -> &str {
-        let recorded = self.status.as_ref().map(|status| status.current_version.as_str());
-        recorded.filter(|version| !version.is_empty()).or(self.spec.requested_version()).unwrap_or(DEFAULT_VERSION)
+        let status = self.status.as_ref();
+        let running = status.map(|status| status.current_version.as_str()).filter(|version| !version.is_empty());
+        // The cluster operator's default when it first saw the cluster, which need not be this program's.
+        let planned = status.and_then(|status| status.settings.last()).map(|it| it.value.version.as_str());
+        running.or(self.spec.requested_version()).or(planned).unwrap_or(DEFAULT_VERSION)
     }
 
     /// The version that restored members run. They join as learners, so a cluster too old for that takes its spec's.
     pub fn restored_version(&self) -> &str {
         let running = self.running_version();
         self.spec.requested_version().filter(|_| predates_learners(running)).unwrap_or(running)
-    }
-
-    /// The version whose image has the tools to restore a snapshot for this cluster.
-    pub fn restore_tool_version(&self) -> &str {
-        restore_tool_version(self.restored_version())
     }
 }
 
@@ -341,5 +341,5 @@ pub fn predates_learners(version: &str) -> bool {
 /// The version whose `etcdutl` restores for members of `version`: their own, unless that cannot bump the revision.
 pub fn restore_tool_version(version: &str) -> &str {
     let has_bump = semver::Version::parse(version).is_ok_and(|it| (it.major, it.minor, it.patch) >= (3, 5, 10));
-    if has_bump { version } else { DEFAULT_VERSION }
+    if has_bump { version } else { STAND_IN_VERSION }
 }

@@ -9,8 +9,8 @@ use k8s_openapi::{
     apimachinery::pkg::{api::resource::Quantity, util::intstr::IntOrString},
 };
 use quorate_core::api::{
-    DEFAULT_VERSION, DonorPolicy, EtcdCluster, EtcdClusterSpec, EtcdRestoreSpec, ResolvedSource, Store,
-    predates_learners,
+    DEFAULT_VERSION, DonorPolicy, EtcdCluster, EtcdClusterSpec, EtcdRestoreSpec, ResolvedSource, STAND_IN_VERSION,
+    Store, predates_learners,
 };
 use serde_json::json;
 
@@ -65,7 +65,8 @@ impl Blueprint<'_> {
         let asked = self.spec.donor.as_ref().and_then(|donor| donor.version.as_deref());
         // It comes from the bucket, and goes into an image's tag.
         let written = self.source.and_then(|it| it.etcd_version.as_deref());
-        let written = written.filter(|it| semver::Version::parse(it).is_ok() && !predates_learners(it));
+        let written = written.filter(|it| semver::Version::parse(it).is_ok());
+        let written = written.map(|it| if predates_learners(it) { STAND_IN_VERSION } else { it });
         asked.or(written).unwrap_or(DEFAULT_VERSION).trim_start_matches('v')
     }
 
@@ -290,13 +291,24 @@ mod tests {
         for (donor, written, image) in [
             (json!({"version": "v3.6.1", "repository": "own"}), "3.4.23", "own:v3.6.1".to_owned()),
             (json!({"repository": "own"}), "3.4.23", "own:v3.4.23".to_owned()),
-            (json!({"repository": "own"}), "3.2.13", format!("own:v{DEFAULT_VERSION}")),
+            (json!({"repository": "own"}), "3.2.13", "own:v3.5.30".to_owned()),
             (json!({"repository": "own"}), "3@sha256:0", format!("own:v{DEFAULT_VERSION}")),
         ] {
             let source = ResolvedSource { etcd_version: Some(written.into()), ..ResolvedSource::default() };
             let spec = &restore_of(json!({"donor": donor})).spec;
             assert_eq!(Blueprint { spec, source: Some(&source), cluster: None }.etcd_image(), image);
         }
+    }
+
+    #[test]
+    fn a_cluster_that_awaits_its_data_gets_a_donor_of_the_version_that_it_will_start_with() {
+        let (spec, mut cluster) = (&restore_of(json!({})).spec, cluster(json!({"size": 1})));
+        let mut version = |status| {
+            cluster.status = serde_json::from_value(status).unwrap();
+            Blueprint { spec, source: None, cluster: Some(&cluster) }.version().to_owned()
+        };
+        assert_eq!(version(json!(null)), DEFAULT_VERSION);
+        assert_eq!(version(json!({"settings": [{"hash": "h", "value": {"version": "3.5.9", "image": "i"}}]})), "3.5.9");
     }
 
     fn init_command(pod: Pod, index: usize) -> Vec<String> {

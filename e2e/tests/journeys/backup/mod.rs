@@ -91,7 +91,7 @@ fn a_one_shot_writes_etcds_own_snapshot_to_exactly_its_path() {
             assert_eq!(status["lastBackup"]["member"]["name"], etcd.members().await?[0].name);
             assert_eq!(
                 (&status["etcdRevision"], &status["etcdVersion"]),
-                (&json!(revision), &json!(quorate_e2e::ETCD))
+                (&json!(revision), &json!(quorate_e2e::chosen_etcd()))
             );
             assert_eq!(condition(&status, "Degraded")["status"], "False");
         }

@@ -99,7 +99,7 @@ mod slow {
     #[test]
     fn the_image_flags_anti_affinity_and_domain_take_effect_and_can_be_unset() {
         journey(async |ns| {
-            let etcd = ns.cluster("db", durable(1)).await?;
+            let etcd = ns.cluster("db", merged(durable(1), json!({"version": ETCD}))).await?;
             let writer = etcd.writer().await?;
             let image = format!("quay.io/coreos/etcd:v{}", quorate_e2e::ETCD_OLDER_PATCH);
             let domain = format!(".{}", ns.testbed.domain);

@@ -3,7 +3,7 @@
 use std::{fs::OpenOptions, os::unix::fs::FileExt};
 
 use anyhow::{Context, Result};
-use quorate_e2e::{Etcd, condition, durable, eventually, holds, member_status, merged, throughout};
+use quorate_e2e::{Etcd, chosen_minor, condition, durable, eventually, holds, member_status, merged, throughout};
 use serde_json::json;
 
 use super::{A_WHILE, journey};
@@ -69,7 +69,8 @@ async fn alter(etcd: &Etcd, member: &str, marker: &str, to: u8) -> Result<()> {
 #[test]
 fn a_member_that_the_majority_shows_to_be_corrupt_is_replaced_and_without_one_nothing_is_touched() {
     journey(async |ns| {
-        let often = json!({"etcd": {"extraArgs": ["--experimental-corrupt-check-time=3s"]}});
+        let prefix = if chosen_minor() < 6 { "experimental-" } else { "" };
+        let often = json!({"etcd": {"extraArgs": [format!("--{prefix}corrupt-check-time=3s")]}});
         let etcd = ns.cluster("db", merged(durable(3), often)).await?;
         // Large enough for pages of its own, which no later write copies.
         let (marker, value) = ("the-original-value", format!("the-original-value{}", " ".repeat(64 << 10)));

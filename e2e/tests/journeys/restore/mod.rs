@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 use crate::backup::{self, BACKUP, reports};
 
-const RESTORE: &str = "EtcdRestore";
+pub const RESTORE: &str = "EtcdRestore";
 const DONORS: &str = "etcd.database.coreos.com/donor";
 
 fn with_volumes(size: usize) -> Value {
@@ -26,7 +26,7 @@ fn with_volumes(size: usize) -> Value {
 }
 
 /// Writes some keys under `/data/`, backs them up to `key`, and returns them.
-async fn back_up(etcd: &Etcd, bucket: &Bucket, key: &str) -> Result<BTreeMap<String, String>> {
+pub async fn back_up(etcd: &Etcd, bucket: &Bucket, key: &str) -> Result<BTreeMap<String, String>> {
     for number in 0..5 {
         etcd.put(&format!("/data/{number}"), &format!("{key} {number}")).await?;
     }
@@ -36,7 +36,7 @@ async fn back_up(etcd: &Etcd, bucket: &Bucket, key: &str) -> Result<BTreeMap<Str
 }
 
 /// Waits for the restore and for the cluster to be whole again, and checks its data and that the donor is gone.
-async fn check_restored(etcd: &Etcd, name: &str, expected: &BTreeMap<String, String>) -> Result<()> {
+pub async fn check_restored(etcd: &Etcd, name: &str, expected: &BTreeMap<String, String>) -> Result<()> {
     let ns = &etcd.namespace;
     ns.succeeded(RESTORE, name).await?;
     ns.kubectl(&["wait", "etcdcluster", &etcd.name, "--for=condition=Ready", "--timeout=3m"]).await?;

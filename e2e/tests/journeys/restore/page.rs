@@ -1,7 +1,8 @@
 //! The YAML of `docs/disaster-recovery.md`, changed only in what a reader would have to fill in.
 
 use anyhow::{Context, Result};
-use quorate_e2e::{AgeKey, Bucket, Namespace, Store, merged, repository};
+use quorate_core::api::DEFAULT_VERSION;
+use quorate_e2e::{AgeKey, Bucket, Namespace, Store, chosen_etcd, merged, repository};
 use serde_json::{Value, json};
 
 use crate::backup::BACKUP;
@@ -26,6 +27,7 @@ impl Page {
     pub fn object(&self, name: &str) -> Result<Value> {
         let page = std::fs::read_to_string(repository().join("docs/disaster-recovery.md"))?;
         let page = page.replace("my-bucket", &self.bucket.name).replace("age1yourpublickey", &self.recipient);
+        let page = page.replace(DEFAULT_VERSION, chosen_etcd());
         let blocks = page.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next());
         let objects = blocks.flat_map(|block| block.split("---\n")).map(serde_saphyr::from_str::<Value>);
         let mut objects = objects.collect::<Result<Vec<_>, _>>()?.into_iter();
@@ -33,6 +35,9 @@ impl Page {
             objects.find(|it| it["metadata"]["name"] == name).with_context(|| format!("no {name} on the page"))?;
         if let Some(s3) = object["spec"].get_mut("s3") {
             *s3 = merged(s3.take(), json!({"endpoint": self.bucket.endpoint, "forcePathStyle": true}));
+        }
+        if object["kind"] == "EtcdCluster" {
+            object["spec"]["version"] = chosen_etcd().into();
         }
         Ok(object)
     }

@@ -19,7 +19,7 @@ fn the_cluster_operator_may_be_installed_after_the_restore() {
         reports(ns, RESTORE, "db", "ClusterNotFound", "\"db\"").await?;
 
         clusters.deploy(&[]).await?;
-        ns.put("EtcdCluster", "db", json!({"size": 1, "version": quorate_e2e::ETCD})).await?;
+        ns.put("EtcdCluster", "db", json!({"size": 1, "version": quorate_e2e::chosen_etcd()})).await?;
         check_restored(&ns.etcd("db"), "db", &data).await?;
         assert_eq!(restores.holder().await?.restarts, 0);
         Ok(())

@@ -83,7 +83,7 @@ fn a_cluster_whose_image_has_no_etcdutl_is_restored() {
 }
 
 mod slow {
-    use quorate_e2e::merged;
+    use quorate_e2e::{ETCD, merged};
 
     use super::*;
 
@@ -93,7 +93,7 @@ mod slow {
             let claim = json!({"persistentVolumeClaimSpec": {"resources": {"requests": {"storage": "1Mi"}}}});
             let (old, new) = tokio::try_join!(
                 ns.cluster("old", merged(with_volumes(1), json!({"version": ETCD_3_4}))),
-                ns.cluster("new", with_volumes(1)),
+                ns.cluster("new", merged(with_volumes(1), json!({"version": ETCD}))),
             )?;
             let bucket = ns.bucket(Store::S3).await?;
             old.put("/data/large", &"x".repeat(1 << 20)).await?;
@@ -103,7 +103,8 @@ mod slow {
 
             ns.put(RESTORE, "down", bucket.restore_spec("newer", "old")).await?;
             reports(ns, RESTORE, "down", "VersionTooNew", "3.5").await?;
-            ns.put("EtcdCluster", "small", json!({"size": 1, "bootstrap": {"restore": true}, "pod": claim})).await?;
+            let small = json!({"size": 1, "version": ETCD, "bootstrap": {"restore": true}, "pod": claim});
+            ns.put("EtcdCluster", "small", small).await?;
             ns.put(RESTORE, "small", bucket.restore_spec("older", "small")).await?;
             reports(ns, RESTORE, "small", "VolumeTooSmall", "persistentVolumeClaimSpec").await?;
             assert_eq!(old.incarnations().await?, pods);

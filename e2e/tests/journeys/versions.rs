@@ -1,0 +1,78 @@
+//! Journeys that need the etcd programs of `EXTRA_ETCD`. Run with `e2e/run upgrades`.
+
+use anyhow::Result;
+use quorate_core::api::DEFAULT_VERSION;
+use quorate_e2e::{ETCD, Etcd, Journey, Operator, Store, durable, merged};
+use serde_json::{Value, json};
+
+use crate::{
+    backup::reports,
+    restore::{RESTORE, back_up, check_restored},
+};
+
+const ETCD_3_5: &str = "3.5.33";
+const ETCD_3_6: &str = "3.6.14";
+const ETCD_3_7: &str = "3.7.1";
+
+fn at(version: &str, spec: Value) -> Value {
+    merged(spec, json!({"version": version}))
+}
+
+/// Changes the version, and holds status against what each member says itself.
+async fn go_to(etcd: &Etcd, version: &str) -> Result<()> {
+    assert_eq!(etcd.change(json!({"version": version})).await?["currentVersion"], version);
+    for member in etcd.members().await? {
+        assert_eq!(etcd.connect(&member).await?.status().await?.version(), version);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_cluster_goes_from_3_5_to_3_7_and_back_to_3_6_and_loses_no_write() {
+    Journey::using([Operator::Cluster]).run(async |ns| {
+        let etcd = ns.cluster("db", at(ETCD_3_5, durable(3))).await?;
+        let (writer, members) = (etcd.writer().await?, etcd.membership().await?);
+        for version in [ETCD_3_6, ETCD_3_7, ETCD_3_6] {
+            go_to(&etcd, version).await?;
+            writer.progress().await?;
+        }
+        assert_eq!(etcd.stopped_since(ns.created).await?.len(), 9, "each member restarts once for each step");
+        assert_eq!(etcd.membership().await?, members);
+        etcd.finish(writer).await
+    });
+}
+
+#[test]
+fn members_without_volumes_go_to_3_6_and_back_by_giving_way() {
+    Journey::using([Operator::Cluster]).run(async |ns| {
+        let etcd = ns.cluster("db", at(ETCD_3_5, json!({"size": 3}))).await?;
+        let writer = etcd.writer().await?;
+        for version in [ETCD_3_6, ETCD_3_5] {
+            go_to(&etcd, version).await?;
+            writer.progress().await?;
+        }
+        etcd.finish(writer).await
+    });
+}
+
+#[test]
+fn a_cluster_that_names_no_version_takes_the_default_and_a_backup_of_3_5_but_not_of_3_7() {
+    Journey::using(Operator::ALL).run(async |ns| {
+        let (older, newer, bucket) = tokio::try_join!(
+            ns.cluster("older", at(ETCD, json!({"size": 1}))),
+            ns.cluster("newer", at(ETCD_3_7, json!({"size": 1}))),
+            ns.bucket(Store::S3),
+        )?;
+        let data = back_up(&older, &bucket, "older").await?;
+        back_up(&newer, &bucket, "newer").await?;
+
+        ns.put("EtcdCluster", "db", json!({"size": 1, "bootstrap": {"restore": true}})).await?;
+        ns.put(RESTORE, "db", bucket.restore_spec("newer", "db")).await?;
+        reports(ns, RESTORE, "db", "VersionTooNew", DEFAULT_VERSION).await?;
+        ns.put(RESTORE, "db", bucket.restore_spec("older", "db")).await?;
+        let etcd = ns.etcd("db");
+        check_restored(&etcd, "db", &data).await?;
+        assert_eq!(etcd.settled().await?["currentVersion"], DEFAULT_VERSION);
+        Ok(())
+    });
+}
