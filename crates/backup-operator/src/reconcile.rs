@@ -36,6 +36,8 @@ use crate::{
 const RECHECK: Duration = Duration::from_secs(5);
 /// Timers run on the monotonic clock and slots on the wall clock, which can jump.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
+/// Enough that it takes seven stores which have all stalled to keep another waiting.
+const WAITING_RUNS: usize = 90;
 
 pub struct Backups {
     operator: Operator,
@@ -81,6 +83,7 @@ impl Backups {
             client,
             ambient,
             claims: Claims::default(),
+            lobby: Gate::new(options.max_concurrent_backups.saturating_add(WAITING_RUNS)),
             gate: Gate::new(options.max_concurrent_backups),
             followers,
         };

@@ -56,6 +56,10 @@ fn parse_period(text: &str) -> Result<Duration, String> {
 fn main() -> ExitCode {
     let cli: Cli = runtime::parse_flags();
     let args = cli.runtime.for_clusters(cli.cluster);
+    // One socket for each member of a settled cluster. Some container runtimes start a process with 1,024.
+    if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
+        eprintln!("cannot raise the limit on open files: {error}");
+    }
     let mut registry = Default::default();
     let metrics = metrics::Metrics::register(&mut registry);
     runtime::run(&PROGRAM, &args, registry, |it| live::run(it, cli.probe_period, metrics.term()))

@@ -17,7 +17,8 @@ use kube::{
     Api, Resource, ResourceExt,
     api::{ApiResource, DynamicObject, PartialObjectMeta, Patch, PatchParams, PostParams},
     runtime::{
-        Controller, Predicate, WatchStreamExt, controller::Action, predicates, reflector, reflector::ObjectRef, watcher,
+        Config, Controller, Predicate, WatchStreamExt, controller::Action, predicates, reflector, reflector::ObjectRef,
+        watcher,
     },
 };
 use serde::de::DeserializeOwned;
@@ -77,6 +78,8 @@ pub trait Reconciler: Send + Sync + 'static {
     const CONDITIONS: &'static [&'static str];
     /// The longest wait before a failed pass is tried again.
     const MAX_BACKOFF: Duration = Duration::from_secs(30);
+    /// How many passes may run at once, or 0 for any number. The others wait in line.
+    const MOST_PASSES: u16 = 0;
     /// A finalizer of coreos/etcd-operator. It is removed even from an object that cannot be parsed.
     const OLD_FINALIZER: Option<&'static str> = None;
 
@@ -98,6 +101,7 @@ pub async fn run<R: Reconciler>(operator: Operator, reconciler: R, triggers: Box
     let mut known = Known::default();
     let edits = watch(api, watcher::Config::default())
         .map(Ok)
+        .modify(|object| object.metadata.managed_fields = None)
         .reflect(writer)
         .inspect_ok(move |event| known.gone_with(event).iter().for_each(|key| on_delete.forget(key)))
         .inspect_ok(move |event| {
@@ -108,6 +112,7 @@ pub async fn run<R: Reconciler>(operator: Operator, reconciler: R, triggers: Box
         .applied_objects()
         .predicate_filter(predicates::generation.combine(predicates::annotations), Default::default());
     Controller::for_stream(edits, store.clone())
+        .with_config(Config::default().concurrency(R::MOST_PASSES))
         .reconcile_on(triggers.map(|key| ObjectRef::new(&key.name).within(&key.namespace)))
         .run(
             |object, driver: Arc<Driver<R>>| {

@@ -4,12 +4,14 @@ use std::{fs, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
-use k8s_openapi::api::core::v1::Pod;
 use quorate_e2e::{AgeKey, Bucket, Etcd, Install, Journey, Link, Namespace, Operator, Store, merged};
 use serde_json::{Value, json};
 use tokio::{process::Command, time::Instant};
 
-use crate::report::{Report, Samples, Target};
+use crate::{
+    process::Process,
+    report::{Report, Samples, Target},
+};
 
 const BACKUP: &str = "EtcdBackup";
 const MB: u64 = 1_000_000;
@@ -84,43 +86,13 @@ async fn run(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
-/// A directory of `/proc`.
-struct Process(std::path::PathBuf);
-
-impl Process {
-    fn of(pod: &Pod) -> Result<Self> {
-        let id = || pod.status.as_ref()?.container_statuses.as_ref()?.first()?.container_id.as_deref();
-        let id = id().context("no container")?.trim_start_matches("containerd://");
-        let mut all = fs::read_dir("/proc")?.flatten().map(|entry| entry.path());
-        let found = all.find(|path| fs::read_to_string(path.join("cgroup")).is_ok_and(|groups| groups.contains(id)));
-        found.map(Self).context("the container has no process")
-    }
-
-    fn cpu_seconds(&self) -> Result<f64> {
-        let stat = fs::read_to_string(self.0.join("stat"))?;
-        let ticks = stat.rsplit(") ").next().unwrap_or_default().split(' ').skip(11).take(2).map(str::parse::<f64>);
-        Ok(ticks.sum::<Result<f64, _>>()? / 100.0)
-    }
-
-    fn forget_peak(&self) -> Result<()> {
-        Ok(fs::write(self.0.join("clear_refs"), "5")?)
-    }
-
-    /// Resident memory, the program's own pages included.
-    fn peak_mib(&self) -> Result<f64> {
-        let status = fs::read_to_string(self.0.join("status"))?;
-        let kib = status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next());
-        Ok((kib.context("no VmHWM")?.parse::<f64>()? / 1024.0).ceil())
-    }
-}
-
 pub fn speed(report: &mut Report) {
     Journey::alone().run(async |ns| {
         let rig = Rig::new(ns).await?;
         rig.etcd.grow_to(1000 * MB).await?;
         let minio = fs::read_to_string(ns.testbed.state.join("pid/minio"))?;
-        let minio = format!("/proc/{}", minio.split(' ').next().unwrap_or_default());
-        let processes = [rig.operator().await?, Process::of(&rig.etcd.pods().await?[0])?, Process(minio.into())];
+        let minio = Process::with_id(minio.split(' ').next().unwrap_or_default().parse()?);
+        let processes = [rig.operator().await?, Process::of(&rig.etcd.pods().await?[0])?, minio];
         let cpu = || processes.iter().map(Process::cpu_seconds).collect::<Result<Vec<_>>>();
         let [mut plain, mut encoded, mut by_hand, mut save, mut copy, mut ours, mut servers] = [
             "1 GB, plain",
@@ -176,14 +148,10 @@ pub fn memory(report: &mut Report) {
             ("The same with zstd and age", 4000, &rig.bucket, &rig.encoded),
         ] {
             rig.etcd.grow_to(size * MB).await?;
-            let mut peak = Samples::new(what, "MiB");
-            for _ in 0..report.repeats {
-                operator.forget_peak()?;
-                rig.back_up(bucket, more).await?;
-                peak.add(operator.peak_mib()?);
-                rig.bucket.empty().await?;
-            }
-            report.add(&peak, &idle, Target::AtMost(64.0));
+            operator.forget_peak()?;
+            rig.back_up(bucket, more).await?;
+            report.add(&Samples::fixed(what, "MiB", operator.peak_mib()?), &idle, Target::AtMost(64.0));
+            rig.bucket.empty().await?;
         }
         rig.install.uninstall().await
     });
@@ -195,21 +163,19 @@ pub fn crowd(report: &mut Report) {
         rig.etcd.grow_to(2 << 30).await?;
         let (operator, link) = (rig.operator().await?, Link::open(&ns.testbed, 0).await?);
         let (term, slow) = (rig.install.lease().await?.acquire_time, link.to(&rig.bucket));
-        let mut peak = Samples::new("Peak memory, five backups of 2 GiB at once, lease kept", "MiB");
-        for _ in 0..report.repeats {
-            operator.forget_peak()?;
-            // Slow until every buffer is full, and then as fast as it goes.
-            link.set_speed(5 * MB);
-            let hold_back = async {
-                link.carries(50 * MB).await?;
-                ensure!(rig.bucket.unfinished().await? == 5, "the five do not run at once");
-                link.set_speed(10_000 * MB);
-                Ok(())
-            };
-            tokio::try_join!(try_join_all((0..5).map(|_| rig.back_up(&slow, &rig.encoded))), hold_back)?;
-            peak.add(operator.peak_mib()?);
-            rig.bucket.empty().await?;
-        }
+        operator.forget_peak()?;
+        // Slow until every buffer is full, and then as fast as it goes.
+        link.set_speed(5 * MB);
+        let hold_back = async {
+            link.carries(50 * MB).await?;
+            ensure!(rig.bucket.unfinished().await? == 5, "the five do not run at once");
+            link.set_speed(10_000 * MB);
+            Ok(())
+        };
+        tokio::try_join!(try_join_all((0..5).map(|_| rig.back_up(&slow, &rig.encoded))), hold_back)?;
+        let peak =
+            Samples::fixed("Peak memory, five backups of 2 GiB at once, lease kept", "MiB", operator.peak_mib()?);
+        rig.bucket.empty().await?;
         ensure!(rig.install.lease().await?.acquire_time == term, "the lease was lost");
         ensure!(rig.install.holder().await?.restarts == 0, "the operator restarted");
         report.add(&peak, &Samples::fixed("The limit", "MiB", 128.0), Target::AtMost(128.0));

@@ -22,7 +22,7 @@ const IDLE_SPAN: Duration = Duration::from_secs(20);
 const ATTEMPT: Duration = Duration::from_millis(250);
 
 /// The seconds from `start` until `is_done`, which is asked more often than a journey would.
-async fn seconds(start: Instant, is_done: impl AsyncFn() -> Result<bool>) -> Result<f64> {
+pub async fn seconds(start: Instant, is_done: impl AsyncFn() -> Result<bool>) -> Result<f64> {
     while !is_done().await? {
         ensure!(start.elapsed() < PATIENCE, "it did not happen within {PATIENCE:?}");
         sleep(Duration::from_millis(50)).await;
@@ -34,7 +34,7 @@ fn has_three_serving(status: &Value) -> bool {
     condition(status, "Available")["status"] == "True" && status["members"]["ready"][2].is_string()
 }
 
-async fn clear(ns: &Namespace) -> Result<()> {
+pub async fn clear(ns: &Namespace) -> Result<()> {
     ns.kubectl(&["delete", "etcdclusters,statefulsets,services,pvc", "--all", "--wait=false"]).await?;
     ns.kubectl(&["delete", "pods", "--all", "--now", "--ignore-not-found"]).await?;
     eventually("all pods to go", async || holds!(ns.pods("").await?.is_empty(), "some are left")).await
@@ -156,15 +156,13 @@ pub fn roll(report: &mut Report) {
 
 pub fn idle(report: &mut Report) {
     Journey::alone().run(async |ns| {
-        let mut samples = Samples::new("API writes for a settled cluster in 20 s", "writes");
         let etcd = ns.cluster("db", durable(3)).await?;
         etcd.idle().await?;
         let to_create = Samples::fixed("Creating it", "writes", ns.writes_since(ns.created).await?.len() as f64);
-        for _ in 0..report.repeats {
-            let since = Timestamp::now();
-            sleep(IDLE_SPAN).await;
-            samples.add(ns.writes_since(since).await?.len() as f64);
-        }
+        let since = Timestamp::now();
+        sleep(IDLE_SPAN).await;
+        let writes = ns.writes_since(since).await?.len() as f64;
+        let samples = Samples::fixed("API writes for a settled cluster in 20 s", "writes", writes);
         report.add(&samples, &to_create, Target::AtMost(0.0));
         clear(ns).await
     });

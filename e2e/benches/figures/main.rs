@@ -2,12 +2,20 @@
 
 mod backup;
 mod cluster;
+mod cost;
+mod fleet;
+mod lease;
 mod log;
+mod process;
 mod report;
 mod restore;
+mod schedules;
 mod upkeep;
 
-use std::process::ExitCode;
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    process::ExitCode,
+};
 
 use clap::Parser;
 use report::Report;
@@ -21,6 +29,10 @@ const SECTIONS: &[Section] = &[
     ("cluster-outage", cluster::outage),
     ("cluster-roll", cluster::roll),
     ("cluster-idle", cluster::idle),
+    ("lease", lease::handover),
+    ("scale-memory", cost::memory),
+    ("scale-fleet", fleet::thousand),
+    ("scale-schedules", schedules::thousand),
     ("upkeep-certificates", upkeep::certificates),
     ("upkeep-nospace", upkeep::nospace),
     ("log-lag", log::lag),
@@ -30,6 +42,7 @@ const SECTIONS: &[Section] = &[
     ("backup-crowd", backup::crowd),
     ("restore-10mb", restore::small),
     ("restore-1gb", restore::large),
+    ("scale-thirty", cost::thirty),
 ];
 
 /// Prints each figure beside its baseline from the same run.
@@ -39,7 +52,7 @@ struct Args {
     /// Run only the sections whose names contain this
     #[arg(default_value = "")]
     filter: String,
-    /// How often each figure is measured
+    /// How often each of the quicker timings is measured
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     repeats: u16,
 }
@@ -52,11 +65,17 @@ fn main() -> ExitCode {
         eprintln!("error: no section's name contains {:?}; there are {}", args.filter, names.join(", "));
         return ExitCode::FAILURE;
     }
-    let mut report = Report::new(args.repeats.into());
+    let mut report = Report::begin(args.repeats.into());
+    let mut failed = Vec::new();
     for (name, section) in chosen {
         eprintln!("measuring {name}");
-        section(&mut report);
+        if catch_unwind(AssertUnwindSafe(|| section(&mut report))).is_err() {
+            failed.push(*name);
+        }
     }
-    print!("{report}");
-    ExitCode::SUCCESS
+    if failed.is_empty() {
+        return ExitCode::SUCCESS;
+    }
+    eprintln!("error: these sections failed: {}", failed.join(", "));
+    ExitCode::FAILURE
 }

@@ -15,7 +15,7 @@ impl Samples {
         Self { what, unit, values: Vec::new() }
     }
 
-    /// A baseline that is a setting, not a measurement.
+    /// A setting, or something that is measured once.
     pub fn fixed(what: &'static str, unit: &'static str, value: f64) -> Self {
         Self { what, unit, values: vec![value] }
     }
@@ -51,32 +51,26 @@ pub enum Target {
     None,
 }
 
+/// Prints each row at once, so that a run that is cut short loses nothing.
 pub struct Report {
     pub repeats: usize,
-    rows: Vec<String>,
 }
 
 impl Report {
-    pub fn new(repeats: usize) -> Self {
-        Self { repeats, rows: Vec::new() }
+    pub fn begin(repeats: usize) -> Self {
+        println!("| Figure | Measured | Baseline | Ratio | At most | Met |\n|---|---|---|---|---|---|");
+        Self { repeats }
     }
 
     pub fn add(&mut self, figure: &Samples, baseline: &Samples, target: Target) {
         let (value, ratio) = (figure.median(), figure.median() / baseline.median());
-        let (target, is_met) = match target {
-            Target::Ratio(most) => (format!("{most} ×"), ratio <= most),
-            Target::AtMost(most) => (format!("{most} {}", figure.unit), value <= most),
-            Target::None => ("none".to_owned(), true),
+        let verdict = |is_met| if is_met { "yes" } else { "no" };
+        let (target, verdict) = match target {
+            Target::Ratio(most) => (format!("{most} ×"), verdict(ratio <= most)),
+            Target::AtMost(most) => (Samples::fixed("", figure.unit, most).to_string(), verdict(value <= most)),
+            Target::None => ("none".to_owned(), ""),
         };
-        let (what, against, verdict) = (figure.what, baseline.what, if is_met { "yes" } else { "no" });
-        self.rows.push(format!("| {what} | {figure} | {against}: {baseline} | {ratio:.2} × | {target} | {verdict} |"));
-    }
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "| Figure | Median of {} (range) | Baseline | Ratio | At most | Met |", self.repeats)?;
-        writeln!(f, "|---|---|---|---|---|---|")?;
-        self.rows.iter().try_for_each(|row| writeln!(f, "{row}"))
+        let (what, against) = (figure.what, baseline.what);
+        println!("| {what} | {figure} | {against}: {baseline} | {ratio:.2} × | {target} | {verdict} |");
     }
 }

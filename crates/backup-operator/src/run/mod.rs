@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout};
 use crate::{
     claims::Claims,
     failure::Failure,
-    gate::Gate,
+    gate::{Gate, Ticket},
     log::Followers,
     report::{self, Success},
     settings,
@@ -37,6 +37,9 @@ pub struct Shared {
     pub client: Client,
     pub ambient: bool,
     pub claims: Claims,
+    /// Bounds the runs that have opened their store, each of which holds a client and a connection.
+    pub lobby: Gate,
+    /// Bounds the uploads among them.
     pub gate: Gate,
     pub followers: Followers,
 }
@@ -51,6 +54,7 @@ pub struct Run<'a> {
     series: Series,
     /// `None` for a one-shot backup.
     slot: Option<Timestamp>,
+    _admitted: Ticket<'a>,
 }
 
 /// A manifest that is in the store, and what went wrong beside it.
@@ -60,11 +64,22 @@ impl<'a> Run<'a> {
     pub async fn prepare(shared: &'a Shared, backup: &'a EtcdBackup, slot: Option<Timestamp>) -> Result<Self, Failure> {
         let (store, encoding) = (backup.spec.store()?, settings::encoding(&backup.spec)?);
         let namespace = backup.namespace().unwrap_or_default();
+        let _admitted = shared.lobby.enter(server(&store)).await;
         let archive = archive::spec::open_in(&shared.client, &namespace, &store, shared.ambient).await?;
         let degraded = backup.status.as_ref().and_then(|status| Condition::find(&status.conditions, report::DEGRADED));
         let has_gone_back = degraded.is_some_and(|it| it.reason == report::WENT_BACK);
         let series = archive.series(&namespace, &backup.name_any()).reading_all(has_gone_back);
-        Ok(Self { shared, backup, policy: settings::policy(&backup.spec), encoding, store, archive, series, slot })
+        Ok(Self {
+            shared,
+            backup,
+            policy: settings::policy(&backup.spec),
+            encoding,
+            store,
+            archive,
+            series,
+            slot,
+            _admitted,
+        })
     }
 
     pub async fn execute(&self, status: &mut StatusWriter) -> Result<Success, Stop> {
@@ -97,7 +112,7 @@ impl<'a> Run<'a> {
         }
         // Only a store that has just answered gets a place, and the wait for one is not the attempt's fault.
         let spent = start.elapsed();
-        let _place = self.shared.gate.enter(self.server()).await;
+        let _place = self.shared.gate.enter(server(&self.store)).await;
         // Boxed, or every pass over an idle schedule would be as large as an upload.
         self.limited(spent, Box::pin(self.take(status))).await
     }
@@ -107,12 +122,6 @@ impl<'a> Run<'a> {
         let message = format!("spec.backupPolicy.timeoutInSecond: the backup took more than {seconds} s");
         let outcome = timeout(Duration::from_secs(seconds.unsigned_abs()).saturating_sub(spent), work).await;
         outcome.unwrap_or_else(|_| Err(Failure::new("TimedOut", message).into()))
-    }
-
-    /// What stalls together: a self-hosted store as a whole, or one bucket of a cloud.
-    fn server(&self) -> String {
-        let bucket = self.store.bare_path().split('/').next().unwrap_or_default();
-        format!("{} {}", self.store.kind(), self.store.endpoint().unwrap_or(bucket))
     }
 
     async fn find_earlier(&self, status: &mut StatusWriter) -> Result<Option<Manifest>, Stop> {
@@ -197,6 +206,12 @@ impl<'a> Run<'a> {
     fn blame(&self, error: &archive::Error) -> Failure {
         Failure::of_store(&self.store, error)
     }
+}
+
+/// What stalls together: a self-hosted store as a whole, or one bucket of a cloud.
+fn server(store: &Store) -> String {
+    let bucket = store.bare_path().split('/').next().unwrap_or_default();
+    format!("{} {}", store.kind(), store.endpoint().unwrap_or(bucket))
 }
 
 fn origin(attempt: &BackupAttempt) -> Origin {

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// Logging in costs a member a bcrypt hash and a raft entry, so a login that keeps working is used for this long.
-const SESSION_LIFE: Duration = Duration::from_mins(1);
+pub(super) const SESSION_LIFE: Duration = Duration::from_mins(1);
 
 #[derive(Clone)]
 pub(super) struct Session {

@@ -2,11 +2,12 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    net::SocketAddr,
     sync::{Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
-use futures::{StreamExt, stream};
+use futures::{StreamExt, channel::mpsc, stream};
 use k8s_openapi::api::{
     core::v1::{ConfigMap, PersistentVolumeClaim, Pod, Service},
     policy::v1::PodDisruptionBudget,
@@ -17,13 +18,15 @@ use quorate_core::{
     controller::{self, Kind, Next, ObjectKey, Reconciler},
     runtime::Operator,
 };
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
 
 use crate::{
     metrics::{self, Readings},
-    names::{Names, label},
+    names::{METRICS_PORT, Names, label},
     observed::Observed,
     pass::{self, Pace, World},
-    plan::Event,
+    plan::{self, Event},
     reason::condition,
     resources::Parent,
     write::{Refusal, Write},
@@ -41,18 +44,22 @@ mod probe;
 mod repeats;
 mod secrets;
 mod version_page;
+mod vigil;
 
-use login::Session;
+use login::{SESSION_LIFE, Session};
 use repeats::Repeats;
 
 /// No call in a pass lacks a deadline. This bounds their sum, so that status cannot go stale behind one.
 const PASS_DEADLINE: Duration = Duration::from_secs(60);
+/// Settled clusters take turns at one pass in this time, so their load on the API does not grow with their number.
+const ROUTINE_SPACING: Duration = Duration::from_millis(125);
 
 pub async fn run(operator: Operator, probe_period: Duration, metrics: metrics::Term) {
     let restores = controller::changes(&operator, "", |restore: &DeserializeGuard<EtcdRestore>| {
         let restore = restore.0.as_ref().ok()?;
         Some(ObjectKey { namespace: restore.namespace()?, name: restore.spec.cluster_name()?.to_owned() })
     });
+    let (doubt, doubts) = mpsc::unbounded();
     let triggers = stream::select_all([
         children::<Pod>(&operator),
         children::<PersistentVolumeClaim>(&operator),
@@ -60,8 +67,9 @@ pub async fn run(operator: Operator, probe_period: Duration, metrics: metrics::T
         children::<ConfigMap>(&operator),
         children::<PodDisruptionBudget>(&operator),
         restores,
+        doubts.boxed(),
     ]);
-    let clusters = Clusters { operator: operator.clone(), probe_period, metrics, memory: Mutex::default() };
+    let clusters = Clusters { operator: operator.clone(), probe_period, metrics, doubt, memory: Mutex::default() };
     controller::run(operator, clusters, triggers.boxed()).await;
 }
 
@@ -75,6 +83,8 @@ struct Clusters {
     operator: Operator,
     probe_period: Duration,
     metrics: metrics::Term,
+    /// Calls for a pass before its time.
+    doubt: mpsc::UnboundedSender<ObjectKey>,
     memory: Mutex<HashMap<ObjectKey, Memory>>,
 }
 
@@ -83,11 +93,29 @@ struct Clusters {
 struct Memory {
     sessions: BTreeMap<String, Session>,
     repeats: Repeats,
+    vigil: Option<AbortOnDropHandle<()>>,
 }
 
 impl Clusters {
     fn memory(&self) -> MutexGuard<'_, HashMap<ObjectKey, Memory>> {
         self.memory.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn longest_rest(&self) -> Duration {
+        let clusters = u32::try_from(self.memory().len()).unwrap_or(u32::MAX);
+        (ROUTINE_SPACING * clusters).max(self.probe_period * 2)
+    }
+
+    fn keep_vigil(&self, key: ObjectKey, world: &Live) -> AbortOnDropHandle<()> {
+        let addresses = world.sessions.keys().filter_map(|member| world.address(member));
+        let members = addresses.map(|address| SocketAddr::new(address, METRICS_PORT)).collect();
+        let (period, doubt) = (self.probe_period, self.doubt.clone());
+        let vigil = async move {
+            let cause = vigil::keep(members, period).await;
+            tracing::debug!(%cause, "a member is in doubt");
+            let _term_is_over = doubt.unbounded_send(key);
+        };
+        AbortOnDropHandle::new(tokio::spawn(vigil.in_current_span()))
     }
 }
 
@@ -114,6 +142,8 @@ impl Reconciler for Clusters {
     type Error = Error;
     const CONDITIONS: &'static [&'static str] = &[condition::AVAILABLE, condition::READY];
     const MAX_BACKOFF: Duration = Duration::from_secs(5);
+    /// A pass holds a connection to each member, and a new term has a pass to make for every cluster.
+    const MOST_PASSES: u16 = 64;
 
     async fn reconcile(&self, cluster: EtcdCluster) -> Result<Next, Error> {
         let owner = cluster.controller_owner_ref(&()).filter(|_| cluster.metadata.deletion_timestamp.is_none());
@@ -125,7 +155,8 @@ impl Reconciler for Clusters {
         owner.block_owner_deletion = Some(true);
         let names = Names { cluster: cluster.name_any(), namespace: cluster.namespace().unwrap_or_default() };
         let key = ObjectKey::of(&cluster);
-        let Memory { sessions, mut repeats } = self.memory().remove(&key).unwrap_or_default();
+        let Memory { sessions, mut repeats, vigil } = self.memory().remove(&key).unwrap_or_default();
+        drop(vigil);
         let (parent, read, secrets) = (Parent { names, owner }, Read::default(), Default::default());
         let mut world = Live {
             operator: &self.operator,
@@ -136,6 +167,7 @@ impl Reconciler for Clusters {
             sessions,
             written: Vec::new(),
             readings: Readings::default(),
+            rest: self.longest_rest(),
         };
         let start = Instant::now();
         let outcome = tokio::time::timeout(PASS_DEADLINE, pass::pass(&mut world)).await;
@@ -143,13 +175,15 @@ impl Reconciler for Clusters {
         let readings = outcome.as_ref().map(|_| &world.readings).map_err(Error::reason);
         self.metrics.record(&world.cluster, readings, start.elapsed());
         let pace = outcome?;
-        world.sessions.retain(|_, session| session.login.is_some());
+        let rests = pace == Pace::Routine && world.rest > self.probe_period;
+        let vigil = rests.then(|| self.keep_vigil(key.clone(), &world));
+        world.sessions.retain(|_, session| session.login.is_some() && world.rest < SESSION_LIFE / 2);
         let pause = repeats.pause_after(world.written).min(self.probe_period);
-        self.memory().insert(key, Memory { sessions: world.sessions, repeats });
+        self.memory().insert(key, Memory { sessions: world.sessions, repeats, vigil });
         Ok(Next::After(match pace {
             Pace::AtOnce => pause,
             Pace::Soon => Duration::from_millis(400),
-            Pace::Routine => self.probe_period,
+            Pace::Routine => world.rest.max(self.probe_period),
         }))
     }
 
@@ -170,6 +204,8 @@ struct Live<'a> {
     sessions: BTreeMap<String, Session>,
     written: Vec<String>,
     readings: Readings,
+    /// How long the cluster may go without a pass. The observation can only shorten it.
+    rest: Duration,
 }
 
 /// The objects behind the observation. Writes build on them, and so carry their revisions.
@@ -193,7 +229,9 @@ impl World for Live<'_> {
     type Error = kube::Error;
 
     async fn observe(&mut self) -> Result<Observed, kube::Error> {
-        self.look().await.inspect(|seen| self.readings = Readings::of(seen))
+        let seen = self.look().await?;
+        (self.readings, self.rest) = (Readings::of(&seen), plan::rest(&seen, self.rest));
+        Ok(seen)
     }
 
     async fn write_status(&mut self, status: &EtcdClusterStatus) -> Result<(), Refusal> {

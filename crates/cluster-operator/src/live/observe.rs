@@ -175,7 +175,7 @@ impl Live<'_> {
         join_all(asked).await.into_iter().flatten().collect()
     }
 
-    fn address(&self, pod: &str) -> Option<IpAddr> {
+    pub(super) fn address(&self, pod: &str) -> Option<IpAddr> {
         self.read.pods.get(pod)?.status.as_ref()?.pod_ip.as_ref()?.parse().ok()
     }
 

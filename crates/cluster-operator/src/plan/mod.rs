@@ -29,6 +29,7 @@ mod membership;
 mod old_etcd;
 mod origin;
 mod report;
+mod rest;
 mod restore;
 mod rollout;
 mod roster;
@@ -40,6 +41,7 @@ mod version;
 pub use check::*;
 pub use events::{Event, events};
 use goal::Goal;
+pub use rest::rest;
 
 pub struct Plan {
     /// Complete but for the `Ready` condition.

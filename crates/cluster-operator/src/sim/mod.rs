@@ -36,6 +36,7 @@ mod operator;
 mod promises;
 mod raft;
 mod restores;
+mod rests;
 mod scene;
 mod stalls;
 

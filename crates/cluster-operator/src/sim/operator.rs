@@ -27,15 +27,7 @@ pub struct Pass(pub Pin<Box<dyn Future<Output = ()>>>);
 impl Pass {
     /// `unreliable` adds stale reads, and calls that fail before or after they take effect.
     pub fn start(model: &Rc<RefCell<Model>>, name: u32, unreliable: bool) -> Self {
-        let mut link = Link {
-            model: Rc::clone(model),
-            name,
-            unreliable,
-            version: None,
-            surprises: 0,
-            had_quorum: false,
-            logins_ended: 0,
-        };
+        let mut link = Link::new(model, name, unreliable);
         Self(Box::pin(async move {
             let outcome = pass(&mut link).await;
             let mut model = link.model.borrow_mut();
@@ -50,6 +42,17 @@ impl Pass {
     /// Makes the next call, and returns whether the pass is over.
     pub fn step(&mut self) -> bool {
         self.0.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready()
+    }
+}
+
+/// What a pass would see now.
+pub fn observe(model: &Rc<RefCell<Model>>) -> Observed {
+    let mut link = Link::new(model, 0, false);
+    let mut looking = std::pin::pin!(link.observe());
+    loop {
+        if let Poll::Ready(Ok(seen)) = looking.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            return seen;
+        }
     }
 }
 
@@ -73,6 +76,11 @@ struct Link {
 }
 
 impl Link {
+    fn new(model: &Rc<RefCell<Model>>, name: u32, unreliable: bool) -> Self {
+        let model = Rc::clone(model);
+        Self { model, name, unreliable, version: None, surprises: 0, had_quorum: false, logins_ended: 0 }
+    }
+
     async fn call<T>(&mut self, call: impl FnOnce(&mut Self, &mut Model) -> T) -> T {
         next_step().await;
         let model = Rc::clone(&self.model);

@@ -20,6 +20,7 @@ use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
 };
+use tower::{limit::ConcurrencyLimitLayer, timeout::TimeoutLayer};
 use tracing_subscriber::EnvFilter;
 
 use crate::{
@@ -48,6 +49,8 @@ pub(crate) use scope::SCOPE_ANNOTATION;
 
 /// The time that the API has to start answering a request.
 const API_DEADLINE: Duration = Duration::from_secs(10);
+/// Each request needs a connection of its own, and a thousand objects may be due at once. An open watch does not count.
+const MOST_REQUESTS: usize = 32;
 /// Unoptimised builds copy whole futures on the stack, and outgrow the usual 2 MiB. Only what is touched costs memory.
 const STACK: usize = 16 << 20;
 /// Watches are renewed this often, which bounds how long one that was silently dropped goes unnoticed.
@@ -117,7 +120,9 @@ async fn serve<F: Future<Output = ()>>(
 ) -> Result<(), Error> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let timing = args.timing().map_err(Error::Flags)?;
-    let client = connect(args.kubeconfig.as_deref()).await?;
+    let config = configure(args.kubeconfig.as_deref()).await?;
+    // The lease has a client of its own, so that a renewal never waits in line behind the work.
+    let (client, lease_client) = (connect(config.clone())?, connect(config)?);
     let namespace = args.namespace.clone().unwrap_or_else(|| client.default_namespace().to_owned());
     let lease = args.lease_name.clone().unwrap_or_else(|| format!("quorate-{}", program.name));
     let pod = env::var("MY_POD_NAME").unwrap_or_else(|_| program.name.to_owned());
@@ -167,7 +172,7 @@ async fn serve<F: Future<Output = ()>>(
         crd::prepare(&client, &crd, installs_crd).await;
         term(operator.clone()).await;
     };
-    let store = ApiLease { api: Api::namespaced(client.clone(), &namespace), name: lease };
+    let store = ApiLease { api: Api::namespaced(lease_client, &namespace), name: lease };
     let election = Election { store, identity: format!("{pod}_{uid}"), timing, metrics };
     tokio::select! {
         () = election.run(|| old_locks.while_clear(work), shutdown) => {}
@@ -192,7 +197,7 @@ fn register_metrics(registry: &mut Registry) -> (election::Metrics, Passes) {
     (lease, reconciles)
 }
 
-async fn connect(kubeconfig: Option<&Path>) -> Result<Client, Error> {
+async fn configure(kubeconfig: Option<&Path>) -> Result<Config, Error> {
     let mut config = match kubeconfig {
         Some(path) => {
             Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default()).await?
@@ -203,7 +208,12 @@ async fn connect(kubeconfig: Option<&Path>) -> Result<Client, Error> {
     config.default_retry = false;
     // For a body that stalls. It must outlast the 90 s that a connection may idle in the pool, which count too.
     config.read_timeout = Some(Duration::from_secs(120));
-    Ok(ClientBuilder::try_from(config)?.with_layer(&tower::timeout::TimeoutLayer::new(API_DEADLINE)).build())
+    Ok(config)
+}
+
+fn connect(config: Config) -> Result<Client, Error> {
+    let builder = ClientBuilder::try_from(config)?.with_layer(&TimeoutLayer::new(API_DEADLINE));
+    Ok(builder.with_layer(&ConcurrencyLimitLayer::new(MOST_REQUESTS)).build())
 }
 
 fn start_logging(format: LogFormat) {
