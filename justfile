@@ -17,6 +17,7 @@ just := quote(just_executable()) + " --justfile " + quote(justfile())
 # The features only add tests. With the same ones in every recipe, each crate is compiled once.
 everything := "--workspace --all-features"
 build_journeys := "cargo test " + everything + " --test journeys"
+build_chaos := "cargo test " + everything + " --bench chaos --profile " + profile
 build_bench := "cargo test " + everything + " --bench figures --profile " + profile
 
 _list:
@@ -206,6 +207,11 @@ _elsewhere journey options:
 bench *arguments: deploy
     {{ build_bench }} --no-run
     @"{{ cluster }}" run {{ build_bench }} --offline -- "$@"
+
+# Deploy, then inject faults under clients and check that nothing is lost: [--seed N] [--storms N] [--help]
+chaos *arguments: deploy
+    {{ build_chaos }} --no-run
+    @"{{ cluster }}" run {{ build_chaos }} --offline -- "$@"
 
 # Run journeys against the operators as last deployed; takes the test runner's arguments
 rerun *arguments:

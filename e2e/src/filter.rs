@@ -1,4 +1,4 @@
-//! Faults between one operator pod and what it talks to.
+//! Faults between one pod and what it talks to.
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -31,8 +31,19 @@ pub struct Filter {
 
 impl Testbed {
     pub fn filter(&self, replica: &Replica) -> Filter {
-        let (pod, node) = (replica.ip.to_string(), replica.node.trim_start_matches('n').to_owned());
+        self.filter_at(replica.ip, &replica.node)
+    }
+
+    fn filter_at(&self, pod: IpAddr, node: &str) -> Filter {
+        let (pod, node) = (pod.to_string(), node.trim_start_matches('n').to_owned());
         Filter { hub: self.hub, pod, node, proxies: JoinSet::new(), dropped: Arc::default() }
+    }
+
+    /// Drops a member's raft traffic. Clients and the operators still reach it.
+    pub async fn cut_from_peers(&self, member: &Member) -> Result<Filter> {
+        let filter = self.filter_at(member.ip, &member.node);
+        filter.run("cut-peers", &[]).await?;
+        Ok(filter)
     }
 }
 

@@ -6,6 +6,7 @@ mod cluster;
 mod command;
 mod etcd;
 mod filter;
+pub mod history;
 mod journey;
 mod link;
 mod local;

@@ -48,5 +48,20 @@ E
   done
 }
 
+# Drops the raft traffic of an etcd member, in both directions.
+cut_peers() {
+  local ip
+  ip=$(ip_family)
+  node_nft "$1" <<E
+table $(filter_table "$2") {
+  chain peers {
+    type filter hook forward priority filter - 10
+    $ip saddr $2 tcp dport 2380 drop
+    $ip daddr $2 tcp dport 2380 drop
+  }
+}
+E
+}
+
 # Adding the table first makes this work whether or not it is there.
 unfilter() { printf '%s table %s\n' add "$(filter_table "$2")" delete "$(filter_table "$2")" | node_nft "$1"; }

@@ -1,0 +1,200 @@
+//! One cluster's schedule and drill, and the checks on what they leave in the store.
+
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+    convert::Infallible,
+    path::PathBuf,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use etcd_client::GetOptions;
+use futures::{StreamExt, TryStreamExt, stream};
+use jiff::{SignedDuration, Timestamp};
+use quorate_archive::{Archive, Keys, Manifest};
+use quorate_e2e::{Bucket, Etcd, Link, LocalEtcd, Store, Written, condition, eventually, merged, within};
+use serde_json::{Value, json};
+
+use crate::{
+    RECOVERY,
+    subject::{Kind, Subject},
+};
+
+const KIND: &str = "EtcdBackup";
+const INTERVAL: SignedDuration = SignedDuration::from_secs(30);
+const KEY: &str = "db";
+
+pub struct Backups {
+    etcd: Etcd,
+    bucket: Bucket,
+    is_continuous: bool,
+    /// Every slot that status has called served.
+    reported: RefCell<BTreeSet<Timestamp>>,
+}
+
+pub async fn note_reported_slots(subjects: &[Subject]) -> Infallible {
+    loop {
+        for Subject { backups, .. } in subjects {
+            if let Ok(status) = backups.status().await {
+                backups.reported.borrow_mut().extend(time(&status["schedule"]["lastSlot"]));
+            }
+        }
+        tokio::time::sleep(Duration::from_secs(2)).await;
+    }
+}
+
+fn time(value: &Value) -> Option<Timestamp> {
+    value.as_str()?.parse().ok()
+}
+
+impl Backups {
+    pub async fn start(etcd: &Etcd, kind: Kind, store: &Link) -> Result<Self> {
+        let (ns, name) = (&etcd.namespace, &etcd.name);
+        let mut bucket = Bucket::named(ns, Store::S3, &format!("{}-{name}", ns.name))?;
+        bucket.secret.clone_from(name);
+        bucket.create().await?;
+        bucket.create_secret().await?;
+
+        let is_continuous = kind == Kind::Durable;
+        let policy = json!({"backupIntervalInSecond": INTERVAL.as_secs(), "continuous": is_continuous});
+        let ours = json!({"etcdEndpoints": null, "etcdCluster": {"name": name}, "backupPolicy": policy});
+        let mut spec = merged(store.to(&bucket).backup_spec(KEY, &[]), ours);
+        if kind != Kind::Fleeting {
+            spec["compression"] = json!("zstd");
+        }
+        ns.put(KIND, name, spec).await?;
+        ns.succeeded(KIND, name).await?;
+        if is_continuous {
+            ns.put("EtcdRestore", name, json!({"drill": {"schedule": "* * * * *"}, "etcdBackup": {"name": name}}))
+                .await?;
+        }
+        Ok(Self { etcd: etcd.clone(), bucket, is_continuous, reported: RefCell::default() })
+    }
+
+    async fn status(&self) -> Result<Value> {
+        Ok(self.etcd.namespace.get(KIND, &self.etcd.name).await?["status"].take())
+    }
+
+    pub async fn check_caught_up(&self) -> Result<()> {
+        let since = Timestamp::now() - INTERVAL;
+        within(RECOVERY, &format!("the backups of {} to catch up", self.etcd.name), async || {
+            let status = self.status().await?;
+            let follows = !self.is_continuous || condition(&status, "Continuous")["status"] == "True";
+            ensure!(time(&status["schedule"]["lastSlot"]) >= Some(since) && follows, "{status:#}");
+            Ok(())
+        })
+        .await
+    }
+
+    /// A drill gets as far as a write made now, so the change log has come through.
+    pub async fn check_drill(&self) -> Result<()> {
+        if !self.is_continuous {
+            return Ok(());
+        }
+        let revision = eventually("a write", async || self.etcd.put("/drill", "").await).await?;
+        within(RECOVERY, &format!("a drill to reach revision {revision}"), async || {
+            let status = self.etcd.namespace.get("EtcdRestore", &self.etcd.name).await?["status"].take();
+            ensure!(status["drill"]["lastSuccess"]["revision"].as_i64() >= Some(revision), "{status:#}");
+            Ok(())
+        })
+        .await?;
+        self.etcd.namespace.kubectl(&["delete", "etcdrestore", &self.etcd.name]).await.map(drop)
+    }
+
+    /// Checks that no slot is missed once the faults have ended.
+    pub async fn check_next_slots(&self) -> Result<()> {
+        let last = time(&self.status().await?["schedule"]["lastSlot"]).context("no slot was served")?;
+        let wanted = [last + INTERVAL, last + INTERVAL * 2];
+        eventually(&format!("the slots {wanted:?} of {}", self.etcd.name), async || {
+            let status = self.status().await?;
+            ensure!(time(&status["schedule"]["lastSlot"]) >= Some(wanted[1]), "{status:#}");
+            Ok(())
+        })
+        .await?;
+        self.reported.borrow_mut().extend(wanted);
+        Ok(())
+    }
+
+    /// Suspends the schedule, and returns some figures.
+    pub async fn check_all(&self, written: &Written) -> Result<String> {
+        let (ns, name) = (&self.etcd.namespace, &self.etcd.name);
+        ns.edit(KIND, name, json!({"backupPolicy": {"suspend": true}})).await?;
+        ns.status(KIND, name, "rest", |status| status["attempt"].is_null()).await?;
+
+        let keys = self.bucket.keys().await?;
+        let mut manifests = BTreeMap::new();
+        for key in keys.iter().filter(|key| key.ends_with(".json")) {
+            let manifest: Manifest = serde_json::from_slice(&self.bucket.read(key).await?)?;
+            let slot = manifest.slot.with_context(|| format!("{key} has no slot"))?;
+            ensure!(manifests.insert(slot, manifest).is_none(), "the slot {slot} has two manifests");
+        }
+        let missed = self.check_slots(&manifests)?;
+        let listed: BTreeSet<_> = manifests.values().map(|manifest| &manifest.object).collect();
+        ensure!(listed.len() == manifests.len(), "two slots share an object");
+        let strays: Vec<_> = keys.iter().filter(|key| !key.contains('/') && !listed.contains(key)).collect();
+        ensure!(strays.is_empty(), "a slot ran twice, or left something behind: {strays:?}");
+        let segments = self.check_log(&keys).await?;
+
+        let restores = stream::iter(manifests.values()).map(async |manifest| {
+            self.check_restores(manifest, written).await.with_context(|| manifest.object.clone())
+        });
+        restores.buffer_unordered(2).try_collect::<()>().await?;
+        Ok(format!("{} backups restored, {missed} slots collapsed, {segments} log segments", manifests.len()))
+    }
+
+    /// Returns how many slots were collapsed into a later one.
+    fn check_slots(&self, manifests: &BTreeMap<Timestamp, Manifest>) -> Result<i64> {
+        for slot in self.reported.borrow().iter() {
+            ensure!(manifests.contains_key(slot), "the slot {slot} should have a backup, and has none");
+        }
+        let mut missed = 0;
+        for (earlier, (&slot, manifest)) in manifests.keys().zip(manifests.iter().skip(1)) {
+            // A run serves the latest slot that is due. It may then wait for etcd, or be frozen, before it starts.
+            let late = manifest.origin.started_at.duration_since(slot);
+            ensure!(!late.is_negative() && late < INTERVAL * 3, "the backup for {slot} started after {late:#}");
+            // A change log that needs a new base asks for a backup between slots.
+            let apart = slot.duration_since(*earlier).as_secs();
+            ensure!(self.is_continuous || apart % INTERVAL.as_secs() == 0, "the slot {slot} is not on the schedule");
+            missed += (apart - 1) / INTERVAL.as_secs();
+        }
+        Ok(missed)
+    }
+
+    /// Within a chain each segment begins where the one before ends. Returns how many there are.
+    async fn check_log(&self, keys: &[String]) -> Result<usize> {
+        let segments: Vec<_> = keys.iter().filter(|key| key.ends_with(".seg")).collect();
+        let mut ends = BTreeMap::new();
+        for key in &segments {
+            let object = self.bucket.read(key).await?;
+            let header: Value = serde_json::from_slice(object.split(|&byte| byte == b'\n').next().context("empty")?)?;
+            let [first, last] = ["first", "last"].map(|end| header[end]["revision"].as_i64().unwrap_or_default());
+            let end = ends.insert(key.rsplit('/').nth(1), last);
+            ensure!(end.is_none_or(|end| end + 1 == first), "{key} follows revision {end:?}");
+        }
+        // Nothing is compacted within the first hour, so until then no gap is excused.
+        let is_young = Timestamp::now().duration_since(self.etcd.namespace.created) < SignedDuration::from_hours(1);
+        ensure!(!is_young || ends.len() == usize::from(self.is_continuous), "the log has the chains {ends:?}");
+        Ok(segments.len())
+    }
+
+    /// Stock `etcdutl` restores it, and it has each write that was acknowledged up to its revision.
+    async fn check_restores(&self, manifest: &Manifest, written: &Written) -> Result<()> {
+        let file = tempfile::NamedTempFile::new()?;
+        let archive = Archive::over(self.bucket.objects.clone(), &format!("{}/{}", self.bucket.name, manifest.object))?;
+        archive.download(tokio::fs::File::create(file.path()).await?, &Keys::default(), None).await?;
+
+        let extra = std::env::var_os("EXTRA_ETCD").map(|it| PathBuf::from(it).join(&manifest.origin.etcd_version));
+        let program = extra.map(|folder| folder.join("etcd")).filter(|program| program.exists());
+        let program = program.map_or_else(LocalEtcd::usual_program, Ok)?;
+        let quick = ["--heartbeat-interval=10", "--election-timeout=50"];
+        let mut etcd = LocalEtcd::start(&program, Some(file.path()), &quick).await?;
+
+        let wanted = written.revisions.partition_point(|&revision| revision <= manifest.origin.revision);
+        let (end, _) = written.keys().nth(wanted).unwrap_or_else(|| (format!("{}~", written.prefix), String::new()));
+        let count = GetOptions::new().with_range(end).with_count_only();
+        let found = etcd.client.get(written.prefix.as_str(), Some(count)).await?.count();
+        ensure!(usize::try_from(found)? == wanted, "it has {found} of the first {wanted} writes");
+        Ok(())
+    }
+}

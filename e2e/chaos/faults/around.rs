@@ -1,0 +1,132 @@
+//! Faults of what all clusters depend on: Kubernetes, the operators and the store. None destroys data.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::future::try_join_all;
+use quorate_e2e::{Install, Link, Testbed};
+use tokio::time::{sleep, timeout};
+
+use super::{Draw, Outcome, lasting};
+use crate::{STORE_SPEED, operators::Operators};
+
+/// Longer than Kubernetes takes to notice a dead node, and than the clusters' `replaceAfter`.
+const LONG: Duration = Duration::from_secs(75);
+const LEASE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug)]
+pub enum Platform {
+    PowerCut,
+    LongPowerCut,
+    Blackout,
+    Partition,
+    LongPartition,
+    ApiHangs,
+    DnsDown,
+}
+
+pub const PLATFORM: [Platform; 10] = {
+    use Platform::*;
+    [PowerCut, PowerCut, LongPowerCut, Blackout, Partition, Partition, LongPartition, ApiHangs, ApiHangs, DnsDown]
+};
+
+pub async fn platform(draw: &Draw<Platform>, testbed: &Testbed) -> Outcome {
+    let node = *draw.among(&Testbed::NODES)?;
+    let is_long = matches!(draw.fault, Platform::LongPowerCut | Platform::LongPartition);
+    let length = if is_long { LONG } else { draw.length };
+    match draw.fault {
+        Platform::PowerCut | Platform::LongPowerCut => {
+            testbed.stop_node(node).await?;
+            lasting(length, Ok(node.into()), testbed.start_node(node)).await
+        }
+        Platform::Blackout => {
+            try_join_all(Testbed::NODES.map(|node| testbed.stop_node(node))).await?;
+            let start_all = async {
+                for node in Testbed::NODES {
+                    testbed.start_node(node).await?;
+                }
+                Ok(())
+            };
+            lasting(length, Ok("all nodes".into()), start_all).await
+        }
+        Platform::Partition | Platform::LongPartition => {
+            testbed.cut_node(node).await?;
+            lasting(length, Ok(node.into()), testbed.heal_node(node)).await
+        }
+        Platform::ApiHangs => {
+            testbed.freeze_api().await?;
+            lasting(length, Ok("everywhere".into()), testbed.thaw_api()).await
+        }
+        Platform::DnsDown => {
+            testbed.stop_dns().await?;
+            lasting(length, Ok("everywhere".into()), testbed.start_dns()).await
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Process {
+    KillOperator,
+    DeleteOperator,
+    FreezeHolder,
+}
+
+pub const OPERATOR: [Process; 3] = [Process::KillOperator, Process::DeleteOperator, Process::FreezeHolder];
+
+pub async fn operator(draw: &Draw<Process>, install: &Install, outsiders: &Operators) -> Outcome {
+    let look = async {
+        let replica = install.replicas().await?.into_iter().find(|it| it.pod.metadata.deletion_timestamp.is_none());
+        anyhow::Ok((replica.context("it has no pod")?, install.lease().await?.holder_identity.unwrap_or_default()))
+    };
+    let (replica, holder) = match timeout(LEASE, look).await.context("the API hangs").flatten() {
+        Ok(seen) => seen,
+        Err(error) => return Ok(Err(error)),
+    };
+    let named = |done: Result<()>| done.map(|()| replica.name.clone());
+    // It wakes up deposed.
+    let length = LEASE + draw.length / 2;
+    match draw.fault {
+        Process::KillOperator => Ok(named(install.kill(&replica).await)),
+        Process::DeleteOperator => Ok(named(install.delete(&replica).await)),
+        Process::FreezeHolder if holder.starts_with(&install.name()) => {
+            if holder != replica.identity() {
+                return Ok(Err(anyhow::anyhow!("the holder has gone")));
+            }
+            let wake = async {
+                // Its node may have lost power meanwhile.
+                let _ = install.testbed.signal(&replica.pod, "SIGCONT").await;
+                Ok(())
+            };
+            lasting(length, named(install.testbed.signal(&replica.pod, "SIGSTOP").await), wake).await
+        }
+        Process::FreezeHolder => {
+            outsiders.signal(install.operator, "STOP").await?;
+            let target = format!("{} outside", install.operator.name());
+            lasting(length, Ok(target), outsiders.signal(install.operator, "CONT")).await
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Store {
+    StoreHangs,
+    StoreResets,
+}
+
+pub const STORE: [Store; 2] = [Store::StoreHangs, Store::StoreResets];
+
+pub async fn store(draw: &Draw<Store>, link: &Link) -> Outcome {
+    let length = draw.length * 2;
+    link.set_speed(0);
+    let outage = async {
+        loop {
+            sleep(Duration::from_millis(200)).await;
+            if matches!(draw.fault, Store::StoreResets) {
+                link.reset();
+            }
+        }
+    };
+    let _: Result<(), _> = timeout(length, outage).await;
+    link.set_speed(STORE_SPEED);
+    Ok(Ok(format!("for the last {length:.0?}")))
+}
