@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use etcd_client::GetOptions;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
-use quorate_archive::{Archive, Keys, Manifest};
+use quorate_archive::{Archive, Keys, Manifest, Replay};
 use quorate_e2e::{Bucket, Etcd, Link, LocalEtcd, Store, Written, condition, eventually, merged, within};
 use serde_json::{Value, json};
 
@@ -22,7 +22,7 @@ use crate::{
 };
 
 const KIND: &str = "EtcdBackup";
-const INTERVAL: SignedDuration = SignedDuration::from_secs(30);
+pub const INTERVAL: SignedDuration = SignedDuration::from_secs(30);
 const KEY: &str = "db";
 
 pub struct Backups {
@@ -87,7 +87,7 @@ impl Backups {
         .await
     }
 
-    /// A drill gets as far as a write made now, so the change log has come through.
+    /// A drill gets as far as a write made now.
     pub async fn check_drill(&self) -> Result<()> {
         if !self.is_continuous {
             return Ok(());
@@ -117,7 +117,7 @@ impl Backups {
     }
 
     /// Suspends the schedule, and returns some figures.
-    pub async fn check_all(&self, written: &Written) -> Result<String> {
+    pub async fn check_all(&self, written: &Written, had_outage: bool) -> Result<String> {
         let (ns, name) = (&self.etcd.namespace, &self.etcd.name);
         ns.edit(KIND, name, json!({"backupPolicy": {"suspend": true}})).await?;
         ns.status(KIND, name, "rest", |status| status["attempt"].is_null()).await?;
@@ -130,11 +130,12 @@ impl Backups {
             ensure!(manifests.insert(slot, manifest).is_none(), "the slot {slot} has two manifests");
         }
         let missed = self.check_slots(&manifests)?;
+        ensure!(missed > 0 || !had_outage, "the slots of the store's long outage were made up one by one");
         let listed: BTreeSet<_> = manifests.values().map(|manifest| &manifest.object).collect();
         ensure!(listed.len() == manifests.len(), "two slots share an object");
         let strays: Vec<_> = keys.iter().filter(|key| !key.contains('/') && !listed.contains(key)).collect();
         ensure!(strays.is_empty(), "a slot ran twice, or left something behind: {strays:?}");
-        let segments = self.check_log(&keys).await?;
+        let segments = self.check_log(&keys, written).await?;
 
         let restores = stream::iter(manifests.values()).map(async |manifest| {
             self.check_restores(manifest, written).await.with_context(|| manifest.object.clone())
@@ -162,26 +163,51 @@ impl Backups {
     }
 
     /// Within a chain each segment begins where the one before ends. Returns how many there are.
-    async fn check_log(&self, keys: &[String]) -> Result<usize> {
+    async fn check_log(&self, keys: &[String], written: &Written) -> Result<usize> {
         let segments: Vec<_> = keys.iter().filter(|key| key.ends_with(".seg")).collect();
-        let mut ends = BTreeMap::new();
+        let mut chains = BTreeMap::new();
         for key in &segments {
             let object = self.bucket.read(key).await?;
             let header: Value = serde_json::from_slice(object.split(|&byte| byte == b'\n').next().context("empty")?)?;
             let [first, last] = ["first", "last"].map(|end| header[end]["revision"].as_i64().unwrap_or_default());
-            let end = ends.insert(key.rsplit('/').nth(1), last);
-            ensure!(end.is_none_or(|end| end + 1 == first), "{key} follows revision {end:?}");
+            let (_, end) = chains.entry(key.rsplit_once('/').context("no folder")?.0).or_insert((first - 1, first - 1));
+            ensure!(*end + 1 == first, "{key} follows revision {end}");
+            *end = last;
         }
-        // Nothing is compacted within the first hour, so until then no gap is excused.
-        let is_young = Timestamp::now().duration_since(self.etcd.namespace.created) < SignedDuration::from_hours(1);
-        ensure!(!is_young || ends.len() == usize::from(self.is_continuous), "the log has the chains {ends:?}");
+        // No fault lasts the hour for which etcd keeps its history, so no gap is excused.
+        ensure!(chains.len() == usize::from(self.is_continuous), "the log has the chains {chains:?}");
+        for (folder, (after, last)) in chains {
+            self.check_chain(folder, after, last, written).await?;
+        }
         Ok(segments.len())
     }
 
-    /// Stock `etcdutl` restores it, and it has each write that was acknowledged up to its revision.
+    /// It has each acknowledged write of its time, at the revision that etcd gave.
+    async fn check_chain(&self, folder: &str, after: i64, last: i64, written: &Written) -> Result<()> {
+        let replay =
+            Replay { folder: folder.to_owned(), revision: last, time: None, base_at_least: after, base_at_most: None };
+        let segments: Vec<_> = self.archive(KEY)?.changes(&replay, after, &Keys::default()).try_collect().await?;
+        let logged: BTreeMap<_, _> = segments.iter().flat_map(|it| &it.revisions).map(|it| (it.number, it)).collect();
+        let (mut checked, all) = (0, written.revisions.len());
+        for ((key, value), revision) in written.keys().zip(&written.revisions) {
+            let Some(logged) = logged.get(revision) else { continue };
+            let changes: Vec<_> = logged.changes.iter().map(|it| (&it.key[..], it.value.as_deref())).collect();
+            ensure!(changes == [(key.as_bytes(), Some(value.as_bytes()))], "revision {revision} does not put {key}");
+            checked += 1;
+        }
+        // The writer starts before the log, and goes on for a moment longer.
+        ensure!(checked * 2 > all, "the log covers {checked} of {all} writes");
+        Ok(())
+    }
+
+    fn archive(&self, key: &str) -> Result<Archive> {
+        Ok(Archive::over(self.bucket.objects.clone(), &format!("{}/{key}", self.bucket.name))?)
+    }
+
+    /// Stock `etcdutl` restores it, and it has each write that was acknowledged before its slot, or up to its revision.
     async fn check_restores(&self, manifest: &Manifest, written: &Written) -> Result<()> {
         let file = tempfile::NamedTempFile::new()?;
-        let archive = Archive::over(self.bucket.objects.clone(), &format!("{}/{}", self.bucket.name, manifest.object))?;
+        let archive = self.archive(&manifest.object)?;
         archive.download(tokio::fs::File::create(file.path()).await?, &Keys::default(), None).await?;
 
         let extra = std::env::var_os("EXTRA_ETCD").map(|it| PathBuf::from(it).join(&manifest.origin.etcd_version));
@@ -191,6 +217,7 @@ impl Backups {
         let mut etcd = LocalEtcd::start(&program, Some(file.path()), &quick).await?;
 
         let wanted = written.revisions.partition_point(|&revision| revision <= manifest.origin.revision);
+        let wanted = wanted.max(written.times.partition_point(|&time| Some(time) < manifest.slot));
         let (end, _) = written.keys().nth(wanted).unwrap_or_else(|| (format!("{}~", written.prefix), String::new()));
         let count = GetOptions::new().with_range(end).with_count_only();
         let found = etcd.client.get(written.prefix.as_str(), Some(count)).await?.count();

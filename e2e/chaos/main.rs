@@ -8,7 +8,7 @@ mod subject;
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::Parser;
 use futures::future::{try_join, try_join_all};
 use quorate_e2e::{ETCD, ETCD_OLDER_PATCH, Journey, Link, Namespace};
@@ -67,11 +67,11 @@ async fn run(ns: &Namespace, args: &Args) -> Result<()> {
         async |subject: &Subject| try_join(subject.backups.check_drill(), subject.backups.check_next_slots()).await;
     try_join_all(subjects.iter().map(drilled)).await?;
     println!("\n{}", storm.summary());
+    let had_store_outage = storm.had_store_outage();
     for subject in subjects {
-        println!("{}", subject.finish().await?);
+        println!("{}", subject.finish(had_store_outage).await?);
     }
-    let growth = operators.growth();
-    ensure!(growth.is_empty(), "memory grew: {}", growth.join("; "));
+    operators.check_growth()?;
     println!("seed {}: clean", args.seed);
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! A second replica of each operator, outside any pod. It is frozen but never killed, so a leak would show in it.
 
-use std::{fs::File, process::Stdio};
+use std::{cell::Cell, fs::File, process::Stdio};
 
 use anyhow::{Context, Result, ensure};
 use quorate_e2e::{Install, Namespace, Operator, stock};
@@ -16,6 +16,8 @@ struct Outsider {
     process: Child,
     /// In MiB, after each storm.
     heaps: Vec<f64>,
+    /// A standby does no work, and so leaks nothing.
+    has_held: Cell<bool>,
 }
 
 impl Operators {
@@ -31,7 +33,7 @@ impl Operators {
             }
             let log = File::create(ns.testbed.state.join(format!("log/{}.log", operator.name())))?;
             let process = command.stdout(Stdio::null()).stderr(log).kill_on_drop(true).spawn()?;
-            anyhow::Ok(Outsider { operator, process, heaps: Vec::new() })
+            anyhow::Ok(Outsider { operator, process, heaps: Vec::new(), has_held: Cell::new(false) })
         };
         Operator::ALL.into_iter().map(start).collect::<Result<_>>().map(Self)
     }
@@ -44,7 +46,7 @@ impl Operators {
     /// Records the memory of each, and fails if one has ended.
     pub fn weigh(&mut self) -> Result<String> {
         let mut figures = Vec::new();
-        for Outsider { operator, process, heaps } in &mut self.0 {
+        for Outsider { operator, process, heaps, .. } in &mut self.0 {
             let ended = process.try_wait()?;
             ensure!(ended.is_none(), "{} has ended: {ended:?}", operator.name());
             let status = std::fs::read_to_string(format!("/proc/{}/status", process.id().context("no process")?))?;
@@ -56,12 +58,22 @@ impl Operators {
         Ok(figures.join(", "))
     }
 
-    /// Those that ended well above their mark of the first half of the run.
-    pub fn growth(&self) -> Vec<String> {
-        let grew = |Outsider { heaps, .. }: &&Outsider| {
+    pub fn note_holder(&self, operator: Operator) {
+        self.0.iter().filter(|it| it.operator == operator).for_each(|it| it.has_held.set(true));
+    }
+
+    /// None may end well above its mark of the first half of the run.
+    pub fn check_growth(&self) -> Result<()> {
+        for Outsider { operator, heaps, has_held, .. } in &self.0 {
+            let name = operator.name();
+            if heaps.len() < 2 || !has_held.get() {
+                println!("{name}: memory not checked, which takes two storms and a turn at the lease");
+                continue;
+            }
             let early = heaps[..heaps.len().div_ceil(2)].iter().copied().fold(0.0, f64::max);
-            heaps.last().is_some_and(|last| *last > early * 1.25 + 2.0)
-        };
-        self.0.iter().filter(grew).map(|it| format!("{}: {:.1?} MiB", it.operator.name(), it.heaps)).collect()
+            ensure!(heaps.last() <= Some(&(early * 1.25 + 2.0)), "the memory of {name} grew: {heaps:.1?} MiB");
+            println!("{name}: {heaps:.1?} MiB after each storm");
+        }
+        Ok(())
     }
 }

@@ -89,12 +89,16 @@ impl Subject {
     }
 
     /// Restores every backup, and shows that the checks can fail. Returns a line of figures.
-    pub async fn finish(mut self) -> Result<String> {
+    pub async fn finish(mut self, had_store_outage: bool) -> Result<String> {
         let written = self.writer.stop().await?;
         self.clients.stop().await;
         let (name, operations) = (&self.etcd.name, self.clients.check().await?);
         self.etcd.check(&written).await?;
-        let backups = self.backups.check_all(&written).await.with_context(|| format!("the backups of {name}"))?;
+        let backups = self
+            .backups
+            .check_all(&written, had_store_outage)
+            .await
+            .with_context(|| format!("the backups of {name}"))?;
 
         let (key, _) = written.keys().nth(written.revisions.len() / 2).context("nothing was written")?;
         self.etcd.client().await?.delete(key, None).await?;

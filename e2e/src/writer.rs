@@ -3,7 +3,8 @@
 use std::{collections::VecDeque, time::Duration};
 
 use anyhow::{Context, Result};
-use etcd_client::Client;
+use etcd_client::{Client, PutResponse};
+use jiff::Timestamp;
 use tokio::{
     sync::watch,
     task::JoinHandle,
@@ -26,6 +27,8 @@ pub struct Written {
     pub prefix: String,
     /// The revision of each acknowledgement, by the key's number.
     pub revisions: Vec<i64>,
+    /// When each came.
+    pub times: Vec<Timestamp>,
     /// The longest time between two acknowledgements. It includes the writer's own pace of 50 ms.
     pub longest_pause: Duration,
     /// For a writer that reconnects: the requests that no member acknowledged.
@@ -36,6 +39,11 @@ pub struct Written {
 impl Written {
     fn pair(&self, number: usize) -> (String, String) {
         (format!("{}{number:08}", self.prefix), number.to_string())
+    }
+
+    fn add(&mut self, response: &PutResponse) {
+        self.revisions.push(response.header().map_or(0, |header| header.revision()));
+        self.times.push(Timestamp::now());
     }
 
     /// Each acknowledged key, with its value.
@@ -117,7 +125,7 @@ async fn write(etcd: Etcd, attempt: Duration, log: watch::Sender<Written>) {
             Ok(response) => {
                 let pause = acknowledged.replace(Instant::now()).map(|last| last.elapsed()).unwrap_or_default();
                 log.send_modify(|written| {
-                    written.revisions.push(response.header().map_or(0, |header| header.revision()));
+                    written.add(&response);
                     written.longest_pause = written.longest_pause.max(pause);
                 });
                 sleep(PACE).await;
@@ -138,7 +146,7 @@ async fn write_reconnecting(etcd: Etcd, log: watch::Sender<Written>) {
             let put = async { anyhow::Ok(etcd.connect(&member).await?.put(key.as_str(), value.as_str(), None).await?) };
             match timeout(Duration::from_secs(1), put).await.map_err(Into::into).flatten() {
                 Ok(response) => {
-                    written.revisions.push(response.header().map_or(0, |header| header.revision()));
+                    written.add(&response);
                     break;
                 }
                 Err(error) => written.last_error = Some(format!("{error:#}")),

@@ -17,8 +17,7 @@ use kube::{
     Api, Resource, ResourceExt,
     api::{ApiResource, DynamicObject, PartialObjectMeta, Patch, PatchParams, PostParams},
     runtime::{
-        Config, Controller, Predicate, WatchStreamExt, controller::Action, predicates, reflector, reflector::ObjectRef,
-        watcher,
+        Controller, Predicate, WatchStreamExt, controller::Action, predicates, reflector, reflector::ObjectRef, watcher,
     },
 };
 use serde::de::DeserializeOwned;
@@ -28,6 +27,7 @@ use tracing::Instrument;
 use crate::{
     api::{Condition, ConditionStatus, MANAGED_BY_ANNOTATION},
     ownership,
+    places::Places,
     runtime::{Operator, SCOPE_ANNOTATION, WATCH_TIMEOUT_SECONDS},
 };
 
@@ -78,8 +78,8 @@ pub trait Reconciler: Send + Sync + 'static {
     const CONDITIONS: &'static [&'static str];
     /// The longest wait before a failed pass is tried again.
     const MAX_BACKOFF: Duration = Duration::from_secs(30);
-    /// How many passes may run at once, or 0 for any number. The others wait in line.
-    const MOST_PASSES: u16 = 0;
+    /// How many passes may be in their first second at once. The others wait in line.
+    const MOST_PASSES: usize = usize::MAX;
     /// A finalizer of coreos/etcd-operator. It is removed even from an object that cannot be parsed.
     const OLD_FINALIZER: Option<&'static str> = None;
 
@@ -95,7 +95,8 @@ pub trait Reconciler: Send + Sync + 'static {
 /// Reconciles every object in scope, and again whenever `triggers` names it. Dropping the future cancels all passes.
 pub async fn run<R: Reconciler>(operator: Operator, reconciler: R, triggers: BoxStream<'static, ObjectKey>) {
     let api = operator.served::<PartialObjectMeta<R::Object>>();
-    let driver = Arc::new(Driver { operator, reconciler, failures: Mutex::default() });
+    let driver =
+        Arc::new(Driver { operator, reconciler, places: Places::new(R::MOST_PASSES), failures: Mutex::default() });
     let (store, writer) = reflector::store();
     let (on_delete, on_list) = (Arc::clone(&driver), driver.operator.clone());
     let mut known = Known::default();
@@ -112,7 +113,6 @@ pub async fn run<R: Reconciler>(operator: Operator, reconciler: R, triggers: Box
         .applied_objects()
         .predicate_filter(predicates::generation.combine(predicates::annotations), Default::default());
     Controller::for_stream(edits, store.clone())
-        .with_config(Config::default().concurrency(R::MOST_PASSES))
         .reconcile_on(triggers.map(|key| ObjectRef::new(&key.name).within(&key.namespace)))
         .run(
             |object, driver: Arc<Driver<R>>| {
@@ -120,7 +120,7 @@ pub async fn run<R: Reconciler>(operator: Operator, reconciler: R, triggers: Box
                 async move {
                     let key = ObjectKey::of(&*object);
                     let span = tracing::info_span!("reconcile", namespace = key.namespace, name = key.name);
-                    let action = driver.pass(key.clone()).instrument(span).await;
+                    let action = driver.places.run(|| driver.pass(key.clone())).instrument(span).await;
                     // If it was deleted meanwhile, the pass may have put back what was forgotten, and no other follows.
                     if store.get(&ObjectRef::from_obj(&*object)).is_none() {
                         driver.forget(&key);
@@ -200,6 +200,7 @@ impl Known {
 struct Driver<R> {
     operator: Operator,
     reconciler: R,
+    places: Places,
     failures: Mutex<HashMap<ObjectKey, usize>>,
 }
 

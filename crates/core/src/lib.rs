@@ -13,6 +13,8 @@ pub mod metrics;
 #[cfg(feature = "operator")]
 mod ownership;
 #[cfg(feature = "operator")]
+mod places;
+#[cfg(feature = "operator")]
 pub mod quorum;
 #[cfg(feature = "operator")]
 pub mod runtime;

@@ -8,7 +8,7 @@ use quorate_e2e::{Install, Link, Testbed};
 use tokio::time::{sleep, timeout};
 
 use super::{Draw, Outcome, lasting};
-use crate::{STORE_SPEED, operators::Operators};
+use crate::{STORE_SPEED, backups::INTERVAL, operators::Operators};
 
 /// Longer than Kubernetes takes to notice a dead node, and than the clusters' `replaceAfter`.
 const LONG: Duration = Duration::from_secs(75);
@@ -82,6 +82,9 @@ pub async fn operator(draw: &Draw<Process>, install: &Install, outsiders: &Opera
         Ok(seen) => seen,
         Err(error) => return Ok(Err(error)),
     };
+    if !holder.is_empty() && !holder.starts_with(&install.name()) {
+        outsiders.note_holder(install.operator);
+    }
     let named = |done: Result<()>| done.map(|()| replica.name.clone());
     // It wakes up deposed.
     let length = LEASE + draw.length / 2;
@@ -115,8 +118,9 @@ pub enum Store {
 
 pub const STORE: [Store; 2] = [Store::StoreHangs, Store::StoreResets];
 
-pub async fn store(draw: &Draw<Store>, link: &Link) -> Outcome {
-    let length = draw.length * 2;
+/// The first of a run is long enough to tell collapsed slots from those that are made up late.
+pub async fn store(draw: &Draw<Store>, link: &Link, is_first: bool) -> Outcome {
+    let length = if is_first { INTERVAL.unsigned_abs() * 9 / 2 } else { draw.length * 2 };
     link.set_speed(0);
     let outage = async {
         loop {

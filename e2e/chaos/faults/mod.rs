@@ -3,7 +3,12 @@
 mod around;
 mod members;
 
-use std::{cell::RefCell, collections::BTreeMap, fmt::Debug, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    fmt::Debug,
+    time::Duration,
+};
 
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
@@ -20,6 +25,7 @@ pub struct Storm<'a> {
     versions: &'a [String],
     start: Instant,
     injected: RefCell<BTreeMap<String, usize>>,
+    had_store_outage: Cell<bool>,
 }
 
 /// What the seed decides about one fault. It is drawn whole, so that what the cluster does cannot shift later draws.
@@ -51,11 +57,24 @@ async fn lasting(length: Duration, injected: Result<String>, undo: impl Future<O
 
 impl<'a> Storm<'a> {
     pub fn new(ns: &'a Namespace, subjects: &'a [Subject], store: &'a Link, versions: &'a [String]) -> Self {
-        Self { ns, subjects, store, versions, start: Instant::now(), injected: RefCell::default() }
+        Self {
+            ns,
+            subjects,
+            store,
+            versions,
+            start: Instant::now(),
+            injected: RefCell::default(),
+            had_store_outage: Cell::new(false),
+        }
     }
 
     pub fn say(&self, line: &str) {
         println!("{} {:5} s  {line}", jiff::Timestamp::now().strftime("%T"), self.start.elapsed().as_secs());
+    }
+
+    /// A storm of few faults may end before the store has had its turn.
+    pub fn had_store_outage(&self) -> bool {
+        self.had_store_outage.get()
     }
 
     fn total(&self) -> usize {
@@ -82,7 +101,9 @@ impl<'a> Storm<'a> {
                 .run(around::OPERATOR, async move |draw| around::operator(draw, &install, operators).await)
         }));
         let platform = lane(40).run(around::PLATFORM, async |draw| around::platform(draw, &self.ns.testbed).await);
-        let store = lane(40).run(around::STORE, async |draw| around::store(draw, self.store).await);
+        let store = lane(40).run(around::STORE, async |draw| {
+            around::store(draw, self.store, !self.had_store_outage.replace(true)).await
+        });
         tokio::try_join!(clusters, processes, platform, store).map(drop)
     }
 }

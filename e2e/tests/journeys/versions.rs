@@ -21,7 +21,7 @@ fn at(version: &str, spec: Value) -> Value {
 /// Changes the version, and holds status against what each member says itself.
 async fn go_to(etcd: &Etcd, version: &str) -> Result<()> {
     assert_eq!(etcd.change(json!({"version": version})).await?["currentVersion"], version);
-    for member in etcd.members().await? {
+    for member in etcd.serving().await? {
         assert_eq!(etcd.connect(&member).await?.status().await?.version(), version);
     }
     Ok(())

@@ -143,7 +143,7 @@ impl Reconciler for Clusters {
     const CONDITIONS: &'static [&'static str] = &[condition::AVAILABLE, condition::READY];
     const MAX_BACKOFF: Duration = Duration::from_secs(5);
     /// A pass holds a connection to each member, and a new term has a pass to make for every cluster.
-    const MOST_PASSES: u16 = 64;
+    const MOST_PASSES: usize = 64;
 
     async fn reconcile(&self, cluster: EtcdCluster) -> Result<Next, Error> {
         let owner = cluster.controller_owner_ref(&()).filter(|_| cluster.metadata.deletion_timestamp.is_none());

@@ -24,7 +24,7 @@ const DATA_CORRUPT: &[&str] = &[
     "Page expected to be",
     "bbolt.(*DB).freepages",
     "crc mismatch",
-    "wal: max entry size limit exceeded",
+    "max entry size limit exceeded",
 ];
 const MESSAGE_LIMIT: usize = 300;
 

@@ -90,7 +90,8 @@ mod tests {
 
     #[tokio::test]
     async fn one_member_that_fails_falls_silent_or_goes_ends_it() {
-        for (ending, doubt) in [(vec![ALARMED], "503"), (vec!["", ""], "deadline"), (vec![], "connection")] {
+        // Each stays until it is asked again. Hanging up sooner would race with its last answer.
+        for (ending, doubt) in [(vec![ALARMED, ""], "503"), (vec!["", ""], "deadline"), (vec![""], "connection")] {
             let failing = member([vec![HEALTHY; 3], ending].concat()).await;
             let said = keep(vec![member(vec![HEALTHY; 9]).await, failing], PERIOD).await.to_string();
             assert!(said.contains(doubt), "{said}");

@@ -40,6 +40,8 @@ impl Planner<'_> {
     pub(super) fn goal(&mut self) -> Goal {
         let spec = &self.seen.cluster.spec;
         let recorded = self.last_good_settings().map(|settings| settings.value.version.as_str());
+        // The flags differ by version, and etcd does not start with one that it does not know.
+        let is_unknown_image = spec.image.is_some() && spec.requested_version().or(recorded).is_none();
         let trust = self.trust();
         let wanted =
             settings::from_spec(spec, spec.requested_version().or(recorded).unwrap_or(DEFAULT_VERSION), &trust);
@@ -48,6 +50,7 @@ impl Planner<'_> {
         let (claim, schedule) = (Claim::from_spec(spec), self.defragment_schedule());
         let invalid = (size.is_none().then(|| format!("spec.size must be from 1 to 9, not {}", spec.size)))
             .or(replace_after.as_ref().err().map(|error| format!("spec.replaceAfter: {error}")))
+            .or(is_unknown_image.then(|| "spec.version must say which etcd spec.image holds".to_owned()))
             .or(claim.as_ref().err().cloned())
             .or(self.lifetime().err())
             .or(schedule.as_ref().err().cloned())

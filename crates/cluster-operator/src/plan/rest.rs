@@ -7,13 +7,16 @@ use crate::observed::Observed;
 
 /// Until a renewal, a schedule or a figure falls due, if all else stays as it was seen. Zero unless it is settled.
 ///
-/// It asks the planner itself, so no rule that depends on time can be missed here. What has fallen due stays due.
+/// It asks the planner itself, so none of its rules that depend on time can be missed. What has fallen due stays due.
 pub fn rest(seen: &Observed, longest: Duration) -> Duration {
     let is_idle = |plan: &Plan| plan.writes.is_empty() && plan.waiting.is_none();
     let present = plan(seen);
     if !is_idle(&present) {
         return Duration::ZERO;
     }
+    // The planner renews only its own certificates. The end of a given one shows when the members are asked.
+    let left = seen.keyring.value().and_then(|ring| seen.now.duration_until(ring.expires).try_into().ok());
+    let longest = left.map_or(longest, |left| longest.min(left));
     let mut later = seen.clone();
     later.cluster.status = Some(present.status);
     let mut is_quiet_after = |seconds| {

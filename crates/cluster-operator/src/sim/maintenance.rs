@@ -59,7 +59,7 @@ impl Model {
         self.edit(format_args!("TLS.auto"), |spec| spec.tls = tls);
     }
 
-    fn give_certificates(&mut self, new_authority: bool) {
+    pub fn give_certificates(&mut self, new_authority: bool) {
         let (old, recipe) = (self.maintenance.given.take().filter(|_| !new_authority), self.next_version());
         let authority = old.map_or(format!("s{recipe:0>6}"), |given| given.authority);
         let secrets = json!({"member": {"peerSecret": "p", "serverSecret": "s"}, "operatorSecret": "o"});

@@ -57,3 +57,11 @@ fn a_rest_ends_at_a_defragmentation_slot() {
     let seen = at_rest(&scene);
     assert_eq!((seen.now + rest(&seen, DAY)).as_second(), (seen.now.as_second() / 3600 + 1) * 3600);
 }
+
+#[test]
+fn a_rest_ends_when_a_given_certificate_expires() {
+    let scene = Scene::new(3, VOLUMES);
+    scene.model().give_certificates(true);
+    let seen = at_rest(&scene);
+    assert_eq!(seen.now + rest(&seen, DAY * 10_000), seen.keyring.value().unwrap().expires);
+}

@@ -282,3 +282,13 @@ fn a_claim_that_comes_late_for_a_member_without_one_is_retired() {
     scene.model().volumes.insert(name.clone(), late);
     scene.until(|model| model.volumes[&name].view.marks.state == Some(VolumeState::Retired));
 }
+
+#[test]
+fn a_new_cluster_with_an_image_of_its_own_waits_for_its_version() {
+    let scene = Scene::new(3, VOLUMES);
+    scene.model().edit(format_args!("an image"), |spec| (spec.image, spec.version) = (Some("own:1".into()), None));
+    scene.until_ready_is(Reason::InvalidSpec);
+    assert!(scene.model().pods.is_empty());
+    scene.model().edit(format_args!("its version"), |spec| spec.version = Some("3.5.33".into()));
+    scene.until_ready_is(Reason::Settled);
+}

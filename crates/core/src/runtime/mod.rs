@@ -20,7 +20,7 @@ use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
 };
-use tower::{limit::ConcurrencyLimitLayer, timeout::TimeoutLayer};
+use tower::{BoxError, limit::ConcurrencyLimitLayer, service_fn, timeout::TimeoutLayer};
 use tracing_subscriber::EnvFilter;
 
 use crate::{
@@ -51,6 +51,7 @@ pub(crate) use scope::SCOPE_ANNOTATION;
 const API_DEADLINE: Duration = Duration::from_secs(10);
 /// Each request needs a connection of its own, and a thousand objects may be due at once. An open watch does not count.
 const MOST_REQUESTS: usize = 32;
+const DEADLINE_WITH_WAIT: Duration = Duration::from_secs(30);
 /// Unoptimised builds copy whole futures on the stack, and outgrow the usual 2 MiB. Only what is touched costs memory.
 const STACK: usize = 16 << 20;
 /// Watches are renewed this often, which bounds how long one that was silently dropped goes unnoticed.
@@ -121,7 +122,7 @@ async fn serve<F: Future<Output = ()>>(
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let timing = args.timing().map_err(Error::Flags)?;
     let config = configure(args.kubeconfig.as_deref()).await?;
-    // The lease has a client of its own, so that a renewal never waits in line behind the work.
+    // The lease and the old lock have a client of their own, so that a renewal never waits in line behind the work.
     let (client, lease_client) = (connect(config.clone())?, connect(config)?);
     let namespace = args.namespace.clone().unwrap_or_else(|| client.default_namespace().to_owned());
     let lease = args.lease_name.clone().unwrap_or_else(|| format!("quorate-{}", program.name));
@@ -166,7 +167,7 @@ async fn serve<F: Future<Output = ()>>(
         () = rights::wait_for(&client, needed) => {}
     }
 
-    let old_locks = OldLocks::new(operator.clone(), program.old_name);
+    let old_locks = OldLocks::new(Operator { client: lease_client.clone(), ..operator.clone() }, program.old_name);
     // The CRD must not change under the old operator: the status subresource would discard what that writes.
     let work = || async {
         crd::prepare(&client, &crd, installs_crd).await;
@@ -213,7 +214,14 @@ async fn configure(kubeconfig: Option<&Path>) -> Result<Config, Error> {
 
 fn connect(config: Config) -> Result<Client, Error> {
     let builder = ClientBuilder::try_from(config)?.with_layer(&TimeoutLayer::new(API_DEADLINE));
-    Ok(builder.with_layer(&ConcurrencyLimitLayer::new(MOST_REQUESTS)).build())
+    let line = builder.with_layer(&ConcurrencyLimitLayer::new(MOST_REQUESTS)).build();
+    let namespace = line.default_namespace().to_owned();
+    // A layer would not do: it times a request only once that has left the line.
+    let send = move |request| {
+        let line = line.clone();
+        async move { Ok::<_, BoxError>(tokio::time::timeout(DEADLINE_WITH_WAIT, line.send(request)).await??) }
+    };
+    Ok(Client::new(service_fn(send), namespace))
 }
 
 fn start_logging(format: LogFormat) {

@@ -146,7 +146,7 @@ fn an_offer_is_withdrawn_before_anything_happens_to_its_donor() {
         (|it| it.donor.secret = None, "Discard"),
         (|it| it.id = "edited".into(), "Begin"),
         (|it| it.target().metadata.uid = Some("recreated".into()), "Discard"),
-        (|it| it.target().spec.version = Some("3.6.14".into()), "Discard"),
+        (|it| it.target().spec.version = Some("3.7.1".into()), "Discard"),
         (|it| it.target = Target::Missing, "StandBy ClusterNotFound"),
     ];
     for (change, then) in changes {
