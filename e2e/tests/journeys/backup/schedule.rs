@@ -34,8 +34,9 @@ async fn snapshots(bucket: &Bucket) -> Result<Vec<String>> {
 
 #[test]
 fn a_schedule_outlives_restarts() {
-    const INTERVAL: i64 = 20;
-    const SLOTS: i64 = 4;
+    // Longer than two handovers on a busy machine: a slot that the next one overtakes is collapsed, by design.
+    const INTERVAL: i64 = 40;
+    const SLOTS: i64 = 3;
     Journey::using([Operator::Cluster]).disturbing(Operator::Backup).run(async |ns| {
         let etcd = ns.cluster("db", json!({"size": 1})).await?;
         fill(&etcd).await?;
@@ -47,15 +48,16 @@ fn a_schedule_outlives_restarts() {
 
         // Between slots the pod is deleted. Just after each slot begins, with its backup under way, the process is killed.
         let install = ns.operator(Operator::Backup);
-        for half in 1..=2 * (SLOTS - 1) {
-            let holder = install.holder().await?;
-            let moment = anchor + Duration::from_millis(half.unsigned_abs() * INTERVAL.unsigned_abs() * 500 + 100);
-            tokio::time::sleep(moment.duration_since(Timestamp::now()).try_into().unwrap_or_default()).await;
-            if half % 2 == 0 { install.kill(&holder).await? } else { install.delete(&holder).await? }
+        let mut status = Value::Null;
+        for number in 1..SLOTS {
+            install.delete(&install.holder().await?).await?;
+            let (holder, due) = (install.holder().await?, slot(number)?);
+            let wait = (due + Duration::from_millis(100)).duration_since(Timestamp::now());
+            tokio::time::sleep(wait.try_into().unwrap_or_default()).await;
+            install.kill(&holder).await?;
+            let served = |status: &Value| time(&status["schedule"]["lastSlot"]).is_ok_and(|last| last >= due);
+            status = ns.status(BACKUP, "steady", "the slot", served).await?;
         }
-        let last = slot(SLOTS - 1)?;
-        let done = |status: &Value| time(&status["schedule"]["lastSlot"]).is_ok_and(|slot| slot >= last);
-        let status = ns.status(BACKUP, "steady", "the last slot", done).await?;
         let (manifests, snapshots) = (manifests(&bucket, "steady").await?, snapshots(&bucket).await?);
 
         let slots: Result<Vec<_>> = manifests.iter().map(|manifest| time(&manifest["slot"])).collect();
