@@ -83,7 +83,10 @@ pub fn is_linearizable(operations: &[Operation]) -> bool {
 mod tests {
     use super::{Request::*, *};
 
-    fn check(operations: &[(u64, Request, Option<(u64, u64)>)]) -> bool {
+    /// When it was sent, and when it was answered with which value.
+    type Timed = (u64, Request, Option<(u64, u64)>);
+
+    fn check(operations: &[Timed]) -> bool {
         let operations = operations.iter().map(|&(sent, request, answer)| Operation {
             request,
             sent: Duration::from_secs(sent),
