@@ -77,6 +77,7 @@ impl From<etcd::Error> for Refusal {
             "only promote a learner",
             "not leader",
             "job in progress",
+            "no inflight downgrade",
             "has been compacted",
         ]) {
             Self::Stale

@@ -163,6 +163,8 @@ fn cause(etcd: &ContainerStatus, exit: &ContainerStateTerminated) -> Crash {
         Crash::DataGone
     } else if says(&["found data inconsistency with peers"]) {
         Crash::Inconsistent
+    } else if says(&["incompatible with current running cluster"]) {
+        Crash::TurnedAway
     } else if says(DATA_CORRUPT) && !is_machine_at_fault && etcd.restart_count > 0 {
         // Only once a restart has not cured it.
         Crash::DataCorrupt

@@ -202,6 +202,8 @@ pub enum Crash {
     DataCorrupt,
     /// Its data differs from some other member's. Either may be the wrong one.
     Inconsistent,
+    /// It has no data yet, and may not join at its version.
+    TurnedAway,
     Other,
 }
 

@@ -130,6 +130,9 @@ impl Planner<'_> {
             // etcd refuses it while a voter is down, and then that is the news.
             return self.sick_member(goal).or(progress("announcing it as a learner"));
         };
+        if self.is_kept_out_by_downgrade(&learner) {
+            self.call(EtcdCall::CancelDowngrade, None);
+        }
         if !learner.healthy && !self.is_proven(&learner.settings) {
             return Some(self.on_new_settings(&learner));
         }

@@ -1,10 +1,11 @@
 //! etcd's supported paths between versions.
 
+use quorate_core::api::{MemberState, MemberStatus};
 use semver::Version;
 
 use super::{Check, Planner, goal::Goal};
 use crate::{
-    observed::{PodState, PodView},
+    observed::{Crash, PodState, PodView},
     reason::{Finding, Reason},
     write::EtcdCall,
 };
@@ -32,6 +33,7 @@ struct Standing {
     /// Some member has been told to run the target's minor version, or may have.
     under_way: bool,
     all_healthy: bool,
+    has_learner: bool,
     cluster_minor: Option<u64>,
     highest_storage_minor: Option<u64>,
     downgrading: bool,
@@ -74,6 +76,7 @@ impl Planner<'_> {
             lowest,
             highest,
             all_healthy: self.quorum.is_some() && self.voters().all(|voter| voter.healthy),
+            has_learner: self.members().iter().any(|member| member.state == MemberState::Joining),
             cluster_minor: answers.iter().filter_map(|answer| answer.cluster_minor).max(),
             highest_storage_minor: answers.iter().filter_map(|answer| answer.storage_minor).max(),
             downgrading: answers.iter().any(|answer| answer.downgrading),
@@ -86,6 +89,15 @@ impl Planner<'_> {
             return held("etcd cannot roll from 3.4 to 3.5 with authentication on. Turn that off first".to_owned());
         }
         path(&standing, &target)
+    }
+
+    /// etcd lets no version join while a downgrade is enabled. Cancelling it leaves the cluster's version where it is,
+    /// for as long as some member, such as this learner, is silent or runs the older one.
+    pub(super) fn is_kept_out_by_downgrade(&self, learner: &MemberStatus) -> bool {
+        let is_turned_away = |pod: &PodView| matches!(pod.state, PodState::Crashing { cause: Crash::TurnedAway, .. });
+        // 3.5 does not report a downgrade.
+        let is_reported = self.voters().filter_map(|voter| self.answer(voter)).any(|answer| answer.downgrading);
+        !learner.started && (is_reported || self.pod(learner).is_some_and(is_turned_away))
     }
 
     /// A pod that may be writing the cluster's first data, whether or not it has answered yet.
@@ -164,14 +176,16 @@ fn downgrade(from: &Standing, target: &Version) -> Path {
     let is_converted = from.cluster_minor == Some(minor) && from.highest_storage_minor == Some(minor);
     // A cluster of one or two cannot be asked while its first member restarts.
     let has_begun = from.under_way && from.cluster_minor.is_none_or(|cluster| cluster <= minor);
-    if has_begun || (from.downgrading && from.all_healthy && is_converted) {
+    // Cancelled for a learner, and now all answer with the newer version: the cluster is about to return to it.
+    let is_returning = !from.downgrading && from.all_healthy && !from.has_learner;
+    if (has_begun && !is_returning) || (from.downgrading && from.all_healthy && is_converted) {
         return Path::default();
     }
     let hold = Reason::PreparingVersionChange.because(format!(
         "The downgrade to {target} begins once every member is healthy and has converted its data to 3.{minor}. \
          {MEANWHILE}"
     ));
-    let may_enable = !from.downgrading && from.cluster_minor == Some(minor + 1);
+    let may_enable = !from.downgrading && !from.has_learner && from.cluster_minor == Some(minor + 1);
     Path { hold: Some(hold), call: may_enable.then_some(EtcdCall::EnableDowngrade { minor }) }
 }
 
@@ -190,6 +204,7 @@ mod tests {
             highest_storage_minor: Some(lowest.minor),
             under_way: false,
             all_healthy: true,
+            has_learner: false,
             downgrading: false,
             lowest,
             highest,
@@ -253,5 +268,15 @@ mod tests {
         from.highest_storage_minor = Some(5);
         assert_eq!(towards(&from, "3.5.33"), Path::default());
         assert_eq!(towards(&from, "3.6.14").call, Some(EtcdCall::CancelDowngrade));
+    }
+
+    #[test]
+    fn a_downgrade_that_was_cancelled_for_a_learner_waits_for_it_and_begins_again() {
+        let mut from = Standing { under_way: true, has_learner: true, ..settled("3.6.14", "3.6.14") };
+        assert_eq!(towards(&from, "3.5.33").call, None);
+        from.cluster_minor = Some(5);
+        assert_eq!(towards(&from, "3.5.33"), Path::default());
+        from.has_learner = false;
+        assert!(towards(&from, "3.5.33").hold.is_some(), "no member may restart on data that is about to change");
     }
 }

@@ -146,10 +146,16 @@ impl Twins {
             (EtcdCall::CancelDowngrade, true),
             (EtcdCall::EnableDowngrade { minor: minor - 2 }, false),
             (EtcdCall::EnableDowngrade { minor: minor - 1 }, true),
-            (EtcdCall::CancelDowngrade, true),
         ] {
             assert_eq!(self.compare('a', call.clone(), call.clone()).await, is_accepted, "{call:?}");
         }
+        sleep(HEALTH_INTERVAL).await;
+        assert!(self.add('f').await);
+        self.fails_blank('f', &self.list("abf"), "existing").await;
+        assert!(self.compare('a', EtcdCall::CancelDowngrade, EtcdCall::CancelDowngrade).await);
+        assert!(self.model.start_blank("f", &self.list("abf"), false).is_ok());
+        self.spawn('f', &self.list("abf"), "existing");
+        self.await_up("f").await;
     }
 
     async fn lead_from_a(&mut self) {

@@ -25,6 +25,7 @@ use crate::plan::{Check, REMOVED};
 mod api;
 #[cfg(feature = "real-etcd")]
 mod conformance;
+mod downgrades;
 mod ending;
 mod faults;
 mod inheritance;

@@ -116,6 +116,7 @@ impl Raft {
         match is_new {
             true if me.started && reaches_a_peer => Err(Crash::DataGone),
             false if !reaches_a_peer || !matches => Err(Crash::Other),
+            false if self.downgrading && self.has_quorum() => Err(Crash::TurnedAway),
             // The leader remembers how far its log went.
             false if me.started && self.has_quorum() => Err(Crash::DataGone),
             _ => Ok(me.id),

@@ -18,7 +18,7 @@ impl Model {
         self.update_cluster(|cluster| change(&mut cluster.status.as_mut().unwrap().members.details[index]));
     }
 
-    fn set_version(&mut self, version: &str) {
+    pub fn set_version(&mut self, version: &str) {
         self.edit(format_args!("version {version}"), |spec| spec.version = Some(version.into()));
     }
 

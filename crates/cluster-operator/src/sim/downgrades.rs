@@ -1,0 +1,55 @@
+//! etcd lets nobody join while a downgrade is enabled. Each script needs a new member in the middle of one.
+
+use super::{
+    model::Model,
+    scene::{Scene, VOLUMES},
+};
+use crate::reason::{Reason, condition::READY};
+
+const OLDER: &str = "3.5.33";
+const NEWER: &str = "3.6.14";
+
+fn running(model: &Model, version: &str) -> usize {
+    model.pods.values().filter(|pod| pod.view.version == version && pod.view.ready).count()
+}
+
+fn until_settled_on(scene: &Scene, version: &str) {
+    scene.until(|model| model.reason(READY) == Some(Reason::Settled) && running(model, version) == model.pods.len());
+}
+
+fn going_back(class: Option<&str>) -> Scene {
+    let scene = Scene::settled(3, class);
+    scene.model().set_version(NEWER);
+    until_settled_on(&scene, NEWER);
+    scene.model().set_version(OLDER);
+    scene.until(|model| model.raft().is_some_and(|raft| raft.downgrading));
+    scene
+}
+
+#[test]
+fn members_without_volumes_go_back_by_giving_way() {
+    until_settled_on(&going_back(None), OLDER);
+}
+
+#[test]
+fn a_member_that_is_lost_at_any_point_of_a_downgrade_is_replaced() {
+    for done in 0..3 {
+        let scene = going_back(VOLUMES);
+        scene.until(|model| running(model, OLDER) == done);
+        let newer = scene.model().pods.iter().find(|(_, pod)| pod.view.version == NEWER).unwrap().0.clone();
+        scene.model().wipe(&newer);
+        until_settled_on(&scene, OLDER);
+        assert!(!scene.model().pods.contains_key(&newer));
+    }
+}
+
+#[test]
+fn a_downgrade_that_no_member_reports_is_cancelled_for_a_newcomer() {
+    let scene = Scene::settled(3, VOLUMES);
+    scene.model().edit(format_args!("size 4"), |spec| spec.size = 4);
+    scene.until(|model| model.raft().is_some_and(|raft| raft.members.len() == 4));
+    scene.model().rafts.values_mut().for_each(|raft| raft.downgrading = true);
+    let newcomer = scene.member(3);
+    scene.until(|model| running(model, OLDER) == 4);
+    assert!(scene.model().pods.contains_key(&newcomer));
+}
