@@ -2549,6 +2549,11 @@ spec:
                 default: ""
                 description: The version being rolled out, if any.
                 type: string
+              upgradeLogIndex:
+                description: "While an upgrade to 3.7 is prepared: the raft index that every member must have a snapshot past."
+                format: int64
+                nullable: true
+                type: integer
             type: object
         required:
         - spec

@@ -137,12 +137,18 @@ pub struct NewPod {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum EtcdCall {
-    AddLearner { peer_url: String },
+    AddLearner {
+        peer_url: String,
+    },
     Promote(MemberId),
     Remove(MemberId),
     MoveLeader(MemberId),
-    EnableDowngrade { minor: u64 },
+    EnableDowngrade {
+        minor: u64,
+    },
     CancelDowngrade,
+    /// Adds raft entries that change nothing: the next of so many that are still needed.
+    PadLog(u64),
     EnableAuth(Password),
     SetPassword(Password),
     Compact(i64),
@@ -217,6 +223,7 @@ impl fmt::Display for Write {
                 EtcdCall::Remove(id) => write!(f, "remove member {id}"),
                 EtcdCall::MoveLeader(id) => write!(f, "move raft leadership to member {id}"),
                 EtcdCall::EnableDowngrade { minor } => write!(f, "enable the downgrade to 3.{minor}"),
+                EtcdCall::PadLog(left) => write!(f, "pad the raft log, with {left} entries to go"),
                 EtcdCall::CancelDowngrade => write!(f, "cancel the downgrade"),
             },
         }

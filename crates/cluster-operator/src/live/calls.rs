@@ -5,6 +5,7 @@ use std::time::Duration;
 use etcd_client::{
     AlarmAction, AlarmOptions, AlarmType, Client, CompactionOptions, DowngradeOptions, Error, MemberAddOptions,
 };
+use futures::{StreamExt, TryStreamExt, stream};
 use quorate_core::etcd::{self, within};
 
 use crate::{
@@ -13,6 +14,9 @@ use crate::{
 };
 
 const DEADLINE: Duration = Duration::from_secs(5);
+/// Few enough to fit the deadline on a slow disk, and to leave room for clients.
+const PADDING_IN_A_CALL: u64 = 1000;
+const PADDING_AT_ONCE: usize = 32;
 const ROOT: &str = "root";
 
 pub async fn make(client: Client, call: &EtcdCall, passwords: &[String]) -> Result<(), Refusal> {
@@ -37,6 +41,7 @@ async fn send(mut client: Client, call: &EtcdCall, passwords: &[String]) -> Resu
             client.maintenance_client().downgrade(DowngradeOptions::Enable(format!("3.{minor}"))).await.map(drop)
         }
         EtcdCall::CancelDowngrade => client.maintenance_client().downgrade(DowngradeOptions::Cancel).await.map(drop),
+        EtcdCall::PadLog(left) => pad_log(&client, PADDING_IN_A_CALL.min(*left)).await,
         EtcdCall::EnableAuth(next) => enable_auth(client, password(next)?).await,
         EtcdCall::SetPassword(next) => client.user_change_password(ROOT, password(next)?).await.map(drop),
         EtcdCall::Compact(revision) => {
@@ -50,6 +55,15 @@ async fn send(mut client: Client, call: &EtcdCall, passwords: &[String]) -> Resu
             client.alarm(AlarmAction::Deactivate, kind, Some(options)).await.map(drop)
         }
     }
+}
+
+/// Listing the alarms goes through raft, and touches no key.
+async fn pad_log(client: &Client, entries: u64) -> Result<(), Error> {
+    let lists = (0..entries).map(|_| {
+        let mut client = client.maintenance_client();
+        async move { client.alarm(AlarmAction::Get, AlarmType::None, None).await.map(drop) }
+    });
+    stream::iter(lists).buffer_unordered(PADDING_AT_ONCE).try_collect().await
 }
 
 /// Each step can be repeated, and the last is the only one that anybody notices.

@@ -57,10 +57,11 @@ impl Planner<'_> {
             .or_else(|| settings::validate(spec, &wanted.value).and_then(|()| self.tls_is_unchanged(&wanted)).err())
             .map(|message| Reason::InvalidSpec.because(format!("{message}.")))
             .or(self.seen.secret_problem.as_ref().map(|problem| Reason::SecretProblem.because(format!("{problem}."))));
-        let Path { hold, call } = match invalid {
+        let path = match invalid {
             Some(invalid) => Path { hold: Some(invalid), call: None },
             None => self.version_path(&wanted.value.version),
         };
+        let Path { hold, call } = self.shed_old_log(path, &wanted.value.version);
         let (frozen, wanted) = (hold.is_some(), self.within_reach(wanted));
         let settings = match self.last_good_settings() {
             Some(last_good) if frozen && last_good.value.tls.trust == trust => last_good.clone(),

@@ -27,6 +27,7 @@ mod events;
 mod goal;
 mod membership;
 mod old_etcd;
+mod old_log;
 mod origin;
 mod report;
 mod rest;

@@ -18,7 +18,7 @@ const OLDEST_DOWNGRADE_TARGET: u64 = 5;
 /// The patch that every member must have before the next minor version.
 const UPGRADE_FLOORS: [Version; 2] = [Version::new(3, 5, 32), Version::new(3, 6, 11)];
 
-const MEANWHILE: &str = "Other edits to the pods wait too, unless spec.version is set back.";
+pub(super) const MEANWHILE: &str = "Other edits to the pods wait too, unless spec.version is set back.";
 
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Path {
@@ -175,7 +175,7 @@ fn downgrade(from: &Standing, target: &Version) -> Path {
     }
     let is_converted = from.cluster_minor == Some(minor) && from.highest_storage_minor == Some(minor);
     // A cluster of one or two cannot be asked while its first member restarts.
-    let has_begun = from.under_way && from.cluster_minor.is_none_or(|cluster| cluster <= minor);
+    let has_begun = from.under_way && from.cluster_minor.max(from.highest_storage_minor).is_none_or(|it| it <= minor);
     // Cancelled for a learner, and now all answer with the newer version: the cluster is about to return to it.
     let is_returning = !from.downgrading && from.all_healthy && !from.has_learner;
     if (has_begun && !is_returning) || (from.downgrading && from.all_healthy && is_converted) {
@@ -275,6 +275,8 @@ mod tests {
         let mut from = Standing { under_way: true, has_learner: true, ..settled("3.6.14", "3.6.14") };
         assert_eq!(towards(&from, "3.5.33").call, None);
         from.cluster_minor = Some(5);
+        assert!(towards(&from, "3.5.33").hold.is_some(), "the data is converted after the cluster's version falls");
+        from.highest_storage_minor = Some(5);
         assert_eq!(towards(&from, "3.5.33"), Path::default());
         from.has_learner = false;
         assert!(towards(&from, "3.5.33").hold.is_some(), "no member may restart on data that is about to change");

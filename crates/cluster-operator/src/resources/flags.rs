@@ -18,6 +18,8 @@ pub const SERVER_TLS_MOUNT: &str = "/etc/etcdtls/member/server-tls";
 
 const QUOTA: &str = "quota-backend-bytes";
 const GATES: &str = "feature-gates";
+const SNAPSHOT_COUNT: &str = "snapshot-count";
+pub const DEFAULT_SNAPSHOT_COUNT: u64 = 10_000;
 const COMPACTION_MODE: &str = "auto-compaction-mode";
 const COMPACTION_RETENTION: &str = "auto-compaction-retention";
 
@@ -193,6 +195,14 @@ fn with_our_gates(gates: &str, settings: &MemberSettings) -> String {
     ours.into_iter().chain([gates]).filter(|gates| !gates.is_empty()).collect::<Vec<_>>().join(",")
 }
 
+/// How many raft entries etcd 3.6 applies between two snapshots of its own.
+pub fn snapshot_count(settings: &MemberSettings) -> u64 {
+    let mut args = settings.etcd.extra_args.iter().filter(|arg| flag_name(arg) == SNAPSHOT_COUNT);
+    let variable = settings.pod.etcd_env.iter().rfind(|it| flag_of(it).as_deref() == Some(SNAPSHOT_COUNT));
+    let given = args.next_back().and_then(|arg| Some(arg.split_once('=')?.1)).or_else(|| variable?.value.as_deref());
+    given.and_then(|count| count.parse().ok()).filter(|count| *count > 0).unwrap_or(DEFAULT_SNAPSHOT_COUNT)
+}
+
 /// Whether the user has left on etcd's check of a peer's address against its certificate.
 pub fn checks_peer_addresses(settings: &MemberSettings) -> bool {
     let variables = settings.pod.etcd_env.iter().filter_map(flag_of);
@@ -263,6 +273,16 @@ mod tests {
         assert_eq!(pre_vote(&[], &[]), ["--pre-vote=true"]);
         assert_eq!(pre_vote(&["ETCD_PRE_VOTE"], &[]), ["env"]);
         assert_eq!(pre_vote(&["ETCD_PRE_VOTE"], &["--pre-vote=false"]), ["--pre-vote=false"]);
+    }
+
+    #[test]
+    fn the_snapshot_count_is_the_one_that_etcd_gets() {
+        let mut settings = settings(&["ETCD_SNAPSHOT_COUNT"], &[]);
+        assert_eq!(snapshot_count(&settings), DEFAULT_SNAPSHOT_COUNT);
+        settings.pod.etcd_env[0].value = Some("500".into());
+        assert_eq!(snapshot_count(&settings), 500);
+        settings.etcd.extra_args = vec!["--snapshot-count=7".into(), "--snapshot-count=70000".into()];
+        assert_eq!(snapshot_count(&settings), 70_000);
     }
 
     #[test]

@@ -65,7 +65,7 @@ impl Model {
             db_size_in_use: data.in_use,
             is_leader: raft.leader == Some(data.member),
             is_learner: member.is_learner,
-            applied_index: data.revision.unsigned_abs(),
+            applied_index: data.revision.unsigned_abs() + raft.padding,
             alarms: raft.alarms.clone(),
             login: raft.password,
             hash: is_stopped.then_some(hash),

@@ -170,6 +170,13 @@ impl Model {
         if raft.member(data.member).is_none() || (has_run && (binary < raft.minor || binary > raft.minor + 1)) {
             return Err(Crash::Other);
         }
+        if binary >= 7 && raft.has_old_log() {
+            return Err(Crash::Other);
+        }
+        if binary <= 5 {
+            let raft = self.rafts.get_mut(&data.cluster).unwrap();
+            raft.old_log_until = Some(raft.index());
+        }
         *self.data_slot(name).unwrap() = Some(data);
         Ok(PodState::Running)
     }

@@ -25,7 +25,6 @@ use crate::plan::{Check, REMOVED};
 mod api;
 #[cfg(feature = "real-etcd")]
 mod conformance;
-mod downgrades;
 mod ending;
 mod faults;
 mod inheritance;
@@ -40,6 +39,7 @@ mod restores;
 mod rests;
 mod scene;
 mod stalls;
+mod versions;
 
 const SEEDS: u64 = 1000;
 const TRACE_LINES: usize = 120;

@@ -6,6 +6,7 @@ use quorate_core::api::MemberId;
 
 use crate::{
     observed::{Alarm, Crash, EtcdMember, Password},
+    resources::flags::DEFAULT_SNAPSHOT_COUNT,
     write::{EtcdCall, Refusal},
 };
 
@@ -20,6 +21,10 @@ pub struct Raft {
     pub revision: i64,
     pub minor: u64,
     pub downgrading: bool,
+    /// The entries that moved no revision.
+    pub padding: u64,
+    /// The index of the last entry that 3.5 or older may have written.
+    pub old_log_until: Option<u64>,
     pub password: Option<Password>,
     pub alarms: Vec<Alarm>,
     pub has_history: bool,
@@ -52,6 +57,15 @@ impl Raft {
 
     pub fn voters_up(&self) -> usize {
         self.voters().filter(|id| self.up.contains(id)).count()
+    }
+
+    pub fn index(&self) -> u64 {
+        self.revision.unsigned_abs() + self.padding
+    }
+
+    /// Whether a member that starts may replay entries that 3.7 cannot read.
+    pub fn has_old_log(&self) -> bool {
+        self.old_log_until.is_some_and(|last| self.index() <= last + DEFAULT_SNAPSHOT_COUNT)
     }
 
     pub fn has_quorum(&self) -> bool {
@@ -100,6 +114,7 @@ impl Raft {
                 (self.minor, self.downgrading) = (*minor, true)
             }
             EtcdCall::EnableDowngrade { .. } => return Err(Refusal::Failed("invalid".into())),
+            EtcdCall::PadLog(left) => self.padding += left.min(&4000),
             EtcdCall::CancelDowngrade => self.downgrading = false,
         }
         Ok(())

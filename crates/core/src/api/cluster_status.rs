@@ -54,6 +54,9 @@ pub struct EtcdClusterStatus {
     /// The version being rolled out, if any.
     #[serde(default)]
     pub target_version: String,
+    /// While an upgrade to 3.7 is prepared: the raft index that every member must have a snapshot past.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub upgrade_log_index: Option<i64>,
     /// etcd's ID for this cluster. Only a restore changes it.
     #[serde(rename = "clusterID", skip_serializing_if = "Option::is_none")]
     pub cluster_id: Option<ClusterId>,

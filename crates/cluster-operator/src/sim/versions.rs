@@ -1,4 +1,4 @@
-//! etcd lets nobody join while a downgrade is enabled. Each script needs a new member in the middle of one.
+//! What real etcd showed about changes of version. It lets nobody join while a downgrade is enabled, for one.
 
 use super::{
     model::Model,
@@ -52,4 +52,16 @@ fn a_downgrade_that_no_member_reports_is_cancelled_for_a_newcomer() {
     let newcomer = scene.member(3);
     scene.until(|model| running(model, OLDER) == 4);
     assert!(scene.model().pods.contains_key(&newcomer));
+}
+
+#[test]
+fn a_quiet_cluster_sheds_the_log_of_3_5_before_a_member_runs_3_7() {
+    for class in [VOLUMES, None] {
+        let scene = Scene::settled(3, class);
+        for version in [NEWER, "3.7.1"] {
+            scene.model().set_version(version);
+            until_settled_on(&scene, version);
+        }
+        assert_eq!(scene.model().status().upgrade_log_index, None);
+    }
 }
