@@ -52,7 +52,7 @@ use repeats::Repeats;
 /// No call in a pass lacks a deadline. This bounds their sum, so that status cannot go stale behind one.
 const PASS_DEADLINE: Duration = Duration::from_secs(60);
 /// Settled clusters take turns at one pass in this time, so their load on the API does not grow with their number.
-const ROUTINE_SPACING: Duration = Duration::from_millis(125);
+const ROUTINE_SPACING: Duration = Duration::from_millis(250);
 
 pub async fn run(operator: Operator, probe_period: Duration, metrics: metrics::Term) {
     let restores = controller::changes(&operator, "", |restore: &DeserializeGuard<EtcdRestore>| {
