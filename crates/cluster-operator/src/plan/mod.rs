@@ -155,7 +155,8 @@ impl<'a> Planner<'a> {
             .or_else(|| self.change_membership(goal))
             .or_else(|| self.sick_member(goal))
             .or_else(|| self.roll_healthy_member(goal))
-            .or_else(|| self.upgrade_in_place(goal));
+            .or_else(|| self.upgrade_in_place(goal))
+            .or_else(|| self.pad_log(goal));
         if self.has_learners() {
             self.relieve();
         }

@@ -5,41 +5,74 @@
 
 use super::{
     Planner,
-    version::{MEANWHILE, Path, minor},
+    goal::Goal,
+    version::{MEANWHILE, Path, held, minor},
 };
-use crate::{reason::Reason, resources::flags::snapshot_count, write::EtcdCall};
+use crate::{
+    reason::{Finding, Reason},
+    resources::flags::snapshot_count,
+    write::EtcdCall,
+};
 
 const FIRST_STRICT_MINOR: u64 = 7;
+/// The entries stay on every member's volume until the snapshot, at some tens of bytes each.
+const MOST_PADDING: u64 = 1_000_000;
 
 impl Planner<'_> {
     /// Holds a path that is otherwise clear, and leads to 3.7, until the log has moved on.
     pub(super) fn shed_old_log(&mut self, path: Path, target: &str) -> Path {
         let recorded = self.status.upgrade_log_index.take();
-        let assigned = self.members().iter().filter_map(|member| self.settings(&member.settings));
-        let is_before = |version: &str| minor(version) == Some(FIRST_STRICT_MINOR - 1);
-        let is_due = minor(target) == Some(FIRST_STRICT_MINOR)
-            && assigned.clone().all(|settings| minor(&settings.value.version) != minor(target))
-            && self.voters().all(|voter| is_before(&voter.version));
-        let Some(count) = assigned.map(|settings| snapshot_count(&settings.value)).max().filter(|_| is_due) else {
+        if !self.is_about_to_be_strict(target) {
             return path;
-        };
+        }
+        self.status.upgrade_log_index = recorded;
+        if path != Path::default() {
+            return path;
+        }
         let indexes: Vec<_> = self.voters().filter_map(|voter| Some(self.answer(voter)?.applied_index)).collect();
-        let range = indexes.iter().min().zip(indexes.iter().max());
-        let Some((&slowest, &fastest)) = range.filter(|_| path == Path::default()) else {
-            self.status.upgrade_log_index = recorded;
-            return path;
+        let (Some(&slowest), Some(&fastest)) = (indexes.iter().min(), indexes.iter().max()) else {
+            // A sole member that crashes may have run 3.7 unseen, but not since the padding began.
+            return if recorded.is_some() { padding(target, None) } else { path };
+        };
+        let Some(count) = self.longest_between_snapshots().filter(|count| *count <= MOST_PADDING) else {
+            return held(format!(
+                "3.7 needs the members to run with a --snapshot-count of at most {MOST_PADDING}, given in plain \
+                 digits. Set spec.version back, change that, and then upgrade"
+            ));
         };
         // A restore begins a new log.
         let start = recorded.and_then(|index| u64::try_from(index).ok()).map_or(fastest, |index| index.min(fastest));
         self.status.upgrade_log_index = start.try_into().ok();
         let end = start.saturating_add(count).saturating_add(1);
-        if slowest >= end {
-            return path;
-        }
-        let hold = Reason::PreparingVersionChange.because(format!(
-            "The upgrade to {target} begins once the raft log has been moved on by {count} entries that change \
-             nothing, since 3.7 cannot replay all that 3.5 wrote. {MEANWHILE}"
-        ));
-        Path { hold: Some(hold), call: (fastest < end).then(|| EtcdCall::PadLog(end - fastest)) }
+        if slowest >= end { path } else { padding(target, (fastest < end).then(|| EtcdCall::PadLog(end - fastest))) }
     }
+
+    /// It takes many passes, so repairs and scaling go first.
+    pub(super) fn pad_log(&mut self, goal: &Goal) -> Option<Finding> {
+        self.call(goal.version_call.clone().filter(|call| matches!(call, EtcdCall::PadLog(_)))?, None);
+        goal.hold.clone()
+    }
+
+    fn is_about_to_be_strict(&self, target: &str) -> bool {
+        let mut assigned = self.members().iter().filter_map(|member| self.settings(&member.settings));
+        minor(target) == Some(FIRST_STRICT_MINOR)
+            && assigned.all(|settings| minor(&settings.value.version) != minor(target))
+            && self.voters().all(|voter| minor(&voter.version) == Some(FIRST_STRICT_MINOR - 1))
+    }
+
+    /// In raft entries, over the settings that members run and those that they are about to. `None` if one is unknown.
+    fn longest_between_snapshots(&self) -> Option<u64> {
+        let running = self.members().iter().filter_map(|member| Some(&self.pod(member)?.settings));
+        let hashes = running.chain(self.members().iter().map(|member| &member.settings));
+        let mut counts = hashes.filter_map(|hash| self.settings(hash)).map(|it| snapshot_count(&it.value));
+        counts.try_fold(0, |longest: u64, count| Some(longest.max(count?)))
+    }
+}
+
+fn padding(target: &str, call: Option<EtcdCall>) -> Path {
+    let hold = Reason::PreparingVersionChange.because(format!(
+        "The upgrade to {target} begins once the raft log has been moved on by --snapshot-count entries that change \
+         nothing, since 3.7 cannot replay all that 3.5 wrote. {MEANWHILE}"
+    ));
+    Path { hold: Some(hold), call }
 }

@@ -50,7 +50,7 @@ pub(super) fn minor(text: &str) -> Option<u64> {
 
 impl Planner<'_> {
     pub(super) fn prepare_version(&mut self, goal: &Goal) -> Option<Finding> {
-        self.call(goal.version_call.clone()?, None);
+        self.call(goal.version_call.clone().filter(|call| !matches!(call, EtcdCall::PadLog(_)))?, None);
         Some(goal.hold.clone().unwrap_or(Reason::PreparingVersionChange.because("Cancelling the downgrade.")))
     }
 
@@ -189,7 +189,7 @@ fn downgrade(from: &Standing, target: &Version) -> Path {
     Path { hold: Some(hold), call: may_enable.then_some(EtcdCall::EnableDowngrade { minor }) }
 }
 
-fn held(cause: String) -> Path {
+pub(super) fn held(cause: String) -> Path {
     Path { hold: Some(Reason::VersionHeld.because(format!("spec.version: {cause}. {MEANWHILE}"))), call: None }
 }
 

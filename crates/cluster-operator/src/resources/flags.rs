@@ -195,12 +195,16 @@ fn with_our_gates(gates: &str, settings: &MemberSettings) -> String {
     ours.into_iter().chain([gates]).filter(|gates| !gates.is_empty()).collect::<Vec<_>>().join(",")
 }
 
-/// How many raft entries etcd 3.6 applies between two snapshots of its own.
-pub fn snapshot_count(settings: &MemberSettings) -> u64 {
+/// How many raft entries etcd 3.6 applies between two snapshots of its own. `None` if only the pod can tell.
+pub fn snapshot_count(settings: &MemberSettings) -> Option<u64> {
     let mut args = settings.etcd.extra_args.iter().filter(|arg| flag_name(arg) == SNAPSHOT_COUNT);
     let variable = settings.pod.etcd_env.iter().rfind(|it| flag_of(it).as_deref() == Some(SNAPSHOT_COUNT));
-    let given = args.next_back().and_then(|arg| Some(arg.split_once('=')?.1)).or_else(|| variable?.value.as_deref());
-    given.and_then(|count| count.parse().ok()).filter(|count| *count > 0).unwrap_or(DEFAULT_SNAPSHOT_COUNT)
+    let given = match (args.next_back(), variable) {
+        (Some(arg), _) => arg.split_once('=')?.1,
+        (None, Some(variable)) => variable.value.as_deref()?,
+        (None, None) => return Some(DEFAULT_SNAPSHOT_COUNT),
+    };
+    given.parse().ok().map(|count| if count == 0 { DEFAULT_SNAPSHOT_COUNT } else { count })
 }
 
 /// Whether the user has left on etcd's check of a peer's address against its certificate.
@@ -277,12 +281,14 @@ mod tests {
 
     #[test]
     fn the_snapshot_count_is_the_one_that_etcd_gets() {
+        assert_eq!(snapshot_count(&settings(&[], &[])), Some(DEFAULT_SNAPSHOT_COUNT));
+        assert_eq!(snapshot_count(&settings(&[], &["--snapshot-count=$(COUNT)"])), None);
         let mut settings = settings(&["ETCD_SNAPSHOT_COUNT"], &[]);
-        assert_eq!(snapshot_count(&settings), DEFAULT_SNAPSHOT_COUNT);
+        assert_eq!(snapshot_count(&settings), None);
         settings.pod.etcd_env[0].value = Some("500".into());
-        assert_eq!(snapshot_count(&settings), 500);
+        assert_eq!(snapshot_count(&settings), Some(500));
         settings.etcd.extra_args = vec!["--snapshot-count=7".into(), "--snapshot-count=70000".into()];
-        assert_eq!(snapshot_count(&settings), 70_000);
+        assert_eq!(snapshot_count(&settings), Some(70_000));
     }
 
     #[test]

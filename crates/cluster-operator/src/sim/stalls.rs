@@ -22,7 +22,7 @@ impl Model {
         self.edit(format_args!("version {version}"), |spec| spec.version = Some(version.into()));
     }
 
-    fn set_flags(&mut self, flag: &str) {
+    pub fn set_flags(&mut self, flag: &str) {
         self.edit(format_args!("{flag}"), |spec| spec.etcd.get_or_insert_default().extra_args = vec![flag.into()]);
     }
 

@@ -4,7 +4,10 @@ use super::{
     model::Model,
     scene::{Scene, VOLUMES},
 };
-use crate::reason::{Reason, condition::READY};
+use crate::{
+    observed::Crash,
+    reason::{Reason, condition::READY},
+};
 
 const OLDER: &str = "3.5.33";
 const NEWER: &str = "3.6.14";
@@ -63,5 +66,49 @@ fn a_quiet_cluster_sheds_the_log_of_3_5_before_a_member_runs_3_7() {
             until_settled_on(&scene, version);
         }
         assert_eq!(scene.model().status().upgrade_log_index, None);
+    }
+}
+
+/// A cluster that came from 3.5, has the flag, and has just been told to go on to 3.7.
+fn going_on(size: i32, flag: &str) -> Scene {
+    let scene = Scene::settled(size, VOLUMES);
+    scene.model().set_version(NEWER);
+    scene.model().set_flags(flag);
+    until_settled_on(&scene, NEWER);
+    scene.model().set_version("3.7.1");
+    scene
+}
+
+#[test]
+fn a_sole_member_that_crashes_while_its_log_is_padded_stays_on_3_6() {
+    let scene = going_on(1, "--good");
+    scene.until(|model| model.status().upgrade_log_index.is_some());
+    let member = scene.member(0);
+    scene.model().crash(&member, Crash::Other);
+    scene.model().refresh();
+    scene.pass();
+    until_settled_on(&scene, "3.7.1");
+}
+
+#[test]
+fn a_cluster_grows_while_its_log_is_padded() {
+    let scene = going_on(3, "--snapshot-count=1000000");
+    scene.until(|model| model.status().upgrade_log_index.is_some());
+    scene.model().edit(format_args!("size 4"), |spec| spec.size = 4);
+    scene.until(|model| running(model, NEWER) == 4);
+    assert!(scene.model().raft().unwrap().padding < 500_000);
+}
+
+#[test]
+fn a_snapshot_count_that_cannot_be_padded_holds_the_upgrade_until_it_is_lowered() {
+    for flag in ["--snapshot-count=100000000", "--snapshot-count=$(COUNT)"] {
+        let scene = going_on(3, flag);
+        scene.until_ready_is(Reason::VersionHeld);
+        assert_eq!(scene.model().raft().unwrap().padding, 0);
+        scene.model().set_flags("--snapshot-count=10000");
+        for version in [NEWER, "3.7.1"] {
+            scene.model().set_version(version);
+            until_settled_on(&scene, version);
+        }
     }
 }
