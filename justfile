@@ -57,7 +57,7 @@ simulate seeds="100000":
 
 # Give each reader of outside data many damaged inputs; `cargo test` gives 300
 fuzz cases="20000":
-    FUZZ_CASES="$1" cargo test {{ everything }} --lib --bins -- fuzz --show-output
+    FUZZ_CASES="$1" cargo test {{ everything }} --no-fail-fast --lib --bins -- fuzz --show-output
 
 # Hold the simulator's rules, and the change log's replay, against each real etcd of the testbed and EXTRA_ETCD
 conformance: (_with-servers "--lib --bins --test replay -- real_etcd")

@@ -5,10 +5,15 @@ use jiff::{Timestamp, tz::TimeZone};
 
 use crate::schedule::{Cursor, whole_second};
 
+/// Twice what it takes to list every value of every field. The parser holds 50 bytes for each that it is given.
+const LONGEST: usize = 1024;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("schedule: {0:?} is not a cron expression of five fields, such as \"30 2 * * 0\": {1}")]
     Expression(String, String),
+    #[error("schedule: a cron expression may have {LONGEST} bytes, and this has {0}")]
+    TooLong(usize),
     #[error("timeZone: {0:?} is not a zone of the IANA database, such as Europe/Berlin")]
     Zone(String),
 }
@@ -22,6 +27,9 @@ pub struct Cron {
 impl Cron {
     /// The zone defaults to UTC. Its rules are built in, so they are the same wherever the operator runs.
     pub fn new(expression: &str, zone: Option<&str>) -> Result<Self, Error> {
+        if expression.len() > LONGEST {
+            return Err(Error::TooLong(expression.len()));
+        }
         let invalid = |cause: String| Error::Expression(expression.to_owned(), cause);
         let parser = CronParser::builder().seconds(Seconds::Disallowed).year(Year::Disallowed).build();
         let pattern = parser.parse(expression.trim()).map_err(|error| invalid(error.to_string()))?;
@@ -148,7 +156,7 @@ mod tests {
 
     #[test]
     fn what_cannot_run_is_refused_by_field() {
-        for expression in ["* * * * * *", "0 0 30 2 *", "daily", ""] {
+        for expression in ["* * * * * *", "0 0 30 2 *", "daily", "", &format!("{}0 * * * *", "0,".repeat(LONGEST))] {
             assert!(Cron::new(expression, None).unwrap_err().to_string().starts_with("schedule"), "{expression}");
         }
         assert!(Cron::new("@daily", Some("Mars/Olympus")).unwrap_err().to_string().starts_with("timeZone"));

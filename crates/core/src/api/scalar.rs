@@ -86,6 +86,10 @@ pub fn parse_duration(text: &str) -> Result<Duration, InvalidDuration> {
 
 /// Reads a size such as `4Gi`.
 pub fn parse_bytes(quantity: &Quantity) -> Option<u64> {
+    // With a digit after the 20 of `u64::MAX`, parse-size overflows as it rounds.
+    if quantity.0.bytes().filter(u8::is_ascii_digit).count() > 20 {
+        return None;
+    }
     // The API stores a fractional size such as 0.1Gi in thousandths.
     match quantity.0.strip_suffix('m') {
         Some(thousandths) => thousandths.parse::<u64>().ok().map(|it| it.saturating_add(500) / 1000),
@@ -112,6 +116,11 @@ mod tests {
             let read = |text: &str| parse_bytes(&Quantity(text.into())).unwrap();
             assert_eq!(read(typed), read(stored), "{typed}");
         }
+    }
+
+    #[test]
+    fn a_size_that_rounds_past_64_bits_is_refused() {
+        assert_eq!(parse_bytes(&Quantity("18446744073709551615.5Gi".into())), None);
     }
 
     #[test]
