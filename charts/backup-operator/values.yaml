@@ -74,8 +74,8 @@ monitoring:
     labels: {}
     # Added to each alert, for routing.
     ruleLabels: {}
-    # Where your people can read docs/monitoring.md.
-    runbookUrl: docs/monitoring.md
+    # Where your people can read docs/troubleshooting.md.
+    runbookUrl: docs/troubleshooting.md
     # By an alert's name: {enabled, for, severity, threshold}.
     overrides: {}
 

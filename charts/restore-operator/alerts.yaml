@@ -1,5 +1,5 @@
 # templates/alerts.yaml makes rules of these. It puts a recorded series, which outlasts a handover, in place of each
-# metric. docs/monitoring.md has an entry for each alert, and e2e/alerts has the tests.
+# metric. docs/troubleshooting.md has an entry for each alert, and e2e/alerts has the tests.
 QuorateRestoreFailed:
   expr: quorate_restore_failed == 1
   for: 1m

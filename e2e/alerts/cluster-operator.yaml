@@ -42,7 +42,7 @@ tests:
           - exp_labels: {namespace: ns, name: lost, severity: critical, install: ops/quorate-cluster-operator}
             exp_annotations:
               summary: etcd cluster ns/lost has no quorum.
-              runbook_url: docs/monitoring.md#quorateclusterquorumlost
+              runbook_url: docs/troubleshooting.md#quorateclusterquorumlost
 
   - name: a rollout is no trouble, a member that stays down is, and so is a spec that is never reached
     interval: 1m

@@ -1,4 +1,4 @@
-//! The typed reasons behind an EtcdCluster's conditions. `docs/runbook.md` explains each.
+//! The typed reasons behind an EtcdCluster's conditions. `docs/troubleshooting.md` explains each.
 
 use quorate_core::api::{Condition, ConditionStatus};
 
@@ -76,12 +76,12 @@ mod tests {
 
     #[test]
     fn the_runbook_has_a_row_for_every_reason() {
-        let runbook = include_str!("../../../docs/runbook.md");
+        let runbook = include_str!("../../../docs/troubleshooting.md");
         let rows: Vec<_> = runbook.lines().filter_map(|line| line.strip_prefix("| ")?.split(" | ").next()).collect();
         // Those that coreos/etcd-operator spelt with spaces, and the one that all three operators share.
         let others = ["Cluster available", "Scaling up", "Scaling down", "Cluster upgrading", "InvalidObject"];
         for name in Reason::ALL.iter().map(|reason| reason.name()).chain(others) {
-            assert!(rows.iter().any(|row| row.contains(&format!("`{name}`"))), "docs/runbook.md lacks {name}");
+            assert!(rows.iter().any(|row| row.contains(&format!("`{name}`"))), "docs/troubleshooting.md lacks {name}");
         }
     }
 }

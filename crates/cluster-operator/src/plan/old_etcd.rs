@@ -25,7 +25,7 @@ impl Planner<'_> {
         let version = &self.old_members().next()?.version;
         Some(Reason::UpgradeNeeded.because(format!(
             "The members run etcd {version}, which has no learners, so none can be added or replaced. Raise \
-             spec.version to 3.4, one minor version at a time: see docs/adoption.md."
+             spec.version to 3.4, one minor version at a time: see docs/migration.md."
         )))
     }
 

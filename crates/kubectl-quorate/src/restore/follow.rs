@@ -143,7 +143,7 @@ mod tests {
         ] {
             assert_eq!(state(&object(status.clone()), reason), expected, "{status} {reason}");
         }
-        let page = include_str!("../../../../docs/restore.md");
+        let page = include_str!("../../../../docs/troubleshooting.md");
         LASTING.iter().for_each(|reason| assert!(page.contains(&format!("`{reason}`")), "{reason}"));
     }
 }

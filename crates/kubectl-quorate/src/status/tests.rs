@@ -116,7 +116,7 @@ fn backups_that_cannot_be_read_are_not_called_missing() {
 
 #[test]
 fn routine_reasons_are_the_runbooks_work_in_progress() {
-    let runbook = include_str!("../../../../docs/runbook.md");
+    let runbook = include_str!("../../../../docs/troubleshooting.md");
     let section = runbook.split("\n## ").find(|section| section.starts_with("Work in progress")).unwrap();
     for reason in attention::ROUTINE {
         assert!(section.contains(&format!("| `{reason}` |")), "{reason}");
