@@ -70,6 +70,16 @@ spec:
                 required:
                 - path
                 type: object
+              acceptOlderMember:
+                description: >-
+                  Restores `fromMember` although an EtcdBackup holds later revisions than that
+                  member.
+                type: boolean
+              acceptOlderUsers:
+                description: |-
+                  Restores a point although users, roles or passwords changed between its snapshot and it. They are then the
+                  snapshot's.
+                type: boolean
               backupStorageType:
                 description: The kind of object store, which selects the block of that name.
                 enum:
@@ -86,6 +96,11 @@ spec:
                 nullable: true
                 pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                 type: string
+              discardV2Keys:
+                description: >-
+                  Restores over a cluster that serves the v2 API, although no backup holds its v2
+                  keys and they are lost.
+                type: boolean
               donor:
                 description: >-
                   Settings of the donor's pod. Each one that is set replaces what the donor would
@@ -1983,6 +1998,13 @@ spec:
                 - failures
                 - notBefore
                 type: object
+              revisionsBehind:
+                description: |-
+                  For the newest point or a member's data: how many revisions it lacked, when it was staged, of those that the
+                  cluster is known to have reached. Absent if the data is another cluster's.
+                format: int64
+                nullable: true
+                type: integer
               snapshot:
                 description: The object that was fetched and checked.
                 nullable: true
@@ -2009,6 +2031,10 @@ spec:
                   from it.
                 nullable: true
                 properties:
+                  clusterID:
+                    description: "For the newest point: the ID of the cluster that it is from."
+                    nullable: true
+                    type: string
                   etcdVersion:
                     description: The etcd that wrote it, if its manifest tells.
                     nullable: true
@@ -2018,6 +2044,22 @@ spec:
                     description: The highest revision that the archive knows this data's cluster to have reached.
                     format: int64
                     type: integer
+                  latest:
+                    description: "For the newest point: its revision, and when the backup operator saw that."
+                    nullable: true
+                    properties:
+                      revision:
+                        description: etcd's revision.
+                        format: int64
+                        type: integer
+                      time:
+                        description: When the operator saw it.
+                        format: date-time
+                        type: string
+                    required:
+                    - revision
+                    - time
+                    type: object
                   path:
                     description: The snapshot, as `<bucket>/<key>`.
                     type: string
@@ -2053,6 +2095,24 @@ spec:
                     format: int64
                     nullable: true
                     type: integer
+                  usersChangedAfter:
+                    description: >-
+                      The last point that is known to have the snapshot's users, roles and passwords,
+                      if the one restored is later.
+                    nullable: true
+                    properties:
+                      revision:
+                        description: etcd's revision.
+                        format: int64
+                        type: integer
+                      time:
+                        description: When the operator saw it.
+                        format: date-time
+                        type: string
+                    required:
+                    - revision
+                    - time
+                    type: object
                 required:
                 - path
                 type: object

@@ -59,6 +59,7 @@ impl Source {
             highest_revision: recipe.highest_revision,
             possibly_stale: recipe.possibly_stale,
             replay: recipe.replay.map(|log| PinnedReplay { path, revision: log.revision, log: json!(log) }),
+            ..ResolvedSource::default()
         })
     }
 

@@ -74,6 +74,16 @@ pub struct EtcdRestoreSpec {
     /// Settings of the donor's pod. Each one that is set replaces what the donor would take from the cluster's `pod`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub donor: Option<DonorPolicy>,
+    /// Restores over a cluster that serves the v2 API, although no backup holds its v2 keys and they are lost.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub discard_v2_keys: bool,
+    /// Restores a point although users, roles or passwords changed between its snapshot and it. They are then the
+    /// snapshot's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub accept_older_users: bool,
+    /// Restores `fromMember` although an EtcdBackup holds later revisions than that member.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub accept_older_member: bool,
     /// Any text. A cluster takes the same restore only once; a new value here makes it another.
     #[serde(rename = "runID", default, skip_serializing_if = "String::is_empty")]
     #[schemars(length(max = 253))]

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Condition, DonorOffer, SurvivorRequest, any_object};
+use super::{Condition, DonorOffer, LogPoint, SurvivorRequest, any_object};
 use crate::schedule::{Cursor, Retry};
 
 // The cluster operator reads `phase`, `id`, `donor` and `survivor`, and `spec.etcdCluster.name`.
@@ -47,6 +47,10 @@ pub struct EtcdRestoreStatus {
     /// The object that was fetched and checked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<StagedSnapshot>,
+    /// For the newest point or a member's data: how many revisions it lacked, when it was staged, of those that the
+    /// cluster is known to have reached. Absent if the data is another cluster's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub revisions_behind: Option<i64>,
     /// The donor that the cluster is to clone, while the phase is `Staged`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub donor: Option<DonorOffer>,
@@ -105,6 +109,15 @@ pub struct ResolvedSource {
     /// Whether the snapshot was taken without quorum, and so may lack writes that had been acknowledged by then.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub possibly_stale: bool,
+    /// For the newest point: its revision, and when the backup operator saw that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub latest: Option<LogPoint>,
+    /// For the newest point: the ID of the cluster that it is from.
+    #[serde(rename = "clusterID", skip_serializing_if = "Option::is_none")]
+    pub cluster_id: Option<String>,
+    /// The last point that is known to have the snapshot's users, roles and passwords, if the one restored is later.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub users_changed_after: Option<LogPoint>,
     /// The changes that are replayed onto the snapshot.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replay: Option<PinnedReplay>,

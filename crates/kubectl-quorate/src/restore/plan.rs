@@ -38,6 +38,9 @@ pub fn plan(
         to: None,
         decryption_secret: args.decryption_secret.clone(),
         donor: None,
+        discard_v2_keys: false,
+        accept_older_users: false,
+        accept_older_member: false,
         run_id: String::new(),
     };
     // The name is part of a restore's identity, so the same command run again is another restore.
