@@ -96,6 +96,16 @@ impl Testbed {
         cluster(&["start-dns"]).await
     }
 
+    /// Takes the zone labels off all nodes.
+    pub async fn drop_zones(&self) -> Result<()> {
+        cluster(&["drop-zones"]).await
+    }
+
+    /// Leaves no storage class as the default.
+    pub async fn drop_default_class(&self) -> Result<()> {
+        cluster(&["drop-default-class"]).await
+    }
+
     /// Sends a signal (`SIGKILL`, `SIGSTOP`, `SIGCONT`) to the first container of a pod, behind the kubelet's back.
     pub async fn signal(&self, pod: &k8s_openapi::api::core::v1::Pod, signal: &str) -> Result<()> {
         let spec = pod.spec.as_ref().context("the pod has no spec")?;

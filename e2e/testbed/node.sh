@@ -1,6 +1,8 @@
 # shellcheck shell=bash
 # A node: containerd, kubelet and kube-proxy, in network, PID, mount and cgroup namespaces of their own.
 
+ZONE=topology.kubernetes.io/zone
+
 node_config() {
   local n=$1 dir=$STATE/n$1
   mkdir -p "$dir/cni"
@@ -146,7 +148,7 @@ run_node() {
     touch "$dir/imported"
   fi
   kubelet --config "$dir/kubelet.yaml" --kubeconfig "$KUBECONFIG" --root-dir "$dir/kubelet" --cert-dir "$dir/pki" \
-    --node-ip "$(node_ip "$n")" --node-labels "topology.kubernetes.io/zone=z$n" --housekeeping-interval 50s \
+    --node-ip "$(node_ip "$n")" --node-labels "$ZONE=z$n" --housekeeping-interval 50s \
     >>"$STATE/log/kubelet$n.log" 2>&1 &
   await kube get node "n$n"
   kube-proxy --kubeconfig "$KUBECONFIG" --proxy-mode nftables --cluster-cidr "$PODS" --oom-score-adj 0 \
@@ -171,30 +173,46 @@ has_etcd() {
   local version
   for version; do
     [ -e "$STATE/images/etcd-$version.tar" ] || die "testbed $TESTBED has no image of etcd $version." \
-      "Put its etcd, etcdctl and etcdutl in \$EXTRA_ETCD/$version, then run: e2e/run down"
+      "Put its etcd, etcdctl and etcdutl in \$EXTRA_ETCD/$version"
   done
 }
 
-# Like the official images, the etcd ones hold etcd's programs and no shell. EXTRA_ETCD may name a folder with one
-# folder of those programs for each further version.
+version_in() { "$1/etcd" --version | awk 'NR == 1 {print $3}'; }
+
+# Like the official image, it holds etcd's programs and no shell. Takes their folder and the archive to write.
+etcd_image() {
+  local program programs=()
+  for program in etcd etcdctl etcdutl; do
+    [ ! -e "$1/$program" ] || programs+=("$1/$program=/usr/local/bin/$program")
+  done
+  "$HERE/image" "$2" "quay.io/coreos/etcd:v$(version_in "$1")" '"Cmd": ["/usr/local/bin/etcd"]' "${programs[@]}"
+}
+
+# Gives a running testbed the versions of EXTRA_ETCD that it lacks.
+add_etcd() {
+  local bin archive
+  for bin in ${EXTRA_ETCD:+"$EXTRA_ETCD"/*}; do
+    archive=$STATE/images/etcd-$(version_in "$bin").tar
+    [ ! -e "$archive" ] || continue
+    etcd_image "$bin" "$archive.new"
+    load "$archive.new"
+    mv "$archive.new" "$archive"
+  done
+}
+
+# EXTRA_ETCD may name a folder with one folder of etcd's programs for each further version.
 images() {
-  local image bin version program programs
+  local image bin version
   for image in local.test/busybox:1 busybox:1.28.0-glibc; do
     "$HERE/image" "images/busybox-${image##*:}.tar" "$image" '"Entrypoint": ["/bin/busybox", "sleep", "2147483647"]' \
       "$TOOLS/trixie/usr/bin/busybox=/bin/"{busybox,sh,nslookup,sleep}
   done
   for bin in "$TOOLS"/{bookworm,trixie,sid}/usr/bin ${EXTRA_ETCD:+"$EXTRA_ETCD"/*}; do
-    version=$("$bin/etcd" --version | awk 'NR == 1 {print $3}')
-    programs=()
-    for program in etcd etcdctl etcdutl; do
-      [ ! -e "$bin/$program" ] || programs+=("$bin/$program=/usr/local/bin/$program")
-    done
-    "$HERE/image" "images/etcd-$version.tar" "quay.io/coreos/etcd:v$version" '"Cmd": ["/usr/local/bin/etcd"]' \
-      "${programs[@]}"
+    etcd_image "$bin" "images/etcd-$(version_in "$bin").tar"
   done
   # The probes of coreos/etcd-operator need a shell, which etcd's images had up to 3.4.22.
   for bin in "$TOOLS"/etcd-3.[23]/bin "$TOOLS/bookworm/usr/bin"; do
-    version=$("$bin/etcd" --version | awk 'NR == 1 {print $3}')
+    version=$(version_in "$bin")
     "$HERE/image" "images/shell-$version.tar" "quorate.test/etcd-shell:v$version" '"Cmd": ["/usr/local/bin/etcd"]' \
       "$bin/etcd=/usr/local/bin/etcd" "$bin/etcdctl=/usr/local/bin/etcdctl" "$TOOLS/trixie/usr/bin/busybox=/bin/sh"
   done
