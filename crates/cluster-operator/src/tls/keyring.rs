@@ -290,6 +290,22 @@ mod tests {
     }
 
     #[test]
+    fn the_keyrings_of_release_19acc0c_give_the_files_that_its_members_mount() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../e2e/fixtures/19acc0c/objects/secrets.json");
+        let secrets = std::fs::read(path).unwrap();
+        let secrets: Vec<k8s_openapi::api::core::v1::Secret> = serde_json::from_slice(&secrets).unwrap();
+        let stored = secrets.into_iter().filter_map(|secret| secret.data).filter(|data| data.contains_key(STATE_KEY));
+        let stored: Vec<_> = stored.collect();
+        assert_eq!(stored.len(), 2, "one with our own CAs, and one with the user's");
+        for data in stored {
+            let files = Keyring::parse(&data[STATE_KEY].0).unwrap().files();
+            for (name, content) in data {
+                assert!(files.get(&name) == Some(&content.0), "{name} differs");
+            }
+        }
+    }
+
+    #[test]
     fn a_newer_format_is_refused_by_name_and_damage_is_not_quoted() {
         assert!(Keyring::parse(br#"{"formatVersion": 2}"#).err().unwrap().contains("format version 2"));
         assert_eq!(Keyring::parse(br#"{"formatVersion": "secret"}"#).err().unwrap(), "keyring.json is damaged");
