@@ -19,6 +19,11 @@ everything := "--workspace --all-features"
 build_journeys := "cargo test " + everything + " --test journeys"
 build_chaos := "cargo test " + everything + " --bench chaos --profile " + profile
 build_bench := "cargo test " + everything + " --bench figures --profile " + profile
+# The release that users run, as a commit.
+release := "19acc0c"
+release_dir := target / "releases" / release
+# These journeys need more than the testbed, and have recipes of their own.
+skip_special := "--skip versions:: --skip enforcer:: --skip from_release::"
 
 _list:
     @{{ just }} --list --unsorted
@@ -33,7 +38,7 @@ demo *options: (_build "dev")
     exec "{{ cluster }}" run "{{ target }}/debug/demo"
 
 # Everything that CI runs, on a testbed of its own that is removed afterwards
-test: lint drift alerts (_with-servers "--lib --bins --test replay --test plugin") (_with-servers "--doc")
+test: lint drift alerts (_with-servers "--lib --bins --test fixtures --test replay --test plugin") (_with-servers "--doc")
     #!/bin/bash
     set -euo pipefail
     export TESTBED=$TESTBED-test
@@ -169,12 +174,12 @@ deploy: _load
 
 # Deploy, then run the journeys whose names contain a filter, or all but the slow ones
 journeys *filters: deploy
-    @{{ just }} rerun --skip slow:: --skip versions:: "$@"
+    @{{ just }} rerun --skip slow:: {{ skip_special }} "$@"
 
 # Deploy, then run the slow journeys, or those whose names contain the filter
 slow filter="slow::": deploy
     @e2e/testbed/tools prometheus
-    @{{ just }} rerun --skip elsewhere:: --skip versions:: "$1"
+    @{{ just }} rerun --skip elsewhere:: {{ skip_special }} "$1"
 
 # Deploy, then run `upgrades`, and the journeys on etcd 3.6, 3.7 and 3.4. Needs EXTRA_ETCD
 versions: upgrades (journeys-on "3.6.14") (journeys-on "3.7.1") (journeys-on "3.4.23")
@@ -185,10 +190,40 @@ upgrades: (_has-etcd "3.5.33 3.6.14 3.7.1") deploy
 
 # As `journeys`, on another version of etcd
 journeys-on version *filters: (_has-etcd version) deploy
-    @JOURNEY_ETCD=$1 {{ just }} rerun --skip slow:: --skip versions:: "${@:2}"
+    @JOURNEY_ETCD=$1 {{ just }} rerun --skip slow:: {{ skip_special }} "${@:2}"
 
 _has-etcd versions: up
     @"{{ cluster }}" has-etcd {{ versions }}
+
+# Deploy, then run the life cycle with NetworkPolicies enforced. Needs EXTRA_ENFORCER
+enforced: deploy
+    #!/bin/bash
+    set -euo pipefail
+    trap '"{{ cluster }}" stop-enforcer' EXIT
+    "{{ cluster }}" start-enforcer
+    {{ just }} rerun enforcer::
+
+# Install the last release, put it to work, and upgrade it to this tree under writers
+from-release: _build-release deploy
+    @"{{ cluster }}" load "{{ release_dir }}/image.tar"
+    @RELEASE_DIR="{{ release_dir }}" {{ just }} rerun from_release::
+
+# Cargo would confuse the two trees' crates in one target folder, so the release gets a copy of the compiled
+# dependencies. Its files are unpacked as new, so that its own crates are compiled again.
+_build-release: (_build "dev")
+    #!/bin/bash
+    set -euo pipefail
+    dir="{{ release_dir }}"
+    [ ! -e "$dir/image.tar" ] || exit 0
+    rm -rf "$dir"
+    mkdir -p "$dir"/{source,target/debug/deps}
+    cp -a "{{ target }}"/debug/{.fingerprint,build} "$dir/target/debug"
+    cp -a "{{ target }}"/debug/deps/*.{d,rlib,rmeta,so} "$dir/target/debug/deps"
+    git archive {{ release }} | tar --extract --touch --directory "$dir/source"
+    (cd "$dir/source" && cargo build {{ everything }} --locked --bin '*-operator' --target-dir "$dir/target")
+    {{ just }} _image "$dir/target/debug" "$dir/target/image.tar" quorate:{{ release }}
+    mv "$dir/source/charts" "$dir/target/image.tar" "$dir"
+    rm -rf "$dir"/{source,target}
 
 # Run the life cycle in another DNS domain, on IPv6 alone and behind a DNS cache, each on a testbed of its own
 networks: (_elsewhere "another_domain" "--domain corp.test") (_elsewhere "ipv6" "--ipv6") (_elsewhere "behind_a_dns_cache" "--dns-cache 30")
@@ -235,7 +270,9 @@ _load-store:
 _build profile:
     cargo build {{ everything }} --bins --profile {{ profile }}
 
-_pack profile archive: (_build profile)
+_pack profile archive: (_build profile) (_image (target / if profile == "dev" { "debug" } else { profile }) (target / "image" / archive) "quorate:dev")
+
+_image programs archive name:
     #!/bin/bash
     set -euo pipefail
     . e2e/testbed/common.sh
@@ -244,8 +281,8 @@ _pack profile archive: (_build profile)
     trap 'rm -rf "$stripped"' EXIT
     files=("$TOOLS/base/ssl/cacert.pem=/etc/ssl/certs/ca-certificates.crt")
     for operator in {{ operators }}; do
-      strip -o "$stripped/$operator" "{{ target }}/{{ if profile == "dev" { "debug" } else { profile } }}/$operator"
+      strip -o "$stripped/$operator" "$1/$operator"
       files+=("$stripped/$operator=/usr/local/bin/$operator" "link:$operator=/usr/local/bin/etcd-${operator#cluster-}")
     done
-    e2e/testbed/image "{{ target }}/image/{{ archive }}" quorate:dev '"User": "65532:65532"' "${files[@]}"
-    echo "wrote quorate:dev to {{ target }}/image/{{ archive }}"
+    e2e/testbed/image "$2" "$3" '"User": "65532:65532"' "${files[@]}"
+    echo "wrote $3 to $2"

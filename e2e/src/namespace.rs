@@ -28,7 +28,8 @@ pub struct Namespace {
 }
 
 impl Namespace {
-    pub(crate) async fn create(testbed: &Testbed, test: &str) -> Result<Self> {
+    /// Each journey is given one. A further one is for the journey to delete.
+    pub async fn create(testbed: &Testbed, test: &str) -> Result<Self> {
         let stem = test.rsplit("::").next().unwrap_or(test).replace('_', "-");
         // It also names a bucket, and Azure allows no double hyphen there.
         let name = format!("{stem:.24}-{:04x}", rand::random::<u16>()).replace("--", "-");
@@ -42,7 +43,7 @@ impl Namespace {
         Ok(this)
     }
 
-    pub(crate) async fn delete(&self) -> Result<()> {
+    pub async fn delete(&self) -> Result<()> {
         // Left to itself the namespace deletes pods first, and their last half minute would slow the next test.
         for kind in Operator::ALL.map(Operator::kind) {
             self.objects(kind).delete_collection(&Default::default(), &Default::default()).await?;

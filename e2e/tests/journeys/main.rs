@@ -1,15 +1,18 @@
 //! The operators as their charts install them, on the testbed. Run with `e2e/run journeys [FILTER]`.
 //!
-//! Tests in a module named `slow`, at any depth, run only with `e2e/run slow`, and those of `versions` only
-//! with `e2e/run upgrades`.
+//! Tests in a module named `slow`, at any depth, run only with `e2e/run slow`. `versions`, `enforcer` and
+//! `from_release` have recipes of their own.
 
 mod adoption;
 mod backup;
 mod charts;
 mod cluster;
+mod enforcer;
+mod from_release;
 mod lease;
 mod legacy;
 mod monitoring;
+mod placement;
 mod plugin;
 mod restore;
 mod stores;
