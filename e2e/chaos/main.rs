@@ -1,4 +1,4 @@
-//! Storms of seeded faults on the testbed, with checks after each. `docs/chaos.md` has the method.
+//! Storms of seeded faults on the testbed, with checks after each. `docs/testing.md` has the method.
 
 mod backups;
 mod clients;
