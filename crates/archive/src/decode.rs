@@ -36,7 +36,7 @@ impl Keys {
 }
 
 /// The content of the object at `path`. An error while reading it means that the object is damaged.
-pub(crate) fn decoded<'a>(path: &str, object: impl BufRead + 'a, keys: &Keys) -> Result<Box<dyn Read + 'a>, Error> {
+pub fn decoded<'a>(path: &str, object: impl BufRead + 'a, keys: &Keys) -> Result<Box<dyn Read + 'a>, Error> {
     let damaged = |cause: &dyn std::fmt::Display| undecodable(path, cause);
     let (is_encrypted, object) = starts_with(AGE_MARK, object).map_err(|error| damaged(&error))?;
     let plain: Box<dyn BufRead + 'a> = if is_encrypted {

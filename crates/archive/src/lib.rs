@@ -28,6 +28,7 @@ mod series;
 #[cfg(feature = "spec")]
 pub mod spec;
 mod store;
+mod stored;
 #[cfg(test)]
 mod testing;
 mod upload;
@@ -36,7 +37,7 @@ mod versioned;
 pub use archive::{Archive, Saved};
 pub use catalogue::{Listed, Listing, Point, Prefix, Recipe, Window};
 pub use checksum::Verified;
-pub use decode::Keys;
+pub use decode::{Keys, decoded};
 pub use download::decode_file;
 pub use encode::{Encoding, Format};
 pub use error::Error;

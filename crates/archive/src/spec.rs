@@ -13,15 +13,18 @@ pub struct Trouble {
     pub message: String,
 }
 
-/// Sends no request to the store.
-pub fn open(store: &Store, access: &Access) -> Result<Archive, Trouble> {
-    let provider = match store {
+pub fn provider(store: &Store) -> Provider {
+    match store {
         Store::S3(s3) => Provider::S3 { endpoint: s3.endpoint.clone(), force_path_style: s3.force_path_style },
         Store::Abs(abs) => Provider::Azure { endpoint: abs.endpoint.clone() },
         Store::Gcs(gcs) => Provider::Gcs { endpoint: gcs.endpoint.clone() },
         Store::Oss(oss) => Provider::Oss { endpoint: oss.endpoint.clone() },
-    };
-    Archive::open(&provider, store.path(), access).map_err(|error| blame(store, &error))
+    }
+}
+
+/// Sends no request to the store.
+pub fn open(store: &Store, access: &Access) -> Result<Archive, Trouble> {
+    Archive::open(&provider(store), store.path(), access).map_err(|error| blame(store, &error))
 }
 
 /// Like [`open`], with the Secrets of `namespace`.

@@ -75,6 +75,20 @@ impl Connection {
         Ok(Session { client, server, namespace, deadline: self.request_timeout.unwrap_or(REQUEST_TIMEOUT) })
     }
 
+    /// The flags that lead another command to the same cluster as the same user. They hold no secret.
+    pub fn flags(&self, namespace: &str) -> Vec<String> {
+        let named = [
+            ("--namespace", Some(namespace.to_owned())),
+            ("--kubeconfig", self.kubeconfig.as_ref().map(|path| path.display().to_string())),
+            ("--context", self.context.clone()),
+            ("--cluster", self.cluster.clone()),
+            ("--server", self.server.clone()),
+            ("--user", self.user.clone()),
+            ("--as", self.as_user.clone()),
+        ];
+        named.into_iter().filter_map(|(flag, value)| Some([flag.to_owned(), value?])).flatten().collect()
+    }
+
     async fn config(&self) -> Outcome<Config> {
         let read = self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
         let is_absent = |error: &KubeconfigError| match error {

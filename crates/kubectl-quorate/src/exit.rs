@@ -46,8 +46,15 @@ impl Failure {
         Self { code: Code::BAD_NEWS, message: message.into() }
     }
 
+    /// Stops the work, with no error, once nobody reads its output.
+    pub fn unread() -> Self {
+        Self { code: Code::DONE, message: String::new() }
+    }
+
     pub fn report(self) -> Code {
-        output::say(format!("{} {}", style("error:").for_stderr().red().bold(), output::plain(&self.message)));
+        if self.code != Code::DONE {
+            output::say(format!("{} {}", style("error:").for_stderr().red().bold(), output::plain(&self.message)));
+        }
         self.code
     }
 }

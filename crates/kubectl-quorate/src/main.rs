@@ -14,7 +14,9 @@ mod sources;
 mod status;
 #[cfg(test)]
 mod testing;
+mod time;
 mod wait;
+mod window;
 
 use std::{process::ExitCode, time::Duration};
 
@@ -52,7 +54,7 @@ enum Command {
     Restore(restore::Args),
     /// Run your etcdctl against a cluster, with its endpoints and credentials filled in
     Etcdctl(etcdctl::Args),
-    /// List, verify and download backups, with no Kubernetes
+    /// Read backups and any moment of their past, with no cluster
     #[command(subcommand)]
     Archive(archive::Command),
     /// Print a script that completes `kubectl-quorate` in a shell
@@ -68,10 +70,10 @@ impl Cli {
             Command::Backup(args) => backup::run(&connection.open().await?, args, output).await,
             Command::Restore(args) => restore::run(&connection.open().await?, args, output).await,
             Command::Etcdctl(args) => etcdctl::run(&connection.open().await?, args, output).await,
-            Command::Archive(_) | Command::Completion(_) if connection != Connection::default() => {
+            Command::Completion(_) if connection != Connection::default() => {
                 Err(Failure::usage("this command uses no Kubernetes, so it takes none of kubectl's flags"))
             }
-            Command::Archive(command) => archive::run(command, output).await,
+            Command::Archive(command) => archive::run(&connection, command, output).await,
             Command::Completion(args) => complete::script(&args),
         }
     }

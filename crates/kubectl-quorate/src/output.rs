@@ -8,7 +8,7 @@ use std::{
 
 use clap::{ColorChoice, ValueEnum};
 use console::style;
-use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 use jiff::Timestamp;
 use serde::Serialize;
 use tabwriter::TabWriter;
@@ -24,17 +24,78 @@ pub enum Format {
 
 impl Format {
     pub fn print<T: Serialize>(self, value: &T, text: impl FnOnce(&T) -> String) -> Outcome<()> {
-        let unprintable = |error: &dyn Display| Failure::new(format!("cannot print the result: {error}"));
         let text = match self {
             Self::Text => text(value),
             Self::Json => serde_json::to_string_pretty(value).map_err(|error| unprintable(&error))?,
             Self::Yaml => serde_saphyr::to_string(value).map_err(|error| unprintable(&error))?,
         };
-        match writeln!(io::stdout(), "{}", text.trim_end()) {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(unprintable(&error)),
-            _ => Ok(()),
-        }
+        write(format!("{}\n", text.trim_end()).as_bytes())
     }
+}
+
+fn unprintable(error: &dyn Display) -> Failure {
+    Failure::new(format!("cannot print the result: {error}"))
+}
+
+/// A reader that has gone, such as `head`, is no failure.
+pub fn write(bytes: &[u8]) -> Outcome<()> {
+    match io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(unprintable(&error)),
+        _ => Ok(()),
+    }
+}
+
+/// A list that is printed as it grows, since it may not fit in memory.
+pub struct Rows {
+    format: Format,
+    heading: String,
+    out: io::BufWriter<io::Stdout>,
+    pub count: u64,
+}
+
+impl Rows {
+    pub fn new(format: Format, heading: String) -> Self {
+        Self { format, heading, out: io::BufWriter::new(io::stdout()), count: 0 }
+    }
+
+    pub fn push<T: Serialize>(&mut self, row: &T, text: impl FnOnce() -> String) -> Outcome<()> {
+        let text = match self.format {
+            Format::Text if self.count == 0 => format!("{}\n{}\n", style(&self.heading).bold(), text()),
+            Format::Text => text() + "\n",
+            Format::Json => {
+                let json = serde_json::to_string(row).map_err(|error| unprintable(&error))?;
+                format!("{}\n  {json}", if self.count == 0 { '[' } else { ',' })
+            }
+            Format::Yaml => serde_saphyr::to_string(&vec![row]).map_err(|error| unprintable(&error))?,
+        };
+        self.count += 1;
+        self.out.write_all(text.as_bytes()).map_err(Self::failure)
+    }
+
+    pub fn finish(mut self) -> Outcome<()> {
+        let end = match (self.format, self.count) {
+            (Format::Json | Format::Yaml, 0) => "[]\n",
+            (Format::Json, _) => "\n]\n",
+            _ => "",
+        };
+        self.out.write_all(end.as_bytes()).and_then(|()| self.out.flush()).map_err(Self::failure)
+    }
+
+    fn failure(error: io::Error) -> Failure {
+        if error.kind() == io::ErrorKind::BrokenPipe { Failure::unread() } else { unprintable(&error) }
+    }
+}
+
+/// Such as `1 key` or `4,000 keys`.
+pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
+    let number = number.try_into().unwrap_or(0);
+    format!("{} {noun}{}", HumanCount(number), if number == 1 { "" } else { "s" })
+}
+
+/// A command line that a shell would split into these words.
+pub fn command(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let quote = |word: &str| shlex::try_quote(&plain(word)).map(String::from).unwrap_or_default();
+    words.into_iter().map(|word| quote(word.as_ref())).collect::<Vec<_>>().join(" ")
 }
 
 pub fn choose_colour(choice: ColorChoice) {
@@ -119,6 +180,12 @@ impl Progress {
 
     pub fn count(&self, done: u64, total: u64) {
         self.fill("{spinner} {bar:30.cyan} {pos} of {len}, {elapsed}", done, total);
+    }
+
+    /// For as long as results go to the same terminal.
+    pub fn hide(&self) {
+        self.bar.finish_and_clear();
+        self.bar.set_draw_target(indicatif::ProgressDrawTarget::hidden());
     }
 
     fn spin(&self) {

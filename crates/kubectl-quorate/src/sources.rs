@@ -40,6 +40,11 @@ pub fn drills(restore: &EtcdRestore, backup: &EtcdBackup) -> bool {
     restore.spec.drill.is_some() && (is_named || is_same_place)
 }
 
+/// The Secret with the private key, as a drill has shown it to open the backup.
+pub fn drill_key(restores: &[EtcdRestore], backup: &EtcdBackup) -> Option<String> {
+    restores.iter().filter(|restore| drills(restore, backup)).find_map(|drill| drill.spec.decryption_secret.clone())
+}
+
 /// The cluster's only schedule or, if it has none, its only backup. `how` says how to name another.
 pub fn only_backup(mut backups: Vec<EtcdBackup>, cluster: &EtcdCluster, how: &str) -> Outcome<EtcdBackup> {
     backups.retain(|backup| backs_up(backup, cluster));

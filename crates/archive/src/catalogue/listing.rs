@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::Entry;
 use crate::{
-    Access, Archive, Chain, Error, Manifest, Moment, Provider,
+    Access, Archive, Chain, Error, Manifest, Moment, Provider, Replay,
     location::Location,
     names::{self, ONE_SHOT_MANIFEST},
     store::Store,
@@ -48,6 +48,17 @@ pub struct Window {
     pub schedule: String,
     pub from: Moment,
     pub to: Moment,
+    /// Its chain's folder.
+    #[serde(skip)]
+    folder: String,
+}
+
+impl Window {
+    /// For [`Archive::changes`] to read the stretch.
+    pub fn replay(&self) -> Replay {
+        let (folder, base) = (self.folder.clone(), self.from.revision);
+        Replay { folder, revision: self.to.revision, time: None, base_at_least: base, base_at_most: Some(base) }
+    }
 }
 
 impl Prefix {
@@ -124,7 +135,10 @@ impl Archive {
             match windows.iter_mut().rfind(|(of, earlier)| *of == chain && from.revision <= earlier.to.revision) {
                 Some((_, earlier)) if earlier.to.revision <= to.revision => earlier.to = to,
                 Some(_) => {}
-                None => windows.push((chain, Window { path: self.path(), schedule: entry.owner.clone(), from, to })),
+                None => {
+                    let (schedule, folder) = (entry.owner.clone(), chain.clone().unwrap_or_default());
+                    windows.push((chain, Window { path: self.path(), schedule, from, to, folder }));
+                }
             }
         }
         Ok(windows.into_iter().map(|(_, window)| window).filter(|it| it.from != it.to).collect())

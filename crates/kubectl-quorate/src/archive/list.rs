@@ -3,15 +3,14 @@
 use console::style;
 use quorate_archive::{Listed, Listing, Window};
 
-use super::source::{Place, Source};
+use super::source::Place;
 use crate::{
     exit::{Code, Failure, Outcome},
-    output::{Format, Progress, bytes, heading, or_dash, plain, table},
+    output::{Format, bytes, heading, or_dash, plain, table},
 };
 
-pub async fn run(source: &Source, format: Format) -> Outcome {
-    let place = source.place()?;
-    let mut listing = read(&place).await?;
+pub async fn run(place: &Place, format: Format) -> Outcome {
+    let mut listing = read(place).await?;
     let paths = listing.snapshots.iter_mut().map(|it| &mut it.path);
     paths.chain(listing.windows.iter_mut().map(|it| &mut it.path)).for_each(|path| *path = place.url(path));
     format.print(&listing, render)?;
@@ -20,8 +19,7 @@ pub async fn run(source: &Source, format: Format) -> Outcome {
 
 /// Fails if there is nothing.
 pub async fn read(place: &Place) -> Outcome<Listing> {
-    let _spinner = Progress::new();
-    let listing = place.prefix()?.list().await?;
+    let listing = place.listing().await?;
     if listing.snapshots.is_empty() {
         let advice = "Folders below it are not searched, and a folder's name must end in '/'";
         return Err(Failure::new(format!("no object starts with {}. {advice}", place.url(&place.path))));
@@ -34,7 +32,7 @@ fn render(listing: &Listing) -> String {
     let mut text = table([head].into_iter().chain(listing.snapshots.iter().map(snapshot)));
     if !listing.windows.is_empty() {
         let head = heading(&["CHANGE LOG", "SCHEDULE", "FROM", "TO"]);
-        let row = |Window { path, schedule, from, to }: &Window| {
+        let row = |Window { path, schedule, from, to, .. }: &Window| {
             format!("{}\t{}\t{from}\t{to}", plain(path), plain(schedule))
         };
         text = format!("{text}\n{}", table([head].into_iter().chain(listing.windows.iter().map(row))));

@@ -1,13 +1,24 @@
 //! `archive`: reads backups straight from their store, or from disk.
 
+mod binary;
+mod cache;
 mod credentials;
-mod fetch;
+mod diff;
+mod download;
+mod du;
+mod keys;
 mod list;
+mod log;
+mod point;
+mod reader;
 mod source;
+mod summary;
+mod verify;
 
 use quorate_archive::Error;
 
 use crate::{
+    connection::Connection,
     exit::{Failure, Outcome},
     output::Format,
 };
@@ -16,17 +27,32 @@ use crate::{
 pub enum Command {
     /// List the snapshots whose paths start with SOURCE, and the stretches of their change logs
     List(source::Source),
+    /// Show the changes. With --summary, find the minute of an accident
+    Log(log::Args),
+    /// List the keys at a point
+    Keys(keys::Keys),
+    /// Print a key's value at a point
+    Get(keys::Get),
+    /// Show what was added, changed and deleted between two points
+    Diff(diff::Args),
+    /// Show bytes and keys by prefix, live and as history
+    Du(du::Args),
+    /// Write a point, change log included, as a snapshot that etcdutl restores
+    Download(download::Args),
     /// Read a snapshot whole, and exit with 0 only if it is intact
-    Verify(fetch::Verify),
-    /// Decrypt, decompress and check a snapshot into a file that etcdutl restores
-    Download(fetch::Download),
+    Verify(verify::Args),
 }
 
-pub async fn run(command: Command, format: Format) -> Outcome {
+pub async fn run(connection: &Connection, command: Command, format: Format) -> Outcome {
     match command {
-        Command::List(source) => list::run(&source, format).await,
-        Command::Verify(args) => fetch::verify(&args, format).await,
-        Command::Download(args) => fetch::download(&args, format).await,
+        Command::List(source) => list::run(&source.place(connection).await?, format).await,
+        Command::Log(args) => log::run(connection, args, format).await,
+        Command::Keys(args) => keys::keys(connection, args, format).await,
+        Command::Get(args) => keys::get(connection, args, format).await,
+        Command::Diff(args) => diff::run(connection, args, format).await,
+        Command::Du(args) => du::run(connection, args, format).await,
+        Command::Download(args) => download::run(connection, args, format).await,
+        Command::Verify(args) => verify::run(connection, args, format).await,
     }
 }
 
@@ -40,6 +66,10 @@ impl From<Error> for Failure {
             Error::BadKey { key: "ca.crt", problem } => Self::new(format!("--ca-file {problem}")),
             Error::MissingKey { key: "ca.crt" } => Self::new("--ca-file is empty"),
             Error::BadKey { .. } | Error::MissingKey { .. } => Self::new(format!("the store's credentials: {error}")),
+            Error::WentBack { newest, ahead, .. } => Self::new(format!(
+                "the newest backup, {newest:?}, does not carry on from {ahead:?}: the cluster may have started afresh. \
+                 Name one of the two as SOURCE, with --latest so that the change log after it is included"
+            )),
             _ => Self::new(error.to_string()),
         }
     }

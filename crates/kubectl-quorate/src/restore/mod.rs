@@ -10,10 +10,7 @@ use console::style;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{ResourceExt, api::PostParams};
-use quorate_core::{
-    api::{EtcdBackup, EtcdCluster, EtcdRestore, parse_duration},
-    schedule::whole_second,
-};
+use quorate_core::api::{EtcdBackup, EtcdCluster, EtcdRestore, RestorePoint};
 
 use self::plan::Plan;
 use crate::{
@@ -21,8 +18,9 @@ use crate::{
     exit::{Code, Failure, Outcome},
     output::{self, Format, plain, table},
     session::Session,
-    sources,
+    sources, time,
     wait::Patience,
+    window,
 };
 
 #[derive(clap::Args)]
@@ -33,8 +31,8 @@ pub struct Args {
     /// The EtcdBackup to restore from, which may be another cluster's [default: this cluster's one schedule]
     #[arg(long, value_name = "BACKUP", add = ArgValueCandidates::new(complete::names::<EtcdBackup>))]
     from: Option<String>,
-    /// Keep what had been written by a time, such as 2026-03-01T12:00:00Z, or by a while ago, such as 10m
-    #[arg(long, value_name = "TIME", value_parser = time, group = "point")]
+    /// Keep what had been written by a time, such as "2026-03-01 14:05" or "10m ago"
+    #[arg(long, value_name = "TIME", value_parser = time::parse, group = "point")]
     to_time: Option<Timestamp>,
     /// Keep what had been written up to this revision
     #[arg(long, value_name = "REVISION", value_parser = clap::value_parser!(i64).range(1..), group = "point")]
@@ -58,12 +56,6 @@ pub struct Args {
     patience: Patience,
 }
 
-fn time(text: &str) -> Result<Timestamp, String> {
-    let ago = || Timestamp::now().checked_sub(parse_duration(text).ok()?).ok().map(whole_second);
-    let problem = "give a time with its zone, such as 2026-03-01T12:00:00Z, or how long ago, such as 10m";
-    text.parse().ok().or_else(ago).ok_or_else(|| problem.to_owned())
-}
-
 pub async fn run(session: &Session, args: Args, format: Format) -> Outcome {
     let cluster: EtcdCluster = session.get(&args.name).await?;
     let backup = match &args.from {
@@ -73,7 +65,12 @@ pub async fn run(session: &Session, args: Args, format: Format) -> Outcome {
     };
     // These only lend their key and donor settings, so somebody who may not list them can do without.
     let others = session.readable().await.unwrap_or_default();
-    let Plan { restore, rows, warnings } = plan::plan(&args, &cluster, backup.as_ref(), &others, Timestamp::now())?;
+    let Plan { mut restore, rows, warnings } = plan::plan(&args, &cluster, backup.as_ref(), &others, Timestamp::now())?;
+    if let Some((backup, time)) = backup.as_ref().zip(args.to_time)
+        && let Some(revision) = window::idle_revision(session, backup, time).await
+    {
+        restore.spec.to = Some(RestorePoint { revision: Some(revision), time: None });
+    }
     if let Some(name) = &restore.spec.decryption_secret
         && let Ok(None) = session.call("read the Secret", session.api::<Secret>().get_metadata(name)).await
     {

@@ -3,15 +3,15 @@
 use jiff::Timestamp;
 use kube::ResourceExt;
 use quorate_core::api::{
-    BackupReference, ClusterReference, Condition, EtcdBackup, EtcdCluster, EtcdRestore, EtcdRestoreSpec, LogPoint,
-    RestorePoint, Store, Stores,
+    BackupReference, ClusterReference, Condition, EtcdBackup, EtcdBackupStatus, EtcdCluster, EtcdRestore,
+    EtcdRestoreSpec, LogPoint, RestorePoint, Store, Stores,
 };
 
 use super::Args;
 use crate::{
     exit::{Failure, Outcome},
-    output::relative,
-    sources,
+    output::{or_dash, relative},
+    sources, time, window,
 };
 
 pub struct Plan {
@@ -91,65 +91,74 @@ impl Plan {
     fn backup(&mut self, args: &Args, backup: &EtcdBackup, now: Timestamp) -> Outcome<()> {
         let (name, status) = (backup.name_any(), backup.status.clone().unwrap_or_default());
         let store = backup.spec.store().map_err(|error| Failure::new(format!("EtcdBackup {name:?}: {error}")))?;
-        let (spec, source) =
-            (&mut self.restore.spec, format!("EtcdBackup {name} ({} {})", store.kind(), store.bare_path()));
-        let point = if let Some(path) = &args.snapshot {
-            let path = path.strip_prefix("az://").unwrap_or(path);
-            name_object(spec, backup, store.at(path));
-            format!("the snapshot {path}")
-        } else {
-            spec.etcd_backup = Some(BackupReference { name: name.clone() });
-            let (revision, time) = (args.to_revision, args.to_time);
-            spec.to = (revision.is_some() || time.is_some()).then_some(RestorePoint { revision, time });
-            if spec.to.is_some() && !backup.spec.is_scheduled() {
+        let source = format!("EtcdBackup {name} ({} {})", store.kind(), store.bare_path());
+        self.restore.spec.etcd_backup = Some(BackupReference { name: name.clone() });
+        let point = match (&args.snapshot, args.to_revision, args.to_time) {
+            (Some(path), ..) => {
+                let path = path.strip_prefix("az://").unwrap_or(path);
+                name_object(&mut self.restore.spec, backup, store.at(path));
+                if status.continuous.is_some() {
+                    let advice = "To keep the writes after it, give --to-time or --to-revision in its place";
+                    self.warnings.push(format!("--snapshot leaves out the change log. {advice}"));
+                }
+                format!("the snapshot {path}")
+            }
+            (None, None, None) => self.latest(backup, store, now),
+            _ if !backup.spec.is_scheduled() => {
                 return Err(Failure::usage(format!("{name} is taken once, so it has no points to choose from")));
             }
-            let is_following = Condition::find(&status.conditions, "Continuous").is_some_and(Condition::is_true);
-            let log = status.continuous.as_ref();
-            let snapshot = status.etcd_revision.zip(status.last_success_date);
-            let snapshot = snapshot.map(|(revision, time)| LogPoint { revision, time });
-            let newest = log.and_then(|log| log.to).into_iter().chain(snapshot).max_by_key(|it| it.time);
-            if let Some(from) = log.and_then(|log| log.from)
-                && (revision.is_some_and(|it| it < from.revision) || time.is_some_and(|it| it < from.time))
-            {
-                let LogPoint { revision, time } = from;
-                self.warnings
-                    .push(format!("the change log is known to begin only with revision {revision}, at {time}"));
-            }
-            match (revision, time, newest) {
-                (Some(revision), ..) => format!("revision {revision}"),
-                (_, Some(time), _) if time > now => {
-                    return Err(Failure::usage(format!("--to-time: {time} is to come")));
-                }
-                (_, Some(time), _) => format!("the data as of {time:.0}, {}", relative(time, now)),
-                _ if is_following => {
-                    let advice =
-                        "the change log has every write, a bad one too. To undo one, give --to-time or --to-revision";
-                    self.warnings.push(advice.to_owned());
-                    "the latest write in the change log".to_owned()
-                }
-                (.., Some(it)) => {
-                    // Or a backup that ends while the user reads this would be restored in its place.
-                    if log.is_some_and(|log| log.to == Some(it)) {
-                        spec.to = Some(RestorePoint { revision: Some(it.revision), time: None });
-                    } else if let Some(last) = &status.last_backup {
-                        name_object(spec, backup, store.at(&last.path));
-                    }
-                    format!("the latest point: revision {}, of {}", it.revision, relative(it.time, now))
-                }
-                _ => "the latest point in the store".to_owned(),
-            }
+            (None, revision, time) => self.point(RestorePoint { revision, time }, &status, now)?,
         };
         self.rows.extend([("With", point), ("From", source), ("Loses", "everything written after that".to_owned())]);
         Ok(())
     }
 
-    /// A drill has shown which key opens the backup.
+    fn point(&mut self, point: RestorePoint, status: &EtcdBackupStatus, now: Timestamp) -> Outcome<String> {
+        let RestorePoint { revision, time } = point;
+        self.restore.spec.to = Some(RestorePoint { revision, time });
+        if let Some(from) = status.continuous.as_ref().and_then(|log| log.from)
+            && (revision.is_some_and(|revision| revision < from.revision) || time.is_some_and(|time| time < from.time))
+        {
+            let (revision, time) = (from.revision, time::show(from.time));
+            self.warnings.push(format!("the change log is known to begin only with revision {revision}, at {time}"));
+        }
+        match time {
+            Some(time) if time > now => Err(Failure::usage(format!("--to-time: {} is to come", time::show(time)))),
+            Some(time) => Ok(format!("the data as of {}, {}", time::show(time), relative(time, now))),
+            None => Ok(format!("revision {}", or_dash(revision))),
+        }
+    }
+
+    fn latest(&mut self, backup: &EtcdBackup, store: Store, now: Timestamp) -> String {
+        let status = backup.status.clone().unwrap_or_default();
+        // Status trails the store, so a point that was taken from it would leave out the last writes.
+        if let Some(log) = &status.continuous {
+            let advice = "the change log has every write, a bad one too. To undo one, give --to-time or --to-revision";
+            self.warnings.push(advice.to_owned());
+            return match log.to.filter(|_| !window::is_following(&status)) {
+                Some(LogPoint { revision, time }) => format!(
+                    "the latest write in the change log, which was last seen to end with revision {revision}, of {}",
+                    relative(time, now)
+                ),
+                None => "the latest write in the change log".to_owned(),
+            };
+        }
+        // A restore of the latest point passes over, or refuses, the backup of a stale member or an emptied cluster.
+        let is_degraded = Condition::find(&status.conditions, "Degraded").is_some_and(Condition::is_true);
+        match (&status.last_backup, status.etcd_revision.zip(status.last_success_date)) {
+            (Some(last), Some((revision, time))) if !is_degraded && !last.possibly_stale => {
+                // Or a backup that ends while the user reads this would be restored in its place.
+                name_object(&mut self.restore.spec, backup, store.at(&last.path));
+                format!("the latest point: revision {revision}, of {}", relative(time, now))
+            }
+            _ => "the latest point in the store".to_owned(),
+        }
+    }
+
     fn key(&mut self, args: &Args, backup: &EtcdBackup, others: &[EtcdRestore]) -> Outcome<()> {
         let key = &mut self.restore.spec.decryption_secret;
         if key.is_none() {
-            let mut drills = others.iter().filter(|it| sources::drills(it, backup));
-            *key = drills.find_map(|drill| drill.spec.decryption_secret.clone());
+            *key = sources::drill_key(others, backup);
         }
         let needs_key = args.snapshot.as_ref().map_or(backup.spec.encryption.is_some(), |it| it.ends_with(".age"));
         match key {
@@ -182,7 +191,7 @@ mod tests {
     use super::*;
     use crate::{
         Cli, Command,
-        testing::{NOW, backup, cluster, drill},
+        testing::{NOW, backup, cluster, condition, drill},
     };
 
     fn planned(flags: &str, backup_patch: Value, others: &[EtcdRestore]) -> Outcome<Plan> {
@@ -203,7 +212,7 @@ mod tests {
             (
                 "--to-time 2027-01-15T08:30:00+01:00",
                 json!({"etcdBackup": hourly, "to": {"time": "2027-01-15T07:30:00Z"}}),
-                "07:30:00Z, 30m ago",
+                ", 30m ago",
             ),
             ("--snapshot bucket/old", json!({"backupStorageType": "S3", "s3": store}), "snapshot bucket/old"),
             ("--from-member db-b", json!({"fromMember": "db-b"}), "member db-b"),
@@ -218,9 +227,26 @@ mod tests {
     #[test]
     fn the_point_that_is_shown_is_the_one_that_is_asked_for() {
         let spec = |status| json!(planned("", json!({"status": status}), &[]).unwrap().restore.spec);
-        assert_eq!(spec(json!({"conditions": []}))["to"], json!({"revision": 90}));
         let snapshot = spec(json!({"conditions": [], "continuous": null}));
         assert_eq!((&snapshot["s3"]["path"], &snapshot["etcdBackup"]), (&json!("bucket/db_v80"), &Value::Null));
+    }
+
+    #[test]
+    fn the_latest_point_is_left_to_the_store_where_status_could_lose_data() {
+        let degraded = [condition("Degraded", "True", "RevisionWentBack")];
+        for status in [
+            json!({"conditions": []}),
+            json!({"conditions": [], "lastSuccessDate": NOW}),
+            json!({"conditions": degraded, "continuous": null}),
+            json!({"conditions": [], "continuous": null, "lastBackup": {"possiblyStale": true}}),
+        ] {
+            let spec = planned("", json!({"status": status}), &[]).unwrap().restore.spec;
+            assert_eq!(
+                json!(spec),
+                json!({"etcdCluster": {"name": "db"}, "etcdBackup": {"name": "hourly"}}),
+                "{status}"
+            );
+        }
     }
 
     #[test]
@@ -230,7 +256,7 @@ mod tests {
             ("", encrypted.clone(), "--decryption-secret"),
             ("--to-revision 5", json!({"spec": {"backupPolicy": null}}), "taken once"),
             ("--to-time 2030-01-01T00:00:00Z", json!({}), "is to come"),
-            ("--to-time 2026-01-01T00:00:00", json!({}), "with its zone"),
+            ("--to-time noon", json!({}), "how long ago"),
             ("--to-time 5m --to-revision 5", json!({}), "cannot be used with"),
             ("--from-member db-z", json!({}), "db-a, db-b"),
         ] {
@@ -246,6 +272,7 @@ mod tests {
         let warnings = |flags, patch| planned(flags, patch, &[]).unwrap().warnings.join("\n");
         assert_eq!(warnings("--to-revision 42", json!({})), "");
         assert!(warnings("", json!({})).contains("a bad one too"));
+        assert!(warnings("--snapshot bucket/old", json!({})).contains("leaves out the change log"));
         assert!(warnings("--to-revision 9", json!({})).contains("revision 10"));
         assert!(
             warnings("--to-revision 42", json!({"spec": {"etcdCluster": {"name": "x"}}})).contains("another cluster")

@@ -145,7 +145,9 @@ impl Gathering<'_> {
     fn space(&mut self, report: &Report) {
         let fullest = report.members.iter().filter_map(|member| Some((member.fullness()?, &member.name))).max();
         if let Some((percent, name)) = fullest.filter(|(percent, _)| *percent >= FULL_PERCENT) {
-            let message = format!("{name} uses {percent}% of its quota. Delete keys, or raise spec.etcd.quota.");
+            let message = format!(
+                "{name} uses {percent}% of its quota. Raise spec.etcd.quota. `archive du` shows what takes the space."
+            );
             self.add(Warning, "LowOnSpace", message);
         }
     }

@@ -2,6 +2,8 @@
 
 #![allow(clippy::unwrap_used, reason = "the helpers are test code too")]
 
+mod past;
+
 use std::{convert::Infallible, fs, path::PathBuf};
 
 use age::secrecy::ExposeSecret;
@@ -70,13 +72,26 @@ impl Desk {
         let words: Vec<_> = line.split(' ').collect();
         let variables: Vec<_> = words.iter().map_while(|word| word.split_once('=')).collect();
         let mut command = Command::new(PROGRAM);
-        command.args(&words[variables.len()..]).env_clear().env("HOME", self.folder.path()).envs(variables);
+        command.args(&words[variables.len()..]).env_clear().envs(self.variables()).envs(variables);
         self.finish(&mut command).await
+    }
+
+    /// Runs a line in bash, where `kubectl quorate` is the program.
+    async fn shell(&self, line: &str) -> Ran {
+        let script = format!("set -o pipefail; kubectl() {{ shift; '{PROGRAM}' \"$@\"; }}; {line}");
+        let mut command = Command::new("bash");
+        command.args(["-c", &script]).env_clear().envs(self.variables()).env("PATH", env!("PATH"));
+        self.finish(&mut command).await
+    }
+
+    fn variables(&self) -> [(&str, PathBuf); 3] {
+        fs::create_dir_all(self.path("tmp")).unwrap();
+        [("HOME", self.path("")), ("TMPDIR", self.path("tmp")), ("TZ", "UTC".into())]
     }
 
     async fn finish(&self, command: &mut Command) -> Ran {
         let output = command.current_dir(&self.folder).output().await.unwrap();
-        let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         Ran { code: output.status.code().unwrap(), out, err }
     }
 
@@ -133,7 +148,7 @@ async fn verify_exits_with_zero_only_for_an_intact_snapshot() {
     flipped[5000] ^= 1;
     for (content, words) in [
         (flipped, "does not match"),
-        (file[..8192].to_vec(), "without etcd's checksum"),
+        (file[..8000].to_vec(), "without etcd's checksum"),
         ([&file[..], b"\n"].concat(), "without etcd's checksum"),
         (Vec::new(), "after 0 bytes"),
         (with_checksum(vec![0; 8192]), "no etcd database"),
@@ -156,23 +171,6 @@ async fn an_encrypted_snapshot_is_never_called_intact_or_damaged_without_its_key
     desk.run("archive verify db -i other.txt").await.is(1, "none of the keys fits");
     desk.run("archive verify db -i public.txt").await.is(1, "public.txt has no private key");
     desk.run("archive verify db -i other.txt -i key.txt").await.is(0, "intact: db");
-}
-
-#[tokio::test]
-async fn a_download_appears_whole_or_not_at_all() {
-    let desk = Desk::new();
-    desk.schedule().await;
-    desk.run("archive download bucket/db out/db -i key.txt --latest").await.is(1, "cannot write out/db");
-    desk.write("out/db", "precious");
-    desk.run("archive download bucket/db out/db -i key.txt --latest").await.is(1, "--force");
-    desk.run("archive download bucket/db out/db -i key.txt --force").await.is(1, "pass --latest");
-    desk.write("cut", &snapshot(1)[..4096]);
-    desk.run("archive download cut out/db --force").await.is(3, "damaged");
-    assert_eq!(fs::read(desk.path("out/db")).unwrap(), b"precious");
-
-    desk.run("archive download bucket/db out/db -i key.txt --latest --force").await.is(0, "goes on to revision 24");
-    assert_eq!(fs::read(desk.path("out/db")).unwrap(), snapshot(20));
-    assert_eq!(fs::read_dir(desk.path("out")).unwrap().count(), 1);
 }
 
 #[tokio::test]

@@ -1,0 +1,274 @@
+//! Which snapshot and which part of the change log give a point, and the keys there.
+
+use std::{collections::BTreeSet, path::Path};
+
+use jiff::Timestamp;
+use quorate_archive::{Error, Point, Recipe, Replay, Revision, Window};
+use quorate_history::{Change, Snapshot, State};
+
+use super::reader::{Reader, blame, blocking};
+use crate::{
+    exit::{Failure, Outcome},
+    output::{self, Progress, plain, relative},
+    time, window,
+};
+
+#[derive(clap::Args)]
+#[group(id = "point", multiple = false)]
+pub struct To {
+    /// The newest snapshot and all of the change log after it, as in a restore. The default for a schedule
+    #[arg(long)]
+    latest: bool,
+    /// The last write by a time, such as "2026-03-01 14:05" or "10m ago"
+    #[arg(long, value_name = "TIME", value_parser = time::parse)]
+    to_time: Option<Timestamp>,
+    /// This revision
+    #[arg(long, value_name = "REVISION", value_parser = clap::value_parser!(i64).range(1..))]
+    to_revision: Option<i64>,
+}
+
+#[derive(clap::Args)]
+#[group(id = "start", multiple = false)]
+pub struct Since {
+    /// Begin after the last write by this time
+    #[arg(long, value_name = "TIME", value_parser = time::parse)]
+    from_time: Option<Timestamp>,
+    /// Begin after this revision
+    #[arg(long, value_name = "REVISION", value_parser = clap::value_parser!(i64).range(1..))]
+    from_revision: Option<i64>,
+}
+
+impl To {
+    /// Says how a time was understood.
+    pub fn point(&self) -> Option<Point> {
+        typed("--to-time", self.to_time, self.to_revision).or(self.latest.then_some(Point::Latest))
+    }
+}
+
+impl Since {
+    pub fn point(&self, to: Option<Point>) -> Outcome<Option<Point>> {
+        let from = typed("--from-time", self.from_time, self.from_revision);
+        match from.zip(to) {
+            Some((Point::Revision(from), Point::Revision(to))) if from > to => {
+                Err(Failure::usage("--from-revision is after --to-revision"))
+            }
+            Some((Point::Time(from), Point::Time(to))) if from > to => {
+                Err(Failure::usage("--from-time is after --to-time"))
+            }
+            _ => Ok(from),
+        }
+    }
+}
+
+fn typed(flag: &str, time: Option<Timestamp>, revision: Option<i64>) -> Option<Point> {
+    let Some(time) = time else { return revision.map(Point::Revision) };
+    output::say(format!("{flag} is {}, {}.", time::show(time), relative(time, Timestamp::now())));
+    Some(Point::Time(time))
+}
+
+pub struct Chosen {
+    /// The snapshot.
+    pub path: String,
+    /// Whether an operator is known to have stored it.
+    pub is_backup: bool,
+    pub replay: Option<Replay>,
+    /// The revision that was asked for, which may lie within the snapshot.
+    pub revision: Option<i64>,
+}
+
+impl Chosen {
+    /// Whether the point is the snapshot as it is.
+    pub fn is_only(&self, snapshot: &Snapshot) -> bool {
+        self.replay.as_ref().is_none_or(|replay| replay.revision <= snapshot.revision())
+            && self.revision.is_none_or(|revision| revision == snapshot.revision())
+    }
+}
+
+pub fn changes(revision: &Revision) -> impl Iterator<Item = Change<'_>> {
+    revision.changes.iter().map(|change| Change {
+        key: &change.key,
+        value: change.value.as_deref(),
+        lease: change.lease,
+    })
+}
+
+impl Reader {
+    /// Whether SOURCE is one snapshot, and not a schedule. A folder becomes the one schedule with a log in it.
+    pub async fn is_lone(&mut self) -> Outcome<bool> {
+        if let Some(backup) = &self.place.backup {
+            return Ok(!backup.object.spec.is_scheduled());
+        }
+        if self.place.is_folder() {
+            let paths: BTreeSet<_> =
+                self.place.listing().await?.windows.into_iter().map(|window| window.path).collect();
+            match Vec::from_iter(&paths)[..] {
+                [only] => (self.place.typed, self.place.path) = (self.place.url(only), only.clone()),
+                [] if !self.place.is_local() && !self.place.path.trim_end_matches('/').contains('/') => {
+                    return Err(Failure::usage("name a snapshot, or a schedule's path, within the bucket"));
+                }
+                [] => {}
+                _ => {
+                    let urls: Vec<_> = paths.iter().map(|path| self.place.url(path)).collect();
+                    return Err(Failure::usage(format!("name one of the schedules {}", urls.join(", "))));
+                }
+            }
+            return Ok(false);
+        }
+        if self.place.is_local() {
+            return Ok(Path::new(&self.place.path).exists());
+        }
+        match self.place.archive(&self.place.path)?.probe().await {
+            Ok(_) => Ok(true),
+            Err(Error::MissingObject { .. }) => Ok(false),
+            // S3 also says so of an object that does not exist, to keys that may list only some prefixes.
+            Err(Error::Denied { .. }) if self.resolve(Point::Latest).await.is_ok() => Ok(false),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub async fn choose(&mut self, point: Option<Point>) -> Outcome<Chosen> {
+        let is_lone = self.is_lone().await?;
+        // A one-shot and a schedule may have one path, and these two flags are then about the schedule.
+        let may_be_both = self.place.backup.is_none() && matches!(point, Some(Point::Latest | Point::Time(_)));
+        if is_lone && !may_be_both {
+            return self.choose_in_lone(point).await;
+        }
+        let mut wanted = point.unwrap_or(Point::Latest);
+        let mut resolved = self.resolve(wanted).await;
+        if let (Err(Unresolved::Archive(Error::Unreachable { .. })), Point::Time(time), Some(backup)) =
+            (&resolved, wanted, &self.place.backup)
+            && let Some(revision) = window::idle_revision(&backup.session, &backup.object, time).await
+        {
+            wanted = Point::Revision(revision);
+            resolved = self.resolve(wanted).await;
+        }
+        let Recipe { path, replay, possibly_stale, .. } = match resolved {
+            Ok(recipe) => recipe,
+            Err(Unresolved::Archive(Error::NoBackup { .. } | Error::Denied { .. })) if is_lone => {
+                return self.choose_in_lone(point).await;
+            }
+            Err(Unresolved::Archive(Error::NoBackup { path })) if self.place.backup.is_none() => {
+                return Err(Failure::new(format!("{path:?} does not exist, and no schedule has a backup there")));
+            }
+            Err(Unresolved::Archive(error)) => return Err(error.into()),
+            Err(Unresolved::Place(failure)) => return Err(failure),
+        };
+        if possibly_stale {
+            output::warn("this snapshot was taken without quorum, and may lack writes");
+        }
+        let revision = if let Point::Revision(revision) = wanted { Some(revision) } else { None };
+        Ok(Chosen { path, is_backup: true, replay, revision })
+    }
+
+    async fn resolve(&self, point: Point) -> Result<Recipe, Unresolved> {
+        let (archive, owner) = (self.place.archive(&self.place.path).map_err(Unresolved::Place)?, self.place.owner());
+        let _spinner = Progress::new();
+        let owner = owner.as_ref().map(|(namespace, name)| (namespace.as_str(), name.as_str()));
+        archive.resolve(owner, point).await.map_err(Unresolved::Archive)
+    }
+
+    async fn choose_in_lone(&self, point: Option<Point>) -> Outcome<Chosen> {
+        let path = self.place.path.clone();
+        let alone = Chosen { path, is_backup: self.place.backup.is_some(), replay: None, revision: None };
+        let window = match self.log_after().await {
+            // Keys that may not list can still read the snapshot that they name.
+            Err(_) if !matches!(point, Some(Point::Latest | Point::Time(_))) => None,
+            found => found?,
+        };
+        let Some(window) = window else {
+            return match point {
+                Some(Point::Time(_)) => {
+                    Err(Failure::usage("a snapshot with no change log holds no times: use --to-revision"))
+                }
+                Some(Point::Revision(revision)) => Ok(Chosen { revision: Some(revision), ..alone }),
+                _ => Ok(alone),
+            };
+        };
+        // The snapshot may be a little older than the window's start.
+        let whole = Replay { base_at_least: 0, ..window.replay() };
+        let (replay, revision) = match point {
+            Some(Point::Latest) => (whole, None),
+            Some(Point::Revision(revision)) if revision <= window.to.revision => {
+                (Replay { revision, ..whole }, Some(revision))
+            }
+            Some(Point::Time(time)) if (window.from.time..=window.to.time).contains(&time) => {
+                (Replay { time: Some(time), ..whole }, None)
+            }
+            Some(point) => {
+                let Window { from, to, .. } = window;
+                return Err(Failure::new(format!(
+                    "this snapshot's change log runs from {from} to {to}, not to {point}"
+                )));
+            }
+            None => {
+                if window.to.revision > window.from.revision {
+                    let end = window.to.revision;
+                    output::warn(&format!(
+                        "this is the snapshot alone. Its change log goes on to revision {end}: add --latest"
+                    ));
+                }
+                return Ok(alone);
+            }
+        };
+        Ok(Chosen { is_backup: true, replay: Some(replay), revision, ..alone })
+    }
+
+    /// If SOURCE is one of a schedule's snapshots, the stretch of the log that carries on from it.
+    async fn log_after(&self) -> Outcome<Option<Window>> {
+        let name = self.place.path.rsplit('/').next().unwrap_or_default();
+        if self.place.backup.is_some() || !name.contains("_v") {
+            return Ok(None);
+        }
+        Ok(self.place.listing().await?.windows.into_iter().next())
+    }
+
+    /// The `wanted` keys at the point. `seen` gets each change that the log adds to the snapshot.
+    pub async fn state(
+        &self,
+        (chosen, snapshot): (&Chosen, Snapshot),
+        wanted: impl Fn(&[u8]) -> bool + Send + 'static,
+        mut seen: impl FnMut(Change),
+    ) -> Outcome<State> {
+        let (own, scratch, fail) = (snapshot.revision(), self.scratch.clone(), blame(&chosen.path));
+        if let Some(replay) = &chosen.replay
+            && !(replay.base_at_least..=replay.base_at_most.unwrap_or(i64::MAX)).contains(&own)
+        {
+            let path = &chosen.path;
+            return Err(Failure::bad_news(format!("{path:?} holds revision {own}, which its manifest rules out")));
+        }
+        let start = chosen.revision.filter(|&revision| revision < own || chosen.replay.is_none()).unwrap_or(own);
+        let mut state = blocking(move || State::at(snapshot, start, wanted, &scratch).map_err(fail)).await?;
+        let (fail, mut last) = (blame(&chosen.path), None);
+        if let Some(replay) = &chosen.replay {
+            let apply = |segment: &quorate_archive::Segment| {
+                segment.leases.iter().for_each(|(&id, &ttl)| state.note_lease(id, ttl));
+                for revision in &segment.revisions {
+                    state.apply(revision.number, changes(revision)).map_err(&fail)?;
+                    changes(revision).for_each(&mut seen);
+                    last = Some(revision.moment().time);
+                }
+                Ok(true)
+            };
+            self.segments((replay, start), &Progress::new(), apply).await?;
+        }
+        let log = last.map(|last| format!(" and its change log, up to {}", time::show(last))).unwrap_or_default();
+        output::say(format!("Revision {}, from {}{log}.", state.revision(), plain(&self.place.url(&chosen.path))));
+        Ok(state)
+    }
+
+    /// Also returns the snapshot's path.
+    pub async fn load(
+        &mut self,
+        point: Option<Point>,
+        wanted: impl Fn(&[u8]) -> bool + Send + 'static,
+    ) -> Outcome<(State, String)> {
+        let chosen = self.choose(point).await?;
+        let snapshot = self.snapshot(&chosen.path, chosen.is_backup).await?;
+        Ok((self.state((&chosen, snapshot), wanted, |_| {}).await?, chosen.path))
+    }
+}
+
+enum Unresolved {
+    Place(Failure),
+    Archive(Error),
+}
