@@ -102,14 +102,140 @@ spec:
                 x-kubernetes-validations:
                 - message: set auto or static, not both
                   rule: "!(has(self.auto) && has(self.static))"
+              allowFrom:
+                description: |-
+                  NetworkPolicy peers that may reach the client port, beside this namespace and the operators. Unset, a new
+                  cluster admits only those two, unless it has client TLS or `auth`.
+                items:
+                  description: >-
+                    NetworkPolicyPeer describes a peer to allow traffic to/from. Only certain
+                    combinations of fields are allowed
+                  properties:
+                    ipBlock:
+                      description: >-
+                        ipBlock defines policy on a particular IPBlock. If this field is set then
+                        neither of the other fields can be.
+                      properties:
+                        cidr:
+                          description: >-
+                            cidr is a string representing the IPBlock Valid examples are "192.168.1.0/24"
+                            or "2001:db8::/64"
+                          type: string
+                        except:
+                          description: >-
+                            except is a slice of CIDRs that should not be included within an IPBlock Valid
+                            examples are "192.168.1.0/24" or "2001:db8::/64" Except values will be rejected
+                            if they are outside the cidr range
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - cidr
+                      type: object
+                    namespaceSelector:
+                      description: |-
+                        namespaceSelector selects namespaces using cluster-scoped labels. This field follows standard label selector semantics; if present but empty, it selects all namespaces.
+
+                        If podSelector is also set, then the NetworkPolicyPeer as a whole selects the pods matching podSelector in the namespaces selected by namespaceSelector. Otherwise it selects all pods in the namespaces selected by namespaceSelector.
+                      properties:
+                        matchExpressions:
+                          description: >-
+                            matchExpressions is a list of label selector requirements. The requirements are
+                            ANDed.
+                          items:
+                            description: >-
+                              A label selector requirement is a selector that contains values, a key, and an
+                              operator that relates the key and values.
+                            properties:
+                              key:
+                                description: key is the label key that the selector applies to.
+                                type: string
+                              operator:
+                                description: >-
+                                  operator represents a key's relationship to a set of values. Valid operators
+                                  are In, NotIn, Exists and DoesNotExist.
+                                type: string
+                              values:
+                                description: >-
+                                  values is an array of string values. If the operator is In or NotIn, the values
+                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                  array must be empty. This array is replaced during a strategic merge patch.
+                                items:
+                                  type: string
+                                type: array
+                            required:
+                            - key
+                            - operator
+                            type: object
+                          type: array
+                        matchLabels:
+                          additionalProperties:
+                            type: string
+                          description: >-
+                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                            "key", the operator is "In", and the values array contains only "value". The
+                            requirements are ANDed.
+                          type: object
+                      type: object
+                    podSelector:
+                      description: |-
+                        podSelector is a label selector which selects pods. This field follows standard label selector semantics; if present but empty, it selects all pods.
+
+                        If namespaceSelector is also set, then the NetworkPolicyPeer as a whole selects the pods matching podSelector in the Namespaces selected by NamespaceSelector. Otherwise it selects the pods matching podSelector in the policy's own namespace.
+                      properties:
+                        matchExpressions:
+                          description: >-
+                            matchExpressions is a list of label selector requirements. The requirements are
+                            ANDed.
+                          items:
+                            description: >-
+                              A label selector requirement is a selector that contains values, a key, and an
+                              operator that relates the key and values.
+                            properties:
+                              key:
+                                description: key is the label key that the selector applies to.
+                                type: string
+                              operator:
+                                description: >-
+                                  operator represents a key's relationship to a set of values. Valid operators
+                                  are In, NotIn, Exists and DoesNotExist.
+                                type: string
+                              values:
+                                description: >-
+                                  values is an array of string values. If the operator is In or NotIn, the values
+                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                  array must be empty. This array is replaced during a strategic merge patch.
+                                items:
+                                  type: string
+                                type: array
+                            required:
+                            - key
+                            - operator
+                            type: object
+                          type: array
+                        matchLabels:
+                          additionalProperties:
+                            type: string
+                          description: >-
+                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                            "key", the operator is "In", and the values array contains only "value". The
+                            requirements are ANDed.
+                          type: object
+                      type: object
+                  type: object
+                maxItems: 100
+                nullable: true
+                type: array
               auth:
                 description: Turns on etcd's authentication. Removing this leaves it on.
                 nullable: true
                 properties:
                   rootSecret:
                     description: >-
-                      A Secret whose key `password` is the password of etcd's user `root`. A change
-                      is followed.
+                      A Secret whose key `password` is the password of etcd's user `root`, of at most
+                      72 bytes. A change is followed.
                     minLength: 1
                     type: string
                 required:
@@ -144,6 +270,12 @@ spec:
                 required:
                 - schedule
                 type: object
+              ephemeral:
+                description: |-
+                  `true` runs members without volumes, so that losing most pods at once loses the data. Otherwise each gets a
+                  claim. A cluster that already runs without volumes keeps doing so until this is `false`.
+                nullable: true
+                type: boolean
               etcd:
                 description: Settings of etcd itself. A change is rolled out one member at a time.
                 nullable: true
@@ -166,9 +298,9 @@ spec:
                     maxItems: 100
                     type: array
                   quota:
-                    description: >-
-                      The size at which a member's database raises the NOSPACE alarm. etcd's default
-                      is 2Gi, and it advises at most 8Gi.
+                    description: |-
+                      The size at which a member's database raises the NOSPACE alarm. Unset, it follows the size of the volumes, up to
+                      8Gi, and is 2Gi by default.
                     nullable: true
                     x-kubernetes-int-or-string: true
                 type: object
@@ -1334,8 +1466,8 @@ spec:
                     type: object
                   persistentVolumeClaimSpec:
                     description: >-
-                      Gives each member a volume. Without it a member's data lasts only as long as
-                      its pod.
+                      Each member's volume claim. By default it has the default class, and twice the
+                      quota and 1Gi more.
                     nullable: true
                     properties:
                       accessModes:
@@ -2105,6 +2237,11 @@ spec:
                   root's present one.
                 nullable: true
                 type: string
+              awaitingAdmission:
+                description: >-
+                  Whether clients have yet to be admitted to new or restored data. That waits for
+                  `auth` and the NetworkPolicy.
+                type: boolean
               awaitingRestore:
                 description: >-
                   Whether the cluster has no members yet, because `spec.bootstrap.restore` has it
@@ -2168,6 +2305,30 @@ spec:
                 default: ""
                 description: The version that every member last ran.
                 type: string
+              defaults:
+                description: >-
+                  What the fields that the spec leaves unset mean for this cluster. A new
+                  operator does not change them.
+                nullable: true
+                properties:
+                  ephemeral:
+                    default: false
+                    description: Whether members have no volumes unless the spec asks for them.
+                    type: boolean
+                  networkPolicy:
+                    default: false
+                    description: >-
+                      Whether a NetworkPolicy closes the ports that neither TLS nor authentication
+                      protects.
+                    type: boolean
+                  quota:
+                    description: >-
+                      The quota in bytes, which follows the size of the volumes. If absent, it is
+                      etcd's 2Gi.
+                    format: int64
+                    nullable: true
+                    type: integer
+                type: object
               defragmentSchedule:
                 description: How far `spec.defragment` has come.
                 nullable: true
@@ -2205,6 +2366,11 @@ spec:
                     description: The member's ID.
                     pattern: ^[0-9a-f]{1,16}$
                     type: string
+                  outOfService:
+                    description: >-
+                      Whether the member is kept out of the client Service. It stays in while it
+                      waits for its turn.
+                    type: boolean
                 required:
                 - calls
                 - dbSize
@@ -2567,6 +2733,12 @@ spec:
           rule: >-
             oldSelf.hasValue() ||
             self.metadata.name.matches('^[a-z]([-a-z0-9]{0,50}[a-z0-9])?$')
+        - message: "spec.ephemeral is true, and spec.pod.persistentVolumeClaimSpec asks for volumes: remove one"
+          rule: "!(self.spec.?ephemeral.orValue(false) && self.spec.?pod.?persistentVolumeClaimSpec.hasValue())"
+        - message: >-
+            each entry of spec.allowFrom needs either an ipBlock, or a namespaceSelector or
+            podSelector
+          rule: "!has(self.spec.allowFrom) || self.spec.allowFrom.all(peer, has(peer.ipBlock) != (has(peer.namespaceSelector) || has(peer.podSelector)))"
         - message: "spec.TLS: TLS (by auto, or by static.member.peerSecret) cannot be added or removed: create a new EtcdCluster with the TLS you want, and restore a backup of this one into it"
           rule: >-
             (self.spec.?TLS.?auto.hasValue() ||

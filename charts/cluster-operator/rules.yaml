@@ -35,11 +35,19 @@
 - apiGroups: [policy]
   resources: [poddisruptionbudgets]
   verbs: [get, list, watch, create, patch, delete]
+# Keep strangers from a cluster's ports.
+- apiGroups: [networking.k8s.io]
+  resources: [networkpolicies]
+  verbs: [get, list, watch, create, patch, delete]
+# See that a restored cluster will have room for its volumes.
+- apiGroups: [""]
+  resources: [resourcequotas]
+  verbs: [list]
 # The Secrets that a cluster names, one at a time, and its own: certificates, and root's last password.
 - apiGroups: [""]
   resources: [secrets]
   verbs: [get, create, patch, delete]
-# See which member a backup reads, before defragmenting one.
+# See which member a backup reads, before defragmenting one, and which backup operators to admit.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdbackups]
   verbs: [list]

@@ -37,7 +37,7 @@ impl Subject {
             Kind::Rotating => {
                 (ns.auto_tls_etcd("rotating"), merged(durable(3), json!({"TLS": {"auto": {"lifetime": "5m"}}})))
             }
-            Kind::Fleeting => (ns.etcd("fleeting"), json!({"size": 3})),
+            Kind::Fleeting => (ns.etcd("fleeting"), json!({"size": 3, "ephemeral": true})),
         };
         etcd.apply(json!({}), merged(spec, json!({"version": version, "replaceAfter": "1m"}))).await?;
         etcd.settled().await?;

@@ -12,10 +12,9 @@ use crate::{Etcd, Install, Member, Namespace, Operator, Writer, chosen_etcd, con
 
 const KIND: &str = "EtcdCluster";
 
-/// A spec of this size, with volumes of the default class.
+/// The shortest spec of this size, which has volumes.
 pub fn durable(size: usize) -> Value {
-    let claim = json!({"resources": {"requests": {"storage": "1Gi"}}});
-    json!({"size": size, "version": chosen_etcd(), "pod": {"persistentVolumeClaimSpec": claim}})
+    json!({"size": size, "version": chosen_etcd()})
 }
 
 /// The objects of `patch` merged into those of `base`.

@@ -25,6 +25,14 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [get, list, watch, create, patch, delete]
+  # Keep strangers from a cluster's ports.
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [get, list, watch, create, patch, delete]
+  # See that a restored cluster will have room for its volumes.
+  - apiGroups: [""]
+    resources: [resourcequotas]
+    verbs: [list]
   # The join list.
   - apiGroups: [""]
     resources: [configmaps]
@@ -36,7 +44,7 @@ rules:
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create]
-  # Tell a dead node from a drained one. Optional, and granted only by a ClusterRoleBinding.
+  # Tell a dead node from a drained one, and see their zones. Optional, and granted only by a ClusterRoleBinding.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [get]
+    verbs: [get, list]

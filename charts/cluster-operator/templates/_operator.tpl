@@ -6,10 +6,10 @@
 {{- define "cluster-operator.rules" -}}
 {{ .Files.Get "rules.yaml" | trim }}
 {{- if ne .Values.watch "namespace" }}
-# Tell a dead node from a drained one, when a member's volume is tied to it.
+# Tell a dead node from a drained one, when a member's volume is tied to it, and see the nodes' zones.
 - apiGroups: [""]
   resources: [nodes]
-  verbs: [get]
+  verbs: [get, list]
 {{- end }}
 {{- end }}
 

@@ -13,6 +13,8 @@ pub const TRIAL_CONTAINER: &str = "try-image";
 /// The condition that admits a pod to the client Service.
 pub const GATE: &str = "etcd.database.coreos.com/serving";
 
+pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+
 pub mod label {
     pub const APP: &str = "app";
     pub const CLUSTER: &str = "etcd_cluster";
@@ -40,6 +42,8 @@ pub mod annotation {
     pub const CLAIM_CLASS: &str = "etcd.database.coreos.com/claim-class";
     pub const APPLIED_RESTORES: &str = "etcd.database.coreos.com/applied-restores";
     pub const REVISION_FLOOR: &str = "etcd.database.coreos.com/revision-floor";
+    /// On a volume: the cluster's `status.defaults`, as JSON.
+    pub const DEFAULTS: &str = "etcd.database.coreos.com/defaults";
     /// On a volume that was made to receive a restore.
     pub const SEED: &str = "etcd.database.coreos.com/seed";
     /// On the pods and volumes of a cluster that coreos/etcd-operator made.
@@ -64,6 +68,10 @@ impl Names {
 
     pub fn join_list(&self) -> String {
         format!("{}-join", self.cluster)
+    }
+
+    pub fn network_policy(&self) -> String {
+        format!("{}-quorate", self.cluster)
     }
 
     pub fn keyring(&self) -> String {
@@ -95,6 +103,16 @@ impl Names {
         let domain = host.strip_prefix(&self.short_host(member))?;
         let is_ours = member.strip_prefix(&self.cluster).is_some_and(|suffix| suffix.starts_with('-'));
         (is_ours && (domain.is_empty() || domain.starts_with('.'))).then_some(member)
+    }
+
+    /// The EtcdCluster that gave a member this peer URL, as `<namespace>/<name>`, if that is not this one.
+    pub fn other_cluster_at(&self, peer_url: &str) -> Option<String> {
+        let mut labels = host_of(peer_url).split('.');
+        let (member, cluster, namespace) = (labels.next()?, labels.next()?, labels.next()?);
+        let is_other = (cluster != self.cluster || namespace != self.namespace)
+            && labels.next()? == "svc"
+            && member.strip_prefix(cluster)?.starts_with('-');
+        is_other.then(|| format!("{namespace}/{cluster}"))
     }
 }
 

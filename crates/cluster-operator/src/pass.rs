@@ -74,7 +74,7 @@ async fn carry_out(world: &mut impl World, seen: &Observed) -> Result<Pace, Refu
             }
         }
         if let Some((write, refusal)) = failure {
-            waiting = Some(explain(waiting, write, refusal));
+            waiting = Some(explain(waiting, write, refusal, &status.retired_volumes));
         }
     }
     set_ready(&mut status, waiting.as_ref(), seen);
@@ -98,14 +98,16 @@ async fn store(world: &mut impl World, stored: &EtcdClusterStatus, status: &Etcd
     Ok(())
 }
 
-fn explain(waiting: Option<Finding>, write: &Write, refusal: Refusal) -> Finding {
+fn explain(waiting: Option<Finding>, write: &Write, refusal: Refusal, retired: &[String]) -> Finding {
     match (waiting, refusal) {
         (Some(waiting), Refusal::NotYet(cause)) => {
             waiting.reason.because(format!("{} Cannot {write} yet: {cause}", waiting.message))
         }
         (waiting, refusal) => {
             let context = waiting.map(|waiting| format!(". {}", waiting.message)).unwrap_or_default();
-            write.failure_reason().because(format!("Cannot {write}: {refusal}{context}"))
+            let in_the_way =
+                plan::retired_claims(if matches!(write, Write::CreateVolume { .. }) { retired } else { &[] });
+            write.failure_reason().because(format!("Cannot {write}: {refusal}{context}{in_the_way}"))
         }
     }
 }

@@ -6,6 +6,10 @@ pub mod condition {
     pub const AVAILABLE: &str = "Available";
     pub const READY: &str = "Ready";
     pub const DURABLE: &str = "Durable";
+    pub const PROTECTED: &str = "Protected";
+    pub const SPREAD: &str = "Spread";
+    pub const QUOTA_FITS: &str = "QuotaFits";
+    pub const V2_KEYS: &str = "V2Keys";
     pub const SPEC_ACCEPTED: &str = "SpecAccepted";
     pub const SCALING: &str = "Scaling";
     pub const UPGRADING: &str = "Upgrading";
@@ -40,12 +44,16 @@ macro_rules! reasons {
 reasons! {
     routine: Settled, Accepted, OnVolumes, NoVolumes, Paused, Bootstrapping, Adopting, AwaitingRestore, WaitingForCleanup, Reconciling,
         AddingMember, RemovingMember, RollingOut, PreparingVersionChange, GrowingVolumes, Restoring, RotatingCA,
-        UpdatingAuth, Defragmenting, ReclaimingSpace;
+        UpdatingAuth, Defragmenting, ReclaimingSpace, Protected, Spread, QuotaFits;
     trouble: InvalidSpec, SecretProblem, VersionHeld, VolumeShrinkRefused, NameTaken, NotAdopted, AmbiguousData,
         QuorumLost, DataLost, RevisionDropped, Alarm, NoMemberServing, NoClientService, MemberUnhealthy, ReplacingMember, RolloutStuck,
         ForeignMember, PodRefused, VolumeRefused, VolumeGrowthRefused, WriteRefused, EtcdCallFailed,
-        CredentialsNeeded, QuotaFull, TooLittleDisk, CorruptionUnclear, UpgradeNeeded;
+        CredentialsNeeded, QuotaFull, TooLittleDisk, CorruptionUnclear, UpgradeNeeded, OpenToAll, PeerPortOpen, OneNode, OneZone,
+        VolumeTooSmall, VolumeFull, NoStorageClass, CopiedVolumes, V2Unprotected;
 }
+
+/// A message may quote the spec or an API error, and status must stay small.
+const MESSAGE_LIMIT: usize = 4096;
 
 /// A reason, and what it means for this cluster right now.
 #[derive(Clone, Debug, PartialEq)]
@@ -56,7 +64,9 @@ pub struct Finding {
 
 impl Reason {
     pub fn because(self, message: impl Into<String>) -> Finding {
-        Finding { reason: self, message: message.into() }
+        let mut message = message.into();
+        message.truncate(message.floor_char_boundary(MESSAGE_LIMIT));
+        Finding { reason: self, message }
     }
 
     pub fn named(name: &str) -> Option<Self> {

@@ -1,8 +1,9 @@
 //! Turns a spec into what members run, and refuses what they must not.
 
-use k8s_openapi::api::core::v1::PersistentVolumeClaimSpec;
+use k8s_openapi::{api::core::v1::PersistentVolumeClaimSpec, apimachinery::pkg::api::resource::Quantity};
 use quorate_core::api::{
-    EtcdClusterSpec, MemberSettings, PodPolicy, SettingsRecord, TlsPolicy, TlsSettings, parse_bytes,
+    ClusterDefaults, DEFAULT_QUOTA, EtcdClusterSpec, MemberSettings, PodPolicy, SettingsRecord, TlsSettings,
+    parse_bytes,
 };
 use serde::Serialize;
 
@@ -11,9 +12,12 @@ use crate::{
     resources::flags,
 };
 
+/// Status keeps a copy of each set of settings in use, and must fit in one object with the spec.
+const SIZE_LIMIT: usize = 64 << 10;
+
 /// The settings that a spec asks for, at this etcd version and with trust in these CAs.
-pub fn from_spec(spec: &EtcdClusterSpec, version: &str, trust: &str) -> SettingsRecord {
-    let (peers, clients) = (spec.tls.as_ref().is_some_and(TlsPolicy::secures_peers), spec.secures_clients());
+pub fn from_spec(spec: &EtcdClusterSpec, defaults: &ClusterDefaults, version: &str, trust: &str) -> SettingsRecord {
+    let (peers, clients) = (spec.secures_peers(), spec.secures_clients());
     let mut value = MemberSettings {
         version: version.to_owned(),
         image: spec.image_for(version),
@@ -21,6 +25,9 @@ pub fn from_spec(spec: &EtcdClusterSpec, version: &str, trust: &str) -> Settings
         etcd: spec.etcd.clone().unwrap_or_default(),
         tls: TlsSettings { peers, clients, trust: String::new() },
     };
+    if let Some(quota) = defaults.quota.filter(|quota| *quota != DEFAULT_QUOTA && !spec.sets_quota()) {
+        value.etcd.quota = Some(Quantity(quota.to_string()));
+    }
     // It does not shape a pod, so editing it restarts nothing.
     value.pod.persistent_volume_claim_spec = None;
     // coreos/etcd-operator wrote these into the spec, and applying the user's own manifest may take them out again.
@@ -55,6 +62,20 @@ pub fn validate(spec: &EtcdClusterSpec, settings: &MemberSettings) -> Result<(),
     flags::validate(settings)
 }
 
+pub fn check_size(settings: &MemberSettings) -> Result<(), String> {
+    let size = serde_json::to_vec(settings).map_or(0, |json| json.len());
+    if size <= SIZE_LIMIT {
+        return Ok(());
+    }
+    let whole = serde_json::to_value(settings).unwrap_or_default();
+    let fields = ["pod", "etcd"].into_iter().flat_map(|part| {
+        let fields = whole[part].as_object().into_iter().flatten();
+        fields.map(move |(name, value)| (value.to_string().len(), format!("{part}.{name}")))
+    });
+    let largest = fields.chain([(settings.image.len(), "image".to_owned())]).max().unwrap_or_default().1;
+    Err(format!("spec.{largest} is too large: the pods' settings take {size} bytes, and the limit is {SIZE_LIMIT}"))
+}
+
 fn is_ours(key: &str) -> bool {
     key.starts_with("etcd.database.coreos.com/")
 }
@@ -80,11 +101,15 @@ pub struct Claim {
 }
 
 impl Claim {
-    pub fn from_spec(spec: &EtcdClusterSpec) -> Result<Option<Self>, String> {
+    pub fn from_spec(cluster: &EtcdClusterSpec, defaults: &ClusterDefaults) -> Result<Option<Self>, String> {
         const FIELD: &str = "spec.pod.persistentVolumeClaimSpec";
-        let Some(mut spec) = spec.pod.as_ref().and_then(|pod| pod.persistent_volume_claim_spec.clone()) else {
+        if !cluster.has_volumes(defaults) {
             return Ok(None);
-        };
+        }
+        if cluster.ephemeral == Some(true) {
+            return Err(format!("spec.ephemeral is true, and {FIELD} asks for volumes: remove one"));
+        }
+        let mut spec = cluster.claim_spec().cloned().unwrap_or_default();
         if spec.volume_name.as_ref().is_some_and(|name| !name.is_empty()) {
             return Err(format!("{FIELD}.volumeName cannot be used: each member needs a volume of its own"));
         }
@@ -94,7 +119,8 @@ impl Claim {
         if spec.volume_mode.as_ref().is_some_and(|mode| mode != "Filesystem") {
             return Err(format!("{FIELD}.volumeMode must be Filesystem"));
         }
-        let bytes = requested_bytes(&spec)
+        let bytes = cluster
+            .volume_size(defaults)
             .filter(|bytes| *bytes > 0)
             .ok_or_else(|| format!("{FIELD}.resources.requests.storage must be a size, such as 8Gi"))?;
         spec.access_modes.get_or_insert_with(|| vec!["ReadWriteOnce".to_owned()]);
@@ -134,12 +160,12 @@ mod tests {
             "TLS": {"static": {"member": {"peerSecret": "p", "serverSecret": "s"}, "operatorSecret": "o"}},
             "pod": {"labels": {"a": "b"}, "resources": {"limits": {"memory": "1Gi"}}, "antiAffinity": true},
         }));
-        assert_eq!(from_spec(&spec, "3.5.30", "").hash, "c7755eb2d5cf");
+        assert_eq!(from_spec(&spec, &ClusterDefaults::default(), "3.5.30", "").hash, "c7755eb2d5cf");
     }
 
     #[test]
     fn only_what_shapes_a_pod_changes_the_hash() {
-        let hash = |json| from_spec(&spec(json), "3.5.30", "").hash;
+        let hash = |json| from_spec(&spec(json), &ClusterDefaults::default(), "3.5.30", "").hash;
         let claim = json!({"resources": {"requests": {"storage": "1Gi"}}});
         let other =
             json!({"size": 5, "paused": true, "replaceAfter": "1m", "pod": {"persistentVolumeClaimSpec": claim}});
@@ -152,12 +178,13 @@ mod tests {
     fn a_claim_that_members_cannot_use_is_refused_by_field() {
         let size = json!({"requests": {"storage": "1Gi"}});
         for (claim, field) in [
-            (json!({}), "resources.requests.storage"),
+            (json!({"resources": {"requests": {"storage": "0"}}}), "resources.requests.storage"),
             (json!({"resources": size, "volumeName": "pv"}), "volumeName"),
             (json!({"resources": size, "volumeMode": "Block"}), "volumeMode"),
             (json!({"resources": size, "dataSource": {"kind": "VolumeSnapshot", "name": "x"}}), "dataSource"),
         ] {
-            let error = Claim::from_spec(&spec(json!({"size": 1, "pod": {"persistentVolumeClaimSpec": claim}})));
+            let spec = spec(json!({"size": 1, "pod": {"persistentVolumeClaimSpec": claim}}));
+            let error = Claim::from_spec(&spec, &ClusterDefaults::default());
             assert!(error.unwrap_err().contains(field), "{field}");
         }
     }
@@ -166,7 +193,12 @@ mod tests {
     fn the_domain_works_with_or_without_its_dot() {
         let names = Names { cluster: "db".into(), namespace: "ns".into() };
         for domain in [".corp.test", "corp.test"] {
-            let settings = from_spec(&spec(json!({"size": 1, "pod": {"ClusterDomain": domain}})), "3.5.30", "");
+            let settings = from_spec(
+                &spec(json!({"size": 1, "pod": {"ClusterDomain": domain}})),
+                &Default::default(),
+                "3.5.30",
+                "",
+            );
             assert_eq!(peer_url(&names, "db-a", &settings.value), "http://db-a.db.ns.svc.corp.test:2380");
         }
     }

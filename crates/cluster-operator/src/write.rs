@@ -12,7 +12,7 @@ use std::{
 use quorate_core::api::{MemberId, MemberSettings, MemberStatus, RestoreProgress, SettingsRecord};
 
 use crate::{
-    observed::{Alarm, Password, RanAs, Seen, Vault, VolumeMarks},
+    observed::{Alarm, ClientPeers, Password, RanAs, Seen, Vault, VolumeMarks},
     reason::Reason,
     settings::{Claim, hash},
 };
@@ -41,6 +41,7 @@ pub enum Write {
         bytes: u64,
     },
     DeleteVolume(Seen),
+    DeleteNetworkPolicy(Seen),
     CreatePod(Box<NewPod>),
     /// Makes the cluster the pod's owner, and gives it a member's labels.
     LabelPod {
@@ -86,6 +87,7 @@ pub enum ChildContent {
     PeerService,
     JoinList(BTreeMap<String, String>),
     Budget(i32),
+    NetworkPolicy(ClientPeers),
     /// `trusts` are those that members' settings use. Without a `recipe`, certificates are the user's.
     Keyring {
         step: KeyringStep,
@@ -131,6 +133,8 @@ pub struct NewPod {
     pub adopted: bool,
     /// The user that the data on its volume belongs to, if the settings may name another.
     pub ran_as: Option<RanAs>,
+    /// The members that are about to leave. The new pod may share a node with them.
+    pub leaving: Vec<String>,
     /// Clones this restore's donor: as a one-off pod if the member has a volume, and otherwise before etcd starts.
     pub seed: Option<RestoreProgress>,
 }
@@ -193,6 +197,8 @@ impl fmt::Display for Write {
             }
             Self::Child { content: ChildContent::Published, .. } => write!(f, "publish the client certificate"),
             Self::Child { content: ChildContent::Vault(_), .. } => write!(f, "record root's password"),
+            Self::Child { content: ChildContent::NetworkPolicy(_), .. } => write!(f, "write the NetworkPolicy"),
+            Self::DeleteNetworkPolicy(_) => write!(f, "delete the NetworkPolicy"),
             Self::RefreshPod { pod, .. } => write!(f, "refresh the certificates of {}", pod.name),
             Self::CreateVolume { name, .. } => write!(f, "create volume claim {name}"),
             Self::MarkVolume { volume, marks, .. } => {

@@ -1,7 +1,7 @@
 //! The largest database that a restore can use, and what to do about a larger one.
 
 use k8s_openapi::api::core::v1::ResourceRequirements;
-use quorate_core::api::{EtcdCluster, EtcdClusterSpec, parse_bytes};
+use quorate_core::api::{EtcdCluster, parse_bytes};
 use serde::{Deserialize, Serialize};
 
 use crate::note::Note;
@@ -27,11 +27,10 @@ enum Bound {
 impl Capacity {
     /// `donor` holds the resources of the donor's pod, which keeps both the snapshot and its unpacked copy.
     pub fn of(target: Option<&EtcdCluster>, donor: Option<&ResourceRequirements>) -> Self {
-        let target = target.map(|cluster| &cluster.spec);
         let scratch = donor.and_then(|it| parse_bytes(it.limits.as_ref()?.get("ephemeral-storage")?));
         let bounds = [
-            (target.and_then(EtcdClusterSpec::quota).and_then(|bytes| bytes.try_into().ok()), Bound::Quota),
-            (target.and_then(claim).map(beside_wal), Bound::Volume),
+            (target.and_then(EtcdCluster::quota).and_then(|bytes| bytes.try_into().ok()), Bound::Quota),
+            (target.and_then(EtcdCluster::volume_size).map(beside_wal), Bound::Volume),
             (scratch.map(|bytes| beside_wal(bytes) / 2), Bound::Donor),
         ];
         let known = bounds.into_iter().filter_map(|(bytes, bound)| Some(Self { bytes: bytes?, bound }));
@@ -71,11 +70,6 @@ fn beside_wal(bytes: u64) -> u64 {
     bytes - WAL_BYTES.min(bytes / 2)
 }
 
-fn claim(target: &EtcdClusterSpec) -> Option<u64> {
-    let claim = target.pod.as_ref()?.persistent_volume_claim_spec.as_ref()?;
-    parse_bytes(claim.resources.as_ref()?.requests.as_ref()?.get("storage")?)
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::{from_value, json};
@@ -92,7 +86,8 @@ mod tests {
         ] {
             let pod = json!({"persistentVolumeClaimSpec": {"resources": {"requests": {"storage": claim}}}});
             let donor = from_value(json!({"limits": {"ephemeral-storage": scratch}})).unwrap();
-            let capacity = Capacity::of(Some(&cluster(json!({"size": 1, "pod": pod}))), Some(&donor));
+            let capacity =
+                Capacity::of(Some(&cluster(json!({"size": 1, "pod": pod, "etcd": {"quota": "2Gi"}}))), Some(&donor));
             assert_eq!((capacity.bytes, capacity.refusal(None).reason.as_str()), (bytes, reason));
         }
         assert_eq!(Capacity::of(None, None).bytes, FALLBACK);

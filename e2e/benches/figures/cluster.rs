@@ -66,7 +66,7 @@ pub fn start(report: &mut Report) {
     Journey::alone().run(async |ns| {
         let mut baseline = Samples::new("StatefulSet", "s");
         let mut figures = [
-            (Samples::new("Three members serving", "s"), json!({"size": 3})),
+            (Samples::new("Three members serving", "s"), json!({"size": 3, "ephemeral": true})),
             (Samples::new("The same with volumes", "s"), durable(3)),
         ];
         for round in 0..report.repeats {

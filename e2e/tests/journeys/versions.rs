@@ -45,7 +45,7 @@ fn a_cluster_goes_from_3_5_to_3_7_and_back_to_3_6_and_loses_no_write() {
 #[test]
 fn members_without_volumes_go_to_3_6_and_back_by_giving_way() {
     Journey::using([Operator::Cluster]).run(async |ns| {
-        let etcd = ns.cluster("db", at(ETCD_3_5, json!({"size": 3}))).await?;
+        let etcd = ns.cluster("db", at(ETCD_3_5, json!({"size": 3, "ephemeral": true}))).await?;
         let writer = etcd.writer().await?;
         for version in [ETCD_3_6, ETCD_3_5] {
             go_to(&etcd, version).await?;

@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, Secret};
+use k8s_openapi::api::{
+    core::v1::{PersistentVolumeClaim, Pod, Secret},
+    networking::v1::NetworkPolicy,
+};
 use kube::{
     ResourceExt,
     api::{DeleteParams, EvictParams, Patch, PatchParams, PostParams, Preconditions},
@@ -52,6 +55,7 @@ impl Live<'_> {
                 self.patch(seen, &volume(seen)?, &grown).await
             }
             Write::DeleteVolume(seen) => self.delete::<PersistentVolumeClaim>(seen).await,
+            Write::DeleteNetworkPolicy(seen) => self.delete::<NetworkPolicy>(seen).await,
             Write::CreatePod(pod) => self.save(parent.pod(pod)).await,
             Write::LabelPod { pod: seen, voter } => {
                 let pod = self.read.pods.get(&seen.name).ok_or(Refusal::Stale)?;
@@ -114,7 +118,7 @@ impl Live<'_> {
                 secret(&secrets.published, parent.names.published(), files).await
             }
             ChildContent::Vault(vault) => {
-                secret(&secrets.vault_secret, parent.names.vault(), secrets.vault_files(*vault)).await
+                secret(&secrets.vault_secret, parent.names.vault(), secrets.vault_files(vault)).await
             }
             ChildContent::ClientService => {
                 self.apply(over.zip(read.client_service.as_ref()), |it| parent.client_service(it)).await
@@ -124,6 +128,10 @@ impl Live<'_> {
             }
             ChildContent::JoinList(data) => {
                 self.apply(over.zip(read.join_list.as_ref()), |it| parent.join_list(it, data.clone())).await
+            }
+            ChildContent::NetworkPolicy(clients) => {
+                let old = over.zip(read.network_policy.as_ref());
+                self.apply(old, |policy| parent.network_policy(policy, clients.clone())).await
             }
             ChildContent::Budget(min) => self.apply(over.zip(read.budget.as_ref()), |it| parent.budget(it, *min)).await,
         }

@@ -10,6 +10,7 @@ use std::{
 use futures::{StreamExt, channel::mpsc, stream};
 use k8s_openapi::api::{
     core::v1::{ConfigMap, PersistentVolumeClaim, Pod, Service},
+    networking::v1::NetworkPolicy,
     policy::v1::PodDisruptionBudget,
 };
 use kube::{Api, Resource, ResourceExt, api::PartialObjectMeta, core::DeserializeGuard};
@@ -34,6 +35,7 @@ use crate::{
 
 mod act;
 pub mod calls;
+mod claim_quotas;
 mod inherited;
 mod login;
 mod metrics_port;
@@ -45,9 +47,11 @@ mod repeats;
 mod secrets;
 mod version_page;
 mod vigil;
+mod zones;
 
 use login::{SESSION_LIFE, Session};
 use repeats::Repeats;
+use zones::ZoneCache;
 
 /// No call in a pass lacks a deadline. This bounds their sum, so that status cannot go stale behind one.
 const PASS_DEADLINE: Duration = Duration::from_secs(60);
@@ -66,10 +70,12 @@ pub async fn run(operator: Operator, probe_period: Duration, metrics: metrics::T
         children::<Service>(&operator),
         children::<ConfigMap>(&operator),
         children::<PodDisruptionBudget>(&operator),
+        children::<NetworkPolicy>(&operator),
         restores,
         doubts.boxed(),
     ]);
-    let clusters = Clusters { operator: operator.clone(), probe_period, metrics, doubt, memory: Mutex::default() };
+    let (memory, zones) = Default::default();
+    let clusters = Clusters { operator: operator.clone(), probe_period, metrics, doubt, memory, zones };
     controller::run(operator, clusters, triggers.boxed()).await;
 }
 
@@ -86,6 +92,7 @@ struct Clusters {
     /// Calls for a pass before its time.
     doubt: mpsc::UnboundedSender<ObjectKey>,
     memory: Mutex<HashMap<ObjectKey, Memory>>,
+    zones: ZoneCache,
 }
 
 /// Only saves work: losing it costs one login a member, and a few writes.
@@ -94,6 +101,8 @@ struct Memory {
     sessions: BTreeMap<String, Session>,
     repeats: Repeats,
     vigil: Option<AbortOnDropHandle<()>>,
+    /// Whether an event has said that status cannot be written.
+    has_warned: bool,
 }
 
 impl Clusters {
@@ -155,11 +164,13 @@ impl Reconciler for Clusters {
         owner.block_owner_deletion = Some(true);
         let names = Names { cluster: cluster.name_any(), namespace: cluster.namespace().unwrap_or_default() };
         let key = ObjectKey::of(&cluster);
-        let Memory { sessions, mut repeats, vigil } = self.memory().remove(&key).unwrap_or_default();
+        let Memory { sessions, mut repeats, vigil, has_warned } = self.memory().remove(&key).unwrap_or_default();
         drop(vigil);
-        let (parent, read, secrets) = (Parent { names, owner }, Read::default(), Default::default());
+        let (parent, read, secrets) =
+            (Parent { names, owner, volumes: Vec::new() }, Read::default(), Default::default());
         let mut world = Live {
             operator: &self.operator,
+            zones: &self.zones,
             parent,
             cluster,
             read,
@@ -172,14 +183,26 @@ impl Reconciler for Clusters {
         let start = Instant::now();
         let outcome = tokio::time::timeout(PASS_DEADLINE, pass::pass(&mut world)).await;
         let outcome = outcome.map_or(Err(Error::Deadline), |outcome| Ok(outcome?));
-        let readings = outcome.as_ref().map(|_| &world.readings).map_err(Error::reason);
-        self.metrics.record(&world.cluster, readings, start.elapsed());
+        let unwritten = match &outcome {
+            Err(Error::Pass(error @ pass::Error::Status(_))) => Some(error),
+            _ => None,
+        };
+        // The status that could not be written is still the truth, and the metrics are then the only place for it.
+        let readings = (outcome.is_ok() || unwritten.is_some()).then_some(&world.readings);
+        self.metrics.record(&world.cluster, readings, outcome.as_ref().err().map(Error::reason), start.elapsed());
+        if let Some(error) = unwritten {
+            if !has_warned {
+                let note = format!("Status is out of date, and nothing is repaired, until this is mended: {error}");
+                self.operator.warn(&world.cluster.object_ref(&()), "StatusNotWritten", &note).await;
+            }
+            self.memory().insert(key.clone(), Memory { has_warned: true, ..Memory::default() });
+        }
         let pace = outcome?;
         let rests = pace == Pace::Routine && world.rest > self.probe_period;
         let vigil = rests.then(|| self.keep_vigil(key.clone(), &world));
         world.sessions.retain(|_, session| session.login.is_some() && world.rest < SESSION_LIFE / 2);
         let pause = repeats.pause_after(world.written).min(self.probe_period);
-        self.memory().insert(key, Memory { sessions: world.sessions, repeats, vigil });
+        self.memory().insert(key, Memory { sessions: world.sessions, repeats, vigil, has_warned: false });
         Ok(Next::After(match pace {
             Pace::AtOnce => pause,
             Pace::Soon => Duration::from_millis(400),
@@ -196,6 +219,7 @@ impl Reconciler for Clusters {
 /// One pass's access to one cluster.
 struct Live<'a> {
     operator: &'a Operator,
+    zones: &'a ZoneCache,
     parent: Parent,
     cluster: EtcdCluster,
     read: Read,
@@ -217,6 +241,7 @@ struct Read {
     peer_service: Option<Service>,
     join_list: Option<ConfigMap>,
     budget: Option<PodDisruptionBudget>,
+    network_policy: Option<NetworkPolicy>,
 }
 
 impl Live<'_> {

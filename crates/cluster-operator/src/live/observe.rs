@@ -1,25 +1,25 @@
 //! Reads a cluster's objects afresh, with no cache between a decision and its grounds.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
-};
+use std::{collections::BTreeMap, net::IpAddr};
 
 use futures::future::join_all;
 use jiff::Timestamp;
 use k8s_openapi::{
-    api::core::v1::{ConfigMap, Node, PersistentVolumeClaim, Pod, Service},
+    api::{
+        core::v1::{ConfigMap, Node, PersistentVolumeClaim, Pod, ResourceQuota, Service},
+        networking::v1::NetworkPolicy,
+    },
     apimachinery::pkg::util::intstr::IntOrString,
 };
 use kube::{Api, Resource, ResourceExt, api::ListParams, core::DeserializeGuard};
 use quorate_core::{
-    api::{Condition, EtcdBackup, EtcdRestore, MemberId, parse_bytes},
+    api::{Condition, EtcdBackup, EtcdRestore, SwitchPhase, parse_bytes},
     controller::Kind,
     schedule::whole_second,
 };
 
 use super::{
-    Live, Read, inherited,
+    Live, Read, claim_quotas, inherited,
     login::Dialer,
     pod_view,
     probe::{Prober, position},
@@ -27,11 +27,11 @@ use super::{
 use crate::{
     names::{annotation, label},
     observed::{
-        Answer, Binding, Child, GivenCertificates, KeyringView, Observed, Offer, Owner, PodState, PodView, Position,
-        Seen, SurvivorAsk, VolumeView, old_restore,
+        Answer, Binding, Child, ClaimQuota, GivenCertificates, KeyringView, Observed, Offer, Owner, PodState, PodView,
+        Position, Seen, SurvivorAsk, VolumeView, old_restore,
     },
     reason::{Finding, Reason, condition::AVAILABLE},
-    resources::volume::read_marks,
+    resources::{network_policy::clients_of, volume::read_marks},
     settings,
     tls::keyring::Keyring,
 };
@@ -40,17 +40,24 @@ impl Live<'_> {
     pub(super) async fn look(&mut self) -> Result<Observed, kube::Error> {
         // First, so that a pass that stalls does not take what it read to have lasted all that time.
         let now = whole_second(Timestamp::now());
-        let (read, secrets, restores, snapshotted) = tokio::join!(
+        let (read, secrets, restores, backups) = tokio::join!(
             self.read_objects(),
             self.read_secrets(),
             self.list_installed::<EtcdRestore>(),
-            self.snapshotted()
+            self.backups()
         );
         (self.read, self.secrets) = (read?, secrets?);
+        let lasting = self.read.volumes.values().filter(|volume| volume.metadata.deletion_timestamp.is_none());
+        self.parent.volumes = lasting.filter_map(|volume| volume.owner_ref(&())).collect();
         let pods = self.pod_views().await;
+        let members = self.cluster.status.iter().flat_map(|status| &status.members.details);
+        let nodes = pods.values().flat_map(|pod| &pod.node).chain(members.flat_map(|member| &member.node)).collect();
+        let zones = self.zones.of(self.operator.client(), nodes).await;
         let (probes, blind) = self.probe(&pods).await;
         let uid = &self.parent.owner.uid;
-        let offers = restores.as_ref().map(|all| all.iter().filter_map(|it| Offer::of(it, uid)).collect());
+        let offers: Option<Vec<_>> =
+            restores.as_ref().map(|all| all.iter().filter_map(|it| Offer::of(it, uid)).collect());
+        let claim_quotas = self.claim_quotas(offers.as_ref().is_some_and(|offers| !offers.is_empty())).await;
         let cluster = &self.parent.names.cluster;
         let old_restores = restores.iter().flatten().filter_map(|it| old_restore(it, cluster)).collect();
         let asks: Option<Vec<_>> = restores.map(|all| all.iter().filter_map(|it| SurvivorAsk::of(it, uid)).collect());
@@ -77,10 +84,26 @@ impl Live<'_> {
             wanted_password: secrets.wanted_password,
             vault: self.child(
                 &secrets.vault_secret,
-                |_| secrets.vault,
-                |it| parent.secret(it, &parent.names.vault(), secrets.vault_files(secrets.vault)),
+                |_| secrets.vault.clone(),
+                |it| parent.secret(it, &parent.names.vault(), secrets.vault_files(&secrets.vault)),
             ),
-            snapshotted,
+            donor_password: secrets.donor_password,
+            snapshotted: backups.as_ref().filter(|_| self.is_defragmenting()).map(|backups| {
+                let reading = |backup: &EtcdBackup| {
+                    Some((backup.status.as_ref()?.attempt.as_ref()?.member.id, backup.name_any()))
+                };
+                backups.iter().filter_map(reading).collect()
+            }),
+            operator_namespace: self.operator.namespace().to_owned(),
+            backup_operators: backups.as_ref().map(|backups| {
+                let installs = backups.iter().filter_map(|backup| backup.status.as_ref()?.managed_by.as_ref());
+                installs.filter_map(|install| Some(install.split_once('/')?.0.to_owned())).collect()
+            }),
+            network_policy: self.child(&read.network_policy, clients_of, |policy| {
+                parent.network_policy(policy.clone(), clients_of(&policy))
+            }),
+            zones,
+            claim_quotas,
             pods,
             volumes: read.volumes.iter().map(|(name, volume)| (name.clone(), self.volume_view(volume))).collect(),
             trials: read.pods.values().filter_map(inherited::trial).collect(),
@@ -127,16 +150,18 @@ impl Live<'_> {
     async fn read_objects(&self) -> Result<Read, kube::Error> {
         let names = &self.parent.names;
         let (services, lists, budgets) = (self.api::<Service>(), self.api::<ConfigMap>(), self.api());
-        let (client_name, list_name) = (names.client_service(), names.join_list());
-        let (pods, volumes, client_service, peer_service, join_list, budget) = tokio::try_join!(
+        let (client_name, list_name, policy_name) = (names.client_service(), names.join_list(), names.network_policy());
+        let policies = self.api::<NetworkPolicy>();
+        let (pods, volumes, client_service, peer_service, join_list, budget, network_policy) = tokio::try_join!(
             self.list::<Pod>(),
             self.list::<PersistentVolumeClaim>(),
             services.get_opt(&client_name),
             services.get_opt(&names.cluster),
             lists.get_opt(&list_name),
             budgets.get_opt(&names.cluster),
+            policies.get_opt(&policy_name),
         )?;
-        Ok(Read { pods, volumes, client_service, peer_service, join_list, budget })
+        Ok(Read { pods, volumes, client_service, peer_service, join_list, budget, network_policy })
     }
 
     async fn list<K: Kind>(&self) -> Result<BTreeMap<String, K>, kube::Error> {
@@ -179,10 +204,24 @@ impl Live<'_> {
         self.read.pods.get(pod)?.status.as_ref()?.pod_ip.as_ref()?.parse().ok()
     }
 
-    async fn snapshotted(&self) -> Option<BTreeSet<MemberId>> {
-        self.cluster.status.as_ref()?.defragmentation.as_ref()?;
-        let backups = self.list_installed::<EtcdBackup>().await?;
-        Some(backups.into_iter().filter_map(|backup| Some(backup.status?.attempt?.member.id)).collect())
+    fn is_defragmenting(&self) -> bool {
+        self.cluster.status.as_ref().is_some_and(|status| status.defragmentation.is_some())
+    }
+
+    /// Listed only for a defragmentation, or for a NetworkPolicy that may have to admit their operator.
+    async fn backups(&self) -> Option<Vec<EtcdBackup>> {
+        let spec = &self.cluster.spec;
+        let may_be_closed =
+            spec.allow_from.is_some() || (self.cluster.defaults().network_policy && !spec.secures_clients());
+        if self.is_defragmenting() || may_be_closed { self.list_installed().await } else { Some(Vec::new()) }
+    }
+
+    async fn claim_quotas(&self, has_offer: bool) -> Option<Vec<ClaimQuota>> {
+        let restore = self.cluster.status.as_ref().and_then(|status| status.restore.as_ref());
+        if !has_offer && restore.is_none_or(|restore| restore.phase != SwitchPhase::Seeding) {
+            return Some(Vec::new());
+        }
+        Some(self.list_installed::<ResourceQuota>().await?.iter().flat_map(claim_quotas::of).collect())
     }
 
     /// The objects of another operator's kind, of which there are none if its chart is not installed.

@@ -63,6 +63,9 @@ pub fn view(pod: &Pod, owner: Owner) -> PodView {
         was_out_of_memory: etcd(pod)
             .and_then(last_exit)
             .is_some_and(|exit| exit.reason.as_deref() == Some("OOMKilled")),
+        was_out_of_space: etcd(pod)
+            .and_then(|etcd| last_exit(etcd)?.message.as_ref())
+            .is_some_and(|log| log.contains("no space left on device")),
         gate_open: is_true(GATE),
         ready: is_true("Ready"),
     }
@@ -239,6 +242,16 @@ mod tests {
         assert_eq!(crash("Error", log, 0).0, Crash::Other);
         assert_eq!(crash("Error", log, 1).0, Crash::DataCorrupt);
         assert_eq!(crash("Error", &format!("open db: permission denied\n{log}"), 1).0, Crash::Other);
+    }
+
+    #[test]
+    fn a_full_disk_is_remembered_while_etcd_tries_again() {
+        let log =
+            r#"{"level":"fatal","msg":"failed to save Raft hard state and entries","error":"no space left on device"}"#;
+        let etcd = json!({"name": "etcd", "image": "i", "imageID": "", "ready": false, "restartCount": 1,
+            "state": {"running": {}}, "lastState": {"terminated": {"exitCode": 1, "message": log}}});
+        let pod = serde_json::from_value(json!({"status": {"containerStatuses": [etcd]}})).unwrap();
+        assert!(view(&pod, Owner::ThisCluster).was_out_of_space);
     }
 
     #[test]

@@ -73,11 +73,18 @@ fn add_health(all: &mut Series, spec: &EtcdClusterSpec, status: &EtcdClusterStat
     all.add("quorate_cluster_has_quorum", "Whether a voter answers linearizable reads.", healthy.map(|it| it > 0));
     all.add("quorate_cluster_ready", "Whether the cluster is healthy and matches its spec.", holds(condition::READY));
     all.add("quorate_cluster_durable", "Whether every member has a volume.", holds(condition::DURABLE));
+    let known = |type_| Condition::find(&status.conditions, type_).map(Condition::is_true);
+    all.add("quorate_cluster_protected", "Whether strangers are kept from the data.", known(condition::PROTECTED));
+    all.add("quorate_cluster_spread", "Whether quorum outlasts any node or zone.", known(condition::SPREAD));
+    all.add("quorate_cluster_quota_fits", "Whether the volumes can hold the quota.", known(condition::QUOTA_FITS));
     all.add("quorate_cluster_creating", "Whether the cluster has yet to reach quorum.", is_new);
     all.add("quorate_cluster_paused", "Whether spec.paused has taken effect.", status.control_paused);
     all.add("quorate_cluster_desired_members", "The size in the spec.", spec.size);
     all.add("quorate_cluster_members", "The members in etcd's membership, learners included.", status.size);
     all.add("quorate_cluster_healthy_voters", "The voters that answer linearizable reads.", healthy);
+    if let Some(id) = status.cluster_id {
+        all.add_by("quorate_cluster_info", "1 for etcd's ID of the cluster.", ("cluster_id", &id.to_string()), 1);
+    }
     if let Some(reason) = state(status) {
         all.add_by("quorate_cluster_state", "1 for the reason of the Ready condition.", ("reason", reason.name()), 1);
     }

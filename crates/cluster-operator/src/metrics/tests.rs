@@ -21,7 +21,8 @@ fn cluster(namespace: &str, version: &str, available: &str, reason: &str) -> Etc
             "phase": if reason == "DataLost" { "Failed" } else { "Running" },
             "clusterID": "c",
             "healthy": i32::from(available == "True"),
-            "conditions": [{"type": "Available", "status": available}, {"type": "Ready", "status": "False", "reason": reason}],
+            "conditions": [{"type": "Available", "status": available}, {"type": "Ready", "status": "False", "reason": reason},
+                {"type": "Protected", "status": "True"}, {"type": "Spread", "status": "True"}, {"type": "QuotaFits", "status": "True"}],
             "members": {"details": [member("db-a", "a"), member("db-b", "b")]},
             "settings": [settings("old", "1Mi"), settings("new", "2Mi")],
             "TLS": {"certificatesExpire": "1970-01-01T00:01:40Z", "caExpires": "1970-01-01T00:03:20Z"},
@@ -58,14 +59,14 @@ fn start() -> (Registry, Term) {
 #[test]
 fn the_reference_lists_each_metric() {
     let (registry, term) = start();
-    term.record(&cluster("ns", "1", "True", "QuotaFull"), Ok(&readings()), TOOK);
+    term.record(&cluster("ns", "1", "True", "QuotaFull"), Some(&readings()), None, TOOK);
     assert_documented(&registry, include_str!("../../../../docs/metrics.md"), "The cluster operator");
 }
 
 #[test]
 fn figures_are_those_of_the_members_as_they_run() {
     let (registry, term) = start();
-    term.record(&cluster("ns", "1", "True", "QuotaFull"), Ok(&readings()), TOOK);
+    term.record(&cluster("ns", "1", "True", "QuotaFull"), Some(&readings()), None, TOOK);
     for (name, label, expected) in [
         ("quorate_member_db_size_bytes", "db-a", 900),
         ("quorate_member_db_size_bytes", "db-b", 10),
@@ -86,12 +87,23 @@ fn a_cluster_that_cannot_be_asked_is_neither_available_nor_without_quorum() {
         ("False", "QuorumLost", [Some(0.0), Some(0.0)]),
         ("Unknown", "CredentialsNeeded", [Some(0.0), None]),
     ] {
-        term.record(&cluster("ns", "1", available, reason), Ok(&Readings::default()), TOOK);
+        term.record(&cluster("ns", "1", available, reason), Some(&Readings::default()), None, TOOK);
         let found = ["quorate_cluster_available", "quorate_cluster_has_quorum"].map(|it| value(&registry, it, ""));
         assert_eq!(found, expected, "{reason}");
         assert_eq!(value(&registry, "quorate_cluster_state", reason), Some(1.0));
         assert_eq!(value(&registry, "quorate_cluster_alarm", ""), None);
     }
+}
+
+#[test]
+fn a_status_that_cannot_be_written_shows_in_the_gauges() {
+    let (registry, term) = start();
+    let gauges =
+        || ["quorate_cluster_available", "quorate_cluster_status_current"].map(|name| value(&registry, name, ""));
+    term.record(&cluster("ns", "1", "True", "Settled"), Some(&readings()), None, TOOK);
+    assert_eq!(gauges(), [Some(1.0), Some(1.0)]);
+    term.record(&cluster("ns", "1", "False", "QuorumLost"), Some(&readings()), Some("StatusRefused"), TOOK);
+    assert_eq!(gauges(), [Some(0.0), Some(0.0)]);
 }
 
 #[test]
@@ -105,7 +117,7 @@ fn the_old_operators_counters_count_what_they_did() {
         ("one", "2", "DataLost", Ok(&none)),
         ("one", "2", "DataLost", Ok(&none)),
     ] {
-        term.record(&cluster(namespace, version, "False", reason), outcome, TOOK);
+        term.record(&cluster(namespace, version, "False", reason), outcome.ok(), outcome.err(), TOOK);
     }
     let one = ObjectKey { namespace: "one".into(), name: "db".into() };
     term.forget(&one);

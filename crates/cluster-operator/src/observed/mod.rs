@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
+use k8s_openapi::api::networking::v1::NetworkPolicyPeer;
 use kube::ResourceExt;
-use quorate_core::api::{AppliedRestore, ClusterId, EtcdCluster, MemberId};
+use quorate_core::api::{AppliedRestore, ClusterDefaults, ClusterId, EtcdCluster, MemberId};
 
 use crate::{names::Names, reason::Finding};
 
@@ -34,8 +35,17 @@ pub struct Observed {
     pub published: Child<()>,
     pub wanted_password: Option<Password>,
     pub vault: Child<Vault>,
-    /// The members that backups are reading. Looked for only once a defragmentation is announced.
-    pub snapshotted: Option<BTreeSet<MemberId>>,
+    /// Root's password in the donor of `status.restore`.
+    pub donor_password: Option<Password>,
+    /// The EtcdBackup that reads each member. Looked for only once a defragmentation is announced.
+    pub snapshotted: Option<BTreeMap<MemberId, String>>,
+    pub operator_namespace: String,
+    /// The namespaces of the installs that serve this namespace's EtcdBackups. `None` if those could not be listed.
+    pub backup_operators: Option<BTreeSet<String>>,
+    pub network_policy: Child<ClientPeers>,
+    pub zones: Zones,
+    /// What ResourceQuotas leave for volume claims. Looked for only during a restore, and `None` if that failed.
+    pub claim_quotas: Option<Vec<ClaimQuota>>,
     pub pods: BTreeMap<String, PodView>,
     pub volumes: BTreeMap<String, VolumeView>,
     /// By the name of the member whose node they run on.
@@ -60,6 +70,29 @@ impl Observed {
     pub fn names(&self) -> Names {
         Names { cluster: self.cluster.name_any(), namespace: self.cluster.namespace().unwrap_or_default() }
     }
+}
+
+/// Who may reach the client port. `None` is everybody.
+pub type ClientPeers = Option<Vec<NetworkPolicyPeer>>;
+
+/// Empty where nodes have no zone labels, or may not be read.
+#[derive(Clone, Debug, Default)]
+pub struct Zones {
+    /// For the nodes that members run on.
+    pub by_node: BTreeMap<String, String>,
+    /// Whether the Kubernetes cluster has more than one zone.
+    pub are_several: bool,
+}
+
+/// One limit of one ResourceQuota.
+#[derive(Clone, Debug)]
+pub struct ClaimQuota {
+    pub name: String,
+    /// The storage class that it is limited to.
+    pub class: Option<String>,
+    /// Whether it counts bytes. Otherwise it counts claims.
+    pub counts_bytes: bool,
+    pub left: u64,
 }
 
 /// One revision of one object. A write that carries it cannot hit a later revision, or a successor of the same name.
@@ -134,6 +167,8 @@ pub struct PodView {
     pub running_since: Option<Timestamp>,
     /// Whether its etcd was last stopped for want of memory, even if it is running again.
     pub was_out_of_memory: bool,
+    /// Whether its etcd last exited on a full disk, even if it is running again.
+    pub was_out_of_space: bool,
     pub gate_open: bool,
     pub ready: bool,
 }
@@ -243,6 +278,8 @@ pub struct VolumeMarks {
     /// A revision that the cluster has reached, coarse enough to change rarely. A later restore must start above it.
     pub revision_floor: i64,
     pub adopted: bool,
+    /// Absent if the cluster has only what it ran with.
+    pub defaults: Option<ClusterDefaults>,
     /// Set if coreos/etcd-operator made it.
     pub ran_as: Option<RanAs>,
 }

@@ -12,6 +12,7 @@ pub struct Offer {
     pub donor: DonorOffer,
     /// That withdraws the offer, unless it has been committed: then the donor is kept for as long as it is needed.
     pub is_deleted: bool,
+    pub discards_v2_keys: bool,
 }
 
 /// An EtcdRestore that wants a member of this cluster stopped.
@@ -29,7 +30,8 @@ impl Offer {
         let (name, uid, id) = identity(restore)?;
         let status = restore.status.as_ref().filter(|status| status.phase == Some(RestorePhase::Staged))?;
         let donor = status.donor.clone().filter(|donor| donor.cluster_uid == cluster_uid)?;
-        Some(Self { name, uid, id, donor, is_deleted: restore.metadata.deletion_timestamp.is_some() })
+        let is_deleted = restore.metadata.deletion_timestamp.is_some();
+        Some(Self { name, uid, id, donor, is_deleted, discards_v2_keys: restore.spec.discard_v2_keys })
     }
 }
 

@@ -10,12 +10,15 @@ use serde::{Deserialize, Serialize};
 pub struct Password(pub usize);
 
 /// The operator's own record of root's password.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Vault {
     /// The last one seen to work.
     pub password: Option<Password>,
     /// The one that etcd is being given.
     pub next: Option<Password>,
+    /// The one in a restore's data, and the member that receives it. With the name in it, each attempt is a new write,
+    /// which a late write of an earlier operator cannot undo.
+    pub restored: Option<(Password, String)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

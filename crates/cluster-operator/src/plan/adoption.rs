@@ -63,11 +63,11 @@ impl<'a> Planner<'a> {
 
     /// Returns `Ok` once everything is marked.
     pub(super) fn adopt(&mut self) -> Result<(), Finding> {
-        let has_claim = self.seen.cluster.spec.pod.as_ref().is_some_and(|it| it.persistent_volume_claim_spec.is_some());
+        let has_claim = self.seen.cluster.spec.claim_spec().is_some();
         if let Some(volume) = self.unmarked_volumes().next().filter(|_| !has_claim) {
             return Err(Reason::InvalidSpec.because(format!(
-                "spec.pod.persistentVolumeClaimSpec is missing, although {} has a volume, so the members would be moved \
-                 off theirs. Put it back.",
+                "spec.pod.persistentVolumeClaimSpec is missing, although {} has a volume, so the members would not keep \
+                 theirs as they are. Put it back.",
                 volume.seen.name
             )));
         }
@@ -116,7 +116,7 @@ impl<'a> Planner<'a> {
     }
 
     fn usual_peer_url(&self, name: &str) -> String {
-        settings::peer_url(&self.names, name, &settings::from_spec(&self.seen.cluster.spec, "", "").value)
+        settings::peer_url(&self.names, name, &self.settings_from_spec("", "").value)
     }
 
     /// Members of which nothing is left still count towards quorum.

@@ -61,6 +61,10 @@ checks! {
     TrustFirst,
     /// A password is recorded before etcd gets it, and is never dropped until then.
     PasswordFirst,
+    /// New or restored data is served only once the authentication that the spec asks for is on.
+    AuthBeforeClients,
+    /// A restore is committed only once the password of its data is recorded.
+    SeedPasswordFirst,
     /// A member is not defragmented while a backup reads it.
     NoSnapshot,
     /// Only a majority can show that a member's data is corrupt.

@@ -112,7 +112,8 @@ impl Planner<'_> {
 
 pub(super) fn name_taken(kind: &str, name: &str) -> Finding {
     Reason::NameTaken.because(format!(
-        "The {kind} {name} exists but does not belong to this cluster, which needs that name. Delete it."
+        "The {kind} {name} exists but does not belong to this cluster, which needs that name. Save a copy of it, \
+         and delete it."
     ))
 }
 

@@ -43,6 +43,10 @@ impl Planner<'_> {
         (member.started && is_gone).then_some(Departure::DataLost)
     }
 
+    pub(super) fn has_full_volume(&self, member: &MemberStatus) -> bool {
+        !member.healthy && member.has_volume && self.live_pod(member).is_some_and(|pod| pod.was_out_of_space)
+    }
+
     pub(super) fn is_durable(&self, member: &MemberStatus) -> bool {
         member.has_volume
             && !(member.state == MemberState::Active && self.volume(member).is_some_and(|it| it.terminating))
@@ -77,7 +81,7 @@ impl Planner<'_> {
             // It may be the only one that is right.
             PodState::Blocked(_) | PodState::Crashing { cause: Crash::Inconsistent, .. } => true,
             PodState::Starting | PodState::Running | PodState::Crashing { .. } | PodState::Finished => {
-                pod.was_out_of_memory
+                pod.was_out_of_memory || self.has_full_volume(member)
             }
         };
         (pod.terminating_since.is_some() || Check::SpecFaultReplacesNobody.passes(!would_recur)).then_some(pod)
@@ -112,6 +116,8 @@ impl Planner<'_> {
             (Some(Departure::Corrupt), _) => "its data is corrupt".to_owned(),
             (Some(_), _) => "its data is gone".to_owned(),
             (None, None) if self.is_stopped_survivor(member) => "it is stopped for a restore".to_owned(),
+            (None, _) if self.is_copy(member) => "its volume is a copy".to_owned(),
+            (None, _) if self.has_full_volume(member) => "its volume is full".to_owned(),
             (None, None) => "it has no pod".to_owned(),
             (None, Some(pod)) if pod.terminating_since.is_some() => "its pod is terminating".to_owned(),
             (None, Some(pod)) => match &pod.state {
@@ -172,6 +178,9 @@ impl Planner<'_> {
                 self.remedy()
             ));
         }
+        if let Some(full) = self.full_volume() {
+            return full;
+        }
         if self.status.bootstrap_token.is_some() {
             return Reason::Bootstrapping
                 .because(format!("Waiting for the first members to reach quorum. {problems}."));
@@ -209,6 +218,9 @@ impl Planner<'_> {
         let (name, problem) = (&member.name, &member.problem);
         if self.is_defragmenting(member) {
             return Some(Reason::Defragmenting.because(format!("Defragmenting {name}.")));
+        }
+        if let Some(full) = self.full_volume() {
+            return Some(full);
         }
         let is_canary =
             !self.is_proven(&member.settings) && self.pod(member).is_some_and(|pod| pod.settings == member.settings);

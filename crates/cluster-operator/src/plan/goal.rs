@@ -43,17 +43,18 @@ impl Planner<'_> {
         // The flags differ by version, and etcd does not start with one that it does not know.
         let is_unknown_image = spec.image.is_some() && spec.requested_version().or(recorded).is_none();
         let trust = self.trust();
-        let wanted =
-            settings::from_spec(spec, spec.requested_version().or(recorded).unwrap_or(DEFAULT_VERSION), &trust);
+        let wanted = self.settings_from_spec(spec.requested_version().or(recorded).unwrap_or(DEFAULT_VERSION), &trust);
         let size = usize::try_from(spec.size).ok().filter(|size| SIZES.contains(size));
         let replace_after = spec.replace_after.as_deref().map_or(Ok(DEFAULT_REPLACE_AFTER), parse_duration);
-        let (claim, schedule) = (Claim::from_spec(spec), self.defragment_schedule());
+        let (claim, schedule) = (Claim::from_spec(spec, &self.defaults()), self.defragment_schedule());
         let invalid = (size.is_none().then(|| format!("spec.size must be from 1 to 9, not {}", spec.size)))
             .or(replace_after.as_ref().err().map(|error| format!("spec.replaceAfter: {error}")))
             .or(is_unknown_image.then(|| "spec.version must say which etcd spec.image holds".to_owned()))
             .or(claim.as_ref().err().cloned())
             .or(self.lifetime().err())
             .or(schedule.as_ref().err().cloned())
+            // Settings that status holds already have been shown to fit.
+            .or_else(|| self.settings(&wanted.hash).is_none().then(|| settings::check_size(&wanted.value).err())?)
             .or_else(|| settings::validate(spec, &wanted.value).and_then(|()| self.tls_is_unchanged(&wanted)).err())
             .map(|message| Reason::InvalidSpec.because(format!("{message}.")))
             .or(self.seen.secret_problem.as_ref().map(|problem| Reason::SecretProblem.because(format!("{problem}."))));
@@ -128,6 +129,9 @@ impl Planner<'_> {
         let (Some(claim), Some(largest)) = (&mut goal.claim, largest) else { return };
         if claim.bytes < largest.requested_bytes {
             claim.bytes = largest.requested_bytes;
+            if self.seen.cluster.spec.requested_storage().is_none() {
+                return;
+            }
             goal.hold.get_or_insert(Reason::VolumeShrinkRefused.because(format!(
                 "spec.pod.persistentVolumeClaimSpec.resources.requests.storage: volumes cannot shrink, and {} asks for \
                  {} bytes. Set it back.",

@@ -188,15 +188,14 @@ impl Planner<'_> {
         if self.active().count() + usize::from(makes_room) <= goal.size {
             return None;
         }
-        let neighbours = |member: &MemberStatus| self.active().filter(|other| other.node == member.node).count();
         let member = self.active().min_by_key(|member| {
             let leads = member.role == Some(MemberRole::Leader);
             (
                 member.healthy,
                 !is_seeded(member),
                 !self.needs_successor(member, goal),
+                Reverse(self.crowding(member)),
                 leads,
-                Reverse(neighbours(member)),
             )
         })?;
         if member.healthy && !self.others_are_healthy(member) {

@@ -13,6 +13,7 @@ use crate::{
     names::Names,
     observed::{Answer, Observed, PodView, Quorum, VolumeView},
     reason::{Finding, Reason},
+    settings,
     write::Write,
 };
 
@@ -21,20 +22,25 @@ mod auth;
 mod certificates;
 mod check;
 mod children;
+mod copies;
 mod corruption;
+mod defaults;
 mod diagnosis;
 mod events;
 mod goal;
 mod membership;
+mod network;
 mod old_etcd;
 mod old_log;
 mod origin;
+mod placement;
 mod report;
 mod rest;
 mod restore;
 mod rollout;
 mod roster;
 mod space;
+mod storage;
 mod survivor;
 mod upkeep;
 mod version;
@@ -43,6 +49,7 @@ pub use check::*;
 pub use events::{Event, events};
 use goal::Goal;
 pub use rest::rest;
+pub use storage::retired_claims;
 
 pub struct Plan {
     /// Complete but for the `Ready` condition.
@@ -87,25 +94,29 @@ impl<'a> Planner<'a> {
             self.report_held(&held);
             return Some(held);
         }
+        self.status.awaiting_admission |= self.status.bootstrap_token.is_some() || self.is_switching();
         self.take_roll();
+        self.update_defaults();
         self.record_old_restores();
         let goal = self.goal();
         let surviving = self.answer_for_survivor();
         let waiting = if self.seen.cluster.spec.paused {
             self.release_volumes(&goal);
             self.drop_withdrawn_seed();
+            self.end_defragmentation();
             Some(paused())
         } else {
             let restoring = self.advance_restore(&goal).or(surviving);
             let step = if self.is_switching() { self.roll_sick_member(&goal) } else { self.step(&goal) };
             let (certificates, auth) = (self.keep_certificates(), self.keep_auth());
-            let name_taken = self.keep_children(&goal);
+            let name_taken = self.keep_children(&goal).or(self.keep_network_policy());
             let upkeep = self.keep_members(&goal);
             self.clear_trials(&goal);
             let chores =
                 (!self.writes.is_empty()).then(|| Reason::Reconciling.because("Updating the cluster's objects."));
             let (trouble, rotating): (Vec<_>, Vec<_>) = certificates.into_iter().partition(|it| it.reason.is_trouble());
             let findings = [
+                self.no_storage_class(),
                 restoring,
                 name_taken,
                 trouble.into_iter().next(),
@@ -141,7 +152,9 @@ impl<'a> Planner<'a> {
 
     fn urgent_step(&mut self, goal: &Goal) -> Option<Finding> {
         // Before the health gate, which must let through the edit that repairs.
-        let before_gate = (self.seen.blind.clone())
+        self.stop_copies();
+        let before_gate = (self.copied_volumes())
+            .or_else(|| self.seen.blind.clone())
             .or_else(|| self.revision_dropped())
             .or_else(|| self.resolve_corruption())
             .or_else(|| self.roll_sick_member(goal))
@@ -186,8 +199,17 @@ impl<'a> Planner<'a> {
 
     /// What the member's pod answered, if that really is this member of this cluster.
     fn answer(&self, member: &MemberStatus) -> Option<&'a Answer> {
-        let answer = self.seen.probes.get(&member.name)?.as_ref().ok()?;
+        let answer = self.probe(member)?;
         (Some(answer.cluster_id) == self.status.cluster_id && Some(answer.member_id) == member.id).then_some(answer)
+    }
+
+    /// What answered at the member's address. A copy would answer for the original, which is not ours to change.
+    fn probe(&self, member: &MemberStatus) -> Option<&'a Answer> {
+        self.seen.probes.get(&member.name)?.as_ref().ok().filter(|_| !self.is_copy(member))
+    }
+
+    fn settings_from_spec(&self, version: &str, trust: &str) -> SettingsRecord {
+        settings::from_spec(&self.seen.cluster.spec, &self.defaults(), version, trust)
     }
 
     fn settings(&self, hash: &str) -> Option<&SettingsRecord> {

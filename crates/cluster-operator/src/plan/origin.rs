@@ -3,20 +3,24 @@
 
 use std::collections::BTreeSet;
 
-use quorate_core::api::{DEFAULT_VERSION, MemberStatus, SettingsRecord};
+use quorate_core::api::{ClusterDefaults, DEFAULT_VERSION, MemberStatus, SettingsRecord};
 
 use super::{Check, Planner, goal::Goal, paused, version};
 use crate::{
     names::{label, seed_pod},
     observed::{Owner, PodView, VolumeState, VolumeView},
     reason::{Finding, Reason},
-    settings,
 };
 
 impl Planner<'_> {
     pub(super) fn begin(&mut self) -> Result<(), Finding> {
         let seen = self.seen;
         self.recognise_inheritance()?;
+        let awaits =
+            (seen.cluster.spec.bootstraps_from_restore() && Check::AwaitRestore.is_on()) || self.status.adopted;
+        let is_new = self.has_no_data(awaits) && !self.status.adopted;
+        self.status.defaults =
+            Some(if is_new { ClusterDefaults::for_new(&seen.cluster.spec) } else { self.found_defaults() });
         if seen.cluster.spec.paused {
             return Err(paused());
         }
@@ -45,8 +49,7 @@ impl Planner<'_> {
         }
         self.writes.clear();
         self.adopt()?;
-        let awaits =
-            (seen.cluster.spec.bootstraps_from_restore() && Check::AwaitRestore.is_on()) || self.status.adopted;
+        self.status.awaiting_admission = true;
         if !Check::NothingBeforeBootstrap.passes(self.has_no_data(awaits)) {
             self.take_back()?;
             // A seed's settings are gone from status. If the offer stands, it is taken again.
@@ -164,7 +167,7 @@ impl Planner<'_> {
             )));
         }
         let settings =
-            settings::from_spec(spec, if image_is_fixed { asked.unwrap_or(version) } else { version }, &self.trust());
+            self.settings_from_spec(if image_is_fixed { asked.unwrap_or(version) } else { version }, &self.trust());
         if member.peer_url.starts_with("https") != settings.value.tls.peers {
             return Err(Reason::InvalidSpec
                 .because(format!("spec.TLS does not fit the existing member at {}.", member.peer_url)));

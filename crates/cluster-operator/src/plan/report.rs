@@ -48,13 +48,26 @@ impl Planner<'_> {
         self.report_figures();
         self.report_spec(goal.hold.as_ref());
         self.set(self.durability(goal));
+        self.set(self.protection());
+        if let Some(spread) = self.spread(goal) {
+            self.set(spread);
+        }
+        match self.quota_fit(goal) {
+            Some(fit) => self.set(fit),
+            None => self.status.conditions.retain(|condition| condition.type_ != QUOTA_FITS),
+        }
+        let v2_keys = "The members serve etcd's v2 API. Its keys are in no backup, and a restore drops them. Move its \
+                       clients to the v3 API, then turn it off.";
+        self.set_while(V2_KEYS, self.serves_v2().then(|| (Reason::V2Unprotected.name(), v2_keys.to_owned())));
         let unavailability = self.unavailability();
         self.set(match &unavailability {
             None => Condition::new(AVAILABLE, true, "Cluster available", ""),
             Some(finding) if self.seen.blind.is_some() => finding.condition(AVAILABLE, ConditionStatus::Unknown),
             Some(finding) => finding.condition(AVAILABLE, false),
         });
-        let failure = unavailability.filter(|it| matches!(it.reason, Reason::DataLost | Reason::RevisionDropped));
+        let failure = unavailability
+            .filter(|it| matches!(it.reason, Reason::DataLost | Reason::RevisionDropped | Reason::CopiedVolumes));
+        self.status.awaiting_admission &= self.status.members.ready.is_empty();
         let is_creating = self.status.bootstrap_token.is_some() || self.status.awaiting_restore;
         let phase = if is_creating { "Creating" } else { "Running" };
         self.status.phase = if failure.is_some() { "Failed" } else { phase }.to_owned();
@@ -65,8 +78,8 @@ impl Planner<'_> {
 
     /// Why a client of the Service could not commit a write now.
     pub(super) fn unavailability(&self) -> Option<Finding> {
-        if let Some(blind) = &self.seen.blind {
-            return Some(blind.clone());
+        if let Some(finding) = self.copied_volumes().or(self.seen.blind.clone()) {
+            return Some(finding);
         }
         let alarms = [(AlarmKind::Corrupt, "CORRUPT"), (AlarmKind::NoSpace, "NOSPACE")];
         if let Some((_, alarm)) = alarms.into_iter().find(|(kind, _)| self.has_alarm(*kind)) {
@@ -84,14 +97,11 @@ impl Planner<'_> {
         Some(match self.quorum {
             _ if self.is_switching() => Reason::Restoring.because("The restored member does not serve yet."),
             None => self.without_quorum(),
-            Some(_) if self.is_new() => Reason::Bootstrapping.because("Admitting the first members to the Service."),
+            Some(_) if self.status.awaiting_admission => {
+                Reason::Bootstrapping.because("Admitting the first members to the Service.")
+            }
             Some(_) => Reason::NoMemberServing.because("The cluster has quorum, but no member's pod is ready yet."),
         })
-    }
-
-    /// Whether the cluster has yet to become available for the first time.
-    pub(super) fn is_new(&self) -> bool {
-        Condition::find(&self.status.conditions, AVAILABLE).is_some_and(|it| it.reason == Reason::Bootstrapping.name())
     }
 
     fn is_ready(&self, member: &MemberStatus) -> bool {
@@ -118,8 +128,13 @@ impl Planner<'_> {
             let small = "With fewer than three members, any restart pauses the cluster.";
             Reason::OnVolumes.because(if self.seen.cluster.spec.size < 3 { small } else { "" }).condition(DURABLE, true)
         } else {
-            let message = "Members keep their data only as long as their pods. If most pods go at once, the data is \
-                           lost. spec.pod.persistentVolumeClaimSpec gives them volumes.";
+            let remedy = match goal.claim {
+                Some(_) => "Each is replaced by one with a volume.",
+                None => "Set `spec.ephemeral: false` to give them volumes.",
+            };
+            let message = format!(
+                "Members keep their data only as long as their pods. If most pods go at once, the data is lost. {remedy}"
+            );
             Reason::NoVolumes.because(message).condition(DURABLE, false)
         }
     }
@@ -165,7 +180,10 @@ impl Planner<'_> {
         let revision = {
             // The lowest, because a corrupt member's may be too high, and the others would then seem to have lost data.
             let answers = self.members().iter().filter_map(|member| self.answer(member)?.quorum.as_ref().ok());
-            let lowest = answers.map(|quorum| quorum.revision).min().filter(|_| !self.status.revision_dropped);
+            // Until clients can reach a restore's copy, it may be made again at its first revision.
+            let is_copy = self.is_switching() && self.status.restore.as_ref().is_some_and(|restore| !restore.reachable);
+            let is_final = !self.status.revision_dropped && !is_copy;
+            let lowest = answers.map(|quorum| quorum.revision).min().filter(|_| is_final);
             lowest.unwrap_or_default().max(self.status.revision)
         };
         let sizes: Vec<_> = self.members().iter().map(|member| self.answer(member).map(|it| it.db_size)).collect();
@@ -175,7 +193,7 @@ impl Planner<'_> {
                 (member.db_size, changed) = (size, true);
             }
         }
-        if revision != self.status.revision && (is_due || changed) {
+        if revision != self.status.revision && (is_due || changed || self.is_switching()) {
             (self.status.revision, changed) = (revision, true);
         }
         if changed {

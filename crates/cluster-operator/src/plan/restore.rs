@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use quorate_core::api::{
-    AppliedRestore, MemberStatus, REVISION_BUMP, RestoreProgress, SettingsRecord, SwitchPhase, predates_learners,
+    AppliedRestore, ClusterDefaults, MemberStatus, REVISION_BUMP, RestoreProgress, SettingsRecord, SwitchPhase,
+    predates_learners, quota_for,
 };
 
 use super::{Check, Planner, goal::Goal};
@@ -118,10 +119,12 @@ impl<'a> Planner<'a> {
         let base = self.last_good_settings().filter(|_| self.quorum.is_some()).unwrap_or(&goal.settings);
         let spec = &self.seen.cluster.spec;
         if let Some(version) = spec.requested_version().filter(|_| predates_learners(&base.value.version)) {
-            return settings::from_spec(spec, version, &self.trust());
+            return self.settings_from_spec(version, &self.trust());
         }
         // The data was checked against the spec's quota, which no member may have run with yet.
-        let asked = settings::from_spec(spec, &base.value.version, "");
+        let defaults = self.defaults();
+        let quota = defaults.quota.map(|quota| goal.claim.as_ref().map_or(quota, |claim| quota_for(claim.bytes)));
+        let asked = settings::from_spec(spec, &ClusterDefaults { quota, ..defaults }, &base.value.version, "");
         match flags::with_quota_of(&base.value, &asked.value) {
             Some(roomier) => settings::trusting(roomier, &base.value.tls.trust),
             None => base.clone(),
@@ -170,16 +173,48 @@ impl<'a> Planner<'a> {
     }
 
     fn create_seed_pod(&mut self, restore: &RestoreProgress) {
-        self.start_pod(self.seeded_member(restore), Some(restore.clone()));
+        self.start_pod(self.seeded_member(restore), Vec::new(), Some(restore.clone()));
+    }
+
+    /// What the user must settle before the old data may be replaced.
+    fn obstacle_to_restore(&self, restore: &RestoreProgress, goal: &Goal) -> Option<String> {
+        let offer = self.seen.offers.iter().flatten().find(|offer| offer.uid == restore.uid);
+        if self.serves_v2() && !offer.is_some_and(|offer| offer.discards_v2_keys) {
+            return Some(
+                "The members serve etcd's v2 API, whose keys no restore brings back. Save any that you need, then set \
+                 `discardV2Keys: true` on the EtcdRestore."
+                    .to_owned(),
+            );
+        }
+        // In an outage one member is better than none, and status then names what keeps the others out.
+        let claim = goal.claim.as_ref().filter(|_| self.unavailability().is_none())?;
+        let seed = self.seen.volumes.get(&restore.member);
+        let class = claim.spec.storage_class_name.as_ref().or(seed.and_then(|seed| seed.class.as_ref()));
+        self.lack_of_room(claim, class, (goal.size as u64).saturating_sub(seed.is_some().into()))
+    }
+
+    pub(super) fn serves_v2(&self) -> bool {
+        let mut assigned = self.members().iter().filter_map(|member| self.settings(&member.settings));
+        assigned.any(|settings| flags::serves_v2(&settings.value))
     }
 
     fn seed(&mut self, restore: &RestoreProgress, goal: &Goal) -> String {
         let meanwhile = if self.quorum.is_some() { " The old data still serves." } else { "" };
+        if let Some(obstacle) = self.obstacle_to_restore(restore, goal) {
+            return format!("{obstacle}{meanwhile}");
+        }
         let copying = format!("Copying the donor.{meanwhile}");
         let member = self.seeded_member(restore);
         let volume = self.volume(&member);
         let pod_name = seed_pod_name(restore);
+        let is_stuck = |old: &&PodView| old.terminating_since.is_some_and(|since| self.since(since) >= STUCK_AFTER);
+        // After the commit the wait for it would be an outage.
+        let stuck = self.seen.pods.values().find(is_stuck).filter(|_| self.quorum.is_some());
         let Some(pod) = self.seen.pods.get(&pod_name) else {
+            // Without a volume the copy is a running etcd, whose leases would run down during the wait.
+            if let Some(stuck) = stuck.filter(|_| !restore.has_volume) {
+                return format!("{}{meanwhile}", waiting_for(stuck));
+            }
             match &goal.claim {
                 Some(claim) if volume.is_none() => {
                     let marks = VolumeMarks {
@@ -200,16 +235,19 @@ impl<'a> Planner<'a> {
         let is_sound = pod.terminating_since.is_none() && (volume_is_sound || !restore.has_volume);
         let serves = self.seen.probes.get(&pod_name).is_some_and(|it| it.as_ref().is_ok_and(|it| it.quorum.is_ok()));
         let is_complete = is_sound && pod.seed == Some(SeedState::Done) && (restore.has_volume || serves);
-        let is_stuck = |old: &&PodView| old.terminating_since.is_some_and(|since| self.since(since) >= STUCK_AFTER);
-        // After the commit the wait for it would be an outage.
-        if let Some(stuck) = self.seen.pods.values().find(is_stuck).filter(|_| is_complete && self.quorum.is_some()) {
+        if self.has_lost_keys(restore) {
+            self.status.restore = None;
+            return copying;
+        }
+        if let Some(stuck) = stuck.filter(|_| is_complete) {
             return format!("{}{meanwhile}", waiting_for(stuck));
         }
         let survivor = self.members().iter().find(|it| restore.donor.from_member.as_ref() == Some(&it.name));
         if let Some(doubt) = survivor.filter(|_| is_complete).and_then(|survivor| self.doubt_of_outage(survivor)) {
             return format!("The copy is ready, and waits until it is certain that quorum is lost: {doubt}.");
         }
-        if Check::SeedBeforeCommit.passes(is_complete) && self.is_offered(restore) == Some(true) {
+        let is_offered = self.is_offered(restore) == Some(true);
+        if Check::SeedBeforeCommit.passes(is_complete) && is_offered && self.has_recorded_seed_password() {
             return self.commit(restore, member);
         }
         let has_failed =
@@ -227,6 +265,13 @@ impl<'a> Planner<'a> {
         }
     }
 
+    /// No client has reached the copy, so only the end of a lease can have moved its revision.
+    fn has_lost_keys(&self, restore: &RestoreProgress) -> bool {
+        let answer = self.seen.probes.get(&restore.member).and_then(|probe| probe.as_ref().ok());
+        let revision = answer.and_then(|answer| answer.quorum.as_ref().ok()).map(|quorum| quorum.revision);
+        !restore.has_volume && !restore.reachable && revision > Some(restore.revision)
+    }
+
     /// One status write. The old members lose their records, which makes their pods and volumes strays.
     fn commit(&mut self, restore: &RestoreProgress, member: MemberStatus) -> String {
         self.status.restore = Some(RestoreProgress { phase: SwitchPhase::Committed, ..restore.clone() });
@@ -235,13 +280,18 @@ impl<'a> Planner<'a> {
         (self.status.revision_dropped, self.status.corruption_explained, self.status.defragmentation) =
             (false, false, None);
         (self.status.cluster_id, self.status.bootstrap_token, self.quorum) = (None, None, None);
-        self.held = None;
+        (self.held, self.status.awaiting_admission) = (None, true);
         let is_first = std::mem::take(&mut self.status.awaiting_restore);
         if is_first { "Starting the first member." } else { "Stopping the old members." }.to_owned()
     }
 
     fn switch(&mut self, restore: &RestoreProgress) -> String {
         let member = self.members().first().cloned().unwrap_or_default();
+        let can_copy_again = self.old_pod().is_none() && self.is_offered(restore) == Some(true);
+        if let Some(pod) = self.live_pod(&member).filter(|_| can_copy_again && self.has_lost_keys(restore)) {
+            self.writes.push(Write::KillPod(pod.seen.clone()));
+            return "Leases ran out while the old members stopped. Copying the donor again.".to_owned();
+        }
         let (phase, message) = match self.old_pod() {
             Some(old) if Check::OldPodsGone.is_on() => (SwitchPhase::Switching, waiting_for(old)),
             _ if member.healthy

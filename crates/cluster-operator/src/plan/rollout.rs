@@ -36,7 +36,7 @@ impl Planner<'_> {
                 && self.live_pod(member).is_some()
                 && self.seen.probes.values().any(Result::is_ok);
             let keeps_data = self.data_outlives_pod(member) || (self.is_surely_unstarted(member) && !may_have_started);
-            let is_sick = !member.healthy && !self.is_held(member);
+            let is_sick = !member.healthy && !self.is_held(member) && !self.is_copy(member);
             is_sick && self.is_outdated(member, goal) && keeps_data && self.data_loss(member).is_none()
         };
         let sick = self.members().iter().filter(can_restart).filter(|member| self.may_try(member, goal));

@@ -43,7 +43,7 @@ impl<'a> Planner<'a> {
     /// A pod's address may have passed to another etcd, so an answer counts only if it places itself at our member's URL.
     fn find_quorum(&self) -> Option<(&'a Answer, &'a Quorum)> {
         let answers = self.members().iter().filter_map(|member| {
-            let answer = self.seen.probes.get(&member.name)?.as_ref().ok()?;
+            let answer = self.probe(member)?;
             let quorum = answer.quorum.as_ref().ok()?;
             let is_itself = quorum.members.iter().any(|it| it.id == answer.member_id && is_entry_of(it, member));
             let is_our_cluster = self.status.cluster_id.is_none_or(|id| id == answer.cluster_id);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use quorate_core::{
-    api::{Defragmentation, Defragmented, MemberRole, MemberStatus},
+    api::{Defragmentation, Defragmented, MemberRole, MemberStatus, WAL_RESERVE},
     cron::Cron,
     schedule::Cursor,
 };
@@ -17,8 +17,6 @@ use crate::{
 };
 
 const MIB: i64 = 1 << 20;
-/// A volume also holds the write-ahead log, in files of 64 MiB.
-const LOG_RESERVE: i64 = 256 * MIB;
 /// A member is not defragmented unasked more often than this, nor one that refused.
 const REST: Duration = Duration::from_mins(10);
 /// The first call may have been lost with the operator that recorded it.
@@ -91,8 +89,9 @@ impl<'a> Planner<'a> {
         };
         // Only announced. A backup announces its member too, and each looks for the other afterwards.
         let db_size = self.answer(&member)?.db_size;
+        let (name, member_id) = (member.name.clone(), member.id?);
         self.status.defragmentation =
-            Some(Defragmentation { member: member.name.clone(), member_id: member.id?, db_size, calls: 0 });
+            Some(Defragmentation { member: name, member_id, db_size, calls: 0, out_of_service: false });
         Some(Reason::Defragmenting.because(format!("Preparing to defragment {}.", member.name)))
     }
 
@@ -126,7 +125,7 @@ impl<'a> Planner<'a> {
     fn has_room(&self, member: &MemberStatus) -> bool {
         let needed = self.answer(member).map_or(0, |answer| answer.db_size.saturating_add(answer.db_size_in_use));
         self.volume(member)
-            .is_none_or(|volume| volume.capacity_bytes >= needed.saturating_add(LOG_RESERVE).unsigned_abs())
+            .is_none_or(|volume| volume.capacity_bytes >= needed.unsigned_abs().saturating_add(WAL_RESERVE))
     }
 
     fn go_on(&mut self, member: &MemberStatus, mut record: Defragmentation) -> Option<Finding> {
@@ -136,16 +135,20 @@ impl<'a> Planner<'a> {
             self.member_mut(name)?.defragmented = Some(done);
             return Some(Reason::Defragmenting.because(format!("Defragmented {name}.")));
         }
-        let is_snapshotted = self.seen.snapshotted.as_ref().is_none_or(|members| members.contains(&record.member_id));
-        let obstacle = if !Check::NoSnapshot.passes(!is_snapshotted) {
-            Some("a backup is reading it")
-        } else if !self.others_are_healthy(member) {
-            Some("another member does not serve")
-        } else if self.hand_over_leadership(member, None) {
-            Some("it is the raft leader")
-        } else {
-            self.pod(member).filter(|pod| pod.gate_open && self.voters().count() > 1).map(|_| "it still has clients")
+        let backup = match &self.seen.snapshotted {
+            Some(backups) => {
+                backups.get(&record.member_id).map(|backup| format!("the EtcdBackup {backup} is reading it"))
+            }
+            None => Some("the EtcdBackups cannot be listed".to_owned()),
         };
+        let turn = backup
+            .filter(|_| Check::NoSnapshot.is_on())
+            .or_else(|| (!self.others_are_healthy(member)).then(|| "another member does not serve".to_owned()))
+            .or_else(|| self.hand_over_leadership(member, None).then(|| "it is the raft leader".to_owned()));
+        // Only now, so that a member which waits for its turn goes on serving.
+        record.out_of_service = turn.is_none() && self.voters().count() > 1;
+        let has_clients = record.out_of_service && self.pod(member).is_some_and(|pod| pod.gate_open);
+        let obstacle = turn.or(has_clients.then(|| "it still has clients".to_owned()));
         if obstacle.is_none() {
             record.calls += 1;
             self.writes.push(Write::Etcd { via: name.clone(), call: EtcdCall::Defragment });
@@ -159,8 +162,20 @@ impl<'a> Planner<'a> {
 
     /// A member answers nothing while it is defragmented, so it is kept from clients unless it is all that they have.
     pub(super) fn is_set_aside(&self, member: &MemberStatus) -> bool {
-        self.status.defragmentation.as_ref().is_some_and(|record| record.member == member.name)
-            && self.voters().count() > 1
+        self.status.defragmentation.as_ref().is_some_and(|record| record.member == member.name && record.out_of_service)
+    }
+
+    /// A pause must not keep a member from its clients, so it gets them back as soon as it answers.
+    pub(super) fn end_defragmentation(&mut self) {
+        let Some(record) = &self.status.defragmentation else { return };
+        let member = self.members().iter().find(|member| member.name == record.member);
+        let closed = member.and_then(|member| self.live_pod(member)).filter(|pod| !pod.gate_open);
+        let is_fit = member.is_some_and(|member| member.healthy) && !self.status.revision_dropped;
+        match closed.filter(|_| record.out_of_service) {
+            Some(pod) if is_fit => self.writes.push(Write::Gate { pod: pod.seen.clone(), open: true }),
+            Some(_) => {}
+            None => self.status.defragmentation = None,
+        }
     }
 
     /// Whether its silence is expected. etcd's liveness probe puts a limit on that.

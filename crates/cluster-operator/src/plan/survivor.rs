@@ -147,6 +147,9 @@ impl<'a> Planner<'a> {
 
     /// The survivor counts although it may be stopped: it is only we who keep it so.
     fn make_quorum(&self, survivor: &MemberStatus, counts: impl Fn(&MemberStatus) -> bool) -> bool {
+        if self.is_copy(survivor) {
+            return false;
+        }
         // Without quorum nobody can say whether a promotion went through.
         let voters = self.members().iter().filter(|it| self.is_voter(it) || it.state == MemberState::Promoting);
         let counted = voters.clone().filter(|voter| voter.name == survivor.name || counts(voter));
@@ -192,7 +195,8 @@ impl<'a> Planner<'a> {
             return "restore a backup with an EtcdRestore".to_owned();
         }
         format!(
-            "apply an EtcdRestore with `fromMember: {name}` ({why}), or restore a backup: see docs/disaster-recovery.md"
+            "apply an EtcdRestore with `fromMember: {name}` ({why}), or with a backup if that is newer: see \
+             docs/disaster-recovery.md"
         )
     }
 }

@@ -18,7 +18,7 @@ impl Planner<'_> {
                 member.state == MemberState::Leaving && Check::RemovedBeforeCleanup.passes(member.id.is_none());
             if is_out {
                 self.clean_up_after(&member, goal);
-            } else if may_start && !self.is_held(&member) {
+            } else if may_start && !self.is_held(&member) && !self.is_copy(&member) {
                 self.keep_volume(&member, goal);
                 self.keep_pod(&member, goal);
             }
@@ -49,6 +49,7 @@ impl Planner<'_> {
             applied_restores: self.status.applied_restores.clone(),
             revision_floor: reached - reached % (REVISION_BUMP / 10),
             adopted: self.status.adopted,
+            defaults: self.status.defaults.filter(|defaults| defaults.network_policy || defaults.quota.is_some()),
             ran_as: self.volume(member).and_then(|volume| volume.marks.ran_as),
         }
     }
@@ -153,17 +154,17 @@ impl Planner<'_> {
             None => false,
         };
         if has_storage && self.join_entry_is_current(member) {
-            self.start_pod(member.clone(), None);
+            self.start_pod(member.clone(), self.leaving_pods(goal), None);
         }
     }
 
-    pub(super) fn start_pod(&mut self, member: MemberStatus, seed: Option<RestoreProgress>) {
+    pub(super) fn start_pod(&mut self, member: MemberStatus, leaving: Vec<String>, seed: Option<RestoreProgress>) {
         if let Some(settings) =
             self.settings(&member.settings).filter(|it| self.can_mount(&it.value.tls.trust)).cloned()
         {
             let certificates = self.current_leaves().to_owned();
             let (adopted, ran_as) = (self.status.adopted, self.volume(&member).and_then(|volume| volume.marks.ran_as));
-            let pod = NewPod { member, settings, certificates, adopted, ran_as, seed };
+            let pod = NewPod { member, settings, certificates, adopted, ran_as, leaving, seed };
             self.writes.push(Write::CreatePod(Box::new(pod)));
         }
     }
@@ -192,7 +193,8 @@ impl Planner<'_> {
             && member.state == MemberState::Active
             && self.is_sealed(member)
             && is_marked()
-            && !self.awaits_auth();
+            && !self.awaits_auth()
+            && !self.awaits_network_policy();
         if Check::AdmitOnlyVoters.passes(is_fit) {
             return Some(true);
         }

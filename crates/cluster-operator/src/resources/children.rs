@@ -21,7 +21,7 @@ use super::{Parent, strings};
 use crate::names::{CLIENT_PORT, PEER_PORT, label};
 
 impl Parent {
-    fn claim(&self, metadata: &mut ObjectMeta, name: &str) {
+    pub(super) fn claim(&self, metadata: &mut ObjectMeta, name: &str) {
         metadata.name = Some(name.to_owned());
         metadata.labels.get_or_insert_default().extend(self.labels());
         metadata.owner_references = Some(self.owners(metadata.owner_references.as_deref().unwrap_or_default(), true));
@@ -54,8 +54,12 @@ impl Parent {
         list
     }
 
+    /// The garbage collector keeps it while any owner is left, so the CAs and the password last as long as the data.
     pub fn secret(&self, mut secret: Secret, name: &str, files: BTreeMap<String, Vec<u8>>) -> Secret {
         self.claim(&mut secret.metadata, name);
+        let owners = secret.metadata.owner_references.get_or_insert_default();
+        owners.retain(|owner| owner.kind != "PersistentVolumeClaim");
+        owners.extend(self.volumes.iter().cloned());
         if secret.type_.is_none() && files.contains_key("tls.crt") {
             secret.type_ = Some("kubernetes.io/tls".to_owned());
         }

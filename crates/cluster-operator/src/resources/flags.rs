@@ -89,7 +89,58 @@ pub fn validate(settings: &MemberSettings) -> Result<(), String> {
     }
     match settings.pod.etcd_env.iter().find(|variable| flag_of(variable).is_some_and(|flag| is_reserved(&flag))) {
         Some(variable) => Err(format!("spec.pod.etcdEnv: {} {why}", variable.name)),
-        None => Ok(()),
+        None => validate_compaction(settings),
+    }
+}
+
+/// A setting of etcd's, as `extraArgs` or `etcdEnv` gives it.
+struct Given<'a> {
+    field: &'static str,
+    /// `None` if only the pod can tell.
+    value: Option<&'a str>,
+}
+
+fn given<'a>(settings: &'a MemberSettings, flag: &str) -> Option<Given<'a>> {
+    if let Some(arg) = settings.etcd.extra_args.iter().rfind(|arg| flag_name(arg) == flag) {
+        let value = arg.split_once('=').map_or("true", |(_, value)| value);
+        return Some(Given { field: "spec.etcd.extraArgs", value: Some(value).filter(|value| !value.contains("$(")) });
+    }
+    let variable = variables(settings).rfind(|variable| flag_of(variable).as_deref() == Some(flag))?;
+    Some(Given { field: "spec.pod.etcdEnv", value: variable.value.as_deref().filter(|value| !value.contains("$(")) })
+}
+
+/// Without the empty ones of etcd's. It passes over them, so they must not take the place of a default.
+fn variables(settings: &MemberSettings) -> impl DoubleEndedIterator<Item = &EnvVar> {
+    settings.pod.etcd_env.iter().filter(|variable| {
+        let is_empty = variable.value_from.is_none() && variable.value.as_ref().is_none_or(String::is_empty);
+        !(is_empty && variable.name.starts_with("ETCD_"))
+    })
+}
+
+/// In the mode `revision` etcd reads a duration as that many nanoseconds' worth of revisions, and never compacts.
+fn validate_compaction(settings: &MemberSettings) -> Result<(), String> {
+    let Some(Given { field, value: mode }) = given(settings, COMPACTION_MODE) else { return Ok(()) };
+    let retention = given(settings, COMPACTION_RETENTION);
+    let is_count = |retention: &Given| retention.value.is_none_or(|value| value.parse::<u64>().is_ok());
+    match mode {
+        Some("revision") if settings.etcd.auto_compaction.is_some() => {
+            Err(format!("{field}: the {COMPACTION_MODE} revision contradicts spec.etcd.autoCompaction: remove one"))
+        }
+        Some("revision") if !retention.as_ref().is_some_and(is_count) => Err(format!(
+            "{field}: the {COMPACTION_MODE} revision needs a number of revisions as {COMPACTION_RETENTION}"
+        )),
+        None if retention.is_none() && settings.etcd.auto_compaction.is_none() => {
+            Err(format!("{field}: the operator cannot read the {COMPACTION_MODE}, so give {COMPACTION_RETENTION} too"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Whether members may hold keys of the v2 API, which are in no snapshot. It is on by default before etcd 3.4.
+pub fn serves_v2(settings: &MemberSettings) -> bool {
+    match given(settings, "enable-v2") {
+        Some(given) => !matches!(given.value, Some("0" | "f" | "F" | "false" | "False" | "FALSE")),
+        None => predates_learners(&settings.version),
     }
 }
 
@@ -157,9 +208,9 @@ fn defaults(settings: &MemberSettings, adopted: bool) -> Vec<String> {
         return Vec::new();
     }
     let (minor, patch) = semver::Version::parse(&settings.version).map_or((0, 0), |it| (it.minor, it.patch));
+    let is_periodic = given(settings, COMPACTION_MODE).is_none_or(|mode| mode.value == Some("periodic"));
     let asked_for = asked_for(settings);
-    let given =
-        asked_for.iter().map(|arg| flag_name(arg).to_owned()).chain(settings.pod.etcd_env.iter().filter_map(flag_of));
+    let given = asked_for.iter().map(|arg| flag_name(arg).to_owned()).chain(variables(settings).filter_map(flag_of));
     let given: Vec<_> = given.map(|flag| flag.trim_start_matches("experimental-").to_owned()).collect();
     let is_given = |flag: &str| given.iter().any(|given| given == flag.trim_start_matches("experimental-"));
     let experimental = if minor < 6 { "experimental-" } else { "" };
@@ -170,9 +221,8 @@ fn defaults(settings: &MemberSettings, adopted: bool) -> Vec<String> {
         flags.extend(((minor, patch) >= (5, 5)).then(|| "experimental-compact-hash-check-enabled=true".to_owned()));
     }
     flags.extend(our_gate(settings).map(|gate| format!("{GATES}={gate}")));
-    // In the mode `revision`, a retention of 1h would be read as a count. An adopted cluster's clients have always had
-    // all of its history.
-    if !is_given(COMPACTION_MODE) && !adopted {
+    // An adopted cluster's clients have always had all of its history.
+    if is_periodic && !adopted {
         flags.push(format!("{COMPACTION_RETENTION}=1h"));
     }
     // The check goes through DNS, which lags. With a CA of the cluster's own, a valid certificate is proof enough.
@@ -245,7 +295,7 @@ pub fn environment(names: &Names, member: &MemberStatus, settings: &MemberSettin
     let flags = asked_for(settings);
     let is_shadowed =
         |variable: &&EnvVar| flag_of(variable).is_some_and(|it| flags.iter().any(|flag| flag_name(flag) == it));
-    let given = settings.pod.etcd_env.iter().filter(|variable| !is_shadowed(variable)).map(|variable| {
+    let given = variables(settings).filter(|variable| !is_shadowed(variable)).map(|variable| {
         let gates = variable.value.as_ref().filter(|_| flag_of(variable).as_deref() == Some(GATES));
         let value = gates.map(|gates| with_our_gates(gates, settings)).or(variable.value.clone());
         EnvVar { value, ..variable.clone() }
@@ -321,6 +371,48 @@ mod tests {
         assert_eq!(settings.quota(), Some(64 << 20));
         settings.etcd.extra_args = vec!["--quota-backend-bytes=-1".into()];
         assert_eq!((settings.quota(), asked_for(&settings).len()), (None, 1));
+    }
+
+    fn with_variables(variables: &[(&str, &str)], etcd: serde_json::Value) -> MemberSettings {
+        let env: Vec<_> = variables.iter().map(|(name, value)| json!({"name": name, "value": value})).collect();
+        serde_json::from_value(json!({"version": "3.5.30", "image": "i", "pod": {"etcdEnv": env}, "etcd": etcd}))
+            .unwrap()
+    }
+
+    const MODE: &str = "ETCD_AUTO_COMPACTION_MODE";
+    const RETENTION: &str = "ETCD_AUTO_COMPACTION_RETENTION";
+
+    #[test]
+    fn half_of_the_compaction_settings_keeps_the_default_of_the_other() {
+        let names = Names { cluster: "db".into(), namespace: "ns".into() };
+        for settings in [
+            with_variables(&[(MODE, "periodic")], json!({})),
+            with_variables(&[], json!({"extraArgs": ["--auto-compaction-mode=periodic"]})),
+            with_variables(&[(RETENTION, "")], json!({})),
+        ] {
+            let member = MemberStatus::default();
+            assert_eq!(validate(&settings), Ok(()));
+            assert!(
+                command(&member, &settings, false).contains(&"--auto-compaction-retention=1h".into()),
+                "{settings:?}"
+            );
+            assert!(environment(&names, &member, &settings).iter().all(|variable| variable.name != RETENTION));
+        }
+    }
+
+    #[test]
+    fn compaction_by_revision_needs_a_count_and_no_duration() {
+        let by_revision = json!({"autoCompaction": "1h", "extraArgs": ["--auto-compaction-mode=revision"]});
+        for (settings, words) in [
+            (with_variables(&[], by_revision), "spec.etcd.extraArgs: the auto-compaction-mode revision contradicts"),
+            (with_variables(&[(MODE, "revision")], json!({"autoCompaction": "1h"})), "spec.etcd.autoCompaction"),
+            (with_variables(&[(MODE, "revision")], json!({})), "a number of revisions"),
+            (with_variables(&[(MODE, "revision"), (RETENTION, "1h")], json!({})), "a number of revisions"),
+            (with_variables(&[(MODE, "$(OTHER)")], json!({})), "give auto-compaction-retention too"),
+        ] {
+            assert!(validate(&settings).is_err_and(|error| error.contains(words)), "{settings:?}");
+        }
+        assert_eq!(validate(&with_variables(&[(MODE, "revision"), (RETENTION, "1000")], json!({}))), Ok(()));
     }
 
     #[test]

@@ -9,6 +9,7 @@ use crate::names::{Names, label};
 pub mod children;
 pub mod flags;
 pub mod inherited;
+pub mod network_policy;
 pub mod pod;
 mod seed;
 pub mod volume;
@@ -17,6 +18,8 @@ pub mod volume;
 pub struct Parent {
     pub names: Names,
     pub owner: OwnerReference,
+    /// Its volume claims, which own its Secrets together with it.
+    pub volumes: Vec<OwnerReference>,
 }
 
 pub fn strings<const N: usize>(pairs: [(&str, &str); N]) -> BTreeMap<String, String> {

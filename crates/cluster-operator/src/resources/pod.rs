@@ -6,17 +6,20 @@ use k8s_openapi::{
     api::core::v1::{
         Affinity, Capabilities, Container, ContainerPort, EmptyDirVolumeSource, HTTPGetAction, KeyToPath,
         PersistentVolumeClaimVolumeSource, Pod, PodAffinityTerm, PodAntiAffinity, PodReadinessGate, PodSecurityContext,
-        PodSpec, Probe, SeccompProfile, SecretVolumeSource, SecurityContext, TCPSocketAction, TopologySpreadConstraint,
-        Volume, VolumeMount,
+        PodSpec, Probe, SeccompProfile, SecretVolumeSource, SecurityContext, TCPSocketAction, Volume, VolumeMount,
+        WeightedPodAffinityTerm,
     },
-    apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
+    apimachinery::pkg::{
+        apis::meta::v1::{LabelSelector, LabelSelectorRequirement},
+        util::intstr::IntOrString,
+    },
 };
 use kube::ResourceExt;
 use quorate_core::api::{MemberSettings, MemberState, MemberStatus, PodPolicy};
 
 use super::{Parent, flags, inherited, strings};
 use crate::{
-    names::{CLIENT_PORT, ETCD_CONTAINER, GATE, METRICS_PORT, PEER_PORT, annotation, host_of, label},
+    names::{CLIENT_PORT, ETCD_CONTAINER, GATE, METRICS_PORT, PEER_PORT, ZONE_LABEL, annotation, host_of, label},
     tls::keyring::trust_key,
     write::NewPod,
 };
@@ -26,8 +29,13 @@ const DEFAULT_BUSYBOX: &str = "busybox:1.28.0-glibc";
 const DEFAULT_USER: i64 = 1000;
 
 impl Parent {
-    pub fn pod(&self, NewPod { member, settings, certificates, adopted, ran_as, seed }: &NewPod) -> Pod {
+    pub fn pod(&self, NewPod { member, settings, certificates, adopted, ran_as, leaving, seed }: &NewPod) -> Pod {
         let mut spec = self.pod_spec(member, &settings.value, *adopted);
+        if settings.value.pod.topology_spread_constraints.is_none() {
+            let apart = spec.affinity.get_or_insert_default().pod_anti_affinity.get_or_insert_default();
+            let preferred = apart.preferred_during_scheduling_ignored_during_execution.get_or_insert_default();
+            preferred.extend(self.spread(leaving));
+        }
         if let Some(user) = ran_as {
             inherited::keep_user(&mut spec, *user, &settings.value.pod);
         }
@@ -88,9 +96,7 @@ impl Parent {
             enable_service_links: Some(false),
             security_context: Some(policy.security_context.clone().unwrap_or_else(restricted_pod)),
             affinity: policy.affinity.clone().or_else(|| policy.anti_affinity.then(|| self.one_to_a_node())),
-            topology_spread_constraints: Some(
-                policy.topology_spread_constraints.clone().unwrap_or_else(|| self.spread()),
-            ),
+            topology_spread_constraints: policy.topology_spread_constraints.clone(),
             node_selector: Some(policy.node_selector.clone()),
             tolerations: Some(policy.tolerations.clone()),
             priority_class_name: policy.priority_class_name.clone(),
@@ -125,16 +131,21 @@ impl Parent {
         }
     }
 
-    fn cluster_selector(&self) -> Option<LabelSelector> {
+    fn members_except(&self, leaving: &[String]) -> Option<LabelSelector> {
+        let staying = LabelSelectorRequirement {
+            key: label::MEMBER.to_owned(),
+            operator: "NotIn".to_owned(),
+            values: Some(leaving.to_vec()),
+        };
         Some(LabelSelector {
             match_labels: Some(strings([(label::CLUSTER, &self.names.cluster)])),
-            match_expressions: None,
+            match_expressions: (!leaving.is_empty()).then(|| vec![staying]),
         })
     }
 
     fn one_to_a_node(&self) -> Affinity {
         let term = PodAffinityTerm {
-            label_selector: self.cluster_selector(),
+            label_selector: self.members_except(&[]),
             topology_key: "kubernetes.io/hostname".to_owned(),
             ..PodAffinityTerm::default()
         };
@@ -145,15 +156,16 @@ impl Parent {
         Affinity { pod_anti_affinity: Some(apart), ..Affinity::default() }
     }
 
-    fn spread(&self) -> Vec<TopologySpreadConstraint> {
-        let over = |key: &str| TopologySpreadConstraint {
-            label_selector: self.cluster_selector(),
-            max_skew: 1,
-            topology_key: key.to_owned(),
-            when_unsatisfiable: "ScheduleAnyway".to_owned(),
-            ..TopologySpreadConstraint::default()
-        };
-        vec![over("kubernetes.io/hostname"), over("topology.kubernetes.io/zone")]
+    /// Not topology spread constraints: the scheduler ignores all of a pod's on a node that lacks one of their labels.
+    fn spread(&self, leaving: &[String]) -> [WeightedPodAffinityTerm; 2] {
+        ["kubernetes.io/hostname", ZONE_LABEL].map(|key| WeightedPodAffinityTerm {
+            weight: 100,
+            pod_affinity_term: PodAffinityTerm {
+                label_selector: self.members_except(leaving),
+                topology_key: key.to_owned(),
+                ..PodAffinityTerm::default()
+            },
+        })
     }
 }
 

@@ -52,6 +52,11 @@ impl Parent {
         set(annotations, annotation::VERSION, Some(marks.version.clone()));
         set(annotations, annotation::APPLIED_RESTORES, applied.and_then(|applied| serde_json::to_string(applied).ok()));
         set(annotations, annotation::ADOPTED, marks.adopted.then(|| "true".to_owned()));
+        set(
+            annotations,
+            annotation::DEFAULTS,
+            marks.defaults.and_then(|defaults| serde_json::to_string(&defaults).ok()),
+        );
         let user = marks.ran_as.map(|user| match user {
             RanAs::Image => IMAGE_USER.to_owned(),
             RanAs::User(id) => id.to_string(),
@@ -73,6 +78,7 @@ pub fn read_marks(volume: &PersistentVolumeClaim) -> VolumeMarks {
         revision_floor: annotation(annotation::REVISION_FLOOR).parse().unwrap_or_default(),
         applied_restores: serde_json::from_str(&annotation(annotation::APPLIED_RESTORES)).unwrap_or_default(),
         adopted: annotation(annotation::ADOPTED) == "true",
+        defaults: serde_json::from_str(&annotation(annotation::DEFAULTS)).ok(),
         ran_as: match annotation(annotation::RAN_AS).as_str() {
             IMAGE_USER => Some(RanAs::Image),
             id => id.parse().ok().map(RanAs::User),

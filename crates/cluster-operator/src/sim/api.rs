@@ -106,13 +106,16 @@ impl Model {
         match write {
             Write::Child { content, over } => self.write_child(content, over.as_ref())?,
             Write::CreateVolume { name, .. } if self.volumes.contains_key(name) => return Err(Refusal::Stale),
+            Write::CreateVolume { .. } if self.claim_limit.is_some_and(|limit| self.volumes.len() >= limit) => {
+                return Err(Refusal::Failed("exceeded quota".into()));
+            }
             Write::CreateVolume { name, claim, marks, owned, is_seed } => {
                 let view = VolumeView {
                     seen: self.new_object(name),
                     owner: owner(*owned),
                     marks: marks.clone(),
                     is_seed: *is_seed,
-                    class: claim.spec.storage_class_name.clone(),
+                    class: claim.spec.storage_class_name.clone().or(self.default_class.clone()),
                     shape: claim.shape.clone(),
                     requested_bytes: claim.bytes,
                     ..VolumeView::default()
@@ -124,6 +127,7 @@ impl Model {
             }
             Write::GrowVolume { volume, bytes } => self.change_volume(volume, |view| view.requested_bytes = *bytes)?,
             Write::DeleteVolume(volume) => self.change_volume(volume, |view| view.terminating = true)?,
+            Write::DeleteNetworkPolicy(_) => self.network_policy = Child::Missing,
             Write::CreatePod(pod) => self.create_pod(pod)?,
             Write::LabelPod { pod, voter } => {
                 self.change_pod(pod, |it| (it.labelled, it.labelled_voter, it.owner) = (true, *voter, owner(true)))?;
@@ -218,7 +222,8 @@ impl Model {
                 let content = self.to_publish();
                 replace(&mut self.maintenance.published, over, seen, content)
             }
-            ChildContent::Vault(vault) => replace(&mut self.maintenance.vault, over, seen, *vault),
+            ChildContent::Vault(vault) => replace(&mut self.maintenance.vault, over, seen, vault.clone()),
+            ChildContent::NetworkPolicy(clients) => replace(&mut self.network_policy, over, seen, clients.clone()),
             ChildContent::Budget(min_available) => replace(&mut self.budget, over, seen, *min_available),
         }
     }

@@ -70,7 +70,6 @@ impl Model {
         self.log(|| "FAULTS STOP".into());
         self.undo_mistakes();
         self.starved.clear();
-        self.maintenance.snapshotted.clear();
         self.maintenance.overwrites = false;
         for node in self.dead_nodes.keys().copied().collect::<Vec<_>>() {
             let there = |name: &&String| {
@@ -126,6 +125,11 @@ impl Model {
             self.require(is_lost, || format!("quorum could have come back: {}", summary(&status)));
             self.require(self.reason(AVAILABLE).is_some(), || "status is green on lost data".into());
             self.recover_as_advised();
+        } else if let Some(record) = status.defragmentation.as_ref().filter(|_| ready == Some(Reason::Defragmenting)) {
+            let serves = self.pods.get(&record.member).is_some_and(|pod| pod.view.gate_open);
+            self.require(serves, || format!("{} waits for a backup, and is out of the Service", record.member));
+            self.log(|| "ADVICE the backup ends".into());
+            self.maintenance.snapshotted.clear();
         } else if ready == Some(Reason::InvalidSpec) && status.adopted && status.members.details.is_empty() {
             self.edit(format_args!("as advised, volumes"), |spec| set_claim(spec, Some("standard"), 3));
         } else if ready == Some(Reason::AwaitingRestore) {
@@ -166,9 +170,8 @@ impl Model {
     fn judge_ending(&mut self) {
         let (spec, voters, status) = (self.cluster.spec.clone(), self.voters(), self.status().clone());
         let ring = self.maintenance.keyring.value().cloned();
-        let wanted =
-            settings::from_spec(&spec, spec.requested_version().unwrap(), ring.as_ref().map_or("", |it| &it.installed))
-                .hash;
+        let (defaults, trust) = (self.cluster.defaults(), ring.as_ref().map_or("", |ring| &ring.installed));
+        let wanted = settings::from_spec(&spec, &defaults, spec.requested_version().unwrap(), trust).hash;
         let given = self.maintenance.given.as_ref();
         let is_certified =
             ring.is_none_or(|it| it.expires > self.now() && given.is_none_or(|given| given.recipe == it.recipe));
@@ -176,7 +179,10 @@ impl Model {
         let is_tended =
             self.raft().is_some_and(|it| it.alarms.is_empty() && it.password == self.maintenance.wanted_password);
         self.require(is_tended, || "it is settled with an alarm, or the wrong password".into());
-        let claim = settings::Claim::from_spec(&spec).unwrap().map(|it| (it.spec.storage_class_name, it.bytes));
+        let claim =
+            settings::Claim::from_spec(&spec, &defaults).unwrap().map(|it| (it.spec.storage_class_name, it.bytes));
+        let is_closed = !defaults.network_policy || spec.tls.is_some() || self.network_policy.value().is_some();
+        self.require(is_closed, || "it is settled without its NetworkPolicy".into());
         let is_as_asked = |name: &String| {
             let volume = self.volume(name).map(|it| (it.view.class.clone(), it.view.requested_bytes));
             let pod = &self.pods[name].view;

@@ -233,8 +233,7 @@ impl Model {
         };
         let is_restoring = status.restore.is_some() && status.members.details.len() == 1;
         let is_plain = status.members.details.iter().all(|member| member.has_volume) && !is_restoring;
-        let knows_password = self.raft().is_some_and(|raft| raft.password == self.maintenance.wanted_password);
-        if self.acknowledged == 0 || !knows_password || !is_plain || !self.voters().iter().all(is_marked) {
+        if self.acknowledged == 0 || !is_plain || !self.voters().iter().all(is_marked) {
             return "nothing".into();
         }
         let orphan = self.chance(0.5);
@@ -245,8 +244,8 @@ impl Model {
             }
         }
         if !orphan {
-            (self.services, self.join_list, self.budget) = Default::default();
-            (self.maintenance.keyring, self.maintenance.published, self.maintenance.vault) = Default::default();
+            // The Secrets stay, since the volumes own them too.
+            (self.services, self.join_list, self.budget, self.network_policy) = Default::default();
         }
         self.delete_restore();
         self.update_cluster(|cluster| cluster.status = None);
@@ -263,6 +262,7 @@ impl Model {
 pub fn set_claim(spec: &mut EtcdClusterSpec, class: Option<&str>, gibibytes: u32) {
     let claim =
         |class| json!({"storageClassName": class, "resources": {"requests": {"storage": format!("{gibibytes}Gi")}}});
+    spec.ephemeral = class.is_none().then_some(true);
     spec.pod.get_or_insert_default().persistent_volume_claim_spec =
         class.map(|it| serde_json::from_value(claim(it)).unwrap());
 }

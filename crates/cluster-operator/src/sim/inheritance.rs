@@ -52,7 +52,7 @@ impl Model {
             (volume.view.marks, volume.view.owner) = (VolumeMarks::default(), Owner::ThisCluster);
         }
         self.rafts.values_mut().for_each(|raft| raft.minor = minor(version));
-        (self.join_list, self.budget) = Default::default();
+        (self.join_list, self.budget, self.network_policy) = Default::default();
         let members = Members { ready: self.pods.keys().cloned().collect(), ..Members::default() };
         let (phase, current_version) = ("Running".into(), version.into());
         let status = EtcdClusterStatus { phase, members, current_version, ..EtcdClusterStatus::default() };
@@ -64,13 +64,13 @@ impl Model {
         self.edit(format_args!("version {version}"), |spec| spec.version = Some(version.into()));
     }
 
-    fn pod_uids(&self) -> Vec<String> {
+    pub fn pod_uids(&self) -> Vec<String> {
         self.pods.values().map(|pod| pod.view.seen.uid.clone()).collect()
     }
 }
 
 impl Scene {
-    fn inherited(self, version: &str) -> Self {
+    pub fn inherited(self, version: &str) -> Self {
         self.until(|model| model.reason(READY) == Some(Reason::Settled) && model.acknowledged > 0);
         self.model().disown(version);
         self
@@ -78,11 +78,6 @@ impl Scene {
 
     fn until_all_run(&self, version: &str) {
         self.until(|model| model.status().current_version == version && model.status().target_version.is_empty());
-    }
-
-    fn rest(&self) {
-        let end = self.model().clock + 200;
-        self.until(|model| model.clock > end);
     }
 }
 
@@ -237,6 +232,7 @@ fn an_old_etcd_is_restored_only_at_a_version_with_learners() {
     let scene = Scene::new(3, None).inherited("3.2.13");
     scene.until_ready_is(Reason::UpgradeNeeded);
     scene.model().offer_restore("back");
+    scene.model().offers[0].discards_v2_keys = true;
     scene.rest();
     assert!(scene.model().status().restore.is_none());
     scene.model().ask_for("3.5.33");

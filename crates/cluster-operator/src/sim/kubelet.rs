@@ -98,7 +98,7 @@ impl Model {
     fn schedule(&mut self, name: &str) {
         let member = self.pods[name].spec.member.clone();
         let volume = self.volumes.get(&member.name).filter(|volume| !volume.view.terminating);
-        let class = volume.map(|volume| volume.view.class.clone().unwrap_or_default());
+        let class = volume.and_then(|volume| volume.view.class.clone());
         let pinned = volume.and_then(|volume| volume.node);
         let unschedulable = |stranded| PodState::Unschedulable { message: String::new(), stranded };
         if member.has_volume && class.as_ref().is_none_or(|class| class == "missing") {
@@ -138,7 +138,7 @@ impl Model {
         self.require(!self.admitted.contains(name), || format!("{name} served clients, and was then copied again"));
         let cluster = cluster_id(&restore.token);
         let mut raft = Raft::found([spec.member.peer_url], minor(&spec.settings.value.version), true);
-        raft.revision = restore.revision;
+        (raft.revision, raft.password) = (restore.revision, self.maintenance.donor_password);
         self.rafts.entry(cluster).or_insert(raft);
         let data = Data::new(cluster, MemberId(1), restore.revision);
         *self.data_slot(&spec.member.name).unwrap() = Some(data);
@@ -154,7 +154,8 @@ impl Model {
         else {
             return Ok(PodState::Blocked("no key in the join list".into()));
         };
-        if settings.etcd.extra_args.iter().any(|arg| arg == BAD_FLAG) || self.is_starved(name) {
+        let is_short = self.is_starved(name) || self.pods[name].view.was_out_of_space;
+        if settings.etcd.extra_args.iter().any(|arg| arg == BAD_FLAG) || is_short {
             return Err(Crash::Other);
         }
         let ran_as = self.volume(name).and_then(|volume| volume.view.marks.ran_as);

@@ -25,6 +25,8 @@ pub struct Maintenance {
     pub published: Child<String>,
     pub wanted_password: Option<Password>,
     pub vault: Child<Vault>,
+    /// Root's password in the data that is offered.
+    pub donor_password: Option<Password>,
     /// Counts changes of password, each of which ends all logins.
     pub logins_ended: u64,
     pub snapshotted: BTreeSet<MemberId>,
@@ -70,6 +72,10 @@ impl Model {
 
     fn change_password(&mut self) {
         let password = Password(self.random.random_range(0..100));
+        self.ask_for_password(password);
+    }
+
+    pub fn ask_for_password(&mut self, password: Password) {
         self.edit(format_args!("{password:?}"), |spec| spec.auth = Some(AuthPolicy { root_secret: "root".into() }));
         self.maintenance.wanted_password = Some(password);
     }
@@ -110,7 +116,7 @@ impl Model {
     }
 
     /// A backup announces its member and then looks for a defragmentation, as the operator does the other way round.
-    fn toggle_backup(&mut self, name: &str) -> String {
+    pub fn toggle_backup(&mut self, name: &str) -> String {
         let is_announced = self.status().defragmentation.as_ref().is_some_and(|record| record.member == name);
         if self.maintenance.snapshotted.pop_first().is_some() || is_announced {
             return "no backup runs".into();
@@ -186,8 +192,9 @@ impl Model {
     /// Whether the operator has a password that etcd accepts.
     pub fn can_log_in(&self, password: Option<Password>) -> bool {
         let Maintenance { wanted_password, vault, .. } = &self.maintenance;
-        let vault = vault.value().copied().unwrap_or_default();
-        password.is_none() || [*wanted_password, vault.password, vault.next].contains(&password)
+        let vault = vault.value().cloned().unwrap_or_default();
+        let restored = vault.restored.map(|(password, _)| password);
+        password.is_none() || [*wanted_password, vault.password, vault.next, restored].contains(&password)
     }
 
     /// What a client's write does to the members that take it.

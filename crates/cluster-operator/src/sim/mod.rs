@@ -25,6 +25,7 @@ use crate::plan::{Check, REMOVED};
 mod api;
 #[cfg(feature = "real-etcd")]
 mod conformance;
+mod defaults;
 mod ending;
 mod faults;
 mod inheritance;
@@ -35,8 +36,10 @@ mod model;
 mod operator;
 mod promises;
 mod raft;
+mod released;
 mod restores;
 mod rests;
+mod safety;
 mod scene;
 mod stalls;
 mod versions;

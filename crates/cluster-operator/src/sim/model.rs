@@ -14,7 +14,7 @@ use super::{
     raft::Raft,
 };
 use crate::{
-    observed::{Child, Offer, PodState, PodView, Seen, SurvivorAsk, Trial, VolumeView},
+    observed::{Child, ClientPeers, Offer, PodState, PodView, Seen, SurvivorAsk, Trial, VolumeView, Zones},
     write::NewPod,
 };
 
@@ -75,6 +75,11 @@ pub struct Model {
     pub services: [Child<()>; 2],
     pub join_list: Child<BTreeMap<String, String>>,
     pub budget: Child<i32>,
+    pub network_policy: Child<ClientPeers>,
+    pub default_class: Option<String>,
+    /// The most claims that a ResourceQuota allows.
+    pub claim_limit: Option<usize>,
+    pub zones: Zones,
     pub offers: Vec<Offer>,
     pub survivor_asks: Vec<SurvivorAsk>,
     /// Whether the donor can be cloned, where the real restore operator runs it. Otherwise it lasts as long as its offer.
@@ -115,6 +120,10 @@ impl Model {
             services: Default::default(),
             join_list: Child::Missing,
             budget: Child::Missing,
+            network_policy: Child::Missing,
+            default_class: Some("standard".into()),
+            claim_limit: None,
+            zones: Zones::default(),
             offers: Vec::new(),
             survivor_asks: Vec::new(),
             donor_serves: None,

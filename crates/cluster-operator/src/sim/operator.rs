@@ -14,7 +14,7 @@ use rand::RngExt;
 
 use super::model::Model;
 use crate::{
-    observed::{Child, Observed},
+    observed::{Child, ClaimQuota, Observed},
     pass::{World, pass},
     plan::Event,
     reason::{Reason, condition::READY},
@@ -130,6 +130,8 @@ impl World for Link {
         });
         let (cluster, now) = cluster.await;
         let pods = self.call(|_, model| views(&model.pods, |pod| &pod.view)).await;
+        let donor = cluster.status.as_ref().and_then(|status| Some(status.restore.as_ref()?.donor.clone()));
+        let has_donor = |model: &Model| model.offers.iter().any(|offer| Some(&offer.donor) == donor.as_ref());
         let seen = self.call(|_, model| Observed {
             now,
             entropy: model.random.random(),
@@ -146,7 +148,18 @@ impl World for Link {
             },
             wanted_password: model.maintenance.wanted_password,
             vault: model.maintenance.vault.clone(),
-            snapshotted: Some(model.maintenance.snapshotted.clone()),
+            donor_password: model.maintenance.donor_password.filter(|_| has_donor(model)),
+            snapshotted: Some(model.maintenance.snapshotted.iter().map(|member| (*member, "hourly".into())).collect()),
+            operator_namespace: "operators".into(),
+            backup_operators: Some(Default::default()),
+            network_policy: model.network_policy.clone(),
+            zones: model.zones.clone(),
+            claim_quotas: Some(Vec::from_iter(model.claim_limit.map(|limit| ClaimQuota {
+                name: "claims".into(),
+                class: None,
+                counts_bytes: false,
+                left: limit.saturating_sub(model.volumes.len()) as u64,
+            }))),
             pods,
             volumes: views(&model.volumes, |volume| &volume.view),
             trials: model.trials.clone(),

@@ -20,6 +20,12 @@ impl Model {
     pub fn judge_write(&mut self, write: &Write, is_informed: bool, is_current: bool) -> Result<(), Refusal> {
         let voters = self.voters();
         let up_before: Vec<_> = voters.iter().filter(|voter| self.is_up(voter)).collect();
+        // Nobody has been served from a restore's copy that is thrown away for a fresh one.
+        let is_unreached = self.status().restore.as_ref().is_some_and(|restore| {
+            let is_switching = matches!(restore.phase, SwitchPhase::Committed | SwitchPhase::Switching);
+            is_switching && !restore.reachable && matches!(write, Write::KillPod(pod) if pod.name == restore.member)
+        });
+        let is_informed = is_informed && !is_unreached;
         let with_data: Vec<_> = voters.iter().filter(|it| self.keeps_data(it) && self.admitted.contains(*it)).collect();
         let (had_quorum, had_copy) = (self.has_quorum(), self.has_latest_copy());
         let is_protected = |pod: &Seen| {
@@ -97,8 +103,9 @@ impl Model {
 
     /// The user's Secret does not count, because it may change at any moment.
     fn password_is_safe(&self) -> bool {
-        let vault = self.maintenance.vault.value().copied().unwrap_or_default();
-        self.raft().is_none_or(|raft| [None, vault.password, vault.next].contains(&raft.password))
+        let vault = self.maintenance.vault.value().cloned().unwrap_or_default();
+        let restored = vault.restored.map(|(password, _)| password);
+        self.raft().is_none_or(|raft| [None, vault.password, vault.next, restored].contains(&raft.password))
     }
 
     fn has_latest_copy(&self) -> bool {
@@ -112,6 +119,8 @@ impl Model {
         self.require(self.voters().iter().any(|voter| voter == name), || {
             format!("{name} was admitted, and is no voter")
         });
+        let is_open = self.cluster.spec.auth.is_some() && self.raft().is_some_and(|raft| raft.password.is_none());
+        self.require(!is_open, || format!("{name} was admitted with authentication off"));
         // A pod on a dead node may be running for all that anyone knows.
         let is_old = |other: &&String| self.data(other).is_some_and(|data| Some(data.cluster) != self.current);
         let old = self.pods.keys().filter(is_old).find(|old| self.pods[*old].view.gate_open).cloned();
@@ -141,6 +150,12 @@ impl Model {
             let is_complete = revision.is_some() && (!is_informed || self.keeps_data(&restore.member));
             self.require(is_complete, || "a restore was committed without its data".into());
             self.require(revision > Some(self.acknowledged), || "a restore moved the revision back".into());
+            let password = self.rafts.get(&cluster_id(&restore.token)).and_then(|raft| raft.password);
+            let recorded = self.maintenance.vault.value().and_then(|vault| vault.restored.as_ref());
+            let is_recorded = password.is_none() || password == recorded.map(|(password, _)| *password);
+            self.require(is_recorded || !is_informed, || {
+                "a restore was committed with no record of its password".into()
+            });
             self.require(!is_repeat, || "a restore was applied twice".into());
         }
         for member in &new.members.details {

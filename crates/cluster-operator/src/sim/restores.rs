@@ -9,6 +9,10 @@ use crate::{
     reason::condition::READY,
 };
 
+fn offer(name: String, uid: String, id: String, donor: DonorOffer) -> Offer {
+    Offer { name, uid, id, donor, is_deleted: false, discards_v2_keys: false }
+}
+
 impl Model {
     pub fn toggle_restore(&mut self) -> String {
         if !self.offers.is_empty() || !self.survivor_asks.is_empty() {
@@ -28,11 +32,13 @@ impl Model {
         self.delete_restore();
         let uid = self.next_version();
         let donor = DonorOffer { endpoint: uid.clone(), revision: 7, ..DonorOffer::default() };
-        self.offers.push(Offer { name: "restore".into(), uid, id: id.into(), donor, is_deleted: false });
+        // The backup `a` was taken with authentication off.
+        self.maintenance.donor_password = self.maintenance.wanted_password.filter(|_| id != "a");
+        self.offers.push(offer("restore".into(), uid, id.into(), donor));
         format!("restore {id} is staged")
     }
 
-    fn ask_for_survivor(&mut self, member: &str) -> String {
+    pub fn ask_for_survivor(&mut self, member: &str) -> String {
         self.delete_restore();
         let uid = self.next_version();
         self.survivor_asks.push(SurvivorAsk {
@@ -94,7 +100,8 @@ impl Model {
         self.log(|| format!("a donor has copied {claim}"));
         let from_member = Some(ask.member);
         let donor = DonorOffer { endpoint: ask.uid.clone(), revision, from_member, ..DonorOffer::default() };
-        self.offers.push(Offer { name: ask.name, uid: ask.uid, id: ask.id, donor, is_deleted: false });
+        self.maintenance.donor_password = self.maintenance.wanted_password;
+        self.offers.push(offer(ask.name, ask.uid, ask.id, donor));
     }
 
     pub fn judge_recovery(&mut self, new: &EtcdClusterStatus, is_informed: bool) {

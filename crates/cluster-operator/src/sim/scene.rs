@@ -5,6 +5,8 @@ use std::{
     rc::Rc,
 };
 
+use quorate_core::api::Condition;
+
 use super::{
     TRACE_LINES, ending,
     faults::set_claim,
@@ -68,6 +70,23 @@ impl Scene {
     #[track_caller]
     pub fn until_ready_is(&self, reason: Reason) {
         self.until(|model| model.reason(READY) == Some(reason));
+    }
+
+    /// Long enough for the operator to do all that it would.
+    #[track_caller]
+    pub fn rest(&self) {
+        let end = self.model().clock + 200;
+        self.until(|model| model.clock > end);
+    }
+
+    pub fn condition(&self, type_: &str) -> Condition {
+        Condition::find(&self.model().status().conditions, type_).cloned().unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn assert_says(&self, type_: &str, reason: Reason, words: &str) {
+        let condition = self.condition(type_);
+        assert!(condition.reason == reason.name() && condition.message.contains(words), "{condition:?}");
     }
 
     /// The end of every seed: the cluster must reach its spec, with no help but what its status asks for.

@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::{
     Affinity, EnvVar, LocalObjectReference, PersistentVolumeClaimSpec, PodSecurityContext, ResourceRequirements,
     SecurityContext, Toleration, TopologySpreadConstraint,
 };
+use k8s_openapi::api::networking::v1::NetworkPolicyPeer;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
@@ -31,6 +32,8 @@ pub const CLIENT_PORT: u16 = 2379;
 ))]
 #[kube(
     validation = Rule::new("oldSelf.hasValue() || self.metadata.name.matches('^[a-z]([-a-z0-9]{0,50}[a-z0-9])?$')").optional_old_self(true).message("metadata.name must start with a letter, hold only lower-case letters, digits and '-', and be at most 52 characters long"),
+    validation = Rule::new("!(self.spec.?ephemeral.orValue(false) && self.spec.?pod.?persistentVolumeClaimSpec.hasValue())").message("spec.ephemeral is true, and spec.pod.persistentVolumeClaimSpec asks for volumes: remove one"),
+    validation = Rule::new("!has(self.spec.allowFrom) || self.spec.allowFrom.all(peer, has(peer.ipBlock) != (has(peer.namespaceSelector) || has(peer.podSelector)))").message("each entry of spec.allowFrom needs either an ipBlock, or a namespaceSelector or podSelector"),
     validation = tls_is_fixed("peerSecret"),
     validation = tls_is_fixed("serverSecret"),
     printcolumn = r#"{"name":"Size","type":"integer","jsonPath":".spec.size"}"#,
@@ -58,6 +61,15 @@ pub struct EtcdClusterSpec {
     /// The whole image reference, in place of `repository`. `version` must say which etcd it holds.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
+    /// `true` runs members without volumes, so that losing most pods at once loses the data. Otherwise each gets a
+    /// claim. A cluster that already runs without volumes keeps doing so until this is `false`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ephemeral: Option<bool>,
+    /// NetworkPolicy peers that may reach the client port, beside this namespace and the operators. Unset, a new
+    /// cluster admits only those two, unless it has client TLS or `auth`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 100))]
+    pub allow_from: Option<Vec<NetworkPolicyPeer>>,
     /// Stops the operator from changing anything. Status is still kept true.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub paused: bool,
@@ -119,7 +131,8 @@ pub enum VolumeRetention {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct EtcdSettings {
-    /// The size at which a member's database raises the NOSPACE alarm. etcd's default is 2Gi, and it advises at most 8Gi.
+    /// The size at which a member's database raises the NOSPACE alarm. Unset, it follows the size of the volumes, up to
+    /// 8Gi, and is 2Gi by default.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub quota: Option<Quantity>,
     /// How long the history of keys is kept. Defaults to `1h`. `0s` keeps all of it, until the quota is full.
@@ -164,7 +177,7 @@ pub struct PodPolicy {
     /// Environment of the etcd container. Variables that decide identity, addresses or the data directory are refused.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub etcd_env: Vec<EnvVar>,
-    /// Gives each member a volume. Without it a member's data lasts only as long as its pod.
+    /// Each member's volume claim. By default it has the default class, and twice the quota and 1Gi more.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub persistent_volume_claim_spec: Option<PersistentVolumeClaimSpec>,
     /// Replaces the default, which runs as user and group 1000 and meets Pod Security `restricted`.
@@ -198,7 +211,7 @@ pub struct PodPolicy {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct AuthPolicy {
-    /// A Secret whose key `password` is the password of etcd's user `root`. A change is followed.
+    /// A Secret whose key `password` is the password of etcd's user `root`, of at most 72 bytes. A change is followed.
     #[schemars(length(min = 1))]
     pub root_secret: String,
 }
@@ -277,6 +290,10 @@ impl EtcdClusterSpec {
 
     pub fn bootstraps_from_restore(&self) -> bool {
         self.bootstrap.as_ref().is_some_and(|bootstrap| bootstrap.restore)
+    }
+
+    pub fn secures_peers(&self) -> bool {
+        self.tls.as_ref().is_some_and(TlsPolicy::secures_peers)
     }
 
     pub fn secures_clients(&self) -> bool {

@@ -78,6 +78,12 @@ pub struct EtcdClusterStatus {
     /// Whether the cluster was taken over from coreos/etcd-operator. Its history is then compacted only on request.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub adopted: bool,
+    /// What the fields that the spec leaves unset mean for this cluster. A new operator does not change them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub defaults: Option<ClusterDefaults>,
+    /// Whether clients have yet to be admitted to new or restored data. That waits for `auth` and the NetworkPolicy.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub awaiting_admission: bool,
     /// The settings that members run, oldest first. A lost pod comes back with its own, whatever the spec says by then.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub settings: Vec<SettingsRecord>,
@@ -108,6 +114,19 @@ pub struct EtcdClusterStatus {
     /// The restores that this cluster has taken.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub applied_restores: Vec<AppliedRestore>,
+}
+
+/// They are resolved when a cluster is created. One that was adopted, or already ran, has what it ran with.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClusterDefaults {
+    /// Whether members have no volumes unless the spec asks for them.
+    pub ephemeral: bool,
+    /// Whether a NetworkPolicy closes the ports that neither TLS nor authentication protects.
+    pub network_policy: bool,
+    /// The quota in bytes, which follows the size of the volumes. If absent, it is etcd's 2Gi.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quota: Option<i64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -269,6 +288,9 @@ pub struct Defragmentation {
     pub db_size: i64,
     /// How often etcd has been asked.
     pub calls: i32,
+    /// Whether the member is kept out of the client Service. It stays in while it waits for its turn.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub out_of_service: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -6,10 +6,10 @@ mod cluster;
 mod cluster_status;
 mod condition;
 mod handover;
-mod quota;
 mod restore;
 mod restore_status;
 mod scalar;
+mod storage;
 mod store;
 
 pub use backup::*;
@@ -21,6 +21,7 @@ pub use handover::*;
 pub use restore::*;
 pub use restore_status::*;
 pub use scalar::*;
+pub use storage::*;
 pub use store::*;
 
 /// Hands an object over to the install that it names, as `<namespace>/<lease name>`.

@@ -18,8 +18,9 @@ same text. A field that is marked as required is so only where its parent is set
 ";
 
 /// The fields whose types are Kubernetes' own, and are not spelt out.
-const FOREIGN: [(&str, &str); 9] = [
+const FOREIGN: [(&str, &str); 10] = [
     ("affinity", "Affinity"),
+    ("allowFrom", "NetworkPolicyPeer"),
     ("containerSecurityContext", "SecurityContext"),
     ("etcdEnv", "EnvVar"),
     ("imagePullSecrets", "LocalObjectReference"),

@@ -24,7 +24,7 @@ fn one_edit_moves_an_adopted_cluster_to_volumes() {
     Journey::using([Operator::Cluster]).run(async |ns| {
         let etcd = adopted_cluster(ns).await?;
         let writer = etcd.writer().await?;
-        let status = etcd.change(volumes()).await?;
+        let status = etcd.change(json!({"ephemeral": false})).await?;
         assert_eq!(condition(&status, "Durable")["status"], "True");
         assert_eq!(etcd.claims().await?.into_keys().collect::<Vec<_>>(), etcd.membership().await?.names());
         etcd.finish(writer).await?;
@@ -135,6 +135,8 @@ fn the_last_member_of_a_3_2_cluster_without_volumes_is_saved_through_a_backup() 
         ns.put("EtcdRestore", "back", bucket.restore_spec("last", "db")).await?;
         reports(ns, "EtcdRestore", "back", "VersionTooOld", "spec.version").await?;
         etcd.edit(json!({"version": "3.4.23"})).await?;
+        etcd.says("Ready", "Restoring", "discardV2Keys").await?;
+        ns.edit("EtcdRestore", "back", json!({"discardV2Keys": true})).await?;
         ns.succeeded("EtcdRestore", "back").await?;
         check_old_data(&etcd).await
     });

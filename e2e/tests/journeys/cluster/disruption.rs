@@ -43,7 +43,7 @@ fn most_or_all_pods_come_back_as_they_were_with_the_operator_up_or_down() {
 #[test]
 fn evicting_all_five_in_a_loop_never_costs_quorum() {
     journey(async |ns| {
-        let etcd = ns.cluster("db", json!({"size": 5})).await?;
+        let etcd = ns.cluster("db", json!({"size": 5, "ephemeral": true})).await?;
         assert_eq!(condition(&etcd.settled().await?, "Durable")["reason"], "NoVolumes");
         let writer = etcd.writer().await?;
         let original = etcd.membership().await?;
@@ -83,7 +83,10 @@ fn evicting_all_five_in_a_loop_never_costs_quorum() {
 #[test]
 fn a_lone_member_may_be_evicted_only_if_it_has_a_volume() {
     journey(async |ns| {
-        let (kept, bare) = tokio::try_join!(ns.cluster("kept", durable(1)), ns.cluster("bare", json!({"size": 1})))?;
+        let (kept, bare) = tokio::try_join!(
+            ns.cluster("kept", durable(1)),
+            ns.cluster("bare", json!({"size": 1, "ephemeral": true}))
+        )?;
         let writers = (kept.writer().await?, bare.writer().await?);
         let (member, pod) = (kept.membership().await?, kept.incarnations().await?);
         eventually("an eviction", async || holds!(kept.evict(&member.names()[0]).await?, "refused")).await?;

@@ -15,6 +15,8 @@ fn what_a_schema_can_tell_is_refused_at_apply() {
         for (wrong, words) in [
             (json!({"size": 0}), "spec.size"),
             (json!({"size": 10}), "spec.size"),
+            (json!({"ephemeral": true, "pod": {"persistentVolumeClaimSpec": {}}}), "remove one"),
+            (json!({"allowFrom": [{}]}), "each entry of spec.allowFrom"),
             (json!({"version": "latest"}), "spec.version"),
             (json!({"replaceAfter": "soon"}), "spec.replaceAfter"),
             (json!({"volumeRetention": "Keep"}), "spec.volumeRetention"),

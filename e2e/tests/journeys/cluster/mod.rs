@@ -1,5 +1,6 @@
 //! The life cycle of a cluster.
 
+mod accidents;
 mod admission;
 mod auth;
 mod bootstrap;

@@ -82,7 +82,7 @@ mod slow {
     #[test]
     fn members_without_volumes_roll_by_giving_way_and_a_bad_edit_costs_none() {
         journey(async |ns| {
-            let etcd = ns.cluster("db", json!({"size": 3})).await?;
+            let etcd = ns.cluster("db", json!({"size": 3, "ephemeral": true})).await?;
             let writer = etcd.writer().await?;
             let before = etcd.membership().await?;
             etcd.edit(json!({"repository": "local.test/missing"})).await?;

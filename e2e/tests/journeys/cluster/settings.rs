@@ -110,7 +110,7 @@ mod slow {
                 let flags = [has("--snapshot-count=500"), has(&format!(".svc{domain}:2380"))];
                 anyhow::Ok(json!([
                     spec["containers"][0]["image"],
-                    spec["affinity"]["podAntiAffinity"].is_object(),
+                    spec["affinity"]["podAntiAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"].is_array(),
                     flags
                 ]))
             };

@@ -101,8 +101,9 @@ mod slow {
     #[test]
     fn a_schedule_defragments_the_leader_last_and_only_where_there_is_room() {
         journey(async |ns| {
+            let quota = json!({"etcd": {"quota": "64Mi"}});
             let volumes = |size: &str| json!({"pod": {"persistentVolumeClaimSpec": {"resources": {"requests": {"storage": size}}}}});
-            let etcd = ns.cluster("db", merged(durable(3), volumes("100Mi"))).await?;
+            let etcd = ns.cluster("db", merged(merged(durable(3), volumes("100Mi")), quota)).await?;
             let (writer, pods, (leader, _)) = (etcd.writer().await?, etcd.incarnations().await?, etcd.roles().await?);
             let mut revision = 0;
             for _ in 0..16 {

@@ -30,7 +30,9 @@ mod slow {
     #[test]
     fn volumes_grow_in_place_never_shrink_and_change_class_by_replacement() {
         journey(async |ns| {
-            let etcd = ns.cluster("db", durable(3)).await?;
+            // With a quota of its own, since one that follows the volumes is rolled out.
+            let small = merged(size("1Gi"), json!({"etcd": {"quota": "128Mi"}}));
+            let etcd = ns.cluster("db", merged(durable(3), small)).await?;
             let writer = etcd.writer().await?;
             let (before, pods) = (etcd.membership().await?, etcd.incarnations().await?);
             etcd.change(size("2Gi")).await?;
@@ -56,11 +58,11 @@ mod slow {
     #[test]
     fn a_cluster_without_volumes_can_be_given_them() {
         journey(async |ns| {
-            let etcd = ns.cluster("db", json!({"size": 1})).await?;
+            let etcd = ns.cluster("db", json!({"size": 1, "ephemeral": true})).await?;
             let writer = etcd.writer().await?;
-            etcd.change(size("1Gi")).await?;
+            etcd.change(json!({"ephemeral": null})).await?;
             etcd.says("Durable", "OnVolumes", "any restart pauses the cluster").await?;
-            check_claims(&etcd, "standard", "1Gi").await?;
+            check_claims(&etcd, "standard", "5Gi").await?;
             etcd.finish(writer).await
         });
     }

@@ -112,7 +112,7 @@ fn the_client_service_is_there_after_a_restore() {
 #[test]
 fn a_tls_cluster_without_volumes_is_restored_from_azure() {
     Journey::using(Operator::ALL).run(async |ns| {
-        let etcd = ns.tls_cluster("db", json!({"size": 3})).await?;
+        let etcd = ns.tls_cluster("db", json!({"size": 3, "ephemeral": true})).await?;
         let bucket = ns.bucket(Store::Azure).await?;
         let data = back_up(&etcd, &bucket, "nightly").await?;
         etcd.put("/data/0", "spoilt").await?;

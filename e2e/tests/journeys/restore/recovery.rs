@@ -216,7 +216,8 @@ mod slow {
     #[test]
     fn without_volumes_a_restore_that_is_deleted_in_mid_switch_keeps_its_donor() {
         Journey::using(Operator::ALL).run(async |ns| {
-            let (page, etcd) = tokio::try_join!(Page::open(ns), ns.cluster("example", json!({"size": 1})))?;
+            let (page, etcd) =
+                tokio::try_join!(Page::open(ns), ns.cluster("example", json!({"size": 1, "ephemeral": true})))?;
             page.back_up().await?;
             let (revision, data) = (etcd.put("/data/key", "good").await?, etcd.read("/data/").await?);
             etcd.put("/data/key", "bad").await?;

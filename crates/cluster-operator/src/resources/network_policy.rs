@@ -1,0 +1,89 @@
+//! The NetworkPolicy that keeps strangers from a cluster's ports.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::{
+    api::networking::v1::{
+        NetworkPolicy, NetworkPolicyIngressRule, NetworkPolicyPeer, NetworkPolicyPort, NetworkPolicySpec,
+    },
+    apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
+};
+
+use super::{Parent, strings};
+use crate::{
+    names::{CLIENT_PORT, METRICS_PORT, PEER_PORT, label},
+    observed::ClientPeers,
+};
+
+impl Parent {
+    pub fn network_policy(&self, mut policy: NetworkPolicy, clients: ClientPeers) -> NetworkPolicy {
+        self.claim(&mut policy.metadata, &self.names.network_policy());
+        // This label is on a restore's seed too, which may serve the data before it is a member.
+        let members = matching([(label::PART_OF, &self.names.cluster)]);
+        let peers = NetworkPolicyPeer { pod_selector: members.clone(), ..NetworkPolicyPeer::default() };
+        // The sidecars and tunnels of a service mesh listen on ports of their own.
+        let higher_ports = NetworkPolicyPort { end_port: Some(u16::MAX.into()), ..port(METRICS_PORT + 1) };
+        let rules = vec![
+            NetworkPolicyIngressRule { from: clients, ports: Some(vec![port(CLIENT_PORT), higher_ports]) },
+            NetworkPolicyIngressRule { from: Some(vec![peers]), ports: Some(vec![port(PEER_PORT)]) },
+            NetworkPolicyIngressRule { from: None, ports: Some(vec![port(METRICS_PORT)]) },
+        ];
+        policy.spec = Some(NetworkPolicySpec {
+            pod_selector: members,
+            policy_types: Some(vec!["Ingress".to_owned()]),
+            ingress: Some(rules),
+            egress: None,
+        });
+        policy
+    }
+}
+
+/// Whom a stored policy admits to the client port.
+pub fn clients_of(policy: &NetworkPolicy) -> ClientPeers {
+    policy.spec.as_ref()?.ingress.as_ref()?.first()?.from.clone()
+}
+
+/// The cluster's namespace, the operators, and `allowFrom`.
+///
+/// This operator's namespace is admitted whole, because a Deployment of coreos/etcd-operator has labels of any kind.
+pub fn clients(
+    operator_namespace: &str,
+    backup_operators: &BTreeSet<String>,
+    allow_from: &[NetworkPolicyPeer],
+) -> Vec<NetworkPolicyPeer> {
+    let pods_in = |namespace: &str, pod_selector: Option<LabelSelector>| NetworkPolicyPeer {
+        namespace_selector: matching([("kubernetes.io/metadata.name", namespace)]),
+        pod_selector,
+        ip_block: None,
+    };
+    let neighbours = NetworkPolicyPeer { pod_selector: Some(LabelSelector::default()), ..NetworkPolicyPeer::default() };
+    let elsewhere = backup_operators.iter().filter(|namespace| *namespace != operator_namespace);
+    [neighbours, pods_in(operator_namespace, None)]
+        .into_iter()
+        .chain(elsewhere.map(|namespace| pods_in(namespace, matching([("app.kubernetes.io/part-of", "quorate")]))))
+        .chain(allow_from.iter().cloned().map(as_stored))
+        .collect()
+}
+
+/// The API server drops empty lists and maps, and the policy would then never seem to be up to date.
+fn as_stored(mut peer: NetworkPolicyPeer) -> NetworkPolicyPeer {
+    for selector in peer.namespace_selector.iter_mut().chain(&mut peer.pod_selector) {
+        selector.match_labels.take_if(|labels| labels.is_empty());
+        selector.match_expressions.take_if(|expressions| expressions.is_empty());
+        for expression in selector.match_expressions.iter_mut().flatten() {
+            expression.values.take_if(|values| values.is_empty());
+        }
+    }
+    if let Some(block) = &mut peer.ip_block {
+        block.except.take_if(|ranges| ranges.is_empty());
+    }
+    peer
+}
+
+fn matching<const N: usize>(labels: [(&str, &str); N]) -> Option<LabelSelector> {
+    Some(LabelSelector { match_labels: Some(strings(labels)), match_expressions: None })
+}
+
+fn port(number: u16) -> NetworkPolicyPort {
+    NetworkPolicyPort { port: Some(IntOrString::Int(number.into())), protocol: Some("TCP".to_owned()), end_port: None }
+}
