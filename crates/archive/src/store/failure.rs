@@ -33,8 +33,11 @@ impl Store {
 /// request, session token included.
 pub(super) fn describe(error: &(dyn std::error::Error + 'static), secrets: &[String]) -> String {
     let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string();
-    let summary = root.split_once("status code: ").map_or(root.as_str(), |(_, response)| response);
-    let head = summary.split(['<', '{']).next().unwrap_or_default().trim_end_matches([':', ' ', '\u{feff}']);
+    let response = root.split_once("status code: ").map(|(_, response)| response);
+    let summary = response.unwrap_or(&root);
+    // An endpoint can be any server that the operator reaches, and its pages are not for the object's author.
+    let ends: &[char] = if response.is_some() { &[':', '<', '{'] } else { &['<', '{'] };
+    let head = summary.split(ends).next().unwrap_or_default().trim_end_matches([':', ' ', '\u{feff}']);
     let element = |name: &str| root.split_once(&format!("<{name}>"))?.1.split('<').next();
     // Token services answer in JSON.
     let json = summary.find('{').map(|at| &summary[at..]).filter(|json| json.len() <= LONGEST_JSON);
@@ -80,6 +83,15 @@ mod tests {
             "the store refused to read \"bucket/k\": 403 Forbidden: SignatureDoesNotMatch: Bad key [redacted]."
         );
         assert_eq!(store.list("k").await.unwrap_err().reason(), "AccessDenied");
+    }
+
+    #[tokio::test]
+    async fn the_page_of_a_server_that_is_no_store_is_not_shown() {
+        let store = answering(StatusCode::FORBIDDEN, "internal notes").await;
+        assert_eq!(
+            store.probe("k").await.unwrap_err().to_string(),
+            "the store refused to read \"bucket/k\": 403 Forbidden"
+        );
     }
 
     #[tokio::test]
