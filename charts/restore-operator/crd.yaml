@@ -1633,8 +1633,8 @@ spec:
                     type: string
                   endpoint:
                     description: >-
-                      The region's address, by default `http://oss-cn-hangzhou.aliyuncs.com`. Without
-                      a scheme it is HTTPS.
+                      The region's address, by default `https://oss-cn-hangzhou.aliyuncs.com`.
+                      Without a scheme it is HTTPS.
                     nullable: true
                     type: string
                   ossSecret:

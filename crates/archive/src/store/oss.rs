@@ -25,7 +25,7 @@ use crate::{Error, SecretData, secret};
 const KEY_ID: &str = "accessKeyID";
 const KEY_SECRET: &str = "accessKeySecret";
 const REGION: &str = "region";
-const DEFAULT_HOST: &str = "oss-cn-hangzhou.aliyuncs.com";
+const DEFAULT_ENDPOINT: &str = "https://oss-cn-hangzhou.aliyuncs.com";
 const ALGORITHM: &str = "OSS4-HMAC-SHA256";
 
 #[derive(Clone, Deserialize)]
@@ -51,10 +51,8 @@ struct V4 {
 pub(super) fn target(given: &Given) -> Result<Target, Error> {
     let refuse = |problem: &str| Error::Endpoint { problem: problem.to_owned() };
     let ambient = given.ambient.filter(|_| given.secret.is_none());
-    // Plain HTTP is the default of coreos/etcd-operator. The operator's own token never travels so.
-    let default = format!("{}://{DEFAULT_HOST}", if ambient.is_some() { "https" } else { "http" });
     let mut url =
-        given.endpoint.clone().map_or_else(|| Url::parse(&default), Ok).map_err(|_| refuse("is not a URL"))?;
+        given.endpoint.clone().map_or_else(|| Url::parse(DEFAULT_ENDPOINT), Ok).map_err(|_| refuse("is not a URL"))?;
     if url.path() != "/" {
         return Err(refuse("must not have a path; the bucket belongs in path"));
     }
@@ -271,7 +269,7 @@ mod tests {
     #[tokio::test]
     async fn the_address_and_the_region_come_from_the_endpoint() {
         for (typed, named, url, region) in [
-            ("", "", "http://b.oss-cn-hangzhou.aliyuncs.com", "cn-hangzhou"),
+            ("", "", "https://b.oss-cn-hangzhou.aliyuncs.com", "cn-hangzhou"),
             ("oss-eu-west-1-internal.aliyuncs.com/", "", "https://b.oss-eu-west-1-internal.aliyuncs.com", "eu-west-1"),
             ("cn-beijing.oss.aliyuncs.com", "", "https://b.cn-beijing.oss.aliyuncs.com", "cn-beijing"),
             ("oss-accelerate.aliyuncs.com", "oss-us-west-1\n", "https://b.oss-accelerate.aliyuncs.com", "us-west-1"),

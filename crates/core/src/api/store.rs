@@ -93,7 +93,7 @@ pub struct OssStore {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(regex(pattern = BLANK_OR_NAME), length(max = 253))]
     pub oss_secret: Option<String>,
-    /// The region's address, by default `http://oss-cn-hangzhou.aliyuncs.com`. Without a scheme it is HTTPS.
+    /// The region's address, by default `https://oss-cn-hangzhou.aliyuncs.com`. Without a scheme it is HTTPS.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub endpoint: Option<String>,
     /// A Secret of this namespace whose `ca.crt` holds the only CAs to trust for this store.
