@@ -1,7 +1,7 @@
 //! Drives a [`Reconciler`]: watches its kind, reads each object afresh, and contains whatever goes wrong with one.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     convert::Infallible,
     fmt::Debug,
     panic::AssertUnwindSafe,
@@ -28,11 +28,13 @@ use crate::{
     api::{Condition, ConditionStatus, MANAGED_BY_ANNOTATION},
     ownership,
     places::Places,
-    runtime::{Operator, SCOPE_ANNOTATION, WATCH_TIMEOUT_SECONDS},
+    runtime::{Operator, SCOPE_ANNOTATION, WATCH_TIMEOUT_SECONDS, is_theirs},
 };
 
 /// How often an object that we cannot work on is looked at again.
 const RECHECK: Duration = Duration::from_secs(15);
+/// The same, for one that the lock of coreos/etcd-operator covers.
+const RECHECK_LOCK: Duration = Duration::from_secs(5);
 
 /// A namespaced Kubernetes kind.
 pub trait Kind:
@@ -85,7 +87,8 @@ pub trait Reconciler: Send + Sync + 'static {
 
     /// One pass over an object that was just read and that this install manages.
     ///
-    /// Passes over one object never overlap. A pass is dropped, at any await, when the lease is lost.
+    /// Passes over one object never overlap. A pass is dropped, at any await, when the lease is lost or
+    /// coreos/etcd-operator turns up.
     fn reconcile(&self, object: Self::Object) -> impl Future<Output = Result<Next, Self::Error>> + Send;
 
     /// Called when an object is deleted or another install manages it.
@@ -247,11 +250,31 @@ impl<R: Reconciler> Driver<R> {
     async fn try_pass(&self, key: &ObjectKey) -> Result<Next, PassError<R::Error>> {
         let kind = ApiResource::erase::<R::Object>(&());
         let api = Api::<DynamicObject>::namespaced_with(self.operator.client(), &key.namespace, &kind);
-        let Some(mut raw) = api.get_opt(&key.name).await? else {
+        let Some(raw) = api.get_opt(&key.name).await? else {
             self.forget(key);
             return Ok(Next::OnChange);
         };
-        let me = self.operator.install();
+        let scope = raw.annotations().get(SCOPE_ANNOTATION).cloned();
+        let is_locked = |running: &BTreeSet<String>| is_theirs(running, &key.namespace, scope.as_deref());
+        let mut old_operators = self.operator.old_operators.subscribe();
+        let locked = old_operators.wait_for(is_locked).map(drop);
+        tokio::select! {
+            biased;
+            () = locked => {
+                self.forget(key);
+                Ok(Next::After(RECHECK_LOCK))
+            }
+            outcome = self.work_on(key, &api, raw) => outcome,
+        }
+    }
+
+    async fn work_on(
+        &self,
+        key: &ObjectKey,
+        api: &Api<DynamicObject>,
+        mut raw: DynamicObject,
+    ) -> Result<Next, PassError<R::Error>> {
+        let (me, kind) = (self.operator.install(), ApiResource::erase::<R::Object>(&()));
         let manager = raw.data["status"]["managedBy"].as_str();
         let is_ours = manager == Some(me);
         if !self.operator.scope.admits(raw.annotations().get(SCOPE_ANNOTATION).map(String::as_str)) {
@@ -261,7 +284,7 @@ impl<R: Reconciler> Driver<R> {
                 set_status_field(&mut raw, "managedBy", Value::Null);
                 let message =
                     format!("{me} no longer serves this object, because of its annotation {SCOPE_ANNOTATION}");
-                self.report_unknown(&api, raw.object_ref(&kind), raw, "OutOfScope", &message).await?;
+                self.report_unknown(api, raw.object_ref(&kind), raw, "OutOfScope", &message).await?;
             }
             return Ok(Next::OnChange);
         }
@@ -294,7 +317,7 @@ impl<R: Reconciler> Driver<R> {
             Err(error) => {
                 self.operator.reconciles.set_failing(key, true);
                 let message = format!("{error}. Nothing is done for this object until that field is corrected.");
-                self.report_unknown(&api, raw.object_ref(&kind), raw, "InvalidObject", &message).await?;
+                self.report_unknown(api, raw.object_ref(&kind), raw, "InvalidObject", &message).await?;
                 Ok(Next::After(RECHECK))
             }
         }

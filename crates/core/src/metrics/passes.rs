@@ -1,6 +1,6 @@
 //! What the controller loop reports, in every operator.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use jiff::Timestamp;
 use prometheus_client::{
@@ -21,6 +21,7 @@ pub(crate) struct Passes {
     results: Family<[(&'static str, &'static str); 1], Counter>,
     durations: Histogram,
     serving_since: Family<[(&'static str, String); 1], Gauge>,
+    old_operators: Family<[(&'static str, String); 2], Gauge>,
     objects: ObjectGauges,
 }
 
@@ -30,6 +31,7 @@ impl Passes {
             results: Family::default(),
             durations: Histogram::new(exponential_buckets(0.005, 4.0, 9)),
             serving_since: Family::default(),
+            old_operators: Family::default(),
             objects: ObjectGauges::register(registry),
         };
         // A counter that appears at 1 shows no increase.
@@ -43,7 +45,21 @@ impl Passes {
             "When this term first listed its objects",
             passes.serving_since.clone(),
         );
+        registry.register(
+            "quorate_old_operator_running",
+            "The namespaces in which the lock of coreos/etcd-operator stops this install's work",
+            passes.old_operators.clone(),
+        );
         passes
+    }
+
+    pub fn set_old_operators(&self, install: &str, namespaces: &BTreeSet<String>) {
+        self.old_operators.clear();
+        for namespace in namespaces {
+            self.old_operators
+                .get_or_create(&[("install", install.to_owned()), ("namespace", namespace.clone())])
+                .set(1);
+        }
     }
 
     /// Until then, the lack of an object's series does not mean that it is gone.

@@ -43,6 +43,7 @@ pub use args::{Args, ClusterArgs};
 use go_flags::Listen;
 pub use go_flags::parse_flags;
 use old_lock::OldLocks;
+pub(crate) use old_lock::is_theirs;
 pub use operator::Operator;
 pub use program::Program;
 pub(crate) use scope::SCOPE_ANNOTATION;
@@ -85,7 +86,7 @@ pub fn install_crypto_provider() {
 /// Runs the process until SIGTERM or SIGINT, and serves `registry` beside the shared metrics.
 ///
 /// `term` is called each time the lease is won, and its future is dropped when the lease is lost or
-/// coreos/etcd-operator turns up. All work must end with that future: keep any task that it spawns in a `JoinSet` or
+/// coreos/etcd-operator turns up beside it. All work must end with that future: keep any task that it spawns in a `JoinSet` or
 /// behind an abort-on-drop handle.
 pub fn run<F: Future<Output = ()>>(
     program: &Program,
@@ -142,6 +143,7 @@ async fn serve<F: Future<Output = ()>>(
         install: format!("{namespace}/{lease}"),
         reporter: Reporter { controller: program.name.to_owned(), instance: Some(pod.clone()) },
         reconciles,
+        old_operators: Default::default(),
         warned: Default::default(),
     };
     let serving = operator.scope.namespace().unwrap_or("all namespaces");
@@ -167,7 +169,8 @@ async fn serve<F: Future<Output = ()>>(
         () = rights::wait_for(&client, needed) => {}
     }
 
-    let old_locks = OldLocks::new(Operator { client: lease_client.clone(), ..operator.clone() }, program.old_name);
+    let old_locks =
+        OldLocks::new(Operator { client: lease_client.clone(), ..operator.clone() }, program.old_name, installs_crd);
     // The CRD must not change under the old operator: the status subresource would discard what that writes.
     let work = || async {
         crd::prepare(&client, &crd, installs_crd).await;
@@ -244,6 +247,7 @@ mod tests {
         let mut registry = Registry::default();
         let (_, passes) = register_metrics(&mut registry);
         passes.listed("theirs/lease");
+        passes.set_old_operators("ours/lease", &["old".to_owned()].into());
         passes.set_failing(&ObjectKey { namespace: "theirs".into(), name: "db".into() }, true);
         reference::assert_documented(&registry, include_str!("../../../../docs/metrics.md"), "Every operator");
         passes.end_term();

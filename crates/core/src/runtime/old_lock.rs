@@ -1,10 +1,14 @@
 //! Keeps coreos/etcd-operator and this process from working at the same time.
 //!
-//! Its lock is an annotation on an Endpoints object in its own namespace. A lock that it still renews stops all our
-//! work. Any other is taken and renewed, by standbys too, so that a change of our lease holder opens no gap. None is
-//! ever created, so where there is none this costs one watch.
+//! Its lock is an annotation on an Endpoints object in its own namespace. A lock that it still renews stops our work
+//! on what it could be serving. Any other is taken and renewed, by standbys too, so that a change of our lease holder
+//! opens no gap. None is ever created, so where there is none this costs one watch.
 
-use std::{collections::BTreeMap, pin::pin, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    pin::pin,
+    time::Duration,
+};
 
 use futures::{StreamExt, future::join_all};
 use jiff::Timestamp;
@@ -20,7 +24,7 @@ use tokio::{
     time::{Instant, MissedTickBehavior, interval, timeout},
 };
 
-use super::Operator;
+use super::{Operator, scope::Scope};
 
 const RECORD: &str = "control-plane.alpha.kubernetes.io/leader";
 /// The old operator's identity is a host name, which cannot start so.
@@ -80,19 +84,28 @@ fn renewed(record: &str, install: &str, now: Timestamp) -> String {
     record.to_string()
 }
 
+/// Whether an old operator in one of the namespaces `running` may be working on an object.
+///
+/// Any tenant can write such a lock, so it must stop no work that the old operator would not touch.
+pub(crate) fn is_theirs(running: &BTreeSet<String>, namespace: &str, scope_annotation: Option<&str>) -> bool {
+    running.contains(namespace) || (!running.is_empty() && Scope::ClusterWide.admits(scope_annotation))
+}
+
 pub(super) struct OldLocks {
     operator: Operator,
     name: &'static str,
-    /// Whether every lock is known, and is ours.
+    /// The CRD must not change under an old operator in any namespace.
+    installs_crd: bool,
+    /// Whether every lock is known, and none stops all work.
     is_clear: watch::Sender<bool>,
 }
 
 impl OldLocks {
-    pub fn new(operator: Operator, name: &'static str) -> Self {
-        Self { operator, name, is_clear: watch::Sender::new(false) }
+    pub fn new(operator: Operator, name: &'static str, installs_crd: bool) -> Self {
+        Self { operator, name, installs_crd, is_clear: watch::Sender::new(false) }
     }
 
-    /// Runs `work` while the old operator holds no lock. It is dropped when one does, and begun again afterwards.
+    /// Runs `work` while no lock stops all of it. It is dropped when one does, and begun again afterwards.
     pub async fn while_clear<F: Future<Output = ()>>(&self, work: impl Fn() -> F) {
         let mut is_clear = self.is_clear.subscribe();
         loop {
@@ -131,12 +144,21 @@ impl OldLocks {
             }
             let rivals: BTreeMap<_, _> =
                 locks.iter().filter_map(|(namespace, lock)| Some((namespace.clone(), rival(&lock.record)?))).collect();
-            let is_clear = is_listed && rivals.is_empty();
+            let running: BTreeSet<_> = rivals.keys().cloned().collect();
+            let is_clear = is_listed && !running.iter().any(|namespace| self.stops_all(namespace));
+            if *self.operator.old_operators.borrow() != running {
+                self.operator.reconciles.set_old_operators(self.operator.install(), &running);
+                self.operator.old_operators.send_replace(running);
+            }
             self.is_clear.send_if_modified(|was| std::mem::replace(was, is_clear) != is_clear);
             let news = rivals.iter().filter(|(namespace, holder)| announced.get(*namespace) != Some(*holder));
             join_all(news.map(|(namespace, holder)| self.announce(namespace, holder))).await;
             announced = rivals;
         }
+    }
+
+    fn stops_all(&self, namespace: &str) -> bool {
+        self.installs_crd || namespace == self.operator.namespace()
     }
 
     /// `None` once the lock is gone.
@@ -176,8 +198,9 @@ impl OldLocks {
             name: Some(name.to_owned()),
             ..Endpoints::default().object_ref(&())
         };
+        let place = if self.stops_all(namespace) { "" } else { " in this namespace" };
         let note = format!(
-            "{install} changes nothing while coreos/etcd-operator may be running: its pod {holder:?} holds the lock \
+            "{install} changes nothing{place} while coreos/etcd-operator may be running: its pod {holder:?} holds the lock \
              in the Endpoints {namespace}/{name}. Work begins once that has not been renewed for {LEASE:?}"
         );
         // The lock must be renewed meanwhile, and the log has the note already.
@@ -224,5 +247,12 @@ mod tests {
         assert_eq!((rival(&taken), lock.write_at), (None, now));
         lock.see(&again, now);
         assert!(now < lock.write_at && lock.write_at + 2 * POLL + DEADLINE < now + LEASE);
+    }
+
+    #[test]
+    fn a_lock_covers_its_own_namespace_and_the_objects_that_are_served_cluster_wide() {
+        let running = BTreeSet::from(["old".to_owned()]);
+        assert!(is_theirs(&running, "old", None) && is_theirs(&running, "other", Some("clusterwide")));
+        assert!(!is_theirs(&running, "other", None) && !is_theirs(&BTreeSet::new(), "other", Some("clusterwide")));
     }
 }

@@ -1,7 +1,7 @@
 //! What a term of work is given: the API client, the scope, and a way to publish events.
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeSet, HashSet},
     sync::{Arc, Mutex, PoisonError},
 };
 
@@ -10,6 +10,7 @@ use kube::{
     Api, Client,
     runtime::events::{Event, EventType, Recorder, Reporter},
 };
+use tokio::sync::watch;
 
 use super::scope::Scope;
 use crate::{controller::Kind, metrics::Passes};
@@ -25,6 +26,8 @@ pub struct Operator {
     pub(super) install: String,
     pub(super) reporter: Reporter,
     pub(crate) reconciles: Passes,
+    /// The namespaces in which coreos/etcd-operator holds its lock.
+    pub(crate) old_operators: watch::Sender<BTreeSet<String>>,
     pub(super) warned: Arc<Mutex<HashSet<String>>>,
 }
 

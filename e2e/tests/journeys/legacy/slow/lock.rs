@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use jiff::Timestamp;
-use quorate_e2e::{Journey, Operator, eventually, throughout};
+use quorate_e2e::{Journey, Namespace, Operator, eventually, kubectl, throughout};
 use serde_json::Value;
 use tokio::time::Instant;
 
@@ -17,7 +17,7 @@ use crate::{
 const OLD_LEASE: Duration = Duration::from_secs(15);
 
 #[test]
-fn a_renewed_lock_stops_all_work_and_a_taken_one_is_kept_until_it_is_deleted() {
+fn a_renewed_lock_stops_work_in_its_namespace_and_a_taken_one_is_kept_until_it_is_deleted() {
     let operator = Operator::Backup;
     Journey::using([]).disturbing(operator).run(async |ns| {
         let shared = ns.operator(operator);
@@ -34,6 +34,10 @@ fn a_renewed_lock_stops_all_work_and_a_taken_one_is_kept_until_it_is_deleted() {
             let mut writes = ns.writes_since(since).await?;
             writes.retain(|write| write.resource != "leases");
             ensure!(writes.is_empty(), "{writes:?}");
+            let elsewhere = Namespace { name: format!("{}-other", ns.name), ..ns.clone() };
+            kubectl(&["create", "namespace", &elsewhere.name]).await?;
+            work::answered(&elsewhere, operator, "served").await?;
+            kubectl(&["delete", "namespace", &elsewhere.name, "--wait=false"]).await?;
             Ok(own)
         };
         let own = while_old_operator_runs(ns, &[operator], standing_by).await?;
