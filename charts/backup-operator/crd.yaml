@@ -118,9 +118,9 @@ spec:
                       restored.
                     type: boolean
                   maxBackups:
-                    description: >-
-                      Above 0, the number of this schedule's own backups to keep. Otherwise all are
-                      kept.
+                    description: |-
+                      Above 0, the number of this schedule's own backups to keep. Otherwise all are kept. Those that `window` or a
+                      restore needs, and those taken on request, are kept beside them.
                     format: uint32
                     maximum: 4294967295.0
                     minimum: 0.0
@@ -185,6 +185,15 @@ spec:
                     format: int64
                     nullable: true
                     type: integer
+                  window:
+                    description: |-
+                      How far back every point can be restored, such as `72h`. Time in which a backup is overdue does not count.
+                      The default is the time that `maxBackups` or the finest tier spans, and at least 24 hours. Without either, it
+                      has no end.
+                    nullable: true
+                    pattern: >-
+                      ^([0-9]{1,6}h([0-9]{1,6}m)?([0-9]{1,6}s)?|[0-9]{1,6}m([0-9]{1,6}s)?|[0-9]{1,6}s)$
+                    type: string
                 type: object
                 x-kubernetes-validations:
                 - message: set only one of schedule and backupIntervalInSecond
@@ -197,6 +206,8 @@ spec:
                   rule: "!has(self.retention) || (has(self.retention.hourly) && self.retention.hourly > 0) || (has(self.retention.daily) && self.retention.daily > 0) || (has(self.retention.weekly) && self.retention.weekly > 0) || (has(self.retention.monthly) && self.retention.monthly > 0)"
                 - message: retention and continuous need schedule or backupIntervalInSecond
                   rule: "!(has(self.retention) || (has(self.continuous) && self.continuous)) || has(self.schedule) || (has(self.backupIntervalInSecond) && self.backupIntervalInSecond > 0)"
+                - message: window needs continuous
+                  rule: "!has(self.window) || (has(self.continuous) && self.continuous)"
               clientTLSSecret:
                 description: |-
                   A Secret of this namespace with `etcd-client.crt`, `etcd-client.key` and `etcd-client-ca.crt`, or with
@@ -304,8 +315,8 @@ spec:
                     type: string
                   endpoint:
                     description: >-
-                      The region's address, by default `http://oss-cn-hangzhou.aliyuncs.com`. Without
-                      a scheme it is HTTPS.
+                      The region's address, by default `https://oss-cn-hangzhou.aliyuncs.com`.
+                      Without a scheme it is HTTPS.
                     nullable: true
                     type: string
                   ossSecret:
@@ -441,6 +452,13 @@ spec:
                     description: The revision that was read just before.
                     format: int64
                     type: integer
+                  scheduleAge:
+                    description: >-
+                      For how many seconds the schedule had run by this slot, less the time in which
+                      a backup was overdue.
+                    format: int64
+                    nullable: true
+                    type: integer
                   skipped:
                     description: The endpoints that could not be used.
                     items:
@@ -465,6 +483,9 @@ spec:
                     description: When it started.
                     format: date-time
                     type: string
+                  unscheduled:
+                    description: "Whether it is outside the schedule: on request, or for the change log."
+                    type: boolean
                 required:
                 - etcdVersion
                 - member
@@ -513,6 +534,13 @@ spec:
                 description: The change log.
                 nullable: true
                 properties:
+                  behindSince:
+                    description: >-
+                      The store lacks writes from this time on. Set only while the log fails, or is
+                      more than 15 s behind.
+                    format: date-time
+                    nullable: true
+                    type: string
                   breaks:
                     description: >-
                       How often it has broken off lately, and when the next snapshot may be taken for
@@ -542,7 +570,9 @@ spec:
                         pattern: ^[0-9a-f]{1,16}$
                         type: string
                       encoding:
-                        description: A hash of the compression and the recipients.
+                        description: >-
+                          A hash of the compression and the recipients. Empty after an edit of those,
+                          until there is a new snapshot.
                         type: string
                       hasBase:
                         description: Whether a snapshot is in the store from which it can be replayed.
@@ -579,7 +609,9 @@ spec:
                     nullable: true
                     type: string
                   from:
-                    description: The earliest point that can be restored through the log.
+                    description: >-
+                      The earliest point of this cluster's history that can be restored through the
+                      log. Absent if there is none.
                     nullable: true
                     properties:
                       revision:
@@ -595,7 +627,7 @@ spec:
                     - time
                     type: object
                   gaps:
-                    description: The latest stretches after `from` that cannot be restored, oldest first.
+                    description: The stretches after `from` that cannot be restored, oldest first.
                     items:
                       properties:
                         after:
@@ -702,6 +734,13 @@ spec:
                   possiblyStale:
                     description: Whether its member had no quorum, so that newer writes may be missing.
                     type: boolean
+                  scheduleAge:
+                    description: >-
+                      For how many seconds the schedule had run by this slot, less the time in which
+                      a backup was overdue.
+                    format: int64
+                    nullable: true
+                    type: integer
                   seconds:
                     description: >-
                       How many seconds it took, retention included, rounded up. Absent for one that
@@ -820,6 +859,13 @@ spec:
                       description: The revision that was read just before.
                       format: int64
                       type: integer
+                    scheduleAge:
+                      description: >-
+                        For how many seconds the schedule had run by this slot, less the time in which
+                        a backup was overdue.
+                      format: int64
+                      nullable: true
+                      type: integer
                     skipped:
                       description: The endpoints that could not be used.
                       items:
@@ -844,6 +890,9 @@ spec:
                       description: When it started.
                       format: date-time
                       type: string
+                    unscheduled:
+                      description: "Whether it is outside the schedule: on request, or for the change log."
+                      type: boolean
                   required:
                   - etcdVersion
                   - member
@@ -890,6 +939,12 @@ spec:
                 - slot
                 - value
                 type: object
+              reserved:
+                description: |-
+                  A hash of the path and the cluster for which a one-shot has made sure, with keys that may only write, that it
+                  replaces no other backup.
+                nullable: true
+                type: string
               retry:
                 description: The back-off after a failed upload.
                 nullable: true
@@ -976,6 +1031,13 @@ spec:
                     description: The revision that was read just before.
                     format: int64
                     type: integer
+                  scheduleAge:
+                    description: >-
+                      For how many seconds the schedule had run by this slot, less the time in which
+                      a backup was overdue.
+                    format: int64
+                    nullable: true
+                    type: integer
                   skipped:
                     description: The endpoints that could not be used.
                     items:
@@ -1000,6 +1062,9 @@ spec:
                     description: When it started.
                     format: date-time
                     type: string
+                  unscheduled:
+                    description: "Whether it is outside the schedule: on request, or for the change log."
+                    type: boolean
                 required:
                 - etcdVersion
                 - member

@@ -6,7 +6,11 @@
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdbackups/status]
   verbs: [update]
-# Find a named cluster's members, and keep away from one that is being defragmented.
+# Keep the snapshots that restores use.
+- apiGroups: [etcd.database.coreos.com]
+  resources: [etcdrestores]
+  verbs: [list]
+# Find a named cluster's members, keep away from one that is being defragmented, and know another namespace's cluster.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdclusters]
   verbs: [get, list]

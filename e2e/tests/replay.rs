@@ -120,6 +120,8 @@ impl Source {
             member_id: "m".into(),
             at_most: Some(self.now().await?),
             possibly_stale: false,
+            unscheduled: false,
+            schedule_age: None,
             chain: Some("chain".into()),
             format: Format::default(),
         };

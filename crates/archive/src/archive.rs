@@ -57,7 +57,8 @@ impl Archive {
 
     /// Writes a snapshot to exactly this path, with an advisory manifest beside it.
     ///
-    /// An object that is already there is replaced only by a verified one. Cancelling aborts the upload.
+    /// An object that is already there is replaced only by a verified one. Call [`make_room`](Self::make_room) first.
+    /// Cancelling aborts the upload.
     pub async fn save<E: Display>(
         &self,
         origin: Origin,

@@ -48,6 +48,8 @@ pub enum Error {
     WentBack { newest: String, ahead: String },
     #[error("the schedules {one} and {other} back up different clusters to {path:?}. Name an EtcdBackup or one object")]
     SharedPath { path: String, one: String, other: String },
+    #[error("{path:?} is left as it is: {problem}. Choose another path, or move that object and its manifest away")]
+    Occupied { path: String, problem: String },
     #[error("could not write the downloaded snapshot: {0}")]
     Write(#[source] std::io::Error),
 }
@@ -73,6 +75,7 @@ impl Error {
             Self::Unreachable { .. } => "PointUnreachable",
             Self::WentBack { .. } => "RevisionWentBack",
             Self::SharedPath { .. } => "SharedPath",
+            Self::Occupied { .. } => "PathOccupied",
             Self::Write(_) => "WriteFailed",
         }
     }

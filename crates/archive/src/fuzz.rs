@@ -168,7 +168,9 @@ async fn use_in_every_way(store: &Store) -> bool {
     is_whole &= Prefix::over(store.clone(), "db").list().await.is_ok();
     let series = archive.series("ns", "s");
     let current = series.save(at(9), base(9), &Encoding::default(), chunks(snapshot(512))).await.unwrap();
-    series.prune(&current, &Retention::Tiers { counts: [1; 4], zone: jiff::tz::TimeZone::UTC }).await;
+    let count = crate::Count::Tiers { counts: [1; 4], zone: jiff::tz::TimeZone::UTC };
+    let _ = series.stretches(at(9)).await;
+    series.prune(&current, &Retention { count, ..crate::testing::keeping(1, 5) }).await;
     is_whole
 }
 

@@ -49,6 +49,12 @@ pub struct Origin {
     /// The member had no quorum, so the cluster may have committed more.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub possibly_stale: bool,
+    /// It was taken outside the schedule: on request, or for the change log.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unscheduled: bool,
+    /// For how many seconds the schedule had run by this slot, less the time in which a backup was overdue.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub schedule_age: Option<i64>,
     /// The chain of the change log that carries on from it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub chain: Option<String>,
@@ -59,6 +65,14 @@ pub struct Origin {
 impl Origin {
     pub(crate) fn highest(&self) -> i64 {
         self.at_most.map_or(self.revision, |it| it.revision)
+    }
+
+    /// How far the change log carries on from this snapshot, given the first revision and the end of its chain.
+    pub(crate) fn log_end(&self, extent: Option<(i64, Moment)>) -> Option<Moment> {
+        match extent {
+            Some((first, end)) if first - 1 <= self.revision && end.revision >= self.highest() => Some(end),
+            _ => self.at_most.filter(|at_most| at_most.revision == self.revision),
+        }
     }
 }
 
@@ -137,7 +151,7 @@ mod tests {
     /// Buckets hold this for ever: it must keep parsing.
     const VERSION_1: &str = r#"{"formatVersion":1,"object":"db_v7_2026-01-02-03:04:06","size":544,"sha256":"ab","slot":"2026-01-02T03:04:05Z","startedAt":"2026-01-02T03:04:06Z","revision":7,"etcdVersion":"3.5.30","clusterID":"c1","memberID":"a2"}"#;
 
-    const WITH_EVERY_FIELD: &str = r#"{"formatVersion":1,"object":"o","size":5,"sha256":"ab","decodedSize":544,"slot":"2026-01-02T03:04:05Z","startedAt":"2026-01-02T03:04:06Z","revision":7,"etcdVersion":"3.5.30","clusterID":"c1","memberID":"a2","atMost":{"revision":8,"time":"2026-01-02T03:04:06.5Z"},"possiblyStale":true,"chain":"c","compressed":true,"encrypted":true}"#;
+    const WITH_EVERY_FIELD: &str = r#"{"formatVersion":1,"object":"o","size":5,"sha256":"ab","decodedSize":544,"slot":"2026-01-02T03:04:05Z","startedAt":"2026-01-02T03:04:06Z","revision":7,"etcdVersion":"3.5.30","clusterID":"c1","memberID":"a2","atMost":{"revision":8,"time":"2026-01-02T03:04:06.5Z"},"possiblyStale":true,"unscheduled":true,"scheduleAge":60,"chain":"c","compressed":true,"encrypted":true}"#;
 
     #[test]
     fn version_1_round_trips_and_tolerates_new_fields() {

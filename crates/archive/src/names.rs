@@ -24,6 +24,11 @@ pub(crate) fn snapshot(key: &str, origin: &Origin) -> String {
     format!("{key}_v{}_{}{suffix}", origin.revision, origin.started_at.strftime(NAME_TIME))
 }
 
+/// Where a one-shot keeps the object that it found at its key.
+pub(crate) fn replaced(key: &str, written: Timestamp) -> String {
+    format!("{key}_replaced_{}", written.strftime(NAME_TIME))
+}
+
 /// The schedule's key, and the revision and time, if `object` is named like a snapshot.
 pub(crate) fn parse_snapshot(object: &str) -> Option<(&str, Moment)> {
     let bare = SUFFIXES.iter().rev().fold(object, |name, suffix| name.strip_suffix(suffix).unwrap_or(name));

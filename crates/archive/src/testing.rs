@@ -1,8 +1,10 @@
 //! Fixtures shared by this crate's tests.
 
 use std::{
+    num::NonZeroUsize,
     ops::RangeInclusive,
     sync::{Arc, LazyLock},
+    time::Duration,
 };
 
 use age::secrecy::ExposeSecret;
@@ -12,7 +14,10 @@ use jiff::Timestamp;
 use object_store::{ObjectStoreExt, memory::InMemory};
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::{Access, Archive, Change, Encoding, Keys, Origin, Provider, Revision, SecretData, Segment, store::Store};
+use crate::{
+    Access, Archive, Change, Count, Encoding, Keys, Origin, Provider, Retention, Revision, SecretData, Segment,
+    store::Store,
+};
 
 pub fn seeded() -> Config {
     Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
@@ -32,8 +37,19 @@ pub fn origin(revision: i64, second: i64) -> Origin {
         member_id,
         at_most: None,
         possibly_stale: false,
+        unscheduled: false,
+        schedule_age: Some(second),
         chain: None,
         format: Default::default(),
+    }
+}
+
+/// With `newest` 0, all snapshots are kept.
+pub fn keeping(newest: usize, window_seconds: u64) -> Retention {
+    Retention {
+        count: NonZeroUsize::new(newest).map_or(Count::All, Count::Newest),
+        window: Some(Duration::from_secs(window_seconds)),
+        in_use: Vec::new(),
     }
 }
 

@@ -6,11 +6,12 @@ use bytes::{Bytes, BytesMut};
 use futures::{Stream, StreamExt};
 use object_store::{MultipartUpload, ObjectStoreExt, PutPayload};
 use ring::digest::{Context, SHA256};
-use tokio::task::JoinSet;
+use tokio::{sync::mpsc, task::JoinSet};
 
 use crate::{
     Encoding, Error, Format,
     checksum::Verifier,
+    fetch::fetch,
     store::{STALL, Store, WRITE_DEADLINE},
 };
 
@@ -44,6 +45,21 @@ pub(crate) async fn upload<E: Display>(
         abort.await;
     }
     result
+}
+
+/// Copies an object through this process, since stores differ in what they can copy by themselves.
+pub(crate) async fn copy(store: &Store, from: &str, key: &str) -> Result<(), Error> {
+    let mut upload =
+        Upload { store, key, buffer: BytesMut::new(), multipart: None, parts: JoinSet::new(), size: 0, digest: None };
+    let (sender, mut chunks) = mpsc::channel(1);
+    let write = async {
+        while let Some(chunk) = chunks.recv().await {
+            upload.write(chunk).await?;
+        }
+        Ok(())
+    };
+    tokio::try_join!(fetch(store, from, sender, &|_, _| {}), write)?;
+    upload.complete().await
 }
 
 struct Upload<'a> {
@@ -184,7 +200,6 @@ mod tests {
     use axum::{extract::Request, http::Method, response::IntoResponse};
     use futures::stream;
     use object_store::throttle::{ThrottleConfig, ThrottledStore};
-    use tokio::sync::mpsc;
 
     use super::*;
     use crate::testing::{chunks, memory, read, s3_at, serve, snapshot};

@@ -1,7 +1,7 @@
 //! The paths that are being uploaded.
 //!
 //! Two schedules with one `path` could otherwise choose the same name, and then each one's retention would delete
-//! the other's backup.
+//! the other's backup. Two one-shots could both find the path free.
 
 use std::{
     collections::HashSet,

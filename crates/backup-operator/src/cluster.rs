@@ -48,14 +48,18 @@ fn api(client: &Client, namespace: &str) -> Api<DeserializeGuard<EtcdCluster>> {
 }
 
 /// `None` if the object is missing, or its kind is not installed.
-async fn read<T>(request: impl Future<Output = Result<T, kube::Error>>) -> Result<Option<T>, Failure> {
-    let cause = match tokio::time::timeout(DEADLINE, request).await {
-        Ok(Ok(found)) => return Ok(Some(found)),
-        Ok(Err(kube::Error::Api(status))) if status.is_not_found() => return Ok(None),
-        Ok(Err(error)) => error.to_string(),
-        Err(_) => format!("no answer within {DEADLINE:?}"),
-    };
-    Err(Failure::new("ClusterUnreadable", format!("cannot read this namespace's EtcdClusters: {cause}")))
+pub async fn read_optional<T>(request: impl Future<Output = Result<T, kube::Error>>) -> Result<Option<T>, String> {
+    match tokio::time::timeout(DEADLINE, request).await {
+        Ok(Ok(found)) => Ok(Some(found)),
+        Ok(Err(kube::Error::Api(status))) if status.is_not_found() => Ok(None),
+        Ok(Err(error)) => Err(error.to_string()),
+        Err(_) => Err(format!("no answer within {DEADLINE:?}")),
+    }
+}
+
+pub async fn read<T>(request: impl Future<Output = Result<T, kube::Error>>) -> Result<Option<T>, Failure> {
+    let unreadable = |cause| Failure::new("ClusterUnreadable", format!("cannot read EtcdClusters: {cause}"));
+    read_optional(request).await.map_err(unreadable)
 }
 
 #[cfg(test)]

@@ -1,14 +1,17 @@
 //! Backs up etcd to object stores, once or on a schedule.
 
+mod audit;
 mod claims;
 mod cluster;
 mod failure;
+mod foreign;
 mod gate;
 pub mod log;
 mod metrics;
 mod plan;
 mod reconcile;
 mod report;
+mod restores;
 mod run;
 mod settings;
 mod source;

@@ -127,6 +127,10 @@ fn series(backup: &EtcdBackup, status: &EtcdBackupStatus) -> Series {
         "Whether the latest backup was taken without quorum.",
         last.is_some_and(|it| it.possibly_stale),
     );
+    if let Some(stored) = last.filter(|_| backup.spec.is_scheduled()) {
+        let label = ("cluster_id", &*stored.member.cluster_id.to_string());
+        all.add_by("quorate_backup_source", "The cluster that a schedule's latest backup is of.", label, true);
+    }
     all.add("quorate_backup_size_bytes", "The size of the latest backup in the store.", last.map(|it| it.size));
     all.add("quorate_backup_duration_seconds", "How long the latest backup took.", last.and_then(|it| it.seconds));
     all.add("quorate_backup_revision", "The latest backup holds at least this revision.", status.etcd_revision);

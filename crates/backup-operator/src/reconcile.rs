@@ -21,6 +21,7 @@ use quorate_core::{
 
 use crate::{
     Options,
+    audit::{self, Audits},
     claims::Claims,
     gate::Gate,
     log::{self, Followers},
@@ -43,6 +44,7 @@ pub struct Backups {
     operator: Operator,
     metrics: Metrics,
     shared: Shared,
+    audits: Audits,
     /// Stops the pass over an object that is deleted during an upload.
     passes: Mutex<HashMap<ObjectKey, AbortHandle>>,
 }
@@ -65,6 +67,7 @@ impl Reconciler for Backups {
             pass.abort();
         }
         self.shared.followers.stop(key);
+        self.audits.forget(key);
         self.metrics.forget(key);
     }
 }
@@ -77,17 +80,17 @@ impl Drop for Backups {
 
 impl Backups {
     pub fn new(operator: Operator, options: Options, metrics: Metrics, wake: UnboundedSender<ObjectKey>) -> Self {
-        let (client, ambient) = (operator.client(), options.ambient_credentials);
-        let followers = Followers::new(client.clone(), ambient, metrics.clone(), wake);
+        let ambient = options.ambient_credentials;
+        let followers = Followers::new(operator.clone(), ambient, metrics.clone(), wake);
         let shared = Shared {
-            client,
+            operator: operator.clone(),
             ambient,
             claims: Claims::default(),
             lobby: Gate::new(options.max_concurrent_backups.saturating_add(WAITING_RUNS)),
             gate: Gate::new(options.max_concurrent_backups),
             followers,
         };
-        Self { operator, metrics, shared, passes: Mutex::default() }
+        Self { operator, metrics, shared, audits: Audits::default(), passes: Mutex::default() }
     }
 
     fn passes(&self) -> MutexGuard<'_, HashMap<ObjectKey, AbortHandle>> {
@@ -113,7 +116,7 @@ impl Backups {
         log::review(&mut status.draft, &backup.spec, followers.report(key), now);
         // Not after this pass's upload, which may be long. A chain is only ever added by a write to the status.
         followers.tend(&backup, &status.draft);
-        let next = match plan::plan(&backup, &mut status.draft, now) {
+        let mut next = match plan::plan(&backup, &mut status.draft, now) {
             Step::Invalid(failure) => {
                 report::not_ready(&mut status.draft, &failure, now);
                 status.draft.next_run = None;
@@ -121,7 +124,8 @@ impl Backups {
             }
             Step::Suspended => {
                 report::suspended(&mut status.draft, now);
-                Next::OnChange
+                // For the audit.
+                Next::After(LONGEST_WAIT)
             }
             Step::Inherited => {
                 report::inherited(&mut status.draft, now);
@@ -140,11 +144,45 @@ impl Backups {
             Step::Run { slot } => self.back_up(&backup, slot, &mut status).await?,
         };
         log::review(&mut status.draft, &backup.spec, followers.report(key), Timestamp::now());
+        if self.audit(key, &backup, &before, &mut status).await? {
+            next = Next::After(Duration::ZERO);
+        }
         status.save().await?;
         followers.tend(&backup, &status.draft);
         self.metrics.show(&backup, &status.draft);
         self.announce(&backup, &before, &status.draft).await;
         Ok(next)
+    }
+
+    /// Holds status against the store, if that is due. Returns whether a backup has to be taken again.
+    async fn audit(
+        &self,
+        key: &ObjectKey,
+        backup: &EtcdBackup,
+        before: &EtcdBackupStatus,
+        status: &mut StatusWriter,
+    ) -> Result<bool, kube::Error> {
+        let Some(slot) = status.draft.last_backup.as_ref().and_then(|stored| stored.slot) else { return Ok(false) };
+        let Some(known) = self.audits.begin(key, backup, slot) else { return Ok(false) };
+        // A silent store must not hold back what is known already. A new backup waits for the window that it left.
+        if status.draft.last_backup == before.last_backup {
+            status.save().await?;
+        }
+        let findings = match Run::prepare(&self.shared, backup, Some(slot)).await {
+            Ok(run) => {
+                audit::observe(run.series(), slot, &status.draft, &known).await.map_err(|error| error.to_string())
+            }
+            Err(failure) => Err(failure.message),
+        };
+        let Ok(findings) = findings.inspect_err(|cause| tracing::debug!(cause, "cannot check what the store holds"))
+        else {
+            return Ok(false);
+        };
+        let policy = settings::policy(&backup.spec);
+        let needs_backup = audit::apply(&findings, &mut status.draft, &policy, Timestamp::now());
+        self.audits.remember(key, findings.stretches);
+        log::review(&mut status.draft, &backup.spec, self.shared.followers.report(key), Timestamp::now());
+        Ok(needs_backup)
     }
 
     async fn check(&self, backup: &EtcdBackup, next: Timestamp, status: &mut EtcdBackupStatus) -> Next {

@@ -1,7 +1,7 @@
 //! What each outcome does to the status.
 
 use jiff::Timestamp;
-use quorate_archive::{Manifest, Moment, Origin, Pruned};
+use quorate_archive::{Manifest, Origin, Pruned, Trimmed};
 use quorate_core::{
     api::{
         BackupAttempt, BackupFailure, BackupPolicy, ClusterId, Condition, ConditionStatus, EtcdBackupStatus, MemberId,
@@ -26,8 +26,8 @@ pub struct Success {
     pub stored: StoredBackup,
     /// Something that needs a look, although the backup is good.
     pub warning: Option<Failure>,
-    /// The earliest point that retention left of the change log.
-    pub log_from: Option<Moment>,
+    /// The hash of its compression and recipients. Unknown if an earlier pass stored it.
+    pub encoding: Option<String>,
 }
 
 impl Success {
@@ -44,8 +44,10 @@ impl Success {
         };
         let size = manifest.size.try_into().unwrap_or(i64::MAX);
         let (sha256, slot, possibly_stale) = (manifest.sha256.clone(), manifest.slot, origin.possibly_stale);
-        let stored = StoredBackup { path, size, sha256, seconds: None, slot, possibly_stale, member, skipped };
-        Self { origin: origin.clone(), stored, warning: None, log_from: None }
+        let schedule_age = origin.schedule_age;
+        let stored =
+            StoredBackup { path, size, sha256, seconds: None, slot, schedule_age, possibly_stale, member, skipped };
+        Self { origin: origin.clone(), stored, warning: None, encoding: None }
     }
 }
 
@@ -68,6 +70,16 @@ pub fn retention_warning(pruned: &Pruned, current: &Manifest) -> Option<Failure>
     Some(Failure::new(WENT_BACK, message))
 }
 
+/// A sentence for each thing that retention deleted.
+pub fn pruned_notes(pruned: &Pruned) -> Vec<String> {
+    let snapshots = pruned.deleted.iter().map(|path| format!("the snapshot {path}"));
+    let segments = pruned.trimmed.iter().map(|Trimmed { chain, segments, up_to }| match up_to {
+        Some(revision) => format!("{segments} segments of the chain {chain}, none past revision {revision}"),
+        None => format!("all {segments} segments of the chain {chain}"),
+    });
+    segments.chain(snapshots).collect()
+}
+
 pub fn started(status: &mut EtcdBackupStatus, attempt: BackupAttempt, now: Timestamp) {
     status.attempt = Some(attempt);
     status.next_run = None;
@@ -79,7 +91,7 @@ pub fn started(status: &mut EtcdBackupStatus, attempt: BackupAttempt, now: Times
 }
 
 pub fn succeeded(status: &mut EtcdBackupStatus, success: Success, policy: &BackupPolicy, now: Timestamp) {
-    let Success { origin, mut stored, log_from, .. } = success;
+    let Success { origin, mut stored, encoding, .. } = success;
     let own = status.attempt.as_ref().filter(|attempt| attempt.path == stored.path);
     stored.seconds = own.map(|attempt| now.duration_since(attempt.started_at).as_secs().max(0) + 1);
     status.next_run = None;
@@ -97,7 +109,7 @@ pub fn succeeded(status: &mut EtcdBackupStatus, success: Success, policy: &Backu
         status.last_request = Some(request.value);
     }
     if let (Some(log), Some(chain), Some(at_most)) = (&mut status.continuous, &origin.chain, origin.at_most) {
-        log::based(log, chain, at_most, log_from);
+        log::based(log, chain, at_most, encoding);
     }
     status.succeeded = true;
     status.reason.clear();

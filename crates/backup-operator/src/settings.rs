@@ -1,18 +1,27 @@
 //! An EtcdBackup's spec, in the terms of the schedule and the archive.
 
-use std::num::{NonZeroU32, NonZeroUsize};
+use std::{
+    num::{NonZeroU32, NonZeroUsize},
+    time::Duration,
+};
 
-use jiff::tz::TimeZone;
-use quorate_archive::{Encoding, Retention};
+use jiff::{Timestamp, tz::TimeZone};
+use quorate_archive::{Count, Encoding, Retention};
 use quorate_core::{
-    api::{BackupPolicy, Compression, EtcdBackupSpec},
+    api::{BackupPolicy, Compression, EtcdBackupSpec, parse_duration},
     cron::Cron,
-    schedule::Schedule,
+    schedule::{Schedule, until},
 };
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
 use crate::failure::Failure;
+
+const SHORTEST_DEFAULT_WINDOW: Duration = Duration::from_hours(24);
+/// The longest that an hour, a day, a week and a month can be.
+const TIER_HOURS: [u64; 4] = [1, 24, 7 * 24, 31 * 24];
+/// A cron expression is walked for this many slots, and any further ones are taken to be like those.
+const MOST_SLOTS_WALKED: u32 = 1000;
 
 pub fn policy(spec: &EtcdBackupSpec) -> BackupPolicy {
     spec.backup_policy.clone().unwrap_or_default()
@@ -38,17 +47,41 @@ pub fn cadence(policy: &BackupPolicy) -> String {
     }
 }
 
-pub fn retention(policy: &BackupPolicy) -> Retention {
-    let tiers =
-        policy.retention.map(|it| [it.hourly, it.daily, it.weekly, it.monthly].map(|n| n.unwrap_or(0) as usize));
-    match (tiers.filter(|counts| *counts != [0; 4]), schedule(policy)) {
-        (_, Ok(None) | Err(_)) => Retention::All,
-        (Some(counts), Ok(Some(Schedule::Cron(cron)))) => Retention::Tiers { counts, zone: cron.zone().clone() },
-        (Some(counts), _) => Retention::Tiers { counts, zone: TimeZone::UTC },
-        (None, _) => {
-            policy.max_backups.and_then(|n| NonZeroUsize::new(n as usize)).map_or(Retention::All, Retention::Newest)
+/// What to keep after the backup of `slot`.
+pub fn retention(policy: &BackupPolicy, slot: Timestamp) -> Retention {
+    let Ok(Some(schedule)) = schedule(policy) else { return Retention::keep_all() };
+    let tiers = policy.retention.map_or([0; 4], |tiers| {
+        [tiers.hourly, tiers.daily, tiers.weekly, tiers.monthly].map(|count| count.unwrap_or(0))
+    });
+    let finest = tiers.into_iter().zip(TIER_HOURS).find(|(count, _)| *count > 0);
+    let newest = policy.max_backups.unwrap_or(0);
+    let (count, span) = match (finest, NonZeroUsize::new(newest as usize)) {
+        (Some((count, hours)), _) => {
+            let zone = if let Schedule::Cron(cron) = &schedule { cron.zone().clone() } else { TimeZone::UTC };
+            // Only periods that have a backup count, so slots that are further apart stretch the tier.
+            let span = Duration::from_hours(hours * u64::from(count)).max(span_of_slots(&schedule, count, slot));
+            (Count::Tiers { counts: tiers.map(|count| count as usize), zone }, Some(span))
         }
-    }
+        (None, Some(count)) => (Count::Newest(count), Some(span_of_slots(&schedule, newest, slot))),
+        (None, None) => (Count::All, None),
+    };
+    let window = match &policy.window {
+        Some(window) => parse_duration(window).ok(),
+        None => span.map(|span| span.max(SHORTEST_DEFAULT_WINDOW)),
+    };
+    Retention { count, window, in_use: Vec::new() }
+}
+
+/// How far back from `slot` so many slots reach.
+fn span_of_slots(schedule: &Schedule, count: u32, slot: Timestamp) -> Duration {
+    let cron = match schedule {
+        Schedule::Every(seconds) => return Duration::from_secs(u64::from(seconds.get()) * u64::from(count)),
+        Schedule::Cron(cron) => cron,
+    };
+    let before = |slot: &Timestamp| cron.at_or_before(slot.checked_sub(Duration::from_secs(1)).ok()?);
+    let walked = count.min(MOST_SLOTS_WALKED);
+    let earliest = std::iter::successors(cron.at_or_before(slot), before).nth(walked as usize);
+    earliest.map_or(Duration::MAX, |earliest| (until(slot, earliest) / walked).saturating_mul(count))
 }
 
 fn recipients(spec: &EtcdBackupSpec) -> &[String] {
@@ -75,4 +108,29 @@ pub fn place_hash(spec: &EtcdBackupSpec) -> String {
 
 fn hash(value: &Value) -> String {
     hex::encode(&digest(&SHA256, value.to_string().as_bytes()).as_ref()[..8])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::backup;
+
+    #[test]
+    fn the_window_is_what_the_policy_spans_and_at_least_a_day() {
+        let monday = "2026-03-02T00:00:00Z".parse().unwrap();
+        for (typed, hours) in [
+            (json!({"backupIntervalInSecond": 60, "maxBackups": 2}), Some(24)),
+            (json!({"backupIntervalInSecond": 7200, "maxBackups": 20}), Some(40)),
+            (json!({"schedule": "0 0 * * 1-5", "maxBackups": 5}), Some(7 * 24)),
+            (json!({"schedule": "@hourly", "maxBackups": 5000}), Some(5000)),
+            (json!({"schedule": "@hourly", "retention": {"daily": 7, "monthly": 12}}), Some(7 * 24)),
+            (json!({"schedule": "@daily", "retention": {"hourly": 3}}), Some(3 * 24)),
+            (json!({"schedule": "@hourly", "maxBackups": 100, "window": "2h"}), Some(2)),
+            (json!({"schedule": "@hourly", "window": "2h"}), Some(2)),
+            (json!({"schedule": "@hourly"}), None),
+        ] {
+            let window = retention(&policy(&backup(typed.clone()).spec), monday).window;
+            assert_eq!(window, hours.map(Duration::from_hours), "{typed}");
+        }
+    }
 }

@@ -4,19 +4,24 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use etcd_client::Client;
-use futures::{Stream, StreamExt, future::ready, stream};
+use futures::{
+    Stream, StreamExt,
+    future::{ready, try_join_all},
+    stream,
+};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use quorate_archive::Moment;
 use quorate_core::{
-    api::{EtcdBackup, EtcdBackupSpec},
+    api::{ClusterId, EtcdBackup, EtcdBackupSpec},
     etcd::{self, ClientTls},
     quorum::{self, Login, Selection, WithoutQuorum},
+    runtime::Operator,
     secret::{self, SecretData},
 };
 use url::{Host, Url};
 
-use crate::{cluster, failure::Failure};
+use crate::{cluster, failure::Failure, foreign};
 
 const CALL_DEADLINE: Duration = Duration::from_secs(10);
 const FIRST_CHUNK_DEADLINE: Duration = Duration::from_secs(30);
@@ -41,12 +46,11 @@ impl Source {
         })
     }
 
-    async fn select(
+    async fn credentials(
         &self,
         client: &kube::Client,
         namespace: &str,
-        without_quorum: WithoutQuorum,
-    ) -> Result<Selection, Failure> {
+    ) -> Result<(Option<ClientTls>, Option<Login>), Failure> {
         let (mut tls, mut user) = (None, None);
         if let Some((name, field)) = &self.tls_secret {
             tls = Some(ClientTls::from_secret(&SecretData::read(client, namespace, name, field).await?)?);
@@ -54,18 +58,17 @@ impl Source {
         if let Some((name, field)) = &self.auth_secret {
             user = Some(login(&SecretData::read(client, namespace, name, field).await?)?);
         }
-        let selection = quorum::select(&self.endpoints, tls.as_ref(), user.as_ref(), without_quorum).await;
-        selection.map_err(|error| Failure::of_selection(self, &error))
+        Ok((tls, user))
     }
 }
 
 /// The members that a backup can be taken from.
 pub async fn select(
-    client: &kube::Client,
+    operator: &Operator,
     backup: &EtcdBackup,
     without_quorum: WithoutQuorum,
 ) -> Result<Selection, Failure> {
-    let namespace = backup.namespace().unwrap_or_default();
+    let (client, namespace) = (&operator.client(), backup.namespace().unwrap_or_default());
     let source = match &backup.spec.etcd_cluster {
         Some(reference) => cluster::source(client, &namespace, &reference.name).await?,
         None if client.default_namespace() == namespace => Source::typed(&backup.spec)?,
@@ -74,7 +77,15 @@ pub async fn select(
             Source { endpoints: typed.endpoints.into_iter().map(|it| qualified(it, &namespace)).collect(), ..typed }
         }
     };
-    source.select(client, &namespace, without_quorum).await
+    let (tls, login) = source.credentials(client, &namespace).await?;
+    let selection = quorum::select(&source.endpoints, tls.as_ref(), login.as_ref(), without_quorum).await;
+    let selection = selection.map_err(|error| Failure::of_selection(&source, &error))?;
+    // Whoever may create objects in the operator's own namespace is an administrator.
+    if backup.spec.etcd_cluster.is_none() && tls.is_none() && operator.namespace() != namespace {
+        let checks = selection.members.iter().map(|member| foreign::check(client, &namespace, member, login.as_ref()));
+        try_join_all(checks).await?;
+    }
+    Ok(selection)
 }
 
 /// A bare Service name means one of the EtcdBackup's namespace, which is where coreos/etcd-operator always ran.
@@ -131,12 +142,17 @@ pub async fn revision(client: &mut Client) -> Result<i64, etcd::Error> {
 /// The archive puts a deadline on each chunk after the first.
 pub async fn snapshot(
     mut client: Client,
+    cluster_id: ClusterId,
 ) -> Result<(Moment, impl Stream<Item = Result<Bytes, etcd::Error>>), etcd::Error> {
     let mut messages = etcd::within(FIRST_CHUNK_DEADLINE, client.snapshot()).await?;
     let first = etcd::within(FIRST_CHUNK_DEADLINE, messages.message()).await?;
     // etcd has fixed the snapshot's content by the time that it sends any of it.
     let status = etcd::within(CALL_DEADLINE, client.status()).await?;
     let header = status.header().ok_or_else(|| etcd::Error::Failed("the answer had no header".to_owned()))?;
+    // The client connects again by itself, and the address may lead elsewhere by now.
+    if header.cluster_id() != cluster_id.0 {
+        return Err(etcd::Error::Failed(format!("the endpoint no longer leads to cluster {cluster_id}")));
+    }
     let at_most = Moment { revision: header.revision(), time: Timestamp::now() };
     let rest = stream::try_unfold(messages, |mut messages| async {
         Ok(messages.message().await?.map(|message| (message.0.blob.into(), messages)))

@@ -90,6 +90,7 @@ impl Archive {
             }
             _ => self.locate(&entries, &ends, point)?,
         };
+        let chosen = self.present_base(&entries, &ends, chosen).await;
         let Entry { manifest, .. } = &entries[chosen];
         if let Some(folder) = self.chain_folder(&entries[chosen]).filter(|_| point == Point::Latest)
             && extents.get(&folder).copied().flatten().is_some_and(|(first, _)| first - 1 > manifest.origin.revision)
@@ -115,6 +116,24 @@ impl Archive {
             possibly_stale: manifest.origin.possibly_stale,
             replay: replay.filter(|replay| replay.revision > manifest.origin.revision),
         })
+    }
+
+    /// If the snapshot of `chosen` has gone, the newest earlier one from which the same chain reaches as far.
+    async fn present_base(&self, entries: &[Entry], ends: &[Option<Moment>], chosen: usize) -> usize {
+        let Some(end) = ends[chosen] else { return chosen };
+        let folder = self.chain_folder(&entries[chosen]);
+        let reaches_as_far = |&index: &usize| {
+            self.chain_folder(&entries[index]) == folder && ends[index].is_some_and(|own| own.revision >= end.revision)
+        };
+        let candidates: Vec<_> = (0..=chosen).rev().filter(reaches_as_far).collect();
+        for index in candidates {
+            let key = names::snapshot(&self.location.key, &entries[index].manifest.origin);
+            // The download reports any other trouble.
+            if !matches!(self.store.head(&key).await, Ok(None)) {
+                return index;
+            }
+        }
+        chosen
     }
 
     /// If this path names a scheduled backup, the highest revision in the recent manifests of its siblings.
@@ -164,10 +183,7 @@ impl Archive {
         extents: &HashMap<String, Option<(i64, Moment)>>,
     ) -> Option<Moment> {
         let origin = &entry.manifest.origin;
-        let mut end = match *extents.get(&self.chain_folder(entry)?)? {
-            Some((first, end)) if first - 1 <= origin.revision && end.revision >= origin.highest() => end,
-            _ => origin.at_most.filter(|it| it.revision == origin.revision)?,
-        };
+        let mut end = origin.log_end(*extents.get(&self.chain_folder(entry)?)?)?;
         // An idle cluster writes no segments, but its later snapshots show that nothing had changed by their time.
         let siblings = all.iter().filter(|it| it.owner == entry.owner && it.manifest.origin.chain == origin.chain);
         let unchanged = siblings.filter_map(|it| it.manifest.origin.at_most).filter(|it| it.revision <= end.revision);

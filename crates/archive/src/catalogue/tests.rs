@@ -1,9 +1,7 @@
-use std::num::NonZeroUsize;
-
 use super::*;
 use crate::{
-    Encoding, Origin, Retention, Series,
-    testing::{archive, at, chunks, keys, memory, origin, segment, snapshot, write},
+    Encoding, Origin, Series,
+    testing::{archive, at, chunks, keeping, keys, memory, origin, segment, snapshot, write},
 };
 
 /// Revisions are seen at the second of the same number.
@@ -88,11 +86,11 @@ async fn the_log_is_pruned_with_its_snapshots_and_the_rest_stays_restorable() {
     let (archive, series, newest) = history().await;
     log(&series, &crate::chain_name(at(41), 0), &[(50, 51)]).await;
     let segments = async || keys(&archive.store).await.into_iter().filter(|key| key.ends_with(".seg")).count();
-    let keep = |count| Retention::Newest(NonZeroUsize::new(count).unwrap());
 
-    assert_eq!(series.prune(&newest, &keep(2)).await.log_from.unwrap().revision, 22);
+    assert_eq!(series.prune(&newest, &keeping(1, 15)).await.deleted, ["bucket/db_v10_1970-01-01-00:00:10"]);
     assert_eq!((segments().await, resolved(&archive, Point::Revision(22)).await), (4, Ok((20, Some(22)))));
-    assert_eq!(series.prune(&newest, &keep(1)).await.log_from.unwrap().revision, 40);
+    let trimmed = crate::Trimmed { chain: "0".into(), segments: 2, up_to: None };
+    assert_eq!(series.prune(&newest, &keeping(1, 0)).await.trimmed, [trimmed]);
     assert_eq!((segments().await, resolved(&archive, Point::Latest).await), (2, Ok((40, Some(45)))));
 }
 
@@ -162,8 +160,15 @@ async fn latest_reports_a_log_whose_start_is_gone() {
 async fn a_backup_that_was_recovered_after_a_crash_displaces_no_base() {
     let (archive, series, _) = history().await;
     let recovered = back_up(&series, Origin { at_most: None, ..base(Some("1"), 44, 44) }).await;
-    series.prune(&recovered, &Retention::Newest(NonZeroUsize::MIN)).await;
+    series.prune(&recovered, &keeping(1, 0)).await;
     assert_eq!(resolved(&archive, Point::Revision(45)).await, Ok((40, Some(45))));
+}
+
+#[tokio::test]
+async fn an_earlier_snapshot_of_the_chain_stands_in_for_one_that_has_gone() {
+    let (archive, ..) = history().await;
+    archive.store.delete("db_v20_1970-01-01-00:00:20").await.unwrap();
+    assert_eq!(resolved(&archive, Point::Revision(25)).await, Ok((10, Some(25))));
 }
 
 #[tokio::test]

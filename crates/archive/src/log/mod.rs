@@ -74,14 +74,15 @@ impl Chain {
         Ok(Some((oldest, self.header(newest).await?.last)))
     }
 
-    /// Deletes the segments that a snapshot of `revision` does not need, or without one all of them.
-    pub(crate) async fn trim(&self, revision: Option<i64>) -> Result<(), Error> {
+    /// Deletes the segments that a snapshot of `revision` does not need, or without one all of them. Returns how many.
+    pub(crate) async fn trim(&self, revision: Option<i64>) -> Result<usize, Error> {
         let mut firsts = self.firsts().await?;
         if let Some(revision) = revision {
             firsts.truncate(holder_of(&firsts, revision.saturating_add(1)));
         }
+        let count = firsts.len();
         let deletes = stream::iter(firsts).map(|first| async move { self.store.delete(&self.key(first)).await });
-        deletes.buffered(AT_ONCE).try_collect().await
+        deletes.buffered(AT_ONCE).try_collect().await.map(|()| count)
     }
 
     /// The first revision of each segment, in order. Only the numbers are kept, since a busy day has 86,400.
@@ -112,7 +113,7 @@ impl Chain {
         Segment::from_object(&self.store.show(&key), &read_whole(&self.store, &key, Segment::LIMIT).await?, keys)
     }
 
-    fn key(&self, first: i64) -> String {
+    pub(crate) fn key(&self, first: i64) -> String {
         format!("{}/{first:020}.seg", self.folder)
     }
 }

@@ -1,13 +1,16 @@
 //! The backups of one schedule.
 
+mod inventory;
 mod prune;
+mod stretches;
 
 use std::fmt::Display;
 
 use bytes::Bytes;
 use futures::Stream;
 use jiff::Timestamp;
-pub use prune::Pruned;
+pub use prune::{Pruned, Trimmed};
+pub use stretches::Stretch;
 
 use crate::{
     Chain, Encoding, Error, Manifest, Origin, download::examine, location::file_name, names, store::Store,
@@ -56,6 +59,15 @@ impl Series {
             // S3 also says this of a missing key, to a caller who may not list.
             Err(Error::Denied { .. }) => Ok(None),
             other => other,
+        }
+    }
+
+    /// Whether the manifest of a slot's backup, or its snapshot, has gone from the store.
+    pub async fn has_lost(&self, slot: Timestamp) -> Result<bool, Error> {
+        match Manifest::read(&self.store, &self.manifest_key(slot)).await {
+            Ok(Some(manifest)) => Ok(self.store.head(&self.key_of(&manifest.origin)).await?.is_none()),
+            Ok(None) | Err(Error::MissingBucket { .. }) => Ok(true),
+            Err(error) => Err(error),
         }
     }
 
@@ -134,3 +146,5 @@ impl Series {
 
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod window_tests;

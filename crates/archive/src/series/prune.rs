@@ -2,11 +2,11 @@
 
 use jiff::Timestamp;
 
-use super::Series;
+use super::{Series, inventory::Extents};
 use crate::{
-    Error, Manifest, Moment, Retention, chain_name,
+    Error, Manifest, Retention, chain_name,
     location::file_name,
-    manifest::{RECENT, read_last},
+    manifest::RECENT,
     names,
     retention::{Backup, Verdict},
     store::STALL,
@@ -16,13 +16,22 @@ use crate::{
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Pruned {
-    pub deleted: usize,
+    /// The `<bucket>/<key>` of each snapshot that was deleted, oldest first.
+    pub deleted: Vec<String>,
+    pub trimmed: Vec<Trimmed>,
     /// The highest earlier backup that the current one does not carry on from. Retention leaves all such alone.
     pub ahead: Option<Manifest>,
-    /// The earliest point that the change log still reaches, if it was pruned.
-    pub log_from: Option<Moment>,
     /// What could not be listed, read or deleted, and was left as it is.
     pub warnings: Vec<Error>,
+}
+
+/// Segments that were deleted from one chain of the change log.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Trimmed {
+    pub chain: String,
+    pub segments: usize,
+    /// None of them held a later revision. `None` if the whole chain went.
+    pub up_to: Option<i64>,
 }
 
 impl Series {
@@ -35,34 +44,38 @@ impl Series {
     pub async fn prune(&self, current: &Manifest, retention: &Retention) -> Pruned {
         let mut pruned = Pruned::default();
         let Some(slot) = current.slot else { return pruned };
-        let keeps_all = matches!(retention, Retention::All);
-        let own =
-            self.survey(if keeps_all && !self.reads_all { RECENT } else { usize::MAX }, &mut pruned.warnings).await;
-        let backups: Vec<_> = own.iter().map(|(slot, it)| Backup { slot: *slot, origin: &it.origin }).collect();
-        let current = Backup { slot, origin: &current.origin };
+        let most = if retention.keeps_all() && !self.reads_all { RECENT } else { usize::MAX };
+        let manifests = self.manifests(most, &mut pruned.warnings).await;
+        let (mut snapshots, mut extents) = (None, Extents::new());
+        if !retention.keeps_all() && !manifests.is_empty() {
+            snapshots = self.store.names_beside(&self.key).await.map_err(|error| pruned.warnings.push(error)).ok();
+            extents = self.extents(&manifests, &mut pruned.warnings).await;
+        }
+        let present = snapshots.as_deref().unwrap_or_default();
+        let backups: Vec<_> = manifests
+            .iter()
+            .map(|(slot, manifest)| self.describe(*slot, manifest, present, &extents, retention))
+            .collect();
+        let current = Backup { is_present: true, ..self.describe(slot, current, present, &extents, retention) };
         let verdict = retention.judge(&backups, current);
         // A stale member may well be behind an earlier backup.
-        let lost =
-            own.iter().filter(|(slot, _)| verdict.lost.binary_search(slot).is_ok() && !current.origin.possibly_stale);
+        let lost = manifests.iter().filter(|(slot, _)| verdict.lost.contains(slot) && !current.origin.possibly_stale);
         pruned.ahead = lost.map(|(_, manifest)| manifest).max_by_key(|manifest| manifest.origin.revision).cloned();
-        // A backup that was recovered after a crash has no upper bound, and cannot replace the log's earlier bases.
-        if keeps_all || (current.origin.chain.is_some() && current.origin.at_most.is_none()) {
+        if snapshots.is_none() {
             return pruned;
         }
         // The log goes first, so that a crash leaves the manifests that lead to the rest of it. One that could not
         // be read may need any part.
         if pruned.warnings.is_empty()
             && !current.origin.possibly_stale
-            && backups.iter().any(|it| it.origin.chain.is_some())
+            && backups.iter().any(|backup| backup.origin.chain.is_some())
+            && let Err(error) = self.trim_log(&backups, current, &verdict, &mut pruned.trimmed).await
         {
-            match self.trim_log(&backups, current, &verdict).await {
-                Ok(from) => pruned.log_from = from,
-                Err(error) => pruned.warnings.push(error),
-            }
+            pruned.warnings.push(error);
         }
         for backup in backups.iter().filter(|backup| verdict.expired.binary_search(&backup.slot).is_ok()) {
             match self.delete(backup).await {
-                Ok(()) => pruned.deleted += 1,
+                Ok(()) => pruned.deleted.push(self.path_of(backup.origin)),
                 // A lock on one object says nothing of the next, but a store in trouble would cost a deadline each.
                 Err(error @ Error::Denied { .. }) => pruned.warnings.push(error),
                 Err(error) => {
@@ -74,49 +87,57 @@ impl Series {
         pruned
     }
 
+    /// `snapshots` are the keys in the store, in order.
+    fn describe<'a>(
+        &self,
+        slot: Timestamp,
+        manifest: &'a Manifest,
+        snapshots: &[String],
+        extents: &Extents,
+        retention: &'a Retention,
+    ) -> Backup<'a> {
+        let origin = &manifest.origin;
+        let restores = retention.in_use.iter().filter(|restore| file_name(&restore.path) == manifest.object);
+        Backup {
+            slot,
+            origin,
+            is_present: snapshots.binary_search(&self.key_of(origin)).is_ok(),
+            log_end: origin.log_end(origin.chain.as_ref().and_then(|chain| extents.get(chain)).copied()),
+            restore: restores.min_by_key(|restore| restore.is_finished),
+        }
+    }
+
     async fn trim_log(
         &self,
         backups: &[Backup<'_>],
         current: Backup<'_>,
         verdict: &Verdict,
-    ) -> Result<Option<Moment>, Error> {
-        let is_base = |it: &&Backup| it.slot >= verdict.log_from || verdict.lost.binary_search(&it.slot).is_ok();
+        trimmed: &mut Vec<Trimmed>,
+    ) -> Result<(), Error> {
+        let is_base = |backup: &&Backup| backup.slot > current.slot || verdict.bases.contains(&backup.slot);
         let bases: Vec<_> = backups.iter().filter(is_base).chain([&current]).map(|backup| backup.origin).collect();
         let folder = names::log(&self.key, &self.owner);
         let path = self.store.path(&folder)?;
         let chains =
             self.store.call("list", &folder, STALL, self.store.client.list_with_delimiter(Some(&path))).await?;
-        // A chain that began later is a successor's, whose first snapshot may still be on its way.
-        let later = chain_name(current.origin.started_at, 0);
+        // A chain that began within the window stays even with no snapshot, which may still be on its way.
+        let young = chain_name(verdict.horizon.min(current.origin.started_at).max(Timestamp::UNIX_EPOCH), 0);
         for name in chains.common_prefixes.iter().map(|prefix| file_name(prefix.as_ref())) {
-            let needed = bases.iter().filter(|it| it.chain.as_deref() == Some(name)).map(|it| it.revision).min();
-            if needed.is_some() || name < later.as_str() {
-                self.chain(name).trim(needed).await?;
+            let up_to = bases.iter().filter(|base| base.chain.as_deref() == Some(name)).map(|base| base.revision).min();
+            if up_to.is_none() && name >= young.as_str() {
+                continue;
+            }
+            let segments = self.chain(name).trim(up_to).await?;
+            if segments > 0 {
+                trimmed.push(Trimmed { chain: name.to_owned(), segments, up_to });
             }
         }
-        Ok(bases.iter().filter(|it| it.chain.is_some()).filter_map(|it| it.at_most).min_by_key(|it| it.time))
+        Ok(())
     }
 
     /// The snapshot goes first: without its manifest it would be nobody's, and stay for ever.
     async fn delete(&self, backup: &Backup<'_>) -> Result<(), Error> {
         self.store.delete(&self.key_of(backup.origin)).await?;
         self.store.delete(&self.manifest_key(backup.slot)).await
-    }
-
-    /// The newest `most` backups, oldest first.
-    async fn survey(&self, most: usize, warnings: &mut Vec<Error>) -> Vec<(Timestamp, Manifest)> {
-        let folder = format!("{}/{}", names::manifests(&self.key), self.owner);
-        let keys = self.store.list(&folder).await.unwrap_or_else(|error| {
-            warnings.push(error);
-            Vec::new()
-        });
-        let mut backups = Vec::new();
-        for (key, read) in read_last(&self.store, keys, most).await {
-            match read.and_then(|manifest| manifest.map(|manifest| self.own(&key, manifest)).transpose()) {
-                Ok(backup) => backups.extend(backup),
-                Err(error) => warnings.push(error),
-            }
-        }
-        backups
     }
 }

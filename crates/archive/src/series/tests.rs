@@ -2,9 +2,7 @@ use axum::{extract::Request, http::StatusCode, response::IntoResponse};
 
 use super::*;
 use crate::testing::{archive, at, chunks, encodings, keys, memory, origin, read, s3_at, serve, snapshot, write};
-use crate::{Archive, Retention};
-
-const ONE: Retention = Retention::Newest(std::num::NonZeroUsize::MIN);
+use crate::{Archive, Retention, testing::keeping};
 
 async fn back_up(series: &Series, second: i64, revision: i64) -> Manifest {
     series.save(at(second), origin(revision, second), &Encoding::default(), chunks(snapshot(512))).await.unwrap()
@@ -75,7 +73,7 @@ async fn retention_among_a_thousand_objects_finds_all_of_its_own() {
     for second in 0..1100 {
         back_up(&series, second, second).await;
     }
-    assert_eq!(series.prune(&back_up(&series, 1100, 1100).await, &ONE).await.deleted, 1100);
+    assert_eq!(series.prune(&back_up(&series, 1100, 1100).await, &keeping(1, 0)).await.deleted.len(), 1100);
 }
 
 #[tokio::test]
@@ -91,8 +89,8 @@ async fn retention_goes_by_time_and_touches_only_its_own() {
     back_up(&series, 10, 998).await;
     back_up(&series, 11, 999).await;
     let current = back_up(&series, 12, 1000).await;
-    assert_eq!(series.prune(&current, &Retention::All).await.deleted, 0);
-    assert_eq!(series.prune(&current, &ONE).await.deleted, 2);
+    assert_eq!(series.prune(&current, &Retention::keep_all()).await.deleted.len(), 0);
+    assert_eq!(series.prune(&current, &keeping(1, 0)).await.deleted.len(), 2);
 
     expected.extend(["db.manifests/ns/s/19700101T000012Z.json".into(), "db_v1000_1970-01-01-00:00:12".into()]);
     expected.sort();
@@ -106,7 +104,7 @@ async fn backups_of_an_emptied_cluster_do_not_push_out_the_real_ones() {
     let real = back_up(&series, 1, 900).await;
     for second in 2..5 {
         let current = back_up(&series, second, 1).await;
-        assert_eq!(series.prune(&current, &ONE).await.ahead.as_ref(), Some(&real));
+        assert_eq!(series.prune(&current, &keeping(1, 0)).await.ahead.as_ref(), Some(&real));
     }
     assert_eq!(
         snapshots(&store).await,
@@ -129,7 +127,7 @@ async fn a_manifest_that_is_unreadable_or_names_another_object_is_a_warning() {
     let current = back_up(&series, 3, 1).await;
     let before = keys(&store).await;
 
-    let pruned = series.prune(&current, &ONE).await;
+    let pruned = series.prune(&current, &keeping(1, 0)).await;
     assert_eq!(pruned.warnings.iter().map(Error::reason).collect::<Vec<_>>(), ["ManifestUnreadable"; 2]);
     assert_eq!(keys(&store).await, before);
 }
@@ -158,8 +156,8 @@ async fn a_denied_delete_is_a_warning_and_keeps_the_manifest() {
     };
     let locked = Series::new(s3_at(&serve(axum::Router::new().fallback(handler)).await), "db", "ns", "s");
 
-    let pruned = locked.prune(&current, &ONE).await;
-    assert_eq!(pruned.deleted, 0);
+    let pruned = locked.prune(&current, &keeping(1, 0)).await;
+    assert_eq!(pruned.deleted.len(), 0);
     assert_eq!(
         pruned.warnings.iter().map(Error::to_string).collect::<Vec<_>>(),
         ["the store refused to delete \"bucket/db_v1_1970-01-01-00:00:01\": 403 Forbidden"]

@@ -110,6 +110,15 @@ impl Store {
         Ok(response.meta.e_tag)
     }
 
+    /// `None` if the object, or its bucket, does not exist.
+    pub async fn head(&self, key: &str) -> Result<Option<ObjectMeta>, Error> {
+        match self.call("read", key, STALL, self.client.head(&self.path(key)?)).await {
+            Ok(meta) => Ok(Some(meta)),
+            Err(Error::MissingObject { .. }) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
     /// Writes only if the key is free, and returns whether it was.
     ///
     /// On a store without a conditional write, two writers at once can both succeed, as can one that may not read.

@@ -4,7 +4,9 @@ mod assemble;
 mod follow;
 mod record;
 mod tasks;
+mod window;
 
 pub use follow::{End, Progress, follow};
-pub(crate) use record::{base_wanted_at, based, join, review};
+pub(crate) use record::{base_wanted_at, based, join, lacks_encoding, review};
 pub(crate) use tasks::Followers;
+pub(crate) use window::{adopt, shown};

@@ -9,12 +9,13 @@ use std::{
 use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::channel::mpsc::UnboundedSender;
 use jiff::Timestamp;
-use kube::{Client, ResourceExt};
-use quorate_archive::{Moment, spec};
+use kube::ResourceExt;
+use quorate_archive::{Moment, is_restored_past, spec};
 use quorate_core::{
     api::{EtcdBackup, EtcdBackupStatus, LogChain},
     controller::ObjectKey,
     quorum::WithoutQuorum,
+    runtime::Operator,
 };
 use tokio::{
     sync::watch,
@@ -25,16 +26,20 @@ use tracing::Instrument;
 
 use super::{
     follow::{End, Progress, follow},
-    record::{Health, Report},
+    record::{self, Health, Report},
 };
 use crate::{failure::Failure, metrics::Metrics, settings, source};
 
 /// A change of etcd's leader, or one lost request, is over sooner than this and is not worth a condition.
 const PATIENCE: Duration = Duration::from_secs(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+/// How connecting fails while a restore replaces the members.
+const WHILE_RESTORING: [&str; 3] = ["ClusterNotReady", "EtcdUnavailable", "NoQuorum"];
+const PAUSE_WHILE_RESTORING: Duration = Duration::from_millis(500);
+const LONGEST_RESTORE: Duration = Duration::from_mins(5);
 
 pub struct Followers {
-    client: Client,
+    operator: Operator,
     ambient: bool,
     metrics: Metrics,
     /// Asks for a pass over an object whose follower has news.
@@ -51,8 +56,8 @@ struct Task {
 }
 
 impl Followers {
-    pub fn new(client: Client, ambient: bool, metrics: Metrics, wake: UnboundedSender<ObjectKey>) -> Self {
-        Self { client, ambient, metrics, wake, tasks: Mutex::default() }
+    pub fn new(operator: Operator, ambient: bool, metrics: Metrics, wake: UnboundedSender<ObjectKey>) -> Self {
+        Self { operator, ambient, metrics, wake, tasks: Mutex::default() }
     }
 
     pub fn report(&self, key: &ObjectKey) -> Option<Report> {
@@ -83,7 +88,7 @@ impl Followers {
             Progress { is_following: false, ..*task.progress.borrow() }
         });
         let follower = Follower {
-            client: self.client.clone(),
+            operator: self.operator.clone(),
             ambient: self.ambient,
             backup: backup.clone(),
             chain,
@@ -108,7 +113,7 @@ impl Followers {
 }
 
 struct Follower {
-    client: Client,
+    operator: Operator,
     ambient: bool,
     backup: EtcdBackup,
     chain: LogChain,
@@ -125,22 +130,23 @@ impl Follower {
                 let mut changes = self.progress.subscribe();
                 loop {
                     let progress = *changes.borrow_and_update();
-                    gauges.set(progress.stored.revision, super::record::lag(&progress, Timestamp::now()));
+                    let lag = record::lag(&progress, Timestamp::now());
+                    gauges.set(progress.stored.revision, lag);
                     if progress.is_following {
-                        self.tell(Health::Following);
+                        self.tell(Health::of_lag(lag));
                     }
                     let _ = tokio::time::timeout(Duration::from_secs(1), changes.changed()).await;
                 }
             };
             tokio::select! {
-                cause = self.persist() => self.tell(Health::Broken(cause)),
+                end = self.persist() => self.tell(end),
                 () = publish => {}
             }
         }
     }
 
     /// Reconnects until the chain cannot go on, and returns why.
-    async fn persist(&self) -> String {
+    async fn persist(&self) -> Health {
         let backoff =
             ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_delay(LONGEST_PAUSE);
         let (mut pauses, mut failing_since) = (backoff.build(), Instant::now());
@@ -153,30 +159,37 @@ impl Follower {
                 progress.is_following = false;
                 progress.behind_since.get_or_insert_with(Timestamp::now);
             });
+            // A restored cluster's writes are covered only once it has been noticed.
+            let may_be_restoring = failing_since.elapsed() < LONGEST_RESTORE
+                && outcome.as_ref().is_err_and(|failure| WHILE_RESTORING.contains(&failure.reason));
             match outcome {
-                Ok(Some(cause)) => return cause,
+                Ok(Some(end)) => return end,
                 Ok(None) => {}
                 Err(failure) if failing_since.elapsed() >= PATIENCE => self.tell(Health::Failing(failure)),
                 Err(failure) => tracing::info!(cause = failure.message, "the change log reconnects"),
             }
-            sleep(pauses.next().unwrap_or(LONGEST_PAUSE)).await;
+            let longest = if may_be_restoring { PAUSE_WHILE_RESTORING } else { LONGEST_PAUSE };
+            sleep(pauses.next().unwrap_or(longest).min(longest)).await;
         }
     }
 
     /// Reads the Secrets afresh, so renewed ones are picked up. Returns the cause if the chain has broken.
-    async fn connect_and_follow(&self) -> Result<Option<String>, Failure> {
+    async fn connect_and_follow(&self) -> Result<Option<Health>, Failure> {
         let (spec, namespace) = (&self.backup.spec, self.backup.namespace().unwrap_or_default());
         let (store, encoding) = (spec.store()?, settings::encoding(spec)?);
-        let archive = spec::open_in(&self.client, &namespace, &store, self.ambient).await?;
-        let selection = source::select(&self.client, &self.backup, WithoutQuorum::Refuse).await?;
+        let archive = spec::open_in(&self.operator.client(), &namespace, &store, self.ambient).await?;
+        let selection = source::select(&self.operator, &self.backup, WithoutQuorum::Refuse).await?;
         let Some(member) = selection.members.into_iter().next() else { return Ok(None) };
+        if is_restored_past(self.progress.borrow().stored.revision, member.revision) {
+            return Ok(Some(Health::Restored));
+        }
         if member.cluster_id != self.chain.cluster_id {
-            return Ok(Some(super::record::other_cluster(&self.chain, member.cluster_id)));
+            return Ok(Some(Health::Broken(record::other_cluster(&self.chain, member.cluster_id))));
         }
         let chain = archive.series(&namespace, &self.backup.name_any()).chain(&self.chain.name);
         match follow(&member.client, &chain, &encoding, &self.progress).await {
-            End::Broken(cause) => Ok(Some(cause)),
-            End::Store(error @ quorate_archive::Error::Damaged { .. }) => Ok(Some(error.to_string())),
+            End::Broken(cause) => Ok(Some(Health::Broken(cause))),
+            End::Store(error @ quorate_archive::Error::Damaged { .. }) => Ok(Some(Health::Broken(error.to_string()))),
             End::Overtaken => Ok(None),
             End::Etcd(error) => Err(Failure::new("WatchFailed", format!("{}: {error}", member.endpoint))),
             End::Store(error) => Err(Failure::of_store(&store, &error)),

@@ -121,5 +121,21 @@ fn accrue(schedule: &Schedule, policy: &BackupPolicy, status: &mut EtcdBackupSta
     base_at.map_or(schedule.next(&cursor), |time| time.min(schedule.next(&cursor)))
 }
 
+/// Whether the run for `slot` is one that retention must not count among the schedule's own.
+pub fn is_unscheduled(policy: &BackupPolicy, status: &EtcdBackupStatus, slot: Timestamp) -> bool {
+    let (Ok(Some(schedule)), Some(cursor)) = (settings::schedule(policy), &status.schedule) else { return false };
+    // The points after new recipients need only the new key as long as this snapshot is kept.
+    let follows_an_edit = status.continuous.as_ref().is_some_and(log::lacks_encoding);
+    policy.suspend || follows_an_edit || schedule.due(cursor, slot).is_none()
+}
+
+/// For how many seconds the schedule has run by `slot`, less the time in which a backup was overdue.
+pub fn schedule_age(policy: &BackupPolicy, status: &EtcdBackupStatus, slot: Timestamp) -> Option<i64> {
+    let counted_until = settings::schedule(policy).ok()??.next(status.schedule.as_ref()?).min(slot);
+    let Some(last) = &status.last_backup else { return Some(0) };
+    let since_last = last.slot.map_or(0, |last| counted_until.duration_since(last).as_secs().max(0));
+    Some(last.schedule_age.unwrap_or(0).saturating_add(since_last))
+}
+
 #[cfg(test)]
 mod tests;

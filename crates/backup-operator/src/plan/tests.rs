@@ -213,3 +213,38 @@ fn a_schedule_that_cannot_be_read_names_its_field_and_keeps_its_place() {
     life.edit(every(60));
     assert_eq!(life.runs(2..100), [60]);
 }
+
+#[test]
+fn only_a_run_that_serves_a_slot_counts_as_scheduled() {
+    let mut life = Life::new(every(60));
+    let is_unscheduled = |life: &mut Life, now| {
+        let Step::Run { slot: Some(slot) } = life.step(now) else { panic!("nothing is due at {now}") };
+        let verdict = is_unscheduled(&settings::policy(&life.backup.spec), &life.status, slot);
+        life.runs([now]);
+        verdict
+    };
+    assert!(!is_unscheduled(&mut life, 0));
+    life.ask("now");
+    assert!(is_unscheduled(&mut life, 30));
+    assert!(!is_unscheduled(&mut life, 60));
+    life.edit(json!({"backupIntervalInSecond": 60, "suspend": true}));
+    life.ask("while suspended");
+    assert!(is_unscheduled(&mut life, 500));
+}
+
+#[test]
+fn a_schedule_does_not_age_while_a_backup_is_overdue() {
+    let mut life = Life::new(every(60));
+    let mut ages = Vec::new();
+    for now in [0, 60, 90, 120, 6000, 6060] {
+        if now == 90 {
+            life.ask("now");
+        }
+        let Step::Run { slot: Some(slot) } = life.step(now) else { panic!("nothing is due at {now}") };
+        let (policy, mut success) = (settings::policy(&life.backup.spec), success(Some(slot), now));
+        success.stored.schedule_age = schedule_age(&policy, &life.status, slot);
+        ages.extend(success.stored.schedule_age);
+        report::succeeded(&mut life.status, success, &policy, at(now));
+    }
+    assert_eq!(ages, [0, 60, 90, 120, 180, 240]);
+}

@@ -1,13 +1,18 @@
 //! Takes one backup, or finds the one that an interrupted attempt left.
 
+mod prune;
+mod room;
 mod take;
 
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kube::{Client, ResourceExt};
-use quorate_archive::{self as archive, Archive, Encoding, Format, Manifest, Origin, Retention, Series};
-use quorate_core::api::{BackupAttempt, BackupPolicy, Condition, EtcdBackup, EtcdBackupSpec, Store};
+use kube::{Resource, ResourceExt};
+use quorate_archive::{self as archive, Archive, Encoding, Format, Manifest, Origin, Series};
+use quorate_core::{
+    api::{BackupAttempt, BackupPolicy, Condition, EtcdBackup, Store},
+    runtime::Operator,
+};
 use tokio::time::{Instant, timeout};
 
 use crate::{
@@ -34,7 +39,7 @@ impl<E: Into<Failure>> From<E> for Stop {
 
 /// What the runs of all EtcdBackups share.
 pub struct Shared {
-    pub client: Client,
+    pub operator: Operator,
     pub ambient: bool,
     pub claims: Claims,
     /// Bounds the runs that have opened their store, each of which holds a client and a connection.
@@ -65,7 +70,7 @@ impl<'a> Run<'a> {
         let (store, encoding) = (backup.spec.store()?, settings::encoding(&backup.spec)?);
         let namespace = backup.namespace().unwrap_or_default();
         let _admitted = shared.lobby.enter(server(&store)).await;
-        let archive = archive::spec::open_in(&shared.client, &namespace, &store, shared.ambient).await?;
+        let archive = archive::spec::open_in(&shared.operator.client(), &namespace, &store, shared.ambient).await?;
         let degraded = backup.status.as_ref().and_then(|status| Condition::find(&status.conditions, report::DEGRADED));
         let has_gone_back = degraded.is_some_and(|it| it.reason == report::WENT_BACK);
         let series = archive.series(&namespace, &backup.name_any()).reading_all(has_gone_back);
@@ -88,21 +93,24 @@ impl<'a> Run<'a> {
         let attempt = status.draft.attempt.as_ref().or(status.draft.unfinished.as_ref());
         let mut success = Success::new(self.path_of(&manifest.origin), &manifest, attempt);
         success.warning = warning;
+        success.encoding = status.draft.attempt.is_some().then(|| settings::encoding_hash(&self.backup.spec));
         for attempt in std::mem::take(&mut status.draft.leftovers) {
             if self.recover(&attempt).await.is_err() || !self.clean_up(&attempt).await {
                 status.draft.leftovers.push(attempt);
             }
         }
         if self.slot.is_some() {
-            // The upload may have outlasted the policy. After any other edit, the next backup prunes.
-            let rest = |it: &EtcdBackup| EtcdBackupSpec { backup_policy: None, ..it.spec.clone() };
-            let fresh = status.fresh().await.filter(|it| rest(it) == rest(self.backup));
-            let retention = fresh.map_or(Retention::All, |it| settings::retention(&settings::policy(&it.spec)));
-            let pruned = self.series.prune(&manifest, &retention).await;
-            tracing::debug!(deleted = pruned.deleted, "applied retention");
-            (success.warning, success.log_from) = (report::retention_warning(&pruned, &manifest), pruned.log_from);
+            success.warning = self.prune(&manifest, status).await;
         }
         Ok(success)
+    }
+
+    pub fn series(&self) -> &Series {
+        &self.series
+    }
+
+    async fn note(&self, reason: &str, note: &str) {
+        self.shared.operator.note(&self.backup.object_ref(&()), reason, note).await;
     }
 
     async fn find_or_take(&self, status: &mut StatusWriter) -> Result<Stored, Stop> {
@@ -223,6 +231,8 @@ fn origin(attempt: &BackupAttempt) -> Origin {
         member_id: attempt.member.id.to_string(),
         at_most: None,
         possibly_stale: attempt.possibly_stale,
+        unscheduled: attempt.unscheduled,
+        schedule_age: attempt.schedule_age,
         chain: attempt.chain.clone(),
         format: Format { compressed: attempt.compressed, encrypted: attempt.encrypted },
     }

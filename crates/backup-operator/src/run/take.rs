@@ -11,8 +11,8 @@ use quorate_core::{
     schedule::whole_second,
 };
 
-use super::{Run, Stop, Stored, origin};
-use crate::{claims::Claim, cluster, failure::Failure, log, report, source, status::StatusWriter};
+use super::{Run, Stop, Stored, origin, server};
+use crate::{claims::Claim, cluster, failure::Failure, log, plan, report, source, status::StatusWriter};
 
 impl<'a> Run<'a> {
     pub(super) async fn take(&self, status: &mut StatusWriter) -> Result<Stored, Stop> {
@@ -24,6 +24,9 @@ impl<'a> Run<'a> {
                 Err(error) => error.to_string(),
                 Ok(revision) => {
                     let (attempt, _claim) = self.name(&member, revision, is_stale, &skipped).await?;
+                    if self.slot.is_none() {
+                        self.make_room(&attempt, &mut status.draft).await?;
+                    }
                     let Some(attempt) = self.begin(attempt, status).await? else {
                         let reason = "it is being defragmented".to_owned();
                         skipped.push(SkippedEndpoint { endpoint: member.endpoint, reason });
@@ -55,6 +58,10 @@ impl<'a> Run<'a> {
         mut attempt: BackupAttempt,
         status: &mut StatusWriter,
     ) -> Result<Option<BackupAttempt>, Stop> {
+        if let Some(slot) = self.slot {
+            attempt.unscheduled = plan::is_unscheduled(&self.policy, &status.draft, slot);
+            attempt.schedule_age = plan::schedule_age(&self.policy, &status.draft, slot);
+        }
         if let Some(log) = status.draft.continuous.as_mut().filter(|_| !attempt.possibly_stale) {
             let at = Moment { revision: attempt.revision, time: attempt.started_at };
             attempt.chain = Some(log::join(log, &self.backup.spec, attempt.member.cluster_id, at, rand::random()));
@@ -67,7 +74,7 @@ impl<'a> Run<'a> {
         self.shared.followers.tend(self.backup, &status.draft);
 
         let namespace = self.backup.namespace().unwrap_or_default();
-        let is_busy = cluster::is_defragmenting(&self.shared.client, &namespace, attempt.member.id).await;
+        let is_busy = cluster::is_defragmenting(&self.shared.operator.client(), &namespace, attempt.member.id).await;
         if is_busy != Ok(false) {
             // Nothing was uploaded, so this attempt leaves nothing to recover and earns no back-off.
             status.draft.attempt = earlier;
@@ -78,17 +85,17 @@ impl<'a> Run<'a> {
     pub(super) async fn select(&self) -> Result<Selection, Failure> {
         let without_quorum =
             if self.policy.allow_without_quorum { WithoutQuorum::Allow } else { WithoutQuorum::Refuse };
-        source::select(&self.shared.client, self.backup, without_quorum).await
+        source::select(&self.shared.operator, self.backup, without_quorum).await
     }
 
-    /// Describes the attempt, under a name that no other backup has.
+    /// Describes the attempt, under a name that no other upload is using, and that no other scheduled backup has.
     async fn name(
         &self,
         member: &Member,
         revision: i64,
         possibly_stale: bool,
         skipped: &[SkippedEndpoint],
-    ) -> Result<(BackupAttempt, Option<Claim<'a>>), Failure> {
+    ) -> Result<(BackupAttempt, Claim<'a>), Failure> {
         let Member { endpoint, name, id, cluster_id, version, .. } = member;
         let Format { compressed, encrypted } = self.encoding.format();
         loop {
@@ -101,6 +108,8 @@ impl<'a> Run<'a> {
                 compressed,
                 encrypted,
                 possibly_stale,
+                unscheduled: false,
+                schedule_age: None,
                 chain: None,
                 member: SourceMember {
                     endpoint: endpoint.clone(),
@@ -111,13 +120,11 @@ impl<'a> Run<'a> {
                 skipped: skipped.to_vec(),
             };
             attempt.path = self.path_of(&origin(&attempt));
-            if self.slot.is_none() {
-                return Ok((attempt, None));
-            }
-            if let Some(claim) = self.shared.claims.claim(attempt.path.clone())
-                && !self.series.is_taken(&origin(&attempt)).await.map_err(|error| self.blame(&error))?
+            if let Some(claim) = self.shared.claims.claim(format!("{} {}", server(&self.store), attempt.path))
+                && (self.slot.is_none()
+                    || !self.series.is_taken(&origin(&attempt)).await.map_err(|error| self.blame(&error))?)
             {
-                return Ok((attempt, Some(claim)));
+                return Ok((attempt, claim));
             }
             // The name holds the time in seconds.
             tokio::time::sleep(Duration::from_secs(1)).await;
@@ -125,7 +132,7 @@ impl<'a> Run<'a> {
     }
 
     async fn upload(&self, member: &Member, attempt: &BackupAttempt) -> Result<Stored, archive::Error> {
-        let begun = source::snapshot(member.client.clone()).await;
+        let begun = source::snapshot(member.client.clone(), member.cluster_id).await;
         let (at_most, snapshot) =
             begun.map_err(|error| archive::Error::Snapshot { problem: format!("did not begin: {error}") })?;
         let origin = Origin { at_most: Some(at_most), ..origin(attempt) };

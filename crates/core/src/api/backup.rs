@@ -5,7 +5,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BLANK_OR_NAME, ClusterReference, EtcdBackupStatus, MissingStore, NAME_PATTERN, StorageType, Store, Stores,
+    BLANK_OR_NAME, ClusterReference, DURATION_PATTERN, EtcdBackupStatus, MissingStore, NAME_PATTERN, StorageType,
+    Store, Stores,
 };
 
 /// A backup of an etcd cluster, taken once or on a schedule.
@@ -84,7 +85,8 @@ impl EtcdBackupSpec {
     validation = Rule::new("!has(self.timeZone) || has(self.schedule)").message("timeZone needs schedule"),
     validation = Rule::new("!has(self.retention) || !has(self.maxBackups) || self.maxBackups == 0").message("set only one of retention and maxBackups"),
     validation = Rule::new("!has(self.retention) || (has(self.retention.hourly) && self.retention.hourly > 0) || (has(self.retention.daily) && self.retention.daily > 0) || (has(self.retention.weekly) && self.retention.weekly > 0) || (has(self.retention.monthly) && self.retention.monthly > 0)").message("retention needs a tier above 0"),
-    validation = Rule::new("!(has(self.retention) || (has(self.continuous) && self.continuous)) || has(self.schedule) || (has(self.backupIntervalInSecond) && self.backupIntervalInSecond > 0)").message("retention and continuous need schedule or backupIntervalInSecond")
+    validation = Rule::new("!(has(self.retention) || (has(self.continuous) && self.continuous)) || has(self.schedule) || (has(self.backupIntervalInSecond) && self.backupIntervalInSecond > 0)").message("retention and continuous need schedule or backupIntervalInSecond"),
+    validation = Rule::new("!has(self.window) || (has(self.continuous) && self.continuous)").message("window needs continuous")
 )]
 #[serde(rename_all = "camelCase")]
 pub struct BackupPolicy {
@@ -95,7 +97,8 @@ pub struct BackupPolicy {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0, max = u32::MAX))]
     pub backup_interval_in_second: Option<u32>,
-    /// Above 0, the number of this schedule's own backups to keep. Otherwise all are kept.
+    /// Above 0, the number of this schedule's own backups to keep. Otherwise all are kept. Those that `window` or a
+    /// restore needs, and those taken on request, are kept beside them.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0, max = u32::MAX))]
     pub max_backups: Option<u32>,
@@ -116,6 +119,12 @@ pub struct BackupPolicy {
     /// Also stores each change between the snapshots, so that any moment can be restored.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub continuous: bool,
+    /// How far back every point can be restored, such as `72h`. Time in which a backup is overdue does not count.
+    /// The default is the time that `maxBackups` or the finest tier spans, and at least 24 hours. Without either, it
+    /// has no end.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = DURATION_PATTERN))]
+    pub window: Option<String>,
     /// If no member has quorum, backs up the most advanced one that answers. It is marked as possibly stale.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub allow_without_quorum: bool,

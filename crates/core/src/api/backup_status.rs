@@ -37,6 +37,10 @@ pub struct EtcdBackupStatus {
     /// A value of that annotation that still waits for its backup.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request: Option<BackupRequest>,
+    /// A hash of the path and the cluster for which a one-shot has made sure, with keys that may only write, that it
+    /// replaces no other backup.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reserved: Option<String>,
     /// The change log.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub continuous: Option<ChangeLogStatus>,
@@ -91,6 +95,9 @@ pub struct StoredBackup {
     /// The slot that it is for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub slot: Option<Timestamp>,
+    /// For how many seconds the schedule had run by this slot, less the time in which a backup was overdue.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schedule_age: Option<i64>,
     /// Whether its member had no quorum, so that newer writes may be missing.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub possibly_stale: bool,
@@ -124,6 +131,12 @@ pub struct BackupAttempt {
     /// Whether the member has no quorum.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub possibly_stale: bool,
+    /// Whether it is outside the schedule: on request, or for the change log.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unscheduled: bool,
+    /// For how many seconds the schedule had run by this slot, less the time in which a backup was overdue.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schedule_age: Option<i64>,
     /// The chain of the change log that carries on from it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub chain: Option<String>,
@@ -178,7 +191,7 @@ pub struct BackupRequest {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ChangeLogStatus {
-    /// The earliest point that can be restored through the log.
+    /// The earliest point of this cluster's history that can be restored through the log. Absent if there is none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub from: Option<LogPoint>,
     /// The latest one, as of `figuresTime`.
@@ -187,10 +200,13 @@ pub struct ChangeLogStatus {
     /// For how long the store had been behind etcd, as of `figuresTime`.
     #[serde(default)]
     pub lag_seconds: i64,
+    /// The store lacks writes from this time on. Set only while the log fails, or is more than 15 s behind.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub behind_since: Option<Timestamp>,
     /// When `to` or `lagSeconds` last changed. While nothing else does, that is at most once a minute.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub figures_time: Option<Timestamp>,
-    /// The latest stretches after `from` that cannot be restored, oldest first.
+    /// The stretches after `from` that cannot be restored, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gaps: Vec<LogGap>,
     /// How often it has broken off lately, and when the next snapshot may be taken for it.
@@ -231,7 +247,7 @@ pub struct LogChain {
     /// The cluster whose revisions it holds.
     #[serde(rename = "clusterID")]
     pub cluster_id: ClusterId,
-    /// A hash of the compression and the recipients.
+    /// A hash of the compression and the recipients. Empty after an edit of those, until there is a new snapshot.
     pub encoding: String,
     /// The store holds at least this much of it.
     pub stored: LogPoint,

@@ -37,7 +37,8 @@ fn a_cron_schedule_runs_on_request_and_its_objects_open_with_stock_tools() {
         let stored = run_now(ns, "yearly", "1").await?["lastBackup"].take();
         let name = stored["path"].as_str().and_then(|path| path.split_once('/')).context("no path")?.1;
         let keys = bucket.keys().await?;
-        assert!(name.ends_with(".zst.age") && keys.len() == 2 && keys.iter().any(|key| key == name), "{keys:?}");
+        // It has not displaced the day's scheduled backup.
+        assert!(name.ends_with(".zst.age") && keys.len() == 4 && keys.iter().any(|key| key == name), "{keys:?}");
         let object = bucket.read(name).await?;
         assert!(stored["sha256"] == sha256(&object) && object.len() < 1 << 20, "{stored:#}");
 

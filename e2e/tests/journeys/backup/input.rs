@@ -27,6 +27,7 @@ fn a_wrong_backup_field_is_refused_at_apply() {
             ("backupPolicy", json!({"schedule": "@daily", "retention": {"daily": 0}}), "a tier above 0"),
             ("backupPolicy", json!({"schedule": "@daily", "retention": {"daily": 1}, "maxBackups": 1}), "only one"),
             ("backupPolicy", json!({"continuous": true}), "need schedule"),
+            ("backupPolicy", json!({"schedule": "@daily", "window": "48h"}), "window needs continuous"),
             ("compression", json!("gzip"), "zstd"),
             ("encryption", json!({"recipients": ["ssh-ed25519 AAAA"]}), "recipients[0]"),
         ] {

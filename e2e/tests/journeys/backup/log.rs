@@ -109,11 +109,11 @@ mod slow {
             bucket.create_secret().await?;
             assert_eq!(says(ns, "Following").await?["continuous"]["gaps"][0]["before"]["revision"], lost);
 
-            // The next snapshot pushes out the one before the gap, and its chain with it.
+            // Neither the break nor another snapshot takes what came before the gap.
             logged(&etcd, &bucket).await?;
             let log = run_now(ns, "log", "1").await?["continuous"].take();
-            assert!(log["gaps"].is_null() && log["from"]["revision"] == lost, "{log:#}");
-            assert_eq!(ranges(&bucket).await?, [[lost + 1, lost + 1]]);
+            assert!(log["gaps"][0].is_object() && log["from"]["revision"].as_i64() < Some(reached), "{log:#}");
+            assert!(ranges(&bucket).await?.iter().any(|[_, last]| *last == reached));
             Ok(())
         });
     }

@@ -5,6 +5,7 @@ mod endpoints;
 mod fairness;
 mod input;
 mod log;
+mod safety;
 mod schedule;
 
 use anyhow::Result;
@@ -83,7 +84,9 @@ fn a_one_shot_writes_etcds_own_snapshot_to_exactly_its_path() {
             ns.put(BACKUP, name, spec(&etcd, &bucket, key)).await?;
             let status = ns.succeeded(BACKUP, name).await?;
 
-            assert_eq!(bucket.keys().await?, [key.to_owned(), format!("{key}.manifest.json")]);
+            let keys = bucket.keys().await?;
+            assert_eq!(keys[..keys.len() - 1], [key.to_owned(), format!("{key}.manifest.json")]);
+            assert_eq!(bucket.read(&keys[2]).await?, "what was there before");
             let object = bucket.read(key).await?;
             let (database, trailer) = object.split_at(object.len() - 32);
             assert!(database.len() > 10 << 20 && sha256(database) == hex::encode(trailer));

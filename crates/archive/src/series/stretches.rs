@@ -1,0 +1,74 @@
+//! The points that a schedule's snapshots and change log can restore, by what the store holds.
+
+use jiff::Timestamp;
+
+use super::Series;
+use crate::{Error, Moment, lineage};
+
+/// Points that can be restored, with none missing between them. Only the ends of the log have been read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stretch {
+    pub chain: String,
+    pub from: Moment,
+    pub to: Moment,
+    /// The keys that its start rests on: a snapshot, its manifest, and the first segment if there is one.
+    pub keys: Vec<String>,
+}
+
+impl Stretch {
+    pub fn has_segments(&self) -> bool {
+        self.keys.iter().any(|key| key.ends_with(".seg"))
+    }
+}
+
+impl Series {
+    /// The stretches of the history that the backup of `slot` belongs to, oldest first.
+    pub async fn stretches(&self, slot: Timestamp) -> Result<Vec<Stretch>, Error> {
+        let mut errors = Vec::new();
+        let mut manifests = self.manifests(usize::MAX, &mut errors).await;
+        manifests.retain(|(own, manifest)| *own <= slot && !manifest.origin.possibly_stale);
+        let extents = self.extents(&manifests, &mut errors).await;
+        // What is damaged or gone cannot be restored. After any other error, that is not known.
+        let is_certain = |error: &Error| {
+            matches!(error, Error::Manifest { .. } | Error::Damaged { .. } | Error::MissingBucket { .. })
+        };
+        if let Some(error) = errors.into_iter().find(|error| !is_certain(error)) {
+            return Err(error);
+        }
+        if manifests.is_empty() {
+            return Ok(Vec::new());
+        }
+        let snapshots = self.store.names_beside(&self.key).await?;
+        let lost = lineage::lost(&manifests.iter().map(|(_, manifest)| &manifest.origin).collect::<Vec<_>>());
+
+        let mut stretches = Vec::<Stretch>::new();
+        for ((slot, manifest), is_lost) in manifests.iter().zip(lost) {
+            let (origin, key) = (&manifest.origin, self.key_of(&manifest.origin));
+            let (Some(chain), Some(from), false) = (&origin.chain, origin.at_most, is_lost) else { continue };
+            if let Some(last) =
+                stretches.last_mut().filter(|last| last.chain == *chain && from.revision <= last.to.revision)
+            {
+                // An idle cluster writes no segments, but this manifest shows that nothing had changed by its time.
+                last.to.time = last.to.time.max(from.time);
+            } else if snapshots.binary_search(&key).is_ok() {
+                let extent = extents.get(chain).copied();
+                let end = origin.log_end(extent).unwrap_or(from);
+                let first_segment = extent.map(|(first, _)| self.chain(chain).key(first));
+                let keys = [key, self.manifest_key(*slot)].into_iter().chain(first_segment).collect();
+                let to = Moment { time: end.time.max(from.time), ..end };
+                stretches.push(Stretch { chain: chain.clone(), from, to, keys });
+            }
+        }
+        Ok(stretches)
+    }
+
+    /// Whether all that these stretches start from is still there. It costs far less than finding them again.
+    pub async fn still_holds(&self, stretches: &[Stretch]) -> Result<bool, Error> {
+        for key in stretches.iter().flat_map(|stretch| &stretch.keys) {
+            if self.store.head(key).await?.is_none() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
