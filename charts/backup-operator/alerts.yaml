@@ -27,3 +27,8 @@ QuorateChangeLogBehind:
   for: 5m
   severity: warning
   summary: "The change log of EtcdBackup {{ $labels.namespace }}/{{ $labels.name }} is behind etcd."
+QuorateBackupSuspended:
+  expr: quorate_backup_suspended == 1
+  for: 1h
+  severity: warning
+  summary: "EtcdBackup {{ $labels.namespace }}/{{ $labels.name }} is suspended, and backs up nothing."

@@ -132,3 +132,36 @@ tests:
           - {labels: '{alertname="QuorateChangeLogBehind", name="slow"}', value: 1}
           - {labels: '{alertname="QuorateChangeLogBehind", name="broken"}', value: 1}
       - {expr: *firing, eval_time: 11m, exp_samples: []}
+
+  - name: a short suspension is no trouble, and a forgotten one is
+    interval: 1m
+    input_series:
+      - series: quorate_serving_since_timestamp_seconds{instance="a", install="ops/quorate-backup-operator"}
+        values: 0x120
+      - series: quorate_backup_suspended{namespace="ns", name="short", instance="a"}
+        values: 1x30 0x60
+      - series: quorate_backup_suspended{namespace="ns", name="forgotten", instance="a"}
+        values: 1x90
+    promql_expr_test:
+      - {expr: *firing, eval_time: 59m, exp_samples: []}
+      - expr: *firing
+        eval_time: 62m
+        exp_samples:
+          - {labels: '{alertname="QuorateBackupSuspended", name="forgotten"}', value: 1}
+
+  - name: the old operator's lock in one namespace, while the others are served
+    interval: 1m
+    input_series:
+      - series: quorate_serving_since_timestamp_seconds{instance="a", install="ops/quorate-backup-operator"}
+        values: 0x120
+      - series: quorate_old_operator_running{namespace="old", instance="a", install="ops/quorate-backup-operator"}
+        values: 1x9 stale
+      - series: quorate_old_operator_running{namespace="old", instance="b", install="other/quorate-backup-operator"}
+        values: 1x20
+    promql_expr_test:
+      - {expr: *firing, eval_time: 4m, exp_samples: []}
+      - expr: *firing
+        eval_time: 7m
+        exp_samples:
+          - {labels: '{alertname="QuorateOldOperatorRunning"}', value: 1}
+      - {expr: *firing, eval_time: 11m, exp_samples: []}

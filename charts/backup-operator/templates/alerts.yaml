@@ -13,6 +13,9 @@
 {{- $_ := set $alerts "QuorateReconcileFailing" (dict
   "expr" "quorate_reconcile_failing == 1" "for" "5m" "severity" "warning"
   "summary" (printf "%s cannot work on {{ $labels.namespace }}/{{ $labels.name }}, whose status is out of date." $install)) }}
+{{- $_ := set $alerts "QuorateOldOperatorRunning" (dict
+  "expr" "max by (namespace) ($unrecorded)" "unrecorded" (print "quorate_old_operator_running" $ours) "for" "5m" "severity" "critical"
+  "summary" (printf "%s stands by for the lock of coreos/etcd-operator in {{ $labels.namespace }}." $install)) }}
 {{- range $name, $override := $settings.overrides }}
 {{- if not (hasKey $alerts $name) }}
 {{- fail (printf "monitoring.alerts.overrides.%s: this chart's alerts are %s" $name (keys $alerts | sortAlpha | join ", ")) }}
@@ -32,7 +35,7 @@
 {{- $expr := regexReplaceAll "quorate_[a-z_]+" (trim $alert.expr) (print "install:${0}:last" $ours) }}
 {{- $rules = append $rules (dict
   "alert" $name
-  "expr" ($expr | replace "$threshold" (toJson $alert.threshold) | replace "$settled" $settled)
+  "expr" ($expr | replace "$threshold" (toJson $alert.threshold) | replace "$settled" $settled | replace "$unrecorded" (default "" $alert.unrecorded))
   "for" $alert.for
   "labels" (merge (dict "severity" $alert.severity "install" $install) $settings.ruleLabels)
   "annotations" (dict "summary" $alert.summary "runbook_url" (printf "%s#%s" $settings.runbookUrl (lower $name)))) }}
@@ -43,7 +46,7 @@
 {{- $records := list }}
 {{- range $metric := $metrics | uniq | sortAlpha }}
 {{- $record := printf "install:%s:last" $metric }}
-{{- $present := printf "max by (namespace, name, member, alarm) (%s and on (job, instance) %s)" $metric $serving }}
+{{- $present := printf "max by (namespace, name, member, alarm, cluster_id) (%s and on (job, instance) %s)" $metric $serving }}
 {{- $failing := printf "(quorate_reconcile_failing == 1 and on (job, instance) %s)" $serving }}
 {{- $kept := printf "(%[1]s%[2]s unless on () %[3]s or %[1]s%[2]s and on (namespace, name) %[4]s)" $record $ours $settled $failing }}
 {{- $records = append $records (dict
