@@ -44,3 +44,36 @@ QuorateCertificateExpiring:
   for: 5m
   severity: warning
   summary: "A certificate of etcd cluster {{ $labels.namespace }}/{{ $labels.name }} has {{ $value | humanizeDuration }} left."
+QuorateClusterNotBackedUp:
+  # By etcd's ID, since a schedule may name endpoints, or be in another namespace.
+  expr: quorate_cluster_info unless on (cluster_id) $unrecorded
+  # It is the backup operator's, and that need not be installed.
+  unrecorded: last_over_time(quorate_backup_source[5m])
+  for: 1h
+  severity: warning
+  summary: "No schedule has a backup of etcd cluster {{ $labels.namespace }}/{{ $labels.name }}."
+QuorateClusterPaused:
+  expr: quorate_cluster_paused == 1
+  for: 1h
+  severity: warning
+  summary: "etcd cluster {{ $labels.namespace }}/{{ $labels.name }} is paused, so nothing repairs it."
+QuorateClusterUnprotected:
+  expr: quorate_cluster_protected == 0 unless quorate_cluster_creating == 1
+  for: 30m
+  severity: warning
+  summary: "Any pod can read and write etcd cluster {{ $labels.namespace }}/{{ $labels.name }}."
+QuorateClusterNotSpread:
+  expr: quorate_cluster_spread == 0 and quorate_cluster_desired_members > 1
+  for: 30m
+  severity: warning
+  summary: "etcd cluster {{ $labels.namespace }}/{{ $labels.name }} would lose its quorum with one node or zone."
+QuorateClusterQuotaDoesNotFit:
+  expr: quorate_cluster_quota_fits == 0
+  for: 30m
+  severity: warning
+  summary: "The volumes of etcd cluster {{ $labels.namespace }}/{{ $labels.name }} can fill before its quota is reached."
+QuorateClusterStatusOutOfDate:
+  expr: quorate_cluster_status_current == 0
+  for: 5m
+  severity: critical
+  summary: "The status of etcd cluster {{ $labels.namespace }}/{{ $labels.name }} cannot be written, so nothing repairs it."

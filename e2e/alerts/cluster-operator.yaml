@@ -160,3 +160,85 @@ tests:
         eval_time: 6m
         exp_samples:
           - {labels: '{alertname="QuorateOperatorDown"}', value: 1}
+
+  - name: a cluster that no schedule has a backup of, also through a handover of the backup operator
+    interval: 1m
+    input_series:
+      - series: quorate_serving_since_timestamp_seconds{instance="a", install="ops/quorate-cluster-operator"}
+        values: 0x120
+      - series: quorate_cluster_info{namespace="ns", name="covered", instance="a", cluster_id="c1"}
+        values: 1x120
+      - series: quorate_backup_source{namespace="elsewhere", name="hourly-c1", instance="b", cluster_id="c1"}
+        values: 1x20 stale
+      - series: quorate_backup_source{namespace="elsewhere", name="hourly-c1", instance="c", cluster_id="c1"}
+        values: _x23 1x100
+      - series: quorate_cluster_info{namespace="ns", name="bare", instance="a", cluster_id="c2"}
+        values: 1x120
+      - series: quorate_backup_source{namespace="elsewhere", name="hourly-c2", instance="c", cluster_id="c2"}
+        values: _x70 1x50
+    promql_expr_test:
+      - {expr: *firing, eval_time: 59m, exp_samples: []}
+      - expr: *firing
+        eval_time: 62m
+        exp_samples:
+          - {labels: '{alertname="QuorateClusterNotBackedUp", name="bare"}', value: 1}
+      - {expr: *firing, eval_time: 90m, exp_samples: []}
+
+  - name: a cluster that stays paused
+    interval: 1m
+    input_series:
+      - series: quorate_serving_since_timestamp_seconds{instance="a", install="ops/quorate-cluster-operator"}
+        values: 0x120
+      - series: quorate_cluster_paused{namespace="ns", name="db", instance="a"}
+        values: 1x70 0x5
+    promql_expr_test:
+      - {expr: *firing, eval_time: 59m, exp_samples: []}
+      - expr: *firing
+        eval_time: 62m
+        exp_samples:
+          - {labels: '{alertname="QuorateClusterPaused", name="db"}', value: 1}
+      - {expr: *firing, eval_time: 72m, exp_samples: []}
+
+  - name: a cluster that is open, on one node, or too large for its volumes
+    interval: 1m
+    input_series:
+      - series: quorate_serving_since_timestamp_seconds{instance="a", install="ops/quorate-cluster-operator"}
+        values: 0x120
+      - series: quorate_cluster_protected{namespace="ns", name="open", instance="a"}
+        values: 0x40
+      - series: quorate_cluster_protected{namespace="ns", name="closed", instance="a"}
+        values: 1x40
+      - series: quorate_cluster_spread{namespace="ns", name="packed", instance="a"}
+        values: 0x40
+      - series: quorate_cluster_desired_members{namespace="ns", name="packed", instance="a"}
+        values: 3x40
+      - series: quorate_cluster_spread{namespace="ns", name="single", instance="a"}
+        values: 0x40
+      - series: quorate_cluster_desired_members{namespace="ns", name="single", instance="a"}
+        values: 1x40
+      - series: quorate_cluster_quota_fits{namespace="ns", name="small", instance="a"}
+        values: 0x40
+    promql_expr_test:
+      - {expr: *firing, eval_time: 29m, exp_samples: []}
+      - expr: *firing
+        eval_time: 32m
+        exp_samples:
+          - {labels: '{alertname="QuorateClusterUnprotected", name="open"}', value: 1}
+          - {labels: '{alertname="QuorateClusterNotSpread", name="packed"}', value: 1}
+          - {labels: '{alertname="QuorateClusterQuotaDoesNotFit", name="small"}', value: 1}
+
+  - name: a status that cannot be written
+    interval: 1m
+    input_series:
+      - series: quorate_serving_since_timestamp_seconds{instance="a", install="ops/quorate-cluster-operator"}
+        values: 0x120
+      - series: quorate_cluster_status_current{namespace="ns", name="db", instance="a"}
+        values: 0x9 1x5
+      - series: quorate_cluster_status_current{namespace="ns", name="once", instance="a"}
+        values: 1 0 1x12
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 7m
+        exp_samples:
+          - {labels: '{alertname="QuorateClusterStatusOutOfDate", name="db"}', value: 1}
+      - {expr: *firing, eval_time: 11m, exp_samples: []}
