@@ -16,7 +16,7 @@ pub fn is_following(status: &EtcdBackupStatus) -> bool {
     // The figures are not copied during an upload.
     Condition::find(&status.conditions, "Continuous").is_some_and(Condition::is_true)
         && status.attempt.is_none()
-        && status.continuous.as_ref().is_some_and(|log| log.lag_seconds == 0)
+        && status.continuous.as_ref().is_some_and(|log| log.behind_since.is_none())
 }
 
 /// The last revision, if the cluster is known to have written nothing between that and `time`.
@@ -29,7 +29,7 @@ pub async fn idle_revision(session: &Session, backup: &EtcdBackup, time: Timesta
 }
 
 fn last_before(status: &EtcdBackupStatus, time: Timestamp, now: Timestamp) -> Option<i64> {
-    let last = status.continuous.as_ref()?.to?;
+    let last = status.continuous.as_ref().filter(|log| log.lag_seconds == 0)?.to?;
     (is_following(status) && last.time < time && now.duration_since(time) >= SETTLED).then_some(last.revision)
 }
 
@@ -50,7 +50,7 @@ mod tests {
         assert_eq!(found(json!({}), 600), Some(90));
         assert_eq!(found(json!({}), 4000), None, "the store knows that time");
         assert_eq!(found(json!({}), 30), None, "status may not show a write yet");
-        assert_eq!(found(json!({"continuous": {"lagSeconds": 900}}), 600), None);
+        assert_eq!(found(json!({"continuous": {"behindSince": ago(900)}}), 600), None);
         assert_eq!(found(json!({"conditions": [condition("Continuous", "False", "Gap")]}), 600), None);
     }
 }

@@ -31,7 +31,7 @@ pub(super) const ROUTINE: [&str; 14] = [
 const FULL_PERCENT: i64 = 80;
 const EXPIRY_NOTICE: Duration = Duration::from_hours(14 * 24);
 const LATE: SignedDuration = SignedDuration::from_mins(10);
-const LAG_SECONDS: i64 = 60;
+const LAG: SignedDuration = SignedDuration::from_mins(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -134,9 +134,11 @@ impl Gathering<'_> {
         self.operator(Critical, &status.managed_by);
         self.condition(Critical, failing("Available"));
         let is_routine = |it: &Condition| ROUTINE.contains(&it.reason.as_str());
-        for condition in ["Ready", "SpecAccepted", "Durable"].into_iter().filter_map(failing) {
+        for condition in ["Ready", "SpecAccepted", "Protected", "Spread", "QuotaFits"].into_iter().filter_map(failing) {
             self.condition(if is_routine(condition) { Note } else { Warning }, Some(condition));
         }
+        self.condition(if cluster.spec.ephemeral == Some(true) { Note } else { Warning }, failing("Durable"));
+        self.condition(Warning, Condition::find(&status.conditions, "V2Keys").filter(|found| found.is_true()));
         if status.managed_by.is_some() && status.observed_generation != cluster.metadata.generation {
             self.add(Note, "EditPending", "The operator has not yet seen the latest edit.");
         }
@@ -184,9 +186,10 @@ impl Gathering<'_> {
             let severity = if status.attempt.is_some() { Note } else { Warning };
             self.add(severity, "Overdue", format!("The backup that was due {due} is not in the store."));
         }
-        let Some(log) = &status.continuous else { return };
-        if log.lag_seconds > LAG_SECONDS {
-            self.add(Warning, "LogBehind", format!("The change log is {}s behind etcd.", log.lag_seconds));
+        let behind = status.continuous.and_then(|log| log.behind_since);
+        if let Some(since) = behind.filter(|since| self.now.duration_since(*since) > LAG) {
+            let message = format!("The store lacks the writes since {}.", relative(since, self.now));
+            self.add(Warning, "LogBehind", message);
         }
     }
 

@@ -8,7 +8,7 @@ use super::{
     attention::{Concern, Severity},
     report::{Backup, Drill, Member, Report, Window},
 };
-use crate::output::{bytes, heading, or_dash, plain, relative, table};
+use crate::output::{bytes, count, heading, or_dash, plain, relative, table};
 
 pub fn one(report: &Report, now: Timestamp) -> String {
     let title = format!("{}/{}", report.namespace, report.name);
@@ -100,25 +100,34 @@ fn backup(backup: &Backup, now: Timestamp) -> Vec<String> {
     let text = format!("{}: {}{}", backup.name, last.as_deref().unwrap_or("none yet"), next(backup.next_run, now));
     let mut rows = vec![fact("Last backup", text)];
     rows.extend(backup.path.as_ref().map(|path| format!("\t{}", style(plain(path)).dim())));
-    rows.extend(backup.window.iter().flat_map(window));
+    match &backup.window {
+        Some(found) => rows.extend(window(found, now)),
+        None if backup.continuous => rows.push(fact("Restorable", "no point of the change log".to_owned())),
+        None => {}
+    }
     rows
 }
 
-fn window(window: &Window) -> Vec<String> {
+fn window(window: &Window, now: Timestamp) -> Vec<String> {
     // Rounded up, so that the time can be given to a restore as it is.
     let start = |it: LogPoint| {
         let second = it.time.as_second() + i64::from(it.time.subsec_nanosecond() > 0);
         format!("{} (revision {})", Timestamp::from_second(second).unwrap_or(it.time), it.revision)
     };
     let end = |it: LogPoint| format!("{:.0} (revision {})", it.time, it.revision);
-    let to = match window.lag_seconds {
-        _ if !window.following => end(window.to),
-        0 => "the latest write".to_owned(),
-        lag => format!("{lag}s before the latest write"),
+    let as_of = window.figures_time.map(|time| format!(", as of {}", relative(time, now))).unwrap_or_default();
+    let to = match (window.behind_since, window.lag_seconds) {
+        (Some(since), _) => format!("{}; behind since {}", end(window.to), relative(since, now)),
+        _ if !window.following => format!("{}, which was {}", end(window.to), relative(window.to.time, now)),
+        (_, 0) => "the latest write".to_owned(),
+        (_, lag) => format!("{lag}s before the latest write{as_of}"),
     };
-    let gaps = window.gaps.iter().filter_map(|gap| Some((gap.after, gap.before?)));
-    let gaps = gaps.map(|(after, before)| format!("\tbut not between {} and {}", end(after), start(before)));
-    [fact("Restorable", format!("from {} to {to}", start(window.from)))].into_iter().chain(gaps).collect()
+    let gaps = window.gaps.iter().map(|gap| match gap.before {
+        Some(before) => format!("\tnot between {} and {}", end(gap.after), start(before)),
+        None => format!("\tnot after {}", end(gap.after)),
+    });
+    let but = if window.gaps.is_empty() { String::new() } else { format!(", with {}", count(gaps.len(), "gap")) };
+    [fact("Restorable", format!("from {} to {to}{but}", start(window.from)))].into_iter().chain(gaps).collect()
 }
 
 fn drill(drill: &Drill, now: Timestamp) -> String {

@@ -3,8 +3,8 @@
 use jiff::Timestamp;
 use kube::{ResourceExt, api::ObjectMeta};
 use quorate_core::api::{
-    Condition, ConditionStatus, DrillResult, EtcdBackup, EtcdCluster, EtcdClusterStatus, EtcdRestore, LogGap, LogPoint,
-    MemberRole, MemberState, MemberStatus,
+    ChangeLogStatus, Condition, ConditionStatus, DrillResult, EtcdBackup, EtcdCluster, EtcdClusterStatus, EtcdRestore,
+    LogGap, LogPoint, MemberRole, MemberState, MemberStatus,
 };
 use serde::Serialize;
 
@@ -12,7 +12,7 @@ use super::{
     Survey,
     attention::{self, Concern, Severity},
 };
-use crate::sources;
+use crate::{lease::Pulse, sources, window};
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -70,6 +70,9 @@ pub struct Backup {
     pub path: Option<String>,
     pub size: Option<i64>,
     pub next_run: Option<Timestamp>,
+    /// Whether it is to keep a change log.
+    pub continuous: bool,
+    /// Absent if that log gives no point.
     pub window: Option<Window>,
 }
 
@@ -79,9 +82,13 @@ pub struct Window {
     pub from: LogPoint,
     /// Up to a minute old.
     pub to: LogPoint,
-    /// Whether each new write extends it.
+    /// Whether each new write is known to extend it.
     pub following: bool,
+    /// As of `figures_time`.
     pub lag_seconds: i64,
+    pub figures_time: Option<Timestamp>,
+    /// The store lacks the writes from this time on.
+    pub behind_since: Option<Timestamp>,
     pub gaps: Vec<LogGap>,
 }
 
@@ -161,8 +168,8 @@ impl Member {
 impl Backup {
     fn of(backup: &EtcdBackup, survey: &Survey) -> Self {
         let status = backup.status.clone().unwrap_or_default();
-        let following = Condition::find(&status.conditions, "Continuous").is_some_and(Condition::is_true)
-            && !survey.has_stopped(&status.managed_by);
+        let pulse = status.managed_by.as_ref().and_then(|install| survey.pulses.get(install));
+        let following = window::is_following(&status) && pulse == Some(&Pulse::Alive);
         let (path, size) = status.last_backup.map(|it| (it.path, it.size)).unzip();
         Self {
             name: backup.name_any(),
@@ -173,8 +180,10 @@ impl Backup {
             path,
             size,
             next_run: status.next_run,
+            continuous: status.continuous.is_some(),
             window: status.continuous.and_then(|log| {
-                Some(Window { from: log.from?, to: log.to?, following, lag_seconds: log.lag_seconds, gaps: log.gaps })
+                let ChangeLogStatus { from, to, lag_seconds, figures_time, behind_since, gaps, .. } = log;
+                Some(Window { from: from?, to: to?, following, lag_seconds, figures_time, behind_since, gaps })
             }),
         }
     }

@@ -4,7 +4,8 @@ use super::*;
 use crate::testing::{NOW, ago, backup, cluster, condition, drill, member};
 
 fn sound() -> Survey {
-    Survey { backups: vec![backup(json!({}))], restores: vec![drill(json!({}))], ..Survey::default() }
+    let pulses = [("system/backup".to_owned(), Pulse::Alive)].into();
+    Survey { backups: vec![backup(json!({}))], restores: vec![drill(json!({}))], pulses, ..Survey::default() }
 }
 
 fn concerns(cluster_patch: Value, survey: &Survey) -> String {
@@ -43,6 +44,8 @@ Last drill    nightly: passed 2h ago, revision 70 with 12 keys in 4s; next in 2h
 fn each_fault_of_a_cluster_is_named_once_and_the_worst_first() {
     let lost = ["Durable NoVolumes", "Ready QuorumLost", "Available QuorumLost"]
         .map(|it| it.split_once(' ').map(|(type_, reason)| condition(type_, "False", reason)));
+    let exposed = [("Protected", "OpenToAll"), ("Spread", "OneNode"), ("QuotaFits", "VolumeTooSmall")]
+        .map(|(type_, reason)| condition(type_, "False", reason));
     let expiring = |seconds: i64| json!({"TLS": {"certificatesExpire": ago(-seconds)}});
     let hourly = json!({"TLS": {"auto": {"lifetime": "1h"}}});
     for (patch, expected) in [
@@ -51,6 +54,9 @@ fn each_fault_of_a_cluster_is_named_once_and_the_worst_first() {
         (json!({"status": {"conditions": lost}}), "Critical QuorumLost, Warning NoVolumes"),
         (json!({"status": {"conditions": [condition("Ready", "False", "RollingOut")]}}), "Note RollingOut"),
         (json!({"status": {"conditions": [condition("Ready", "False", "NewReason")]}}), "Warning NewReason"),
+        (json!({"status": {"conditions": exposed}}), "Warning OpenToAll, Warning OneNode, Warning VolumeTooSmall"),
+        (json!({"status": {"conditions": [condition("V2Keys", "True", "V2Unprotected")]}}), "Warning V2Unprotected"),
+        (json!({"spec": {"ephemeral": true}, "status": {"conditions": [lost[0]]}}), "Note NoVolumes"),
         (json!({"metadata": {"generation": 2}}), "Note EditPending"),
         (json!({"status": {"members": {"details": [member("a", "Leader", 8 << 20)]}}}), "Warning LowOnSpace"),
         (json!({"status": expiring(86_400)}), "Warning CertificateExpiring"),
@@ -71,7 +77,7 @@ fn backups_and_drills_that_fall_short_are_named() {
         (json!({"metadata": {"name": "undrilled"}}), "Note NoDrill"),
         (json!({"status": null}), "Warning NotManaged, Warning NoBackupYet"),
         (json!({"status": {"nextRun": ago(700)}}), "Warning Overdue"),
-        (json!({"status": {"continuous": {"lagSeconds": 61}}}), "Warning LogBehind"),
+        (json!({"status": {"continuous": {"lagSeconds": 26, "behindSince": ago(61)}}}), "Warning LogBehind"),
         (says("Ready", "False", "AccessDenied"), "Warning AccessDenied"),
         (says("Degraded", "True", "RevisionWentBack"), "Warning RevisionWentBack"),
         (says("Continuous", "False", "Gap"), "Warning Gap"),
@@ -96,6 +102,32 @@ fn backups_and_drills_that_fall_short_are_named() {
             "{patch}"
         );
     }
+}
+
+#[test]
+fn the_window_reaches_the_latest_write_only_while_that_is_known() {
+    let shown = |status: Value, survey: Survey| {
+        let survey = Survey { backups: vec![backup(json!({"status": status}))], ..survey };
+        let text = render::one(&Report::of(&cluster(json!({})), &survey, NOW), NOW);
+        text.lines().find(|line| line.contains("Restorable")).unwrap().to_owned()
+    };
+    let point = json!({"revision": 50, "time": ago(3600)});
+    let upload = json!({
+        "path": "p", "startedAt": NOW, "revision": 1, "etcdVersion": "", "member": {"id": "1", "clusterID": "2"},
+    });
+    for (status, end) in [
+        (json!({}), "to the latest write"),
+        (json!({"continuous": {"lagSeconds": 3, "figuresTime": ago(40)}}), "3s before the latest write, as of 40s ago"),
+        (json!({"continuous": {"lagSeconds": 26, "behindSince": ago(57)}}), "(revision 90); behind since 57s ago"),
+        (json!({"attempt": upload}), "(revision 90), which was 30s ago"),
+        (json!({"continuous": {"gaps": [{"after": point, "before": point, "cause": ""}]}}), "latest write, with 1 gap"),
+        (json!({"continuous": {"from": null}}), "no point of the change log"),
+    ] {
+        let line = shown(status, sound());
+        assert!(line.ends_with(end), "{line}");
+    }
+    let unknown = [("system/backup".to_owned(), Pulse::Unknown("forbidden".into()))].into();
+    assert!(shown(json!({}), Survey { pulses: unknown, ..sound() }).ends_with("which was 30s ago"));
 }
 
 #[test]
