@@ -59,7 +59,7 @@ pub fn only_backup(mut backups: Vec<EtcdBackup>, cluster: &EtcdCluster, how: &st
     }
 }
 
-/// A one-shot that runs again replaces its object, which may be the only good copy.
+/// A one-shot that runs again replaces its earlier snapshot, which may be from before an accident.
 pub fn only_schedule(backups: Vec<EtcdBackup>, cluster: &EtcdCluster) -> Outcome<EtcdBackup> {
     let only = only_backup(backups, cluster, "name the one to run")?;
     if only.spec.is_scheduled() {

@@ -46,6 +46,15 @@ pub struct Args {
     /// A Secret with the private key of an encrypted backup [default: the one that its drill uses]
     #[arg(long, value_name = "SECRET")]
     decryption_secret: Option<String>,
+    /// Restore although users, roles or passwords changed after the point's snapshot. They are then the snapshot's
+    #[arg(long, conflicts_with = "from_member")]
+    accept_older_users: bool,
+    /// Restore from the member although a backup holds later writes, which are lost
+    #[arg(long, requires = "from_member")]
+    accept_older_member: bool,
+    /// Restore although the cluster serves the v2 API, whose keys are in no backup and are lost
+    #[arg(long)]
+    discard_v2_keys: bool,
     /// Print the EtcdRestore, and change nothing
     #[arg(long, conflicts_with_all = ["yes", "no_wait", "timeout"])]
     dry_run: bool,

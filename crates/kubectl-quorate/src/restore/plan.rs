@@ -38,15 +38,19 @@ pub fn plan(
         to: None,
         decryption_secret: args.decryption_secret.clone(),
         donor: None,
-        discard_v2_keys: false,
-        accept_older_users: false,
-        accept_older_member: false,
+        discard_v2_keys: args.discard_v2_keys,
+        accept_older_users: args.accept_older_users,
+        accept_older_member: args.accept_older_member,
         run_id: String::new(),
     };
     // The name is part of a restore's identity, so the same command run again is another restore.
     let mut restore = EtcdRestore::new(&format!("{}-{}", cluster.name_any(), now.strftime("%Y%m%d-%H%M%S")), spec);
     restore.metadata.namespace = cluster.namespace();
     let status = cluster.status.clone().unwrap_or_default();
+    if Condition::find(&status.conditions, "V2Keys").is_some_and(Condition::is_true) && !args.discard_v2_keys {
+        let problem = "the cluster serves the v2 API, whose keys are in no backup";
+        return Err(Failure::usage(format!("{problem}. Save them first, then pass --discard-v2-keys")));
+    }
     let present = match status.revision {
         _ if status.awaiting_restore => "which has none yet".to_owned(),
         revision => format!("at revision {revision} or later"),
@@ -216,6 +220,12 @@ mod tests {
             ),
             ("--snapshot bucket/old", json!({"backupStorageType": "S3", "s3": store}), "snapshot bucket/old"),
             ("--from-member db-b", json!({"fromMember": "db-b"}), "member db-b"),
+            ("--accept-older-users", json!({"etcdBackup": hourly, "acceptOlderUsers": true}), "latest"),
+            (
+                "--from-member db-b --accept-older-member",
+                json!({"fromMember": "db-b", "acceptOlderMember": true}),
+                "db-b",
+            ),
         ] {
             let plan = planned(flags, json!({}), &[]).unwrap();
             spec["etcdCluster"] = json!({"name": "db"});
@@ -265,6 +275,18 @@ mod tests {
         }
         let plan = planned("", encrypted, &[drill(json!({"spec": {"decryptionSecret": "key"}}))]).unwrap();
         assert_eq!(plan.restore.spec.decryption_secret.unwrap(), "key");
+    }
+
+    #[test]
+    fn v2_keys_are_dropped_only_on_request() {
+        let cluster = cluster(json!({"status": {"conditions": [condition("V2Keys", "True", "V2Unprotected")]}}));
+        let planned = |flags: &[&str]| {
+            let line = ["quorate", "restore", "db"].iter().chain(flags);
+            let Command::Restore(args) = Cli::parse_from(line).command else { unreachable!() };
+            plan(&args, &cluster, Some(&backup(json!({}))), &[], NOW)
+        };
+        assert!(planned(&[]).err().unwrap().message.contains("--discard-v2-keys"));
+        assert!(planned(&["--discard-v2-keys"]).unwrap().restore.spec.discard_v2_keys);
     }
 
     #[test]
