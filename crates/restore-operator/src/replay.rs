@@ -8,7 +8,7 @@ use std::{
 
 use etcd_client::{Client, GetOptions, LeaseGrantOptions, PutOptions, Txn, TxnOp};
 use futures::StreamExt;
-use quorate_archive::{Archive, Change, Keys, Replay, Revision};
+use quorate_archive::{Archive, Change, Keys, Replay, Revision, UNKNOWN_TTL};
 use quorate_core::etcd;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
@@ -22,17 +22,23 @@ pub const ETCD_FLAGS: &[&str] = &["--max-txn-ops=2000000", "--max-request-bytes=
 /// The source compacted as it went, so a long log may hold far more than its database ever did.
 const MOST_HISTORY: usize = 64 << 20;
 const DEADLINE: Duration = Duration::from_secs(60);
-/// For a lease that had ended before the log could ask for its TTL.
-const DEFAULT_TTL: i64 = 60;
 
-/// Returns the revision reached. The donor's leases must be [kept alive](crate::leases::keep_alive) meanwhile.
+/// Where a replay ended.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Replayed {
+    pub revision: i64,
+    /// How many leases have [`UNKNOWN_TTL`].
+    pub unknown_ttls: usize,
+}
+
+/// The donor's leases must be [kept alive](crate::leases::keep_alive) meanwhile.
 pub async fn replay(
     client: &Client,
     archive: &Archive,
     replay: &Replay,
     keys: &Keys,
     progress: impl Fn(i64),
-) -> Result<i64, Note> {
+) -> Result<Replayed, Note> {
     let mut donor = Donor::open(client.clone()).await.map_err(failed)?;
     let start = donor.revision;
     let expired =
@@ -69,7 +75,7 @@ pub async fn replay(
         }
     }
     reader.await.map_err(failed)?;
-    Ok(donor.revision)
+    Ok(Replayed { revision: donor.revision, unknown_ttls: donor.unknown.len() })
 }
 
 fn failed(cause: impl std::fmt::Display) -> Note {
@@ -87,13 +93,16 @@ struct Donor {
     granted: HashMap<i64, usize>,
     /// The keys that have one of those.
     leased: HashMap<Vec<u8>, i64>,
+    /// Those of them whose TTL the log did not have.
+    unknown: HashSet<i64>,
 }
 
 impl Donor {
     async fn open(mut client: Client) -> Result<Self, etcd::Error> {
         let revision = etcd::linearizable_read(&mut client, DEADLINE).await?.revision();
         let inherited = etcd::within(DEADLINE, client.leases()).await?.leases().iter().map(|it| it.id()).collect();
-        Ok(Self { client, revision, history: 0, inherited, granted: HashMap::new(), leased: HashMap::new() })
+        let (granted, leased, unknown) = Default::default();
+        Ok(Self { client, revision, history: 0, inherited, granted, leased, unknown })
     }
 
     async fn ends_with(&mut self, revision: &Revision) -> Result<bool, etcd::Error> {
@@ -110,7 +119,7 @@ impl Donor {
             self.history += key.len() + value.as_ref().map_or(0, Vec::len) + 64;
             released.extend(self.leased.remove(&key));
             if value.is_some() && lease != 0 && !self.inherited.contains(&lease) {
-                self.hold(lease, lifetimes.get(&lease).copied().unwrap_or(DEFAULT_TTL)).await?;
+                self.hold(lease, lifetimes.get(&lease).copied().unwrap_or(UNKNOWN_TTL)).await?;
                 self.leased.insert(key.clone(), lease);
             }
             operations.push(match value {
@@ -134,6 +143,7 @@ impl Donor {
     async fn hold(&mut self, lease: i64, ttl: i64) -> Result<(), etcd::Error> {
         if !self.granted.contains_key(&lease) {
             etcd::within(DEADLINE, self.client.lease_grant(ttl, Some(LeaseGrantOptions::new().with_id(lease)))).await?;
+            self.unknown.extend((ttl == UNKNOWN_TTL).then_some(lease));
         }
         *self.granted.entry(lease).or_default() += 1;
         Ok(())
@@ -145,6 +155,7 @@ impl Donor {
             Some(keys @ 2..) => *keys -= 1,
             _ => {
                 self.granted.remove(&lease);
+                self.unknown.remove(&lease);
                 etcd::within(DEADLINE, self.client.lease_revoke(lease)).await?;
             }
         }

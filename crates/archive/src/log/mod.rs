@@ -9,7 +9,7 @@ mod segment;
 use futures::{Stream, StreamExt, TryStreamExt, future::ready, stream};
 use jiff::Timestamp;
 use object_store::{GetOptions, GetRange};
-pub use segment::{Change, Revision, Segment};
+pub use segment::{Change, Revision, Segment, UNKNOWN_TTL};
 use segment::{HEADER_LIMIT, Header};
 use serde::{Deserialize, Serialize};
 

@@ -22,12 +22,16 @@ pub(crate) const HEADER_LIMIT: usize = 1024;
 const MOST_REVISIONS: usize = 1 << 18;
 const MOST_CHANGES: usize = 1 << 21;
 
+/// The TTL in seconds, ten years, for a lease that [`Segment::leases`] lacks. A shorter guess could delete its keys early.
+pub const UNKNOWN_TTL: i64 = 315_360_000;
+
 /// Whole revisions, in order and with none missing.
 #[derive(Clone, PartialEq, Message)]
 pub struct Segment {
     #[prost(message, repeated, tag = "1")]
     pub revisions: Vec<Revision>,
-    /// The TTL in seconds of each lease that the changes name, where etcd still knew it.
+    /// The TTL in seconds of each lease that the changes name, unless etcd could not be asked. One that had
+    /// ended by then has a TTL that outlasts what was left of its life.
     #[prost(btree_map = "int64, int64", tag = "2")]
     pub leases: BTreeMap<i64, i64>,
 }

@@ -4,6 +4,7 @@ mod assemble;
 mod follow;
 mod record;
 mod tasks;
+pub mod ttl;
 mod window;
 
 pub use follow::{End, Progress, follow};

@@ -179,6 +179,7 @@ impl Follower {
         let (store, encoding) = (spec.store()?, settings::encoding(spec)?);
         let archive = spec::open_in(&self.operator.client(), &namespace, &store, self.ambient).await?;
         let selection = source::select(&self.operator, &self.backup, WithoutQuorum::Refuse).await?;
+        let others: Vec<_> = selection.members.iter().skip(1).map(|member| member.client.clone()).collect();
         let Some(member) = selection.members.into_iter().next() else { return Ok(None) };
         if is_restored_past(self.progress.borrow().stored.revision, member.revision) {
             return Ok(Some(Health::Restored));
@@ -187,7 +188,7 @@ impl Follower {
             return Ok(Some(Health::Broken(record::other_cluster(&self.chain, member.cluster_id))));
         }
         let chain = archive.series(&namespace, &self.backup.name_any()).chain(&self.chain.name);
-        match follow(&member.client, &chain, &encoding, &self.progress).await {
+        match follow(&member.client, &others, &chain, &encoding, &self.progress).await {
             End::Broken(cause) => Ok(Some(Health::Broken(cause))),
             End::Store(error @ quorate_archive::Error::Damaged { .. }) => Ok(Some(Health::Broken(error.to_string()))),
             End::Overtaken => Ok(None),

@@ -12,7 +12,7 @@ use crate::{
     inspect::{Unfit, clear_alarms},
     leases,
     note::Note,
-    replay::replay,
+    replay::{Replayed, replay},
 };
 
 const LONGEST_START: Duration = Duration::from_mins(5);
@@ -66,7 +66,9 @@ async fn catch_up(mut client: Client, log: &Log, progress: &Progress) -> Result<
         Unfit::Silent(error) => failed(error),
         Unfit::Refused(note) | Unfit::Blocked(note) => note,
     })?;
-    let revision = replay(&client, &archive, &part, &keys, |revision| progress.reach(revision)).await?;
+    let Replayed { revision, unknown_ttls } =
+        replay(&client, &archive, &part, &keys, |revision| progress.reach(revision)).await?;
+    progress.count_unknown_ttls(unknown_ttls);
     // The source compacted as it went, and the restored cluster keeps no history either.
     if !log.capacity.holds(etcd::within(CALL_DEADLINE, client.status()).await.map_err(failed)?.db_size()) {
         let compact = client.compact(revision, Some(CompactionOptions::new().with_physical()));

@@ -15,6 +15,9 @@ use crate::{donor::PROGRESS_PORT, note::Note};
 pub struct Figures {
     pub bytes: Option<i64>,
     pub revision: Option<i64>,
+    /// After a replay, the number of leases whose TTL the log did not have.
+    #[serde(default)]
+    pub unknown_ttls: usize,
 }
 
 #[derive(Default)]
@@ -51,6 +54,10 @@ impl Progress {
 
     pub fn reach(&self, revision: i64) {
         self.state().figures.revision = Some(revision);
+    }
+
+    pub fn count_unknown_ttls(&self, count: usize) {
+        self.state().figures.unknown_ttls = count;
     }
 
     pub fn end_replay(&self) {
