@@ -2,10 +2,10 @@
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdrestores]
   verbs: [get, list, watch, patch]
-# Take the store from the EtcdBackup that a restore names.
+# Take the store from the EtcdBackup that a restore names; see whether any holds more than a surviving member.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdbackups]
-  verbs: [get]
+  verbs: [get, list]
 # Report, and offer the staged data to the cluster operator.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdrestores/status]
@@ -22,10 +22,11 @@
 - apiGroups: [""]
   resources: [services]
   verbs: [get, create, delete]
-# Read the Secrets that a restore names; make and remove the donor's throwaway certificates.
+# Read the Secrets that a restore names; make and remove the donor's throwaway certificates, and record beside them the
+# password that its root is given.
 - apiGroups: [""]
   resources: [secrets]
-  verbs: [get, create, delete]
+  verbs: [get, create, patch, delete]
 # See whether the install that an object's status names still exists.
 - apiGroups: [coordination.k8s.io]
   resources: [leases]

@@ -1,12 +1,14 @@
 //! Connections to single etcd members, with deadlines and readable errors.
 
-use std::time::Duration;
+use std::{net::SocketAddr, time::Duration};
 
 use etcd_client::{Certificate, Client, ConnectOptions, GetOptions, Identity, ResponseHeader, TlsOptions};
 
 use crate::secret::{self, SecretData};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
+const METRICS_DEADLINE: Duration = Duration::from_secs(5);
+const LARGEST_METRICS: usize = 4 << 20;
 
 /// A failed call. After either kind, a call that changes something may still have taken effect.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -28,6 +30,12 @@ impl From<etcd_client::Error> for Error {
             Some(cause) if !summary.contains(&cause) => format!("{summary}: {cause}"),
             _ => summary,
         })
+    }
+}
+
+impl From<reqwest::Error> for Error {
+    fn from(error: reqwest::Error) -> Self {
+        Self::Failed(root_cause(&error).map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}")))
     }
 }
 
@@ -85,4 +93,41 @@ pub async fn within<T>(
 pub async fn linearizable_read(client: &mut Client, deadline: Duration) -> Result<ResponseHeader, Error> {
     let mut response = within(deadline, client.get("health", Some(GetOptions::new().with_count_only()))).await?;
     response.take_header().ok_or_else(|| Error::Failed("the answer had no header".to_owned()))
+}
+
+/// The metrics that a member serves on its client port. Some of its state is told nowhere else.
+#[derive(Clone)]
+pub struct Metrics {
+    http: reqwest::Client,
+    url: String,
+}
+
+impl Metrics {
+    /// With `route`, that host name is dialled at that address.
+    pub fn of(endpoint: &str, tls: Option<&ClientTls>, route: Option<(&str, SocketAddr)>) -> Result<Self, Error> {
+        let mut http = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+        http = match tls {
+            Some(tls) => http
+                .tls_certs_only(reqwest::Certificate::from_pem_bundle(&tls.ca)?)
+                .identity(reqwest::Identity::from_pem(&[&tls.certificate[..], &tls.key].join(&b'\n'))?),
+            None => http.tls_certs_only([]),
+        };
+        if let Some((host, address)) = route {
+            http = http.resolve(host, address);
+        }
+        Ok(Self { http: http.http1_only().timeout(METRICS_DEADLINE).build()?, url: format!("{endpoint}/metrics") })
+    }
+
+    /// The value of a series that has no labels and counts something.
+    pub async fn count(&self, name: &str) -> Result<i64, Error> {
+        let (mut answer, mut page) = (self.http.get(&self.url).send().await?.error_for_status()?, Vec::new());
+        while page.len() < LARGEST_METRICS
+            && let Some(chunk) = answer.chunk().await?
+        {
+            page.extend_from_slice(&chunk);
+        }
+        let value = |line: &str| line.strip_prefix(name)?.strip_prefix(' ')?.strip_suffix('\n')?.parse::<f64>().ok();
+        let found = String::from_utf8_lossy(&page).split_inclusive('\n').find_map(value);
+        found.map(|value| value as i64).ok_or_else(|| Error::Failed(format!("{} lacks {name}", self.url)))
+    }
 }

@@ -54,6 +54,8 @@ pub struct Member {
     pub endpoint: String,
     /// The connection that was probed. Another to the same endpoint might reach a different member.
     pub client: Client,
+    /// What another connection to it needs.
+    pub tls: Option<ClientTls>,
     pub id: MemberId,
     /// Empty if the member did not tell.
     pub name: String,
@@ -165,6 +167,7 @@ async fn probe(endpoint: &str, tls: Option<&ClientTls>, login: Option<&Login>) -
         endpoint: endpoint.to_owned(),
         name: name_of(&mut client, id).await.unwrap_or_default(),
         client,
+        tls: tls.cloned(),
         id,
         cluster_id,
         version: status.version().to_owned(),
@@ -305,7 +308,8 @@ mod tests {
             let (revision, is_isolated) =
                 (if endpoint.ends_with("ahead") { 2 } else { 1 }, endpoint.starts_with("isolated"));
             let (endpoint, client) = (endpoint.to_owned(), client.clone());
-            let member = Member { endpoint, client, id: MemberId(1), name, cluster_id, version, revision, is_leader };
+            let member =
+                Member { endpoint, client, tls: None, id: MemberId(1), name, cluster_id, version, revision, is_leader };
             if is_isolated {
                 let stale = Some(Box::new(member));
                 return Err(Fault {

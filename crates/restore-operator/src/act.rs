@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
+use quorate_archive::UNKNOWN_TTL;
 use quorate_core::{
     api::{DonorOffer, EtcdRestoreStatus, RestorePhase, SurvivorRequest},
     controller::Next,
@@ -13,12 +14,13 @@ use quorate_core::{
 use crate::{
     donor::{self, Health, Launch, Settings},
     effects::{Effects, Located},
+    freeze::LEASES_EXPIRED,
     inside::Fetched,
     inspect::{Contents, Unfit},
     note::Note,
     observe::World,
     plan::{
-        self, FINALIZER, Step, Upkeep,
+        self, FINALIZER, Step, Upkeep, behind,
         point::{self, Verdict},
     },
     refusal,
@@ -265,8 +267,26 @@ impl<E: Effects> Actor<'_, E> {
             cluster_uid: self.cluster_uid(),
             from_member: world.restore.spec.from_member.clone(),
         };
+        self.report.status.revisions_behind = behind::revisions(world, cluster, revision);
         self.report.offer(offer, fetched, plan::offered(world, cluster));
+        self.warn_of_losses().await;
         Ok(RECHECK)
+    }
+
+    async fn warn_of_losses(&self) {
+        let (world, effects) = (self.world, self.effects);
+        if let Some(message) = behind::describe(&self.report.status) {
+            effects.warn(&world.restore, &Note::new("BehindCluster", message)).await;
+        }
+        if world.status.source.as_ref().is_some_and(|source| source.replay.is_some())
+            && let Some(count @ 1..) = effects.figures(world).await.map(|figures| figures.unknown_ttls)
+        {
+            let message = format!(
+                "the change log lacks the TTLs of {count} leases, so they get {UNKNOWN_TTL} s and keep their keys. \
+                 Revoke those that nobody holds"
+            );
+            effects.warn(&world.restore, &Note::new("UnknownTTL", message)).await;
+        }
     }
 
     /// Returns what keeps a rebuilt donor from being cloned.
@@ -282,6 +302,10 @@ impl<E: Effects> Actor<'_, E> {
                     }
                     Ok(_) => donor.publish(effects).await.err(),
                     Err(Unfit::Silent(_)) => Some(donor::staging(&donor.name)),
+                    Err(Unfit::Refused(note)) if note.reason == LEASES_EXPIRED => {
+                        donor.remove_pod(effects).await?;
+                        Some(note)
+                    }
                     Err(Unfit::Refused(note) | Unfit::Blocked(note)) => Some(note),
                 });
             }

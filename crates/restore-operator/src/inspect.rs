@@ -3,15 +3,29 @@
 use std::time::Duration;
 
 use etcd_client::{AlarmAction, AlarmOptions, AlarmType, Client, GetOptions};
+use k8s_openapi::{ByteString, api::core::v1::Secret};
+use kube::{
+    Api, ResourceExt,
+    api::{Patch, PatchParams},
+};
 use quorate_core::{
     api::EtcdCluster,
-    etcd,
+    etcd::{self, Metrics},
     quorum::{self, Login},
     secret::SecretData,
 };
+use serde_json::json;
 
-use crate::{donor::CLIENT_PORT, note::Note, observe::World};
+use crate::{
+    donor::{CLIENT_PORT, Donor},
+    freeze,
+    note::Note,
+    observe::World,
+    survivor,
+};
 
+/// The key of the donor's Secret from which the cluster learns root's password in the donor's data.
+const PASSWORD: &str = "password";
 const DEADLINE: Duration = Duration::from_secs(3);
 /// Counting walks the whole index.
 const COUNT_DEADLINE: Duration = Duration::from_secs(30);
@@ -42,36 +56,78 @@ impl From<etcd::Error> for Unfit {
     }
 }
 
-/// Also clears a NOSPACE alarm that the target has room for, and gives root the target's password.
+/// Also clears a NOSPACE alarm that the target has room for, and gives root the target's password. A donor for a
+/// cluster is then frozen.
 pub async fn inspect(api: &kube::Client, world: &World) -> Result<Contents, Unfit> {
     let donor = &world.donor;
     let silent = |cause: &str| etcd::Error::Failed(cause.to_owned());
     let address = donor.address(CLIENT_PORT).ok_or_else(|| silent("it has no IP address"))?;
     let tls = donor.client_tls().ok_or_else(|| silent("its Secret has no client certificate"))?;
     let mut client = etcd::connect_as(&format!("https://{address}"), Some(&tls), &donor.host()).await?;
-    let size = etcd::within(DEADLINE, client.status()).await?.db_size();
-    clear_alarms(&mut client).await?;
-    let capacity = world.blueprint().capacity();
-    if !capacity.holds(size) {
-        return Err(Unfit::Refused(capacity.refusal(Some(size))));
+    let metrics = Metrics::of(&donor.endpoint(), Some(&tls), Some((&donor.host(), address)))?;
+    if !freeze::is_frozen(&mut client).await? {
+        check_fit(&mut client, world).await?;
+        let Some(target) = world.cluster() else { return count_keys(&mut client, &metrics).await };
+        set_root_password(api, &mut client, donor, target).await?;
+        freeze::freeze(&mut client).await?;
     }
-    let revision = etcd::linearizable_read(&mut client, DEADLINE).await?.revision();
-    let Some(target) = world.cluster() else {
-        let count = client.get("", Some(GetOptions::new().with_all_keys().with_count_only()));
-        return Ok(Contents { revision, keys: etcd::within(COUNT_DEADLINE, count).await?.count() });
-    };
-    if has_auth(&mut client).await? {
-        let Some((name, field)) = password_secret(target) else {
-            let message = "the backup has etcd authentication on. Set the EtcdCluster's spec.auth.rootSecret";
-            return Err(Unfit::Refused(Note::new("AuthEnabled", message)));
-        };
-        let password = SecretData::read(api, &donor.namespace, name, field).await.and_then(|it| it.password());
-        let login = root(password.map_err(|error| Unfit::Blocked(error.into()))?);
-        etcd::within(DEADLINE, client.user_change_password("root", &*login.password)).await?;
-        // For a root that was created without a password, etcd accepts the change and ignores it.
-        quorum::log_in(&mut client, &login).await?;
+    let revision = freeze::staged_revision(&mut client, &metrics).await?.map_err(Unfit::Refused)?;
+    // The new donor of a cluster that has committed has the same data, and there is no way back.
+    if world.status.donor.is_none() {
+        survivor::check_against_backups(api, world, revision).await.map_err(Unfit::Blocked)?;
     }
     Ok(Contents { revision, keys: 0 })
+}
+
+async fn check_fit(client: &mut Client, world: &World) -> Result<(), Unfit> {
+    let size = etcd::within(DEADLINE, client.status()).await?.db_size();
+    clear_alarms(client).await?;
+    let capacity = world.blueprint().capacity();
+    if capacity.holds(size) { Ok(()) } else { Err(Unfit::Refused(capacity.refusal(Some(size)))) }
+}
+
+async fn count_keys(client: &mut Client, metrics: &Metrics) -> Result<Contents, Unfit> {
+    let count = client.get("", Some(GetOptions::new().with_all_keys().with_count_only()));
+    let keys = etcd::within(COUNT_DEADLINE, count).await?.count();
+    Ok(Contents { revision: freeze::staged_revision(client, metrics).await?.map_err(Unfit::Refused)?, keys })
+}
+
+async fn set_root_password(
+    api: &kube::Client,
+    client: &mut Client,
+    donor: &Donor,
+    target: &EtcdCluster,
+) -> Result<(), Unfit> {
+    if !has_auth(client).await? {
+        return Ok(());
+    }
+    let login = root(recorded_password(api, donor, target).await?);
+    etcd::within(DEADLINE, client.user_change_password("root", &*login.password)).await?;
+    // For a root that was created without a password, etcd accepts the change and ignores it.
+    Ok(quorum::log_in(client, &login).await.map(drop)?)
+}
+
+/// It is stored before any data has it, and never changed, since the target's own Secret may be edited at any moment.
+async fn recorded_password(api: &kube::Client, donor: &Donor, target: &EtcdCluster) -> Result<String, Unfit> {
+    let own = donor.secret.as_ref();
+    if let Some(recorded) = own.and_then(|secret| secret.data.as_ref()?.get(PASSWORD)) {
+        return Ok(String::from_utf8_lossy(&recorded.0).into_owned());
+    }
+    let Some((name, field)) = password_secret(target) else {
+        let message = "the backup has etcd authentication on. Set the EtcdCluster's spec.auth.rootSecret";
+        return Err(Unfit::Refused(Note::new("AuthEnabled", message)));
+    };
+    let password = SecretData::read(api, &donor.namespace, name, field).await.and_then(|secret| secret.password());
+    let password = password.map_err(|error| Unfit::Blocked(error.into()))?;
+    let patch = Patch::Merge(json!({
+        "metadata": {"resourceVersion": own.and_then(ResourceExt::resource_version)},
+        "data": {PASSWORD: ByteString(password.clone().into_bytes())},
+    }));
+    let secrets = Api::<Secret>::namespaced(api.clone(), &donor.namespace);
+    secrets.patch(&donor.name, &PatchParams::default(), &patch).await.map_err(|error| {
+        Unfit::Blocked(Note::new("DonorRefused", format!("cannot write the donor's Secret {}: {error}", donor.name)))
+    })?;
+    Ok(password)
 }
 
 /// NOSPACE was about the quota of the cluster that the data came from. CORRUPT is about the data.
@@ -111,8 +167,6 @@ pub fn password_secret(target: &EtcdCluster) -> Option<(&str, &'static str)> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
     use crate::testing::cluster;
 

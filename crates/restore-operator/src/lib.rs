@@ -7,6 +7,7 @@ mod act;
 mod capacity;
 mod donor;
 mod effects;
+pub mod freeze;
 mod identity;
 mod inside;
 mod inspect;
@@ -22,6 +23,7 @@ mod refusal;
 pub mod replay;
 mod report;
 mod source;
+mod survivor;
 mod testing;
 
 use std::process::ExitCode;

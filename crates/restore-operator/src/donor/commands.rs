@@ -4,6 +4,7 @@ use serde_json::json;
 
 use super::{Blueprint, CLIENT_PORT, Launch, tls};
 use crate::{
+    freeze,
     inside::{Job, Log, Object, mount},
     replay,
 };
@@ -62,7 +63,8 @@ impl Blueprint<'_> {
         // etcd obeys this at every start, and a donor's containers start only once.
         let alone = launch.claim.map(|_| "--force-new-cluster");
         let for_replay = if self.replays() { replay::ETCD_FLAGS } else { &[] };
-        let flags = fixed.into_iter().chain(MEMBER).chain(for_replay.iter().copied()).chain(alone);
+        let flags =
+            fixed.into_iter().chain([freeze::ETCD_FLAG]).chain(MEMBER).chain(for_replay.iter().copied()).chain(alone);
         command.extend(flags.map(str::to_owned));
         command
     }

@@ -3,7 +3,7 @@
 use k8s_openapi::{
     api::core::v1::{
         Affinity, Capabilities, Container, EmptyDirVolumeSource, EnvVar, HTTPGetAction,
-        PersistentVolumeClaimVolumeSource, Pod, PodSecurityContext, PodSpec, Probe, ResourceRequirements,
+        PersistentVolumeClaimVolumeSource, Pod, PodDNSConfig, PodSecurityContext, PodSpec, Probe, ResourceRequirements,
         SeccompProfile, SecretVolumeSource, SecurityContext, Volume, VolumeMount,
     },
     apimachinery::pkg::{api::resource::Quantity, util::intstr::IntOrString},
@@ -127,6 +127,11 @@ impl Blueprint<'_> {
             termination_grace_period_seconds: Some(1),
             automount_service_account_token: Some(false),
             enable_service_links: Some(false),
+            // A member's data names its peers, and etcd dials them before it drops them. They may be a live cluster's.
+            dns_policy: launch.claim.map(|_| "None".into()),
+            dns_config: launch
+                .claim
+                .map(|_| PodDNSConfig { nameservers: Some(vec!["127.0.0.1".into()]), ..PodDNSConfig::default() }),
             security_context: Some(policy.security_context.unwrap_or_else(restricted_pod)),
             affinity: policy.affinity,
             node_selector: policy.node_selector,
@@ -282,6 +287,7 @@ mod tests {
         let pod = json!(Blueprint { spec: &restore.spec, source: None, cluster: Some(&cluster) }.pod(&launch));
         let spec = &pod["spec"];
         assert_eq!(spec["volumes"][2]["persistentVolumeClaim"], json!({"claimName": "db-1", "readOnly": true}));
+        assert_eq!(json!([spec["dnsPolicy"], spec["dnsConfig"]]), json!(["None", {"nameservers": ["127.0.0.1"]}]));
         let found = json!([spec["nodeSelector"], spec["priorityClassName"], pod["metadata"]["labels"]["a"]]);
         assert_eq!(found, json!([{}, "p", "b"]));
     }

@@ -1,11 +1,12 @@
 //! Decides a restore's next step.
 
+pub mod behind;
 mod drill;
 mod order;
 pub mod point;
 mod staging;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 pub use order::created;
 use quorate_core::api::{
@@ -24,6 +25,8 @@ use crate::{
 pub const FINALIZER: &str = "etcd.database.coreos.com/donor";
 /// About ten minutes of back-off. A cluster that waits for a donor takes no other restore.
 const MOST_REBUILDS: u32 = 10;
+/// How long a request may be held up while its cluster serves.
+const LONGEST_WAIT: SignedDuration = SignedDuration::from_hours(1);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
@@ -190,8 +193,9 @@ fn after_commit(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Option<
     }
     Some(match Condition::find(&status.conditions, "Available") {
         Some(available) if available.is_true() => {
-            let message = format!("EtcdCluster {:?} serves the restored data", cluster.name_any());
-            Step::Conclude(RestorePhase::Succeeded, Note::new("Restored", message))
+            let summary = format!("EtcdCluster {:?} serves the restored data", cluster.name_any());
+            let detail = behind::describe(&world.status).unwrap_or_default();
+            Step::Conclude(RestorePhase::Succeeded, with_detail("Restored", &summary, &detail))
         }
         other => {
             let detail = other.map_or("", |available| &available.message);
@@ -210,7 +214,7 @@ fn switch_failed(progress: &RestoreProgress) -> Step {
 }
 
 fn superseded(cause: &str) -> Step {
-    let message = format!("{cause}. To run this one after all, set a new spec.runID");
+    let message = format!("{cause}. To run this one after all, and lose the present data, set a new spec.runID");
     Step::Conclude(RestorePhase::Superseded, Note::new("Superseded", message))
 }
 
@@ -231,11 +235,10 @@ fn follow(world: &World, progress: &RestoreProgress, now: Timestamp) -> Step {
     if let Some(death) = &death {
         note.message = format!("{} ({}: {})", note.message, death.reason, death.message);
     }
-    let is_edited = world.status.id.as_ref() != Some(&world.id);
+    // An edit waits: status pins the source, and a new donor must show the same checksum and revision.
     let has_no_source = world.status.source.is_none() && staging::claim(world).is_none();
     let has_given_up = world.status.retry.is_some_and(|retry| retry.failures >= MOST_REBUILDS);
-    if is_edited
-        || has_given_up
+    if has_given_up
         || has_no_source
         || death.is_some_and(|it| matches!(it.reason.as_str(), "ObjectChanged" | "ObjectDamaged"))
     {
@@ -266,7 +269,14 @@ fn before_commit(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Step {
             Some(it) if !it.message.is_empty() => return switch_failed(it),
             _ => {}
         }
-        let message = "the cluster has taken this restore before. To run it again, set a new spec.runID";
+        // Whoever applies it again after a second loss must not be told that all is well.
+        if availability(cluster).is_some_and(|available| !available.is_true()) {
+            let message = "the cluster has taken this restore before, and is not available now. If it has lost its \
+                           data again, restore the newest point under a new spec.runID";
+            return Step::Wait(Note::new("AppliedBefore", message));
+        }
+        let message = "the cluster has taken this restore before. To run it again, and lose what was written since, \
+                       set a new spec.runID";
         return Step::Conclude(RestorePhase::AlreadyApplied, Note::new("AlreadyApplied", message));
     }
     if world.status.predecessors.is_none() {
@@ -277,6 +287,11 @@ fn before_commit(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Step {
             return Step::Wait(with_detail("ClusterPending", summary, ready.map_or("", |it| &it.message)));
         }
         return Step::Queue(order::predecessors(world, cluster));
+    }
+    if is_forgotten(world, cluster, now) {
+        let message = "it was held up for an hour, and the cluster serves. To run it after all, and lose the present \
+                       data, set a new spec.runID";
+        return Step::Conclude(RestorePhase::Failed, Note::new("Expired", message));
     }
     if predates_learners(cluster.restored_version()) {
         let message = "restored members need etcd 3.4 or later. Raise spec.version of the EtcdCluster";
@@ -293,6 +308,18 @@ fn before_commit(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Step {
         Ok(_) => Step::Wait(offered(world, cluster)),
         Err(step) => step,
     }
+}
+
+fn availability(cluster: &EtcdCluster) -> Option<&Condition> {
+    Condition::find(&cluster.status.as_ref()?.conditions, "Available")
+}
+
+/// Such a restore would replace live data on the day that its obstacle goes. One whose donor is at work goes on.
+fn is_forgotten(world: &World, cluster: &EtcdCluster, now: Timestamp) -> bool {
+    let is_held_up = world.donor.pod.is_none() || cluster.spec.paused || !world.status.reason.is_empty();
+    is_held_up
+        && world.status.requested_at.is_some_and(|time| now.duration_since(time) > LONGEST_WAIT)
+        && availability(cluster).is_some_and(Condition::is_true)
 }
 
 /// One restore of a cluster runs at a time, and the latest request has the last word.

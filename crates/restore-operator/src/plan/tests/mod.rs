@@ -4,7 +4,7 @@ mod survivor;
 use RestorePhase::*;
 use k8s_openapi::api::core::v1::{Secret, Service};
 use quorate_core::{
-    api::{AppliedRestore, DonorOffer, EtcdClusterStatus, EtcdRestoreStatus, ResolvedSource},
+    api::{AppliedRestore, ClusterId, DonorOffer, EtcdClusterStatus, EtcdRestoreStatus, ResolvedSource},
     schedule::Retry,
 };
 use serde_json::{from_value, json};
@@ -284,7 +284,7 @@ fn a_donor_that_dies_during_the_switch_is_rebuilt_or_its_offer_withdrawn() {
     let tried_often = |it: &mut World| it.status.retry = Some(Retry { failures: MOST_REBUILDS, not_before: at(0) });
     assert_eq!(dead(Staged).with(tried_often).step(), "Withdraw");
     assert_eq!(dead(Staging).with(replace_object).step(), "Follow Nothing");
-    assert_eq!(dead(Staged).with(|it| it.id = "edited".into()).step(), "Withdraw");
+    assert_eq!(dead(Staged).with(|it| it.id = "edited".into()).step(), "Follow RemovePod");
 }
 
 #[test]
@@ -321,4 +321,48 @@ fn a_point_that_the_log_does_not_reach_within_a_minute_is_given_up() {
         point::judge(&asked, Ok(ResolvedSource::default()), at(9000))
     };
     assert!(matches!((found_for(70), found_for(71)), (Use(_), Never(_))));
+}
+
+#[test]
+fn older_users_have_to_be_asked_for() {
+    let changed = from_value(json!({"revision": 7, "time": at(7)})).unwrap();
+    let judged = |world: World| {
+        point::judge(&world, Ok(ResolvedSource { users_changed_after: changed, ..Default::default() }), at(12))
+    };
+    let point::Verdict::LookSoon(note) = judged(world(Pending)) else { panic!("the older users were taken") };
+    assert!(note.reason == "UsersChanged" && note.message.contains("revision 7"), "{note:?}");
+    let asked = world(Pending).with(|it| it.restore.spec.accept_older_users = true);
+    assert!(matches!(judged(asked), point::Verdict::Use(_)));
+}
+
+#[test]
+fn a_restore_that_is_held_up_for_an_hour_spares_a_cluster_that_serves() {
+    let has_expired = |world: World, second| matches!(plan(&world, at(second)), Step::Conclude(Failed, note) if note.reason == "Expired");
+    assert!(has_expired(world(Pending).with(make_available), 3611));
+    assert!(has_expired(world(Staging).with(make_available).with(|it| it.target().spec.paused = true), 3611));
+    assert!(!has_expired(world(Pending).with(make_available), 3610));
+    assert!(!has_expired(world(Pending), 9000), "the cluster is down");
+    assert!(!has_expired(world(Staging).with(make_available), 9000), "a long download");
+}
+
+#[test]
+fn a_restore_that_is_applied_again_is_not_ready_while_the_cluster_is_down() {
+    let down = |it: &mut World| it.cluster_status().conditions = vec![Condition::new("Available", false, "", "")];
+    assert_eq!(world(Pending).applied(&world(Pending).id, "former").with(down).step(), "Wait AppliedBefore");
+}
+
+#[test]
+fn the_newest_point_says_how_far_it_is_behind_its_own_cluster() {
+    let behind = |source: serde_json::Value| {
+        let mut world = world(Staged).taken("r", SwitchPhase::Done).with(make_available);
+        (world.cluster_status().revision, world.cluster_status().cluster_id) = (50, Some(ClusterId(0xc1)));
+        world.status.source = from_value(source).unwrap();
+        world.status.revisions_behind = behind::revisions(&world, world.cluster().unwrap(), 42);
+        let Step::Conclude(Succeeded, note) = plan(&world, at(100)) else { panic!("it did not succeed") };
+        (world.status.revisions_behind, note.message.contains("lacks at least 8 revisions"))
+    };
+    let latest = json!({"revision": 42, "time": at(42)});
+    assert_eq!(behind(json!({"path": "p", "latest": latest, "clusterID": ClusterId(0xc1)})), (Some(8), true));
+    assert_eq!(behind(json!({"path": "p", "latest": latest, "clusterID": ClusterId(0xc2)})), (None, false));
+    assert_eq!(behind(json!({"path": "a chosen point"})), (None, false));
 }

@@ -2,6 +2,10 @@
 //!
 //! Run with `e2e/run conformance`, which sets `ETCD_PROGRAMS`. `REPLAY_SEED` plays other histories.
 
+mod large;
+mod leases;
+mod logged;
+
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
@@ -52,6 +56,10 @@ struct Source {
 }
 
 impl Source {
+    fn new(client: &Client, seed: u64) -> Self {
+        Self { client: client.clone(), random: StdRng::seed_from_u64(seed), leases: Vec::new() }
+    }
+
     fn put(&mut self, key: String) -> TxnOp {
         let lease = self.leases.choose(&mut self.random).copied().filter(|_| self.random.random_bool(0.3));
         let value = vec![self.random.random(); self.random.random_range(0..40)];
@@ -142,7 +150,7 @@ fn follower(
     let (client, chain, encoding) = (client.clone(), chain.clone(), encoding.clone());
     tasks.spawn(async move {
         loop {
-            match follow(&client, &chain, &encoding, &progress).await {
+            match follow(&client, &[], &chain, &encoding, &progress).await {
                 End::Overtaken => {}
                 end => return end,
             }
@@ -166,7 +174,7 @@ async fn restore(
     let mut donor = LocalEtcd::start(program, Some(file.path()), replay::ETCD_FLAGS).await?;
     let part = recipe.replay.context("nothing to replay")?;
     tokio::select! {
-        reached = replay::replay(&donor.client, archive, &part, keys, drop) => assert_eq!(reached, Ok(expected.revision)),
+        reached = replay::replay(&donor.client, archive, &part, keys, drop) => assert_eq!(reached.map(|end| end.revision), Ok(expected.revision)),
         never = keep_alive(donor.client.clone()) => match never {},
     }
     if State::of(&donor.client).await?.compacted < expected.compacted {
@@ -184,7 +192,7 @@ async fn restore(
 
 async fn check(program: &Path, seed: u64, key: &AgeKey) -> Result<()> {
     let etcd = LocalEtcd::start(program, None, &["--unsafe-no-fsync"]).await?;
-    let mut source = Source { client: etcd.client.clone(), random: StdRng::seed_from_u64(seed), leases: Vec::new() };
+    let mut source = Source::new(&etcd.client, seed);
     let (store, encoding) = (Arc::new(InMemory::new()), Encoding::new(true, std::slice::from_ref(&key.public))?);
     let archive = Archive::over(store.clone(), "bucket/db")?;
     let (chain, start) = (archive.series("ns", "s").chain("chain"), source.back_up(&archive, &encoding, 0).await?);
@@ -241,10 +249,10 @@ async fn check(program: &Path, seed: u64, key: &AgeKey) -> Result<()> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_restored_revision_equals_the_source_on_each_real_etcd() -> Result<()> {
-    let programs = std::env::var("ETCD_PROGRAMS").context("ETCD_PROGRAMS is not set: run `e2e/run conformance`")?;
+    let programs = logged::programs()?;
     let (first, key) = (std::env::var("REPLAY_SEED").map_or(Ok(1), |it| it.parse::<u64>())?, AgeKey::new().await?);
-    let checks = programs.split(':').zip(first..).map(async |(program, seed)| {
-        check(Path::new(program), seed, &key).await.with_context(|| format!("{program}, seed {seed}"))
+    let checks = programs.iter().zip(first..).map(async |(program, seed)| {
+        check(program, seed, &key).await.with_context(|| format!("{}, seed {seed}", program.display()))
     });
     try_join_all(checks).await.map(drop)
 }

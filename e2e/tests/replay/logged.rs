@@ -1,0 +1,89 @@
+//! A real etcd with a first snapshot in a store, and a chain that may follow it.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, Result, anyhow};
+use backup_operator::log::End;
+use etcd_client::Client;
+use futures::future::try_join_all;
+use object_store::memory::InMemory;
+use quorate_archive::{Archive, Chain, Encoding, Keys, Moment, Point};
+use quorate_core::etcd::Metrics;
+use quorate_e2e::{LocalEtcd, PATIENCE};
+use restore_operator::{freeze, replay};
+use tempfile::NamedTempFile;
+use tokio::{task::JoinSet, time::timeout};
+
+use crate::{Source, follower};
+
+pub fn programs() -> Result<Vec<PathBuf>> {
+    let list = std::env::var_os("ETCD_PROGRAMS").context("ETCD_PROGRAMS is not set: run `e2e/run conformance`")?;
+    Ok(std::env::split_paths(&list).collect())
+}
+
+pub async fn on_each_etcd(check: impl AsyncFn(&Path) -> Result<()>) -> Result<()> {
+    quorate_core::runtime::install_crypto_provider();
+    let (programs, check) = (programs()?, &check);
+    let checks = programs.iter().map(async |program| check(program).await.context(program.display().to_string()));
+    try_join_all(checks).await.map(drop)
+}
+
+pub async fn metrics(client: &mut Client) -> Result<Metrics> {
+    let members = client.member_list().await?;
+    let url = members.members().iter().find_map(|member| member.client_urls().first()).context("no client URL")?;
+    Ok(Metrics::of(url, None, None)?)
+}
+
+pub async fn save(client: &mut Client) -> Result<NamedTempFile> {
+    let (mut messages, mut file) = (client.snapshot().await?, NamedTempFile::new()?);
+    while let Some(message) = messages.message().await? {
+        std::io::Write::write_all(&mut file, message.blob())?;
+    }
+    Ok(file)
+}
+
+pub struct Logged {
+    pub source: Source,
+    pub archive: Archive,
+    pub chain: Chain,
+    pub start: Moment,
+    program: PathBuf,
+    store: Arc<InMemory>,
+    _etcd: LocalEtcd,
+}
+
+impl Logged {
+    pub async fn start(program: &Path) -> Result<Self> {
+        let etcd = LocalEtcd::start(program, None, &["--unsafe-no-fsync", "--max-txn-ops=10000"]).await?;
+        let (mut source, store) = (Source::new(&etcd.client, 1), Arc::new(InMemory::new()));
+        let archive = Archive::over(store.clone(), "bucket/db")?;
+        let (chain, start) =
+            (archive.series("ns", "s").chain("chain"), source.back_up(&archive, &Encoding::default(), 0).await?);
+        Ok(Self { source, archive, chain, start, program: program.to_owned(), store, _etcd: etcd })
+    }
+
+    /// Follows until the store has all that etcd has now, or else returns why the log ended.
+    pub async fn catch_up(&mut self) -> Result<Option<End>> {
+        let (mut tasks, now) = (JoinSet::new(), self.source.now().await?.revision);
+        let mut progress = follower(&mut tasks, &self.source.client, &self.chain, &Encoding::default(), self.start);
+        if timeout(PATIENCE, progress.wait_for(|progress| progress.stored.revision >= now)).await?.is_ok() {
+            return Ok(None);
+        }
+        Ok(tasks.join_next().await.transpose()?)
+    }
+
+    /// A donor with the point.
+    pub async fn restore(&self, point: Point) -> Result<(LocalEtcd, replay::Replayed)> {
+        let (recipe, file, keys) = (self.archive.resolve(None, point).await?, NamedTempFile::new()?, Keys::default());
+        let snapshot = Archive::over(self.store.clone(), &recipe.path)?;
+        snapshot.download(tokio::fs::File::create(file.path()).await?, &keys, None).await?;
+        let flags = [replay::ETCD_FLAGS, &[freeze::ETCD_FLAG]].concat();
+        let donor = LocalEtcd::start(&self.program, Some(file.path()), &flags).await?;
+        let part = recipe.replay.context("nothing to replay")?;
+        let replayed = replay::replay(&donor.client, &self.archive, &part, &keys, drop).await;
+        Ok((donor, replayed.map_err(|note| anyhow!(note.message))?))
+    }
+}
