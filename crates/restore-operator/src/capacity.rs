@@ -1,15 +1,15 @@
 //! The largest database that a restore can use, and what to do about a larger one.
 
 use k8s_openapi::api::core::v1::ResourceRequirements;
-use quorate_core::api::{EtcdCluster, parse_bytes};
+use quorate_core::api::{EtcdCluster, WAL_RESERVE, parse_bytes};
 use serde::{Deserialize, Serialize};
 
 use crate::note::Note;
 
 /// Where nothing else sets a bound: four times what etcd advises.
 const FALLBACK: u64 = 32 << 30;
-/// etcd keeps two preallocated WAL files of 64 MB beside its database.
-const WAL_BYTES: u64 = 128_000_000;
+/// A donor's etcd starts with two preallocated WAL files of 64 MB beside its database.
+const DONOR_WAL: u64 = 128_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Capacity {
@@ -20,6 +20,8 @@ pub struct Capacity {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Bound {
     Quota,
+    /// A quota that follows the size of the volume.
+    QuotaOfVolume,
     Volume,
     Donor,
 }
@@ -28,10 +30,12 @@ impl Capacity {
     /// `donor` holds the resources of the donor's pod, which keeps both the snapshot and its unpacked copy.
     pub fn of(target: Option<&EtcdCluster>, donor: Option<&ResourceRequirements>) -> Self {
         let scratch = donor.and_then(|it| parse_bytes(it.limits.as_ref()?.get("ephemeral-storage")?));
+        let quota =
+            if target.is_some_and(EtcdCluster::quota_follows_volume) { Bound::QuotaOfVolume } else { Bound::Quota };
         let bounds = [
-            (target.and_then(EtcdCluster::quota).and_then(|bytes| bytes.try_into().ok()), Bound::Quota),
-            (target.and_then(EtcdCluster::volume_size).map(beside_wal), Bound::Volume),
-            (scratch.map(|bytes| beside_wal(bytes) / 2), Bound::Donor),
+            (target.and_then(EtcdCluster::quota).and_then(|bytes| bytes.try_into().ok()), quota),
+            (target.and_then(EtcdCluster::volume_size).map(|bytes| beside_wal(bytes, WAL_RESERVE)), Bound::Volume),
+            (scratch.map(|bytes| beside_wal(bytes, DONOR_WAL) / 2), Bound::Donor),
         ];
         let known = bounds.into_iter().filter_map(|(bytes, bound)| Some(Self { bytes: bytes?, bound }));
         known.min_by_key(|it| it.bytes).unwrap_or(Self { bytes: FALLBACK, bound: Bound::Donor })
@@ -48,6 +52,11 @@ impl Capacity {
                 "QuotaTooSmall",
                 "the cluster's quota is",
                 "the EtcdCluster's spec.etcd.quota, or --quota-backend-bytes if its extraArgs have that",
+            ),
+            Bound::QuotaOfVolume => (
+                "QuotaTooSmall",
+                "the quota that follows from the size of a new volume is",
+                "the storage request in the EtcdCluster's spec.pod.persistentVolumeClaimSpec, or set spec.etcd.quota",
             ),
             Bound::Volume => (
                 "VolumeTooSmall",
@@ -66,8 +75,8 @@ impl Capacity {
 }
 
 /// A volume too small even for the WAL works only where its size is not enforced, so half of it is allowed.
-fn beside_wal(bytes: u64) -> u64 {
-    bytes - WAL_BYTES.min(bytes / 2)
+fn beside_wal(bytes: u64, wal: u64) -> u64 {
+    bytes - wal.min(bytes / 2)
 }
 
 #[cfg(test)]
@@ -81,7 +90,7 @@ mod tests {
     fn the_tightest_bound_is_the_one_that_is_named() {
         for (claim, scratch, bytes, reason) in [
             ("8Gi", "20Gi", 2 << 30, "QuotaTooSmall"),
-            ("1G", "20Gi", 872_000_000, "VolumeTooSmall"),
+            ("2Gi", "20Gi", 1536 << 20, "VolumeTooSmall"),
             ("8Gi", "1128M", 500_000_000, "TooLarge"),
         ] {
             let pod = json!({"persistentVolumeClaimSpec": {"resources": {"requests": {"storage": claim}}}});
@@ -90,6 +99,8 @@ mod tests {
                 Capacity::of(Some(&cluster(json!({"size": 1, "pod": pod, "etcd": {"quota": "2Gi"}}))), Some(&donor));
             assert_eq!((capacity.bytes, capacity.refusal(None).reason.as_str()), (bytes, reason));
         }
+        let by_default = Capacity::of(Some(&cluster(json!({"size": 1}))), None).refusal(None);
+        assert!(by_default.message.contains("storage request"), "{by_default:?}");
         assert_eq!(Capacity::of(None, None).bytes, FALLBACK);
     }
 }
