@@ -408,6 +408,11 @@ spec:
                   member meanwhile.
                 nullable: true
                 properties:
+                  authVersion:
+                    description: "With a chain: the version of the users, roles and passwords that was read just before."
+                    format: int64
+                    nullable: true
+                    type: integer
                   chain:
                     description: The chain of the change log that carries on from it.
                     nullable: true
@@ -594,6 +599,45 @@ spec:
                         required:
                         - revision
                         - time
+                        type: object
+                      users:
+                        default: {}
+                        description: >-
+                          Whether a snapshot has the present users, roles and passwords, which the log
+                          cannot hold.
+                        properties:
+                          inSnapshot:
+                            description: >-
+                              The version that the newest snapshot has. While it is lower, another snapshot
+                              is wanted.
+                            format: int64
+                            nullable: true
+                            type: integer
+                          pause:
+                            description: >-
+                              How many snapshots their changes have cost lately, and when the next may be
+                              taken.
+                            nullable: true
+                            properties:
+                              failures:
+                                description: Attempts that failed in a row.
+                                format: uint32
+                                maximum: 4294967295.0
+                                minimum: 0.0
+                                type: integer
+                              notBefore:
+                                description: The next attempt waits until then, unless the spec is edited.
+                                format: date-time
+                                type: string
+                            required:
+                            - failures
+                            - notBefore
+                            type: object
+                          seen:
+                            description: "Their latest version: twice etcd's auth revision, plus one while authentication is on."
+                            format: int64
+                            nullable: true
+                            type: integer
                         type: object
                     required:
                     - clusterID
@@ -815,6 +859,11 @@ spec:
                 description: Earlier such uploads, which are looked for again after the next backup.
                 items:
                   properties:
+                    authVersion:
+                      description: "With a chain: the version of the users, roles and passwords that was read just before."
+                      format: int64
+                      nullable: true
+                      type: integer
                     chain:
                       description: The chain of the change log that carries on from it.
                       nullable: true
@@ -987,6 +1036,11 @@ spec:
                 description: An upload that has ended, and may have left its object in the store.
                 nullable: true
                 properties:
+                  authVersion:
+                    description: "With a chain: the version of the users, roles and passwords that was read just before."
+                    format: int64
+                    nullable: true
+                    type: integer
                   chain:
                     description: The chain of the change log that carries on from it.
                     nullable: true

@@ -43,10 +43,14 @@ pub enum Error {
     Unreachable { path: String, problem: String },
     #[error(
         "the newest backup, {newest:?}, does not carry on from {ahead:?}: the cluster may have started afresh. \
-         Name one of them as the path"
+         For the earlier data, ask for {}. For the new start, ask for {}",
+        .ways[0],
+        .ways[1]
     )]
-    WentBack { newest: String, ahead: String },
-    #[error("the schedules {one} and {other} back up different clusters to {path:?}. Name an EtcdBackup or one object")]
+    WentBack { newest: String, ahead: String, ways: Box<[String; 2]> },
+    #[error(
+        "the schedules {one} and {other} back up different clusters to {path:?}. Name one's EtcdBackup: a snapshot's path leaves out the change log"
+    )]
     SharedPath { path: String, one: String, other: String },
     #[error("{path:?} is left as it is: {problem}. Choose another path, or move that object and its manifest away")]
     Occupied { path: String, problem: String },

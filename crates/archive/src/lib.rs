@@ -44,7 +44,7 @@ pub use encode::{Encoding, Format};
 pub use error::Error;
 pub use fetch::Progress;
 pub use lineage::is_restored_past;
-pub use log::{Chain, Change, Replay, Revision, Segment, UNKNOWN_TTL};
+pub use log::{AuthVersion, Chain, Change, Replay, Revision, Segment, UNKNOWN_TTL};
 pub use manifest::{Manifest, Moment, Origin};
 pub use names::chain_name;
 pub use occupant::Room;

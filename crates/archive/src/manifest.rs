@@ -7,7 +7,9 @@ use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Format, fetch::read_whole, location::file_name, store::Store, upload::Uploaded, versioned};
+use crate::{
+    AuthVersion, Error, Format, fetch::read_whole, location::file_name, store::Store, upload::Uploaded, versioned,
+};
 
 /// Raised only for a change that an older reader would misread. Readers ignore fields that they do not know.
 const FORMAT_VERSION: u64 = 1;
@@ -58,6 +60,9 @@ pub struct Origin {
     /// The chain of the change log that carries on from it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub chain: Option<String>,
+    /// Read just before a snapshot with a chain, which therefore holds at least these users, roles and passwords.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub auth_version: Option<AuthVersion>,
     #[serde(flatten)]
     pub format: Format,
 }
@@ -151,7 +156,7 @@ mod tests {
     /// Buckets hold this for ever: it must keep parsing.
     const VERSION_1: &str = r#"{"formatVersion":1,"object":"db_v7_2026-01-02-03:04:06","size":544,"sha256":"ab","slot":"2026-01-02T03:04:05Z","startedAt":"2026-01-02T03:04:06Z","revision":7,"etcdVersion":"3.5.30","clusterID":"c1","memberID":"a2"}"#;
 
-    const WITH_EVERY_FIELD: &str = r#"{"formatVersion":1,"object":"o","size":5,"sha256":"ab","decodedSize":544,"slot":"2026-01-02T03:04:05Z","startedAt":"2026-01-02T03:04:06Z","revision":7,"etcdVersion":"3.5.30","clusterID":"c1","memberID":"a2","atMost":{"revision":8,"time":"2026-01-02T03:04:06.5Z"},"possiblyStale":true,"unscheduled":true,"scheduleAge":60,"chain":"c","compressed":true,"encrypted":true}"#;
+    const WITH_EVERY_FIELD: &str = r#"{"formatVersion":1,"object":"o","size":5,"sha256":"ab","decodedSize":544,"slot":"2026-01-02T03:04:05Z","startedAt":"2026-01-02T03:04:06Z","revision":7,"etcdVersion":"3.5.30","clusterID":"c1","memberID":"a2","atMost":{"revision":8,"time":"2026-01-02T03:04:06.5Z"},"possiblyStale":true,"unscheduled":true,"scheduleAge":60,"chain":"c","authVersion":5,"compressed":true,"encrypted":true}"#;
 
     #[test]
     fn version_1_round_trips_and_tolerates_new_fields() {

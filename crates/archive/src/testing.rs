@@ -40,6 +40,7 @@ pub fn origin(revision: i64, second: i64) -> Origin {
         unscheduled: false,
         schedule_age: Some(second),
         chain: None,
+        auth_version: None,
         format: Default::default(),
     }
 }

@@ -59,7 +59,8 @@ pub fn retention_warning(pruned: &Pruned, current: &Manifest) -> Option<Failure>
     let Some(ahead) = &pruned.ahead else { return trouble.map(|it| Failure::new("RetentionFailed", it)) };
     let message = format!(
         "cluster {} is at revision {}, but the earlier backup {:?} has revision {} of cluster {}: the data may have \
-         been lost. Such backups are kept; restore one, or delete them and their manifests{}",
+         been lost. Such backups are kept. To get the data back, restore this EtcdBackup: the EtcdRestore then names \
+         the last point before the loss. If the new start was meant, delete them and their manifests{}",
         current.origin.cluster_id,
         current.origin.revision,
         ahead.object,
@@ -110,6 +111,9 @@ pub fn succeeded(status: &mut EtcdBackupStatus, success: Success, policy: &Backu
     }
     if let (Some(log), Some(chain), Some(at_most)) = (&mut status.continuous, &origin.chain, origin.at_most) {
         log::based(log, chain, at_most, encoding);
+        if let Some((live, version)) = log.chain.as_mut().filter(|live| live.name == *chain).zip(origin.auth_version) {
+            log::users::snapshot_stored(&mut live.users, version, now);
+        }
     }
     status.succeeded = true;
     status.reason.clear();

@@ -2,11 +2,11 @@
 
 use kube::{Api, Client, ResourceExt, core::DeserializeGuard};
 use quorate_archive::{
-    self as archive, Archive, Keys, Point,
+    self as archive, Archive, Keys, Moment, Point,
     spec::{blame, open_in},
 };
 use quorate_core::{
-    api::{EtcdBackup, EtcdRestore, EtcdRestoreSpec, PinnedReplay, ResolvedSource, RestorePoint, Store},
+    api::{EtcdBackup, EtcdRestore, EtcdRestoreSpec, LogPoint, PinnedReplay, ResolvedSource, RestorePoint, Store},
     secret::SecretData,
 };
 use serde_json::json;
@@ -59,7 +59,9 @@ impl Source {
             highest_revision: recipe.highest_revision,
             possibly_stale: recipe.possibly_stale,
             replay: recipe.replay.map(|log| PinnedReplay { path, revision: log.revision, log: json!(log) }),
-            ..ResolvedSource::default()
+            latest: recipe.latest.as_ref().map(|(end, _)| log_point(*end)),
+            cluster_id: recipe.latest.map(|(_, cluster_id)| cluster_id),
+            users_changed_after: recipe.users_changed_after.map(log_point),
         })
     }
 
@@ -111,6 +113,10 @@ impl Source {
             None => note,
         }
     }
+}
+
+fn log_point(Moment { revision, time }: Moment) -> LogPoint {
+    LogPoint { revision, time }
 }
 
 async fn read_backup(client: &Client, namespace: &str, name: &str) -> Result<EtcdBackup, Note> {

@@ -5,6 +5,7 @@
 mod large;
 mod leases;
 mod logged;
+mod users;
 
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
@@ -15,7 +16,7 @@ use etcd_client::{Client, CompactionOptions, DeleteOptions, GetOptions, PutOptio
 use futures::{future::try_join_all, stream};
 use jiff::Timestamp;
 use object_store::memory::InMemory;
-use quorate_archive::{Archive, Chain, Encoding, Format, Keys, Moment, Origin, Point};
+use quorate_archive::{Archive, AuthVersion, Chain, Encoding, Format, Keys, Moment, Origin, Point};
 use quorate_e2e::{AgeKey, LocalEtcd, PATIENCE};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use restore_operator::{leases::keep_alive, replay};
@@ -53,11 +54,18 @@ struct Source {
     client: Client,
     random: StdRng,
     leases: Vec<i64>,
+    /// What its next snapshot is said to have.
+    auth_version: AuthVersion,
 }
 
 impl Source {
     fn new(client: &Client, seed: u64) -> Self {
-        Self { client: client.clone(), random: StdRng::seed_from_u64(seed), leases: Vec::new() }
+        Self {
+            client: client.clone(),
+            random: StdRng::seed_from_u64(seed),
+            leases: Vec::new(),
+            auth_version: AuthVersion::UNTOUCHED,
+        }
     }
 
     fn put(&mut self, key: String) -> TxnOp {
@@ -131,6 +139,7 @@ impl Source {
             unscheduled: false,
             schedule_age: None,
             chain: Some("chain".into()),
+            auth_version: Some(self.auth_version),
             format: Format::default(),
         };
         archive.series("ns", "s").save(Timestamp::from_second(slot)?, origin, encoding, stream::iter(chunks)).await?;

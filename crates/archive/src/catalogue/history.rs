@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::{Entry, Point, Recipe};
-use crate::{Archive, Error, Moment, lineage, location::file_name, names};
+use crate::{Archive, Chain, Error, Moment, lineage, location::file_name, names};
 
 /// Each schedule is judged by itself: two may read their revisions in another order than that of their slots.
 pub(super) fn lost_by_schedule(entries: &[Entry]) -> Vec<bool> {
@@ -28,7 +28,7 @@ pub(super) fn lost_by_schedule(entries: &[Entry]) -> Vec<bool> {
 }
 
 impl Archive {
-    pub(super) fn check_one_history(&self, entries: &[Entry]) -> Result<(), Error> {
+    pub(super) async fn check_one_history(&self, entries: &[Entry]) -> Result<(), Error> {
         let Some(newest) = entries.last() else { return Ok(()) };
         let last_of_each: HashMap<_, _> =
             entries.iter().map(|it| (&it.owner, &it.manifest.origin.cluster_id)).collect();
@@ -39,7 +39,7 @@ impl Archive {
         let lost =
             entries.iter().zip(lost_by_schedule(entries)).filter_map(|(entry, is_lost)| is_lost.then_some(entry));
         match lost.max_by_key(|it| it.manifest.origin.revision) {
-            Some(ahead) => Err(Error::WentBack { newest: self.path_of(newest), ahead: self.path_of(ahead) }),
+            Some(ahead) => Err(self.went_back(newest, self.path_of(ahead), self.way_to(ahead).await?).await),
             None => Ok(()),
         }
     }
@@ -51,7 +51,8 @@ impl Archive {
         };
         match older.into_iter().max_by_key(|(_, at)| at.revision) {
             Some((key, at)) if at.revision > newest.manifest.origin.highest() => {
-                Err(Error::WentBack { newest: self.path_of(newest), ahead: self.store.show(&key) })
+                let ahead = self.store.show(&key);
+                Err(self.went_back(newest, ahead.clone(), by_path(&ahead)).await)
             }
             _ => Ok(()),
         }
@@ -69,10 +70,20 @@ impl Archive {
             return Err(Error::Unreachable { path: self.path(), problem });
         }
         if top.revision > at.revision {
-            return Err(Error::WentBack { newest: self.store.show(key), ahead: self.store.show(ahead) });
+            let (newest, ahead) = (self.store.show(key), self.store.show(ahead));
+            return Err(Error::WentBack { ways: Box::new([by_path(&ahead), by_path(&newest)]), newest, ahead });
         }
         let (path, possibly_stale) = (self.store.show(key), key[self.location.key.len()..].contains(".stale"));
-        Ok(Recipe { path, size: None, etcd_version: None, highest_revision: at.revision, possibly_stale, replay: None })
+        Ok(Recipe {
+            path,
+            size: None,
+            etcd_version: None,
+            highest_revision: at.revision,
+            possibly_stale,
+            replay: None,
+            users_changed_after: None,
+            latest: None,
+        })
     }
 
     /// The snapshots that are older than every schedule's manifests, and so are none of theirs. coreos/etcd-operator
@@ -90,7 +101,34 @@ impl Archive {
         Ok(self.store.names_beside(&self.location.key).await?.into_iter().filter_map(named).collect())
     }
 
+    async fn went_back(&self, newest: &Entry, ahead: String, way_back: String) -> Error {
+        match self.way_to(newest).await {
+            Ok(way_on) => Error::WentBack { newest: self.path_of(newest), ahead, ways: Box::new([way_back, way_on]) },
+            Err(error) => error,
+        }
+    }
+
     fn path_of(&self, entry: &Entry) -> String {
         self.store.show(&names::snapshot(&self.location.key, &entry.manifest.origin))
     }
+
+    /// How to ask for a backup with all of the log after it, which its path would leave out.
+    async fn way_to(&self, entry: &Entry) -> Result<String, Error> {
+        let origin = &entry.manifest.origin;
+        let extent = match self.chain_folder(entry) {
+            Some(folder) => Chain::new(self.store.clone(), folder).extent().await?,
+            None => None,
+        };
+        Ok(match origin.log_end(extent).filter(|end| end.revision > origin.revision) {
+            Some(end) => {
+                let time = origin.at_most.map_or(end.time, |at_most| at_most.time.max(end.time));
+                format!("the time {time}, which is revision {}", end.revision)
+            }
+            None => by_path(&self.path_of(entry)),
+        })
+    }
+}
+
+fn by_path(path: &str) -> String {
+    format!("the path {path:?}")
 }

@@ -52,6 +52,10 @@ pub struct Recipe {
     /// Whether the snapshot was taken without quorum.
     pub possibly_stale: bool,
     pub replay: Option<Replay>,
+    /// The last moment that is known to have the snapshot's users, roles and passwords, if the point is later.
+    pub users_changed_after: Option<Moment>,
+    /// For the latest point: where it is, and the ID of its cluster.
+    pub latest: Option<(Moment, String)>,
 }
 
 struct Entry {
@@ -66,7 +70,7 @@ impl Archive {
         let entries = self.entries(owner, point == Point::Latest).await?;
         let Some(newest) = entries.last() else { return self.newest_without_manifest(point).await };
         if point == Point::Latest {
-            self.check_one_history(&entries)?;
+            self.check_one_history(&entries).await?;
             self.check_not_below_older_objects(newest).await?;
         }
         // The chain's end is read for the newest backup too, to know the highest revision.
@@ -108,7 +112,15 @@ impl Archive {
                 (manifest.origin.revision, manifest.origin.at_most.map(|it| it.revision));
             Replay { folder, revision, time, base_at_least, base_at_most }
         });
+        let origin = &manifest.origin;
+        let end = ends[chosen].unwrap_or(Moment { revision: origin.revision, time: origin.started_at });
+        let users_changed_after = match self.chain_folder(&entries[chosen]) {
+            Some(folder) => Chain::new(self.store.clone(), folder).users_changed_before(point, origin, end).await?,
+            None => None,
+        };
         Ok(Recipe {
+            users_changed_after,
+            latest: (point == Point::Latest).then(|| (end, origin.cluster_id.clone())),
             path: self.store.show(&names::snapshot(&self.location.key, &manifest.origin)),
             size: manifest.snapshot_size(),
             etcd_version: Some(manifest.origin.etcd_version.clone()),

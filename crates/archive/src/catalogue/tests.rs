@@ -192,3 +192,17 @@ async fn a_listing_has_each_snapshot_and_only_the_windows_that_can_be_replayed()
     series.chain("0").trim(Some(20)).await.unwrap();
     assert_eq!(windows(list().await), [(22, 30)]);
 }
+
+#[tokio::test]
+async fn the_advice_after_a_new_start_leads_to_the_last_write_before_it() {
+    let (archive, series, _) = history().await;
+    let at_most = Some(Moment { revision: 1, time: at(50) });
+    back_up(&series, Origin { cluster_id: "c2".into(), at_most, ..origin(1, 50) }).await;
+    let refusal = resolved(&archive, Point::Latest).await.unwrap_err();
+    let (_, advice) = refusal.split_once("earlier data, ask for the time ").expect(&refusal);
+    let time = advice.split(',').next().unwrap().parse().unwrap();
+    let replay = archive.resolve(None, Point::Time(time)).await.unwrap().replay.unwrap();
+    let changes = archive.changes(&replay, 40, &crate::Keys::default());
+    let segments: Vec<_> = futures::TryStreamExt::try_collect(changes).await.unwrap();
+    assert_eq!(segments.last().unwrap().revisions.last().unwrap().number, 45);
+}

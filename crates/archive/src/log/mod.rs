@@ -5,6 +5,7 @@
 //! ```
 
 mod segment;
+mod users;
 
 use futures::{Stream, StreamExt, TryStreamExt, future::ready, stream};
 use jiff::Timestamp;
@@ -12,6 +13,7 @@ use object_store::{GetOptions, GetRange};
 pub use segment::{Change, Revision, Segment, UNKNOWN_TTL};
 use segment::{HEADER_LIMIT, Header};
 use serde::{Deserialize, Serialize};
+pub use users::AuthVersion;
 
 use crate::{
     Archive, Encoding, Error, Keys, Moment,
@@ -82,7 +84,8 @@ impl Chain {
         }
         let count = firsts.len();
         let deletes = stream::iter(firsts).map(|first| async move { self.store.delete(&self.key(first)).await });
-        deletes.buffered(AT_ONCE).try_collect().await.map(|()| count)
+        deletes.buffered(AT_ONCE).try_collect::<()>().await?;
+        self.trim_marks(revision).await.map(|()| count)
     }
 
     /// The first revision of each segment, in order. Only the numbers are kept, since a busy day has 86,400.

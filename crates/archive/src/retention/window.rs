@@ -55,6 +55,9 @@ fn bases_of_chain(members: &[Backup], horizon: Timestamp, length: Duration) -> V
     let members = &members[members.iter().rposition(is_before).unwrap_or(0)..];
     let half = |backup: &Backup| backup.slot.as_second().unsigned_abs() / (length.as_secs() / 2).max(1);
     let mut needed: Vec<_> = members.chunk_by(|a, b| half(a) == half(b)).map(|same_half| same_half[0].slot).collect();
+    // The log holds no users, so the points after a change of them need the first snapshot that has it.
+    let with_new_users = members.windows(2).filter(|pair| pair[0].origin.auth_version != pair[1].origin.auth_version);
+    needed.extend(with_new_users.map(|pair| pair[1].slot));
     let (mut reached, mut latest_idle) = (None::<Moment>, None);
     for backup in members {
         match (backup.origin.at_most, reached) {

@@ -5,7 +5,7 @@ use proptest::{collection::vec, prelude::*, test_runner::Config};
 
 use super::*;
 use crate::{
-    Archive, Count, InUse, Keys, Moment, Point, Pruned, Retention, chain_name,
+    Archive, AuthVersion, Count, InUse, Keys, Moment, Point, Pruned, Retention, chain_name,
     testing::{archive, at, chunks, keeping, keys, memory, origin, seeded, segment, snapshot},
 };
 
@@ -34,6 +34,7 @@ struct Life {
     cluster: u32,
     chain: String,
     is_stalled: bool,
+    auth_version: Option<AuthVersion>,
     taken: Vec<Manifest>,
     /// Each point that could be restored when it was new.
     points: Vec<Moment>,
@@ -52,6 +53,7 @@ impl Life {
             cluster: 1,
             chain: chain_name(at(1000), 0),
             is_stalled: false,
+            auth_version: None,
             taken: Vec::new(),
             points: Vec::new(),
             pruned: Pruned::default(),
@@ -75,6 +77,7 @@ impl Life {
             at_most: Some(self.present()),
             chain: Some(self.chain.clone()),
             unscheduled,
+            auth_version: self.auth_version,
             ..origin(self.revision, self.now)
         };
         let manifest =
@@ -263,4 +266,15 @@ async fn the_stretches_are_what_the_store_holds_of_one_history() {
     (life.cluster, life.revision) = (9, 0);
     life.live(&[Event::Break]).await;
     assert_eq!(life.stretches().await, [(1, 1)], "an emptied cluster has no past");
+}
+
+#[tokio::test]
+async fn the_first_snapshot_with_new_users_stays_for_the_points_after_it() {
+    let mut life = Life::new(keeping(1, 1000)).await;
+    life.auth_version = Some(AuthVersion(4));
+    life.series.chain(&life.chain).mark_users(AuthVersion(4), life.present()).await.unwrap();
+    life.live(&[Event::Write, Event::Scheduled, Event::Write]).await;
+    let point = Point::Revision(life.revision);
+    life.live(&[Event::Write, Event::Scheduled, Event::Write, Event::Scheduled]).await;
+    assert_eq!(life.archive.resolve(None, point).await.unwrap().users_changed_after, None);
 }

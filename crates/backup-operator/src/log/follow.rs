@@ -17,6 +17,7 @@ use tokio::{
 use super::{
     assemble::{Assembler, LARGEST_REVISION},
     ttl,
+    users::Seen,
 };
 
 /// A segment is written when its first revision is this old, or when it is this large.
@@ -53,6 +54,8 @@ pub struct Progress {
     pub has_followed: bool,
     /// How many connections in a row have timed out before the first revision that they were owed.
     pub timeouts: u8,
+    /// The store has a mark for each change of users up to this.
+    pub users: Option<Seen>,
 }
 
 impl Progress {
@@ -64,6 +67,7 @@ impl Progress {
             is_following: false,
             has_followed: false,
             timeouts: 0,
+            users: None,
         }
     }
 

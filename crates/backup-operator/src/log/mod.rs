@@ -5,6 +5,7 @@ mod follow;
 mod record;
 mod tasks;
 pub mod ttl;
+pub mod users;
 mod window;
 
 pub use follow::{End, Progress, follow};

@@ -7,12 +7,12 @@ use quorate_archive::{Moment, chain_name, is_restored_past};
 use quorate_core::{
     api::{
         BackupPolicy, ChangeLogStatus, ClusterId, Condition, ConditionStatus, EtcdBackupSpec, EtcdBackupStatus,
-        LogChain, LogGap, LogPoint,
+        LogChain, LogGap, LogPoint, LogUsers,
     },
     schedule::{Retry, until, whole_second},
 };
 
-use super::follow::Progress;
+use super::{follow::Progress, users};
 use crate::{failure::Failure, report::CONTINUOUS, settings};
 
 const FIGURES_EVERY: Duration = Duration::from_secs(60);
@@ -70,6 +70,9 @@ pub fn review(status: &mut EtcdBackupStatus, spec: &EtcdBackupSpec, report: Opti
     // The chain goes on in the new encoding, so that no revision is missed while a snapshot in it is taken.
     if let Some(chain) = log.chain.as_mut().filter(|chain| chain.encoding != settings::encoding_hash(spec)) {
         chain.encoding.clear();
+    }
+    if let Some((chain, seen)) = log.chain.as_mut().zip(report.as_ref().and_then(|report| report.progress.users)) {
+        chain.users.seen = Some(seen.version.0);
     }
     let health = report.as_ref().map_or(&Health::Starting, |report| &report.health);
     let was = Condition::find(&status.conditions, CONTINUOUS);
@@ -189,7 +192,17 @@ pub fn join(
         _ => {}
     }
     let (name, encoding) = (chain_name(at.time, unique), settings::encoding_hash(spec));
-    log.chain.get_or_insert(LogChain { name, cluster_id, encoding, stored: point(at), has_base: false }).name.clone()
+    log.chain
+        .get_or_insert(LogChain {
+            name,
+            cluster_id,
+            encoding,
+            stored: point(at),
+            has_base: false,
+            users: LogUsers::default(),
+        })
+        .name
+        .clone()
 }
 
 /// After a snapshot of `chain` has been stored. `encoding` is its hash, if that is known.
@@ -222,7 +235,7 @@ pub fn base_wanted_at(status: &EtcdBackupStatus, policy: &BackupPolicy) -> Optio
     let paused_until = match &log.chain {
         None | Some(LogChain { has_base: false, .. }) => log.breaks.map(|breaks| breaks.not_before),
         Some(_) if lacks_encoding(log) => None,
-        Some(_) => return None,
+        Some(chain) => Some(users::snapshot_wanted_at(&chain.users)?),
     };
     let last = status.last_success_date?;
     // Until quorum is back, each try only gives another stale backup. One from before the break says nothing of that.

@@ -10,10 +10,11 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::channel::mpsc::UnboundedSender;
 use jiff::Timestamp;
 use kube::ResourceExt;
-use quorate_archive::{Moment, is_restored_past, spec};
+use quorate_archive::{AuthVersion, Moment, is_restored_past, spec};
 use quorate_core::{
     api::{EtcdBackup, EtcdBackupStatus, LogChain},
     controller::ObjectKey,
+    etcd,
     quorum::WithoutQuorum,
     runtime::Operator,
 };
@@ -27,6 +28,7 @@ use tracing::Instrument;
 use super::{
     follow::{End, Progress, follow},
     record::{self, Health, Report},
+    users::{self, Seen},
 };
 use crate::{failure::Failure, metrics::Metrics, settings, source};
 
@@ -84,9 +86,9 @@ impl Followers {
             .filter(|log| log.lag_seconds > 0)
             .and_then(|log| log.figures_time?.checked_sub(Duration::from_secs(log.lag_seconds.unsigned_abs())).ok());
         let stored = Moment { revision: chain.stored.revision, time: chain.stored.time };
-        let start = earlier.map_or(Progress::at(stored, behind_since.unwrap_or_else(Timestamp::now)), |task| {
-            Progress { is_following: false, ..*task.progress.borrow() }
-        });
+        let users = chain.users.seen.map(|version| Seen { version: AuthVersion(version), at: stored });
+        let afresh = Progress { users, ..Progress::at(stored, behind_since.unwrap_or_else(Timestamp::now)) };
+        let start = earlier.map_or(afresh, |task| Progress { is_following: false, ..*task.progress.borrow() });
         let follower = Follower {
             operator: self.operator.clone(),
             ambient: self.ambient,
@@ -188,7 +190,14 @@ impl Follower {
             return Ok(Some(Health::Broken(record::other_cluster(&self.chain, member.cluster_id))));
         }
         let chain = archive.series(&namespace, &self.backup.name_any()).chain(&self.chain.name);
-        match follow(&member.client, &others, &chain, &encoding, &self.progress).await {
+        let end = match etcd::Metrics::of(&member.endpoint, member.tls.as_ref(), None) {
+            Ok(page) => tokio::select! {
+                end = follow(&member.client, &others, &chain, &encoding, &self.progress) => end,
+                never = users::watch(&member.client, &page, &chain, &self.progress, || self.ask_for_pass()) => match never {},
+            },
+            Err(error) => End::Etcd(error),
+        };
+        match end {
             End::Broken(cause) => Ok(Some(Health::Broken(cause))),
             End::Store(error @ quorate_archive::Error::Damaged { .. }) => Ok(Some(Health::Broken(error.to_string()))),
             End::Overtaken => Ok(None),
@@ -205,8 +214,12 @@ impl Follower {
         };
         if is_news {
             self.health.send_replace(health);
-            // It fails only once the term is over.
-            let _ = self.wake.unbounded_send(ObjectKey::of(&self.backup));
+            self.ask_for_pass();
         }
+    }
+
+    fn ask_for_pass(&self) {
+        // It fails only once the term is over.
+        let _ = self.wake.unbounded_send(ObjectKey::of(&self.backup));
     }
 }

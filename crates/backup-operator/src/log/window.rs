@@ -75,6 +75,7 @@ mod tests {
                 encoding: "e".into(),
                 stored,
                 has_base: true,
+                users: Default::default(),
             }),
             ..ChangeLogStatus::default()
         };

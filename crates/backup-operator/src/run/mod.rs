@@ -234,6 +234,7 @@ fn origin(attempt: &BackupAttempt) -> Origin {
         unscheduled: attempt.unscheduled,
         schedule_age: attempt.schedule_age,
         chain: attempt.chain.clone(),
+        auth_version: attempt.auth_version.map(archive::AuthVersion),
         format: Format { compressed: attempt.compressed, encrypted: attempt.encrypted },
     }
 }

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kube::ResourceExt;
-use quorate_archive::{self as archive, Format, Moment, Origin};
+use quorate_archive::{self as archive, AuthVersion, Format, Moment, Origin};
 use quorate_core::{
     api::{BackupAttempt, SkippedEndpoint, SourceMember},
+    etcd::Metrics,
     quorum::{self, Member, Selection, WithoutQuorum},
     schedule::whole_second,
 };
@@ -23,7 +24,10 @@ impl<'a> Run<'a> {
             let reason = match revision {
                 Err(error) => error.to_string(),
                 Ok(revision) => {
-                    let (attempt, _claim) = self.name(&member, revision, is_stale, &skipped).await?;
+                    let (mut attempt, _claim) = self.name(&member, revision, is_stale, &skipped).await?;
+                    if self.policy.continuous && !is_stale {
+                        attempt.auth_version = Some(auth_version(&member).await.0);
+                    }
                     if self.slot.is_none() {
                         self.make_room(&attempt, &mut status.draft).await?;
                     }
@@ -65,6 +69,9 @@ impl<'a> Run<'a> {
         if let Some(log) = status.draft.continuous.as_mut().filter(|_| !attempt.possibly_stale) {
             let at = Moment { revision: attempt.revision, time: attempt.started_at };
             attempt.chain = Some(log::join(log, &self.backup.spec, attempt.member.cluster_id, at, rand::random()));
+            if let Some(new) = log.chain.as_mut().filter(|chain| !chain.has_base) {
+                new.users.seen = new.users.seen.or(attempt.auth_version);
+            }
         }
         // The write fails for a holder that has been replaced, and lets a successor find the object.
         let earlier = status.draft.attempt.take();
@@ -111,6 +118,7 @@ impl<'a> Run<'a> {
                 unscheduled: false,
                 schedule_age: None,
                 chain: None,
+                auth_version: None,
                 member: SourceMember {
                     endpoint: endpoint.clone(),
                     name: name.clone(),
@@ -144,4 +152,10 @@ impl<'a> Run<'a> {
             }
         }
     }
+}
+
+/// A snapshot is worth taking even if this cannot be read.
+async fn auth_version(member: &Member) -> AuthVersion {
+    let Ok(metrics) = Metrics::of(&member.endpoint, member.tls.as_ref(), None) else { return AuthVersion::UNKNOWN };
+    log::users::read(&member.client, &metrics, None).await.unwrap_or(AuthVersion::UNKNOWN)
 }

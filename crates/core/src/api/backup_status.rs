@@ -140,6 +140,9 @@ pub struct BackupAttempt {
     /// The chain of the change log that carries on from it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub chain: Option<String>,
+    /// With a chain: the version of the users, roles and passwords that was read just before.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub auth_version: Option<i64>,
     /// The member that is read.
     pub member: SourceMember,
     /// The endpoints that could not be used.
@@ -254,4 +257,21 @@ pub struct LogChain {
     /// Whether a snapshot is in the store from which it can be replayed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_base: bool,
+    /// Whether a snapshot has the present users, roles and passwords, which the log cannot hold.
+    #[serde(default)]
+    pub users: LogUsers,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct LogUsers {
+    /// Their latest version: twice etcd's auth revision, plus one while authentication is on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seen: Option<i64>,
+    /// The version that the newest snapshot has. While it is lower, another snapshot is wanted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub in_snapshot: Option<i64>,
+    /// How many snapshots their changes have cost lately, and when the next may be taken.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pause: Option<Retry>,
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use jiff::Timestamp;
+use quorate_archive::UNKNOWN_TTL;
 use quorate_history::{Digest, Snapshot};
 use serde::Serialize;
 
@@ -19,8 +20,6 @@ use crate::{
     exit::{Code, Failure, Outcome},
     output::{self, Format, bytes, command, count, plain},
 };
-
-const UNKNOWN_TTL: i64 = 60;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -34,6 +34,7 @@ const LASTING: &[&str] = &[
     "TooLarge",
     "VersionTooOld",
     "SurvivorUnreadable",
+    "MemberBehindBackup",
 ];
 
 #[derive(Debug, PartialEq)]

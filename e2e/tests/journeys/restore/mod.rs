@@ -3,6 +3,7 @@
 mod input;
 mod page;
 mod recovery;
+mod safety;
 mod slow;
 mod snapshots;
 

@@ -1,0 +1,88 @@
+//! What a restore must not lose or bring back: users, passwords, and the keys of short leases.
+
+use anyhow::{Context, ensure};
+use etcd_client::PutOptions;
+use kube::ResourceExt;
+use quorate_e2e::{Etcd, Journey, Operator, Store, durable, eventually, holds, merged};
+use serde_json::json;
+
+use super::{DONORS, RESTORE, check_restored, page::Page, snapshots::save_by_hand};
+use crate::backup::{BACKUP, reports};
+
+mod slow {
+    use super::*;
+
+    #[test]
+    fn a_deleted_user_comes_back_only_on_request() {
+        Journey::using(Operator::ALL).run(async |ns| {
+            let page = Page::open(ns).await?;
+            ns.secret("root", &[("password", "correct-horse")]).await?;
+            let spec = merged(durable(1), json!({"TLS": {"auto": {}}, "auth": {"rootSecret": "root"}}));
+            ns.put("EtcdCluster", "example", spec).await?;
+            let etcd = Etcd { password: Some("correct-horse".into()), ..ns.auto_tls_etcd("example") };
+            etcd.until("authentication", |status| status["authSecret"].is_string()).await?;
+            etcd.settled().await?;
+            page.back_up().await?;
+            let next_snapshot = async |last: &serde_json::Value| {
+                ns.status(BACKUP, "hourly", "a snapshot", |status| status["lastBackup"] != last["lastBackup"]).await
+            };
+            let first = ns.get(BACKUP, "hourly").await?["status"].take();
+            etcd.client().await?.user_add("leaver", "password", None).await?;
+            let second = next_snapshot(&first).await?;
+
+            // The pause after that snapshot leaves these writes to the log.
+            etcd.client().await?.user_delete("leaver").await?;
+            let between = etcd.put("/data/between", "").await?;
+            etcd.put("/data/next", "").await?;
+            let third = next_snapshot(&second).await?;
+            ensure!(third["continuous"]["gaps"].is_null(), "{third:#}");
+            let (after, data) = (etcd.put("/data/after", "").await?, etcd.read("/data/").await?);
+
+            page.apply_with("before-the-delete", json!({"to": {"revision": between}})).await?;
+            reports(ns, RESTORE, "before-the-delete", "UsersChanged", "acceptOlderUsers").await?;
+            page.apply_with("before-the-delete", json!({"to": {"revision": after}})).await?;
+            check_restored(&etcd, "before-the-delete", &data).await?;
+            assert_eq!(etcd.client().await?.user_list().await?.users(), ["root"]);
+
+            let older = json!({"to": {"revision": between}, "acceptOlderUsers": true});
+            page.apply_with("before-the-delete", older).await?;
+            check_restored(&etcd, "before-the-delete", &[("/data/between".into(), String::new())].into()).await?;
+            assert_eq!(etcd.client().await?.user_list().await?.users(), ["leaver", "root"]);
+            Ok(())
+        });
+    }
+
+    #[test]
+    fn leases_do_not_run_down_while_a_restore_waits() {
+        Journey::using([Operator::Cluster, Operator::Restore]).run(async |ns| {
+            let (etcd, bucket) = tokio::try_join!(ns.cluster("db", durable(1)), ns.bucket(Store::S3))?;
+            let mut client = etcd.client().await?;
+            let lease = client.lease_grant(15, None).await?.id();
+            client.put("/data/leased", "", Some(PutOptions::new().with_lease(lease))).await?;
+            save_by_hand(&mut client, &bucket, "leased").await?;
+            ensure!(etcd.read("/data/").await?.len() == 1, "the lease ended before the snapshot");
+
+            etcd.edit(json!({"paused": true})).await?;
+            ns.put(RESTORE, "db", bucket.restore_spec("leased", "db")).await?;
+            reports(ns, RESTORE, "db", "ClusterPaused", "staged").await?;
+            // That stops its first container, which renews the leases, as on a node that is too busy.
+            let donor = ns.pods(DONORS).await?.pop().context("no donor")?;
+            ns.testbed.signal(&donor, "SIGSTOP").await?;
+            let clock = client.lease_grant(20, None).await?.id();
+            eventually("a longer lease to end", async || {
+                holds!(client.lease_time_to_live(clock, None).await?.ttl() < 0, "it lives")
+            })
+            .await?;
+            assert_eq!(ns.pods(DONORS).await?.pop().and_then(|pod| pod.uid()), donor.uid());
+
+            etcd.edit(json!({"paused": null})).await?;
+            let restored = eventually("the restored data", async || {
+                let found = etcd.client().await?.get("/data/leased", None).await?;
+                ensure!(found.header().is_some_and(|header| header.revision() > 1_000_000), "it has the old data");
+                Ok(found.count())
+            });
+            assert_eq!(restored.await?, 1);
+            ns.succeeded(RESTORE, "db").await.map(drop)
+        });
+    }
+}
