@@ -5,8 +5,8 @@ metadata:
   name: example
   namespace: quorate-demo
 spec:
-  # The operator runs in another namespace, so the address names this one.
-  etcdEndpoints: ["http://example-client.quorate-demo.svc:2379"]
+  etcdCluster:
+    name: example
   storageType: S3
   s3:
     path: backups/example.db # <bucket>/<key>
@@ -14,5 +14,8 @@ spec:
     # For Amazon's own S3, leave out these two.
     endpoint: http://store.quorate-demo.svc:9000
     forcePathStyle: true
-  # For a backup every hour, keeping a day's worth:
-  # backupPolicy: {backupIntervalInSecond: 3600, maxBackups: 24}
+  # For a snapshot every hour, and every change in between:
+  # backupPolicy:
+  #   schedule: "@hourly"
+  #   retention: {hourly: 24, daily: 7, weekly: 4, monthly: 12}
+  #   continuous: true

@@ -1,4 +1,5 @@
-# Three members, each with a volume of the default storage class. Clients use the Service example-client.
+# Three members, each with a volume of the default storage class, on different nodes where possible. Clients use the
+# Service example-client. A NetworkPolicy admits only this namespace and the operators; spec.allowFrom adds others.
 apiVersion: etcd.database.coreos.com/v1beta2
 kind: EtcdCluster
 metadata:
@@ -6,9 +7,3 @@ metadata:
   namespace: quorate-demo
 spec:
   size: 3
-  version: 3.5.30
-  pod:
-    persistentVolumeClaimSpec:
-      accessModes: [ReadWriteOnce]
-      resources:
-        requests: {storage: 1Gi}

@@ -30,9 +30,8 @@ pub fn large(report: &mut Report) {
 fn measure(report: &mut Report, bytes: u64, pause: &'static str, whole: Option<&'static str>) {
     Journey::alone().run(async |ns| {
         let stateful_set = stateful_sets(ns, report.repeats).await?;
-        let claim = json!({"persistentVolumeClaimSpec": {"resources": {"requests": {"storage": "4Gi"}}}});
         // The version of the programs that the baseline runs on the host.
-        let etcd = ns.cluster("db", merged(durable(3), json!({"version": ETCD_OLDER_PATCH, "pod": claim}))).await?;
+        let etcd = ns.cluster("db", merged(durable(3), json!({"version": ETCD_OLDER_PATCH}))).await?;
         let bucket = ns.bucket(Store::S3).await?;
         etcd.grow_to(bytes).await?;
         ns.put("EtcdBackup", KEY, bucket.backup_spec(KEY, &[etcd.url()])).await?;

@@ -8,7 +8,8 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use quorate_e2e::{Install, Operator, Testbed, repository};
+use quorate_core::api::DEFAULT_VERSION;
+use quorate_e2e::{Install, Operator, Testbed, chosen_etcd, repository};
 
 const NAMESPACE: &str = "quorate-demo";
 /// Marks what an earlier demo made, which is all that this one may replace.
@@ -115,9 +116,20 @@ impl Demo {
         self.kubectl(&format!("rollout status deployment/store {TIMEOUT}")).map(drop)
     }
 
+    fn create_cluster(&self, version: &str) -> Result<()> {
+        if version == DEFAULT_VERSION {
+            return self.run("kubectl apply -f examples/cluster.yaml").map(drop);
+        }
+        println!("  This is examples/cluster.yaml, with a version of etcd that the testbed has:");
+        let manifest = std::fs::read_to_string(repository().join("examples/cluster.yaml"))?;
+        let manifest = format!("{manifest}  version: {version}\n");
+        manifest.lines().filter(|line| !line.starts_with('#')).for_each(|line| println!("    {line}"));
+        self.run_with("kubectl apply -f -", &manifest).map(drop)
+    }
+
     fn await_members(&self) -> Result<()> {
         self.kubectl(&format!("wait etcdcluster/example --for=condition=Ready {TIMEOUT}"))?;
-        self.kubectl("get etcdclusters,pods").map(drop)
+        self.kubectl("get etcdclusters,pods,persistentvolumeclaims,networkpolicies").map(drop)
     }
 
     /// Applies `examples/<what>.yaml` and waits for it to succeed.
@@ -135,7 +147,7 @@ impl Demo {
         self.start_store(args.store_image.as_deref())?;
 
         step("3. Create an etcd cluster of three members.");
-        self.run("kubectl apply -f examples/cluster.yaml")?;
+        self.create_cluster(if args.kubeconfig.is_some() { DEFAULT_VERSION } else { chosen_etcd() })?;
         self.await_members()?;
 
         step("4. Write some keys.");

@@ -120,7 +120,9 @@ impl Fleet {
     }
 
     async fn create(&self, number: usize) -> Result<()> {
-        let cluster = EtcdCluster::new(&name(number), from_value(json!({"size": SIZE, "version": ETCD}))?);
+        // Nothing provisions volumes behind this API server.
+        let spec = json!({"size": SIZE, "version": ETCD, "ephemeral": true});
+        let cluster = EtcdCluster::new(&name(number), from_value(spec)?);
         self.api(number).create(&Default::default(), &cluster).await?;
         self.settled(number).await
     }
