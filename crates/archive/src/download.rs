@@ -100,6 +100,9 @@ fn decode(
     loop {
         let mut chunk = Vec::with_capacity(CHUNK as usize);
         plain.by_ref().take(CHUNK).read_to_end(&mut chunk).map_err(|error| undecodable(path, &error))?;
+        if let Some(format) = packing(&chunk).filter(|_| verifier.size() == 0) {
+            return Err(Error::Packed { path: path.to_owned(), format });
+        }
         verifier.update(&chunk);
         if let Some(limit) = limit.filter(|&limit| verifier.size() > limit) {
             return Err(Error::TooLarge { path: path.to_owned(), limit });
@@ -107,6 +110,15 @@ fn decode(
         if chunk.is_empty() || sink.blocking_send(chunk.into()).is_err() {
             return verifier.finish().map_err(|problem| Error::Damaged { path: path.to_owned(), problem });
         }
+    }
+}
+
+/// What other tools put snapshots in.
+fn packing(head: &[u8]) -> Option<&'static str> {
+    match head {
+        [0x1f, 0x8b, ..] => Some("gzip"),
+        [b'P', b'K', 3, 4, ..] => Some("zip"),
+        _ => head.get(257..)?.starts_with(b"ustar").then_some("tar"),
     }
 }
 
@@ -189,6 +201,16 @@ mod tests {
             download(&store, "k", Vec::new(), &Keys::default(), None).await.unwrap_err().to_string(),
             "object \"bucket/k\" is damaged: it ends after 600 bytes without etcd's checksum"
         );
+    }
+
+    #[tokio::test]
+    async fn what_another_tool_has_packed_is_not_called_damaged() {
+        let (store, tar) = (memory(), [&[0; 257][..], b"ustar"].concat());
+        for (head, format) in [(&b"\x1f\x8b\x08"[..], "gzip"), (b"PK\x03\x04", "zip"), (&tar, "tar")] {
+            write(&store, "k", head.to_vec().into()).await;
+            let message = download(&store, "k", Vec::new(), &Keys::default(), None).await.unwrap_err().to_string();
+            assert!(message.contains(&format!("is in {format} format")), "{message}");
+        }
     }
 
     #[tokio::test]

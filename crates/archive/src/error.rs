@@ -24,6 +24,8 @@ pub enum Error {
     Snapshot { problem: String },
     #[error("object {path:?} is damaged: it {problem}")]
     Damaged { path: String, problem: String },
+    #[error("object {path:?} is in {format} format. Unpack it first, as `kubectl quorate archive download` does")]
+    Packed { path: String, format: &'static str },
     #[error("manifest {path:?} {problem}")]
     Manifest { path: String, problem: String },
     /// The problem follows the name of the list.
@@ -70,7 +72,7 @@ impl Error {
             Self::Denied { .. } => "AccessDenied",
             Self::Store { .. } => "StoreError",
             Self::Snapshot { .. } => "SnapshotFailed",
-            Self::Damaged { .. } => "ObjectDamaged",
+            Self::Damaged { .. } | Self::Packed { .. } => "ObjectDamaged",
             Self::Manifest { .. } => "ManifestUnreadable",
             Self::Encode(_) => "EncodingFailed",
             Self::Encrypted { .. } => "DecryptionFailed",

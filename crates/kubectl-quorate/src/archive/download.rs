@@ -32,6 +32,9 @@ pub struct Args {
     /// Replace FILE. Unless it is an earlier snapshot of the same cluster, it is kept under a dated name
     #[arg(long)]
     force: bool,
+    /// Go on although users, roles or passwords changed after the point's snapshot. They are then the snapshot's
+    #[arg(long)]
+    accept_older_users: bool,
 }
 
 #[derive(Serialize)]
@@ -49,7 +52,8 @@ struct Written {
     kept: Option<String>,
 }
 
-pub async fn run(connection: &Connection, Args { reading, file, to, force }: Args, format: Format) -> Outcome {
+pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome {
+    let Args { reading, file, to, force, accept_older_users } = args;
     let unwritable = |error: io::Error| Failure::new(format!("cannot write {}: {error}", file.display()));
     match file.metadata() {
         Ok(found) if !found.is_file() => return Err(Failure::usage(format!("{} is not a plain file", file.display()))),
@@ -64,6 +68,13 @@ pub async fn run(connection: &Connection, Args { reading, file, to, force }: Arg
     // There is room for a snapshot here, which the usual temporary folder may lack.
     reader.scratch = folder.to_owned();
     let chosen = reader.choose(to.point()).await?;
+    // They would let in whoever has been locked out since.
+    if let Some(last) = chosen.users_changed_after.filter(|_| !accept_older_users) {
+        return Err(Failure::new(format!(
+            "users, roles or passwords may have changed after {last}, and no snapshot up to the point has the change. \
+             Pass --accept-older-users to get every key with the earlier users, then repeat the change"
+        )));
+    }
     let snapshot = reader.snapshot(&chosen.path, chosen.is_backup).await?;
     let intact = snapshot.has_checksum().then_some(true);
     let (revision, digest) = write(&reader, &chosen, snapshot, partial.reopen().map_err(unwritable)?).await?;

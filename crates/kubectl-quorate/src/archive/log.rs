@@ -108,21 +108,22 @@ async fn read_snapshot(reader: &mut Reader, mut listener: Listener) -> Outcome<L
     if matches!(listener.from, Some(Point::Time(_))) {
         return Err(Failure::usage("a snapshot holds no times: use --from-revision, or name a schedule's path"));
     }
-    let chosen = reader.choose(listener.to).await?;
+    let chosen = reader.choose_in_lone(listener.to).await?;
     let mut snapshot = reader.snapshot(&chosen.path, chosen.is_backup).await?;
     let (oldest, newest, fail) = (snapshot.oldest_revision(), snapshot.revision(), blame(&chosen.path));
-    let last = chosen.replay.as_ref().map_or(newest, |replay| replay.revision.max(newest));
     for point in [listener.from, listener.to] {
-        if let Some(Point::Revision(wanted)) = point.filter(|point| is_outside(*point, oldest, last)) {
-            return Err(fail(history::Error::NoSuchRevision { wanted, oldest, newest: last }));
+        if let Some(Point::Revision(wanted)) = point
+            && !(oldest..=newest).contains(&wanted)
+        {
+            return Err(fail(history::Error::NoSuchRevision { wanted, oldest, newest }));
         }
     }
     output::say(format!("{} holds the changes after revision {oldest}, up to {newest}.", plain(&chosen.path)));
     if let Sink::Summary(summary) = &mut listener.sink {
         let first = if let Some(Point::Revision(from)) = listener.from { from } else { oldest };
-        summary.span = (chosen.revision.unwrap_or(newest).min(newest) - first) / ROWS;
+        summary.span = (chosen.revision.unwrap_or(newest) - first) / ROWS;
     }
-    let mut listener = quietly(move || {
+    quietly(move || {
         let visit = |revision, change: Change| match revision > oldest {
             true => listener.hear(Stamp { revision, time: None, is_caught_up: false }, change).map_err(Stop::Output),
             false => Ok(()),
@@ -133,15 +134,7 @@ async fn read_snapshot(reader: &mut Reader, mut listener: Listener) -> Outcome<L
             Err(Stop::Snapshot(error)) => Err(fail(error)),
         }
     })
-    .await?;
-    if let Some(replay) = &chosen.replay {
-        listener.follow(reader, replay, newest).await?;
-    }
-    Ok(listener)
-}
-
-fn is_outside(point: Point, oldest: i64, newest: i64) -> bool {
-    matches!(point, Point::Revision(revision) if !(oldest..=newest).contains(&revision))
+    .await
 }
 
 enum Stop {

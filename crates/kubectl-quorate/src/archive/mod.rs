@@ -66,10 +66,8 @@ impl From<Error> for Failure {
             Error::BadKey { key: "ca.crt", problem } => Self::new(format!("--ca-file {problem}")),
             Error::MissingKey { key: "ca.crt" } => Self::new("--ca-file is empty"),
             Error::BadKey { .. } | Error::MissingKey { .. } => Self::new(format!("the store's credentials: {error}")),
-            Error::WentBack { newest, ahead, .. } => Self::new(format!(
-                "the newest backup, {newest:?}, does not carry on from {ahead:?}: the cluster may have started afresh. \
-                 Name one of the two as SOURCE, with --latest so that the change log after it is included"
-            )),
+            Error::WentBack { .. } => Self::new(format!("{error}. Give a time as --to-time, and a path as SOURCE")),
+            Error::SharedPath { .. } => Self::new(format!("{error}. Give it as etcdbackup/NAME")),
             _ => Self::new(error.to_string()),
         }
     }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, path::Path};
 
 use jiff::Timestamp;
-use quorate_archive::{Error, Point, Recipe, Replay, Revision, Window};
+use quorate_archive::{Error, Moment, Point, Recipe, Replay, Revision, Window};
 use quorate_history::{Change, Snapshot, State};
 
 use super::reader::{Reader, blame, blocking};
@@ -74,9 +74,15 @@ pub struct Chosen {
     pub replay: Option<Replay>,
     /// The revision that was asked for, which may lie within the snapshot.
     pub revision: Option<i64>,
+    /// The last moment that is known to have the snapshot's users, if the point is later.
+    pub users_changed_after: Option<Moment>,
 }
 
 impl Chosen {
+    pub fn alone(path: String, is_backup: bool) -> Self {
+        Self { path, is_backup, replay: None, revision: None, users_changed_after: None }
+    }
+
     /// Whether the point is the snapshot as it is.
     pub fn is_only(&self, snapshot: &Snapshot) -> bool {
         self.replay.as_ref().is_none_or(|replay| replay.revision <= snapshot.revision())
@@ -142,7 +148,7 @@ impl Reader {
             wanted = Point::Revision(revision);
             resolved = self.resolve(wanted).await;
         }
-        let Recipe { path, replay, possibly_stale, .. } = match resolved {
+        let Recipe { path, replay, possibly_stale, users_changed_after, .. } = match resolved {
             Ok(recipe) => recipe,
             Err(Unresolved::Archive(Error::NoBackup { .. } | Error::Denied { .. })) if is_lone => {
                 return self.choose_in_lone(point).await;
@@ -157,7 +163,7 @@ impl Reader {
             output::warn("this snapshot was taken without quorum, and may lack writes");
         }
         let revision = if let Point::Revision(revision) = wanted { Some(revision) } else { None };
-        Ok(Chosen { path, is_backup: true, replay, revision })
+        Ok(Chosen { path, is_backup: true, replay, revision, users_changed_after })
     }
 
     async fn resolve(&self, point: Point) -> Result<Recipe, Unresolved> {
@@ -167,50 +173,24 @@ impl Reader {
         archive.resolve(owner, point).await.map_err(Unresolved::Archive)
     }
 
-    async fn choose_in_lone(&self, point: Option<Point>) -> Outcome<Chosen> {
-        let path = self.place.path.clone();
-        let alone = Chosen { path, is_backup: self.place.backup.is_some(), replay: None, revision: None };
-        let window = match self.log_after().await {
-            // Keys that may not list can still read the snapshot that they name.
-            Err(_) if !matches!(point, Some(Point::Latest | Point::Time(_))) => None,
-            found => found?,
+    pub async fn choose_in_lone(&self, point: Option<Point>) -> Outcome<Chosen> {
+        // Keys that may not list can still read the snapshot that they name.
+        if let Some(window) = self.log_after().await.ok().flatten().filter(|log| log.to.revision > log.from.revision) {
+            let (schedule, end) = (self.place.url(&window.path), window.to);
+            let words = output::command([&schedule, "--to-time", &end.time.to_string()]);
+            let advice =
+                format!("this snapshot's change log goes on to revision {}. For that, name {words}", end.revision);
+            match point {
+                Some(Point::Latest | Point::Time(_)) => return Err(Failure::usage(advice)),
+                _ => output::warn(&advice),
+            }
+        }
+        let revision = match point {
+            Some(Point::Time(_)) => return Err(Failure::usage("a snapshot holds no times: use --to-revision")),
+            Some(Point::Revision(revision)) => Some(revision),
+            _ => None,
         };
-        let Some(window) = window else {
-            return match point {
-                Some(Point::Time(_)) => {
-                    Err(Failure::usage("a snapshot with no change log holds no times: use --to-revision"))
-                }
-                Some(Point::Revision(revision)) => Ok(Chosen { revision: Some(revision), ..alone }),
-                _ => Ok(alone),
-            };
-        };
-        // The snapshot may be a little older than the window's start.
-        let whole = Replay { base_at_least: 0, ..window.replay() };
-        let (replay, revision) = match point {
-            Some(Point::Latest) => (whole, None),
-            Some(Point::Revision(revision)) if revision <= window.to.revision => {
-                (Replay { revision, ..whole }, Some(revision))
-            }
-            Some(Point::Time(time)) if (window.from.time..=window.to.time).contains(&time) => {
-                (Replay { time: Some(time), ..whole }, None)
-            }
-            Some(point) => {
-                let Window { from, to, .. } = window;
-                return Err(Failure::new(format!(
-                    "this snapshot's change log runs from {from} to {to}, not to {point}"
-                )));
-            }
-            None => {
-                if window.to.revision > window.from.revision {
-                    let end = window.to.revision;
-                    output::warn(&format!(
-                        "this is the snapshot alone. Its change log goes on to revision {end}: add --latest"
-                    ));
-                }
-                return Ok(alone);
-            }
-        };
-        Ok(Chosen { is_backup: true, replay: Some(replay), revision, ..alone })
+        Ok(Chosen { revision, ..Chosen::alone(self.place.path.clone(), self.place.backup.is_some()) })
     }
 
     /// If SOURCE is one of a schedule's snapshots, the stretch of the log that carries on from it.
@@ -236,7 +216,7 @@ impl Reader {
             let path = &chosen.path;
             return Err(Failure::bad_news(format!("{path:?} holds revision {own}, which its manifest rules out")));
         }
-        let start = chosen.revision.filter(|&revision| revision < own || chosen.replay.is_none()).unwrap_or(own);
+        let start = chosen.revision.filter(|_| chosen.replay.is_none()).unwrap_or(own);
         let mut state = blocking(move || State::at(snapshot, start, wanted, &scratch).map_err(fail)).await?;
         let (fail, mut last) = (blame(&chosen.path), None);
         if let Some(replay) = &chosen.replay {

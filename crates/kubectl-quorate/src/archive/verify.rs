@@ -49,14 +49,13 @@ pub async fn run(connection: &Connection, Args { reading, latest, all }: Args, f
     let mut reader = reading.open(connection).await?;
     // It is the store's copy that is in question.
     reader.cache = None;
-    let alone = |path, is_backup| Chosen { path, is_backup, replay: None, revision: None };
     let wanted = if all {
         let snapshots = list::read(&reader.place).await?.snapshots;
-        snapshots.into_iter().map(|listed| alone(listed.path, listed.manifest.is_some())).collect()
+        snapshots.into_iter().map(|listed| Chosen::alone(listed.path, listed.manifest.is_some())).collect()
     } else if latest || reader.place.backup.is_some() {
         vec![reader.choose(Some(Point::Latest)).await?]
     } else {
-        vec![alone(reader.place.path.clone(), false)]
+        vec![Chosen::alone(reader.place.path.clone(), false)]
     };
     let (mut verdicts, mut code) = (Vec::new(), Code::DONE);
     for chosen in wanted {
@@ -119,7 +118,8 @@ async fn stream(reader: &Reader, Chosen { path, is_backup, .. }: &Chosen) -> Out
     match read {
         Ok(verified) if is_database(&head) => Ok(Some(Digest { size: verified.size, sha256: verified.sha256 })),
         Ok(_) => Err(Failure::bad_news(format!("object {path:?} matches its checksum, but holds no etcd database"))),
-        Err(Error::Damaged { .. }) if !is_backup && size > 0 && (!is_database(&head) || size % 512 == 0) => Ok(None),
+        Err(Error::Packed { .. }) => Ok(None),
+        Err(Error::Damaged { .. }) if is_database(&head) && size % 512 == 0 => Ok(None),
         Err(Error::MissingObject { .. }) if *is_backup => {
             Err(Failure::bad_news(format!("only the manifest of {path:?} is left")))
         }

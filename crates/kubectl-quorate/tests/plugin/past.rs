@@ -9,7 +9,7 @@ use std::{
 
 use axum::{Router, routing::get};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use quorate_archive::{Moment, Origin, Revision, Segment};
+use quorate_archive::{AuthVersion, Moment, Origin, Revision, Segment};
 use quorate_history::{
     Change, Snapshot,
     testing::{self, delete, put},
@@ -140,16 +140,28 @@ async fn the_advice_after_a_cluster_has_started_afresh_keeps_the_log() {
     let desk = Desk::with_log().await;
     desk.chain("d", "c2", (2, 2), 60).await;
     let refusal = desk.run("archive download bucket/db good.db -i key.txt --latest").await;
-    let ahead = refusal.is(1, "as SOURCE, with --latest").err.split('"').nth(3).unwrap();
-    desk.run(&format!("archive download {ahead} good.db -i key.txt --latest")).await.is(0, "Wrote revision 8");
-    desk.run(&format!("archive download {ahead} alone.db -i key.txt")).await.is(0, "goes on to revision 8");
-    assert_eq!(desk.revision_of("alone.db"), 3);
-    for (flags, value) in
-        [("--to-revision 2", "one"), ("--to-revision 4", "three"), ("--to-time 1970-01-01T00:05Z", "three")]
-    {
-        assert_eq!(desk.run(&format!("archive get {ahead} /app/a -i key.txt {flags}")).await.out, value);
-    }
-    desk.run(&format!("archive keys {ahead} -i key.txt --to-revision 9")).await.is(1, "not to revision 9");
+    let time = refusal.is(1, "--to-time").err.split("the time ").nth(1).unwrap().split(',').next().unwrap();
+    desk.run(&format!("archive download bucket/db good.db -i key.txt --to-time {time}"))
+        .await
+        .is(0, "Wrote revision 8");
+
+    let ahead = refusal.err.split('"').nth(3).unwrap();
+    desk.run(&format!("archive download {ahead} alone.db -i key.txt --latest")).await.is(2, "goes on to revision 8");
+    let alone = desk.run(&format!("archive download {ahead} alone.db -i key.txt")).await;
+    let words = alone.is(0, "Wrote revision 3").err.split("For that, name ").nth(1).unwrap().lines().next().unwrap();
+    desk.shell(&format!("kubectl quorate archive download {words} all.db -i key.txt")).await.is(0, "Wrote revision 8");
+}
+
+#[tokio::test]
+async fn a_download_with_users_that_have_changed_since_has_to_be_asked_for() {
+    let desk = Desk::with_log().await;
+    let chain = desk.archive("bucket/db").series("ns", "hourly").chain("c");
+    chain.mark_users(AuthVersion(5), Moment { revision: 5, time: at(300) }).await.unwrap();
+    let download = async |flags| desk.run(&format!("archive download bucket/db db -i key.txt --force {flags}")).await;
+    download("--latest").await.is(1, "--accept-older-users");
+    download("--to-revision 5").await.is(0, "Wrote revision 5");
+    download("--latest --accept-older-users").await.is(0, "Wrote revision 8");
+    desk.run("archive keys bucket/db -i key.txt").await.is(0, "5 keys");
 }
 
 #[tokio::test]
