@@ -126,7 +126,9 @@ pub fn is_unscheduled(policy: &BackupPolicy, status: &EtcdBackupStatus, slot: Ti
     let (Ok(Some(schedule)), Some(cursor)) = (settings::schedule(policy), &status.schedule) else { return false };
     // The points after new recipients need only the new key as long as this snapshot is kept.
     let follows_an_edit = status.continuous.as_ref().is_some_and(log::lacks_encoding);
-    policy.suspend || follows_an_edit || schedule.due(cursor, slot).is_none()
+    // Without either of these, the run is for a slot of the schedule as it was before an edit.
+    let has_other_cause = status.request.is_some() || log::base_wanted_at(status, policy).is_some();
+    policy.suspend || follows_an_edit || (has_other_cause && schedule.due(cursor, slot).is_none())
 }
 
 /// For how many seconds the schedule has run by `slot`, less the time in which a backup was overdue.

@@ -248,3 +248,12 @@ fn a_schedule_does_not_age_while_a_backup_is_overdue() {
     }
     assert_eq!(ages, [0, 60, 90, 120, 180, 240]);
 }
+
+#[test]
+fn a_slot_from_before_an_edit_counts_as_scheduled() {
+    let mut life = Life::new(every(60));
+    life.runs([0]);
+    life.edit(every(HOUR));
+    assert_eq!(life.step(61), Step::Run { slot: Some(at(60)) });
+    assert!(!is_unscheduled(&settings::policy(&life.backup.spec), &life.status, at(60)));
+}
