@@ -1891,6 +1891,13 @@ spec:
                 description: The object's ETag when the latest donor was created.
                 nullable: true
                 type: string
+              heldSince:
+                description: |-
+                  Since when it has waited with no donor at work, or has been offered and not committed. After an hour of that it
+                  ends as `Expired`, if the cluster serves.
+                format: date-time
+                nullable: true
+                type: string
               id:
                 description: >-
                   A hash of the name, cluster, source, target point and `runID`. A cluster takes

@@ -50,6 +50,7 @@ pub async fn pass<E: Effects>(
     if !matches!(step, Step::Hold(_) | Step::Rest) && world.is_edited() {
         (report.status.observed_generation, report.status.retry) = (world.restore.metadata.generation, None);
     }
+    report.status.held_since = plan::expiry::held_since(world, &step, now);
     let mut actor = Actor { world, settings, effects, report };
     let next = actor.act(step).await?;
     Ok((actor.report.status, next))

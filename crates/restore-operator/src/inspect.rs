@@ -26,6 +26,8 @@ use crate::{
 
 /// The key of the donor's Secret from which the cluster learns root's password in the donor's data.
 const PASSWORD: &str = "password";
+/// What bcrypt, and so etcd, takes.
+const LONGEST_PASSWORD: usize = 72;
 const DEADLINE: Duration = Duration::from_secs(3);
 /// Counting walks the whole index.
 const COUNT_DEADLINE: Duration = Duration::from_secs(30);
@@ -119,6 +121,7 @@ async fn recorded_password(api: &kube::Client, donor: &Donor, target: &EtcdClust
     };
     let password = SecretData::read(api, &donor.namespace, name, field).await.and_then(|secret| secret.password());
     let password = password.map_err(|error| Unfit::Blocked(error.into()))?;
+    check_length(&password, name, field).map_err(Unfit::Blocked)?;
     let patch = Patch::Merge(json!({
         "metadata": {"resourceVersion": own.and_then(ResourceExt::resource_version)},
         "data": {PASSWORD: ByteString(password.clone().into_bytes())},
@@ -128,6 +131,15 @@ async fn recorded_password(api: &kube::Client, donor: &Donor, target: &EtcdClust
         Unfit::Blocked(Note::new("DonorRefused", format!("cannot write the donor's Secret {}: {error}", donor.name)))
     })?;
     Ok(password)
+}
+
+/// A recorded password that etcd refuses would outlast the correction of its Secret.
+fn check_length(password: &str, secret: &str, field: &str) -> Result<(), Note> {
+    if password.len() <= LONGEST_PASSWORD {
+        return Ok(());
+    }
+    let message = format!("{field}: the password in Secret {secret:?} is longer than etcd's {LONGEST_PASSWORD} bytes");
+    Err(Note::new("SecretInvalid", message))
 }
 
 /// NOSPACE was about the quota of the cluster that the data came from. CORRUPT is about the data.
@@ -169,6 +181,13 @@ pub fn password_secret(target: &EtcdCluster) -> Option<(&str, &'static str)> {
 mod tests {
     use super::*;
     use crate::testing::cluster;
+
+    #[test]
+    fn a_password_that_etcd_would_refuse_is_named_by_its_field() {
+        assert_eq!(check_length(&"é".repeat(36), "root", "spec.auth.rootSecret"), Ok(()));
+        let note = check_length(&"é".repeat(37), "root", "spec.auth.rootSecret").unwrap_err();
+        assert!(note.message.starts_with("spec.auth.rootSecret") && !note.message.contains('é'), "{note:?}");
+    }
 
     #[test]
     fn the_password_is_the_one_asked_for_or_else_the_one_in_use() {

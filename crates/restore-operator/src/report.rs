@@ -47,6 +47,7 @@ impl Report {
 
     pub fn offer(&mut self, offer: DonorOffer, fetched: Fetched, note: Note) {
         self.staged(fetched, offer.revision);
+        self.status.held_since = Some(self.now);
         (self.status.phase, self.status.donor, self.status.retry) = (Some(RestorePhase::Staged), Some(offer), None);
         self.progress(note);
     }

@@ -26,6 +26,10 @@ pub struct EtcdRestoreStatus {
     /// When the object was created or, after an edit, when the operator first saw this identity.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub requested_at: Option<Timestamp>,
+    /// Since when it has waited with no donor at work, or has been offered and not committed. After an hour of that it
+    /// ends as `Expired`, if the cluster serves.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_since: Option<Timestamp>,
     /// The identities that the cluster had taken, or that were ahead in its queue, when this one first saw it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub predecessors: Option<Vec<String>>,

@@ -2,11 +2,12 @@
 
 pub mod behind;
 mod drill;
+pub mod expiry;
 mod order;
 pub mod point;
 mod staging;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use kube::ResourceExt;
 pub use order::created;
 use quorate_core::api::{
@@ -25,8 +26,6 @@ use crate::{
 pub const FINALIZER: &str = "etcd.database.coreos.com/donor";
 /// About ten minutes of back-off. A cluster that waits for a donor takes no other restore.
 const MOST_REBUILDS: u32 = 10;
-/// How long a request may be held up while its cluster serves.
-const LONGEST_WAIT: SignedDuration = SignedDuration::from_hours(1);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
@@ -288,7 +287,7 @@ fn before_commit(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Step {
         }
         return Step::Queue(order::predecessors(world, cluster));
     }
-    if is_forgotten(world, cluster, now) {
+    if expiry::is_overdue(&world.status, now) && availability(cluster).is_some_and(Condition::is_true) {
         let message = "it was held up for an hour, and the cluster serves. To run it after all, and lose the present \
                        data, set a new spec.runID";
         return Step::Conclude(RestorePhase::Failed, Note::new("Expired", message));
@@ -312,14 +311,6 @@ fn before_commit(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Step {
 
 fn availability(cluster: &EtcdCluster) -> Option<&Condition> {
     Condition::find(&cluster.status.as_ref()?.conditions, "Available")
-}
-
-/// Such a restore would replace live data on the day that its obstacle goes. One whose donor is at work goes on.
-fn is_forgotten(world: &World, cluster: &EtcdCluster, now: Timestamp) -> bool {
-    let is_held_up = world.donor.pod.is_none() || cluster.spec.paused || !world.status.reason.is_empty();
-    is_held_up
-        && world.status.requested_at.is_some_and(|time| now.duration_since(time) > LONGEST_WAIT)
-        && availability(cluster).is_some_and(Condition::is_true)
 }
 
 /// One restore of a cluster runs at a time, and the latest request has the last word.

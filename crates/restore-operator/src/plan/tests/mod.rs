@@ -335,14 +335,58 @@ fn older_users_have_to_be_asked_for() {
     assert!(matches!(judged(asked), point::Verdict::Use(_)));
 }
 
+/// Plans a pass and keeps its time of waiting. Returns the step.
+fn timed_pass(world: &mut World, second: i64) -> Step {
+    let step = plan(world, at(second));
+    world.status.held_since = expiry::held_since(world, &step, at(second));
+    step
+}
+
+fn is_expiry(step: &Step) -> bool {
+    matches!(step, Step::Conclude(Failed, note) if note.reason == "Expired")
+}
+
+/// With a donor that has been created, for a cluster that serves.
+fn begun(phase: RestorePhase) -> World {
+    let progress = from_value(json!({"bytes": 0, "updatedAt": at(10)})).unwrap();
+    world(phase).with(make_available).with(|it| it.status.progress = progress)
+}
+
 #[test]
 fn a_restore_that_is_held_up_for_an_hour_spares_a_cluster_that_serves() {
-    let has_expired = |world: World, second| matches!(plan(&world, at(second)), Step::Conclude(Failed, note) if note.reason == "Expired");
-    assert!(has_expired(world(Pending).with(make_available), 3611));
-    assert!(has_expired(world(Staging).with(make_available).with(|it| it.target().spec.paused = true), 3611));
-    assert!(!has_expired(world(Pending).with(make_available), 3610));
-    assert!(!has_expired(world(Pending), 9000), "the cluster is down");
-    assert!(!has_expired(world(Staging).with(make_available), 9000), "a long download");
+    assert!(is_expiry(&plan(&world(Pending).with(make_available), at(3611))));
+    assert!(!is_expiry(&plan(&world(Pending).with(make_available), at(3610))));
+    assert!(!is_expiry(&plan(&world(Pending), at(9000))), "the cluster is down");
+}
+
+#[test]
+fn an_offer_that_is_not_committed_within_an_hour_is_withdrawn_and_expires() {
+    let mut offered = begun(Staged).taken("r", SwitchPhase::Seeding);
+    assert!(matches!([100, 3700].map(|second| timed_pass(&mut offered, second)), [Step::Wait(_), Step::Wait(_)]));
+    assert_eq!(timed_pass(&mut offered, 3701), Step::Withdraw);
+    offered.status.donor = None;
+    assert!(is_expiry(&timed_pass(&mut offered, 3702)));
+}
+
+#[test]
+fn a_long_download_is_no_wait_unless_donors_keep_failing_or_cannot_start() {
+    let with_pod = |status: serde_json::Value| {
+        let mut world = begun(Staging);
+        let pod = world.donor.pod.as_mut().unwrap();
+        (pod.status, pod.metadata.creation_timestamp) =
+            (from_value(status).unwrap(), from_value(json!(at(0))).unwrap());
+        world
+    };
+    let downloading = || with_pod(json!({"initContainerStatuses": [{"name": "fetch", "state": {"running": {}}}]}));
+    let expires = |mut world: World| [400, 4001].iter().any(|&second| is_expiry(&timed_pass(&mut world, second)));
+
+    let mut evicted = downloading().with(|it| it.status.held_since = Some(at(10)));
+    assert!([400, 4001].iter().all(|&second| matches!(timed_pass(&mut evicted, second), Step::Watch(_))));
+    evicted.donor.pod = None;
+    assert_eq!(timed_pass(&mut evicted, 4002), Step::Stage);
+
+    assert!(expires(with_pod(json!({}))), "it cannot start");
+    assert!(expires(downloading().with(|it| it.status.retry = Some(Retry { failures: 3, not_before: at(0) }))));
 }
 
 #[test]
