@@ -47,7 +47,7 @@ pub use lineage::is_restored_past;
 pub use log::{AuthVersion, Chain, Change, Replay, Revision, Segment, UNKNOWN_TTL};
 pub use manifest::{Manifest, Moment, Origin};
 pub use names::chain_name;
-pub use occupant::Room;
+pub use occupant::{Reservation, Room};
 pub use retention::{Count, InUse, Retention};
 pub use secret::SecretData;
 pub use series::{Pruned, Series, Stretch, Trimmed};

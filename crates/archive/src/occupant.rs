@@ -22,6 +22,17 @@ pub enum Room {
     Unknown,
 }
 
+/// The outcome of [`Archive::reserve`].
+#[derive(Debug, PartialEq, Eq)]
+pub enum Reservation {
+    /// The key was free, and now holds an empty object for the snapshot to replace.
+    Made,
+    /// The credentials cannot replace any object, as on GCS, so the store itself refuses a key that is taken.
+    NotNeeded,
+    /// The store has no conditional write, or ignores the condition. An upload might destroy a backup.
+    Impossible,
+}
+
 #[derive(Debug, PartialEq, Eq)]
 enum Decision {
     Replace,
@@ -50,8 +61,9 @@ impl Archive {
     pub async fn make_room(&self, cluster_id: &str, revision: i64) -> Result<Room, Error> {
         let (store, key) = (&self.store, self.location.object()?);
         let object = match store.head(key).await {
-            Ok(Some(object)) => object,
-            Ok(None) => return Ok(Room::Free),
+            Ok(Some(object)) if object.size > 0 => object,
+            // An empty object is what `reserve` leaves.
+            Ok(_) => return Ok(Room::Free),
             Err(Error::Denied { .. }) => return Ok(Room::Unknown),
             Err(error) => return Err(error),
         };
@@ -90,24 +102,45 @@ impl Archive {
         Ok(Room::KeptAs(store.show(&dated)))
     }
 
-    /// For credentials that may only write: fails if a one-shot backup has been here before. It succeeds only once.
-    pub async fn reserve(&self) -> Result<(), Error> {
-        let key = self.location.object()?;
-        // A conditional write is the only question that such credentials can ask. The manifest will replace this.
-        if self.store.create(&format!("{key}{ONE_SHOT_MANIFEST}"), "{}\n").await? {
-            return Ok(());
+    /// For credentials that may only write: takes the key if it is free, and fails if it holds anything.
+    ///
+    /// A conditional write is the only question that such credentials can ask. It leaves an empty object, which no
+    /// reader accepts as a snapshot, and which a second call cannot tell from a backup. So record the outcome.
+    pub async fn reserve(&self) -> Result<Reservation, Error> {
+        let (store, key) = (&self.store, self.location.object()?);
+        // The store is tested on a key that holds nothing of value. Listings skip names that end like a manifest's.
+        let test = format!("{key}.write-test{ONE_SHOT_MANIFEST}");
+        store.create(&test, "{}\n").await?;
+        let overwrite = store.call("write", &test, STALL, store.client.put(&store.path(&test)?, "{}\n".into())).await;
+        let honours_conditions = !store.create(&test, "{}\n").await?;
+        match overwrite {
+            _ if !honours_conditions => return Ok(Reservation::Impossible),
+            Err(Error::Denied { .. }) => return Ok(Reservation::NotNeeded),
+            other => other?,
+        };
+        if store.create(key, "").await? {
+            return Ok(Reservation::Made);
         }
-        let problem = "it has been backed up to before, and the credentials may not read what it holds".to_owned();
-        Err(Error::Occupied { path: self.store.show(key), problem })
+        let problem = "it holds an object, which the credentials may not read".to_owned();
+        Err(Error::Occupied { path: store.show(key), problem })
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::{
+        collections::BTreeMap,
+        sync::{Arc, Mutex},
+    };
+
+    use axum::http::{HeaderMap, Method, StatusCode, Uri};
+    use bytes::Bytes;
+
     use super::*;
     use crate::{
-        Encoding,
-        testing::{archive, chunks, keys, memory, origin, read, snapshot, write},
+        Encoding, Keys,
+        location::Location,
+        testing::{archive, chunks, keys, memory, origin, read, s3_at, serve, snapshot, write},
     };
 
     async fn holding_revision_900() -> Archive {
@@ -156,9 +189,75 @@ mod tests {
         }
     }
 
+    type Objects = Arc<Mutex<BTreeMap<String, Bytes>>>;
+
+    /// An S3 that refuses every request but PUT. `on_taken` answers a PUT to a taken key, given whether it is conditional.
+    async fn write_only(on_taken: fn(bool) -> StatusCode, backup: Option<&'static str>) -> (Archive, Objects) {
+        let objects = Objects::default();
+        if let Some(backup) = backup {
+            objects.lock().unwrap().insert("/bucket/db".into(), backup.into());
+        }
+        let shared = objects.clone();
+        let handler = move |method: Method, uri: Uri, headers: HeaderMap, body: Bytes| async move {
+            let mut objects = shared.lock().unwrap();
+            let status = match method {
+                Method::PUT if objects.contains_key(uri.path()) => on_taken(headers.contains_key("if-none-match")),
+                Method::PUT => StatusCode::OK,
+                _ => StatusCode::FORBIDDEN,
+            };
+            if status == StatusCode::OK {
+                objects.insert(uri.path().to_owned(), body);
+            }
+            (status, [("etag", "e")])
+        };
+        let store = s3_at(&serve(axum::Router::new().fallback(handler)).await);
+        (Archive { store, location: Location::parse("bucket/db").unwrap() }, objects)
+    }
+
+    fn conditional(has_condition: bool) -> StatusCode {
+        if has_condition { StatusCode::PRECONDITION_FAILED } else { StatusCode::OK }
+    }
+
     #[tokio::test]
-    async fn a_path_is_reserved_only_if_no_backup_has_been_there() {
-        archive(&memory()).reserve().await.unwrap();
-        assert_eq!(holding_revision_900().await.reserve().await.unwrap_err().reason(), "PathOccupied");
+    async fn write_only_keys_spare_a_backup_that_has_no_manifest() {
+        let (archive, objects) = write_only(conditional, Some("by etcdctl")).await;
+        assert_eq!(archive.make_room("c1", 1).await.unwrap(), Room::Unknown);
+        for _ in 0..2 {
+            assert_eq!(archive.reserve().await.unwrap_err().reason(), "PathOccupied");
+        }
+        assert_eq!(objects.lock().unwrap()["/bucket/db"], "by etcdctl");
+    }
+
+    #[tokio::test]
+    async fn write_only_keys_touch_no_backup_on_a_store_without_conditions() {
+        let ignores: fn(bool) -> StatusCode = |_| StatusCode::OK;
+        let rejects = |has_condition| if has_condition { StatusCode::NOT_IMPLEMENTED } else { StatusCode::OK };
+        for on_taken in [ignores, rejects] {
+            let (archive, objects) = write_only(on_taken, Some("backup")).await;
+            objects.lock().unwrap().insert("/bucket/db.manifest.json".into(), "manifest".into());
+            assert_eq!(archive.reserve().await.unwrap(), Reservation::Impossible);
+            let objects = objects.lock().unwrap();
+            assert!(objects["/bucket/db"] == "backup" && objects["/bucket/db.manifest.json"] == "manifest");
+        }
+    }
+
+    #[tokio::test]
+    async fn write_only_keys_back_up_to_a_free_path() {
+        let never_replaces: fn(bool) -> StatusCode =
+            |has_condition| if has_condition { StatusCode::PRECONDITION_FAILED } else { StatusCode::FORBIDDEN };
+        for (on_taken, expected) in [(never_replaces, Reservation::NotNeeded), (conditional, Reservation::Made)] {
+            let (archive, objects) = write_only(on_taken, None).await;
+            assert_eq!(archive.reserve().await.unwrap(), expected);
+            let saved = archive.save(origin(1, 0), &Encoding::default(), chunks(snapshot(512))).await.unwrap();
+            assert!(saved.warning.is_none() && objects.lock().unwrap()["/bucket/db"] == snapshot(512));
+        }
+    }
+
+    #[tokio::test]
+    async fn a_reservation_is_not_taken_for_a_backup() {
+        let archive = archive(&memory());
+        assert_eq!(archive.reserve().await.unwrap(), Reservation::Made);
+        assert_eq!(archive.download(Vec::new(), &Keys::default(), None).await.unwrap_err().reason(), "ObjectDamaged");
+        assert_eq!(archive.make_room("c2", 1).await.unwrap(), Room::Free);
     }
 }

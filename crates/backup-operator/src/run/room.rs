@@ -1,6 +1,6 @@
 //! Keeps a one-shot backup from destroying what its path holds.
 
-use quorate_archive::Room;
+use quorate_archive::{Reservation, Room};
 use quorate_core::api::{BackupAttempt, EtcdBackupStatus};
 
 use super::Run;
@@ -12,32 +12,43 @@ impl Run<'_> {
         attempt: &BackupAttempt,
         status: &mut EtcdBackupStatus,
     ) -> Result<(), Failure> {
+        let reservation = format!("{}-{}", settings::place_hash(&self.backup.spec), attempt.member.cluster_id);
         let room = self.archive.make_room(&attempt.member.cluster_id.to_string(), attempt.revision).await;
         match room.map_err(|error| self.blame(&error))? {
             Room::Free => {}
             Room::KeptAs(path) => {
                 self.note("KeptEarlier", &format!("what {} held is kept as {path}", attempt.path)).await
             }
-            Room::Unknown => {
-                let reservation = format!("{}-{}", settings::place_hash(&self.backup.spec), attempt.member.cluster_id);
-                if !holds_own_backup(status, attempt, &reservation) {
-                    self.archive.reserve().await.map_err(|error| self.blame(&error))?;
-                    status.reserved = Some(reservation);
+            Room::Unknown if holds_own_backup(status, attempt, &reservation) => {}
+            Room::Unknown => match self.archive.reserve().await.map_err(|error| self.blame(&error))? {
+                Reservation::Made => {}
+                Reservation::NotNeeded => return Ok(()),
+                Reservation::Impossible => {
+                    // Each try writes to the store, so it backs off as a failed upload does.
+                    status.attempt = Some(attempt.clone());
+                    let message = format!(
+                        "{}.path: the credentials may not read {:?} and the store has no conditional write, so a \
+                         backup that is there could be lost. Allow reading it, or use a schedule",
+                        self.store.field(),
+                        attempt.path
+                    );
+                    return Err(Failure::new("AccessDenied", message));
                 }
-            }
+            },
         }
+        status.reserved = Some(reservation);
         Ok(())
     }
 }
 
 /// Whether status shows that the path holds nothing but an earlier snapshot of the same cluster.
 fn holds_own_backup(status: &EtcdBackupStatus, attempt: &BackupAttempt, reservation: &str) -> bool {
-    match status.last_backup.as_ref().filter(|last| last.path == attempt.path) {
-        Some(last) if last.member.cluster_id == attempt.member.cluster_id => {
-            status.etcd_revision <= Some(attempt.revision)
-        }
-        _ => status.reserved.as_deref() == Some(reservation),
-    }
+    let last = status.last_backup.as_ref();
+    let wrote_here =
+        last.is_some_and(|last| last.path == attempt.path && last.member.cluster_id == attempt.member.cluster_id);
+    // The reservation also names the store, which an edit may have changed under the same path.
+    let is_ours = status.reserved.as_ref().map_or(wrote_here, |reserved| reserved == reservation);
+    is_ours && (!wrote_here || status.etcd_revision <= Some(attempt.revision))
 }
 
 #[cfg(test)]
@@ -59,6 +70,7 @@ mod tests {
         report::succeeded(&mut status, success(None, 0), &BackupPolicy::default(), at(1));
         assert!(holds_own_backup(&status, &next, "here-c"));
         assert!(!holds_own_backup(&status, &BackupAttempt { revision: 1, ..next.clone() }, "here-c"));
+        assert!(!holds_own_backup(&status, &next, "elsewhere-c"), "the same path in another store");
         next.member.cluster_id = ClusterId(0xd);
         assert!(!holds_own_backup(&status, &next, "here-d"));
     }
