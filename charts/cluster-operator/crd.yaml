@@ -105,7 +105,7 @@ spec:
               allowFrom:
                 description: |-
                   NetworkPolicy peers that may reach the client port, beside this namespace and the operators. Unset, a new
-                  cluster admits only those two, unless it has client TLS or `auth`.
+                  cluster admits only those two, unless it has TLS for both clients and peers.
                 items:
                   description: >-
                     NetworkPolicyPeer describes a peer to allow traffic to/from. Only certain
@@ -2318,8 +2318,8 @@ spec:
                   networkPolicy:
                     default: false
                     description: >-
-                      Whether a NetworkPolicy closes the ports that neither TLS nor authentication
-                      protects.
+                      Whether the cluster gets a NetworkPolicy unless it has TLS for both clients and
+                      peers.
                     type: boolean
                   quota:
                     description: >-

@@ -143,13 +143,13 @@ fn allow_from_opens_the_client_port_to_those_it_names_and_restarts_nothing() {
 }
 
 #[test]
-fn authentication_opens_the_client_port_but_not_the_peer_port() {
+fn authentication_opens_no_port_to_strangers() {
     Journey::using([Operator::Cluster]).run(async |ns| {
         let (etcd, elsewhere) = (ns.etcd("db"), Namespace::create(&ns.testbed, "stranger").await?);
         ns.secret("root", &[("password", "throwaway-password")]).await?;
         etcd.apply(json!({}), json!({"size": 1, "version": chosen_etcd(), "auth": {"rootSecret": "root"}})).await?;
         let (stranger, _) = tokio::try_join!(elsewhere.idle_pod("stranger", json!({}), "0"), settled(&etcd, 1))?;
-        check_reaches(&stranger, &etcd, &[CLIENTS, METRICS]).await?;
+        check_reaches(&stranger, &etcd, &[METRICS]).await?;
         elsewhere.delete().await
     });
 }

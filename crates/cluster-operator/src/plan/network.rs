@@ -1,4 +1,4 @@
-//! Keeps strangers from the ports that neither TLS nor authentication protects.
+//! Keeps strangers from a cluster that TLS does not protect on both ports.
 
 use quorate_core::api::Condition;
 
@@ -30,14 +30,11 @@ impl Planner<'_> {
         if seen.backup_operators.is_none() && seen.network_policy.value().is_some() {
             return None;
         }
-        let spec = &seen.cluster.spec;
-        let is_restricted = spec.allow_from.is_some() || !(spec.secures_clients() || self.has_auth());
-        let clients = is_restricted.then(|| {
-            let backup_operators = seen.backup_operators.clone().unwrap_or_default();
-            let allow_from = spec.allow_from.as_deref().unwrap_or_default();
-            network_policy::clients(&seen.operator_namespace, &backup_operators, allow_from)
-        });
-        self.keep(&seen.network_policy, clients, ChildContent::NetworkPolicy)
+        // Policies add up, so a rule that admitted everyone would undo the namespace's own default-deny.
+        let backup_operators = seen.backup_operators.clone().unwrap_or_default();
+        let allow_from = seen.cluster.spec.allow_from.as_deref().unwrap_or_default();
+        let clients = network_policy::clients(&seen.operator_namespace, &backup_operators, allow_from);
+        self.keep(&seen.network_policy, Some(clients), ChildContent::NetworkPolicy)
             .then(|| name_taken("NetworkPolicy", &self.names.network_policy()))
     }
 

@@ -133,16 +133,15 @@ fn a_cluster_that_is_created_again_has_the_defaults_that_its_volumes_ran_with() 
 }
 
 #[test]
-fn authentication_opens_the_client_port_only_once_it_is_on_and_never_the_peer_port() {
+fn authentication_opens_no_port_to_strangers() {
     let scene = Scene::shortest();
     scene.model().ask_for_password(Password(1));
     scene.until(|model| {
-        let is_on = model.raft().is_some_and(|raft| raft.password.is_some());
-        assert!(is_on || model.network_policy.value() != Some(&None));
+        assert!(model.network_policy.value() != Some(&None));
         model.reason(READY) == Some(Reason::Settled)
     });
-    assert_eq!(scene.admitted_peers(), Some(None));
-    scene.assert_says(PROTECTED, Reason::Protected, "Clients must log in. A NetworkPolicy admits only members");
+    assert_eq!(scene.admitted_peers(), Some(Some(2)));
+    scene.assert_says(PROTECTED, Reason::Protected, "Clients must log in. A NetworkPolicy admits clients only");
 }
 
 #[test]

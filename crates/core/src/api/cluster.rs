@@ -66,7 +66,7 @@ pub struct EtcdClusterSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ephemeral: Option<bool>,
     /// NetworkPolicy peers that may reach the client port, beside this namespace and the operators. Unset, a new
-    /// cluster admits only those two, unless it has client TLS or `auth`.
+    /// cluster admits only those two, unless it has TLS for both clients and peers.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 100))]
     pub allow_from: Option<Vec<NetworkPolicyPeer>>,

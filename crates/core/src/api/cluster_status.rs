@@ -122,7 +122,7 @@ pub struct EtcdClusterStatus {
 pub struct ClusterDefaults {
     /// Whether members have no volumes unless the spec asks for them.
     pub ephemeral: bool,
-    /// Whether a NetworkPolicy closes the ports that neither TLS nor authentication protects.
+    /// Whether the cluster gets a NetworkPolicy unless it has TLS for both clients and peers.
     pub network_policy: bool,
     /// The quota in bytes, which follows the size of the volumes. If absent, it is etcd's 2Gi.
     #[serde(skip_serializing_if = "Option::is_none")]
