@@ -102,11 +102,27 @@ mod slow {
             let good = etcd.put("/data/c", "in the log").await?;
             let data = etcd.read("/data/").await?;
             shell.says("$Q etcdctl db -- del --prefix /data/", 0, "3").await?;
+            let past = "etcdbackup/rare --decryption-secret key";
+            let accident = "Most deletes: 3 keys under /data/";
+            let summary = format!("$Q archive log {past} --summary");
+            let summary = eventually("the log", async || shell.says(&summary, 0, accident).await).await?;
+            ensure!(summary.contains(&format!("after revision {good}.")), "{summary}");
+            shell.says(&format!("$Q archive download {past} latest.db --latest"), 0, &format!("revision {}", good + 1)).await?;
+            shell.says(&format!("$Q archive download {past} good.db --to-revision {good}"), 0, "Wrote").await?;
+            assert_eq!(shell.json("etcdutl snapshot status good.db -w json").await?["revision"], good);
+            assert_eq!(shell.says("kubectl quorate archive get good.db /data/c", 0, "").await?, "in the log");
+
+            // The diff's commands are run as they are printed.
+            let diff = shell.says(&format!("$Q archive diff {past} --from-revision {good}"), 0, "3 deleted").await?;
+            let commands: Vec<_> = diff.lines().filter(|line| line.starts_with("  kubectl")).collect();
+            let [put_back, undo] = commands[..] else { anyhow::bail!("{diff}") };
+            shell.says(put_back, 0, "OK").await?;
+            shell.says("$Q etcdctl db -- get /data/a", 0, "in the snapshot").await?;
             let restore = format!("$Q restore db --to-revision {good}");
             shell.says(&restore, 2, "--decryption-secret").await?;
             shell.says(&format!("{restore} --decryption-secret wrong --yes"), 3, "DecryptionFailed").await?;
-            let restore = format!("{restore} --decryption-secret key");
-            shell.says(&restore, 2, "pass --yes").await?;
+            let restore = undo.trim();
+            shell.says(restore, 2, "pass --yes").await?;
             shell.says(&format!("{restore} --dry-run | kubectl create --dry-run=server -f -"), 0, "created").await?;
             let on_a_terminal = format!("script --quiet --return --command '{restore}' /dev/null");
             shell.expect(&on_a_terminal, "yes\n", 1, "nothing was changed").await?;
