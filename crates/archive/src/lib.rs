@@ -24,6 +24,7 @@ mod manifest;
 mod names;
 mod occupant;
 mod retention;
+mod search;
 mod secret;
 mod series;
 #[cfg(feature = "spec")]

@@ -18,10 +18,10 @@ use crate::{
     output::{self, Format, Progress, bytes, or_dash},
     session::Session,
     sources,
-    wait::{self, Patience},
+    wait::{self, WaitOptions},
 };
 
-/// A failure that repeats changes nothing in status. One that outlasts the operator's next look is the answer.
+/// A repeated failure does not change status. If an old one is still shown after this long, the new attempt failed too.
 const REPEAT: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
@@ -30,7 +30,7 @@ pub struct Args {
     #[arg(add = ArgValueCandidates::new(complete::names::<EtcdBackup>))]
     name: String,
     #[command(flatten)]
-    patience: Patience,
+    waiting: WaitOptions,
 }
 
 #[derive(Debug, PartialEq)]
@@ -41,7 +41,7 @@ enum State {
     Failing { message: String, is_new: bool },
 }
 
-pub async fn run(session: &Session, Args { name, patience }: Args, format: Format) -> Outcome {
+pub async fn run(session: &Session, Args { name, waiting }: Args, format: Format) -> Outcome {
     let backup = choose(session, &name).await?;
     let (name, request) = (backup.name_any(), Timestamp::now().to_string());
     if let Some(install) = backup.status.as_ref().and_then(|status| status.managed_by.as_ref())
@@ -53,19 +53,19 @@ pub async fn run(session: &Session, Args { name, patience }: Args, format: Forma
     let (api, params) = (session.api::<EtcdBackup>(), PatchParams::default());
     let asked = session.call(&format!("annotate EtcdBackup {name:?}"), api.patch(&name, &params, &patch)).await?;
     let asked = asked.ok_or_else(|| session.missing("EtcdBackup", &name))?;
-    if patience.no_wait {
+    if waiting.no_wait {
         format.print(&json!({"name": name, "request": request}), |_| format!("Asked {name} for a backup."))?;
         return Ok(Code::DONE);
     }
-    let done = patience.limit(&format!("The request to {name} stands."), follow(session, &asked)).await?;
+    let done = waiting.limit(&format!("The request to {name} stands."), follow(session, &asked)).await?;
     let status = done.status.unwrap_or_default();
-    if let Some(degraded) = Condition::find(&status.conditions, "Degraded").filter(|it| it.is_true()) {
+    if let Some(degraded) = Condition::find(&status.conditions, "Degraded").filter(|degraded| degraded.is_true()) {
         output::warn(&format!("{}: {}", degraded.reason, degraded.message));
     }
     let (revision, stored) = (status.etcd_revision, status.last_backup);
     let result = json!({"name": name, "request": request, "revision": revision, "backup": stored});
     format.print(&result, |_| {
-        let (path, size) = stored.as_ref().map(|it| (&it.path, bytes(it.size))).unzip();
+        let (path, size) = stored.as_ref().map(|stored| (&stored.path, bytes(stored.size))).unzip();
         format!("Revision {} is in {} ({}).", or_dash(revision), or_dash(path), or_dash(size))
     })?;
     Ok(Code::DONE)
@@ -100,7 +100,7 @@ async fn follow(session: &Session, asked: &EtcdBackup) -> Outcome<EtcdBackup> {
 
 fn state(asked: &EtcdBackup, now: &EtcdBackup) -> State {
     let status = now.status.clone().unwrap_or_default();
-    // A later request replaces ours. Its backup begins after ours was made, and so will do.
+    // A later request replaces ours. Its backup begins after ours was made, so it satisfies ours too.
     let [ours, latest] = [asked, now].map(|backup| backup.annotations().get(RUN_NOW_ANNOTATION));
     if status.last_request.is_some() && [ours, latest].contains(&status.last_request.as_ref()) {
         return State::Done;
@@ -109,7 +109,7 @@ fn state(asked: &EtcdBackup, now: &EtcdBackup) -> State {
         return State::Withdrawn;
     }
     let is_taken_up = status.request.as_ref().map(|request| &request.value) == latest;
-    let ready = Condition::find(&status.conditions, "Ready").filter(|it| it.status == ConditionStatus::False);
+    let ready = Condition::find(&status.conditions, "Ready").filter(|ready| ready.status == ConditionStatus::False);
     match (&status.attempt, ready) {
         (Some(_), _) if !is_taken_up => State::Working("Waiting for a backup that is under way".into()),
         _ if !is_taken_up => State::Working("Waiting for the backup operator".into()),

@@ -20,7 +20,7 @@ To complete `kubectl quorate`, kubectl needs a link named kubectl_complete-quora
 const PROGRAM: &str = "kubectl-quorate";
 const FOR_KUBECTL: &str = "kubectl_complete-quorate";
 const VARIABLE: &str = "QUORATE_COMPLETE";
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -47,7 +47,7 @@ pub fn answer() -> bool {
     let wants_flag = words[last].to_string_lossy().starts_with('-');
     // With no folder it offers no files, and leaves those to the shell.
     let mut found = engine::complete(&mut Cli::command(), words, last, None).unwrap_or_default();
-    found.retain(|it| !it.is_hide_set() && (wants_flag || !it.get_value().to_string_lossy().starts_with('-')));
+    found.retain(|word| !word.is_hide_set() && (wants_flag || !word.get_value().to_string_lossy().starts_with('-')));
     let mut out = std::io::stdout();
     for candidate in &found {
         let help = candidate.get_help().map(|help| format!("\t{help}")).unwrap_or_default();
@@ -59,7 +59,7 @@ pub fn answer() -> bool {
 }
 
 fn is_for_kubectl() -> bool {
-    env::args_os().next().is_some_and(|program| Path::new(&program).file_stem().is_some_and(|it| it == FOR_KUBECTL))
+    env::args_os().next().is_some_and(|program| Path::new(&program).file_stem().is_some_and(|stem| stem == FOR_KUBECTL))
 }
 
 /// The line that is being completed. A shell's script passes it after `--`.
@@ -75,6 +75,7 @@ pub fn names<K: Kind>() -> Vec<CompletionCandidate> {
         session.readable::<K>().await.ok()
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().ok();
-    let objects = runtime.and_then(|it| it.block_on(async { tokio::time::timeout(PATIENCE, list).await.ok()? }));
+    let objects =
+        runtime.and_then(|runtime| runtime.block_on(async { tokio::time::timeout(TIMEOUT, list).await.ok()? }));
     objects.iter().flatten().map(|object| CompletionCandidate::new(object.name_any())).collect()
 }

@@ -109,7 +109,7 @@ impl Connection {
 
     async fn resolve(&self, mut file: Kubeconfig) -> Outcome<Config> {
         // kube would go on as nobody.
-        if let Some(user) = self.user.as_ref().filter(|user| file.auth_infos.iter().all(|it| it.name != **user)) {
+        if let Some(user) = self.user.as_ref().filter(|user| file.auth_infos.iter().all(|named| named.name != **user)) {
             return Err(Failure::new(format!("--user: the kubeconfig has no user {user:?}")));
         }
         if self.server.is_some() && file.current_context.as_deref().is_none_or(str::is_empty) {
@@ -130,7 +130,7 @@ impl Connection {
     }
 
     fn adjust(&self, config: &mut Config) {
-        if let Some(namespace) = self.namespace.as_ref().filter(|it| !it.is_empty()) {
+        if let Some(namespace) = self.namespace.as_ref().filter(|name| !name.is_empty()) {
             config.default_namespace.clone_from(namespace);
         }
         config.tls_server_name = self.tls_server_name.clone().or(config.tls_server_name.take());

@@ -1,4 +1,4 @@
-//! Whether an operator is at work. While none is, status stays as it was last written.
+//! Reads an operator's Lease to tell whether it is running. While it is not, status is stale.
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::coordination::v1::Lease;
@@ -19,12 +19,12 @@ pub enum Pulse {
 pub async fn pulse(session: &Session, install: &str) -> Pulse {
     let (namespace, name) = install.split_once('/').unwrap_or((&session.namespace, install));
     match session.within(namespace).find::<Lease>(name).await {
-        Ok(lease) => judge(install, lease, Timestamp::now()),
+        Ok(lease) => from_lease(install, lease, Timestamp::now()),
         Err(failure) => Pulse::Unknown(failure.message),
     }
 }
 
-fn judge(install: &str, lease: Option<Lease>, now: Timestamp) -> Pulse {
+fn from_lease(install: &str, lease: Option<Lease>, now: Timestamp) -> Pulse {
     let spec = lease.and_then(|lease| lease.spec).unwrap_or_default();
     let term = SignedDuration::from_secs(spec.lease_duration_seconds.unwrap_or(0).into());
     match spec.renew_time.filter(|_| spec.holder_identity.is_some_and(|holder| !holder.is_empty())) {
@@ -46,8 +46,12 @@ mod tests {
         for (holder, age, is_alive) in [("pod", 5, true), ("pod", -30, true), ("pod", 76, false), ("", 1, false)] {
             let renewed = format!("{:.6}", ago(age));
             let spec = json!({"holderIdentity": holder, "renewTime": renewed, "leaseDurationSeconds": 15});
-            assert_eq!(judge("a/b", object(json!({"spec": spec})), NOW) == Pulse::Alive, is_alive, "{holder} {age}");
+            assert_eq!(
+                from_lease("a/b", object(json!({"spec": spec})), NOW) == Pulse::Alive,
+                is_alive,
+                "{holder} {age}"
+            );
         }
-        assert_ne!(judge("a/b", None, NOW), Pulse::Alive);
+        assert_ne!(from_lease("a/b", None, NOW), Pulse::Alive);
     }
 }

@@ -36,7 +36,7 @@ pub fn drills(restore: &EtcdRestore, backup: &EtcdBackup) -> bool {
         _ => false,
     };
     let is_named = restore.namespace() == backup.namespace()
-        && restore.spec.etcd_backup.as_ref().is_some_and(|it| it.name == backup.name_any());
+        && restore.spec.etcd_backup.as_ref().is_some_and(|named| named.name == backup.name_any());
     restore.spec.drill.is_some() && (is_named || is_same_place)
 }
 
@@ -48,8 +48,8 @@ pub fn drill_key(restores: &[EtcdRestore], backup: &EtcdBackup) -> Option<String
 /// The cluster's only schedule or, if it has none, its only backup. `how` says how to name another.
 pub fn only_backup(mut backups: Vec<EtcdBackup>, cluster: &EtcdCluster, how: &str) -> Outcome<EtcdBackup> {
     backups.retain(|backup| backs_up(backup, cluster));
-    if backups.iter().any(|it| it.spec.is_scheduled()) {
-        backups.retain(|it| it.spec.is_scheduled());
+    if backups.iter().any(|backup| backup.spec.is_scheduled()) {
+        backups.retain(|backup| backup.spec.is_scheduled());
     }
     let (name, names) = (cluster.name_any(), backups.iter().map(ResourceExt::name_any).collect::<Vec<_>>());
     match backups.pop() {
@@ -98,7 +98,7 @@ mod tests {
     fn a_backup_is_chosen_only_where_there_is_no_doubt() {
         let once = backup(json!({"metadata": {"name": "once"}, "spec": {"backupPolicy": null}}));
         let (hourly, daily) = (backup(json!({})), backup(json!({"metadata": {"name": "daily"}})));
-        let choose = |backups| only_backup(backups, &cluster(json!({})), "choose").map(|it| it.name_any());
+        let choose = |backups| only_backup(backups, &cluster(json!({})), "choose").map(|backup| backup.name_any());
         assert_eq!(choose(vec![hourly.clone(), once.clone()]).unwrap(), "hourly");
         assert!(only_schedule(vec![once.clone()], &cluster(json!({}))).unwrap_err().message.contains("no schedule"));
         assert_eq!(choose(vec![once]).unwrap(), "once");

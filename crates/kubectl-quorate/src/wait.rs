@@ -16,7 +16,7 @@ const POLL: Duration = Duration::from_millis(500);
 const FOREVER: Duration = Duration::from_hours(24 * 365);
 
 #[derive(clap::Args)]
-pub struct Patience {
+pub struct WaitOptions {
     /// How long to wait; 0 is no limit. The work goes on after that
     #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = duration)]
     timeout: Duration,
@@ -27,11 +27,12 @@ pub struct Patience {
 
 /// As in kubectl, 0 is no limit and a bare number is seconds.
 pub fn duration(text: &str) -> Result<Duration, String> {
-    let span = text.parse().map(Duration::from_secs).or_else(|_| parse_duration(text)).map_err(|it| it.to_string())?;
+    let span =
+        text.parse().map(Duration::from_secs).or_else(|_| parse_duration(text)).map_err(|error| error.to_string())?;
     Ok(if span.is_zero() { FOREVER } else { span.min(FOREVER) })
 }
 
-impl Patience {
+impl WaitOptions {
     /// `then` says what a person who stops waiting should know.
     pub async fn limit<T>(&self, then: &str, work: impl Future<Output = Outcome<T>>) -> Outcome<T> {
         let message = format!("gave up waiting after {:?}. {then}", self.timeout);

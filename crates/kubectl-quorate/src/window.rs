@@ -11,9 +11,9 @@ use crate::{
 /// A write reaches the store within seconds, and status within a minute more. The rest allows for the clocks.
 const SETTLED: SignedDuration = SignedDuration::from_mins(2);
 
-/// Whether each new write extends the log, as far as a running operator would have said otherwise.
+/// Whether status says that each new write extends the log. The caller must check that the operator is running.
 pub fn is_following(status: &EtcdBackupStatus) -> bool {
-    // The figures are not copied during an upload.
+    // The operator does not update `status.continuous` during an upload.
     Condition::find(&status.conditions, "Continuous").is_some_and(Condition::is_true)
         && status.attempt.is_none()
         && status.continuous.as_ref().is_some_and(|log| log.behind_since.is_none())

@@ -60,7 +60,7 @@ async fn restored(program: &Path, state: &mut State, flags: &[&str]) -> Server {
     Server::start(program, Some((file.path(), flags))).await
 }
 
-async fn judge(program: &Path, mut state: State, record: &Record) {
+async fn check_in_etcd(program: &Path, mut state: State, record: &Record) {
     let (revision, unknown) = (state.revision(), state.unknown_leases().unwrap());
     let expected = &record.points[&revision];
     let mut server = restored(program, &mut state, &[]).await;
@@ -124,11 +124,11 @@ async fn check(program: &Path, seed: u64) {
     let later: Vec<_> = record.points.range(base..).map(|(point, _)| *point).collect();
     let mut folded = state(file, *base);
     advance(&mut folded, &record, later[random.random_range(0..later.len())]);
-    judge(program, folded, &record).await;
+    check_in_etcd(program, folded, &record).await;
 
     let (_, file) = &record.snapshots[3];
     let (earliest, _) = record.points.range(open(file).oldest_revision()..).next().unwrap();
-    judge(program, state(file, *earliest), &record).await;
+    check_in_etcd(program, state(file, *earliest), &record).await;
 }
 
 #[tokio::test]

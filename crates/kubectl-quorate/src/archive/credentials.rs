@@ -19,7 +19,11 @@ impl Environment {
     }
 
     pub fn first(&self, names: &[&str]) -> Option<String> {
-        names.iter().filter_map(|name| self.0.get(*name)).map(|it| it.trim().to_owned()).find(|it| !it.is_empty())
+        names
+            .iter()
+            .filter_map(|name| self.0.get(*name))
+            .map(|value| value.trim().to_owned())
+            .find(|value| !value.is_empty())
     }
 
     /// The file that the variable names, which must exist, or else the one in the home folder, if it does.
@@ -44,8 +48,9 @@ pub fn read(path: &Path) -> Outcome<Vec<u8>> {
 }
 
 pub fn aws(environment: &Environment) -> Outcome<SecretData> {
-    let line =
-        |setting, names: &[&str]| environment.first(names).map(|it| format!("{setting} = {it}\n")).unwrap_or_default();
+    let line = |setting, names: &[&str]| {
+        environment.first(names).map(|value| format!("{setting} = {value}\n")).unwrap_or_default()
+    };
     let profile = environment.first(&["AWS_PROFILE"]).unwrap_or_else(|| "default".to_owned());
     let from_file = |variable, in_home| {
         Ok::<_, Failure>(section(&environment.file(variable, in_home)?.unwrap_or_default(), &profile))

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::{
     binary::{Field, Glob, key_argument, show_key},
     point::{Since, To},
-    reader::{Reader, Reading, blame, blocking},
+    reader::{Reader, Reading, blocking, snapshot_error},
 };
 use crate::{
     connection::Connection,
@@ -80,7 +80,8 @@ fn compare(mut before: (State, String), mut after: (State, String)) -> Outcome<V
     let names: BTreeSet<_> = before.0.keys().chain(after.0.keys()).map(|(name, _)| name.to_vec()).collect();
     let mut differences = Vec::new();
     for key in names {
-        let value = |(state, path): &mut (State, String)| state.value(&key).map_err(|error| blame(path)(error));
+        let value =
+            |(state, path): &mut (State, String)| state.value(&key).map_err(|error| snapshot_error(path)(error));
         let (old, new) = (before.0.key(&key), after.0.key(&key));
         let change = match (old, new) {
             (None, _) => Kind::Added,

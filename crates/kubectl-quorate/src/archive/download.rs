@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use super::{
     point::{Chosen, To},
-    reader::{Reader, Reading, blame, blocking},
+    reader::{Reader, Reading, blocking, snapshot_error},
 };
 use crate::{
     connection::Connection,
@@ -68,7 +68,7 @@ pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome
     // There is room for a snapshot here, which the usual temporary folder may lack.
     reader.scratch = folder.to_owned();
     let chosen = reader.choose(to.point()).await?;
-    // They would let in whoever has been locked out since.
+    // The older users would give access back to anyone who has lost it since.
     if let Some(last) = chosen.users_changed_after.filter(|_| !accept_older_users) {
         return Err(Failure::new(format!(
             "users, roles or passwords may have changed after {last}, and no snapshot up to the point has the change. \
@@ -107,7 +107,7 @@ pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome
 
 /// Returns the revision too.
 async fn write(reader: &Reader, chosen: &Chosen, mut snapshot: Snapshot, file: File) -> Outcome<(i64, Digest)> {
-    let fail = blame(&chosen.path);
+    let fail = snapshot_error(&chosen.path);
     let synced = |file: &File, digest| file.sync_all().map(|()| digest).map_err(quorate_history::Error::Write);
     if chosen.is_only(&snapshot) {
         let revision = snapshot.revision();

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::{
     binary::{Field, Glob, folder, show_key},
     point::To,
-    reader::{Reading, blame, blocking},
+    reader::{Reading, blocking, snapshot_error},
 };
 use crate::{
     connection::Connection,
@@ -83,7 +83,7 @@ pub async fn run(connection: &Connection, Args { reading, glob, depth, to }: Arg
     let mut reader = reading.open(connection).await?;
     let chosen = reader.choose(to.point()).await?;
     let mut snapshot = reader.snapshot(&chosen.path, chosen.is_backup).await?;
-    let (until, fail) = (chosen.revision.unwrap_or(i64::MAX), blame(&chosen.path));
+    let (until, fail) = (chosen.revision.unwrap_or(i64::MAX), snapshot_error(&chosen.path));
     let mut tally = Tally { glob: glob.clone(), depth, prefixes: BTreeMap::new() };
     let (snapshot, mut tally) = blocking(move || {
         let visit = |revision, change: Change| {

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::{
     binary::{Field, Glob, parse_key, show_key, show_value},
     point::To,
-    reader::{Reading, blame, quietly},
+    reader::{Reading, blocking_without_spinner, snapshot_error},
 };
 use crate::{
     connection::Connection,
@@ -65,7 +65,7 @@ impl Row {
 pub async fn keys(connection: &Connection, Keys { reading, glob, to }: Keys, format: Format) -> Outcome {
     let advice = glob.advice();
     let (state, _) = reading.open(connection).await?.load(to.point(), move |key| glob.matches(key)).await?;
-    quietly(move || {
+    blocking_without_spinner(move || {
         let line = |[revision, version, size, lease, key]: [&str; 5]| {
             format!("{revision:>10}  {version:>7}  {size:>11}  {lease:<16}  {key}")
         };
@@ -89,12 +89,12 @@ pub async fn get(connection: &Connection, Get { reading, key, to }: Get, format:
     let name = parse_key(&key);
     let wanted = name.clone();
     let (mut state, path) = reading.open(connection).await?.load(to.point(), move |key| key == wanted).await?;
-    let Some((key, value)) = state.key(&name).zip(state.value(&name).map_err(blame(&path))?) else {
+    let Some((key, value)) = state.key(&name).zip(state.value(&name).map_err(snapshot_error(&path))?) else {
         return Err(Failure::new(format!("there is no key {} at revision {}", show_key(&name), state.revision())));
     };
     match format {
         Format::Text if io::stdout().is_terminal() => format.print(&(), |()| show_value(&value))?,
-        Format::Text => quietly(move || output::write(&value)).await?,
+        Format::Text => blocking_without_spinner(move || output::write(&value)).await?,
         _ => format.print(&Row { value: Some(Field::value(&value)), ..Row::of(&name, &key) }, |_| String::new())?,
     }
     Ok(Code::DONE)

@@ -11,8 +11,8 @@ use crate::{
 
 pub async fn run(place: &Place, format: Format) -> Outcome {
     let mut listing = read(place).await?;
-    let paths = listing.snapshots.iter_mut().map(|it| &mut it.path);
-    paths.chain(listing.windows.iter_mut().map(|it| &mut it.path)).for_each(|path| *path = place.url(path));
+    let paths = listing.snapshots.iter_mut().map(|snapshot| &mut snapshot.path);
+    paths.chain(listing.windows.iter_mut().map(|window| &mut window.path)).for_each(|path| *path = place.url(path));
     format.print(&listing, render)?;
     Ok(Code::DONE)
 }
@@ -21,7 +21,13 @@ pub async fn run(place: &Place, format: Format) -> Outcome {
 pub async fn read(place: &Place) -> Outcome<Listing> {
     let listing = place.listing().await?;
     if listing.snapshots.is_empty() {
-        let advice = "Folders below it are not searched, and a folder's name must end in '/'";
+        let below = if place.is_folder() { place.schedules().await? } else { Vec::new() };
+        let advice = match below.iter().map(|path| place.url(path)).collect::<Vec<_>>().join(", ") {
+            none if none.is_empty() => {
+                "Folders below it are not listed, and a folder's name must end in '/'".to_owned()
+            }
+            urls => format!("Below it, schedules have backups at {urls}"),
+        };
         return Err(Failure::new(format!("no object starts with {}. {advice}", place.url(&place.path))));
     }
     Ok(listing)
@@ -45,14 +51,14 @@ fn snapshot(listed: &Listed) -> String {
     let remark = match manifest {
         _ if listed.missing => style("missing").red().to_string(),
         None => style("no manifest").dim().to_string(),
-        Some(it) if it.origin.possibly_stale => style("possibly stale").yellow().to_string(),
+        Some(manifest) if manifest.origin.possibly_stale => style("possibly stale").yellow().to_string(),
         Some(_) => String::new(),
     };
     let cells = [
         or_dash(listed.time.map(|time| format!("{time:.0}"))),
         or_dash(listed.revision),
-        or_dash(manifest.map(|it| bytes(it.size))),
-        or_dash(manifest.map(|it| &it.origin.etcd_version)),
+        or_dash(manifest.map(|manifest| bytes(manifest.size))),
+        or_dash(manifest.map(|manifest| &manifest.origin.etcd_version)),
         or_dash(listed.schedule.as_ref()),
         plain(&listed.path),
         remark,

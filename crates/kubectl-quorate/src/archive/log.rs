@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::{
     binary::{Field, Glob, prefix_argument, show_key},
     point::{Since, To, changes},
-    reader::{Reader, Reading, blame, quietly},
+    reader::{Reader, Reading, blocking_without_spinner, snapshot_error},
     summary::{self, Stamp, Summary},
 };
 use crate::{
@@ -58,8 +58,8 @@ enum Sink {
     Summary(Summary),
 }
 
-/// Takes the changes that were asked for.
-struct Listener {
+/// Filters the changes, and prints or counts them.
+struct Collector {
     glob: Glob,
     only_deletes: bool,
     from: Option<Point>,
@@ -76,20 +76,20 @@ pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome
         true => Sink::Summary(Summary::default()),
         false => Sink::Rows(Rows::new(format, line(["TIME", "REVISION", "CHANGE", "SIZE", "KEY"]))),
     };
-    let mut listener = Listener { glob: args.glob, only_deletes: args.deletes, from, to, sink, found: 0 };
+    let mut collector = Collector { glob: args.glob, only_deletes: args.deletes, from, to, sink, found: 0 };
     let mut gaps = Vec::new();
     match reader.is_lone().await? {
-        true => listener = read_snapshot(&mut reader, listener).await?,
-        false => gaps = read_schedule(&reader, &mut listener).await?,
+        true => collector = read_snapshot(&mut reader, collector).await?,
+        false => gaps = read_schedule(&reader, &mut collector).await?,
     }
-    match listener.sink {
+    match collector.sink {
         Sink::Rows(rows) => rows.finish()?,
-        Sink::Summary(_) if listener.found == 0 && format == Format::Text => {}
+        Sink::Summary(_) if collector.found == 0 && format == Format::Text => {}
         Sink::Summary(summary) => {
             format.print(&summary.finish(), |rows| summary::render(rows) + &next_steps(&reader, rows))?;
         }
     }
-    if listener.found == 0 {
+    if collector.found == 0 {
         output::say(format!("No change matches.{advice}"));
     }
     gaps.iter().for_each(|gap| output::warn(gap));
@@ -104,14 +104,14 @@ fn next_steps(reader: &Reader, rows: &[summary::Row]) -> String {
     format!("To see what was there, and to get a snapshot of that moment:\n  {keys}\n  {download}")
 }
 
-async fn read_snapshot(reader: &mut Reader, mut listener: Listener) -> Outcome<Listener> {
-    if matches!(listener.from, Some(Point::Time(_))) {
+async fn read_snapshot(reader: &mut Reader, mut collector: Collector) -> Outcome<Collector> {
+    if matches!(collector.from, Some(Point::Time(_))) {
         return Err(Failure::usage("a snapshot holds no times: use --from-revision, or name a schedule's path"));
     }
-    let chosen = reader.choose_in_lone(listener.to).await?;
+    let chosen = reader.choose_in_lone(collector.to).await?;
     let mut snapshot = reader.snapshot(&chosen.path, chosen.is_backup).await?;
-    let (oldest, newest, fail) = (snapshot.oldest_revision(), snapshot.revision(), blame(&chosen.path));
-    for point in [listener.from, listener.to] {
+    let (oldest, newest, fail) = (snapshot.oldest_revision(), snapshot.revision(), snapshot_error(&chosen.path));
+    for point in [collector.from, collector.to] {
         if let Some(Point::Revision(wanted)) = point
             && !(oldest..=newest).contains(&wanted)
         {
@@ -119,17 +119,17 @@ async fn read_snapshot(reader: &mut Reader, mut listener: Listener) -> Outcome<L
         }
     }
     output::say(format!("{} holds the changes after revision {oldest}, up to {newest}.", plain(&chosen.path)));
-    if let Sink::Summary(summary) = &mut listener.sink {
-        let first = if let Some(Point::Revision(from)) = listener.from { from } else { oldest };
+    if let Sink::Summary(summary) = &mut collector.sink {
+        let first = if let Some(Point::Revision(from)) = collector.from { from } else { oldest };
         summary.span = (chosen.revision.unwrap_or(newest) - first) / ROWS;
     }
-    quietly(move || {
+    blocking_without_spinner(move || {
         let visit = |revision, change: Change| match revision > oldest {
-            true => listener.hear(Stamp { revision, time: None, is_caught_up: false }, change).map_err(Stop::Output),
+            true => collector.add(Stamp { revision, time: None, is_caught_up: false }, change).map_err(Stop::Output),
             false => Ok(()),
         };
         match snapshot.for_each_change(visit) {
-            Ok(()) => Ok(listener),
+            Ok(()) => Ok(collector),
             Err(Stop::Output(failure)) => Err(failure),
             Err(Stop::Snapshot(error)) => Err(fail(error)),
         }
@@ -149,7 +149,7 @@ impl From<history::Error> for Stop {
 }
 
 /// Reads every stretch of the log, since an accident may have ended one. Returns what lies between them.
-async fn read_schedule(reader: &Reader, listener: &mut Listener) -> Outcome<Vec<String>> {
+async fn read_schedule(reader: &Reader, collector: &mut Collector) -> Outcome<Vec<String>> {
     let mut listing = reader.place.listing().await?;
     listing.windows.retain(|window| window.path.trim_start_matches("./") == reader.place.path.trim_start_matches("./"));
     listing.windows.sort_by_key(|window| window.from.time);
@@ -162,23 +162,23 @@ async fn read_schedule(reader: &Reader, listener: &mut Listener) -> Outcome<Vec<
     }
     let (mut gaps, mut previous) = (Vec::new(), None::<&Window>);
     for window in &listing.windows {
-        let mut after = start(window, &listing, listener.from);
+        let mut after = start(window, &listing, collector.from);
         if let Some(Window { to: end, schedule, .. }) = previous {
             if *schedule == window.schedule && end.time >= window.from.time {
                 after = after.max(end.revision);
-            } else if end.revision != window.from.revision && listener.overlaps(*end, window.from) {
+            } else if end.revision != window.from.revision && collector.overlaps(*end, window.from) {
                 let (end, start) = (show(*end), show(window.from));
                 gaps.push(format!("no change log leads from {end} to {start}. `archive diff` compares the two"));
             }
         }
         previous = Some(window);
-        if listener.overlaps(window.from, window.to) {
+        if collector.overlaps(window.from, window.to) {
             let schedule = plain(&window.schedule);
             output::say(format!("The log of {schedule} runs from {} to {}.", show(window.from), show(window.to)));
-            listener.follow(reader, &window.replay(), after).await?;
+            collector.follow(reader, &window.replay(), after).await?;
         }
     }
-    if !listing.windows.iter().any(|window| listener.overlaps(window.from, window.to)) {
+    if !listing.windows.iter().any(|window| collector.overlaps(window.from, window.to)) {
         let stretches =
             listing.windows.iter().map(|window| format!("from {} to {}", show(window.from), show(window.to)));
         let stretches = stretches.collect::<Vec<_>>().join(", and ");
@@ -219,7 +219,7 @@ fn is_after(revision: i64, time: Option<Timestamp>, point: Point) -> bool {
     }
 }
 
-impl Listener {
+impl Collector {
     /// Whether some of what lies after `start`, up to `end`, may have been asked for.
     fn overlaps(&self, start: Moment, end: Moment) -> bool {
         self.from.is_none_or(|from| is_after(end.revision, Some(end.time), from))
@@ -238,14 +238,14 @@ impl Listener {
                     return Ok(false);
                 }
                 let stamp = Stamp { revision: revision.number, time, is_caught_up };
-                changes(revision).try_for_each(|change| self.hear(stamp, change))?;
+                changes(revision).try_for_each(|change| self.add(stamp, change))?;
             }
             Ok(true)
         };
         reader.segments((replay, after), &bar, visit).await
     }
 
-    fn hear(&mut self, stamp: Stamp, change: Change) -> Outcome<()> {
+    fn add(&mut self, stamp: Stamp, change: Change) -> Outcome<()> {
         let Stamp { revision, time, is_caught_up } = stamp;
         let is_wanted = self.from.is_none_or(|from| is_after(revision, time, from))
             && self.to.is_none_or(|to| !is_after(revision, time, to))

@@ -1,12 +1,12 @@
 //! Which snapshot and which part of the change log give a point, and the keys there.
 
-use std::{collections::BTreeSet, path::Path};
+use std::path::Path;
 
 use jiff::Timestamp;
 use quorate_archive::{Error, Moment, Point, Recipe, Replay, Revision, Window};
 use quorate_history::{Change, Snapshot, State};
 
-use super::reader::{Reader, blame, blocking};
+use super::reader::{Reader, blocking, snapshot_error};
 use crate::{
     exit::{Failure, Outcome},
     output::{self, Progress, plain, relative},
@@ -99,18 +99,17 @@ pub fn changes(revision: &Revision) -> impl Iterator<Item = Change<'_>> {
 }
 
 impl Reader {
-    /// Whether SOURCE is one snapshot, and not a schedule. A folder becomes the one schedule with a log in it.
+    /// Whether SOURCE is one snapshot, and not a schedule. A folder becomes the one schedule in it.
     pub async fn is_lone(&mut self) -> Outcome<bool> {
         if let Some(backup) = &self.place.backup {
             return Ok(!backup.object.spec.is_scheduled());
         }
         if self.place.is_folder() {
-            let paths: BTreeSet<_> =
-                self.place.listing().await?.windows.into_iter().map(|window| window.path).collect();
-            match Vec::from_iter(&paths)[..] {
+            let paths = self.place.schedules().await?;
+            match &paths[..] {
                 [only] => (self.place.typed, self.place.path) = (self.place.url(only), only.clone()),
                 [] if !self.place.is_local() && !self.place.path.trim_end_matches('/').contains('/') => {
-                    return Err(Failure::usage("name a snapshot, or a schedule's path, within the bucket"));
+                    return Err(Failure::usage("no schedule has a backup in this bucket: name a snapshot"));
                 }
                 [] => {}
                 _ => {
@@ -209,7 +208,7 @@ impl Reader {
         wanted: impl Fn(&[u8]) -> bool + Send + 'static,
         mut seen: impl FnMut(Change),
     ) -> Outcome<State> {
-        let (own, scratch, fail) = (snapshot.revision(), self.scratch.clone(), blame(&chosen.path));
+        let (own, scratch, fail) = (snapshot.revision(), self.scratch.clone(), snapshot_error(&chosen.path));
         if let Some(replay) = &chosen.replay
             && !(replay.base_at_least..=replay.base_at_most.unwrap_or(i64::MAX)).contains(&own)
         {
@@ -218,7 +217,7 @@ impl Reader {
         }
         let start = chosen.revision.filter(|_| chosen.replay.is_none()).unwrap_or(own);
         let mut state = blocking(move || State::at(snapshot, start, wanted, &scratch).map_err(fail)).await?;
-        let (fail, mut last) = (blame(&chosen.path), None);
+        let (fail, mut last) = (snapshot_error(&chosen.path), None);
         if let Some(replay) = &chosen.replay {
             let apply = |segment: &quorate_archive::Segment| {
                 segment.leases.iter().for_each(|(&id, &ttl)| state.note_lease(id, ttl));

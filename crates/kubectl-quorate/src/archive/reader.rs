@@ -105,7 +105,7 @@ impl Reader {
         output::command(start.iter().chain(words).copied().chain(self.place.flags.iter().map(String::as_str)))
     }
 
-    /// What an operator has stored always has a checksum, and `is_backup` demands one.
+    /// With `is_backup`, a missing checksum is damage, since the operator always stores one.
     pub async fn snapshot(&mut self, path: &str, is_backup: bool) -> Outcome<Snapshot> {
         let opened = match self.last.take().filter(|last| last.path == path) {
             Some(last) => last,
@@ -121,7 +121,7 @@ impl Reader {
             }
         };
         let file = self.last.insert(opened).file.try_clone().map_err(|error| unreadable(path, &error))?;
-        Snapshot::open(file).map_err(blame(path))
+        Snapshot::open(file).map_err(snapshot_error(path))
     }
 
     pub async fn open(&self, path: &str, is_backup: bool) -> Outcome<Opened> {
@@ -135,12 +135,12 @@ impl Reader {
         let (path, keys, scratch) = (path.to_owned(), self.keys.clone(), self.scratch.clone());
         let opened = blocking(move || {
             let file = database(&path, stored, &keys, &scratch)?;
-            let mut snapshot =
-                Snapshot::open(file.try_clone().map_err(|error| unreadable(&path, &error))?).map_err(blame(&path))?;
-            let digest = snapshot.verify().map_err(blame(&path))?;
+            let mut snapshot = Snapshot::open(file.try_clone().map_err(|error| unreadable(&path, &error))?)
+                .map_err(snapshot_error(&path))?;
+            let digest = snapshot.verify().map_err(snapshot_error(&path))?;
             match digest {
                 None if is_backup => Err(Failure::bad_news(format!("{path:?} is damaged: it lacks etcd's checksum"))),
-                None => snapshot.check_pages().map_err(blame(&path)),
+                None => snapshot.check_pages().map_err(snapshot_error(&path)),
                 Some(_) => Ok(()),
             }?;
             Ok(Opened { path, file, digest })
@@ -191,7 +191,7 @@ impl Reader {
             if let Some(last) = segment.revisions.last() {
                 bar.count(last.number.abs_diff(after), replay.revision.abs_diff(after));
             }
-            // Lets a signal in, when the downloads are ahead.
+            // If the next segment is always ready, this task would otherwise never handle a signal.
             tokio::task::yield_now().await;
         }
         Ok(())
@@ -206,15 +206,15 @@ fn database(path: &str, mut stored: File, keys: &Keys, scratch: &std::path::Path
         return Ok(stored);
     }
     let decoded = quorate_archive::decoded(path, BufReader::with_capacity(256 << 10, head.chain(stored)), keys)?;
-    history::unpack(decoded, scratch).map_err(blame(path))
+    history::unpack(decoded, scratch).map_err(snapshot_error(path))
 }
 
 fn unreadable(path: &str, error: &io::Error) -> Failure {
     Failure::new(format!("could not read {path:?}: {error}"))
 }
 
-/// Words an error about the snapshot at `path`.
-pub fn blame(path: &str) -> impl Fn(history::Error) -> Failure + use<> {
+/// Turns an error into a message about the snapshot at `path`.
+pub fn snapshot_error(path: &str) -> impl Fn(history::Error) -> Failure + use<> {
     let path = path.to_owned();
     move |error| match error {
         history::Error::Damaged(_) | history::Error::Diverged(_) => Failure::bad_news(format!("{path:?} {error}")),
@@ -222,13 +222,15 @@ pub fn blame(path: &str) -> impl Fn(history::Error) -> Failure + use<> {
     }
 }
 
-/// Runs long work on another thread, with a spinner, so that a signal is heard meanwhile.
+/// Runs long work on another thread, with a spinner, so that signals are still handled.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Outcome<T> + Send + 'static) -> Outcome<T> {
     let _spinner = Progress::new();
-    quietly(work).await
+    blocking_without_spinner(work).await
 }
 
 /// Like [`blocking`], for work that prints.
-pub async fn quietly<T: Send + 'static>(work: impl FnOnce() -> Outcome<T> + Send + 'static) -> Outcome<T> {
+pub async fn blocking_without_spinner<T: Send + 'static>(
+    work: impl FnOnce() -> Outcome<T> + Send + 'static,
+) -> Outcome<T> {
     tokio::task::spawn_blocking(work).await.map_err(|error| Failure::new(error.to_string()))?
 }

@@ -198,6 +198,12 @@ impl Place {
         })
     }
 
+    /// For a folder: the paths of the schedules in it, at any depth.
+    pub async fn schedules(&self) -> Outcome<Vec<String>> {
+        let _spinner = Progress::new();
+        Ok(self.archive(&format!("{}/*", self.path.trim_end_matches('/')))?.schedules_in_folder().await?)
+    }
+
     /// What starts with its path. Other schedules are left out if SOURCE names one.
     pub async fn listing(&self) -> Outcome<Listing> {
         let _spinner = Progress::new();

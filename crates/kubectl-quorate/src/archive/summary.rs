@@ -92,7 +92,7 @@ impl Summary {
         for (revision, count) in deletes.iter().filter(|(name, _)| name.starts_with(&prefix)).flat_map(|(_, all)| all) {
             *by_revision.entry(*revision).or_default() += count;
         }
-        // Beside a range delete, the odd key that went earlier in the minute is routine.
+        // If the minute has a range delete, earlier deletes of single keys are not taken as its start.
         let largest = by_revision.values().copied().max().unwrap_or(0);
         let began = by_revision.iter().find(|(_, count)| **count * 100 >= largest && (**count > 1 || largest < 10));
         self.rows.push(Row {

@@ -79,7 +79,8 @@ pub async fn run(session: &Session, args: Args, format: Format) -> Outcome {
     for name in OURS.map(variable).into_iter().chain(["NO_PROXY", "no_proxy", "https_proxy"].map(str::to_owned)) {
         command.env_remove(name);
     }
-    command.envs(settings.into_iter().filter(|(flag, _)| !args.sets(flag)).map(|(flag, it)| (variable(flag), it)));
+    command
+        .envs(settings.into_iter().filter(|(flag, _)| !args.sets(flag)).map(|(flag, value)| (variable(flag), value)));
     command.env("HTTPS_PROXY", tunnel.url()).args(&args.args).kill_on_drop(true);
     let ended = tokio::select! {
         ended = command.status() => ended.map_err(|error| cannot_run(&args, &error))?,
@@ -90,15 +91,15 @@ pub async fn run(session: &Session, args: Args, format: Format) -> Outcome {
 
 fn members<'a>(args: &Args, all: &'a [MemberStatus]) -> Outcome<Vec<&'a MemberStatus>> {
     if let Some(name) = &args.member {
-        let names = || all.iter().map(|it| it.name.as_str()).collect::<Vec<_>>().join(", ");
-        let member = all.iter().find(|it| it.name == *name);
+        let names = || all.iter().map(|member| member.name.as_str()).collect::<Vec<_>>().join(", ");
+        let member = all.iter().find(|member| member.name == *name);
         return member
-            .map(|it| vec![it])
+            .map(|member| vec![member])
             .ok_or_else(|| Failure::usage(format!("--member: {name:?} is not one of {}", names())));
     }
     let mut voters: Vec<_> = all.iter().filter(|member| member.takes_clients()).collect();
-    voters.sort_by_key(|it| !it.healthy);
-    // It refuses more than one endpoint.
+    voters.sort_by_key(|voter| !voter.healthy);
+    // `etcdctl snapshot save` refuses more than one endpoint.
     if args.args.windows(2).any(|pair| pair == ["snapshot", "save"]) {
         voters.truncate(1);
     }
@@ -193,7 +194,8 @@ mod tests {
         let mut all = cluster(json!({})).status.unwrap().members.details;
         all[0].healthy = false;
         all.push(MemberStatus { name: "db-c".into(), state: MemberState::Joining, ..all[1].clone() });
-        let chosen = |line| members(&args(line), &all).map(|it| it.iter().map(|it| &*it.name).collect::<Vec<_>>());
+        let chosen =
+            |line| members(&args(line), &all).map(|found| found.iter().map(|member| &*member.name).collect::<Vec<_>>());
         assert_eq!(chosen("-- get k").unwrap(), ["db-b", "db-a"]);
         assert_eq!(chosen("-- snapshot save file").unwrap(), ["db-b"]);
         assert_eq!(chosen("--member db-c -- endpoint status").unwrap(), ["db-c"]);

@@ -36,7 +36,12 @@ impl Tunnel {
     pub async fn open(session: &Session, cluster: &EtcdCluster) -> Outcome<Self> {
         let failed = |error| Failure::new(format!("cannot listen on loopback for {}: {error}", cluster.name_any()));
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.map_err(failed)?;
-        let members = cluster.status.iter().flat_map(|it| &it.members.details).map(|it| it.name.clone()).collect();
+        let members = cluster
+            .status
+            .iter()
+            .flat_map(|status| &status.members.details)
+            .map(|member| member.name.clone())
+            .collect();
         Ok(Self { address: listener.local_addr().map_err(failed)?, listener, session: session.clone(), members })
     }
 
@@ -53,7 +58,7 @@ impl Tunnel {
                     Ok((socket, _)) => drop(connections.spawn(forward(self.session.clone(), self.members.clone(), socket))),
                     Err(error) => return Failure::new(format!("cannot accept etcdctl's connection: {error}")),
                 },
-                // etcdctl dials again and again, and itself says only that it timed out.
+                // etcdctl keeps retrying and then reports only a timeout, so the cause is printed here.
                 Some(ended) = connections.join_next() => {
                     if let Ok(Err(failure)) = ended && told.insert(failure.message.clone()) {
                         output::warn(&failure.message);
@@ -79,7 +84,7 @@ async fn forward(session: Session, members: Vec<String>, socket: TcpStream) -> O
     if let Some(mut stream) = forwarder.take_stream(CLIENT_PORT)
         && socket.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.is_ok()
     {
-        // Either side may hang up at any moment, and etcdctl judges whether that matters.
+        // Either side may hang up at any moment, and etcdctl decides whether that is an error.
         let _ = io::copy_bidirectional(&mut socket, &mut stream).await;
     }
     forwarder.abort();

@@ -13,8 +13,8 @@ use crate::{
     wait,
 };
 
-/// The obstacles that only a person can clear.
-const LASTING: &[&str] = &[
+/// The reasons that do not go away until somebody changes something.
+const PERMANENT_REASONS: &[&str] = &[
     "InvalidSpec",
     "SecretNotFound",
     "SecretKeyMissing",
@@ -50,8 +50,10 @@ fn state(status: &EtcdRestoreStatus, reason: &str) -> State {
     match status.phase {
         Some(Succeeded) => State::Succeeded,
         Some(Failed | Superseded | AlreadyApplied) => State::Failed,
-        // With an offer on record the cluster may have taken it.
-        Some(Pending) if status.snapshot.is_none() && (status.refusal.is_some() || LASTING.contains(&reason)) => {
+        // Once status has a snapshot, the cluster may have committed to the restore, so it is not deleted.
+        Some(Pending)
+            if status.snapshot.is_none() && (status.refusal.is_some() || PERMANENT_REASONS.contains(&reason)) =>
+        {
             State::Stuck
         }
         _ => State::Working,
@@ -110,14 +112,14 @@ fn show_figures(status: &EtcdRestoreStatus, reason: &str, progress: &Progress) {
     }
 }
 
-/// Left in place, it would replace the data on the day that somebody cleared the obstacle.
+/// Deletes a stuck restore, which would otherwise replace the data whenever somebody fixed the cause.
 async fn withdraw(session: &Session, restore: &EtcdRestore) -> String {
     let (api, name) = (session.api::<EtcdRestore>(), restore.name_any());
     let unchanged = Preconditions { uid: restore.uid(), resource_version: restore.resource_version() };
     let params = DeleteParams { preconditions: Some(unchanged), ..DeleteParams::default() };
     match session.call("delete it", api.delete(&name, &params)).await {
         Ok(_) => format!("The cluster was not touched, and EtcdRestore {name} has been deleted"),
-        Err(failure) => format!("EtcdRestore {name} will run once that is mended, unless you delete it ({failure})"),
+        Err(failure) => format!("EtcdRestore {name} will run once that is fixed, unless you delete it ({failure})"),
     }
 }
 
@@ -145,6 +147,6 @@ mod tests {
             assert_eq!(state(&object(status.clone()), reason), expected, "{status} {reason}");
         }
         let page = include_str!("../../../../docs/troubleshooting.md");
-        LASTING.iter().for_each(|reason| assert!(page.contains(&format!("`{reason}`")), "{reason}"));
+        PERMANENT_REASONS.iter().for_each(|reason| assert!(page.contains(&format!("`{reason}`")), "{reason}"));
     }
 }

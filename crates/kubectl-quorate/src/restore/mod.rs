@@ -19,7 +19,7 @@ use crate::{
     output::{self, Format, plain, table},
     session::Session,
     sources, time,
-    wait::Patience,
+    wait::WaitOptions,
     window,
 };
 
@@ -62,7 +62,7 @@ pub struct Args {
     #[arg(short, long)]
     yes: bool,
     #[command(flatten)]
-    patience: Patience,
+    waiting: WaitOptions,
 }
 
 pub async fn run(session: &Session, args: Args, format: Format) -> Outcome {
@@ -72,7 +72,7 @@ pub async fn run(session: &Session, args: Args, format: Format) -> Outcome {
         Some(name) => Some(session.get(name).await?),
         None => Some(sources::only_backup(session.readable().await?, &cluster, "name one with --from")?),
     };
-    // These only lend their key and donor settings, so somebody who may not list them can do without.
+    // Other restores only supply the default decryption Secret, so permission to list them is optional.
     let others = session.readable().await.unwrap_or_default();
     let Plan { mut restore, rows, warnings } = plan::plan(&args, &cluster, backup.as_ref(), &others, Timestamp::now())?;
     if let Some((backup, time)) = backup.as_ref().zip(args.to_time)
@@ -105,11 +105,11 @@ pub async fn run(session: &Session, args: Args, format: Format) -> Outcome {
     output::say(format!(
         "Created EtcdRestore {name}. It goes on if you stop waiting. Until the switch, this withdraws it:\n  {undo}"
     ));
-    if args.patience.no_wait {
+    if args.waiting.no_wait {
         return format.print(&created, |_| format!("etcdrestore/{name}")).map(|()| Code::DONE);
     }
     let work = follow::to_the_end(session, &created, &cluster);
-    let done = args.patience.limit(&format!("EtcdRestore {name} goes on."), work).await?;
+    let done = args.waiting.limit(&format!("EtcdRestore {name} goes on."), work).await?;
     format.print(&done, |done| {
         let revision = done.status.as_ref().and_then(|status| Some(status.snapshot.as_ref()?.revision));
         format!("{} serves the data of revision {}, on all its members.", args.name, output::or_dash(revision))

@@ -69,7 +69,7 @@ pub fn plan(
     }
     let old = match &status.members.details[..] {
         [] => None,
-        members if members.iter().all(|it| it.has_volume) => Some("stays on its volumes, marked as retired"),
+        members if members.iter().all(|member| member.has_volume) => Some("stays on its volumes, marked as retired"),
         _ => Some("is gone for good, since the members have no volumes"),
     };
     plan.rows.extend(old.map(|fate| ("The old data", fate.to_owned())));
@@ -147,11 +147,11 @@ impl Plan {
                 None => "the latest write in the change log".to_owned(),
             };
         }
-        // A restore of the latest point passes over, or refuses, the backup of a stale member or an emptied cluster.
+        // If the last backup is of a stale member or an emptied cluster, `latest` skips or refuses it. A path would not.
         let is_degraded = Condition::find(&status.conditions, "Degraded").is_some_and(Condition::is_true);
         match (&status.last_backup, status.etcd_revision.zip(status.last_success_date)) {
             (Some(last), Some((revision, time))) if !is_degraded && !last.possibly_stale => {
-                // Or a backup that ends while the user reads this would be restored in its place.
+                // The object is named, so that a backup that finishes during the prompt is not restored in its place.
                 name_object(&mut self.restore.spec, backup, store.at(&last.path));
                 format!("the latest point: revision {revision}, of {}", relative(time, now))
             }
@@ -164,7 +164,7 @@ impl Plan {
         if key.is_none() {
             *key = sources::drill_key(others, backup);
         }
-        let needs_key = args.snapshot.as_ref().map_or(backup.spec.encryption.is_some(), |it| it.ends_with(".age"));
+        let needs_key = args.snapshot.as_ref().map_or(backup.spec.encryption.is_some(), |path| path.ends_with(".age"));
         match key {
             Some(secret) => self.rows.push(("Key", format!("the Secret {secret}"))),
             None if needs_key => {

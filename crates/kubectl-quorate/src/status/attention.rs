@@ -1,4 +1,4 @@
-//! What somebody should look at.
+//! Finds the problems that `status` lists for a cluster.
 
 use std::{cmp::Reverse, time::Duration};
 
@@ -59,11 +59,11 @@ impl Concern {
 
 impl Survey {
     pub(super) fn has_stopped(&self, install: &Option<String>) -> bool {
-        matches!(install.as_ref().and_then(|it| self.pulses.get(it)), Some(Pulse::Stopped(_)))
+        matches!(install.as_ref().and_then(|install| self.pulses.get(install)), Some(Pulse::Stopped(_)))
     }
 }
 
-struct Gathering<'a> {
+struct Collector<'a> {
     survey: &'a Survey,
     now: Timestamp,
     /// The object that is being looked at.
@@ -79,10 +79,13 @@ pub(super) fn gather(
     survey: &Survey,
     now: Timestamp,
 ) -> Vec<Concern> {
-    let spots = survey.blind_spots.iter().filter(|(namespace, _)| namespace.iter().all(|it| *it == report.namespace));
-    let found: Vec<_> = spots.map(|(_, concern)| concern.clone()).collect();
+    let errors = survey
+        .read_errors
+        .iter()
+        .filter(|(namespace, _)| namespace.iter().all(|namespace| *namespace == report.namespace));
+    let found: Vec<_> = errors.map(|(_, concern)| concern.clone()).collect();
     let sees_all = found.is_empty();
-    let mut all = Gathering { survey, now, object: format!("EtcdCluster/{}", report.name), found };
+    let mut all = Collector { survey, now, object: format!("EtcdCluster/{}", report.name), found };
     all.cluster(cluster);
     all.space(report);
     all.certificates(cluster, report);
@@ -93,17 +96,18 @@ pub(super) fn gather(
     }
     backups.iter().for_each(|backup| all.backup(backup));
     drills.iter().for_each(|drill| all.drill(drill));
-    let is_for_it =
-        |it: &&EtcdRestore| it.namespace() == cluster.namespace() && it.spec.cluster_name() == Some(&report.name);
-    survey.restores.iter().filter(is_for_it).for_each(|restore| all.restore(restore));
-    all.found.sort_by_key(|it| Reverse(it.severity));
+    let targets_cluster = |restore: &&EtcdRestore| {
+        restore.namespace() == cluster.namespace() && restore.spec.cluster_name() == Some(&report.name)
+    };
+    survey.restores.iter().filter(targets_cluster).for_each(|restore| all.restore(restore));
+    all.found.sort_by_key(|finding| Reverse(finding.severity));
     all.found
 }
 
-impl Gathering<'_> {
-    /// Several conditions often give one reason. The first is the gravest.
+impl Collector<'_> {
+    /// Several conditions often give the same reason. Only the first, which is the most severe, is kept.
     fn add(&mut self, severity: Severity, reason: &str, message: impl Into<String>) {
-        if !self.found.iter().any(|it| it.object == self.object && it.reason == reason) {
+        if !self.found.iter().any(|finding| finding.object == self.object && finding.reason == reason) {
             self.found.push(Concern::new(severity, &self.object, reason, message));
         }
     }
@@ -120,8 +124,8 @@ impl Gathering<'_> {
             Some(Some(Pulse::Stopped(why))) => {
                 self.add(severity, "OperatorDown", format!("What it reports may be out of date: {why}."));
             }
-            // Those who use one namespace often may not read the operators'.
-            Some(Some(Pulse::Unknown(why))) if self.found.iter().all(|it| it.reason != "OperatorUnknown") => {
+            // Users of one namespace often lack permission to read the Leases in the operators' namespace.
+            Some(Some(Pulse::Unknown(why))) if self.found.iter().all(|finding| finding.reason != "OperatorUnknown") => {
                 self.add(Note, "OperatorUnknown", format!("This is out of date if an operator is down: {why}"));
             }
             Some(_) => {}
@@ -130,10 +134,10 @@ impl Gathering<'_> {
 
     fn cluster(&mut self, cluster: &EtcdCluster) {
         let status = cluster.status.clone().unwrap_or_default();
-        let failing = |type_| Condition::find(&status.conditions, type_).filter(|it| !it.is_true());
+        let failing = |type_| Condition::find(&status.conditions, type_).filter(|condition| !condition.is_true());
         self.operator(Critical, &status.managed_by);
         self.condition(Critical, failing("Available"));
-        let is_routine = |it: &Condition| ROUTINE.contains(&it.reason.as_str());
+        let is_routine = |condition: &Condition| ROUTINE.contains(&condition.reason.as_str());
         for condition in ["Ready", "SpecAccepted", "Protected", "Spread", "QuotaFits"].into_iter().filter_map(failing) {
             self.condition(if is_routine(condition) { Note } else { Warning }, Some(condition));
         }
@@ -157,8 +161,8 @@ impl Gathering<'_> {
     fn certificates(&mut self, cluster: &EtcdCluster, report: &Report) {
         let Some(certificates) = &report.certificates else { return };
         let lifetime =
-            cluster.spec.tls.as_ref().and_then(|it| parse_duration(it.auto.as_ref()?.lifetime.as_ref()?).ok());
-        // The operator renews with a third left, so a quarter means that it has not.
+            cluster.spec.tls.as_ref().and_then(|tls| parse_duration(tls.auto.as_ref()?.lifetime.as_ref()?).ok());
+        // The operator renews when a third of the lifetime is left, so a quarter left means that renewal has failed.
         let notice = lifetime.map_or(EXPIRY_NOTICE, |lifetime| EXPIRY_NOTICE.min(lifetime / 4));
         let first = certificates.ca_expires.map_or(certificates.expire, |ca| ca.min(certificates.expire));
         let when = relative(first, self.now);
@@ -172,7 +176,8 @@ impl Gathering<'_> {
     fn backup(&mut self, backup: &EtcdBackup) {
         self.object = format!("EtcdBackup/{}", backup.name_any());
         let status = backup.status.clone().unwrap_or_default();
-        let find = |type_, wanted| Condition::find(&status.conditions, type_).filter(|it| it.status == wanted);
+        let find =
+            |type_, wanted| Condition::find(&status.conditions, type_).filter(|condition| condition.status == wanted);
         if backup.spec.is_scheduled() || !status.succeeded {
             self.operator(Warning, &status.managed_by);
         }
@@ -197,7 +202,8 @@ impl Gathering<'_> {
         self.object = format!("EtcdRestore/{}", restore.name_any());
         let status = restore.status.clone().unwrap_or_default();
         self.operator(Warning, &status.managed_by);
-        let has_failed = status.drill.as_ref().is_some_and(|it| it.passed == Some(false)) || !status.reason.is_empty();
+        let has_failed =
+            status.drill.as_ref().is_some_and(|drill| drill.passed == Some(false)) || !status.reason.is_empty();
         self.condition(Warning, Condition::find(&status.conditions, "Ready").filter(|_| has_failed));
         if let Some(due) = self.late(status.drill.and_then(|drill| drill.next_run)) {
             self.add(Warning, "Overdue", format!("The drill that was due {due} has not begun."));
@@ -208,9 +214,10 @@ impl Gathering<'_> {
         self.object = format!("EtcdRestore/{}", restore.name_any());
         let status = restore.status.clone().unwrap_or_default();
         // coreos/etcd-operator left a result, and no phase.
-        let is_open = status.phase.map_or(!status.succeeded && status.reason.is_empty(), |it| !it.is_final());
+        let is_open = status.phase.map_or(!status.succeeded && status.reason.is_empty(), |phase| !phase.is_final());
         if is_open {
-            let step = Condition::find(&status.conditions, "Ready").map(|it| format!(" {}: {}", it.reason, it.message));
+            let step = Condition::find(&status.conditions, "Ready")
+                .map(|ready| format!(" {}: {}", ready.reason, ready.message));
             self.add(Warning, "RestoreUnderWay", format!("It is to replace the data.{}", step.unwrap_or_default()));
         }
     }

@@ -35,7 +35,7 @@ pub struct Args {
     all_namespaces: bool,
 }
 
-/// All that is known beside the clusters themselves.
+/// The backups, restores and operator Leases that were read.
 #[derive(Default)]
 struct Survey {
     backups: Vec<EtcdBackup>,
@@ -43,7 +43,7 @@ struct Survey {
     /// By `status.managedBy`.
     pulses: BTreeMap<String, Pulse>,
     /// What could not be read, with the namespace if it is about one.
-    blind_spots: Vec<(Option<String>, Concern)>,
+    read_errors: Vec<(Option<String>, Concern)>,
 }
 
 pub async fn run(session: &Session, args: Args, format: Format) -> Outcome {
@@ -68,17 +68,18 @@ pub async fn run(session: &Session, args: Args, format: Format) -> Outcome {
         }
         _ => format.print(&reports, |reports| render::many(reports, everywhere, now))?,
     }
-    Ok(if reports.iter().any(|it| it.worst() > Some(Severity::Note)) { Code::BAD_NEWS } else { Code::DONE })
+    Ok(if reports.iter().any(|report| report.worst() > Some(Severity::Note)) { Code::BAD_NEWS } else { Code::DONE })
 }
 
 impl Survey {
     async fn take(session: &Session, everywhere: bool, clusters: &[DeserializeGuard<EtcdCluster>]) -> Self {
         let mut survey = Self::default();
         let (backups, restores) = tokio::join!(session.list(everywhere), session.list(everywhere));
-        (survey.backups, survey.restores) = (survey.sift(backups), survey.sift(restores));
-        let clusters = clusters.iter().filter_map(|it| it.0.as_ref().ok()?.status.as_ref()?.managed_by.clone());
-        let backups = survey.backups.iter().filter_map(|it| it.status.as_ref()?.managed_by.clone());
-        let restores = survey.restores.iter().filter_map(|it| it.status.as_ref()?.managed_by.clone());
+        (survey.backups, survey.restores) = (survey.keep_parsed(backups), survey.keep_parsed(restores));
+        let clusters =
+            clusters.iter().filter_map(|cluster| cluster.0.as_ref().ok()?.status.as_ref()?.managed_by.clone());
+        let backups = survey.backups.iter().filter_map(|backup| backup.status.as_ref()?.managed_by.clone());
+        let restores = survey.restores.iter().filter_map(|restore| restore.status.as_ref()?.managed_by.clone());
         for install in clusters.chain(backups).chain(restores).collect::<BTreeSet<_>>() {
             let pulse = lease::pulse(session, &install).await;
             survey.pulses.insert(install, pulse);
@@ -86,10 +87,10 @@ impl Survey {
         survey
     }
 
-    fn sift<K: Kind>(&mut self, list: Outcome<Option<Vec<DeserializeGuard<K>>>>) -> Vec<K> {
+    fn keep_parsed<K: Kind>(&mut self, list: Outcome<Option<Vec<DeserializeGuard<K>>>>) -> Vec<K> {
         let kind = K::kind(&());
         let list = list.unwrap_or_else(|failure| {
-            self.blind_spots.push((None, Concern::new(Severity::Warning, &kind, "Unreadable", failure.message)));
+            self.read_errors.push((None, Concern::new(Severity::Warning, &kind, "Unreadable", failure.message)));
             None
         });
         let mut sound = Vec::new();
@@ -99,7 +100,7 @@ impl Survey {
                 Ok(object) => sound.push(object),
                 Err(invalid) => {
                     let concern = Concern::new(Severity::Warning, &object, "InvalidObject", invalid.error);
-                    self.blind_spots.push((namespace, concern));
+                    self.read_errors.push((namespace, concern));
                 }
             }
         }

@@ -10,7 +10,7 @@ fn sound() -> Survey {
 
 fn concerns(cluster_patch: Value, survey: &Survey) -> String {
     let attention = Report::of(&cluster(cluster_patch), survey, NOW).attention;
-    attention.iter().map(|it| format!("{:?} {}", it.severity, it.reason)).collect::<Vec<_>>().join(", ")
+    attention.iter().map(|finding| format!("{:?} {}", finding.severity, finding.reason)).collect::<Vec<_>>().join(", ")
 }
 
 #[test]
@@ -43,7 +43,7 @@ Last drill    nightly: passed 2h ago, revision 70 with 12 keys in 4s; next in 2h
 #[test]
 fn each_fault_of_a_cluster_is_named_once_and_the_worst_first() {
     let lost = ["Durable NoVolumes", "Ready QuorumLost", "Available QuorumLost"]
-        .map(|it| it.split_once(' ').map(|(type_, reason)| condition(type_, "False", reason)));
+        .map(|words| words.split_once(' ').map(|(type_, reason)| condition(type_, "False", reason)));
     let exposed = [("Protected", "OpenToAll"), ("Spread", "OneNode"), ("QuotaFits", "VolumeTooSmall")]
         .map(|(type_, reason)| condition(type_, "False", reason));
     let expiring = |seconds: i64| json!({"TLS": {"certificatesExpire": ago(-seconds)}});
@@ -132,7 +132,7 @@ fn the_window_reaches_the_latest_write_only_while_that_is_known() {
 
 #[test]
 fn a_status_that_nobody_keeps_true_is_not_green() {
-    let stopped = ["system/cluster", "system/backup"].map(|it| (it.to_owned(), Pulse::Stopped("why".into())));
+    let stopped = ["system/cluster", "system/backup"].map(|install| (install.to_owned(), Pulse::Stopped("why".into())));
     let survey = Survey { pulses: stopped.into(), ..sound() };
     assert_eq!(concerns(json!({}), &survey), "Critical OperatorDown, Warning OperatorDown");
     let text = render::one(&Report::of(&cluster(json!({})), &survey, NOW), NOW);
@@ -142,7 +142,7 @@ fn a_status_that_nobody_keeps_true_is_not_green() {
 #[test]
 fn backups_that_cannot_be_read_are_not_called_missing() {
     let mut survey = Survey::default();
-    survey.backups = survey.sift(Err(Failure::new("forbidden")));
+    survey.backups = survey.keep_parsed(Err(Failure::new("forbidden")));
     assert_eq!(concerns(json!({}), &survey), "Warning Unreadable");
 }
 

@@ -19,9 +19,9 @@ use tokio::process::Command;
 const PROGRAM: &str = env!("CARGO_BIN_EXE_kubectl-quorate");
 
 /// A folder that is also the program's home, with `key.txt` in it.
-struct Desk {
+struct Home {
     folder: TempDir,
-    sealed: Encoding,
+    encrypted: Encoding,
 }
 
 #[derive(Debug)]
@@ -43,14 +43,14 @@ impl Ran {
     }
 }
 
-impl Desk {
+impl Home {
     fn new() -> Self {
         #[allow(deprecated)]
         let identity = age::x25519::Identity::generate();
-        let sealed = Encoding::new(true, &[identity.to_public().to_string()]).unwrap();
-        let desk = Self { folder: TempDir::new().unwrap(), sealed };
-        desk.write("key.txt", identity.to_string().expose_secret());
-        desk
+        let encrypted = Encoding::new(true, &[identity.to_public().to_string()]).unwrap();
+        let home = Self { folder: TempDir::new().unwrap(), encrypted };
+        home.write("key.txt", identity.to_string().expose_secret());
+        home
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -99,14 +99,14 @@ impl Desk {
     async fn schedule(&self) {
         let series = self.archive("bucket/db").series("ns", "hourly");
         for revision in [10, 20] {
-            series.save(at(revision), origin(revision), &self.sealed, once(snapshot(revision as u8))).await.unwrap();
+            series.save(at(revision), origin(revision), &self.encrypted, once(snapshot(revision as u8))).await.unwrap();
         }
         for numbers in [11..=20, 21..=22, 23..=24] {
             let changes = vec![Change { key: "k".into(), value: None, lease: 0 }];
             let revision =
                 |number| Revision { number, seen_at: number * 1000, changes: changes.clone(), is_caught_up: false };
             let segment = Segment { revisions: numbers.map(revision).collect(), leases: Default::default() };
-            series.chain("c").append(&segment, &self.sealed).await.unwrap();
+            series.chain("c").append(&segment, &self.encrypted).await.unwrap();
         }
     }
 }
@@ -141,9 +141,9 @@ fn once(file: Vec<u8>) -> impl Stream<Item = Result<Bytes, Infallible>> {
 
 #[tokio::test]
 async fn verify_exits_with_zero_only_for_an_intact_snapshot() {
-    let (desk, file) = (Desk::new(), snapshot(1));
-    desk.write("50%_été#1", &file);
-    assert_eq!(desk.run("archive verify 50%_été#1 -o json").await.is(0, "").json()["size"], file.len());
+    let (home, file) = (Home::new(), snapshot(1));
+    home.write("50%_été#1", &file);
+    assert_eq!(home.run("archive verify 50%_été#1 -o json").await.is(0, "").json()["size"], file.len());
     let mut flipped = file.clone();
     flipped[5000] ^= 1;
     for (content, words) in [
@@ -153,51 +153,52 @@ async fn verify_exits_with_zero_only_for_an_intact_snapshot() {
         (Vec::new(), "after 0 bytes"),
         (with_checksum(vec![0; 8192]), "no etcd database"),
     ] {
-        desk.write("bad", content);
-        assert_eq!(desk.run("archive verify bad -o json").await.is(3, words).json()["intact"], false);
+        home.write("bad", content);
+        assert_eq!(home.run("archive verify bad -o json").await.is(3, words).json()["intact"], false);
     }
-    desk.run("archive verify absent").await.is(1, "does not exist");
-    desk.run("archive verify .").await.is(1, "could not read");
-    desk.run("archive verify bad --context prod").await.is(2, "no Kubernetes");
+    home.run("archive verify absent").await.is(1, "does not exist");
+    home.run("archive verify .").await.is(1, "could not read");
+    home.run("archive verify bad --context prod").await.is(2, "no Kubernetes");
 }
 
 #[tokio::test]
 async fn an_encrypted_snapshot_is_never_called_intact_or_damaged_without_its_key() {
-    let desk = Desk::new();
-    desk.archive("db").save(origin(1), &desk.sealed, once(snapshot(1))).await.unwrap();
-    desk.write("other.txt", fs::read(Desk::new().path("key.txt")).unwrap());
-    desk.write("public.txt", "age1public");
-    desk.run("archive verify db").await.is(1, "--identity");
-    desk.run("archive verify db -i other.txt").await.is(1, "none of the keys fits");
-    desk.run("archive verify db -i public.txt").await.is(1, "public.txt has no private key");
-    desk.run("archive verify db -i other.txt -i key.txt").await.is(0, "intact: db");
+    let home = Home::new();
+    home.archive("db").save(origin(1), &home.encrypted, once(snapshot(1))).await.unwrap();
+    home.write("other.txt", fs::read(Home::new().path("key.txt")).unwrap());
+    home.write("public.txt", "age1public");
+    home.run("archive verify db").await.is(1, "--identity");
+    home.run("archive verify db -i other.txt").await.is(1, "none of the keys fits");
+    home.run("archive verify db -i public.txt").await.is(1, "public.txt has no private key");
+    home.run("archive verify db -i other.txt -i key.txt").await.is(0, "intact: db");
 }
 
 #[tokio::test]
 async fn a_copy_of_a_bucket_is_listed_and_its_losses_are_found() {
-    let desk = Desk::new();
-    desk.schedule().await;
-    desk.archive("bucket/once").save(origin(30), &Encoding::default(), once(snapshot(3))).await.unwrap();
-    let listing = desk.run("archive list bucket -o json").await.json();
-    let revisions: Vec<_> = listing["snapshots"].as_array().unwrap().iter().map(|it| &it["revision"]).collect();
+    let home = Home::new();
+    home.schedule().await;
+    home.archive("bucket/once").save(origin(30), &Encoding::default(), once(snapshot(3))).await.unwrap();
+    let listing = home.run("archive list bucket -o json").await.json();
+    let revisions: Vec<_> =
+        listing["snapshots"].as_array().unwrap().iter().map(|snapshot| &snapshot["revision"]).collect();
     assert_eq!(revisions, [10, 20, 30]);
     assert_eq!([&listing["windows"][0]["from"]["revision"], &listing["windows"][0]["to"]["revision"]], [10, 24]);
-    assert!(!desk.run("archive list bucket/db").await.is(0, "ns/hourly").out.contains(['\u{1b}', '\t']));
-    desk.run("archive list bucket/db --color always").await.is(0, "\u{1b}[1mTAKEN");
-    desk.run("archive list bucket/nothing").await.is(1, "no object starts with");
+    assert!(!home.run("archive list bucket/db").await.is(0, "ns/hourly").out.contains(['\u{1b}', '\t']));
+    home.run("archive list bucket/db --color always").await.is(0, "\u{1b}[1mTAKEN");
+    home.run("archive list bucket/nothing").await.is(1, "no object starts with");
 
-    desk.run("archive verify bucket/db --latest -i key.txt").await.is(0, "the change log to revision 24");
-    desk.run("archive verify bucket --all").await.is(1, "not checked").is(1, "intact: bucket/once");
-    fs::remove_file(desk.path("bucket/db.log/ns/hourly/c/00000000000000000021.seg")).unwrap();
-    desk.run("archive verify bucket/db --latest -i key.txt").await.is(3, "lacks revision 21");
-    fs::remove_file(desk.path(listing["snapshots"][0]["path"].as_str().unwrap())).unwrap();
-    desk.run("archive list bucket/db").await.is(0, "missing");
-    desk.run("archive verify bucket --all -i key.txt").await.is(3, "only the manifest");
+    home.run("archive verify bucket/db --latest -i key.txt").await.is(0, "the change log to revision 24");
+    home.run("archive verify bucket --all").await.is(1, "not checked").is(1, "intact: bucket/once");
+    fs::remove_file(home.path("bucket/db.log/ns/hourly/c/00000000000000000021.seg")).unwrap();
+    home.run("archive verify bucket/db --latest -i key.txt").await.is(3, "lacks revision 21");
+    fs::remove_file(home.path(listing["snapshots"][0]["path"].as_str().unwrap())).unwrap();
+    home.run("archive list bucket/db").await.is(0, "missing");
+    home.run("archive verify bucket --all -i key.txt").await.is(3, "only the manifest");
 }
 
 #[tokio::test]
 async fn each_store_gets_the_keys_that_its_own_tools_would_use() {
-    let (desk, (tell, mut told)) = (Desk::new(), tokio::sync::mpsc::unbounded_channel());
+    let (home, (tell, mut told)) = (Home::new(), tokio::sync::mpsc::unbounded_channel());
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
     let object = axum::routing::get(async move |headers: HeaderMap| {
@@ -206,7 +207,7 @@ async fn each_store_gets_the_keys_that_its_own_tools_would_use() {
     });
     tokio::spawn(axum::serve(listener, axum::Router::new().route("/bucket/db", object)).into_future());
     let verify = async |variables: &str, scheme: &str| {
-        desk.run(format!("{variables} archive verify {scheme}://bucket/db --endpoint {endpoint}").trim()).await
+        home.run(format!("{variables} archive verify {scheme}://bucket/db --endpoint {endpoint}").trim()).await
     };
     for (scheme, words) in
         [("s3", "AWS_ACCESS_KEY_ID"), ("az", "AZURE_STORAGE_ACCOUNT"), ("gs", "GOOGLE_"), ("oss", "OSS_")]
@@ -217,8 +218,8 @@ async fn each_store_gets_the_keys_that_its_own_tools_would_use() {
     assert!(told.is_empty());
 
     let keys = |id| format!("aws_access_key_id = {id}\r\naws_secret_access_key = s\r\n");
-    desk.write(".aws/credentials", format!("\u{feff}[default]\r\n{}[work]\r\n{}", keys("HOME"), keys("WORK")));
-    desk.write(".aws/config", "[profile work]\nregion = eu-west-1\n[profile role]\nrole_arn = r\nregion = eu-west-2\n");
+    home.write(".aws/credentials", format!("\u{feff}[default]\r\n{}[work]\r\n{}", keys("HOME"), keys("WORK")));
+    home.write(".aws/config", "[profile work]\nregion = eu-west-1\n[profile role]\nrole_arn = r\nregion = eu-west-2\n");
     for (variables, scheme, expected) in [
         ("", "s3", ["=HOME/", "/us-east-1/"]),
         ("AWS_PROFILE=work", "s3", ["=WORK/", "/eu-west-1/"]),
@@ -238,15 +239,15 @@ async fn each_store_gets_the_keys_that_its_own_tools_would_use() {
 #[cfg(unix)]
 #[tokio::test]
 async fn words_are_completed_for_kubectl_and_for_bash() {
-    let desk = Desk::new();
+    let home = Home::new();
     let mut command = Command::new(PROGRAM);
     command.arg0("kubectl_complete-quorate").args(["archive", "v"]).env_clear();
-    let ran = desk.finish(&mut command).await;
+    let ran = home.finish(&mut command).await;
     assert!(ran.out.starts_with("verify\tRead") && ran.out.ends_with("\n:4\n"), "{ran:?}");
 
     let script = "source <(kubectl-quorate completion bash); COMP_WORDS=(kubectl-quorate res); COMP_CWORD=1
                   $(complete -p kubectl-quorate | grep -o '_clap[a-z_]*') kubectl-quorate res; echo \"${COMPREPLY[@]}\"";
     let path = format!("{}:{}", PathBuf::from(PROGRAM).parent().unwrap().display(), env!("PATH"));
-    let ran = desk.finish(Command::new("bash").args(["-c", script]).env_clear().env("PATH", path)).await;
+    let ran = home.finish(Command::new("bash").args(["-c", script]).env_clear().env("PATH", path)).await;
     assert_eq!(ran.out, "restore\n", "{ran:?}");
 }

@@ -16,7 +16,7 @@ use quorate_history::{
 };
 use serde_json::json;
 
-use crate::{Desk, at, once, origin};
+use crate::{Home, at, once, origin};
 
 const BINARY: Change = Change { key: b"/bin/\x1b[2J\xff", value: Some(b"\0\xff\n"), lease: 0 };
 const LEASED: Change = Change { key: b"/lock", value: Some(b"held"), lease: 7 };
@@ -38,14 +38,14 @@ fn snapshot(member: &str, revision: i64) -> Vec<u8> {
     testing::snapshot(member, "3.5.0", &revisions()[..revision as usize - 1]).unwrap()
 }
 
-impl Desk {
+impl Home {
     /// An encrypted snapshot under `bucket/db`, and its log up to `end`.
     async fn chain(&self, name: &str, cluster: &str, (base, end): (i64, i64), minutes_later: i64) {
         let (series, time) = (self.archive("bucket/db").series("ns", "hourly"), |number| (number + minutes_later) * 60);
         let (started_at, chain) = (at(time(base)), Some(name.to_owned()));
         let at_most = Some(Moment { revision: base, time: started_at });
         let origin = Origin { started_at, at_most, chain, cluster_id: cluster.into(), ..origin(base) };
-        series.save(started_at, origin, &self.sealed, once(snapshot(cluster, base))).await.unwrap();
+        series.save(started_at, origin, &self.encrypted, once(snapshot(cluster, base))).await.unwrap();
         for number in base + 1..=end {
             let change = |change: &Change| quorate_archive::Change {
                 key: change.key.into(),
@@ -54,14 +54,14 @@ impl Desk {
             };
             let changes = revisions()[number as usize - 2].iter().map(change).collect();
             let revisions = vec![Revision { number, seen_at: time(number) * 1000, changes, is_caught_up: false }];
-            series.chain(name).append(&Segment { revisions, leases: [(7, 30)].into() }, &self.sealed).await.unwrap();
+            series.chain(name).append(&Segment { revisions, leases: [(7, 30)].into() }, &self.encrypted).await.unwrap();
         }
     }
 
     async fn with_log() -> Self {
-        let desk = Self::new();
-        desk.chain("c", "c1", (3, 8), 0).await;
-        desk
+        let home = Self::new();
+        home.chain("c", "c1", (3, 8), 0).await;
+        home
     }
 
     fn revision_of(&self, name: &str) -> i64 {
@@ -85,34 +85,34 @@ fn commands(text: &str) -> Vec<&str> {
 
 #[tokio::test]
 async fn a_download_of_the_latest_point_includes_the_log() {
-    let desk = Desk::with_log().await;
+    let home = Home::with_log().await;
     for (flags, revision, keys) in [
         ("--latest", 8, "5 keys"),
         ("--to-revision 5", 5, "7 keys"),
         ("--to-time 1970-01-01T00:06:30Z", 6, "4 keys"),
         ("--to-revision 3", 3, "4 keys"),
     ] {
-        let written = desk.run(&format!("archive download bucket/db {revision}.db -i key.txt {flags} -o json")).await;
+        let written = home.run(&format!("archive download bucket/db {revision}.db -i key.txt {flags} -o json")).await;
         assert_eq!(written.is(0, "").json()["revision"], revision);
-        assert_eq!(desk.revision_of(&format!("{revision}.db")), revision);
+        assert_eq!(home.revision_of(&format!("{revision}.db")), revision);
         assert!(!written.err.contains("warning"), "{written:?}");
-        let verdict = desk.run(&format!("archive verify {revision}.db -o json")).await.json();
+        let verdict = home.run(&format!("archive verify {revision}.db -o json")).await.json();
         assert_eq!(verdict["sha256"], written.json()["sha256"]);
-        desk.run(&format!("archive keys {revision}.db")).await.is(0, keys);
+        home.run(&format!("archive keys {revision}.db")).await.is(0, keys);
     }
-    assert!(fs::read(desk.path("3.db")).unwrap() == snapshot("c1", 3));
-    desk.run("archive download bucket/db 9.db -i key.txt --to-revision 9").await.is(1, "after the last point");
-    fs::remove_file(desk.path("bucket/db.log/ns/hourly/c/00000000000000000006.seg")).unwrap();
-    desk.run("archive download bucket/db 9.db -i key.txt --latest").await.is(3, "lacks revision 6");
-    assert_eq!(desk.names(""), ["3.db", "5.db", "6.db", "8.db", "bucket", "key.txt", "tmp"]);
+    assert!(fs::read(home.path("3.db")).unwrap() == snapshot("c1", 3));
+    home.run("archive download bucket/db 9.db -i key.txt --to-revision 9").await.is(1, "after the last point");
+    fs::remove_file(home.path("bucket/db.log/ns/hourly/c/00000000000000000006.seg")).unwrap();
+    home.run("archive download bucket/db 9.db -i key.txt --latest").await.is(3, "lacks revision 6");
+    assert_eq!(home.names(""), ["3.db", "5.db", "6.db", "8.db", "bucket", "key.txt", "tmp"]);
 }
 
 #[tokio::test]
 async fn force_destroys_only_an_earlier_snapshot_of_the_same_cluster() {
-    let desk = Desk::new();
-    desk.write("new", snapshot("ours", 5));
-    desk.write("cut", &snapshot("ours", 5)[..1024]);
-    desk.run("archive download new out/db").await.is(1, "cannot write out/db");
+    let home = Home::new();
+    home.write("new", snapshot("ours", 5));
+    home.write("cut", &snapshot("ours", 5)[..1024]);
+    home.run("archive download new out/db").await.is(1, "cannot write out/db");
     let earlier = snapshot("ours", 4);
     for (old, is_kept) in [
         (earlier.clone(), false),
@@ -123,64 +123,76 @@ async fn force_destroys_only_an_earlier_snapshot_of_the_same_cluster() {
         (earlier[..earlier.len() - 32].to_vec(), true),
         (b"AGE-SECRET-KEY-1".to_vec(), true),
     ] {
-        desk.write("out/db", &old);
-        desk.run("archive download new out/db").await.is(1, "exists");
-        desk.run("archive download cut out/db --force").await.is(3, "damaged");
-        assert!(fs::read(desk.path("out/db")).unwrap() == old);
+        home.write("out/db", &old);
+        home.run("archive download new out/db").await.is(1, "exists");
+        home.run("archive download cut out/db --force").await.is(3, "damaged");
+        assert!(fs::read(home.path("out/db")).unwrap() == old);
 
-        let written = desk.run("archive download new out/db --force -o json").await.is(0, "").json();
-        assert_eq!((desk.revision_of("out/db"), desk.names("out").len()), (5, 1 + usize::from(is_kept)));
-        assert!(written["kept"].as_str().map(|name| fs::read(desk.path(name)).unwrap()) == is_kept.then_some(old));
-        fs::remove_dir_all(desk.path("out")).unwrap();
+        let written = home.run("archive download new out/db --force -o json").await.is(0, "").json();
+        assert_eq!((home.revision_of("out/db"), home.names("out").len()), (5, 1 + usize::from(is_kept)));
+        assert!(written["kept"].as_str().map(|name| fs::read(home.path(name)).unwrap()) == is_kept.then_some(old));
+        fs::remove_dir_all(home.path("out")).unwrap();
     }
 }
 
 #[tokio::test]
 async fn the_advice_after_a_cluster_has_started_afresh_keeps_the_log() {
-    let desk = Desk::with_log().await;
-    desk.chain("d", "c2", (2, 2), 60).await;
-    let refusal = desk.run("archive download bucket/db good.db -i key.txt --latest").await;
+    let home = Home::with_log().await;
+    home.chain("d", "c2", (2, 2), 60).await;
+    let refusal = home.run("archive download bucket/db good.db -i key.txt --latest").await;
     let time = refusal.is(1, "--to-time").err.split("the time ").nth(1).unwrap().split(',').next().unwrap();
-    desk.run(&format!("archive download bucket/db good.db -i key.txt --to-time {time}"))
+    home.run(&format!("archive download bucket/db good.db -i key.txt --to-time {time}"))
         .await
         .is(0, "Wrote revision 8");
 
     let ahead = refusal.err.split('"').nth(3).unwrap();
-    desk.run(&format!("archive download {ahead} alone.db -i key.txt --latest")).await.is(2, "goes on to revision 8");
-    let alone = desk.run(&format!("archive download {ahead} alone.db -i key.txt")).await;
+    home.run(&format!("archive download {ahead} alone.db -i key.txt --latest")).await.is(2, "goes on to revision 8");
+    let alone = home.run(&format!("archive download {ahead} alone.db -i key.txt")).await;
     let words = alone.is(0, "Wrote revision 3").err.split("For that, name ").nth(1).unwrap().lines().next().unwrap();
-    desk.shell(&format!("kubectl quorate archive download {words} all.db -i key.txt")).await.is(0, "Wrote revision 8");
+    home.shell(&format!("kubectl quorate archive download {words} all.db -i key.txt")).await.is(0, "Wrote revision 8");
 }
 
 #[tokio::test]
 async fn a_download_with_users_that_have_changed_since_has_to_be_asked_for() {
-    let desk = Desk::with_log().await;
-    let chain = desk.archive("bucket/db").series("ns", "hourly").chain("c");
+    let home = Home::with_log().await;
+    let chain = home.archive("bucket/db").series("ns", "hourly").chain("c");
     chain.mark_users(AuthVersion(5), Moment { revision: 5, time: at(300) }).await.unwrap();
-    let download = async |flags| desk.run(&format!("archive download bucket/db db -i key.txt --force {flags}")).await;
+    let download = async |flags| home.run(&format!("archive download bucket/db db -i key.txt --force {flags}")).await;
     download("--latest").await.is(1, "--accept-older-users");
     download("--to-revision 5").await.is(0, "Wrote revision 5");
     download("--latest --accept-older-users").await.is(0, "Wrote revision 8");
-    desk.run("archive keys bucket/db -i key.txt").await.is(0, "5 keys");
+    home.run("archive keys bucket/db -i key.txt").await.is(0, "5 keys");
 }
 
 #[tokio::test]
 async fn an_accident_is_found_from_the_bucket_alone_by_following_what_is_printed() {
-    let desk = Desk::with_log().await;
-    let summary = desk.run("archive log bucket --summary -i key.txt").await;
+    let home = Home::with_log().await;
+    let summary = home.run("archive log bucket --summary -i key.txt").await;
     summary.is(0, "Most deletes: 3 keys under /app/, at 1970-01-01 00:06+00:00, after revision 5.");
     let [keys, download] = commands(&summary.out)[..] else { panic!("{summary:?}") };
-    desk.shell(keys).await.is(0, "/app/c").is(0, "3 keys");
-    desk.shell(download).await.is(0, "etcdutl snapshot restore before.db");
-    assert_eq!(desk.run("archive get before.db /app/c").await.out, "in the log");
-    assert_eq!(desk.names("tmp"), [""; 0]);
+    home.shell(keys).await.is(0, "/app/c").is(0, "3 keys");
+    home.shell(download).await.is(0, "etcdutl snapshot restore before.db");
+    assert_eq!(home.run("archive get before.db /app/c").await.out, "in the log");
+    assert_eq!(home.names("tmp"), [""; 0]);
+}
+
+#[tokio::test]
+async fn a_schedule_is_found_in_the_folders_of_a_bucket_but_never_guessed() {
+    let home = Home::with_log().await;
+    home.shell("mkdir -p top/team && mv bucket top/team/prod").await.is(0, "");
+    home.run("archive keys top -i key.txt").await.is(0, "Revision 8, from top/team/prod/db_v3");
+    home.run("archive list top").await.is(1, "schedules have backups at top/team/prod/db");
+    home.shell("cp -r top/team/prod top/test").await.is(0, "");
+    home.run("archive log top/ -i key.txt").await.is(2, "top/team/prod/db, top/test/db");
+    home.shell("mkdir top/test/{1..200}").await.is(0, "");
+    home.run("archive keys top/test -i key.txt").await.is(2, "too many folders");
 }
 
 #[tokio::test]
 async fn the_log_is_narrowed_and_goes_on_past_a_gap() {
-    let desk = Desk::new();
-    desk.chain("c", "c1", (2, 5), 0).await;
-    desk.chain("d", "c1", (6, 8), 0).await;
+    let home = Home::new();
+    home.chain("c", "c1", (2, 5), 0).await;
+    home.chain("d", "c1", (6, 8), 0).await;
     for (flags, expected) in [
         ("*", json!([3, 3, 4, 4, 5, 5, 7, 7, 8])),
         ("/app/*", json!([4, 5])),
@@ -189,30 +201,30 @@ async fn the_log_is_narrowed_and_goes_on_past_a_gap() {
         ("--from-time 1970-01-01T00:03Z --to-time 1970-01-01T00:04:30Z", json!([4, 4])),
         ("--from-time 1970-01-01T00:07Z", json!([8])),
     ] {
-        let rows = desk.run(&format!("archive log bucket/db -i key.txt -o json {flags}")).await.is(0, "").json();
+        let rows = home.run(&format!("archive log bucket/db -i key.txt -o json {flags}")).await.is(0, "").json();
         assert_eq!(json!(rows.as_array().unwrap().iter().map(|row| &row["revision"]).collect::<Vec<_>>()), expected);
     }
-    let ran = desk.run("archive log bucket/db -i key.txt").await;
+    let ran = home.run("archive log bucket/db -i key.txt").await;
     assert!(!ran.is(0, "no change log leads from revision 5").is(0, r"/bin/\x1b[2J\xff").out.contains('\u{1b}'));
-    desk.run("archive log bucket/db -i key.txt --from-time 1h").await.is(0, "has nothing of that stretch");
-    desk.run("archive log bucket/db -i key.txt /app/").await.is(0, "For a prefix, write '/app/*'");
-    desk.run("archive diff bucket/db -i key.txt --from-revision 5 --to-revision 6").await.is(0, "3 deleted");
-    let yaml = desk.run("archive log bucket/db -i key.txt -o yaml").await.out;
+    home.run("archive log bucket/db -i key.txt --from-time 1h").await.is(0, "has nothing of that stretch");
+    home.run("archive log bucket/db -i key.txt /app/").await.is(0, "For a prefix, write '/app/*'");
+    home.run("archive diff bucket/db -i key.txt --from-revision 5 --to-revision 6").await.is(0, "3 deleted");
+    let yaml = home.run("archive log bucket/db -i key.txt -o yaml").await.out;
     assert_eq!(serde_saphyr::from_str::<Vec<serde_json::Value>>(&yaml).unwrap().len(), 9);
 }
 
 #[tokio::test]
 async fn keys_and_values_come_back_exactly_at_a_time_in_the_local_zone() {
-    let desk = Desk::with_log().await;
+    let home = Home::with_log().await;
     let local = "TZ=CET-1 kubectl quorate archive get bucket/db /app/c -i key.txt --to-time '1970-01-01 01:05'";
-    assert_eq!(desk.shell(local).await.is(0, "--to-time is 1970-01-01 01:05:00+01:00").out, "in the log");
-    desk.run("archive get bucket/db /app/c -i key.txt").await.is(1, "no key /app/c at revision 8");
-    desk.shell(r"kubectl quorate archive get bucket/db '/bin/\x1b[2J\xff' -i key.txt >value").await.is(0, "");
-    assert_eq!(fs::read(desk.path("value")).unwrap(), BINARY.value.unwrap());
-    let row = desk.run(r"archive get bucket/db /bin/\x1b[2J\xff -i key.txt -o json").await.json();
+    assert_eq!(home.shell(local).await.is(0, "--to-time is 1970-01-01 01:05:00+01:00").out, "in the log");
+    home.run("archive get bucket/db /app/c -i key.txt").await.is(1, "no key /app/c at revision 8");
+    home.shell(r"kubectl quorate archive get bucket/db '/bin/\x1b[2J\xff' -i key.txt >value").await.is(0, "");
+    assert_eq!(fs::read(home.path("value")).unwrap(), BINARY.value.unwrap());
+    let row = home.run(r"archive get bucket/db /bin/\x1b[2J\xff -i key.txt -o json").await.json();
     assert_eq!([&row["keyBase64"], &row["valueBase64"]], [&json!(BASE64_STANDARD.encode(BINARY.key)), &json!("AP8K")]);
     assert_eq!(
-        desk.run("archive keys bucket/db /*c* -i key.txt --to-revision 7 -o json").await.json(),
+        home.run("archive keys bucket/db /*c* -i key.txt --to-revision 7 -o json").await.json(),
         json!([
             {"key": "/config", "size": 3, "createRevision": 3, "modRevision": 7, "version": 2, "lease": null},
             {"key": "/lock", "size": 4, "createRevision": 5, "modRevision": 5, "version": 1, "lease": "0000000000000007"},
@@ -222,60 +234,60 @@ async fn keys_and_values_come_back_exactly_at_a_time_in_the_local_zone() {
 
 #[tokio::test]
 async fn a_diff_ends_with_commands_that_run() {
-    let desk = Desk::with_log().await;
-    let report = desk.run("archive diff bucket/db -i key.txt --from-revision 4 -o json").await.is(0, "").json();
+    let home = Home::with_log().await;
+    let report = home.run("archive diff bucket/db -i key.txt --from-revision 4 -o json").await.is(0, "").json();
     let changes = report["changes"].as_array().unwrap().iter();
     let changes: Vec<_> = changes.map(|row| format!("{} {}", row["change"], row["key"]).replace('"', "")).collect();
     assert_eq!(changes, ["deleted /app/a", "deleted /app/b", "changed /config", "added /later", "added /lock"]);
 
-    let diff = desk.run("archive diff bucket/db /app/* -i key.txt --from-time 1970-01-01T00:04:10Z").await;
+    let diff = home.run("archive diff bucket/db /app/* -i key.txt --from-time 1970-01-01T00:04:10Z").await;
     let [one, all] = commands(&diff.is(0, "0 added, 0 changed, 2 deleted").out)[..] else { panic!("{diff:?}") };
-    assert_eq!(desk.shell(&format!("etcdctl() {{ echo \"$@\" $(cat); }}; {one}")).await.out, "put /app/a three\n");
-    desk.shell(all).await.is(0, "Wrote revision 4");
-    desk.run("archive diff bucket/db -i key.txt").await.is(2, "--from-time");
-    desk.run("archive diff bucket/db -i key.txt --from-revision 5 --to-revision 4").await.is(2, "is after");
+    assert_eq!(home.shell(&format!("etcdctl() {{ echo \"$@\" $(cat); }}; {one}")).await.out, "put /app/a three\n");
+    home.shell(all).await.is(0, "Wrote revision 4");
+    home.run("archive diff bucket/db -i key.txt").await.is(2, "--from-time");
+    home.run("archive diff bucket/db -i key.txt --from-revision 5 --to-revision 4").await.is(2, "is after");
 }
 
 #[tokio::test]
 async fn space_is_counted_by_prefix_live_and_as_history() {
-    let desk = Desk::with_log().await;
-    let rows = desk.run("archive du bucket/db -i key.txt --to-revision 5 -o json").await.is(0, "").json();
+    let home = Home::with_log().await;
+    let rows = home.run("archive du bucket/db -i key.txt --to-revision 5 -o json").await.is(0, "").json();
     assert_eq!(rows[0], json!({"prefix": "/app/", "keys": 3, "bytes": 36, "historyChanges": 1, "historyBytes": 9}));
-    let rows = desk.run("archive du bucket/db /app/* -i key.txt --depth 0 -o json").await.json();
+    let rows = home.run("archive du bucket/db /app/* -i key.txt --depth 0 -o json").await.json();
     assert_eq!(rows, json!([{"prefix": "/", "keys": 0, "bytes": 0, "historyChanges": 7, "historyBytes": 63}]));
-    desk.run("archive du bucket/db -i key.txt").await.is(0, "(total)");
+    home.run("archive du bucket/db -i key.txt").await.is(0, "(total)");
 }
 
 #[tokio::test]
 async fn a_lone_snapshot_is_read_however_it_was_packed_and_holds_its_history() {
-    let (desk, file) = (Desk::new(), snapshot("m", 8));
+    let (home, file) = (Home::new(), snapshot("m", 8));
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     gzip.write_all(&file).unwrap();
-    desk.write("db.gz", gzip.finish().unwrap());
-    desk.write("member/snap/db", &file[..file.len() - 32]);
-    desk.shell("tar czf member.tgz member").await.is(0, "");
+    home.write("db.gz", gzip.finish().unwrap());
+    home.write("member/snap/db", &file[..file.len() - 32]);
+    home.shell("tar czf member.tgz member").await.is(0, "");
 
-    desk.run("archive verify db.gz").await.is(0, "intact");
-    desk.shell("cat db.gz | kubectl quorate archive verify /dev/stdin").await.is(0, "intact");
+    home.run("archive verify db.gz").await.is(0, "intact");
+    home.shell("cat db.gz | kubectl quorate archive verify /dev/stdin").await.is(0, "intact");
     for name in ["member/snap/db", "member.tgz"] {
-        desk.run(&format!("archive verify {name}")).await.is(1, "has no checksum");
-        desk.run(&format!("archive download {name} out --force")).await.is(0, "could not be verified");
-        assert!(fs::read(desk.path("out")).unwrap() == file);
+        home.run(&format!("archive verify {name}")).await.is(1, "has no checksum");
+        home.run(&format!("archive download {name} out --force")).await.is(0, "could not be verified");
+        assert!(fs::read(home.path("out")).unwrap() == file);
     }
-    assert_eq!(desk.run("archive get db.gz /app/a --to-revision 3").await.out, "one");
-    desk.run("archive log db.gz --summary").await.is(0, "Most deletes: 3 keys under /app/, after revision 5.");
-    assert_eq!(desk.run("archive log db.gz --deletes -o json").await.json().as_array().unwrap().len(), 3);
-    desk.run("archive download db.gz 5.db --to-revision 5").await.is(0, "TTL of 1 lease is not known");
-    desk.run("archive keys 5.db --to-revision 4").await.is(1, "holds the revisions 5 to 5");
-    desk.run("archive log db.gz --to-revision 9").await.is(1, "holds the revisions 1 to 8");
-    desk.run("archive keys db.gz --to-time 10m").await.is(2, "holds no times");
+    assert_eq!(home.run("archive get db.gz /app/a --to-revision 3").await.out, "one");
+    home.run("archive log db.gz --summary").await.is(0, "Most deletes: 3 keys under /app/, after revision 5.");
+    assert_eq!(home.run("archive log db.gz --deletes -o json").await.json().as_array().unwrap().len(), 3);
+    home.run("archive download db.gz 5.db --to-revision 5").await.is(0, "TTL of 1 lease is not known");
+    home.run("archive keys 5.db --to-revision 4").await.is(1, "holds the revisions 5 to 5");
+    home.run("archive log db.gz --to-revision 9").await.is(1, "holds the revisions 1 to 8");
+    home.run("archive keys db.gz --to-time 10m").await.is(2, "holds no times");
 
     let mut flipped = file.clone();
     flipped[1500] ^= 1;
-    desk.write("flipped", flipped);
-    desk.run("archive keys flipped").await.is(3, "does not match its own SHA-256");
-    desk.run("archive keys key.txt").await.is(3, "no etcd database");
-    desk.run("archive keys absent").await.is(1, "does not exist");
+    home.write("flipped", flipped);
+    home.run("archive keys flipped").await.is(3, "does not match its own SHA-256");
+    home.run("archive keys key.txt").await.is(3, "no etcd database");
+    home.run("archive keys absent").await.is(1, "does not exist");
 }
 
 /// Serves `routes` on loopback, and returns the address.
@@ -287,9 +299,9 @@ async fn serve(routes: Router) -> String {
 }
 
 /// A store with the one object `bucket/once`, whose ETag and content can be changed.
-async fn store(desk: &Desk) -> (String, Arc<Mutex<(&'static str, Vec<u8>)>>) {
-    desk.archive("once").save(origin(4), &desk.sealed, once(snapshot("m", 4))).await.unwrap();
-    let object = Arc::new(Mutex::new(("first", fs::read(desk.path("once")).unwrap())));
+async fn store(home: &Home) -> (String, Arc<Mutex<(&'static str, Vec<u8>)>>) {
+    home.archive("once").save(origin(4), &home.encrypted, once(snapshot("m", 4))).await.unwrap();
+    let object = Arc::new(Mutex::new(("first", fs::read(home.path("once")).unwrap())));
     let served = object.clone();
     let read = get(async move || {
         let (etag, content) = served.lock().unwrap().clone();
@@ -300,25 +312,25 @@ async fn store(desk: &Desk) -> (String, Arc<Mutex<(&'static str, Vec<u8>)>>) {
 
 #[tokio::test]
 async fn a_snapshot_is_downloaded_once_and_kept_only_as_it_is_stored() {
-    let desk = Desk::new();
-    let (endpoint, object) = store(&desk).await;
+    let home = Home::new();
+    let (endpoint, object) = store(&home).await;
     let run = async |words: &str| {
         let keys = "AWS_ACCESS_KEY_ID=a AWS_SECRET_ACCESS_KEY=s";
-        desk.run(&format!("{keys} archive {words} s3://bucket/once --endpoint {endpoint} -i key.txt")).await
+        home.run(&format!("{keys} archive {words} s3://bucket/once --endpoint {endpoint} -i key.txt")).await
     };
     run("keys --no-cache").await.is(0, "5 keys");
-    assert!(!desk.path(".cache").exists());
+    assert!(!home.path(".cache").exists());
     run("keys").await.is(0, "5 keys");
-    let cached = desk.path(".cache/kubectl-quorate").join(&desk.names(".cache/kubectl-quorate")[0]);
-    assert!(fs::read(&cached).unwrap() == fs::read(desk.path("once")).unwrap());
-    assert_eq!(desk.names("tmp"), [""; 0]);
+    let cached = home.path(".cache/kubectl-quorate").join(&home.names(".cache/kubectl-quorate")[0]);
+    assert!(fs::read(&cached).unwrap() == fs::read(home.path("once")).unwrap());
+    assert_eq!(home.names("tmp"), [""; 0]);
 
     object.lock().unwrap().1.truncate(300);
     run("keys").await.is(0, "5 keys");
     run("verify").await.is(3, "damaged");
     File::open(&cached).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
     run("keys").await.is(3, "damaged");
-    assert_eq!(desk.names(".cache/kubectl-quorate"), [""; 0]);
+    assert_eq!(home.names(".cache/kubectl-quorate"), [""; 0]);
     for (etag, revision, words) in [("first", 3, "4 keys"), ("second", 2, "2 keys")] {
         *object.lock().unwrap() = (etag, snapshot("m", revision));
         run("keys").await.is(0, words);
@@ -327,8 +339,8 @@ async fn a_snapshot_is_downloaded_once_and_kept_only_as_it_is_stored() {
 
 #[tokio::test]
 async fn an_etcdbackup_gives_its_store_and_keys_but_never_gets_the_users_own() {
-    let desk = Desk::new();
-    let (endpoint, _) = store(&desk).await;
+    let home = Home::new();
+    let (endpoint, _) = store(&home).await;
     let backup = |secret: Option<&str>| {
         let s3 = json!({"path": "bucket/once", "endpoint": endpoint, "forcePathStyle": true, "awsSecret": secret});
         let spec = json!({"etcdCluster": {"name": "db"}, "storageType": "S3", "s3": s3});
@@ -339,7 +351,7 @@ async fn an_etcdbackup_gives_its_store_and_keys_but_never_gets_the_users_own() {
     let objects = [
         (format!("{backups}/once"), backup(Some("aws"))),
         (format!("{backups}/ambient"), backup(None)),
-        ("/api/v1/namespaces/ns/secrets/key".into(), secret("key.txt", &fs::read(desk.path("key.txt")).unwrap())),
+        ("/api/v1/namespaces/ns/secrets/key".into(), secret("key.txt", &fs::read(home.path("key.txt")).unwrap())),
         (
             "/api/v1/namespaces/ns/secrets/aws".into(),
             secret("credentials", b"[default]\naws_access_key_id = a\naws_secret_access_key = s"),
@@ -350,11 +362,11 @@ async fn an_etcdbackup_gives_its_store_and_keys_but_never_gets_the_users_own() {
     };
     let kubernetes = format!("-n ns --server {}", serve(objects.into_iter().fold(Router::new(), route)).await);
     let diff =
-        desk.run(&format!("archive diff etcdbackup/once --from-revision 2 --decryption-secret key {kubernetes}")).await;
-    desk.shell(commands(&diff.is(0, "3 added, 1 changed").out)[0]).await.is(0, "Wrote revision 2");
+        home.run(&format!("archive diff etcdbackup/once --from-revision 2 --decryption-secret key {kubernetes}")).await;
+    home.shell(commands(&diff.is(0, "3 added, 1 changed").out)[0]).await.is(0, "Wrote revision 2");
 
     let own =
         format!("AWS_ACCESS_KEY_ID=a AWS_SECRET_ACCESS_KEY=s archive keys etcdbackup/ambient -i key.txt {kubernetes}");
-    desk.run(&own).await.is(2, "your own credentials");
-    desk.run(&format!("{own} --endpoint {endpoint}")).await.is(0, "5 keys");
+    home.run(&own).await.is(2, "your own credentials");
+    home.run(&format!("{own} --endpoint {endpoint}")).await.is(0, "5 keys");
 }
