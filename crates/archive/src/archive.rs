@@ -8,7 +8,7 @@ use object_store::{ObjectStore, ObjectStoreExt, local::LocalFileSystem};
 use tokio::io::AsyncWrite;
 
 use crate::{
-    Access, Encoding, Error, Keys, Manifest, Origin, Provider, Series, Verified,
+    Access, Encoding, Error, Keys, Manifest, Origin, Provider, Verified,
     download::{download, pipe},
     fetch::{Progress, fetch},
     location::Location,
@@ -17,7 +17,7 @@ use crate::{
     upload::upload,
 };
 
-/// A `<bucket>/<key>` path and the means to reach it. Every request has a deadline on stalls, and none on totals.
+/// A `<bucket>/<key>` path and a client for its store. Requests time out when they stall, however long they run.
 #[derive(Clone)]
 pub struct Archive {
     pub(crate) store: Store,
@@ -40,7 +40,7 @@ impl Archive {
         Ok(Self { store: Store::open(provider, &location.bucket, access)?, location })
     }
 
-    /// An archive in a store that is already open, such as one in memory. The path's bucket only names it.
+    /// An archive in a store that is already open, such as one in memory. The path's bucket is used only in messages.
     pub fn over(client: Arc<dyn ObjectStore>, path: &str) -> Result<Self, Error> {
         let location = Location::parse(path)?;
         Ok(Self { store: Store::new(client, &location.bucket, Vec::new()), location })
@@ -79,11 +79,6 @@ impl Archive {
         self.store.abort_uploads(self.location.object()?).await
     }
 
-    /// The backups that one schedule keeps under this path. Its namespace and name tell them from any other's.
-    pub fn series(&self, namespace: &str, name: &str) -> Series {
-        Series::new(self.store.clone(), &self.location.key, namespace, name)
-    }
-
     /// Fails unless the object at this path can be read, without downloading it. Returns its ETag, if it has one.
     pub async fn probe(&self) -> Result<Option<String>, Error> {
         self.store.probe(self.location.object()?).await
@@ -101,7 +96,7 @@ impl Archive {
         download(&self.store, self.location.object()?, sink, keys, limit).await
     }
 
-    /// Like [`download`](Self::download), with no limit, for somebody who is watching.
+    /// Like [`download`](Self::download), but with no size limit, and it reports progress.
     pub async fn download_showing(
         &self,
         sink: impl AsyncWrite + Unpin,

@@ -1,4 +1,4 @@
-//! Undoes age and zstd, each only if the object starts with its mark.
+//! Decrypts and decompresses an object. Its magic bytes tell whether it needs either.
 
 use std::{
     io::{self, BufRead, BufReader, Cursor, Read},
@@ -7,9 +7,9 @@ use std::{
 
 use crate::{Error, SecretData, secret};
 
-const AGE_MARK: &[u8] = b"age-encryption.org/";
-const ZSTD_MARK: &[u8] = &[0x28, 0xb5, 0x2f, 0xfd];
-/// Twice what sixteen post-quantum recipients take, or more.
+const AGE_MAGIC: &[u8] = b"age-encryption.org/";
+const ZSTD_MAGIC: &[u8] = &[0x28, 0xb5, 0x2f, 0xfd];
+/// At least twice the size of a header with sixteen post-quantum recipients, the most that a spec allows.
 const AGE_HEADER_BYTES: u64 = 64 << 10;
 const AGE_HEADER_LINES: usize = 1024;
 
@@ -18,7 +18,7 @@ const AGE_HEADER_LINES: usize = 1024;
 pub struct Keys(Arc<[Box<dyn age::Identity + Send + Sync>]>);
 
 impl Keys {
-    /// Reads every key of the Secret as a file that `age-keygen` wrote. Those that hold something else are passed over.
+    /// Reads each value of the Secret as a file that `age-keygen` wrote. Values that hold something else are skipped.
     pub fn read(secret: &SecretData) -> Result<Self, Error> {
         let mut identities = Vec::new();
         let texts = secret.values().filter_map(|bytes| secret::decode(bytes));
@@ -38,7 +38,7 @@ impl Keys {
 /// The content of the object at `path`. An error while reading it means that the object is damaged.
 pub fn decoded<'a>(path: &str, object: impl BufRead + 'a, keys: &Keys) -> Result<Box<dyn Read + 'a>, Error> {
     let damaged = |cause: &dyn std::fmt::Display| undecodable(path, cause);
-    let (is_encrypted, object) = starts_with(AGE_MARK, object).map_err(|error| damaged(&error))?;
+    let (is_encrypted, object) = starts_with(AGE_MAGIC, object).map_err(|error| damaged(&error))?;
     let plain: Box<dyn BufRead + 'a> = if is_encrypted {
         let object = with_age_header(object).map_err(|error| damaged(&error))?;
         let decryptor = age::Decryptor::new_buffered(object).map_err(|error| damaged(&error))?;
@@ -53,7 +53,7 @@ pub fn decoded<'a>(path: &str, object: impl BufRead + 'a, keys: &Keys) -> Result
     } else {
         Box::new(object)
     };
-    match starts_with(ZSTD_MARK, plain).map_err(|error| damaged(&error))? {
+    match starts_with(ZSTD_MAGIC, plain).map_err(|error| damaged(&error))? {
         (true, plain) => Ok(Box::new(zstd::Decoder::with_buffer(plain).map_err(|error| damaged(&error))?)),
         (false, plain) => Ok(Box::new(plain)),
     }
@@ -63,7 +63,7 @@ pub(crate) fn undecodable(path: &str, cause: &dyn std::fmt::Display) -> Error {
     Error::Damaged { path: path.to_owned(), problem: format!("cannot be decoded: {cause}") }
 }
 
-/// Fails unless the header ends soon. age would hold one of any length, and parse it anew for each line.
+/// Limits the header's size. age would buffer a header of any length, and parse it again after each line.
 fn with_age_header<R: BufRead>(mut reader: R) -> io::Result<impl BufRead + use<R>> {
     let (mut header, mut bounded) = (Vec::new(), reader.by_ref().take(AGE_HEADER_BYTES));
     for _ in 0..AGE_HEADER_LINES {
@@ -77,10 +77,10 @@ fn with_age_header<R: BufRead>(mut reader: R) -> io::Result<impl BufRead + use<R
 }
 
 /// Also returns a reader that is back at the start.
-fn starts_with<R: BufRead>(mark: &[u8], mut reader: R) -> io::Result<(bool, impl BufRead + use<R>)> {
+fn starts_with<R: BufRead>(magic: &[u8], mut reader: R) -> io::Result<(bool, impl BufRead + use<R>)> {
     let mut head = Vec::new();
-    reader.by_ref().take(mark.len() as u64).read_to_end(&mut head)?;
-    Ok((head == mark, Cursor::new(head).chain(reader)))
+    reader.by_ref().take(magic.len() as u64).read_to_end(&mut head)?;
+    Ok((head == magic, Cursor::new(head).chain(reader)))
 }
 
 #[cfg(test)]

@@ -85,7 +85,7 @@ pub(crate) async fn pipe<F: Future<Output = Result<(), Error>>>(
         sink.flush().await.map_err(Error::Write)?;
         decoder.await.map_err(|error| undecodable(&shown, &error))?
     };
-    // A failed fetch is seen before the decoder can blame the object for ending early.
+    // `try_join` polls the source first, so a failed fetch is not reported as a truncated object.
     Ok(tokio::try_join!(source(to_decoder), write)?.1)
 }
 
@@ -113,7 +113,7 @@ fn decode(
     }
 }
 
-/// What other tools put snapshots in.
+/// Recognises the archive formats in which other tools wrap snapshots.
 fn packing(head: &[u8]) -> Option<&'static str> {
     match head {
         [0x1f, 0x8b, ..] => Some("gzip"),
@@ -122,9 +122,10 @@ fn packing(head: &[u8]) -> Option<&'static str> {
     }
 }
 
-/// Describes an object that an upload of unknown outcome left.
+/// Reads the size and checksum of an object whose upload was interrupted before it returned them.
 ///
-/// An encrypted one cannot be checked. That it exists is the proof: an upload completes only after its checksum matched.
+/// An encrypted object cannot be verified here. It is trusted, because an upload completes only after etcd's checksum
+/// has matched.
 pub(crate) async fn examine(store: &Store, key: &str, format: Format) -> Result<Uploaded, Error> {
     let mut decoded_size = None;
     if !format.encrypted {

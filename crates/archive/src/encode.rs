@@ -15,7 +15,7 @@ use crate::Error;
 /// Higher levels save little on etcd's pages, and would make the CPU the slowest part of a backup.
 const ZSTD_LEVEL: i32 = 1;
 
-/// What was done to an object.
+/// How an object is encoded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Format {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -50,7 +50,7 @@ impl Encoding {
     }
 
     fn encryptor(&self) -> Result<Option<age::Encryptor>, Error> {
-        let recipients = self.recipients.iter().map(|it| it.as_ref() as &dyn age::Recipient);
+        let recipients = self.recipients.iter().map(|key| key.as_ref() as &dyn age::Recipient);
         let problem = match age::Encryptor::with_recipients(recipients) {
             Ok(encryptor) => return Ok(Some(encryptor)),
             Err(age::EncryptError::MissingRecipients) => return Ok(None),
@@ -63,16 +63,16 @@ impl Encoding {
     }
 
     pub(crate) fn encoder(&self) -> Result<Encoder, Error> {
-        let spool = Spool::default();
+        let output = SharedBuffer::default();
         let zstd = self.compressed.then(|| {
             let mut zstd = zstd::Encoder::new(Vec::new(), ZSTD_LEVEL)?;
             zstd.include_checksum(true).map(|()| zstd)
         });
-        let age = self.encryptor()?.map(|encryptor| encryptor.wrap_output(spool.clone()));
+        let age = self.encryptor()?.map(|encryptor| encryptor.wrap_output(output.clone()));
         Ok(Encoder {
             zstd: zstd.transpose().map_err(Error::Encode)?,
             age: age.transpose().map_err(Error::Encode)?,
-            spool,
+            output,
         })
     }
 }
@@ -88,8 +88,8 @@ fn recipient(text: &str) -> Option<Arc<dyn age::Recipient + Send + Sync>> {
 /// Encodes one object, a chunk at a time.
 pub(crate) struct Encoder {
     zstd: Option<zstd::Encoder<'static, Vec<u8>>>,
-    age: Option<StreamWriter<Spool>>,
-    spool: Spool,
+    age: Option<StreamWriter<SharedBuffer>>,
+    output: SharedBuffer,
 }
 
 impl Encoder {
@@ -101,7 +101,7 @@ impl Encoder {
         }
         if let Some(age) = &mut self.age {
             age.write_all(&chunk).map_err(Error::Encode)?;
-            chunk = take_exactly(&mut self.spool.bytes());
+            chunk = take_exactly(&mut self.output.bytes());
         }
         Ok(chunk)
     }
@@ -110,7 +110,7 @@ impl Encoder {
         let rest = self.zstd.map(zstd::Encoder::finish).transpose().map_err(Error::Encode)?.unwrap_or_default();
         let Some(mut age) = self.age else { return Ok(rest.into()) };
         age.write_all(&rest).and_then(|()| age.finish()).map_err(Error::Encode)?;
-        Ok(mem::take(&mut *self.spool.bytes()).into())
+        Ok(mem::take(&mut *self.output.bytes()).into())
     }
 }
 
@@ -121,17 +121,17 @@ fn take_exactly(buffer: &mut Vec<u8>) -> Bytes {
     chunk
 }
 
-/// age does not lend out its writer before the end.
+/// A shared output buffer, because age gives no access to its writer until the stream is finished.
 #[derive(Clone, Default)]
-struct Spool(Arc<Mutex<Vec<u8>>>);
+struct SharedBuffer(Arc<Mutex<Vec<u8>>>);
 
-impl Spool {
+impl SharedBuffer {
     fn bytes(&self) -> MutexGuard<'_, Vec<u8>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Write for Spool {
+impl Write for SharedBuffer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.bytes().write(bytes)
     }

@@ -28,7 +28,7 @@ pub enum Error {
     Packed { path: String, format: &'static str },
     #[error("manifest {path:?} {problem}")]
     Manifest { path: String, problem: String },
-    /// The problem follows the name of the list.
+    /// `problem` starts with an index such as `[1]`, or with a space.
     #[error("recipients{problem}")]
     Recipients { problem: String },
     #[error("could not compress or encrypt: {0}")]
@@ -46,10 +46,10 @@ pub enum Error {
     #[error(
         "the newest backup, {newest:?}, does not carry on from {ahead:?}: the cluster may have started afresh. \
          For the earlier data, ask for {}. For the new start, ask for {}",
-        .ways[0],
-        .ways[1]
+        .hints[0],
+        .hints[1]
     )]
-    WentBack { newest: String, ahead: String, ways: Box<[String; 2]> },
+    WentBack { newest: String, ahead: String, hints: Box<[String; 2]> },
     #[error(
         "the schedules {one} and {other} back up different clusters to {path:?}. Name one's EtcdBackup: a snapshot's path leaves out the change log"
     )]

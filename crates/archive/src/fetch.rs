@@ -10,7 +10,7 @@ use crate::{
     store::{STALL, Store},
 };
 
-/// Is told how many of an object's bytes have been read, and how many it has.
+/// Called with the number of bytes read so far and the object's size.
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 
 /// For small objects.
@@ -26,7 +26,7 @@ pub(crate) async fn read_whole(store: &Store, key: &str, limit: usize) -> Result
     Ok(whole)
 }
 
-/// Sends the object's bytes until they end or nobody listens.
+/// Sends the object's bytes until they end or the receiver is dropped.
 pub(crate) async fn fetch(store: &Store, key: &str, sink: Sender<Bytes>, progress: Progress<'_>) -> Result<(), Error> {
     let mut download = Download { store, key, sink, progress, offset: 0, etag: None };
     // object_store resumes too, but only within a budget counted from the first request. Go on while there is progress.

@@ -29,7 +29,7 @@ fn encoded(encoding: &Encoding, plain: Vec<u8>) -> Vec<u8> {
 }
 
 /// A segment of revisions 3 to 5 whose checksum is right, so that its body is read.
-fn sealed(body: &[u8]) -> Vec<u8> {
+fn with_valid_header(body: &[u8]) -> Vec<u8> {
     let [first, last] = [3, 5].map(|revision| Moment { revision, time: at(revision) });
     let sha256 = hex::encode(digest(&SHA256, body));
     let header = serde_json::json!({"formatVersion": 1, "first": first, "last": last, "sha256": sha256});
@@ -45,18 +45,19 @@ fn zstd_bomb(window_log: u8, blocks: usize) -> Vec<u8> {
 
 #[test]
 fn segments_survive_damage() {
-    let (keys, objects) = (private_keys(), encodings().map(|it| segment(3..=5).to_object(&it).unwrap().unwrap()));
+    let (keys, objects) =
+        (private_keys(), encodings().map(|encoding| segment(3..=5).to_object(&encoding).unwrap().unwrap()));
     fuzz(&objects, DECODING, |object| Segment::from_object("p", object, &keys).is_ok());
 }
 
 #[test]
 fn segments_survive_damage_behind_a_good_checksum() {
     let (keys, plain) = (private_keys(), Segment { leases: [(7, 60)].into(), ..segment(3..=5) }.encode_to_vec());
-    // Two bytes make a change, and a vector that doubles holds its old and its new room at once.
+    // Two input bytes can decode to a change, and a growing vector holds its old and new buffer at once.
     let allowance = Allowance { per_input_byte: 3 * size_of::<Change>() as u64 / 2 + 8, ..DECODING };
     let [_, compressed, ..] = encodings();
     let bodies = [plain.clone(), plain.clone(), encoded(&compressed, plain)];
-    fuzz(&bodies, allowance, |body| Segment::from_object("p", &sealed(body), &keys).is_ok());
+    fuzz(&bodies, allowance, |body| Segment::from_object("p", &with_valid_header(body), &keys).is_ok());
 }
 
 #[test]
@@ -66,7 +67,7 @@ fn a_segment_of_millions_of_empty_entries_is_refused_before_they_are_built() {
     prost::encode_length_delimiter((4 << 20) + 2, &mut changes).unwrap();
     changes.extend(b"\x1a\x00".repeat((2 << 20) + 1));
     for plain in [revisions, changes] {
-        let (size, object) = (plain.len() as u64, sealed(&encoded(&encodings()[1], plain)));
+        let (size, object) = (plain.len() as u64, with_valid_header(&encoded(&encodings()[1], plain)));
         let (outcome, held) = peak(|| Segment::from_object("p", &object, &Keys::default()).map(drop));
         assert!(object.len() < 1000 && held < 4 * size, "{} bytes took {held}", object.len());
         assert!(outcome.unwrap_err().to_string().contains("more than"));
@@ -75,10 +76,10 @@ fn a_segment_of_millions_of_empty_entries_is_refused_before_they_are_built() {
 
 #[test]
 fn a_zstd_bomb_in_a_segment_stops_at_the_limit() {
-    let gibibyte = sealed(&zstd_bomb(17, 8192));
+    let gibibyte = with_valid_header(&zstd_bomb(17, 8192));
     let (outcome, held) = peak(|| Segment::from_object("p", &gibibyte, &Keys::default()).map(drop));
     assert!(outcome.unwrap_err().to_string().ends_with("holds more than 67108864 bytes"));
-    // The vector doubles for the byte past the limit, and counts with its old and its new room.
+    // The byte past the limit doubles the vector, and both its old and new buffer are counted.
     assert!(held < 4 * Segment::LIMIT as u64, "{held}");
 }
 
@@ -94,7 +95,7 @@ fn a_zstd_bomb_in_a_snapshot_streams_and_cannot_ask_for_any_window() {
 
 #[test]
 fn snapshots_survive_damage() {
-    let (keys, objects) = (private_keys(), encodings().map(|it| encoded(&it, snapshot(512).into())));
+    let (keys, objects) = (private_keys(), encodings().map(|encoding| encoded(&encoding, snapshot(512).into())));
     fuzz(&objects, DECODING, |object| {
         let Ok(mut plain) = decoded("p", object, &keys) else { return false };
         let (mut verifier, mut chunk) = (Verifier::new(), [0; 4096]);
@@ -106,7 +107,7 @@ fn snapshots_survive_damage() {
 }
 
 #[test]
-fn an_age_header_without_an_end_is_not_read_to_the_objects() {
+fn an_endless_age_header_is_refused_early() {
     for filler in [b"aaaaaa".repeat(1 << 20), b"\n-> a\n".repeat(2000)] {
         let object = [b"age-encryption.org/v1\n-> a", &filler[..]].concat();
         let mut unread = &object[..];
@@ -155,7 +156,7 @@ async fn bucket() -> Store {
     store
 }
 
-/// Does all that reads a bucket. Returns whether every point could be restored.
+/// Runs every operation that reads a bucket. Returns whether every point could be restored.
 async fn use_in_every_way(store: &Store) -> bool {
     let (archive, mut is_whole) = (archive(store), true);
     for point in [Point::Latest, Point::Revision(3), Point::Time(at(3))] {
@@ -212,7 +213,7 @@ fn the_catalogue_survives_a_damaged_segment_header() {
 }
 
 #[test]
-fn the_catalogue_survives_a_stray_name() {
+fn the_catalogue_survives_an_unexpected_name() {
     let object = segment(6..=7).to_object(&Encoding::default()).unwrap().unwrap();
     for (folder, name) in [("db.log/ns/s/c/", "00000000000000000006.seg"), ("db", "_v1_1970-01-01-00:00:01")] {
         fuzz_bucket(name.as_bytes(), |name| (format!("{folder}{}", String::from_utf8_lossy(name)), object.to_vec()));

@@ -1,11 +1,11 @@
-//! Tells the backups that a cluster carries on from those whose data it may have lost.
+//! Finds the backups whose data the cluster may have lost.
 
 use std::collections::HashSet;
 
 use crate::Origin;
 
-/// A restore moves the revision on by a thousand million. A cluster that is not even half as far ahead of a backup was
-/// not restored after it.
+/// A restore raises the revision by 1,000,000,000. A cluster that is less than half of that ahead of a backup was not
+/// restored after it.
 const RESTORED_LEAD: i64 = 500_000_000;
 
 /// Whether a cluster at revision `later` has been restored since it, or its predecessor, was at `earlier`.
@@ -15,11 +15,11 @@ pub fn is_restored_past(earlier: i64, later: i64) -> bool {
 
 /// For each backup, oldest first, whether it may be the only copy of data that the last one's cluster does not have.
 ///
-/// That is so after the cluster ID has changed or the revision has dropped, however far it has climbed since, until
-/// there is a restore. It is also so for another cluster that writes to the same path.
+/// A backup counts as lost if the cluster ID changed or the revision dropped after it, and no restore followed. It
+/// stays lost even if the revision climbs back. So do the backups of another cluster that writes to the same path.
 pub(crate) fn lost(backups: &[&Origin]) -> Vec<bool> {
     let Some(&current) = backups.last() else { return Vec::new() };
-    let first_own = backups.iter().position(|it| it.cluster_id == current.cluster_id).unwrap_or(0);
+    let first_own = backups.iter().position(|backup| backup.cluster_id == current.cluster_id).unwrap_or(0);
     let mut lowest_since = current.revision;
     // A cluster that went on writing here was not replaced by this one.
     let still_alive: HashSet<_> = backups[first_own..].iter().map(|backup| &backup.cluster_id).collect();
@@ -57,9 +57,11 @@ mod tests {
         ] {
             let origins: Vec<_> =
                 history.iter().map(|&(id, at)| Origin { cluster_id: id.into(), ..origin(at, 0) }).collect();
-            let marks: String =
-                lost(&origins.iter().collect::<Vec<_>>()).iter().map(|&it| if it { 'x' } else { '.' }).collect();
-            assert_eq!(marks, expected, "{history:?}");
+            let verdicts: String = lost(&origins.iter().collect::<Vec<_>>())
+                .iter()
+                .map(|&is_lost| if is_lost { 'x' } else { '.' })
+                .collect();
+            assert_eq!(verdicts, expected, "{history:?}");
         }
     }
 }

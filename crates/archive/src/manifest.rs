@@ -1,33 +1,32 @@
 //! The JSON document that describes a backup.
 
-use std::fmt;
-
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    AuthVersion, Error, Format, fetch::read_whole, location::file_name, store::Store, upload::Uploaded, versioned,
-};
+use crate::{Error, Format, Moment, fetch::read_whole, location::file_name, store::Store, upload::Uploaded, versioned};
 
 /// Raised only for a change that an older reader would misread. Readers ignore fields that they do not know.
 const FORMAT_VERSION: u64 = 1;
 const MAX_BYTES: usize = 64 << 10;
-const READS_AT_ONCE: usize = 8;
+const CONCURRENT_READS: usize = 8;
 /// How many manifests are read where nothing depends on reading them all.
 pub(crate) const RECENT: usize = 32;
 
-/// A revision, and a time by which it had been committed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Moment {
-    pub revision: i64,
-    pub time: Timestamp,
-}
+/// Rises with each change of users, roles or passwords, and when authentication is turned on or off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct AuthVersion(pub i64);
 
-impl fmt::Display for Moment {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "revision {} at {}", self.revision, self.time)
+impl AuthVersion {
+    /// The version of a cluster that has never had a user.
+    pub const UNTOUCHED: Self = Self::new(1, false);
+    /// Authentication is on, and etcd does not tell its auth revision.
+    pub const UNKNOWN: Self = Self::new(0, true);
+
+    /// etcd raises its auth revision for each change but the one that turns authentication on.
+    pub const fn new(auth_revision: i64, is_enabled: bool) -> Self {
+        Self(auth_revision.saturating_mul(2).saturating_add(is_enabled as i64))
     }
 }
 
@@ -54,10 +53,10 @@ pub struct Origin {
     /// It was taken outside the schedule: on request, or for the change log.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unscheduled: bool,
-    /// For how many seconds the schedule had run by this slot, less the time in which a backup was overdue.
+    /// The schedule's age in seconds at this slot, not counting the time in which a backup was overdue.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub schedule_age: Option<i64>,
-    /// The chain of the change log that carries on from it.
+    /// The chain of the change log that continues from it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub chain: Option<String>,
     /// Read just before a snapshot with a chain, which therefore holds at least these users, roles and passwords.
@@ -69,10 +68,10 @@ pub struct Origin {
 
 impl Origin {
     pub(crate) fn highest(&self) -> i64 {
-        self.at_most.map_or(self.revision, |it| it.revision)
+        self.at_most.map_or(self.revision, |at_most| at_most.revision)
     }
 
-    /// How far the change log carries on from this snapshot, given the first revision and the end of its chain.
+    /// How far the change log continues from this snapshot, given the first revision and the end of its chain.
     pub(crate) fn log_end(&self, extent: Option<(i64, Moment)>) -> Option<Moment> {
         match extent {
             Some((first, end)) if first - 1 <= self.revision && end.revision >= self.highest() => Some(end),
@@ -145,7 +144,7 @@ pub(crate) async fn read_last(
         let manifest = Manifest::read(store, &key).await;
         (key, manifest)
     };
-    stream::iter(keys).skip(older).map(read).buffered(READS_AT_ONCE).collect().await
+    stream::iter(keys).skip(older).map(read).buffered(CONCURRENT_READS).collect().await
 }
 
 #[cfg(test)]

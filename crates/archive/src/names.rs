@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! <key>_v<revision>_<YYYY-MM-DD-HH:MM:SS>[.stale][.zst][.age]    a snapshot
-//! <key>.manifests/<namespace>/<name>/<slot>.json                 makes it a backup, and the schedule's own
+//! <key>.manifests/<namespace>/<name>/<slot>.json                 its manifest, which ties it to a schedule
 //! <key>.log/<namespace>/<name>/<chain>/                          its change log
 //! ```
 
@@ -14,13 +14,13 @@ const NAME_TIME: &str = "%Y-%m-%d-%H:%M:%S";
 const SLOT_TIME: &str = "%Y%m%dT%H%M%SZ";
 const SUFFIXES: [&str; 3] = [".stale", ".zst", ".age"];
 
-/// Follows the key of a one-shot's snapshot.
+/// Appended to the key of a one-shot snapshot to name its manifest.
 pub(crate) const ONE_SHOT_MANIFEST: &str = ".manifest.json";
 
 pub(crate) fn snapshot(key: &str, origin: &Origin) -> String {
-    let marks = [origin.possibly_stale, origin.format.compressed, origin.format.encrypted];
+    let flags = [origin.possibly_stale, origin.format.compressed, origin.format.encrypted];
     let suffix: String =
-        SUFFIXES.into_iter().zip(marks).filter_map(|(suffix, is_so)| is_so.then_some(suffix)).collect();
+        SUFFIXES.into_iter().zip(flags).filter_map(|(suffix, is_set)| is_set.then_some(suffix)).collect();
     format!("{key}_v{}_{}{suffix}", origin.revision, origin.started_at.strftime(NAME_TIME))
 }
 
@@ -35,7 +35,7 @@ pub(crate) fn parse_snapshot(object: &str) -> Option<(&str, Moment)> {
     let (rest, time) = bare.rsplit_once('_')?;
     let (key, revision) = rest.rsplit_once("_v")?;
     let time = TimeZone::UTC.to_timestamp(DateTime::strptime(NAME_TIME, time).ok()?).ok()?;
-    Some((key, Moment { revision: revision.parse().ok().filter(|&it| it >= 0)?, time }))
+    Some((key, Moment { revision: revision.parse().ok().filter(|&revision| revision >= 0)?, time }))
 }
 
 /// Holds a folder `<namespace>/<name>` for each schedule with this key.

@@ -1,4 +1,4 @@
-//! Opens the store that an EtcdBackup or an EtcdRestore names, and words its errors for their status.
+//! Opens the store that an EtcdBackup or an EtcdRestore names, and turns its errors into conditions.
 
 use kube::Client;
 use quorate_core::{api::Store, secret};

@@ -17,8 +17,7 @@ use crate::{
 
 /// The least that S3 accepts. Parts are of equal size because some dialects insist.
 const PART: usize = 5 << 20;
-/// Each is either being filled or being sent, and is then used again: parts made of etcd's small chunks left the
-/// allocator holding twice their size.
+/// Part buffers are reused. Building each part from etcd's small chunks left the allocator holding twice their size.
 const BUFFERS: usize = 2;
 
 /// An object as it is in the store.
@@ -68,10 +67,10 @@ struct Upload<'a> {
     buffer: BytesMut,
     /// Set while the store holds parts that are neither completed nor aborted.
     multipart: Option<Box<dyn MultipartUpload>>,
-    /// Each gives its buffer back.
+    /// The parts in flight. Each task returns its buffer for reuse.
     parts: JoinSet<Result<Bytes, Error>>,
     size: u64,
-    /// Of an encoded object. The verifier has that of a plain one.
+    /// The digest of an encoded object. For a plain one, the verifier's digest is used.
     digest: Option<Context>,
 }
 
@@ -260,11 +259,11 @@ mod tests {
 
     /// An S3 that accepts parts and reports the method of each request.
     async fn recording_s3() -> (Store, mpsc::UnboundedReceiver<Method>) {
-        let (seen, requests) = mpsc::unbounded_channel();
+        let (methods, requests) = mpsc::unbounded_channel();
         let handler = move |request: Request| async move {
             let method = request.method().clone();
             let _ = axum::body::to_bytes(request.into_body(), usize::MAX).await;
-            seen.send(method).unwrap();
+            methods.send(method).unwrap();
             ([("etag", "e")], "<R><UploadId>1</UploadId></R>").into_response()
         };
         (s3_at(&serve(axum::Router::new().fallback(handler)).await), requests)
@@ -275,8 +274,8 @@ mod tests {
         let (store, mut requests) = recording_s3().await;
         let broken = chunks(snapshot(PART)).chain(stream::iter([Err("reset".to_owned())]));
         upload(&store, "k", broken).await.unwrap_err();
-        let seen: Vec<_> = std::iter::from_fn(|| requests.try_recv().ok()).filter(|m| m != Method::PUT).collect();
-        assert_eq!(seen, [Method::POST, Method::DELETE]);
+        let methods: Vec<_> = std::iter::from_fn(|| requests.try_recv().ok()).filter(|m| m != Method::PUT).collect();
+        assert_eq!(methods, [Method::POST, Method::DELETE]);
     }
 
     #[tokio::test]

@@ -23,7 +23,7 @@ pub struct Allowance {
 }
 
 impl Allowance {
-    /// Room for a few copies of the input, or for a word of memory for each of its bytes in a vector that is doubling.
+    /// Enough for a few copies of the input, or for a growing vector with one word per input byte.
     pub const USUAL: Self = Self { fixed: 16 << 10, per_input_byte: 32 };
 
     pub const fn plus(self, fixed: u64) -> Self {
@@ -40,7 +40,7 @@ impl Allowance {
 /// If `read` refuses a sample, panics, or exceeds `allowance`.
 pub fn fuzz(samples: &[impl AsRef<[u8]>], allowance: Allowance, read: impl Fn(&[u8]) -> bool) {
     let samples: Vec<_> = samples.iter().map(AsRef::as_ref).collect();
-    // This also fills whatever the reader sets up only once.
+    // This also runs the reader's one-time setup, so that its memory is not counted below.
     for sample in &samples {
         assert!(read(sample), "a sample is refused: {}", sample.escape_ascii());
     }
@@ -54,7 +54,7 @@ pub fn fuzz(samples: &[impl AsRef<[u8]>], allowance: Allowance, read: impl Fn(&[
         assert!(outcome.is_ok(), "the reader panicked on {}", shown());
         let allowed = allowance.fixed + allowance.per_input_byte * input.len() as u64;
         assert!(held <= allowed, "the reader held {held} bytes, above the {allowed} allowed, on {}", shown());
-        (accepted, most) = (accepted + u64::from(outcome.is_ok_and(|it| it)), most.max(held));
+        (accepted, most) = (accepted + u64::from(outcome.is_ok_and(|accepted| accepted)), most.max(held));
     }
     let test = thread::current();
     println!("{}: {cases} cases, {accepted} accepted, at most {most} bytes held", test.name().unwrap_or_default());
@@ -87,12 +87,14 @@ mod tests {
     #[test]
     #[should_panic(expected = "the reader panicked")]
     fn a_reader_that_slices_by_a_length_field_is_caught() {
-        fuzz(&FRAME, Allowance::USUAL, |frame| length(frame).is_some_and(|it| frame[3..3 + it].is_ascii()));
+        fuzz(&FRAME, Allowance::USUAL, |frame| length(frame).is_some_and(|length| frame[3..3 + length].is_ascii()));
     }
 
     #[test]
     #[should_panic(expected = "the reader held")]
     fn a_reader_that_allocates_by_a_length_field_is_caught() {
-        fuzz(&FRAME, Allowance::USUAL, |frame| length(frame).is_some_and(|it| !black_box(vec![0u8; it]).is_empty()));
+        fuzz(&FRAME, Allowance::USUAL, |frame| {
+            length(frame).is_some_and(|length| !black_box(vec![0u8; length]).is_empty())
+        });
     }
 }

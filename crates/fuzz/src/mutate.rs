@@ -65,7 +65,7 @@ pub fn input(samples: &[&[u8]], random: &mut Random) -> Vec<u8> {
 fn damage(input: &mut Vec<u8>, samples: &[&[u8]], random: &mut Random) {
     let at = random.random_range(0..=input.len());
     let up_to = |length: usize| at..input.len().min(at + length);
-    let (place, new) = match random.random_range(0..10) {
+    let (range, new) = match random.random_range(0..10) {
         0 => (up_to(1), vec![input.get(at).unwrap_or(&0) ^ (1 << random.random_range(0..8))]),
         1 => (up_to(1), vec![random.random()]),
         2 => (at..input.len(), Vec::new()),
@@ -76,15 +76,15 @@ fn damage(input: &mut Vec<u8>, samples: &[&[u8]], random: &mut Random) {
             (up_to(length.len()), length.to_vec())
         }
         6 => {
-            let start = at + input[at..].iter().take_while(|it| !it.is_ascii_digit()).count();
-            let digits = input[start..].iter().take_while(|it| it.is_ascii_digit()).count();
+            let start = at + input[at..].iter().take_while(|byte| !byte.is_ascii_digit()).count();
+            let digits = input[start..].iter().take_while(|byte| byte.is_ascii_digit()).count();
             (start..start + digits, pick(NUMBERS, random).into())
         }
         7 => (at..at, pick(TOKENS, random).to_vec()),
         8 => (at..at, run_of(pick(TOKENS, random), random)),
         _ => (at..at, run_of(piece(&input[at..], random), random)),
     };
-    input.splice(place, new);
+    input.splice(range, new);
 }
 
 fn run_of(unit: &[u8], random: &mut Random) -> Vec<u8> {

@@ -1,11 +1,12 @@
-//! Keeps `latest` from choosing an emptied cluster, or somebody else's.
+//! Stops `latest` from choosing the backup of a cluster that lost its data, or of another cluster.
 
 use std::collections::HashMap;
 
-use super::{Entry, Point, Recipe};
-use crate::{Archive, Chain, Error, Moment, lineage, location::file_name, names};
+use super::entry::{Entry, Recipe};
+use crate::{Archive, Chain, Error, Moment, Point, lineage, location::file_name, names};
 
-/// Each schedule is judged by itself: two may read their revisions in another order than that of their slots.
+/// Applies [`lineage::lost`] to each schedule separately. Two schedules may read their revisions in a different order
+/// than their slots, which would look like a loss.
 pub(super) fn lost_by_schedule(entries: &[Entry]) -> Vec<bool> {
     let mut schedules = HashMap::<_, Vec<_>>::new();
     for (index, entry) in entries.iter().enumerate() {
@@ -14,7 +15,7 @@ pub(super) fn lost_by_schedule(entries: &[Entry]) -> Vec<bool> {
     let mut lost = vec![false; entries.len()];
     for mut indices in schedules.into_values() {
         let origin = |index: usize| &entries[index].manifest.origin;
-        // That a stale member is behind the last good backup of its cluster is no loss.
+        // A stale member may be behind the last good backup of its cluster without any data being lost.
         while let [.., before, last] = indices[..]
             && origin(last).possibly_stale
             && origin(last).cluster_id == origin(before).cluster_id
@@ -31,15 +32,15 @@ impl Archive {
     pub(super) async fn check_one_history(&self, entries: &[Entry]) -> Result<(), Error> {
         let Some(newest) = entries.last() else { return Ok(()) };
         let last_of_each: HashMap<_, _> =
-            entries.iter().map(|it| (&it.owner, &it.manifest.origin.cluster_id)).collect();
+            entries.iter().map(|entry| (&entry.owner, &entry.manifest.origin.cluster_id)).collect();
         if let Some(other) = last_of_each.into_iter().filter(|(_, id)| **id != newest.manifest.origin.cluster_id).min()
         {
             return Err(Error::SharedPath { path: self.path(), one: other.0.clone(), other: newest.owner.clone() });
         }
         let lost =
             entries.iter().zip(lost_by_schedule(entries)).filter_map(|(entry, is_lost)| is_lost.then_some(entry));
-        match lost.max_by_key(|it| it.manifest.origin.revision) {
-            Some(ahead) => Err(self.went_back(newest, self.path_of(ahead), self.way_to(ahead).await?).await),
+        match lost.max_by_key(|entry| entry.manifest.origin.revision) {
+            Some(ahead) => Err(self.went_back(newest, self.path_of(ahead), self.restore_hint(ahead).await?).await),
             None => Ok(()),
         }
     }
@@ -71,7 +72,7 @@ impl Archive {
         }
         if top.revision > at.revision {
             let (newest, ahead) = (self.store.show(key), self.store.show(ahead));
-            return Err(Error::WentBack { ways: Box::new([by_path(&ahead), by_path(&newest)]), newest, ahead });
+            return Err(Error::WentBack { hints: Box::new([by_path(&ahead), by_path(&newest)]), newest, ahead });
         }
         let (path, possibly_stale) = (self.store.show(key), key[self.location.key.len()..].contains(".stale"));
         Ok(Recipe {
@@ -86,8 +87,8 @@ impl Archive {
         })
     }
 
-    /// The snapshots that are older than every schedule's manifests, and so are none of theirs. coreos/etcd-operator
-    /// wrote no manifests, but its names hold the revision and the time.
+    /// The snapshots that are older than every manifest. coreos/etcd-operator wrote no manifests, but its object names
+    /// hold the revision and the time.
     async fn before_any_manifest(&self) -> Result<Vec<(String, Moment)>, Error> {
         let manifests = self.manifest_keys(&names::manifests(&self.location.key)).await?;
         let is_older = |at: &Moment| {
@@ -101,9 +102,11 @@ impl Archive {
         Ok(self.store.names_beside(&self.location.key).await?.into_iter().filter_map(named).collect())
     }
 
-    async fn went_back(&self, newest: &Entry, ahead: String, way_back: String) -> Error {
-        match self.way_to(newest).await {
-            Ok(way_on) => Error::WentBack { newest: self.path_of(newest), ahead, ways: Box::new([way_back, way_on]) },
+    async fn went_back(&self, newest: &Entry, ahead: String, earlier_hint: String) -> Error {
+        match self.restore_hint(newest).await {
+            Ok(newest_hint) => {
+                Error::WentBack { newest: self.path_of(newest), ahead, hints: Box::new([earlier_hint, newest_hint]) }
+            }
             Err(error) => error,
         }
     }
@@ -112,8 +115,8 @@ impl Archive {
         self.store.show(&names::snapshot(&self.location.key, &entry.manifest.origin))
     }
 
-    /// How to ask for a backup with all of the log after it, which its path would leave out.
-    async fn way_to(&self, entry: &Entry) -> Result<String, Error> {
+    /// Tells the user what to ask for to get this backup and the log after it. A restore by path skips the log.
+    async fn restore_hint(&self, entry: &Entry) -> Result<String, Error> {
         let origin = &entry.manifest.origin;
         let extent = match self.chain_folder(entry) {
             Some(folder) => Chain::new(self.store.clone(), folder).extent().await?,

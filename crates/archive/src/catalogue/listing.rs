@@ -1,11 +1,11 @@
-//! What a folder of a bucket holds, for a person to choose from.
+//! Lists the snapshots and restorable windows in a folder of a bucket.
 
 use std::collections::{BTreeSet, HashMap};
 
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::Entry;
+use super::entry::Entry;
 use crate::{
     Access, Archive, Chain, Error, Manifest, Moment, Provider, Replay,
     location::Location,
@@ -13,7 +13,7 @@ use crate::{
     store::Store,
 };
 
-/// The objects whose keys start alike, and lie in one folder.
+/// The objects of one folder whose keys share a prefix.
 pub struct Prefix {
     store: Store,
     key: String,
@@ -40,7 +40,7 @@ pub struct Listed {
     pub missing: bool,
 }
 
-/// A stretch of a schedule's change log that has a snapshot to start from. Only its ends have been read.
+/// A range of a schedule's change log that has a snapshot to start from. The segments inside it are not checked.
 #[derive(Debug, Serialize)]
 pub struct Window {
     /// The schedule's `<bucket>/<key>`.
@@ -54,7 +54,7 @@ pub struct Window {
 }
 
 impl Window {
-    /// For [`Archive::changes`] to read the stretch.
+    /// The argument with which [`Archive::changes`] reads this window.
     pub fn replay(&self) -> Replay {
         let (folder, base) = (self.folder.clone(), self.from.revision);
         Replay { folder, revision: self.to.revision, time: None, base_at_least: base, base_at_most: Some(base) }
@@ -82,7 +82,7 @@ impl Prefix {
     /// An object whose manifest is damaged is listed as one that has none.
     pub async fn list(&self) -> Result<Listing, Error> {
         let keys = self.store.names_beside(&self.key).await?;
-        let mut unclaimed: BTreeSet<_> = keys.iter().filter(|key| !key.ends_with(ONE_SHOT_MANIFEST)).cloned().collect();
+        let mut unlisted: BTreeSet<_> = keys.iter().filter(|key| !key.ends_with(ONE_SHOT_MANIFEST)).cloned().collect();
         let named = keys.iter().filter_map(|key| Some(names::parse_snapshot(key)?.0));
         let mut listing = Listing::default();
         for schedule in named.chain([self.key.as_str()]).collect::<BTreeSet<_>>() {
@@ -93,13 +93,13 @@ impl Prefix {
             let mut present = Vec::new();
             for entry in entries {
                 let key = names::snapshot(schedule, &entry.manifest.origin);
-                let (missing, schedule) = (!unclaimed.remove(&key), Some(entry.owner.clone()));
+                let (missing, schedule) = (!unlisted.remove(&key), Some(entry.owner.clone()));
                 listing.snapshots.push(Listed { schedule, missing, ..self.listed(&key, Some(entry.manifest.clone())) });
                 present.extend((!missing).then_some(entry));
             }
             listing.windows.extend(archive.windows(&present).await?);
         }
-        for key in unclaimed {
+        for key in unlisted {
             let beside = format!("{key}{ONE_SHOT_MANIFEST}");
             let manifest = match keys.binary_search(&beside) {
                 Ok(_) => match Manifest::read(&self.store, &beside).await {
@@ -110,13 +110,15 @@ impl Prefix {
             };
             listing.snapshots.push(self.listed(&key, manifest));
         }
-        listing.snapshots.sort_by_key(|it| it.time);
+        listing.snapshots.sort_by_key(|snapshot| snapshot.time);
         Ok(listing)
     }
 
     fn listed(&self, key: &str, manifest: Option<Manifest>) -> Listed {
-        let told = manifest.as_ref().map(|it| Moment { revision: it.origin.revision, time: it.origin.started_at });
-        let at = told.or_else(|| Some(names::parse_snapshot(key)?.1));
+        let recorded = manifest
+            .as_ref()
+            .map(|Manifest { origin, .. }| Moment { revision: origin.revision, time: origin.started_at });
+        let at = recorded.or_else(|| Some(names::parse_snapshot(key)?.1));
         let (revision, time) = at.map(|at| (at.revision, at.time)).unzip();
         Listed { path: self.store.show(key), revision, time, manifest, ..Listed::default() }
     }
@@ -141,6 +143,6 @@ impl Archive {
                 }
             }
         }
-        Ok(windows.into_iter().map(|(_, window)| window).filter(|it| it.from != it.to).collect())
+        Ok(windows.into_iter().map(|(_, window)| window).filter(|window| window.from != window.to).collect())
     }
 }

@@ -1,71 +1,27 @@
 //! Finds, from the bucket alone, how to restore a schedule's data as it was at some point.
 
+mod entry;
 mod history;
 mod listing;
 mod window;
 
-use std::{collections::HashMap, fmt};
+use std::collections::HashMap;
 
+use entry::Entry;
+pub use entry::Recipe;
 use history::lost_by_schedule;
-use jiff::Timestamp;
 pub use listing::{Listed, Listing, Prefix, Window};
-use serde::{Deserialize, Serialize};
 use window::Span;
 
 use crate::{
-    Archive, Chain, Error, Manifest, Moment, Replay,
-    location::file_name,
+    Archive, Chain, Error, Manifest, Moment, Point, Replay,
     manifest::{RECENT, read_last},
     names,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Point {
-    /// The newest snapshot, and all of the change log after it.
-    Latest,
-    Revision(i64),
-    /// The last revision that had been seen by then.
-    Time(Timestamp),
-}
-
-impl fmt::Display for Point {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Latest => write!(f, "the latest point"),
-            Self::Revision(revision) => write!(f, "revision {revision}"),
-            Self::Time(time) => write!(f, "{time}"),
-        }
-    }
-}
-
-/// What to download and replay. Following it gives the same data each time.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Recipe {
-    /// `<bucket>/<key>` of the snapshot.
-    pub path: String,
-    /// Its size once decoded.
-    pub size: Option<u64>,
-    pub etcd_version: Option<String>,
-    /// The highest revision that the store shows its cluster to have reached.
-    pub highest_revision: i64,
-    /// Whether the snapshot was taken without quorum.
-    pub possibly_stale: bool,
-    pub replay: Option<Replay>,
-    /// The last moment that is known to have the snapshot's users, roles and passwords, if the point is later.
-    pub users_changed_after: Option<Moment>,
-    /// For the latest point: where it is, and the ID of its cluster.
-    pub latest: Option<(Moment, String)>,
-}
-
-struct Entry {
-    /// The schedule's `<namespace>/<name>`.
-    owner: String,
-    manifest: Manifest,
-}
-
 impl Archive {
-    /// For an archive at a schedule's path. `owner` is its namespace and name; without one, any schedule's will do.
+    /// Finds the snapshot and the part of the log that restore `point`. The archive must be at a schedule's path.
+    /// `owner` is the schedule's namespace and name; without it, every schedule at this path is considered.
     pub async fn resolve(&self, owner: Option<(&str, &str)>, point: Point) -> Result<Recipe, Error> {
         let entries = self.entries(owner, point == Point::Latest).await?;
         let Some(newest) = entries.last() else { return self.newest_without_manifest(point).await };
@@ -74,7 +30,7 @@ impl Archive {
             self.check_not_below_older_objects(newest).await?;
         }
         // The chain's end is read for the newest backup too, to know the highest revision.
-        let newest_good = entries.iter().rposition(|it| !it.manifest.origin.possibly_stale);
+        let newest_good = entries.iter().rposition(|entry| !entry.manifest.origin.possibly_stale);
         let mut extents = HashMap::new();
         for (index, entry) in entries.iter().enumerate() {
             if let Some(folder) = self.chain_folder(entry)
@@ -86,7 +42,7 @@ impl Archive {
         }
         let ends: Vec<_> = entries.iter().map(|entry| self.log_end(entry, &entries, &extents)).collect();
         let reach =
-            |index: usize| entries[index].manifest.origin.highest().max(ends[index].map_or(0, |it| it.revision));
+            |index: usize| entries[index].manifest.origin.highest().max(ends[index].map_or(0, |end| end.revision));
         let chosen = match point {
             Point::Latest => {
                 // A stale member may be behind an earlier backup, or behind another stale one.
@@ -109,7 +65,7 @@ impl Archive {
                 Point::Time(time) => (end.revision, Some(time)),
             };
             let (base_at_least, base_at_most) =
-                (manifest.origin.revision, manifest.origin.at_most.map(|it| it.revision));
+                (manifest.origin.revision, manifest.origin.at_most.map(|at_most| at_most.revision));
             Replay { folder, revision, time, base_at_least, base_at_most }
         });
         let origin = &manifest.origin;
@@ -130,7 +86,7 @@ impl Archive {
         })
     }
 
-    /// If the snapshot of `chosen` has gone, the newest earlier one from which the same chain reaches as far.
+    /// Returns `chosen`, or if its snapshot was deleted, the newest earlier one whose chain reaches the same revision.
     async fn present_base(&self, entries: &[Entry], ends: &[Option<Moment>], chosen: usize) -> usize {
         let Some(end) = ends[chosen] else { return chosen };
         let folder = self.chain_folder(&entries[chosen]);
@@ -156,53 +112,6 @@ impl Archive {
         Ok(manifests.map(|manifest| manifest.origin.highest()).max())
     }
 
-    /// In the order of their slots.
-    async fn manifest_keys(&self, folder: &str) -> Result<Vec<String>, Error> {
-        let mut keys = self.store.list(folder).await?;
-        keys.retain(|key| key.ends_with(".json"));
-        keys.sort_by(|a, b| file_name(a).cmp(file_name(b)));
-        Ok(keys)
-    }
-
-    /// Oldest first. A damaged manifest is passed over, unless it is the newest and that one is needed.
-    async fn entries(&self, owner: Option<(&str, &str)>, needs_newest: bool) -> Result<Vec<Entry>, Error> {
-        let root = names::manifests(&self.location.key);
-        let folder = owner.map_or_else(|| root.clone(), |(namespace, name)| format!("{root}/{namespace}/{name}"));
-        let keys = self.manifest_keys(&folder).await?;
-        let (newest, mut entries) = (keys.last().cloned(), Vec::new());
-        for (key, read) in read_last(&self.store, keys, usize::MAX).await {
-            let owner = key.get(root.len() + 1..).and_then(|rest| rest.rsplit_once('/')).unwrap_or_default().0;
-            match read {
-                Ok(manifest) => entries.extend(manifest.map(|manifest| Entry { owner: owner.to_owned(), manifest })),
-                Err(error @ Error::Manifest { .. }) if !needs_newest || Some(&key) != newest.as_ref() => {
-                    tracing::warn!(%error, "passing over an older backup");
-                }
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(entries)
-    }
-
-    fn chain_folder(&self, entry: &Entry) -> Option<String> {
-        Some(format!("{}/{}", names::log(&self.location.key, &entry.owner), entry.manifest.origin.chain.as_ref()?))
-    }
-
-    /// How far the log carries on from a snapshot.
-    fn log_end(
-        &self,
-        entry: &Entry,
-        all: &[Entry],
-        extents: &HashMap<String, Option<(i64, Moment)>>,
-    ) -> Option<Moment> {
-        let origin = &entry.manifest.origin;
-        let mut end = origin.log_end(*extents.get(&self.chain_folder(entry)?)?)?;
-        // An idle cluster writes no segments, but its later snapshots show that nothing had changed by their time.
-        let siblings = all.iter().filter(|it| it.owner == entry.owner && it.manifest.origin.chain == origin.chain);
-        let unchanged = siblings.filter_map(|it| it.manifest.origin.at_most).filter(|it| it.revision <= end.revision);
-        end.time = unchanged.map(|it| it.time).fold(end.time, Timestamp::max);
-        Some(end)
-    }
-
     fn locate(&self, entries: &[Entry], ends: &[Option<Moment>], point: Point) -> Result<usize, Error> {
         let span = |(index, Entry { manifest: Manifest { origin, .. }, .. }): (usize, &'_ Entry)| {
             let from = origin.at_most?;
@@ -219,10 +128,6 @@ impl Archive {
         });
         let found = window::locate(&spans.collect::<Vec<_>>(), point);
         found.map(|position| known[position].0).map_err(|problem| Error::Unreachable { path: self.path(), problem })
-    }
-
-    fn path(&self) -> String {
-        self.store.show(&self.location.key)
     }
 }
 

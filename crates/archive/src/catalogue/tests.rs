@@ -35,7 +35,7 @@ async fn history() -> (Archive, Series, Manifest) {
 /// The base's revision and the last one to replay, or the refusal.
 async fn resolved(archive: &Archive, point: Point) -> Result<(i64, Option<i64>), String> {
     let recipe = archive.resolve(None, point).await.map_err(|error| format!("{}: {error}", error.reason()))?;
-    Ok((names::parse_snapshot(&recipe.path).unwrap().1.revision, recipe.replay.map(|it| it.revision)))
+    Ok((names::parse_snapshot(&recipe.path).unwrap().1.revision, recipe.replay.map(|replay| replay.revision)))
 }
 
 #[tokio::test]
@@ -179,11 +179,13 @@ async fn a_listing_has_each_snapshot_and_only_the_windows_that_can_be_replayed()
     write(store, "other", snapshot(512)).await;
     store.delete(&newest.object).await.unwrap();
     let list = async || Prefix::over(store.clone(), "db").list().await.unwrap();
-    let windows =
-        |listing: Listing| listing.windows.iter().map(|it| (it.from.revision, it.to.revision)).collect::<Vec<_>>();
+    let windows = |listing: Listing| {
+        listing.windows.iter().map(|window| (window.from.revision, window.to.revision)).collect::<Vec<_>>()
+    };
 
     let listing = list().await;
-    let rows: Vec<_> = listing.snapshots.iter().map(|it| (it.revision, it.manifest.is_some(), it.missing)).collect();
+    let rows: Vec<_> =
+        listing.snapshots.iter().map(|listed| (listed.revision, listed.manifest.is_some(), listed.missing)).collect();
     assert_eq!(
         rows,
         [(Some(3), false, false), (Some(10), true, false), (Some(20), true, false), (Some(40), true, true)]

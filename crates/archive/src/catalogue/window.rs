@@ -1,17 +1,16 @@
 //! Which points the snapshots and chains of a path can restore.
 
-use super::Point;
-use crate::Moment;
+use crate::{Moment, Point};
 
-/// The points that one snapshot gives: itself, and from there to the end of its chain.
+/// The points that one snapshot can restore: its own, and those up to the end of its chain.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Span<'a> {
     pub cluster: &'a str,
-    /// Whether the cluster has started afresh since.
+    /// Whether the cluster has since lost this data and started empty.
     pub is_lost: bool,
-    /// Where the snapshot is known to be at most.
+    /// The upper bound of the snapshot's revision.
     pub from: Moment,
-    /// `None` if the log does not carry on from it.
+    /// The end of the log. `None` if the log does not continue from the snapshot.
     pub to: Option<Moment>,
     /// Whether it is known to hold exactly `from`.
     pub is_exact: bool,
@@ -22,7 +21,7 @@ impl Span<'_> {
         self.to.unwrap_or(self.from)
     }
 
-    fn is_point(&self) -> bool {
+    fn is_restorable(&self) -> bool {
         self.to.is_some() || self.is_exact
     }
 }
@@ -30,11 +29,11 @@ impl Span<'_> {
 /// The position of the newest span that holds the point, or why there is none. `spans` are oldest first.
 pub(super) fn locate(spans: &[Span], point: Point) -> Result<usize, String> {
     let (wanted, measure): (i128, fn(Moment) -> i128) = match point {
-        Point::Revision(revision) => (revision.into(), |it| it.revision.into()),
-        Point::Time(time) => (time.as_nanosecond(), |it| it.time.as_nanosecond()),
+        Point::Revision(revision) => (revision.into(), |moment| moment.revision.into()),
+        Point::Time(time) => (time.as_nanosecond(), |moment| moment.time.as_nanosecond()),
         Point::Latest => return spans.len().checked_sub(1).ok_or_else(|| "there is no backup".to_owned()),
     };
-    let holds = |span: &Span| span.is_point() && measure(span.from) <= wanted && wanted <= measure(span.end());
+    let holds = |span: &Span| span.is_restorable() && measure(span.from) <= wanted && wanted <= measure(span.end());
     if let Some(newest) = spans.iter().rposition(holds) {
         let Span { cluster, is_lost, .. } = spans[newest];
         return match spans.iter().find(|span| holds(span) && (span.cluster, span.is_lost) != (cluster, is_lost)) {
@@ -45,9 +44,9 @@ pub(super) fn locate(spans: &[Span], point: Point) -> Result<usize, String> {
             None => Ok(newest),
         };
     }
-    let ends = || spans.iter().filter(|span| span.is_point()).flat_map(|span| [span.from, span.end()]);
-    let before = ends().filter(|it| measure(*it) < wanted).max_by_key(|it| measure(*it));
-    let after = ends().filter(|it| measure(*it) > wanted).min_by_key(|it| measure(*it));
+    let ends = || spans.iter().filter(|span| span.is_restorable()).flat_map(|span| [span.from, span.end()]);
+    let before = ends().filter(|moment| measure(*moment) < wanted).max_by_key(|moment| measure(*moment));
+    let after = ends().filter(|moment| measure(*moment) > wanted).min_by_key(|moment| measure(*moment));
     Err(match (before, after) {
         (Some(before), Some(after)) => format!("{point} is in a gap. The nearest points are {before}, and {after}"),
         (Some(last), None) => format!("{point} is after the last point, which is {last}"),

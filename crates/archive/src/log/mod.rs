@@ -13,7 +13,6 @@ use object_store::{GetOptions, GetRange};
 pub use segment::{Change, Revision, Segment, UNKNOWN_TTL};
 use segment::{HEADER_LIMIT, Header};
 use serde::{Deserialize, Serialize};
-pub use users::AuthVersion;
 
 use crate::{
     Archive, Encoding, Error, Keys, Moment,
@@ -22,7 +21,7 @@ use crate::{
     store::{STALL, Store},
 };
 
-const AT_ONCE: usize = 8;
+const CONCURRENT_REQUESTS: usize = 8;
 
 /// An unbroken run of one cluster's revisions.
 #[derive(Clone)]
@@ -39,7 +38,7 @@ pub struct Replay {
     pub folder: String,
     /// The last revision to apply, unless `time` comes first.
     pub revision: i64,
-    /// Nothing that was seen later is applied.
+    /// Revisions that the backup operator received after this time are not applied.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub time: Option<Timestamp>,
     /// The bounds of the snapshot's own revision.
@@ -52,7 +51,7 @@ impl Chain {
         Self { store, folder }
     }
 
-    /// Returns false if another segment begins with the same revision. It need not end with the same one.
+    /// Returns false if a segment with the same first revision exists. That one may end at a different revision.
     pub async fn append(&self, segment: &Segment, encoding: &Encoding) -> Result<bool, Error> {
         match segment.revisions.first().zip(segment.to_object(encoding)?) {
             Some((first, object)) => self.store.create(&self.key(first.number), object).await,
@@ -71,32 +70,32 @@ impl Chain {
 
     /// Its first revision and its end, unless it is empty.
     pub(crate) async fn extent(&self) -> Result<Option<(i64, Moment)>, Error> {
-        let firsts = self.firsts().await?;
-        let Some((&oldest, &newest)) = firsts.first().zip(firsts.last()) else { return Ok(None) };
+        let starts = self.starts().await?;
+        let Some((&oldest, &newest)) = starts.first().zip(starts.last()) else { return Ok(None) };
         Ok(Some((oldest, self.header(newest).await?.last)))
     }
 
-    /// Deletes the segments that a snapshot of `revision` does not need, or without one all of them. Returns how many.
+    /// Deletes the segments that a snapshot at `revision` does not need, or all of them for `None`. Returns how many.
     pub(crate) async fn trim(&self, revision: Option<i64>) -> Result<usize, Error> {
-        let mut firsts = self.firsts().await?;
+        let mut starts = self.starts().await?;
         if let Some(revision) = revision {
-            firsts.truncate(holder_of(&firsts, revision.saturating_add(1)));
+            starts.truncate(segment_index(&starts, revision.saturating_add(1)));
         }
-        let count = firsts.len();
-        let deletes = stream::iter(firsts).map(|first| async move { self.store.delete(&self.key(first)).await });
-        deletes.buffered(AT_ONCE).try_collect::<()>().await?;
-        self.trim_marks(revision).await.map(|()| count)
+        let count = starts.len();
+        let deletes = stream::iter(starts).map(|first| async move { self.store.delete(&self.key(first)).await });
+        deletes.buffered(CONCURRENT_REQUESTS).try_collect::<()>().await?;
+        self.trim_auth_changes(revision).await.map(|()| count)
     }
 
-    /// The first revision of each segment, in order. Only the numbers are kept, since a busy day has 86,400.
-    async fn firsts(&self) -> Result<Vec<i64>, Error> {
+    /// The first revision of each segment, in order. Only the numbers are kept, since a day can have 86,400 segments.
+    async fn starts(&self) -> Result<Vec<i64>, Error> {
         let mut listing = self.store.client.list(Some(&self.store.path(&self.folder)?));
-        let mut firsts = Vec::new();
+        let mut starts = Vec::new();
         while let Some(meta) = self.store.call("list", &self.folder, STALL, listing.try_next()).await? {
-            firsts.extend(self.first_of(meta.location.as_ref()));
+            starts.extend(self.first_of(meta.location.as_ref()));
         }
-        firsts.sort_unstable();
-        Ok(firsts)
+        starts.sort_unstable();
+        Ok(starts)
     }
 
     fn first_of(&self, key: &str) -> Option<i64> {
@@ -122,8 +121,8 @@ impl Chain {
 }
 
 /// The position of the segment in which `revision` is, or would be.
-fn holder_of(firsts: &[i64], revision: i64) -> usize {
-    firsts.partition_point(|&first| first <= revision).saturating_sub(1)
+fn segment_index(starts: &[i64], revision: i64) -> usize {
+    starts.partition_point(|&first| first <= revision).saturating_sub(1)
 }
 
 impl Archive {
@@ -138,30 +137,30 @@ impl Archive {
             (Chain::new(self.store.clone(), replay.folder.clone()), keys.clone(), replay.revision);
         let path = self.store.show(&replay.folder);
         let segments = stream::once(async move {
-            let mut firsts = chain.firsts().await?;
-            firsts.drain(..holder_of(&firsts, after.saturating_add(1)));
-            firsts.retain(|&first| first <= last);
+            let mut starts = chain.starts().await?;
+            starts.drain(..segment_index(&starts, after.saturating_add(1)));
+            starts.retain(|&first| first <= last);
             let read = move |first| {
                 let (chain, keys) = (chain.clone(), keys.clone());
                 async move { chain.read(first, &keys).await }
             };
-            Ok::<_, Error>(stream::iter(firsts).map(read).buffered(AT_ONCE))
+            Ok::<_, Error>(stream::iter(starts).map(read).buffered(CONCURRENT_REQUESTS))
         });
         let until = replay.time.map_or(i64::MAX, Timestamp::as_millisecond);
         // The trailing `None` shows a chain that ends too early.
-        let marked = segments.try_flatten().map_ok(Some).chain(stream::once(ready(Ok(None))));
-        stream::try_unfold((Box::pin(marked), after), move |(mut segments, reached)| {
+        let terminated = segments.try_flatten().map_ok(Some).chain(stream::once(ready(Ok(None))));
+        stream::try_unfold((Box::pin(terminated), after), move |(mut segments, reached)| {
             let path = path.clone();
             async move {
                 if reached >= last {
                     return Ok(None);
                 }
                 let mut segment = segments.try_next().await?.flatten().unwrap_or_default();
-                segment.revisions.retain(|it| reached < it.number && it.number <= last);
+                segment.revisions.retain(|revision| reached < revision.number && revision.number <= last);
                 if segment.revisions.first().is_none_or(|first| first.number != reached + 1) {
                     return Err(Error::Damaged { path, problem: format!("lacks revision {}", reached + 1) });
                 }
-                let late = segment.revisions.iter().position(|it| it.seen_at > until);
+                let late = segment.revisions.iter().position(|revision| revision.seen_at > until);
                 if let Some(next) = late.map(|index| &segment.revisions[index]).filter(|next| next.is_caught_up) {
                     let problem = format!(
                         "that time falls in an outage of the log. The nearest points are revision {}, and {}",
@@ -195,7 +194,12 @@ mod tests {
         let replay =
             Replay { folder: "log".into(), revision, time: time.map(at), base_at_least: after, base_at_most: None };
         let segments: Result<Vec<_>, _> = archive(store).changes(&replay, after, &Keys::default()).try_collect().await;
-        Ok(segments.map_err(|it| it.to_string())?.into_iter().flat_map(|it| it.revisions).map(|it| it.number).collect())
+        Ok(segments
+            .map_err(|error| error.to_string())?
+            .into_iter()
+            .flat_map(|segment| segment.revisions)
+            .map(|revision| revision.number)
+            .collect())
     }
 
     #[tokio::test]
@@ -220,7 +224,7 @@ mod tests {
     #[tokio::test]
     async fn a_time_within_an_outage_is_refused() {
         let (store, mut caught_up) = (memory(), segment(10..=11));
-        caught_up.revisions.iter_mut().for_each(|it| (it.seen_at, it.is_caught_up) = (100_000, true));
+        caught_up.revisions.iter_mut().for_each(|revision| (revision.seen_at, revision.is_caught_up) = (100_000, true));
         chain_of(&store, &[(8, 9)]).await.append(&caught_up, &Encoding::default()).await.unwrap();
         assert_eq!(replayed(&store, 7, 11, Some(8)).await, Ok(vec![8]));
         assert!(replayed(&store, 7, 11, Some(50)).await.unwrap_err().contains("are revision 9, and revision 10 at"));

@@ -1,4 +1,4 @@
-//! One object of the change log: a line of JSON that anyone can read, then the encoded revisions.
+//! One object of the change log: an unencrypted line of JSON, then the encoded revisions.
 
 use std::{collections::BTreeMap, io::Read};
 
@@ -17,10 +17,10 @@ use crate::{
 const FORMAT_VERSION: u64 = 1;
 /// The header ends within this many bytes.
 pub(crate) const HEADER_LIMIT: usize = 1024;
-/// Two bytes make a revision or a change, which takes some fifty in memory. So their numbers are bounded too, at several
-/// times what the backup operator collects.
-const MOST_REVISIONS: usize = 1 << 18;
-const MOST_CHANGES: usize = 1 << 21;
+/// Two bytes of input can decode to a revision or a change of about fifty bytes. To bound memory, their counts are
+/// limited too, at several times what the backup operator puts in a segment.
+const MAX_REVISIONS: usize = 1 << 18;
+const MAX_CHANGES: usize = 1 << 21;
 
 /// The TTL in seconds, ten years, for a lease that [`Segment::leases`] lacks. A shorter guess could delete its keys early.
 pub const UNKNOWN_TTL: i64 = 315_360_000;
@@ -30,8 +30,8 @@ pub const UNKNOWN_TTL: i64 = 315_360_000;
 pub struct Segment {
     #[prost(message, repeated, tag = "1")]
     pub revisions: Vec<Revision>,
-    /// The TTL in seconds of each lease that the changes name, unless etcd could not be asked. One that had
-    /// ended by then has a TTL that outlasts what was left of its life.
+    /// The TTL in seconds of each lease that the changes name, unless etcd could not be asked. A lease that had already
+    /// expired gets a TTL longer than the time that it had left.
     #[prost(btree_map = "int64, int64", tag = "2")]
     pub leases: BTreeMap<i64, i64>,
 }
@@ -40,7 +40,7 @@ pub struct Segment {
 pub struct Revision {
     #[prost(int64, tag = "1")]
     pub number: i64,
-    /// When it was seen, which is after it was committed, in milliseconds since 1970.
+    /// When the backup operator received it, in milliseconds since 1970. It was committed earlier.
     #[prost(int64, tag = "2")]
     pub seen_at: i64,
     #[prost(message, repeated, tag = "3")]
@@ -61,7 +61,7 @@ pub struct Change {
     pub lease: i64,
 }
 
-/// A [`Segment`] whose entries take no memory.
+/// Decodes a [`Segment`] only to count its entries, without allocating them.
 #[derive(Message)]
 struct Outline {
     #[prost(message, repeated, tag = "1")]
@@ -70,7 +70,7 @@ struct Outline {
     leases: Vec<()>,
 }
 
-/// The same, with all revisions as one: a message that is not repeated merges its occurrences.
+/// Counts the changes of all revisions. Protobuf merges the occurrences of a field that is not declared `repeated`.
 #[derive(Message)]
 struct Merged {
     #[prost(message, required, tag = "1")]
@@ -116,7 +116,7 @@ impl Segment {
     pub(crate) fn to_object(&self, encoding: &Encoding) -> Result<Option<Bytes>, Error> {
         let (Some(first), Some(last)) = (self.revisions.first(), self.revisions.last()) else { return Ok(None) };
         let (mut encoder, plain) = (encoding.encoder()?, self.encode_to_vec());
-        // What could not be read back must break the chain now, and not at a restore.
+        // Refuse an oversized segment now, so that a restore does not fail on it later.
         check_size(&format!("the segment from revision {}", first.number), &plain)?;
         let body = [encoder.push(plain.into())?, encoder.finish()?].concat();
         let sha256 = hex::encode(digest(&SHA256, &body));
@@ -137,7 +137,7 @@ impl Segment {
         bounded.read_to_end(&mut plain).map_err(|error| undecodable(path, &error))?;
         check_size(path, &plain)?;
         let segment = Self::decode(plain.as_slice()).map_err(|error| undecodable(path, &error))?;
-        if !segment.revisions.iter().map(|it| it.number).eq(header.first.revision..=header.last.revision) {
+        if !segment.revisions.iter().map(|revision| revision.number).eq(header.first.revision..=header.last.revision) {
             return Err(damaged(path, "does not hold the revisions that its header names"));
         }
         Ok(segment)
@@ -150,10 +150,10 @@ fn check_size(path: &str, plain: &[u8]) -> Result<(), Error> {
     };
     within(plain.len(), Segment::LIMIT, "bytes")?;
     let Outline { revisions, leases } = Outline::decode(plain).map_err(|error| undecodable(path, &error))?;
-    within(revisions.len(), MOST_REVISIONS, "revisions")?;
-    within(leases.len(), MOST_CHANGES, "leases")?;
+    within(revisions.len(), MAX_REVISIONS, "revisions")?;
+    within(leases.len(), MAX_CHANGES, "leases")?;
     let merged = Merged::decode(plain).map_err(|error| undecodable(path, &error))?;
-    within(merged.revisions.changes.len(), MOST_CHANGES, "changes")
+    within(merged.revisions.changes.len(), MAX_CHANGES, "changes")
 }
 
 fn damaged(path: &str, problem: &str) -> Error {

@@ -1,41 +1,24 @@
-//! Marks the changes of users, roles and passwords, which only a snapshot holds.
+//! Records when users, roles or passwords changed. The log cannot replay such changes; only a snapshot holds them.
 //!
 //! ```text
 //! <chain>/users/<auth version>_<revision>_<milliseconds>
 //! ```
 //!
-//! A mark names the version that was found, and the last moment at which the one before it was seen.
+//! Each key holds the new auth version, and the last moment at which the previous version was still in effect.
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
 use super::Chain;
-use crate::{Error, Moment, Origin, Point, location::file_name};
-
-/// Rises with each change of users, roles or passwords, and when authentication is turned on or off.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct AuthVersion(pub i64);
-
-impl AuthVersion {
-    /// Of a cluster that has never had a user.
-    pub const UNTOUCHED: Self = Self::new(1, false);
-    /// Authentication is on, and etcd does not tell its auth revision.
-    pub const UNKNOWN: Self = Self::new(0, true);
-
-    /// etcd raises its auth revision for each change but the one that turns authentication on.
-    pub const fn new(auth_revision: i64, is_enabled: bool) -> Self {
-        Self(auth_revision.saturating_mul(2).saturating_add(is_enabled as i64))
-    }
-}
+use crate::{AuthVersion, Error, Moment, Origin, Point, location::file_name};
 
 impl Chain {
     /// Records that the cluster came to `version` at some time after `after`.
     pub async fn mark_users(&self, version: AuthVersion, after: Moment) -> Result<(), Error> {
         let note = format!("Users, roles or passwords changed after {after}.\n");
-        self.store.create(&self.mark_key(version, after), note).await.map(drop)
+        self.store.create(&self.auth_change_key(version, after), note).await.map(drop)
     }
 
-    /// The last moment that is known to have the users of this snapshot, if `point` is later.
+    /// If users may have changed between this snapshot and `point`, the last moment at which they had not.
     pub(crate) async fn users_changed_before(
         &self,
         point: Point,
@@ -43,10 +26,11 @@ impl Chain {
         end: Moment,
     ) -> Result<Option<Moment>, Error> {
         let own = snapshot.at_most.unwrap_or(Moment { revision: snapshot.revision, time: snapshot.started_at });
-        let later = self.marks().await?.into_iter().filter(|(version, _)| Some(*version) > snapshot.auth_version);
-        let unseen =
+        let later =
+            self.auth_changes().await?.into_iter().filter(|(version, _)| Some(*version) > snapshot.auth_version);
+        let undetectable =
             (snapshot.auth_version == Some(AuthVersion::UNKNOWN) && end.revision > own.revision).then_some(own);
-        let Some(after) = later.map(|(_, after)| after).chain(unseen).min_by_key(|after| after.time) else {
+        let Some(after) = later.map(|(_, after)| after).chain(undetectable).min_by_key(|after| after.time) else {
             return Ok(None);
         };
         let last = Moment { revision: after.revision.max(own.revision), time: after.time.max(own.time) };
@@ -58,21 +42,21 @@ impl Chain {
         Ok(is_later.then_some(last))
     }
 
-    /// Deletes the marks that no snapshot from `revision` on needs, or without one all of them.
-    pub(super) async fn trim_marks(&self, revision: Option<i64>) -> Result<(), Error> {
-        let mut marks = self.marks().await?;
+    /// Deletes the records that no snapshot from `revision` on needs, or all of them for `None`.
+    pub(super) async fn trim_auth_changes(&self, revision: Option<i64>) -> Result<(), Error> {
+        let mut changes = self.auth_changes().await?;
         if let Some(revision) = revision {
-            // The last one from before it may be about a change that the snapshot lacks.
-            marks.truncate(marks.iter().rposition(|(_, after)| after.revision < revision).unwrap_or(0));
+            // Keep the last record from before `revision`: its change may have come after the snapshot.
+            changes.truncate(changes.iter().rposition(|(_, after)| after.revision < revision).unwrap_or(0));
         }
-        for (version, after) in marks {
-            self.store.delete(&self.mark_key(version, after)).await?;
+        for (version, after) in changes {
+            self.store.delete(&self.auth_change_key(version, after)).await?;
         }
         Ok(())
     }
 
     /// In the order of their versions.
-    async fn marks(&self) -> Result<Vec<(AuthVersion, Moment)>, Error> {
+    async fn auth_changes(&self) -> Result<Vec<(AuthVersion, Moment)>, Error> {
         let parse = |key: &String| {
             let numbers: Vec<i64> = file_name(key).split('_').map(|word| word.parse().ok()).collect::<Option<_>>()?;
             let [version, revision, time] = numbers[..] else { return None };
@@ -81,7 +65,7 @@ impl Chain {
         Ok(self.store.list(&format!("{}/users", self.folder)).await?.iter().filter_map(parse).collect())
     }
 
-    fn mark_key(&self, version: AuthVersion, after: Moment) -> String {
+    fn auth_change_key(&self, version: AuthVersion, after: Moment) -> String {
         format!("{}/users/{:020}_{}_{}", self.folder, version.0, after.revision, after.time.as_millisecond())
     }
 }
@@ -102,7 +86,7 @@ mod tests {
         for (version, after) in [(5, 8), (7, 20), (9, 30)] {
             chain.mark_users(AuthVersion(version), moment(after)).await.unwrap();
         }
-        let told = async |version: Option<i64>, point| {
+        let last_unchanged = async |version: Option<i64>, point| {
             let snapshot =
                 Origin { auth_version: version.map(AuthVersion), at_most: Some(moment(10)), ..origin(10, 10) };
             chain.users_changed_before(point, &snapshot, moment(40)).await.unwrap().map(|last| last.revision)
@@ -117,12 +101,15 @@ mod tests {
             (None, Point::Revision(10), None),
             (None, Point::Revision(11), Some(10)),
         ] {
-            assert_eq!(told(version, point).await, expected, "{version:?} {point}");
+            assert_eq!(last_unchanged(version, point).await, expected, "{version:?} {point}");
         }
         chain.trim(Some(25)).await.unwrap();
-        assert_eq!((keys(&store).await.len(), told(Some(5), Point::Latest).await), (2, Some(20)));
+        assert_eq!((keys(&store).await.len(), last_unchanged(Some(5), Point::Latest).await), (2, Some(20)));
         chain.trim(None).await.unwrap();
         assert_eq!(keys(&store).await, [""; 0]);
-        assert_eq!((told(None, Point::Latest).await, told(Some(1), Point::Latest).await), (None, Some(10)));
+        assert_eq!(
+            (last_unchanged(None, Point::Latest).await, last_unchanged(Some(1), Point::Latest).await),
+            (None, Some(10))
+        );
     }
 }

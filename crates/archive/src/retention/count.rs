@@ -4,9 +4,9 @@ use std::{collections::HashSet, num::NonZeroUsize};
 
 use jiff::{Timestamp, Zoned, tz::TimeZone};
 
-use super::Backup;
+use super::backup::Backup;
 
-/// How many snapshots a schedule keeps for their own sake.
+/// How many snapshots a schedule keeps, besides those that the change log needs.
 #[derive(Clone, Debug)]
 pub enum Count {
     All,
@@ -18,7 +18,7 @@ pub enum Count {
     },
 }
 
-/// Tells one hour, day, week or month from the next.
+/// Identifies the hour, day, week or month that a time falls in.
 type Period = fn(&Zoned) -> (i64, i64);
 
 const PERIODS: [Period; 4] = [
@@ -41,9 +41,9 @@ impl Count {
             Self::Newest(count) => vec![slots.take(count.get()).collect()],
             Self::Tiers { counts, zone } => {
                 let tier = |(&count, period): (&usize, Period)| {
-                    let mut seen = HashSet::new();
+                    let mut periods = HashSet::new();
                     let is_newest_of_period =
-                        |backup: &&Backup| seen.insert(period(&backup.origin.started_at.to_zoned(zone.clone())));
+                        |backup: &&Backup| periods.insert(period(&backup.origin.started_at.to_zoned(zone.clone())));
                     backups.iter().rev().filter(is_newest_of_period).take(count).map(|backup| backup.slot).collect()
                 };
                 counts.iter().zip(PERIODS).filter(|(count, _)| **count > 0).map(tier).collect()

@@ -1,5 +1,6 @@
 //! Which of a schedule's backups to delete.
 
+mod backup;
 mod count;
 #[cfg(test)]
 mod tests;
@@ -7,10 +8,12 @@ mod window;
 
 use std::{collections::HashSet, time::Duration};
 
+pub(crate) use backup::Backup;
+pub use backup::InUse;
 pub use count::Count;
 use jiff::Timestamp;
 
-use crate::{Moment, Origin, lineage};
+use crate::lineage;
 
 /// What a schedule keeps, beside the backup that it has just taken.
 #[derive(Clone, Debug)]
@@ -21,30 +24,11 @@ pub struct Retention {
     pub in_use: Vec<InUse>,
 }
 
-/// A snapshot that a restore reads, or has read.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct InUse {
-    pub path: String,
-    pub is_finished: bool,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Backup<'a> {
-    /// A schedule serves its slots in order, whatever the clocks of its operators say.
-    pub slot: Timestamp,
-    pub origin: &'a Origin,
-    /// False if only its manifest is left.
-    pub is_present: bool,
-    /// How far the change log carries on from it.
-    pub log_end: Option<Moment>,
-    pub restore: Option<&'a InUse>,
-}
-
 #[derive(Debug)]
 pub(crate) struct Verdict {
     /// The slots to delete, oldest first.
     pub expired: Vec<Timestamp>,
-    /// The slots whose snapshots keep the change log after them.
+    /// The slots whose snapshots the change log is replayed from. The log after them is kept.
     pub bases: HashSet<Timestamp>,
     /// Where the window begins.
     pub horizon: Timestamp,
@@ -61,8 +45,8 @@ impl Retention {
         matches!(self.count, Count::All) && self.window.is_none()
     }
 
-    /// Only slots before `current` are judged. A holder that wakes up late has an old `current`, and the slots after
-    /// it hold its successor's backups.
+    /// Only slots before `current` can expire. A deposed lease holder may run with an old `current`, and must not
+    /// delete the backups of the new holder.
     pub(crate) fn judge(&self, backups: &[Backup], current: Backup) -> Verdict {
         let mut history = only(backups, |backup| backup.slot < current.slot);
         history.sort_by_key(|backup| backup.slot);
@@ -75,7 +59,8 @@ impl Retention {
 
         let mut bases: HashSet<_> = lost.iter().copied().chain([current.slot]).collect();
         let mut kept: HashSet<_> = evidence_of_loss(&history, &lost).into_iter().collect();
-        // A snapshot that has gone stands in for no other. It may yet be put back, so it keeps what it would need.
+        // Decide twice and keep both results. A missing snapshot must not displace one that is present, but it may be
+        // put back, so what it needs is kept too.
         for known in [only(&history, |backup| backup.is_present), history.clone()] {
             bases.extend(window::bases(&only(&known, |backup| !backup.origin.possibly_stale), horizon, length));
             kept.extend(self.counted(&only(&known, |backup| !lost.contains(&backup.slot)), current, horizon));
@@ -83,7 +68,7 @@ impl Retention {
         for backup in &history {
             let Some(restore) = backup.restore else { continue };
             kept.insert(backup.slot);
-            // After a restore into another cluster the chain goes on, and would grow without end.
+            // A finished restore must not pin the log of the running chain, which would then grow without end.
             if !restore.is_finished || backup.origin.chain != current.origin.chain {
                 bases.insert(backup.slot);
             }
@@ -93,7 +78,7 @@ impl Retention {
         Verdict { expired, bases, horizon, lost }
     }
 
-    /// The snapshots that are kept for their own sake. A stale one is no substitute for a good one.
+    /// The snapshots that [`Count`] keeps. Stale ones are counted separately, so they never displace a good one.
     fn counted(&self, backups: &[Backup], current: Backup, horizon: Timestamp) -> Vec<Timestamp> {
         let is_stale = current.origin.possibly_stale;
         let (alike, unlike): (Vec<Backup>, Vec<Backup>) =
@@ -110,7 +95,7 @@ impl Retention {
     }
 }
 
-/// The backups without which a loss would no longer show.
+/// The backups that [`lineage::lost`] needs in order to keep detecting a loss.
 fn evidence_of_loss(history: &[Backup], lost: &HashSet<Timestamp>) -> Vec<Timestamp> {
     let (mut evidence, mut is_after_a_loss) = (Vec::new(), false);
     for backup in history {

@@ -4,26 +4,30 @@ use jiff::tz::TimeZone;
 use proptest::{collection::btree_map, prelude::*, sample::Index};
 
 use super::*;
-use crate::testing::{at, keeping, origin, seeded};
+use crate::{
+    Origin,
+    testing::{at, keeping, origin, seeded},
+};
 
 fn backup(origin: &Origin) -> Backup<'_> {
     Backup { slot: origin.started_at, origin, is_present: true, log_end: None, restore: None }
 }
 
-/// Asks of each backup by itself whether some rule keeps it, with periods named as a calendar would.
+/// A naive model: checks each backup on its own against every rule, with periods named as in a calendar.
 fn naive(all: &[Origin], current: &Origin, retention: &Count) -> Vec<Timestamp> {
-    let past = || all.iter().filter(|it| it.started_at <= current.started_at);
-    let is_lost = |one: &Origin| past().any(|it| it.started_at > one.started_at && it.revision < one.revision);
-    let judged = |it: &&Origin| it.started_at <= current.started_at && !is_lost(it);
-    let before = |one: &Origin| past().filter(|it| it.started_at < one.started_at).max_by_key(|it| it.started_at);
+    let past = || all.iter().filter(|other| other.started_at <= current.started_at);
+    let is_lost = |one: &Origin| past().any(|other| other.started_at > one.started_at && other.revision < one.revision);
+    let judged = |origin: &&Origin| origin.started_at <= current.started_at && !is_lost(origin);
+    let before =
+        |one: &Origin| past().filter(|other| other.started_at < one.started_at).max_by_key(|other| other.started_at);
     let is_kept = |one: &Origin| {
-        let newer = || all.iter().filter(judged).filter(|it| it.started_at > one.started_at);
+        let newer = || all.iter().filter(judged).filter(|other| other.started_at > one.started_at);
         match retention {
             Count::All => true,
             Count::Newest(count) => newer().count() < count.get(),
             Count::Tiers { counts, zone } => {
                 counts.iter().zip(["%F %H %z", "%F", "%G %V", "%Y %m"]).any(|(count, name)| {
-                    let period = |it: &Origin| it.started_at.to_zoned(zone.clone()).strftime(name).to_string();
+                    let period = |origin: &Origin| origin.started_at.to_zoned(zone.clone()).strftime(name).to_string();
                     let later: HashSet<_> = newer().map(period).collect();
                     !later.contains(&period(one)) && later.len() < *count
                 })
@@ -33,8 +37,8 @@ fn naive(all: &[Origin], current: &Origin, retention: &Count) -> Vec<Timestamp> 
     let mut expired: Vec<_> = all
         .iter()
         .filter(judged)
-        .filter(|it| *it != current && !is_kept(it) && !before(it).is_some_and(is_lost))
-        .map(|it| it.started_at)
+        .filter(|origin| *origin != current && !is_kept(origin) && !before(origin).is_some_and(is_lost))
+        .map(|origin| origin.started_at)
         .collect();
     expired.sort();
     expired

@@ -13,7 +13,7 @@ pub use prune::{Pruned, Trimmed};
 pub use stretches::Stretch;
 
 use crate::{
-    Chain, Encoding, Error, Manifest, Origin, download::examine, location::file_name, names, store::Store,
+    Archive, Chain, Encoding, Error, Manifest, Origin, download::examine, location::file_name, names, store::Store,
     upload::upload,
 };
 
@@ -29,11 +29,15 @@ pub struct Series {
     reads_all: bool,
 }
 
-impl Series {
-    pub(crate) fn new(store: Store, key: &str, namespace: &str, name: &str) -> Self {
-        Self { store, key: key.to_owned(), owner: format!("{namespace}/{name}"), reads_all: false }
+impl Archive {
+    /// The backups that the schedule with this namespace and name keeps under this path.
+    pub fn series(&self, namespace: &str, name: &str) -> Series {
+        let (store, key) = (self.store.clone(), self.location.key.clone());
+        Series { store, key, owner: format!("{namespace}/{name}"), reads_all: false }
     }
+}
 
+impl Series {
     /// One chain of this schedule's change log.
     pub fn chain(&self, name: &str) -> Chain {
         Chain::new(self.store.clone(), format!("{}/{name}", names::log(&self.key, &self.owner)))
@@ -56,7 +60,7 @@ impl Series {
     /// The backup of a slot, if there is one and the credentials may read it.
     pub async fn find(&self, slot: Timestamp) -> Result<Option<Manifest>, Error> {
         match Manifest::read(&self.store, &self.manifest_key(slot)).await {
-            // S3 also says this of a missing key, to a caller who may not list.
+            // S3 also answers 403 for a missing key if the caller may not list the bucket.
             Err(Error::Denied { .. }) => Ok(None),
             other => other,
         }

@@ -19,7 +19,7 @@ pub struct Pruned {
     /// The `<bucket>/<key>` of each snapshot that was deleted, oldest first.
     pub deleted: Vec<String>,
     pub trimmed: Vec<Trimmed>,
-    /// The highest earlier backup that the current one does not carry on from. Retention leaves all such alone.
+    /// The earlier backup with the highest revision whose data the cluster may have lost. Those are never deleted.
     pub ahead: Option<Manifest>,
     /// What could not be listed, read or deleted, and was left as it is.
     pub warnings: Vec<Error>,
@@ -64,8 +64,8 @@ impl Series {
         if snapshots.is_none() {
             return pruned;
         }
-        // The log goes first, so that a crash leaves the manifests that lead to the rest of it. One that could not
-        // be read may need any part.
+        // Trim the log before deleting manifests, so that after a crash the manifests still lead to the rest of it. Do
+        // not trim if a manifest was unreadable, since it may need any part of the log.
         if pruned.warnings.is_empty()
             && !current.origin.possibly_stale
             && backups.iter().any(|backup| backup.origin.chain.is_some())
@@ -76,7 +76,8 @@ impl Series {
         for backup in backups.iter().filter(|backup| verdict.expired.binary_search(&backup.slot).is_ok()) {
             match self.delete(backup).await {
                 Ok(()) => pruned.deleted.push(self.path_of(backup.origin)),
-                // A lock on one object says nothing of the next, but a store in trouble would cost a deadline each.
+                // A denial may be an object lock on this one only. After any other error, stop: each delete could time
+                // out.
                 Err(error @ Error::Denied { .. }) => pruned.warnings.push(error),
                 Err(error) => {
                     pruned.warnings.push(error);
@@ -135,7 +136,7 @@ impl Series {
         Ok(())
     }
 
-    /// The snapshot goes first: without its manifest it would be nobody's, and stay for ever.
+    /// Deletes the snapshot first, because retention would never find one that has no manifest.
     async fn delete(&self, backup: &Backup<'_>) -> Result<(), Error> {
         self.store.delete(&self.key_of(backup.origin)).await?;
         self.store.delete(&self.manifest_key(backup.slot)).await

@@ -11,7 +11,7 @@ pub struct Stretch {
     pub chain: String,
     pub from: Moment,
     pub to: Moment,
-    /// The keys that its start rests on: a snapshot, its manifest, and the first segment if there is one.
+    /// The objects that its start depends on: a snapshot, its manifest, and the first segment if there is one.
     pub keys: Vec<String>,
 }
 
@@ -28,7 +28,7 @@ impl Series {
         let mut manifests = self.manifests(usize::MAX, &mut errors).await;
         manifests.retain(|(own, manifest)| *own <= slot && !manifest.origin.possibly_stale);
         let extents = self.extents(&manifests, &mut errors).await;
-        // What is damaged or gone cannot be restored. After any other error, that is not known.
+        // A damaged or missing object is simply not restorable. After any other error the answer is unknown.
         let is_certain = |error: &Error| {
             matches!(error, Error::Manifest { .. } | Error::Damaged { .. } | Error::MissingBucket { .. })
         };
@@ -62,7 +62,7 @@ impl Series {
         Ok(stretches)
     }
 
-    /// Whether all that these stretches start from is still there. It costs far less than finding them again.
+    /// Whether the objects that these stretches start from still exist. Much cheaper than listing them again.
     pub async fn still_holds(&self, stretches: &[Stretch]) -> Result<bool, Error> {
         for key in stretches.iter().flat_map(|stretch| &stretch.keys) {
             if self.store.head(key).await?.is_none() {

@@ -15,7 +15,7 @@ async fn snapshots(store: &Store) -> Vec<String> {
 #[tokio::test]
 async fn a_backup_has_the_legacy_name_and_a_manifest_under_its_slot() {
     let store = memory();
-    let series = Series::new(store.clone(), "etcd/db", "ns", "hourly");
+    let series = Archive::over(store.client.clone(), "bucket/etcd/db").unwrap().series("ns", "hourly");
     series.save(at(60), origin(1234, 61), &Encoding::default(), chunks(snapshot(512))).await.unwrap();
     assert_eq!(
         keys(&store).await,
@@ -28,7 +28,7 @@ async fn a_backup_has_the_legacy_name_and_a_manifest_under_its_slot() {
 #[tokio::test]
 async fn the_first_writer_of_a_slot_wins_and_the_second_cleans_up() {
     let store = memory();
-    let series = Series::new(store.clone(), "db", "ns", "s");
+    let series = archive(&store).series("ns", "s");
     let first = back_up(&series, 1, 5).await;
     assert_eq!(series.save(at(1), origin(6, 2), &Encoding::default(), chunks(snapshot(512))).await.unwrap(), first);
     assert_eq!(back_up(&series, 1, 5).await, first, "a repeat of the winner must not delete it");
@@ -38,7 +38,7 @@ async fn the_first_writer_of_a_slot_wins_and_the_second_cleans_up() {
 #[tokio::test]
 async fn recovery_finds_a_run_wherever_it_was_cut_off() {
     let store = memory();
-    let series = Series::new(store.clone(), "db", "ns", "s");
+    let series = archive(&store).series("ns", "s");
     assert_eq!(series.recover(at(1), origin(5, 1)).await.unwrap(), None);
 
     write(&store, "db_v5_1970-01-01-00:00:01", snapshot(512).slice(1..)).await;
@@ -55,7 +55,7 @@ async fn recovery_finds_a_run_wherever_it_was_cut_off() {
 async fn an_encoded_run_is_named_so_and_recovered_without_a_key() {
     for (encoding, suffix) in encodings().into_iter().zip(["", ".zst", ".age", ".zst.age"]) {
         let store = memory();
-        let series = Series::new(store.clone(), "db", "ns", "s");
+        let series = archive(&store).series("ns", "s");
         let saved = series.save(at(1), origin(5, 1), &encoding, chunks(snapshot(512))).await.unwrap();
         assert_eq!(snapshots(&store).await, [format!("db_v5_1970-01-01-00:00:01{suffix}")]);
         assert_eq!(saved.snapshot_size(), Some(544));
@@ -69,7 +69,7 @@ async fn an_encoded_run_is_named_so_and_recovered_without_a_key() {
 #[tokio::test]
 async fn retention_among_a_thousand_objects_finds_all_of_its_own() {
     let store = memory();
-    let series = Series::new(store.clone(), "db", "ns", "s");
+    let series = archive(&store).series("ns", "s");
     for second in 0..1100 {
         back_up(&series, second, second).await;
     }
@@ -79,13 +79,13 @@ async fn retention_among_a_thousand_objects_finds_all_of_its_own() {
 #[tokio::test]
 async fn retention_goes_by_time_and_touches_only_its_own() {
     let store = memory();
-    back_up(&Series::new(store.clone(), "db", "other", "s"), 1, 1).await;
-    back_up(&Series::new(store.clone(), "db", "ns", "s-2"), 2, 1).await;
-    back_up(&Series::new(store.clone(), "db-2", "ns", "s"), 3, 1).await;
+    back_up(&archive(&store).series("other", "s"), 1, 1).await;
+    back_up(&archive(&store).series("ns", "s-2"), 2, 1).await;
+    back_up(&Archive::over(store.client.clone(), "bucket/db-2").unwrap().series("ns", "s"), 3, 1).await;
     write(&store, "db_v1_1970-01-01-00:00:04", snapshot(512)).await;
     let mut expected = keys(&store).await;
 
-    let series = Series::new(store.clone(), "db", "ns", "s");
+    let series = archive(&store).series("ns", "s");
     back_up(&series, 10, 998).await;
     back_up(&series, 11, 999).await;
     let current = back_up(&series, 12, 1000).await;
@@ -100,7 +100,7 @@ async fn retention_goes_by_time_and_touches_only_its_own() {
 #[tokio::test]
 async fn backups_of_an_emptied_cluster_do_not_push_out_the_real_ones() {
     let store = memory();
-    let series = Series::new(store.clone(), "db", "ns", "s");
+    let series = archive(&store).series("ns", "s");
     let real = back_up(&series, 1, 900).await;
     for second in 2..5 {
         let current = back_up(&series, second, 1).await;
@@ -118,7 +118,7 @@ async fn backups_of_an_emptied_cluster_do_not_push_out_the_real_ones() {
 #[tokio::test]
 async fn a_manifest_that_is_unreadable_or_names_another_object_is_a_warning() {
     let store = memory();
-    let series = Series::new(store.clone(), "db", "ns", "s");
+    let series = archive(&store).series("ns", "s");
     write(&store, "precious", snapshot(512)).await;
     let mut edited = back_up(&series, 1, 1).await;
     edited.object = "precious".into();
@@ -135,7 +135,7 @@ async fn a_manifest_that_is_unreadable_or_names_another_object_is_a_warning() {
 #[tokio::test]
 async fn a_denied_delete_is_a_warning_and_keeps_the_manifest() {
     let source = memory();
-    let series = Series::new(source.clone(), "db", "ns", "s");
+    let series = archive(&source).series("ns", "s");
     back_up(&series, 1, 1).await;
     let current = back_up(&series, 2, 2).await;
     let key = series.manifest_key(at(1));
@@ -154,7 +154,8 @@ async fn a_denied_delete_is_a_warning_and_keeps_the_manifest() {
             _ => StatusCode::FORBIDDEN.into_response(),
         }
     };
-    let locked = Series::new(s3_at(&serve(axum::Router::new().fallback(handler)).await), "db", "ns", "s");
+    let locked = Archive { store: s3_at(&serve(axum::Router::new().fallback(handler)).await), ..archive(&source) }
+        .series("ns", "s");
 
     let pruned = locked.prune(&current, &keeping(1, 0)).await;
     assert_eq!(pruned.deleted.len(), 0);

@@ -18,7 +18,7 @@ enum Event {
     Requested,
     /// So many slots pass with no backup.
     Outage(i64),
-    /// The log falls silent, and snapshots go on naming its chain.
+    /// The log stops being written, but snapshots still name its chain.
     Stall,
     Break,
     Restore,

@@ -1,12 +1,6 @@
-//! The operator's own cloud identity, and where its tokens may go.
+//! The operator's own cloud identity.
 
 use std::collections::BTreeMap;
-
-use super::{endpoint, open::Given};
-use crate::Error;
-
-/// The endpoints, separated by commas, that the administrator trusts with the operator's tokens.
-const ENDPOINTS: &str = "QUORATE_AMBIENT_ENDPOINTS";
 
 /// The environment, in which each cloud's webhook describes the identity.
 pub(super) struct Ambient(BTreeMap<String, String>);
@@ -26,22 +20,5 @@ impl Ambient {
 
     pub fn get(&self, variable: &str) -> Option<&str> {
         self.0.get(variable).map(|value| value.trim()).filter(|value| !value.is_empty())
-    }
-
-    /// Whoever writes a spec must not be able to collect the operator's token, with an address or a CA of their own.
-    pub fn admit(&self, given: &Given) -> Result<(), Error> {
-        let listed = self.get(ENDPOINTS).unwrap_or_default().split(',');
-        let trusted: Vec<_> = listed.filter_map(|entry| endpoint::parse(Some(entry)).ok()?).collect();
-        let subject = match &given.endpoint {
-            None if !given.private_ca => return Ok(()),
-            Some(url) if trusted.contains(url) => return Ok(()),
-            None => "must be set with caSecret, and",
-            Some(_) => "must",
-        };
-        let problem = format!(
-            "{subject} be listed in the operator's {ENDPOINTS} to be used with the operator's own identity; \
-             otherwise name a Secret with credentials"
-        );
-        Err(Error::Endpoint { problem })
     }
 }

@@ -15,7 +15,7 @@ use object_store::{
 use super::{
     ambient::Ambient,
     endpoint,
-    open::{Api, Given, Target, retry},
+    target::{Api, Given, Target, retry},
     wire::{self, BoxError, Connected, Signer},
 };
 use crate::{Error, SecretData, secret};
@@ -50,7 +50,7 @@ const CLOUDS: &[Cloud] = &[
 pub(super) fn target(given: &Given) -> Result<Target, Error> {
     let empty = SecretData::new();
     let secret = given.secret.unwrap_or(&empty);
-    // A Secret may be there for the account alone. One with other keys is a mistake, not a wish for the identity.
+    // A Secret may hold only the account. Unknown keys are likely a typo, so they do not select the identity.
     let ambient = given.ambient.filter(|_| secret.keys().all(|key| key == ACCOUNT || key == CLOUD));
     let own_account = || Some(ambient?.get("AZURE_STORAGE_ACCOUNT_NAME")?.to_owned());
     let account = secret::text(secret, ACCOUNT)?.or_else(own_account).ok_or(Error::MissingKey { key: ACCOUNT })?;

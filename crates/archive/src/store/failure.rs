@@ -1,31 +1,33 @@
 //! A store's errors, in words that are safe to show.
 
-use super::Store;
 use crate::Error;
 
 /// How Azure and OSS say, with a 409, that a retention rule protects an object.
 const LOCKED: [&str; 2] = ["BlobImmutableDueTo", "FileImmutable"];
-/// Far above a token service's error. As a tree, JSON can take a hundred times its size.
+/// Larger JSON is not parsed, since that can take a hundred times its size. A token service's error is much smaller.
 const LONGEST_JSON: usize = 16 << 10;
 
-impl Store {
-    pub(super) fn classify(&self, action: &'static str, key: &str, error: &object_store::Error) -> Error {
-        use object_store::Error::{NotFound, PermissionDenied, Unauthenticated};
-        let (path, cause) = (self.show(key), describe(error, &self.secrets));
-        // Listings report every status as `Generic`, so the text has to be read too.
-        if cause.contains("NoSuchBucket") || cause.contains("ContainerNotFound") {
-            Error::MissingBucket { bucket: self.bucket.clone() }
-        } else if (matches!(error, NotFound { .. }) || cause.starts_with("404")) && matches!(action, "read" | "delete")
-        {
-            Error::MissingObject { path }
-        } else if matches!(error, PermissionDenied { .. } | Unauthenticated { .. })
-            || ["401", "403"].iter().any(|status| cause.starts_with(status))
-            || LOCKED.iter().any(|code| cause.contains(code))
-        {
-            Error::Denied { action, path, cause }
-        } else {
-            Error::Store { action, path, cause }
-        }
+pub(super) fn classify(
+    action: &'static str,
+    bucket: &str,
+    path: String,
+    error: &object_store::Error,
+    secrets: &[String],
+) -> Error {
+    use object_store::Error::{NotFound, PermissionDenied, Unauthenticated};
+    let cause = describe(error, secrets);
+    // Listings report every status as `Generic`, so the text has to be read too.
+    if cause.contains("NoSuchBucket") || cause.contains("ContainerNotFound") {
+        Error::MissingBucket { bucket: bucket.to_owned() }
+    } else if (matches!(error, NotFound { .. }) || cause.starts_with("404")) && matches!(action, "read" | "delete") {
+        Error::MissingObject { path }
+    } else if matches!(error, PermissionDenied { .. } | Unauthenticated { .. })
+        || ["401", "403"].iter().any(|status| cause.starts_with(status))
+        || LOCKED.iter().any(|code| cause.contains(code))
+    {
+        Error::Denied { action, path, cause }
+    } else {
+        Error::Store { action, path, cause }
     }
 }
 
@@ -35,7 +37,7 @@ pub(super) fn describe(error: &(dyn std::error::Error + 'static), secrets: &[Str
     let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string();
     let response = root.split_once("status code: ").map(|(_, response)| response);
     let summary = response.unwrap_or(&root);
-    // An endpoint can be any server that the operator reaches, and its pages are not for the object's author.
+    // Drop the body: a spec can point at any server that the operator reaches, and must not be able to read its pages.
     let ends: &[char] = if response.is_some() { &[':', '<', '{'] } else { &['<', '{'] };
     let head = summary.split(ends).next().unwrap_or_default().trim_end_matches([':', ' ', '\u{feff}']);
     let element = |name: &str| root.split_once(&format!("<{name}>"))?.1.split('<').next();
@@ -54,9 +56,8 @@ pub(super) fn describe(error: &(dyn std::error::Error + 'static), secrets: &[Str
 mod tests {
     use axum::http::StatusCode;
 
-    use super::*;
     use crate::{
-        store::STALL,
+        store::{STALL, Store},
         testing::{s3_at, serve},
     };
 

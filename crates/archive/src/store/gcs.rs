@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::{
     ambient::Ambient,
     endpoint,
-    open::{Api, Given, Target},
+    target::{Api, Given, Target},
     token::{self, Cache},
     wire::{self, BoxError, Connected, Signer},
 };
@@ -26,7 +26,7 @@ const OAUTH: &str = "https://oauth2.googleapis.com/token";
 
 enum Bearer {
     Fixed(String),
-    /// Signs its own tokens, and so asks nobody.
+    /// Signs its own tokens, so it needs no token service.
     ServiceAccount(GcpCredentialProvider),
     Fetched {
         client: HttpClient,
@@ -48,7 +48,7 @@ pub(super) fn target(given: &Given) -> Result<Target, Error> {
     Ok(Target { api: Api::Gcs, bucket_url, signer: Box::new(bearer), secrets })
 }
 
-/// Only the fields that make up the key are taken from a file. Others name addresses, which it must not choose.
+/// Takes only the key's own fields from the file. The others hold URLs, which a user's Secret must not choose.
 fn read(secret: &SecretData, oauth: &str) -> Result<(Bearer, Vec<String>), Error> {
     if let Some(token) = secret::word(secret, TOKEN)? {
         return Ok((Bearer::Fixed(token.clone()), vec![token]));

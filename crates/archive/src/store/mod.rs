@@ -9,6 +9,7 @@ mod failure;
 mod gcs;
 mod open;
 mod oss;
+mod target;
 #[cfg(test)]
 mod tests;
 mod token;
@@ -36,13 +37,13 @@ use object_store::{
 
 #[cfg(feature = "spec")]
 pub(crate) use self::ca::KEY as CA_KEY;
-use self::open::Api;
 pub use self::open::{Access, Provider};
+use self::target::Api;
 use crate::Error;
 
 /// How long a small request, or the next chunk of a stream, may take.
 pub(crate) const STALL: Duration = Duration::from_secs(30);
-/// How long a request may take that carries megabytes. Progress inside it cannot be seen.
+/// The deadline for a request that carries megabytes. It is longer because its progress cannot be observed.
 pub(crate) const WRITE_DEADLINE: Duration = Duration::from_secs(120);
 
 #[derive(Clone)]
@@ -95,7 +96,9 @@ impl Store {
         request: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T, Error> {
         match tokio::time::timeout(deadline, request).await {
-            Ok(result) => result.map_err(|error| self.classify(action, key, &error)),
+            Ok(result) => {
+                result.map_err(|error| failure::classify(action, &self.bucket, self.show(key), &error, &self.secrets))
+            }
             Err(_) => {
                 let cause = format!("no answer within {} s", deadline.as_secs());
                 Err(Error::Store { action, path: self.show(key), cause })
@@ -235,7 +238,8 @@ fn is_taken(error: &object_store::Error) -> bool {
         && !["ConditionalRequestConflict", "OperationAborted", "BeingDeleted"].iter().any(|code| cause.contains(code))
 }
 
-/// Dialects disagree on the code, so any 400 counts but those that blame the transfer.
+/// Whether the store lacks conditional writes. S3 dialects use different codes, so any 400 counts unless it is about
+/// the transfer.
 fn lacks_condition(error: &object_store::Error) -> bool {
     let cause = failure::describe(error, &[]);
     let in_transit = ["BadDigest", "InvalidDigest", "IncompleteBody", "RequestTimeout"];

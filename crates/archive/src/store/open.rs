@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use object_store::{
-    ObjectStore, RetryConfig, StaticCredentialProvider,
+    ObjectStore, StaticCredentialProvider,
     aws::{AmazonS3Builder, AwsCredential},
     azure::{AzureCredential, MicrosoftAzureBuilder},
     gcp::{GcpCredential, GoogleCloudStorageBuilder},
@@ -14,7 +14,8 @@ use super::{
     Remote, Store,
     ambient::Ambient,
     aws, azure, ca, endpoint, gcs, oss,
-    wire::{self, Connected, Signer},
+    target::{Api, Given, Target, retry},
+    wire::{self, Connected},
 };
 use crate::{Error, SecretData};
 
@@ -41,32 +42,6 @@ pub struct Access {
     pub ca: Option<SecretData>,
     /// Whether the process's own cloud identity may stand in for missing credentials.
     pub ambient: bool,
-}
-
-/// What a provider's module is given.
-pub(super) struct Given<'a> {
-    pub bucket: &'a str,
-    pub endpoint: Option<url::Url>,
-    pub secret: Option<&'a SecretData>,
-    pub private_ca: bool,
-    pub ambient: Option<&'a Ambient>,
-}
-
-/// What a provider's module makes of that.
-pub(super) struct Target {
-    pub api: Api,
-    /// The URL that keys are appended to.
-    pub bucket_url: String,
-    pub signer: Box<dyn Signer>,
-    /// The values that must never appear in a message.
-    pub secrets: Vec<String>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Api {
-    S3,
-    Azure,
-    Gcs,
 }
 
 impl Store {
@@ -104,15 +79,10 @@ impl Store {
     }
 }
 
-/// Callers retry with their own back-off and show the cause meanwhile, so give up early here. Time is left to
-/// [`Store::call`]: object_store counts it from the first attempt, and would not repeat a slow part after a reset.
-pub(super) fn retry() -> RetryConfig {
-    RetryConfig { max_retries: 3, retry_timeout: std::time::Duration::from_secs(600), ..RetryConfig::default() }
-}
-
 type Clients = (Arc<dyn ObjectStore>, Arc<dyn PaginatedListStore>);
 
-/// The wire signs. Blank credentials keep object_store from looking for any of its own, at a metadata address.
+/// Our HTTP client signs the requests. Blank credentials stop object_store from looking for its own at the cloud's
+/// metadata address.
 fn clients(api: Api, bucket_url: &str, bucket: &str, wire: Connected) -> object_store::Result<Clients> {
     fn both(store: impl ObjectStore + PaginatedListStore) -> Clients {
         let store = Arc::new(store);
@@ -126,7 +96,7 @@ fn clients(api: Api, bucket_url: &str, bucket: &str, wire: Connected) -> object_
         Api::S3 => AmazonS3Builder::new()
             .with_bucket_name(bucket)
             .with_endpoint(bucket_url)
-            // Which means: append nothing to the endpoint.
+            // This makes object_store use the endpoint as it is, without appending the bucket.
             .with_virtual_hosted_style_request(true)
             .with_credentials(blank(AwsCredential { key_id: String::new(), secret_key: String::new(), token: None }))
             .with_skip_signature(true)

@@ -16,7 +16,7 @@ use url::Url;
 use super::{
     ambient::Ambient,
     endpoint,
-    open::{Api, Given, Target},
+    target::{Api, Given, Target},
     token::{self, Cache},
     wire::{self, BoxError, Signer},
 };
@@ -129,7 +129,7 @@ impl V4 {
         let scope = format!("{}/{}/oss/aliyun_v4_request", now.strftime("%Y%m%d"), self.region);
         let mut url = Url::parse(&request.uri().to_string())?;
         let query = canonical_query(&url);
-        // Sent as signed, which leaves no doubt whether a `+` is a space.
+        // Send the query exactly as it was signed, so that the server cannot read a `+` differently.
         url.set_query(Some(query.as_str()).filter(|query| !query.is_empty()));
         *request.uri_mut() = url.as_str().parse()?;
         let mut path = self.hosted.as_ref().map_or(String::new(), |bucket| format!("/{bucket}")) + url.path();

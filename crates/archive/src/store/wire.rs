@@ -106,7 +106,7 @@ impl HttpService for Wire {
         if reads_object && response.status().is_success() {
             return Ok(response);
         }
-        // object_store holds any other answer in memory whole, and one object's endpoint must not exhaust that.
+        // object_store buffers every other response whole, so limit it: one bad endpoint must not exhaust memory.
         let keep_kind = move |error: BoxError| error.downcast::<HttpError>().map_or_else(failed, |error| *error);
         Ok(response.map(|body| HttpResponseBody::new(Limited::new(body, MAX_ANSWER).map_err(keep_kind))))
     }
@@ -114,7 +114,7 @@ impl HttpService for Wire {
 
 async fn md5(body: HttpRequestBody) -> Result<HeaderValue, BoxError> {
     let chunks: Vec<Bytes> = futures::TryStreamExt::try_collect(body.into_data_stream()).await?;
-    // A part takes milliseconds, and the same threads renew the lease.
+    // Hashing a part takes milliseconds, which must not block the threads that renew the lease.
     let digest = tokio::task::spawn_blocking(move || chunks.iter().fold(Md5::new(), Md5::chain_update).finalize());
     Ok(BASE64_STANDARD.encode(digest.await?).try_into()?)
 }

@@ -16,7 +16,7 @@ use self::profile::{CONFIG, CREDENTIALS, Profile, is_plain};
 use super::{
     ambient::Ambient,
     endpoint,
-    open::{Api, Given, Target, retry},
+    target::{Api, Given, Target, retry},
     wire::{self, BoxError, Connected, Signer},
 };
 use crate::{Error, SecretData};
@@ -29,7 +29,7 @@ pub(super) fn target(given: &Given, mut force_path_style: bool) -> Result<Target
             let secrets = token.iter().chain([&secret_key]).cloned().collect();
             (Arc::new(StaticCredentialProvider::new(AwsCredential { key_id, secret_key, token })), region, secrets)
         }
-        // A Secret may be there for the region alone. One with other keys is a mistake, not a wish for the identity.
+        // A Secret may hold only the region. Unknown keys are likely a typo, so they do not select the identity.
         (Err(Error::MissingKey { .. }), Some(ambient))
             if given.secret.is_none_or(|secret| secret.keys().all(|key| key == CONFIG || key == CREDENTIALS)) =>
         {

@@ -8,9 +8,8 @@ use super::secret;
 use crate::{
     Error, SecretData,
     store::{
-        aws, azure, ca, endpoint, failure, gcs,
-        open::{Given, Target},
-        oss,
+        aws, azure, ca, endpoint, failure, gcs, oss,
+        target::{Given, Target},
     },
 };
 
@@ -24,7 +23,7 @@ fn given(secret: &SecretData) -> Given<'_> {
     Given { bucket: "b", endpoint: None, secret: Some(secret), private_ca: false, ambient: None }
 }
 
-/// With fixed keys, signing asks nobody. It is where a bad character would reach a header.
+/// Signing is where a bad character would reach a header. With fixed keys it sends no request.
 fn signs(target: Result<Target, Error>) -> bool {
     let Ok(target) = target else { return false };
     let Ok(mut request) = http::Request::get(&target.bucket_url).body(HttpRequestBody::empty()) else { return false };

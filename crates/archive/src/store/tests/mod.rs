@@ -1,4 +1,4 @@
-//! What every store must do, held against mocks here and against real servers in `real`.
+//! What every store must do, checked against mocks here and against real servers in `real`.
 
 mod fuzz;
 mod identity;
@@ -18,7 +18,7 @@ use crate::{
     testing::{chunks, memory, read, s3_at, serve, snapshot},
 };
 
-/// Every name is loopback, and any other address ends at a closed port of it: a test reaches only its own servers.
+/// Resolves every name to loopback and sends other addresses to a closed port, so a test reaches only its own servers.
 pub(super) fn loopback_only(builder: reqwest::ClientBuilder) -> reqwest::ClientBuilder {
     struct Loopback;
     impl Resolve for Loopback {

@@ -1,0 +1,90 @@
+//! The backups at a schedule's path, read from their manifests.
+
+use std::collections::HashMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{Archive, Error, Manifest, Moment, Replay, location::file_name, manifest::read_last, names};
+
+/// What a restore downloads and replays. The same recipe always gives the same data.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Recipe {
+    /// `<bucket>/<key>` of the snapshot.
+    pub path: String,
+    /// Its size once decoded.
+    pub size: Option<u64>,
+    pub etcd_version: Option<String>,
+    /// The highest revision that the store shows its cluster to have reached.
+    pub highest_revision: i64,
+    /// Whether the snapshot was taken without quorum.
+    pub possibly_stale: bool,
+    pub replay: Option<Replay>,
+    /// The last moment that is known to have the snapshot's users, roles and passwords, if the point is later.
+    pub users_changed_after: Option<Moment>,
+    /// For the latest point: where it is, and the ID of its cluster.
+    pub latest: Option<(Moment, String)>,
+}
+
+pub(super) struct Entry {
+    /// The schedule's `<namespace>/<name>`.
+    pub owner: String,
+    pub manifest: Manifest,
+}
+
+impl Archive {
+    /// In the order of their slots.
+    pub(super) async fn manifest_keys(&self, folder: &str) -> Result<Vec<String>, Error> {
+        let mut keys = self.store.list(folder).await?;
+        keys.retain(|key| key.ends_with(".json"));
+        keys.sort_by(|a, b| file_name(a).cmp(file_name(b)));
+        Ok(keys)
+    }
+
+    /// Oldest first. A damaged manifest is skipped, unless it is the newest and `needs_newest` is set.
+    pub(super) async fn entries(&self, owner: Option<(&str, &str)>, needs_newest: bool) -> Result<Vec<Entry>, Error> {
+        let root = names::manifests(&self.location.key);
+        let folder = owner.map_or_else(|| root.clone(), |(namespace, name)| format!("{root}/{namespace}/{name}"));
+        let keys = self.manifest_keys(&folder).await?;
+        let (newest, mut entries) = (keys.last().cloned(), Vec::new());
+        for (key, read) in read_last(&self.store, keys, usize::MAX).await {
+            let owner = key.get(root.len() + 1..).and_then(|rest| rest.rsplit_once('/')).unwrap_or_default().0;
+            match read {
+                Ok(manifest) => entries.extend(manifest.map(|manifest| Entry { owner: owner.to_owned(), manifest })),
+                Err(error @ Error::Manifest { .. }) if !needs_newest || Some(&key) != newest.as_ref() => {
+                    tracing::warn!(%error, "skipping an older backup");
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(entries)
+    }
+
+    pub(super) fn chain_folder(&self, entry: &Entry) -> Option<String> {
+        Some(format!("{}/{}", names::log(&self.location.key, &entry.owner), entry.manifest.origin.chain.as_ref()?))
+    }
+
+    /// The last point that the log can restore from this snapshot.
+    pub(super) fn log_end(
+        &self,
+        entry: &Entry,
+        all: &[Entry],
+        extents: &HashMap<String, Option<(i64, Moment)>>,
+    ) -> Option<Moment> {
+        let origin = &entry.manifest.origin;
+        let mut end = origin.log_end(*extents.get(&self.chain_folder(entry)?)?)?;
+        // An idle cluster writes no segments, but its later snapshots show that nothing had changed by their time.
+        let siblings =
+            all.iter().filter(|other| other.owner == entry.owner && other.manifest.origin.chain == origin.chain);
+        let unchanged = siblings
+            .filter_map(|other| other.manifest.origin.at_most)
+            .filter(|at_most| at_most.revision <= end.revision);
+        end.time = unchanged.map(|at_most| at_most.time).fold(end.time, Timestamp::max);
+        Some(end)
+    }
+
+    pub(super) fn path(&self) -> String {
+        self.store.show(&self.location.key)
+    }
+}
