@@ -1,4 +1,4 @@
-# templates/alerts.yaml makes rules of these. It puts a recorded series, which outlasts a handover, in place of each
+# templates/alerts.yaml makes rules of these. It uses a recorded series, which survives a lease handover, for each
 # metric. docs/troubleshooting.md has an entry for each alert, and e2e/alerts has the tests.
 QuorateBackupOverdue:
   expr: time() - quorate_backup_due_timestamp_seconds > $threshold

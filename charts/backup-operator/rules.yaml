@@ -1,8 +1,8 @@
-# Its own kind. The only patch removes the finalizer that coreos/etcd-operator put on schedules.
+# Watch EtcdBackups. The only patch removes the finalizer that coreos/etcd-operator put on schedules.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdbackups]
   verbs: [get, list, watch, patch]
-# Report, and keep a schedule's cursor.
+# Write status, which also records a schedule's last slot.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdbackups/status]
   verbs: [update]
@@ -10,7 +10,7 @@
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdrestores]
   verbs: [list]
-# Find a named cluster's members, keep away from one that is being defragmented, and know another namespace's cluster.
+# Find a named cluster's members, avoid one that is being defragmented, and recognise another namespace's cluster.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdclusters]
   verbs: [get, list]
@@ -22,11 +22,11 @@
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
   verbs: [get]
-# Say what it did, beside the object.
+# Record events.
 - apiGroups: [events.k8s.io]
   resources: [events]
   verbs: [create]
-# The lock of coreos/etcd-operator: stand by while it is renewed, then keep it.
+# The lock of coreos/etcd-operator: wait while the old operator renews it, then hold it.
 - apiGroups: [""]
   resources: [endpoints]
   resourceNames: [etcd-backup-operator]

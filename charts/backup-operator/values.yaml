@@ -10,7 +10,7 @@ replicas: 1
 podDisruptionBudget:
   enabled: true
 
-# all: serve every namespace. namespace: serve, and have rights in, only the release's own.
+# all: serve every namespace. namespace: serve, and have permissions in, only the release's own.
 watch: all
 
 # text or json

@@ -1,4 +1,4 @@
-# templates/alerts.yaml makes rules of these. It puts a recorded series, which outlasts a handover, in place of each
+# templates/alerts.yaml makes rules of these. It uses a recorded series, which survives a lease handover, for each
 # metric. docs/troubleshooting.md has an entry for each alert, and e2e/alerts has the tests.
 QuorateClusterQuorumLost:
   expr: quorate_cluster_has_quorum == 0 unless quorate_cluster_creating == 1
@@ -47,7 +47,7 @@ QuorateCertificateExpiring:
 QuorateClusterNotBackedUp:
   # By etcd's ID, since a schedule may name endpoints, or be in another namespace.
   expr: quorate_cluster_info unless on (cluster_id) $unrecorded
-  # It is the backup operator's, and that need not be installed.
+  # The metric comes from the backup operator, which may not be installed.
   unrecorded: last_over_time(quorate_backup_source[5m])
   for: 1h
   severity: warning

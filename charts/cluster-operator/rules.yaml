@@ -1,8 +1,8 @@
-# Its own kind. The operator never edits a spec.
+# Watch EtcdClusters. The operator never edits a spec.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdclusters]
   verbs: [get, list, watch]
-# Report, and record an intent before acting on it.
+# Write status, which also records each intended step before it is taken.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdclusters/status]
   verbs: [update]
@@ -26,16 +26,16 @@
 - apiGroups: [""]
   resources: [pods/eviction]
   verbs: [create]
-# The peer and client Services, and the join list. Kubernetes asks for delete, here and below, of whoever gives an
+# The peer and client Services, and the join list. Kubernetes requires delete, here and below, in order to give an
 # orphaned object a new owner. None of them is ever deleted.
 - apiGroups: [""]
   resources: [services, configmaps]
   verbs: [get, list, watch, create, patch, delete]
-# Keep a drain from costing quorum.
+# Stop a node drain from breaking quorum.
 - apiGroups: [policy]
   resources: [poddisruptionbudgets]
   verbs: [get, list, watch, create, patch, delete]
-# Keep strangers from a cluster's ports.
+# Limit who can connect to a cluster's ports.
 - apiGroups: [networking.k8s.io]
   resources: [networkpolicies]
   verbs: [get, list, watch, create, patch, delete]
@@ -55,11 +55,11 @@
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
   verbs: [get]
-# Say what it did, beside the object.
+# Record events.
 - apiGroups: [events.k8s.io]
   resources: [events]
   verbs: [create]
-# The lock of coreos/etcd-operator: stand by while it is renewed, then keep it.
+# The lock of coreos/etcd-operator: wait while the old operator renews it, then hold it.
 - apiGroups: [""]
   resources: [endpoints]
   resourceNames: [etcd-operator]

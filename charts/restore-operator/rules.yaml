@@ -1,4 +1,4 @@
-# Its own kind. Patching is for the finalizer that keeps a donor through a switch.
+# Watch EtcdRestores. Patching is for the finalizer that keeps a donor through a switch.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdrestores]
   verbs: [get, list, watch, patch]
@@ -6,7 +6,7 @@
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdbackups]
   verbs: [get, list]
-# Report, and offer the staged data to the cluster operator.
+# Write status, which also offers the staged data to the cluster operator.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdrestores/status]
   verbs: [update]
@@ -31,11 +31,11 @@
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
   verbs: [get]
-# Say what it did, beside the object.
+# Record events.
 - apiGroups: [events.k8s.io]
   resources: [events]
   verbs: [create]
-# The lock of coreos/etcd-operator: stand by while it is renewed, then keep it.
+# The lock of coreos/etcd-operator: wait while the old operator renews it, then hold it.
 - apiGroups: [""]
   resources: [endpoints]
   resourceNames: [etcd-restore-operator]

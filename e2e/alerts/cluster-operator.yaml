@@ -16,7 +16,7 @@ tests:
         values: 0x20
       - series: quorate_cluster_available{namespace="ns", name="full", instance="a"}
         values: 1x4 0x5 1x10
-      - series: quorate_cluster_available{namespace="ns", name="blind", instance="a"}
+      - series: quorate_cluster_available{namespace="ns", name="cut-off", instance="a"}
         values: 1x4 0x5 1x10
       - series: quorate_cluster_has_quorum{namespace="ns", name="new", instance="a"}
         values: 0x20
@@ -33,7 +33,7 @@ tests:
         exp_samples:
           - {labels: '{alertname="QuorateClusterQuorumLost", name="lost"}', value: 1}
           - {labels: '{alertname="QuorateClusterAlarm", name="full"}', value: 1}
-          - {labels: '{alertname="QuorateClusterUnavailable", name="blind"}', value: 1}
+          - {labels: '{alertname="QuorateClusterUnavailable", name="cut-off"}', value: 1}
       - {expr: *firing, eval_time: 11m, exp_samples: []}
     alert_rule_test:
       - eval_time: 8m
@@ -133,7 +133,7 @@ tests:
       - {expr: *firing, eval_time: 6m, exp_samples: []}
       - {expr: *firing, eval_time: 9m, exp_samples: []}
 
-  - name: passes that keep failing
+  - name: reconciles that keep failing
     interval: 1m
     input_series:
       - series: quorate_serving_since_timestamp_seconds{instance="a", install="ops/quorate-cluster-operator"}

@@ -29,7 +29,7 @@ pub struct Backups {
     etcd: Etcd,
     bucket: Bucket,
     is_continuous: bool,
-    /// Every slot that status has called served.
+    /// Every slot that status has reported as backed up.
     reported: RefCell<BTreeSet<Timestamp>>,
 }
 
@@ -87,7 +87,7 @@ impl Backups {
         .await
     }
 
-    /// A drill gets as far as a write made now.
+    /// Checks that a drill restores a write made now.
     pub async fn check_drill(&self) -> Result<()> {
         if !self.is_continuous {
             return Ok(());
@@ -116,11 +116,11 @@ impl Backups {
         Ok(())
     }
 
-    /// Suspends the schedule, and returns some figures.
+    /// Suspends the schedule, and returns a summary.
     pub async fn check_all(&self, written: &Written, had_outage: bool) -> Result<String> {
         let (ns, name) = (&self.etcd.namespace, &self.etcd.name);
         ns.edit(KIND, name, json!({"backupPolicy": {"suspend": true}})).await?;
-        ns.status(KIND, name, "rest", |status| status["attempt"].is_null()).await?;
+        ns.status(KIND, name, "no backup to be running", |status| status["attempt"].is_null()).await?;
 
         let keys = self.bucket.keys().await?;
         let mut manifests = BTreeMap::new();
@@ -133,8 +133,8 @@ impl Backups {
         ensure!(missed > 0 || !had_outage, "the slots of the store's long outage were made up one by one");
         let listed: BTreeSet<_> = manifests.values().map(|manifest| &manifest.object).collect();
         ensure!(listed.len() == manifests.len(), "two slots share an object");
-        let strays: Vec<_> = keys.iter().filter(|key| !key.contains('/') && !listed.contains(key)).collect();
-        ensure!(strays.is_empty(), "a slot ran twice, or left something behind: {strays:?}");
+        let unlisted: Vec<_> = keys.iter().filter(|key| !key.contains('/') && !listed.contains(key)).collect();
+        ensure!(unlisted.is_empty(), "a slot ran twice, or left something behind: {unlisted:?}");
         let segments = self.check_log(&keys, written).await?;
 
         let restores = stream::iter(manifests.values()).map(async |manifest| {
@@ -187,11 +187,16 @@ impl Backups {
         let replay =
             Replay { folder: folder.to_owned(), revision: last, time: None, base_at_least: after, base_at_most: None };
         let segments: Vec<_> = self.archive(KEY)?.changes(&replay, after, &Keys::default()).try_collect().await?;
-        let logged: BTreeMap<_, _> = segments.iter().flat_map(|it| &it.revisions).map(|it| (it.number, it)).collect();
+        let logged: BTreeMap<_, _> = segments
+            .iter()
+            .flat_map(|segment| &segment.revisions)
+            .map(|revision| (revision.number, revision))
+            .collect();
         let (mut checked, all) = (0, written.revisions.len());
         for ((key, value), revision) in written.keys().zip(&written.revisions) {
             let Some(logged) = logged.get(revision) else { continue };
-            let changes: Vec<_> = logged.changes.iter().map(|it| (&it.key[..], it.value.as_deref())).collect();
+            let changes: Vec<_> =
+                logged.changes.iter().map(|change| (&change.key[..], change.value.as_deref())).collect();
             ensure!(changes == [(key.as_bytes(), Some(value.as_bytes()))], "revision {revision} does not put {key}");
             checked += 1;
         }
@@ -210,7 +215,8 @@ impl Backups {
         let archive = self.archive(&manifest.object)?;
         archive.download(tokio::fs::File::create(file.path()).await?, &Keys::default(), None).await?;
 
-        let extra = std::env::var_os("EXTRA_ETCD").map(|it| PathBuf::from(it).join(&manifest.origin.etcd_version));
+        let extra =
+            std::env::var_os("EXTRA_ETCD").map(|folder| PathBuf::from(folder).join(&manifest.origin.etcd_version));
         let program = extra.map(|folder| folder.join("etcd")).filter(|program| program.exists());
         let program = program.map_or_else(LocalEtcd::usual_program, Ok)?;
         let quick = ["--heartbeat-interval=10", "--election-timeout=50"];

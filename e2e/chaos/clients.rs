@@ -21,9 +21,9 @@ use tokio::{
 const CLIENTS: usize = 4;
 const PACE: Duration = Duration::from_millis(150);
 const ATTEMPT: Duration = Duration::from_secs(2);
-/// Then all move on to a new key, which keeps each history short enough to check.
+/// After this, all clients move to a new key, which keeps each history short enough to check.
 const OPERATIONS_PER_KEY: u64 = 200;
-/// Then a client picks a member again.
+/// After this, a client picks a member again.
 const OPERATIONS_PER_CONNECTION: usize = 40;
 
 pub struct Clients {
@@ -55,7 +55,7 @@ impl Clients {
         self.tasks.shutdown().await;
     }
 
-    /// Reads each key once more, and checks all that was ever seen. Returns some figures.
+    /// Reads each key once more, and checks the whole history. Returns a summary.
     pub async fn check(&self) -> Result<String> {
         let mut unread: Vec<_> = self.shared.seen().histories.keys().copied().collect();
         eventually("a last read of each key", async || {
@@ -122,7 +122,7 @@ impl Shared {
         }
     }
 
-    /// Any pod will do, ready or not. While the API is away, so will the ones last seen.
+    /// Uses any pod, ready or not. While the API server is down, it uses the last known pods.
     async fn dial(&self, uses_service: bool, members: &mut Vec<Member>) -> Result<Client> {
         if uses_service {
             return self.etcd.client().await;

@@ -39,13 +39,13 @@ impl Operators {
     }
 
     pub async fn signal(&self, operator: Operator, signal: &str) -> Result<()> {
-        let id = self.0.iter().find(|it| it.operator == operator).and_then(|it| it.process.id());
+        let id = self.0.iter().find(|replica| replica.operator == operator).and_then(|replica| replica.process.id());
         stock("kill", &["-s", signal, &id.context("it has ended")?.to_string()]).await.map(drop)
     }
 
     /// Records the memory of each, and fails if one has ended.
     pub fn weigh(&mut self) -> Result<String> {
-        let mut figures = Vec::new();
+        let mut sizes = Vec::new();
         for Outsider { operator, process, heaps, .. } in &mut self.0 {
             let ended = process.try_wait()?;
             ensure!(ended.is_none(), "{} has ended: {ended:?}", operator.name());
@@ -53,16 +53,16 @@ impl Operators {
             let kib = status.split_once("RssAnon:").and_then(|(_, rest)| rest.split_whitespace().next());
             let heap = kib.context("no RssAnon")?.parse::<f64>()? / 1024.0;
             heaps.push(heap);
-            figures.push(format!("{} {heap:.1} MiB", operator.name()));
+            sizes.push(format!("{} {heap:.1} MiB", operator.name()));
         }
-        Ok(figures.join(", "))
+        Ok(sizes.join(", "))
     }
 
     pub fn note_holder(&self, operator: Operator) {
-        self.0.iter().filter(|it| it.operator == operator).for_each(|it| it.has_held.set(true));
+        self.0.iter().filter(|replica| replica.operator == operator).for_each(|replica| replica.has_held.set(true));
     }
 
-    /// None may end well above its mark of the first half of the run.
+    /// Fails if one ends well above its peak in the first half of the run.
     pub fn check_growth(&self) -> Result<()> {
         for Outsider { operator, heaps, has_held, .. } in &self.0 {
             let name = operator.name();

@@ -45,7 +45,7 @@ impl Subject {
         Ok(Self { kind, backups: Backups::start(&etcd, kind, store).await?, etcd, clients, writer })
     }
 
-    /// With no fault left and no help, it reaches its spec and has all that was acknowledged.
+    /// Checks that once the faults have ended, the cluster reaches its spec and has every acknowledged write.
     pub async fn check_settles(&self) -> Result<()> {
         let (etcd, name) = (&self.etcd, &self.etcd.name);
         within(RECOVERY, &format!("{name} to settle"), async || {
@@ -73,7 +73,9 @@ impl Subject {
             let Ok(mut client) = self.etcd.connect(member).await else { continue };
             if client.get("current", None).await.is_ok() {
                 let list = client.member_list().await?;
-                voters.extend(list.members().iter().filter(|it| !it.is_learner()).map(|it| it.name().to_owned()));
+                voters.extend(
+                    list.members().iter().filter(|member| !member.is_learner()).map(|member| member.name().to_owned()),
+                );
                 break;
             }
         }
@@ -88,7 +90,7 @@ impl Subject {
         Ok(voters.len() >= 3)
     }
 
-    /// Restores every backup, and shows that the checks can fail. Returns a line of figures.
+    /// Restores every backup, and shows that the checks can fail. Returns a summary.
     pub async fn finish(mut self, had_store_outage: bool) -> Result<String> {
         let written = self.writer.stop().await?;
         self.clients.stop().await;

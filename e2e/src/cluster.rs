@@ -1,4 +1,4 @@
-//! An EtcdCluster as its owner sees it: the spec, the status, and etcd's own word on the membership.
+//! An EtcdCluster as its owner sees it: the spec, the status, and etcd's own member list.
 
 use std::collections::BTreeMap;
 
@@ -125,9 +125,9 @@ impl Etcd {
         self.settled().await
     }
 
-    /// Waits until status has caught up with the figures that it reports at most once a minute.
+    /// Waits until status has caught up with the sizes and revisions that it reports at most once a minute.
     pub async fn idle(&self) -> Result<()> {
-        eventually("status to have the last figures", async || {
+        eventually("status to have the latest sizes and revisions", async || {
             let status = self.settled().await?;
             for member in self.members().await? {
                 let live = self.connect(&member).await?.status().await?;
@@ -140,7 +140,7 @@ impl Etcd {
         .await
     }
 
-    /// What a member with quorum behind it lists.
+    /// The member list, read from a member that has quorum.
     pub async fn membership(&self) -> Result<Membership> {
         eventually("the member list", async || {
             let mut client = self.client().await?;
@@ -186,7 +186,11 @@ impl Etcd {
     /// The UID of each pod, and how often its containers have restarted.
     pub async fn incarnations(&self) -> Result<BTreeMap<String, (String, i32)>> {
         let restarts = |pod: &Pod| {
-            pod.status.iter().flat_map(|it| it.container_statuses.iter().flatten()).map(|it| it.restart_count).sum()
+            pod.status
+                .iter()
+                .flat_map(|status| status.container_statuses.iter().flatten())
+                .map(|status| status.restart_count)
+                .sum()
         };
         Ok(self
             .pods()
@@ -206,8 +210,9 @@ impl Etcd {
     /// The pods that an operator has deleted or evicted, in order.
     pub async fn stopped_since(&self, since: Timestamp) -> Result<Vec<String>> {
         let mut writes = self.namespace.writes_since(since).await?;
-        writes.retain(|it| it.resource == "pods/eviction" || (it.resource == "pods" && it.verb == "delete"));
-        writes.retain(|it| it.succeeded() && it.name.starts_with(&format!("{}-", self.name)));
+        writes
+            .retain(|write| write.resource == "pods/eviction" || (write.resource == "pods" && write.verb == "delete"));
+        writes.retain(|write| write.succeeded() && write.name.starts_with(&format!("{}-", self.name)));
         Ok(writes.into_iter().map(|write| write.name).collect())
     }
 

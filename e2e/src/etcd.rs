@@ -220,7 +220,7 @@ impl Etcd {
 
     /// All members behind the client Service have one cluster ID, and one HashKV at a common revision.
     pub async fn check_agreement(&self) -> Result<()> {
-        // Only the asking is repeated, since a member may lag. Answers that differ fail at once.
+        // Failed requests are retried, since a member may lag. Answers that differ fail at once.
         let answers = eventually("each serving member's hash", async || {
             // A fresh revision: etcd will not hash the one that it compacted at.
             let revision = self.put("/agreement", "").await?;

@@ -115,7 +115,7 @@ async fn relay(
     let is_refusal = head.headers.contains_key("grpc-status");
     if !is_refusal && MEMBERSHIP_CALLS.contains(&call.as_str()) {
         dropped.lock().unwrap_or_else(PoisonError::into_inner).push(call);
-        // Silence, until the caller gives up.
+        // Send no reply, until the caller gives up.
         std::future::poll_fn(|context| reply.poll_reset(context)).await?;
         return Ok(());
     }

@@ -62,8 +62,8 @@ impl Specification for Register {
 
 /// The time it takes grows quickly with the length: keep a key to some hundred operations.
 pub fn is_linearizable(operations: &[Operation]) -> bool {
-    // Each open request doubles the search. One whose value nobody found explains no answer, and can go.
-    let found: BTreeSet<_> = operations.iter().filter_map(|it| Some(it.answer?.found)).collect();
+    // Each unanswered request doubles the search. Drop those whose value nobody read, since they explain no answer.
+    let found: BTreeSet<_> = operations.iter().filter_map(|operation| Some(operation.answer?.found)).collect();
     let matters = |operation: &&Operation| match (operation.answer, operation.request) {
         (Some(_), _) => true,
         (None, Request::Read) => false,
@@ -72,7 +72,7 @@ pub fn is_linearizable(operations: &[Operation]) -> bool {
     let mut events = Vec::new();
     for (number, operation) in operations.iter().filter(matters).enumerate() {
         events.push((operation.sent, number, Action::Call(*operation)));
-        events.push((operation.answer.map_or(Duration::MAX, |it| it.at), number, Action::Response(*operation)));
+        events.push((operation.answer.map_or(Duration::MAX, |answer| answer.at), number, Action::Response(*operation)));
     }
     events.sort_by_key(|(time, _, action)| (*time, matches!(action, Action::Response(_))));
     let actions: Vec<_> = events.into_iter().map(|(_, number, action)| (number, action)).collect();

@@ -47,7 +47,7 @@ impl Journey {
         if let Err(error) = runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(self.frame(test))) {
             panic!("{error:?}");
         }
-        // Past the runner's capture. Its own clock would include the wait for the turn.
+        // Bypasses the runner's output capture. The runner's own timing would include the wait for the turn.
         let name = std::thread::current().name().unwrap_or_default().to_owned();
         let _ = writeln!(std::io::stderr(), "{:4} s  {name}", start.elapsed().as_secs());
     }

@@ -32,7 +32,7 @@ pub struct LocalEtcd {
 impl LocalEtcd {
     /// The `etcd` of [`chosen_etcd`] if `EXTRA_ETCD` has it, or else that of [`ETCD`](crate::ETCD) in the tool cache.
     pub fn usual_program() -> Result<PathBuf> {
-        let extra = std::env::var_os("EXTRA_ETCD").map(|it| Path::new(&it).join(chosen_etcd()).join("etcd"));
+        let extra = std::env::var_os("EXTRA_ETCD").map(|folder| Path::new(&folder).join(chosen_etcd()).join("etcd"));
         if let Some(program) = extra.filter(|program| program.exists()) {
             return Ok(program);
         }

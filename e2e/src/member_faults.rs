@@ -1,4 +1,4 @@
-//! What can befall the members of one cluster, with no effect on other namespaces.
+//! Faults of one cluster's members that do not affect other namespaces.
 
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::Pod;
@@ -70,7 +70,7 @@ impl Etcd {
         self.namespace.testbed.signal(&self.pod(member).await?, signal).await
     }
 
-    /// Freezes a member, lets `damage` at its data directory, and kills it. The kubelet starts it again.
+    /// Freezes a member, runs `damage` on its data directory, and kills it. The kubelet starts it again.
     pub async fn damage(&self, member: &str, damage: fn(&std::path::Path) -> std::io::Result<()>) -> Result<()> {
         let (testbed, pod) = (&self.namespace.testbed, self.pod(member).await?);
         let directory = self.namespace.claim_directory(member).await?.join("data");

@@ -27,7 +27,7 @@ pub async fn connect(kubeconfig: &Path) -> Result<Client> {
     quorate_core::runtime::install_crypto_provider();
     let kubeconfig = Kubeconfig::read_from(kubeconfig)?;
     let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
-    // It would hide a refused eviction.
+    // A retry would hide a refused eviction.
     config.default_retry = false;
     Ok(config.try_into()?)
 }
@@ -35,7 +35,7 @@ pub async fn connect(kubeconfig: &Path) -> Result<Client> {
 /// Faults need [`Journey::alone`](crate::Journey::alone), which also undoes them afterwards.
 #[derive(Clone)]
 pub struct Testbed {
-    /// Has every right.
+    /// Has every permission.
     pub client: Client,
     /// Holds the kubeconfig, the volumes and the logs.
     pub state: PathBuf,

@@ -1,7 +1,7 @@
 //! Decides which journeys run side by side.
 //!
-//! The test runner starts them all, and they wait here. In its own order, one that needs the testbed to itself would
-//! leave the other places empty until all before it had ended.
+//! The test runner starts them all, and they wait here. In the runner's own order, a journey that needs the testbed to
+//! itself would leave the other threads idle until all earlier journeys had ended.
 
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
@@ -21,10 +21,14 @@ pub(crate) struct Needs {
 
 impl Needs {
     fn upsets(&self, other: &Self) -> bool {
-        self.alone || self.disturbing.iter().any(|it| other.using.contains(it) || other.disturbing.contains(it))
+        self.alone
+            || self
+                .disturbing
+                .iter()
+                .any(|operator| other.using.contains(operator) || other.disturbing.contains(operator))
     }
 
-    /// Those that shut out some others go first, so that the rest can run beside them. Those that shut out all go last.
+    /// Journeys that exclude some others go first, so that the rest can run beside them. Exclusive ones go last.
     fn rank(&self) -> u8 {
         match (self.alone, self.disturbing.is_empty()) {
             (false, false) => 0,

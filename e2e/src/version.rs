@@ -18,5 +18,5 @@ pub fn chosen_etcd() -> &'static str {
 
 /// The 5 of 3.5.30.
 pub fn chosen_minor() -> u64 {
-    chosen_etcd().split('.').nth(1).and_then(|it| it.parse().ok()).expect("JOURNEY_ETCD must be like 3.6.14")
+    chosen_etcd().split('.').nth(1).and_then(|minor| minor.parse().ok()).expect("JOURNEY_ETCD must be like 3.6.14")
 }

@@ -1,4 +1,4 @@
-//! A client that keeps writing while a test does its worst.
+//! A client that keeps writing while a test injects faults.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -106,7 +106,7 @@ async fn write(etcd: Etcd, attempt: Duration, log: watch::Sender<Written>) {
     let mut acknowledged: Option<Instant> = None;
     loop {
         let Some(client) = untried.front_mut() else {
-            // While the API is away, the members last seen will do.
+            // While the API server is down, use the last known members.
             if let Ok(Ok(now)) = timeout(attempt, etcd.members()).await {
                 members = now;
             }

@@ -3,7 +3,7 @@ apiVersion: audit.k8s.io/v1
 kind: Policy
 omitStages: [RequestReceived]
 rules:
-  # A question, although it is sent as a create.
+  # This is a read, although it is sent as a create.
   - level: None
     resources: [{group: authorization.k8s.io}]
   - level: Metadata

@@ -2,7 +2,7 @@
 - --probe-period={{ .Values.probePeriod }}
 {{- end }}
 
-{{/* The operator checks at its start that it has the rights of rules.yaml, which is compiled into it. */}}
+{{/* The operator checks at its start that it has the permissions of rules.yaml, which is compiled into it. */}}
 {{- define "cluster-operator.rules" -}}
 {{ .Files.Get "rules.yaml" | trim }}
 {{- if ne .Values.watch "namespace" }}

@@ -7,7 +7,7 @@
 {{- end }}
 {{- end }}
 
-{{/* The operator checks at its start that it has the rights of rules.yaml, which is compiled into it. */}}
+{{/* The operator checks at its start that it has the permissions of rules.yaml, which is compiled into it. */}}
 {{- define "restore-operator.rules" -}}
 {{ .Files.Get "rules.yaml" | trim }}
 {{- end }}

@@ -69,7 +69,7 @@ impl Rig {
         Ok((saved.as_secs_f64(), (start.elapsed() - saved).as_secs_f64()))
     }
 
-    /// So that no round pays for the writes of the one before.
+    /// So that the previous round's writes do not slow this one.
     async fn tidy(&self) -> Result<()> {
         self.bucket.empty().await?;
         run(&mut Command::new("sync")).await
@@ -126,8 +126,8 @@ pub fn speed(report: &mut Report) {
         }
         report.add(&plain, &by_hand, Target::Ratio(0.6));
         report.add(&encoded, &by_hand, Target::Ratio(1.0));
-        for (figure, baseline) in [(&packed, &whole), (&save, &by_hand), (&copy, &by_hand), (&ours, &servers)] {
-            report.add(figure, baseline, Target::None);
+        for (measured, baseline) in [(&packed, &whole), (&save, &by_hand), (&copy, &by_hand), (&ours, &servers)] {
+            report.add(measured, baseline, Target::None);
         }
         rig.tidy().await?;
         rig.install.uninstall().await

@@ -65,20 +65,20 @@ pub async fn stateful_sets(ns: &Namespace, repeats: usize) -> Result<Samples> {
 pub fn start(report: &mut Report) {
     Journey::alone().run(async |ns| {
         let mut baseline = Samples::new("StatefulSet", "s");
-        let mut figures = [
+        let mut cases = [
             (Samples::new("Three members serving", "s"), json!({"size": 3, "ephemeral": true})),
             (Samples::new("The same with volumes", "s"), durable(3)),
         ];
         for round in 0..report.repeats {
             baseline.add(start_stateful_set(ns).await?);
-            for (kind, (samples, spec)) in figures.iter_mut().enumerate() {
+            for (kind, (samples, spec)) in cases.iter_mut().enumerate() {
                 let (etcd, start) = (ns.etcd(&format!("db-{round}-{kind}")), Instant::now());
                 etcd.apply(json!({}), merged(spec.clone(), json!({"version": ETCD_OLDER_PATCH}))).await?;
                 samples.add(seconds(start, async || Ok(has_three_serving(&etcd.status().await?))).await?);
                 clear(ns).await?;
             }
         }
-        figures.iter().for_each(|(samples, _)| report.add(samples, &baseline, Target::Ratio(1.5)));
+        cases.iter().for_each(|(samples, _)| report.add(samples, &baseline, Target::Ratio(1.5)));
         Ok(())
     });
 }
@@ -110,7 +110,7 @@ pub fn outage(report: &mut Report) {
         let etcd = ns.cluster("db", durable(3)).await?;
         for round in 0..report.repeats {
             etcd.settled().await?;
-            // Each round strikes at another point between two probes.
+            // Each round injects the fault at a different point between two probes.
             sleep(PROBE_PERIOD.mul_f64(round as f64 / report.repeats as f64)).await;
             let followers = etcd.roles().await?.1;
             let signal = |signal| try_join_all(followers.iter().map(|member| etcd.signal(&member.name, signal)));
@@ -140,11 +140,11 @@ pub fn roll(report: &mut Report) {
         let mut baseline = Samples::new("Undisturbed", "s");
         let etcd = ns.cluster("db", durable(3)).await?;
         for round in 0..report.repeats {
-            let rest = async {
+            let idle = async {
                 sleep(CALM).await;
                 etcd.settled().await
             };
-            baseline.add(longest_pause(&etcd, rest).await?);
+            baseline.add(longest_pause(&etcd, idle).await?);
             let edit = json!({"pod": {"annotations": {"round": round.to_string()}}});
             samples.add(longest_pause(&etcd, etcd.change(edit)).await?);
         }

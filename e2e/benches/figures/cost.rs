@@ -16,11 +16,11 @@ use crate::{
     report::{Report, Samples, Target},
 };
 
-/// A whole number of the times between two passes over a settled cluster.
+/// A multiple of the requeue interval of a settled cluster.
 const SPAN: Duration = Duration::from_secs(20);
 const FOREIGN: usize = 1000;
 
-/// A new process, which holds nothing from an earlier section.
+/// Restarts the operator, so that it holds no memory from an earlier section.
 pub async fn restarted(install: &Install) -> Result<Process> {
     install.scale(0).await?;
     Process::of(&install.scale(1).await?.first().context("no replica")?.pod)
@@ -57,16 +57,16 @@ pub fn memory(report: &mut Report) {
         let working = resident()?;
         let names = ["Cluster operator, 3 clusters", "Backup operator, 3 schedules", "Restore operator, 1 restore"];
         for ((name, working), idle) in names.into_iter().zip(&working).zip(idle) {
-            let (figure, baseline) = (Samples::fixed(name, "MiB", *working), Samples::fixed("Idle", "MiB", idle));
-            report.add(&figure, &baseline, Target::AtMost(20.0));
+            let (measured, baseline) = (Samples::fixed(name, "MiB", *working), Samples::fixed("Idle", "MiB", idle));
+            report.add(&measured, &baseline, Target::AtMost(20.0));
         }
 
-        // Started again among them as well, since a first list is what would load them all.
+        // Also measure after a restart, since the initial list is what would load them all.
         add_foreign(ns).await?;
         let beside = resident()?.iter().sum();
         let before = Samples::fixed("Without them", "MiB", working.iter().sum());
-        let figure = Samples::fixed("All three, after 1,000 foreign pods and Secrets", "MiB", beside);
-        report.add(&figure, &before, Target::Ratio(1.05));
+        let measured = Samples::fixed("All three, after 1,000 foreign pods and Secrets", "MiB", beside);
+        report.add(&measured, &before, Target::Ratio(1.05));
         let processes = try_join_all(installs.iter().map(restarted)).await?;
         sleep(SPAN / 4).await;
         let peak = processes.iter().map(Process::peak_mib).sum::<Result<_>>()?;
@@ -79,7 +79,7 @@ pub fn memory(report: &mut Report) {
     });
 }
 
-/// 16 kB each, so 32 MB to whoever kept them. No scheduler takes the pods.
+/// 16 kB each, so an operator that cached them would grow by 32 MB. The pods are never scheduled.
 async fn add_foreign(ns: &Namespace) -> Result<()> {
     let (padding, options) = ("x".repeat(16_000), Default::default());
     let metadata = json!({"generateName": "foreign-", "labels": {"foreign": ""}, "annotations": {"padding": padding}});
@@ -109,16 +109,17 @@ pub fn thirty(report: &mut Report) {
         let many = (operator.millicores(SPAN).await? / 30.0, operator.resident_mib()? / 30.0);
 
         let all = ns.objects("EtcdCluster").list(&Default::default()).await?;
-        let available = all.iter().filter(|it| condition(&it.data["status"], "Available")["status"] == "True").count();
-        let figure = Samples::fixed("30 real clusters: not Available", "clusters", 30.0 - available as f64);
-        report.add(&figure, &Samples::fixed("Available", "clusters", available as f64), Target::AtMost(0.0));
+        let available =
+            all.iter().filter(|cluster| condition(&cluster.data["status"], "Available")["status"] == "True").count();
+        let measured = Samples::fixed("30 real clusters: not Available", "clusters", 30.0 - available as f64);
+        report.add(&measured, &Samples::fixed("Available", "clusters", available as f64), Target::AtMost(0.0));
         for (what, unit, many, few) in
             [("CPU for each of 30", "millicores", many.0, few.0), ("Memory for each of 30", "MiB", many.1, few.1)]
         {
             report.add(&Samples::fixed(what, unit, many), &Samples::fixed("Of 3", unit, few), Target::Ratio(1.0));
         }
         clear(ns).await?;
-        // The kubelets would still be at it during the next section.
+        // Wait, or the kubelets would still be deleting pods during the next section.
         let is_clean = async || holds!(ns.kubectl(&["get", "pvc", "--output=name"]).await?.is_empty(), "some are left");
         within(SPAN * 6, "the claims to go", is_clean).await
     });

@@ -26,7 +26,8 @@ async fn start(etcd: &Etcd, bucket: &Bucket, key: &AgeKey) -> Result<(Archive, C
     spec["backupPolicy"] = json!({"backupIntervalInSecond": 86_400, "continuous": true});
     (spec["compression"], spec["encryption"]) = (json!("zstd"), json!({"recipients": [key.public]}));
     ns.put("EtcdBackup", "log", spec).await?;
-    let status = ns.status("EtcdBackup", "log", "a log", |it| condition(it, "Continuous")["status"] == "True").await?;
+    let status =
+        ns.status("EtcdBackup", "log", "a log", |status| condition(status, "Continuous")["status"] == "True").await?;
     let archive = Archive::over(bucket.objects.clone(), "bucket/db")?;
     let chain =
         archive.series(&ns.name, "log").chain(status["continuous"]["chain"]["name"].as_str().context("no chain")?);
@@ -104,7 +105,7 @@ pub fn replay(report: &mut Report) {
                 let last = puts.try_fold(0, async |last, revision| Ok(revision.max(last))).await?;
                 committing.add(start.elapsed().as_secs_f64());
                 let has_all =
-                    async || holds!(chain.end_after(0).await?.is_some_and(|it| it.revision == last), "behind");
+                    async || holds!(chain.end_after(0).await?.is_some_and(|end| end.revision == last), "behind");
                 eventually("the log", has_all).await?;
 
                 let start = Instant::now();

@@ -20,7 +20,7 @@ use std::{
 use clap::Parser;
 use report::Report;
 
-/// A section measures in a journey of its own, and adds its figures to the report.
+/// A section measures in a journey of its own, and adds its measurements to the report.
 type Section = (&'static str, fn(&mut Report));
 
 const SECTIONS: &[Section] = &[
@@ -45,7 +45,7 @@ const SECTIONS: &[Section] = &[
     ("scale-thirty", cost::thirty),
 ];
 
-/// Prints each figure beside its baseline from the same run.
+/// Prints each measurement beside its baseline from the same run.
 #[derive(Parser)]
 #[command(name = "e2e/run bench", bin_name = "e2e/run bench")]
 struct Args {

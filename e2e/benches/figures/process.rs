@@ -13,7 +13,7 @@ impl Process {
         Self(id)
     }
 
-    /// That of the pod's first container.
+    /// The process of the pod's first container.
     pub fn of(pod: &Pod) -> Result<Self> {
         let id = || pod.status.as_ref()?.container_statuses.as_ref()?.first()?.container_id.as_deref();
         let id = id().context("no container")?.trim_start_matches("containerd://");
@@ -34,14 +34,14 @@ impl Process {
         Ok(())
     }
 
-    /// In the kernel and out of it, to 10 ms.
+    /// User and system CPU time, with a resolution of 10 ms.
     pub fn cpu_seconds(&self) -> Result<f64> {
         let stat = fs::read_to_string(self.file("stat"))?;
         let ticks = stat.rsplit(") ").next().unwrap_or_default().split(' ').skip(11).take(2).map(str::parse::<f64>);
         Ok(ticks.sum::<Result<f64, _>>()? / 100.0)
     }
 
-    /// Thousandths of a core, over the time to come.
+    /// CPU use in millicores, measured from now on.
     pub async fn millicores(&self, span: Duration) -> Result<f64> {
         let (before, start) = (self.cpu_seconds()?, Instant::now());
         sleep(span).await;

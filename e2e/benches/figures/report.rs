@@ -1,4 +1,4 @@
-//! Figures, and the Markdown table that shows them.
+//! Measurements, and the Markdown table that shows them.
 
 use std::fmt;
 
@@ -42,7 +42,7 @@ impl fmt::Display for Samples {
     }
 }
 
-/// What a figure's median is held to.
+/// The target for a measurement's median.
 pub enum Target {
     /// At most this many times the baseline's median.
     Ratio(f64),
@@ -62,15 +62,15 @@ impl Report {
         Self { repeats }
     }
 
-    pub fn add(&mut self, figure: &Samples, baseline: &Samples, target: Target) {
-        let (value, ratio) = (figure.median(), figure.median() / baseline.median());
+    pub fn add(&mut self, measured: &Samples, baseline: &Samples, target: Target) {
+        let (value, ratio) = (measured.median(), measured.median() / baseline.median());
         let verdict = |is_met| if is_met { "yes" } else { "no" };
         let (target, verdict) = match target {
             Target::Ratio(most) => (format!("{most} ×"), verdict(ratio <= most)),
-            Target::AtMost(most) => (Samples::fixed("", figure.unit, most).to_string(), verdict(value <= most)),
+            Target::AtMost(most) => (Samples::fixed("", measured.unit, most).to_string(), verdict(value <= most)),
             Target::None => ("none".to_owned(), ""),
         };
-        let (what, against) = (figure.what, baseline.what);
-        println!("| {what} | {figure} | {against}: {baseline} | {ratio:.2} × | {target} | {verdict} |");
+        let (what, against) = (measured.what, baseline.what);
+        println!("| {what} | {measured} | {against}: {baseline} | {ratio:.2} × | {target} | {verdict} |");
     }
 }

@@ -69,9 +69,9 @@ async fn restore(etcd: &Etcd, bucket: &Bucket, name: &str) -> Result<(f64, f64)>
         ensure!(start.elapsed() < PATIENCE, "the restored cluster did not serve within {PATIENCE:?}");
         sleep(PACE).await;
     }
-    let figures = (last.elapsed().as_secs_f64(), start.elapsed().as_secs_f64());
+    let seconds = (last.elapsed().as_secs_f64(), start.elapsed().as_secs_f64());
     etcd.namespace.succeeded("EtcdRestore", name).await?;
-    Ok(figures)
+    Ok(seconds)
 }
 
 async fn restore_by_hand(bucket: &Bucket) -> Result<f64> {

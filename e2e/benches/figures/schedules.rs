@@ -47,7 +47,8 @@ pub fn thousand(report: &mut Report) {
             let (number, rest) = key.split_once('/').context("a key outside the schedules' paths")?;
             *found.entry((number.parse::<usize>()?, rest.starts_with("db.manifests/"))).or_default() += 1;
         }
-        let is_served_once = |number: &usize| [false, true].iter().all(|it| found.get(&(*number, *it)) == Some(&1));
+        let is_served_once =
+            |number: &usize| [false, true].iter().all(|is_manifest| found.get(&(*number, *is_manifest)) == Some(&1));
         let served = (0..SCHEDULES).filter(is_served_once).count();
         let wrong = Samples::fixed("1,000 schedules due: skipped or doubled", "slots", (SCHEDULES - served) as f64);
         report.add(&wrong, &Samples::fixed("Served once", "slots", served as f64), Target::AtMost(0.0));

@@ -75,7 +75,8 @@ pub const OPERATOR: [Process; 3] = [Process::KillOperator, Process::DeleteOperat
 
 pub async fn operator(draw: &Draw<Process>, install: &Install, outsiders: &Operators) -> Outcome {
     let look = async {
-        let replica = install.replicas().await?.into_iter().find(|it| it.pod.metadata.deletion_timestamp.is_none());
+        let replica =
+            install.replicas().await?.into_iter().find(|replica| replica.pod.metadata.deletion_timestamp.is_none());
         anyhow::Ok((replica.context("it has no pod")?, install.lease().await?.holder_identity.unwrap_or_default()))
     };
     let (replica, holder) = match timeout(LEASE, look).await.context("the API hangs").flatten() {
@@ -86,7 +87,7 @@ pub async fn operator(draw: &Draw<Process>, install: &Install, outsiders: &Opera
         outsiders.note_holder(install.operator);
     }
     let named = |done: Result<()>| done.map(|()| replica.name.clone());
-    // It wakes up deposed.
+    // It has lost the lease by the time it resumes.
     let length = LEASE + draw.length / 2;
     match draw.fault {
         Process::KillOperator => Ok(named(install.kill(&replica).await)),

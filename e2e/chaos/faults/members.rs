@@ -106,7 +106,7 @@ async fn attempt(draw: &Draw<Fault>, subject: &Subject, versions: &[String]) -> 
     Ok(name)
 }
 
-/// A neighbour of the version that runs. A change that is under way is sometimes undone, and never added to.
+/// Picks a version next to the running one. An upgrade in progress is sometimes reverted, but never extended.
 async fn next_version(draw: &Draw<Fault>, subject: &Subject, versions: &[String]) -> Result<String> {
     let object = subject.etcd.namespace.get("EtcdCluster", &subject.etcd.name).await?;
     let running = &object["status"]["currentVersion"];

@@ -28,7 +28,7 @@ pub struct Storm<'a> {
     had_store_outage: Cell<bool>,
 }
 
-/// What the seed decides about one fault. It is drawn whole, so that what the cluster does cannot shift later draws.
+/// The random choices for one fault. All are drawn up front, so the cluster's behaviour cannot shift later draws.
 struct Draw<F> {
     fault: F,
     /// Chooses the member, node or value.

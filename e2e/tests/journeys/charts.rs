@@ -116,7 +116,7 @@ fn a_wrong_value_is_refused_by_name() {
 #[test]
 fn each_chart_works_alone() {
     Journey::alone().run(async |ns| {
-        // The CRD goes first, while there is an operator to see to finalizers.
+        // The CRD goes first, while there is an operator to remove finalizers.
         let remove = async |operator| {
             kubectl(&["delete", &crd(operator)]).await?;
             ns.operator(operator).uninstall().await
@@ -247,7 +247,7 @@ mod slow {
     }
 
     #[test]
-    fn an_install_for_one_namespace_has_no_rights_elsewhere_and_frees_its_objects() {
+    fn an_install_for_one_namespace_has_no_permissions_elsewhere_and_frees_its_objects() {
         Journey::alone().run(async |ns| {
             for operator in Operator::ALL {
                 let shared = ns.operator(operator);
@@ -256,11 +256,11 @@ mod slow {
                 own.deploy(&["--set=watch=namespace,crds.install=false"]).await?;
                 assert_eq!(work::answered(ns, operator, "mine").await?["managedBy"], own.claim());
 
-                let rights = async |account: &str| {
+                let permissions = async |account: &str| {
                     let account = format!("--as=system:serviceaccount:{}:{account}", ns.name);
                     kubectl(&["auth", "can-i", "--list", "--namespace=default", &account]).await
                 };
-                assert_eq!(rights(&own.name()).await?, rights("default").await?);
+                assert_eq!(permissions(&own.name()).await?, permissions("default").await?);
 
                 own.uninstall().await?;
                 shared.scale(1).await?;

@@ -87,7 +87,7 @@ impl Pair {
 
     /// Waits for another pod to take over. Returns when it did, and how long after the holder last wrote the Lease.
     async fn await_takeover(&self, since: Timestamp) -> Result<(Timestamp, Duration)> {
-        eventually(&format!("a successor to {}", self.holder.name), async || {
+        eventually(&format!("a new holder after {}", self.holder.name), async || {
             let mut writes = self.install.writes_since(since).await?;
             writes.retain(|write| write.resource == "leases" && write.succeeded());
             let handover = writes.windows(2).find(|w| w[0].pod == self.holder.name && w[1].pod != self.holder.name);
@@ -120,14 +120,14 @@ fn losing_the_lease_is_not_fatal() {
         ns.testbed.freeze_api().await?;
         let thaw = Instant::now() + 3 * pairs[0].lease;
         try_join_all(pairs.iter().map(Pair::await_loss)).await?;
-        // No write can reach the API now, so passes and uploads are what would show an operator at work.
+        // No write can reach the API now, so reconciles and uploads are what would show an operator at work.
         let replicas: Vec<_> = pairs.iter().flat_map(|pair| [&pair.holder, &pair.standby]).collect();
         let activity = async || {
-            let passes = try_join_all(replicas.iter().map(|replica| replica.count("quorate_reconciles_total")));
-            anyhow::Ok((passes.await?, load.bucket.keys().await?))
+            let reconciles = try_join_all(replicas.iter().map(|replica| replica.count("quorate_reconciles_total")));
+            anyhow::Ok((reconciles.await?, load.bucket.keys().await?))
         };
         let at_the_loss = activity().await?;
-        assert!(at_the_loss.0.iter().sum::<f64>() > 0.0, "passes are not counted");
+        assert!(at_the_loss.0.iter().sum::<f64>() > 0.0, "reconciles are not counted");
         throughout(thaw - Instant::now(), "every replica to stand by", async || {
             for replica in &replicas {
                 replica.get("/healthz").await?;
@@ -135,7 +135,7 @@ fn losing_the_lease_is_not_fatal() {
                 ensure!(replica.metric("quorate_lease_held").await? == 0.0, "{} holds a lease", replica.name);
             }
             let now = activity().await?;
-            ensure!(now == at_the_loss, "(passes, objects) went from {at_the_loss:?} to {now:?}");
+            ensure!(now == at_the_loss, "(reconciles, objects) went from {at_the_loss:?} to {now:?}");
             Ok(())
         })
         .await?;
@@ -220,7 +220,7 @@ fn a_holder_that_is_cut_off_stops_before_the_standby_starts() {
             pair.await_loss().await?;
             let loss = eventually("the old holder's log", async || time_of_loss(&pair.install, &pair.holder).await);
             let loss = loss.await?;
-            assert!(loss < takeover, "{} worked until {loss}, and its successor from {takeover}", pair.holder.name);
+            assert!(loss < takeover, "{} worked until {loss}, and the new holder from {takeover}", pair.holder.name);
             assert_eq!(pair.install.holder().await?.name, pair.standby.name);
             pair.check_no_restart().await?;
             pair.check_only_holders_wrote(since).await?;

@@ -18,7 +18,7 @@ fn at(version: &str, spec: Value) -> Value {
     merged(spec, json!({"version": version}))
 }
 
-/// Changes the version, and holds status against what each member says itself.
+/// Changes the version, and compares status with what each member reports.
 async fn go_to(etcd: &Etcd, version: &str) -> Result<()> {
     assert_eq!(etcd.change(json!({"version": version})).await?["currentVersion"], version);
     for member in etcd.serving().await? {

@@ -80,7 +80,8 @@ async fn real_etcd_keeps_the_keys_of_a_lease_whose_ttl_the_log_lacks() -> Result
     .await
 }
 
-/// Two donors wait with nobody to renew their leases. The expiry in the later one shows that the earlier one's is due.
+/// Two donors wait with nobody renewing their leases. Once a lease expires in the later donor, it is due in the earlier
+/// one too.
 #[tokio::test(flavor = "multi_thread")]
 async fn real_etcd_expires_nothing_once_frozen_and_an_earlier_expiry_is_refused() -> Result<()> {
     on_each_etcd(async |program| {

@@ -40,9 +40,9 @@ impl State {
     async fn of(client: &Client) -> Result<Self> {
         let mut reader = client.kv_client().max_decoding_message_size(usize::MAX);
         let all = reader.get("", Some(GetOptions::new().with_all_keys())).await?;
-        let keys = all.kvs().iter().map(|it| {
-            let numbers = [it.create_revision(), it.mod_revision(), it.version(), it.lease()];
-            Ok((it.key_str()?.to_owned(), (it.value().len(), it.value().first().copied(), numbers)))
+        let keys = all.kvs().iter().map(|entry| {
+            let numbers = [entry.create_revision(), entry.mod_revision(), entry.version(), entry.lease()];
+            Ok((entry.key_str()?.to_owned(), (entry.value().len(), entry.value().first().copied(), numbers)))
         });
         let hash = client.clone().hash_kv(0).await?;
         let revision = all.header().context("no header")?.revision();
@@ -206,7 +206,7 @@ async fn check(program: &Path, seed: u64, key: &AgeKey) -> Result<()> {
     let archive = Archive::over(store.clone(), "bucket/db")?;
     let (chain, start) = (archive.series("ns", "s").chain("chain"), source.back_up(&archive, &encoding, 0).await?);
 
-    let (mut followers, mut marks) = (JoinSet::new(), Vec::new());
+    let (mut followers, mut checkpoints) = (JoinSet::new(), Vec::new());
     for round in 0..ROUNDS {
         // In odd rounds the last follower goes on beside the new one, as a deposed holder would.
         if round % 2 == 0 {
@@ -221,11 +221,13 @@ async fn check(program: &Path, seed: u64, key: &AgeKey) -> Result<()> {
         }
         let before_mark = source.random.random_range(STEPS / 4..STEPS);
         source.steps(before_mark).await?;
-        marks.push(State::of(&source.client).await?);
+        checkpoints.push(State::of(&source.client).await?);
         source.steps(STEPS - before_mark).await?;
 
         let now = source.now().await?.revision;
-        let caught_up = timeout(PATIENCE, progress.wait_for(|it| it.stored.revision == now)).await.map(|it| it.is_ok());
+        let caught_up = timeout(PATIENCE, progress.wait_for(|progress| progress.stored.revision == now))
+            .await
+            .map(|waited| waited.is_ok());
         ensure!(caught_up == Ok(true), "the log did not reach {now}: {:?}", followers.try_join_next());
         source
             .client
@@ -233,11 +235,12 @@ async fn check(program: &Path, seed: u64, key: &AgeKey) -> Result<()> {
             .await?;
     }
     let keys = Keys::read(&[("key".to_owned(), key.private.clone().into())].into())?;
-    let restores = marks.iter().map(|mark| restore(program, &archive, &store, &keys, mark));
+    let restores = checkpoints.iter().map(|checkpoint| restore(program, &archive, &store, &keys, checkpoint));
     ensure!(try_join_all(restores).await?.iter().sum::<usize>() > 0, "no lease came back with its TTL");
 
     // A donor that has made a revision of its own, as by the expiry of a lease, must not skip the log's.
-    let part = archive.resolve(None, Point::Revision(marks[0].revision)).await?.replay.context("nothing to replay")?;
+    let part =
+        archive.resolve(None, Point::Revision(checkpoints[0].revision)).await?.replay.context("nothing to replay")?;
     let mut astray = LocalEtcd::start(program, None, replay::ETCD_FLAGS).await?;
     for _ in 0..part.base_at_least {
         astray.client.put("astray", "", None).await?;
@@ -259,7 +262,7 @@ async fn check(program: &Path, seed: u64, key: &AgeKey) -> Result<()> {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_restored_revision_equals_the_source_on_each_real_etcd() -> Result<()> {
     let programs = logged::programs()?;
-    let (first, key) = (std::env::var("REPLAY_SEED").map_or(Ok(1), |it| it.parse::<u64>())?, AgeKey::new().await?);
+    let (first, key) = (std::env::var("REPLAY_SEED").map_or(Ok(1), |seed| seed.parse::<u64>())?, AgeKey::new().await?);
     let checks = programs.iter().zip(first..).map(async |(program, seed)| {
         check(program, seed, &key).await.with_context(|| format!("{}, seed {seed}", program.display()))
     });

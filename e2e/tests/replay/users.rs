@@ -1,4 +1,4 @@
-//! No point passes for whole with users that the cluster no longer had.
+//! A restore must not count as complete if it brings back users that the cluster no longer had at that point.
 
 use anyhow::{Context, Result, ensure};
 use backup_operator::log::{Progress, users};

@@ -40,7 +40,7 @@ pub struct Cluster {
     members: Vec<PbMember>,
     /// Its members then accept connections, and answer nothing.
     pub is_frozen: AtomicBool,
-    /// At the last call of a pass.
+    /// At the last call of a reconcile.
     pub listed: Notify,
 }
 

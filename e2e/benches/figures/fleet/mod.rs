@@ -66,7 +66,7 @@ impl Fleet {
         let (start, before) = (Instant::now(), self.plane.requests().await?);
         stream::iter(1..CLUSTERS).map(|number| self.create(number)).buffer_unordered(16).try_collect::<()>().await?;
         let creation = Samples::fixed("Creating them", "s", start.elapsed().as_secs_f64().round());
-        // A cluster's first passes at rest come sooner than the later ones.
+        // A cluster that has just become idle is requeued sooner than it is later on.
         sleep(SCRAPE_PERIOD / 3).await;
         let created = self.plane.requests().await?;
         let scrape = async {
@@ -92,7 +92,7 @@ impl Fleet {
 
         operator.stop().await?;
         let (operator, start) = (self.plane.operator()?, Instant::now());
-        eventually("a pass over each", async || {
+        eventually("a reconcile of each", async || {
             sleep(Duration::from_millis(750)).await;
             let available = operator.available().await?;
             holds!(available == CLUSTERS, "{available} are Available")
@@ -127,7 +127,7 @@ impl Fleet {
         self.settled(number).await
     }
 
-    /// The seconds until status tells of members that froze right after a pass, which is the worst moment.
+    /// The seconds until status reports members that froze right after a reconcile, which is the worst moment.
     /// No kubelet helps: their pods stay Ready.
     async fn notice(&self, number: usize) -> Result<f64> {
         let cluster = self.members.of(&name(number))?;

@@ -38,7 +38,8 @@ impl Plane {
     pub async fn start(testbed: &Testbed) -> Result<Self> {
         let mut etcd = LocalEtcd::start(&LocalEtcd::usual_program()?, None, &["--unsafe-no-fsync"]).await?;
         let members = etcd.client.member_list().await?;
-        let store = members.members().first().and_then(|it| it.client_urls().first()).context("no client URL")?;
+        let store =
+            members.members().first().and_then(|member| member.client_urls().first()).context("no client URL")?;
         let (directory, logs) = (TempDir::new()?, testbed.state.join("log"));
         let server = Command::new("kube-apiserver")
             .current_dir(&testbed.state)

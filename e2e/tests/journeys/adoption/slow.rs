@@ -71,7 +71,7 @@ fn etcd_3_2_without_volumes_is_backed_up_and_stepped_to_3_4_in_its_pods() {
 
         let restarted_twice = pods.into_iter().map(|(name, (uid, _))| (name, (uid, 2))).collect();
         assert_eq!(etcd.incarnations().await?, restarted_twice);
-        eventually("the trials to go", async || holds!(ns.pods("").await?.len() == 3, "some are left")).await?;
+        eventually("the image checks to go", async || holds!(ns.pods("").await?.len() == 3, "some are left")).await?;
         etcd.finish(writer).await?;
         check_old_data(&etcd).await
     });

@@ -29,7 +29,7 @@ fn a_cron_schedule_runs_on_request_and_its_objects_open_with_stock_tools() {
         assert!(first["nextRun"].to_string().contains("-15T06:15:00Z"), "{first:#}");
         assert_eq!(first["lastFailure"]["reason"], "InvalidSpec");
         let table = ns.kubectl(&["get", "etcdbackups"]).await?;
-        assert!(["Asia/Kathmandu", "LAST FAILURE", "-15T06:15:00Z"].iter().all(|it| table.contains(it)), "{table}");
+        assert!(["Asia/Kathmandu", "LAST FAILURE", "-15T06:15:00Z"].iter().all(|text| table.contains(text)), "{table}");
 
         ns.edit(BACKUP, "yearly", json!({"backupPolicy": {"suspend": true}})).await?;
         assert!(reports(ns, BACKUP, "yearly", "Suspended", "suspend").await?["nextRun"].is_null());
@@ -44,7 +44,7 @@ fn a_cron_schedule_runs_on_request_and_its_objects_open_with_stock_tools() {
 
         let folder = tempfile::tempdir()?;
         let [key_file, encrypted, compressed, plain] =
-            ["key", "db.zst.age", "db.zst", "db"].map(|it| format!("{}/{it}", folder.path().display()));
+            ["key", "db.zst.age", "db.zst", "db"].map(|name| format!("{}/{name}", folder.path().display()));
         std::fs::write(&key_file, key.private)?;
         std::fs::write(&encrypted, object)?;
         stock("age", &["--decrypt", "--identity", &key_file, "--output", &compressed, &encrypted]).await?;

@@ -25,7 +25,10 @@ async fn check_skipped(etcd: &Etcd, bucket: &Bucket, fault: &str, bad: &str, goo
         let backup = ns.succeeded(BACKUP, &name).await?["lastBackup"].take();
         let used = good.iter().find(|member| backup["member"]["name"] == member.name);
         assert_eq!(backup["member"]["endpoint"], etcd.member_url(&used.with_context(|| backup.to_string())?.name));
-        assert!(backup["skipped"].as_array().into_iter().flatten().any(|it| it["endpoint"] == bad), "{backup:#}");
+        assert!(
+            backup["skipped"].as_array().into_iter().flatten().any(|skipped| skipped["endpoint"] == bad),
+            "{backup:#}"
+        );
         assert_eq!(backup["size"], bucket.read(&name).await?.len());
         anyhow::Ok(())
     }))

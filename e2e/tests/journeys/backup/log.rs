@@ -67,7 +67,7 @@ mod slow {
             assert!(ranges.windows(2).all(|pair| pair[0][1] + 1 == pair[1][0]), "{ranges:?}");
             let last = ranges[ranges.len() - 1][1];
             let status =
-                ns.status(BACKUP, "log", "the window", |it| it["continuous"]["to"]["revision"] == last).await?;
+                ns.status(BACKUP, "log", "the window", |status| status["continuous"]["to"]["revision"] == last).await?;
             assert!(
                 status["continuous"]["gaps"].is_null() && status["lastBackup"] == first["lastBackup"],
                 "{status:#}"
@@ -109,7 +109,7 @@ mod slow {
             bucket.create_secret().await?;
             assert_eq!(says(ns, "Following").await?["continuous"]["gaps"][0]["before"]["revision"], lost);
 
-            // Neither the break nor another snapshot takes what came before the gap.
+            // Neither the break nor a later snapshot deletes the log from before the gap.
             logged(&etcd, &bucket).await?;
             let log = run_now(ns, "log", "1").await?["continuous"].take();
             assert!(log["gaps"][0].is_object() && log["from"]["revision"].as_i64() < Some(reached), "{log:#}");

@@ -40,7 +40,8 @@ pub fn spec(etcd: &Etcd, bucket: &Bucket, key: &str) -> Value {
     spec
 }
 
-/// Creates an object that looks as coreos/etcd-operator left it. Another install's claim keeps ours away meanwhile.
+/// Creates an object that looks as coreos/etcd-operator left it. Until it is complete, it is annotated for another
+/// install, so that ours ignores it.
 pub async fn inherit(ns: &Namespace, kind: &str, name: &str, mut object: Value) -> Result<()> {
     const CLAIM: &str = "etcd.database.coreos.com/managed-by";
     ns.apply("{apiVersion: coordination.k8s.io/v1, kind: Lease, metadata: {name: old}}").await?;

@@ -83,7 +83,7 @@ fn a_base_that_has_gone_is_replaced_and_the_window_starts_anew() {
         follow(&etcd, &bucket).await?;
         let revision = logged(&etcd, &bucket, "value").await?;
         bucket.empty().await?;
-        // An edit brings the next look at the store forward.
+        // An edit makes the operator check the store sooner.
         ns.edit(BACKUP, "log", json!({"backupPolicy": {"window": "48h"}})).await?;
         let status = following(ns, "a new base", |status| status["etcdRevision"] == revision).await?;
         assert_eq!(status["lastFailure"]["reason"], "BackupMissing");

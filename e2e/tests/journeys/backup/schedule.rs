@@ -128,7 +128,10 @@ fn retention_keeps_its_count_and_spares_what_is_not_its_own() {
 
             ns.edit(BACKUP, name, json!({"backupPolicy": {"backupIntervalInSecond": 3600}})).await?;
             // A slot that was due at the edit still runs.
-            ns.status(BACKUP, name, "rest", |status| status["succeeded"] == true && status["owed"].is_null()).await?;
+            ns.status(BACKUP, name, "no backup to be due", |status| {
+                status["succeeded"] == true && status["owed"].is_null()
+            })
+            .await?;
             let real = snapshots(&bucket).await?;
             assert_eq!((real.len(), manifests(&bucket, name).await?.len()), (4, 2), "{real:?}");
             assert!(real.iter().any(|key| key == foreign) && real.iter().any(|key| path(key) == twins), "{real:?}");

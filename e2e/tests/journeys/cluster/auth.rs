@@ -73,7 +73,7 @@ fn a_cluster_with_tls_and_authentication_scales_backs_up_and_restores_and_shows_
     });
 }
 
-/// Looks in all that somebody without the right to read Secrets can see.
+/// Looks in all that somebody without permission to read Secrets can see.
 async fn search_for_secrets(ns: &Namespace) -> Result<()> {
     let mut secrets = PASSWORDS.map(str::to_owned).to_vec();
     for secret in ns.api::<Secret>().list(&Default::default()).await? {
@@ -84,7 +84,7 @@ async fn search_for_secrets(ns: &Namespace) -> Result<()> {
             secrets.extend(keys.filter_map(|key| Some(key.lines().nth(2)?.to_owned())));
             let access_keys =
                 text.lines().filter_map(|line| line.strip_prefix("aws_secret_access_key")?.split('=').nth(1));
-            secrets.extend(access_keys.filter(|_| key == "credentials").map(|it| it.trim().to_owned()));
+            secrets.extend(access_keys.filter(|_| key == "credentials").map(|value| value.trim().to_owned()));
         }
     }
     assert!(secrets.len() >= 8, "two passwords, the store's key and five private keys, and found {}", secrets.len());

@@ -18,7 +18,7 @@ fn expiry(status: &Value) -> Option<Timestamp> {
     status["TLS"]["certificatesExpire"].as_str()?.parse().ok()
 }
 
-async fn pass(time: Timestamp) -> Result<()> {
+async fn wait_until_after(time: Timestamp) -> Result<()> {
     eventually("the certificates to expire", async || holds!(Timestamp::now() > time, "they last until {time}")).await
 }
 
@@ -33,9 +33,9 @@ fn certificates_renew_with_no_restart_and_come_back_after_an_outage_past_their_e
             expiry(&etcd.until("a renewal", |status| expiry(status) > Some(first)).await?).context("no expiry")?;
 
         operator.scale(0).await?;
-        pass(first).await?;
+        wait_until_after(first).await?;
         etcd.put("/renewed", "").await?;
-        pass(second).await?;
+        wait_until_after(second).await?;
         assert!(etcd.put("/expired", "").await.is_err());
 
         operator.scale(1).await?;

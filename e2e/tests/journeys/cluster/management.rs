@@ -77,7 +77,9 @@ fn one_of_two_installs_manages_a_cluster_until_it_is_handed_over() {
         let account = |install: &Install| format!("{}:{}", install.namespace, install.name());
         let check_abstains = async |install: &Install, since| {
             let mut writes = ns.writes_since(since).await?;
-            writes.retain(|it| it.account == account(install) && !["leases", "events"].contains(&it.resource.as_str()));
+            writes.retain(|write| {
+                write.account == account(install) && !["leases", "events"].contains(&write.resource.as_str())
+            });
             holds!(writes.is_empty(), "{writes:#?}")
         };
         eventually("the newcomer's event", async || {

@@ -94,7 +94,7 @@ mod slow {
             for gone in 1..=3 {
                 eventually("the next old voter to go", async || {
                     let now = etcd.membership().await?;
-                    assert!(now.voters.len() >= 3, "a member left before its successor came: {now:?}");
+                    assert!(now.voters.len() >= 3, "a member left before its replacement came: {now:?}");
                     holds!(before.lost_in(&now).len() >= gone, "{now:?}")
                 })
                 .await?;

@@ -142,7 +142,7 @@ mod slow {
                 eventually("its name", async || Ok(lookup_host(&host).await.map(drop)?)).await?;
                 throughout(A_WHILE, "it to get no clients", async || {
                     let serving = etcd.serving().await?;
-                    holds!(!serving.is_empty() && serving.iter().all(|it| it.name != name), "{serving:?}")
+                    holds!(!serving.is_empty() && serving.iter().all(|member| member.name != name), "{serving:?}")
                 })
                 .await
             };

@@ -17,7 +17,7 @@ fn nospace_clears_by_itself_unless_live_data_fills_the_quota() {
         writer.progress().await?;
         etcd.settled().await?;
 
-        // A defragmentation may win enough for some more.
+        // A defragmentation may free enough space for more writes.
         let mut round = 0;
         let status = loop {
             etcd.fill(|number| format!("/kept/{round}/{number}")).await?;
@@ -34,10 +34,12 @@ fn nospace_clears_by_itself_unless_live_data_fills_the_quota() {
             }
         };
         let tried = |status: &serde_json::Value| {
-            pods.keys().map(|it| member_status(status, it)["defragmented"].clone()).collect::<Vec<_>>()
+            pods.keys().map(|name| member_status(status, name)["defragmented"].clone()).collect::<Vec<_>>()
         };
-        throughout(A_WHILE, "rest", async || holds!(tried(&etcd.status().await?) == tried(&status), "it goes on"))
-            .await?;
+        throughout(A_WHILE, "no further defragmentation", async || {
+            holds!(tried(&etcd.status().await?) == tried(&status), "it goes on")
+        })
+        .await?;
         etcd.says("Available", "Alarm", "NOSPACE").await?;
         assert_eq!(etcd.read("/kept/0/0").await?.len(), 1);
         assert_eq!(etcd.incarnations().await?, pods);
@@ -50,18 +52,18 @@ fn nospace_clears_by_itself_unless_live_data_fills_the_quota() {
 /// Changes a value in a member's database file, as a bad disk would. etcd has the file mapped, and sees it.
 async fn alter(etcd: &Etcd, member: &str, marker: &str, to: u8) -> Result<()> {
     let path = etcd.namespace.claim_directory(member).await?.join("data/member/snap/db");
-    let places = async || {
+    let offsets = async || {
         let content = std::fs::read(&path)?;
-        let places = content.windows(marker.len()).enumerate().filter(|(_, it)| *it == marker.as_bytes());
-        Some(places.map(|(place, _)| place as u64).collect::<Vec<_>>())
-            .filter(|it| !it.is_empty())
+        let offsets = content.windows(marker.len()).enumerate().filter(|(_, window)| *window == marker.as_bytes());
+        Some(offsets.map(|(offset, _)| offset as u64).collect::<Vec<_>>())
+            .filter(|offsets| !offsets.is_empty())
             .context("not on disk")
     };
-    eventually("the value to be on disk", &places).await?;
+    eventually("the value to be on disk", &offsets).await?;
     etcd.signal(member, "SIGSTOP").await?;
     let file = OpenOptions::new().write(true).open(&path)?;
-    for place in places().await? {
-        file.write_all_at(&[to], place)?;
+    for offset in offsets().await? {
+        file.write_all_at(&[to], offset)?;
     }
     etcd.signal(member, "SIGCONT").await
 }

@@ -78,7 +78,7 @@ async fn stands_by(ns: &Namespace, operator: Operator, install: &str) -> Result<
 /// Runs `test` with no operator installed and with CRDs that have no schema. The charts are back afterwards.
 async fn with_old_crds(ns: &Namespace, test: impl Future<Output = Result<()>>) -> Result<()> {
     for operator in Operator::ALL {
-        // The CRD goes first, while there is an operator to see to finalizers.
+        // The CRD goes first, while there is an operator to remove finalizers.
         kubectl(&["delete", "crd", &crd(operator)]).await?;
         ns.operator(operator).uninstall().await?;
         let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});

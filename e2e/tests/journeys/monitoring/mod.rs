@@ -30,8 +30,13 @@ fn a_clusters_series_say_when_they_are_out_of_date_and_go_with_it() {
 
         ns.kubectl(&["delete", "etcdcluster/db"]).await?;
         eventually("its series to go", async || {
-            let left: Vec<_> =
-                holder.get("/metrics").await?.lines().filter(|it| it.contains(&ns.name)).map(str::to_owned).collect();
+            let left: Vec<_> = holder
+                .get("/metrics")
+                .await?
+                .lines()
+                .filter(|line| line.contains(&ns.name))
+                .map(str::to_owned)
+                .collect();
             holds!(left.is_empty(), "{left:?}")
         })
         .await

@@ -29,11 +29,15 @@ impl Prometheus {
     pub async fn start(ns: &Namespace) -> Result<Self> {
         let folder = TempDir::new()?;
         let charts = ListParams::default().labels("app.kubernetes.io/part-of=quorate");
-        for (name, rules) in ns.api::<ConfigMap>().list(&charts).await?.into_iter().filter_map(|it| it.data).flatten() {
+        for (name, rules) in ns.api::<ConfigMap>().list(&charts).await?.into_iter().filter_map(|map| map.data).flatten()
+        {
             fs::write(folder.path().join(name), rules)?;
         }
         let page = fs::read_to_string(repository().join("docs/monitoring.md"))?;
-        let jobs = page.split("```").filter_map(|it| it.strip_prefix("yaml\n")).find(|it| it.starts_with("scrape_"));
+        let jobs = page
+            .split("```")
+            .filter_map(|block| block.strip_prefix("yaml\n"))
+            .find(|block| block.starts_with("scrape_"));
         let mut config: Value = serde_saphyr::from_str(jobs.context("the page has no scrape_configs")?)?;
         for job in config["scrape_configs"].as_array_mut().into_iter().flatten() {
             let discovery = &mut job["kubernetes_sd_configs"][0];

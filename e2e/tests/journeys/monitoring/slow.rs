@@ -35,7 +35,7 @@ async fn dashboard_queries(ns: &Namespace) -> Result<Vec<String>> {
     ensure!(!queries.is_empty(), "the dashboard has no query");
     let variable = dashboard["templating"]["list"][1]["query"].as_str().context("no variable")?;
     queries.push(variable.replace("label_values(", "").replace(", namespace)", r#"{namespace="$namespace"}"#));
-    Ok(queries.iter().map(|it| it.replace("$namespace", &ns.name).replace("$__rate_interval", "1m")).collect())
+    Ok(queries.iter().map(|query| query.replace("$namespace", &ns.name).replace("$__rate_interval", "1m")).collect())
 }
 
 #[test]

@@ -31,8 +31,9 @@ impl Page {
         let blocks = page.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next());
         let objects = blocks.flat_map(|block| block.split("---\n")).map(serde_saphyr::from_str::<Value>);
         let mut objects = objects.collect::<Result<Vec<_>, _>>()?.into_iter();
-        let mut object =
-            objects.find(|it| it["metadata"]["name"] == name).with_context(|| format!("no {name} on the page"))?;
+        let mut object = objects
+            .find(|object| object["metadata"]["name"] == name)
+            .with_context(|| format!("no {name} on the page"))?;
         if let Some(s3) = object["spec"].get_mut("s3") {
             *s3 = merged(s3.take(), json!({"endpoint": self.bucket.endpoint, "forcePathStyle": true}));
         }

@@ -77,7 +77,8 @@ fn an_inherited_restore_that_is_created_again_does_not_run() {
 
         let restore = bucket.restore_spec("old", "db");
         inherit(ns, "EtcdRestore", "db", json!({"spec": restore, "status": {"succeeded": true}})).await?;
-        ns.status("EtcdCluster", "db", "the restore to be recorded", |it| it["appliedRestores"].is_array()).await?;
+        ns.status("EtcdCluster", "db", "the restore to be recorded", |status| status["appliedRestores"].is_array())
+            .await?;
         ns.kubectl(&["delete", "etcdrestore/db"]).await?;
         ns.put("EtcdRestore", "db", restore).await?;
         reports(ns, "EtcdRestore", "db", "AlreadyApplied", "runID").await?;

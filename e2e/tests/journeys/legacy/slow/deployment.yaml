@@ -1,4 +1,4 @@
-# The rights and the pod that users of coreos/etcd-operator have, with Quorate's image. Some run the three programs in
+# The RBAC and the pod that users of coreos/etcd-operator have, with Quorate's image. Some run the three programs in
 # one pod, which asks the most of them.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

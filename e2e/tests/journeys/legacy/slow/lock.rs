@@ -43,7 +43,7 @@ fn a_renewed_lock_stops_work_in_its_namespace_and_a_taken_one_is_kept_until_it_i
         let own = while_old_operator_runs(ns, &[operator], standing_by).await?;
         answer.await?;
         let holder = lock_record(ns, operator).await?["holderIdentity"].take();
-        ensure!([&shared, &own].iter().any(|it| holder == format!("quorate:{}", it.claim())), "{holder}");
+        ensure!([&shared, &own].iter().any(|install| holder == format!("quorate:{}", install.claim())), "{holder}");
 
         // Neither install takes the other for the old operator.
         ns.put_for(&own, "own", ns.get(operator.kind(), "waiting").await?["spec"].take()).await?;
