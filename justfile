@@ -58,14 +58,14 @@ alerts:
 
 # Run the simulator on many seeds
 simulate seeds="100000":
-    SIM_SEEDS="$1" cargo test --release --workspace --bin cluster-operator no_faults
+    SIM_SEEDS="$1" cargo test --release --workspace --test simulator no_faults
 
 # Give each reader of outside data many damaged inputs; `cargo test` gives 300
 fuzz cases="20000":
     FUZZ_CASES="$1" cargo test {{ everything }} --no-fail-fast --lib --bins -- fuzz --show-output
 
 # Hold the simulator's rules, and the change log's replay, against each real etcd of the testbed and EXTRA_ETCD
-conformance: (_with-servers "--lib --bins --test replay -- real_etcd")
+conformance: (_with-servers "--lib --bins --test simulator --test replay -- real_etcd")
 
 # Hold the object store client against MinIO, SeaweedFS and Azurite on loopback
 stores: (_with-servers "--lib store::tests::real")

@@ -1,30 +1,14 @@
-//! Runs etcd clusters on Kubernetes.
-//!
-//! Data flows one way: `live` observes into an `Observed`, `plan` turns that into a status and `Write`s without any
-//! I/O, and `pass` carries them out in order. `sim` runs the same `pass` against a model.
+//! The command line of the cluster operator.
 
 use std::{process::ExitCode, time::Duration};
 
 use clap::Parser;
+use cluster_operator::{controller, metrics::Metrics};
 use kube::CustomResourceExt;
 use quorate_core::{
     api::{EtcdCluster, parse_duration},
     runtime::{self, Program},
 };
-
-mod live;
-mod metrics;
-mod names;
-mod observed;
-mod pass;
-mod plan;
-mod reason;
-mod resources;
-mod settings;
-#[cfg(test)]
-mod sim;
-mod tls;
-mod write;
 
 const PROGRAM: Program = Program {
     name: "cluster-operator",
@@ -61,6 +45,6 @@ fn main() -> ExitCode {
         eprintln!("cannot raise the limit on open files: {error}");
     }
     let mut registry = Default::default();
-    let metrics = metrics::Metrics::register(&mut registry);
-    runtime::run(&PROGRAM, &args, registry, |it| live::run(it, cli.probe_period, metrics.term()))
+    let metrics = Metrics::register(&mut registry);
+    runtime::run(&PROGRAM, &args, registry, |operator| controller::run(operator, cli.probe_period, metrics.term()))
 }

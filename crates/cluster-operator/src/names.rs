@@ -1,16 +1,18 @@
 //! Names, addresses, labels and annotations. Stored objects carry them, so none may change.
 
 pub use quorate_core::api::CLIENT_PORT;
+use serde::Serialize;
 
 pub const PEER_PORT: u16 = 2380;
 pub const METRICS_PORT: u16 = 2381;
 
 pub const ETCD_CONTAINER: &str = "etcd";
+pub const DATA_VOLUME: &str = "etcd-data";
 pub const FETCH_CONTAINER: &str = "fetch-snapshot";
 pub const RESTORE_CONTAINER: &str = "restore-snapshot";
-pub const TRIAL_CONTAINER: &str = "try-image";
+pub const IMAGE_CHECK_CONTAINER: &str = "try-image";
 
-/// The condition that admits a pod to the client Service.
+/// The readiness gate that admits a pod to the client Service.
 pub const GATE: &str = "etcd.database.coreos.com/serving";
 
 pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
@@ -27,7 +29,7 @@ pub mod label {
     pub const MEMBER_ID: &str = "etcd.database.coreos.com/member-id";
     pub const STATE: &str = "etcd.database.coreos.com/state";
     /// On a pod that tries an image on the node of the member that it names.
-    pub const TRIAL_FOR: &str = "etcd.database.coreos.com/trial-for";
+    pub const IMAGE_CHECK_FOR: &str = "etcd.database.coreos.com/trial-for";
 }
 
 pub mod annotation {
@@ -78,12 +80,12 @@ impl Names {
         format!("{}-quorate-tls", self.cluster)
     }
 
-    pub fn vault(&self) -> String {
+    pub fn auth_secret(&self) -> String {
         format!("{}-quorate-auth", self.cluster)
     }
 
     /// The Secret in which `TLS.auto` publishes a client certificate.
-    pub fn published(&self) -> String {
+    pub fn client_secret(&self) -> String {
         format!("{}-client-tls", self.cluster)
     }
 
@@ -96,13 +98,16 @@ impl Names {
         [member, &self.cluster, &self.namespace, "svc"].join(".")
     }
 
+    pub fn is_member_name(&self, name: &str) -> bool {
+        name.strip_prefix(&self.cluster).is_some_and(|suffix| suffix.starts_with('-'))
+    }
+
     /// The member of this cluster that a peer URL belongs to, or `None` if somebody else made it up.
     pub fn member_at<'a>(&self, peer_url: &'a str) -> Option<&'a str> {
         let host = host_of(peer_url);
         let (member, _) = host.split_once('.')?;
         let domain = host.strip_prefix(&self.short_host(member))?;
-        let is_ours = member.strip_prefix(&self.cluster).is_some_and(|suffix| suffix.starts_with('-'));
-        (is_ours && (domain.is_empty() || domain.starts_with('.'))).then_some(member)
+        (self.is_member_name(member) && (domain.is_empty() || domain.starts_with('.'))).then_some(member)
     }
 
     /// The EtcdCluster that gave a member this peer URL, as `<namespace>/<name>`, if that is not this one.
@@ -121,6 +126,17 @@ pub fn host_of(url: &str) -> &str {
     authority.rsplit_once(':').map_or(authority, |(host, _)| host)
 }
 
+/// A short name for a value, such as a member's settings or a set of CAs.
+pub fn hash(value: &impl Serialize) -> String {
+    let json = serde_json::to_vec(value).unwrap_or_default();
+    hex::encode(&ring::digest::digest(&ring::digest::SHA256, &json).as_ref()[..6])
+}
+
+/// The ID of a set of CAs starts with `a` if the operator made them, and with `s` if they are the user's.
+pub fn is_own_authority(id: &str) -> bool {
+    id.starts_with('a')
+}
+
 pub fn seed_pod(member: &str) -> String {
     format!("{member}-seed")
 }
@@ -135,7 +151,7 @@ pub const TOKEN_KEY: &str = "token";
 
 /// A join list without the member's own name: with data it starts as ever, and without it exits.
 /// It cannot be empty, which etcd reads as "myself".
-pub const SEALED: &str = "sealed=http://sealed.invalid:2380";
+pub const NO_BLANK_START: &str = "sealed=http://sealed.invalid:2380";
 
 #[cfg(test)]
 mod tests {

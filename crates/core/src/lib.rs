@@ -14,9 +14,12 @@ pub mod metrics;
 mod ownership;
 #[cfg(feature = "operator")]
 mod places;
+pub mod pods;
 #[cfg(feature = "operator")]
 pub mod quorum;
+pub mod reason;
 #[cfg(feature = "operator")]
 pub mod runtime;
 pub mod schedule;
 pub mod secret;
+pub mod status;

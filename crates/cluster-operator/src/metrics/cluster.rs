@@ -5,14 +5,12 @@ use std::collections::BTreeMap;
 use quorate_core::{
     api::{Condition, ConditionStatus, EtcdClusterSpec, EtcdClusterStatus, MemberRole, MemberStatus, parse_duration},
     metrics::Series,
-};
-
-use crate::{
-    observed::{AlarmKind, Answer, Observed},
     reason::{Reason, condition},
 };
 
-/// What a pass saw, and status lacks or has only once a minute. By member.
+use crate::observe::{AlarmKind, Answer, Observed};
+
+/// What a reconcile saw, and status lacks or has only once a minute. By member.
 #[derive(Default)]
 pub struct Readings {
     pub(super) answers: BTreeMap<String, Answer>,
@@ -21,26 +19,28 @@ pub struct Readings {
 }
 
 impl Readings {
-    pub fn of(seen: &Observed) -> Self {
-        let answers = seen.probes.iter().filter_map(|(name, probe)| Some((name.clone(), probe.as_ref().ok()?.clone())));
-        let settings = seen.pods.iter().map(|(name, pod)| (name.clone(), pod.settings.clone()));
+    pub fn of(observed: &Observed) -> Self {
+        let answers =
+            observed.probes.iter().filter_map(|(name, probe)| Some((name.clone(), probe.as_ref().ok()?.clone())));
+        let settings = observed.pods.iter().map(|(name, pod)| (name.clone(), pod.settings.clone()));
         Self { answers: answers.collect(), settings: settings.collect() }
     }
 
     /// Only if it came from that member of that cluster.
     fn answer(&self, status: &EtcdClusterStatus, member: &MemberStatus) -> Option<&Answer> {
-        let is_its = |it: &&Answer| Some(it.cluster_id) == status.cluster_id && Some(it.member_id) == member.id;
+        let is_its =
+            |answer: &&Answer| Some(answer.cluster_id) == status.cluster_id && Some(answer.member_id) == member.id;
         self.answers.get(&member.name).filter(is_its)
     }
 
     fn quota(&self, status: &EtcdClusterStatus, member: &MemberStatus) -> Option<i64> {
         let running = self.settings.get(&member.name)?;
-        status.settings.iter().find(|it| it.hash == *running)?.value.quota()
+        status.settings.iter().find(|settings| settings.hash == *running)?.value.quota()
     }
 }
 
 pub(super) fn state(status: &EtcdClusterStatus) -> Option<Reason> {
-    Reason::named(&Condition::find(&status.conditions, condition::READY)?.reason)
+    Condition::find(&status.conditions, condition::READY)?.known_reason()
 }
 
 pub(super) fn series(spec: &EtcdClusterSpec, status: &EtcdClusterStatus, readings: &Readings) -> Series {
@@ -61,7 +61,9 @@ pub(super) fn series(spec: &EtcdClusterSpec, status: &EtcdClusterStatus, reading
 }
 
 fn add_health(all: &mut Series, spec: &EtcdClusterSpec, status: &EtcdClusterStatus) {
-    let said = |type_| Condition::find(&status.conditions, type_).map_or(ConditionStatus::Unknown, |it| it.status);
+    let said = |type_| {
+        Condition::find(&status.conditions, type_).map_or(ConditionStatus::Unknown, |condition| condition.status)
+    };
     let holds = |type_| said(type_) == ConditionStatus::True;
     // Without a certificate or a password the operator cannot tell, and must not report an outage of etcd's.
     let healthy = (said(condition::AVAILABLE) != ConditionStatus::Unknown).then_some(status.healthy);
@@ -70,7 +72,11 @@ fn add_health(all: &mut Series, spec: &EtcdClusterSpec, status: &EtcdClusterStat
         matches!(state(status), Some(Reason::AmbiguousData | Reason::NotAdopted | Reason::WaitingForCleanup));
     let is_new = matches!(status.phase.as_str(), "" | "Creating") && !has_past;
     all.add("quorate_cluster_available", "Whether the cluster is known to commit writes.", holds(condition::AVAILABLE));
-    all.add("quorate_cluster_has_quorum", "Whether a voter answers linearizable reads.", healthy.map(|it| it > 0));
+    all.add(
+        "quorate_cluster_has_quorum",
+        "Whether a voter answers linearizable reads.",
+        healthy.map(|voters| voters > 0),
+    );
     all.add("quorate_cluster_ready", "Whether the cluster is healthy and matches its spec.", holds(condition::READY));
     all.add("quorate_cluster_durable", "Whether every member has a volume.", holds(condition::DURABLE));
     let known = |type_| Condition::find(&status.conditions, type_).map(Condition::is_true);

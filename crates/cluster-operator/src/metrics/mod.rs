@@ -1,4 +1,4 @@
-//! The cluster operator's metrics, fed with the result of each pass.
+//! The cluster operator's metrics, fed with the result of each reconcile.
 
 use std::time::Duration;
 
@@ -60,7 +60,9 @@ impl Term {
         if let (Some(readings), Some(status)) = (readings, &cluster.status) {
             self.0.clusters.set(&key, cluster::series(&cluster.spec, status, readings));
         }
-        let trouble = || cluster::state(cluster.status.as_ref()?).filter(|it| it.is_trouble()).map(|it| it.name());
+        let trouble = || {
+            cluster::state(cluster.status.as_ref()?).filter(|reason| reason.is_trouble()).map(|reason| reason.name())
+        };
         self.0.legacy.record(key, cluster, failure.or_else(trouble), took);
     }
 

@@ -5,7 +5,7 @@ use quorate_core::{
 use serde_json::{Value, from_value, json};
 
 use super::*;
-use crate::observed::{Alarm, AlarmKind, Answer, Quorum};
+use crate::observe::{Alarm, AlarmKind, Answer, Quorum};
 
 const TOOK: Duration = Duration::from_millis(150);
 

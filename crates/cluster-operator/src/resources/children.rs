@@ -11,24 +11,15 @@ use k8s_openapi::{
         core::v1::{ConfigMap, Secret, Service, ServicePort},
         policy::v1::PodDisruptionBudget,
     },
-    apimachinery::pkg::{
-        apis::meta::v1::{LabelSelector, ObjectMeta},
-        util::intstr::IntOrString,
-    },
+    apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
 };
 
-use super::{Parent, strings};
+use super::parent::{Parent, strings};
 use crate::names::{CLIENT_PORT, PEER_PORT, label};
 
 impl Parent {
-    pub(super) fn claim(&self, metadata: &mut ObjectMeta, name: &str) {
-        metadata.name = Some(name.to_owned());
-        metadata.labels.get_or_insert_default().extend(self.labels());
-        metadata.owner_references = Some(self.owners(metadata.owner_references.as_deref().unwrap_or_default(), true));
-    }
-
     pub fn client_service(&self, mut service: Service) -> Service {
-        self.claim(&mut service.metadata, &self.names.client_service());
+        self.adopt(&mut service.metadata, &self.names.client_service());
         let spec = service.spec.get_or_insert_default();
         spec.selector = Some(self.selector());
         spec.publish_not_ready_addresses = None;
@@ -37,7 +28,7 @@ impl Parent {
     }
 
     pub fn peer_service(&self, mut service: Service) -> Service {
-        self.claim(&mut service.metadata, &self.names.cluster);
+        self.adopt(&mut service.metadata, &self.names.cluster);
         let spec = service.spec.get_or_insert_default();
         spec.selector = Some(self.selector());
         spec.cluster_ip = Some("None".to_owned());
@@ -49,14 +40,14 @@ impl Parent {
     }
 
     pub fn join_list(&self, mut list: ConfigMap, data: BTreeMap<String, String>) -> ConfigMap {
-        self.claim(&mut list.metadata, &self.names.join_list());
+        self.adopt(&mut list.metadata, &self.names.join_list());
         list.data = Some(data);
         list
     }
 
     /// The garbage collector keeps it while any owner is left, so the CAs and the password last as long as the data.
     pub fn secret(&self, mut secret: Secret, name: &str, files: BTreeMap<String, Vec<u8>>) -> Secret {
-        self.claim(&mut secret.metadata, name);
+        self.adopt(&mut secret.metadata, name);
         let owners = secret.metadata.owner_references.get_or_insert_default();
         owners.retain(|owner| owner.kind != "PersistentVolumeClaim");
         owners.extend(self.volumes.iter().cloned());
@@ -68,7 +59,7 @@ impl Parent {
     }
 
     pub fn budget(&self, mut budget: PodDisruptionBudget, min_available: i32) -> PodDisruptionBudget {
-        self.claim(&mut budget.metadata, &self.names.cluster);
+        self.adopt(&mut budget.metadata, &self.names.cluster);
         let spec = budget.spec.get_or_insert_default();
         let voters = strings([(label::PART_OF, &self.names.cluster), (label::VOTER, "true")]);
         spec.selector = Some(LabelSelector { match_labels: Some(voters), match_expressions: None });

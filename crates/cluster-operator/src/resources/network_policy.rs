@@ -9,15 +9,15 @@ use k8s_openapi::{
     apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
 };
 
-use super::{Parent, strings};
-use crate::{
-    names::{CLIENT_PORT, METRICS_PORT, PEER_PORT, label},
-    observed::ClientPeers,
-};
+use super::parent::{Parent, strings};
+use crate::names::{CLIENT_PORT, METRICS_PORT, PEER_PORT, label};
+
+/// Who may reach the client port. `None` is everybody.
+pub type ClientPeers = Option<Vec<NetworkPolicyPeer>>;
 
 impl Parent {
     pub fn network_policy(&self, mut policy: NetworkPolicy, clients: ClientPeers) -> NetworkPolicy {
-        self.claim(&mut policy.metadata, &self.names.network_policy());
+        self.adopt(&mut policy.metadata, &self.names.network_policy());
         // This label is on a restore's seed too, which may serve the data before it is a member.
         let members = matching([(label::PART_OF, &self.names.cluster)]);
         let peers = NetworkPolicyPeer { pod_selector: members.clone(), ..NetworkPolicyPeer::default() };

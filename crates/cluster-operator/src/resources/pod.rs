@@ -1,12 +1,9 @@
 //! A member's pod: the stock etcd image, with no shell and no sidecar.
 
-use std::collections::BTreeMap;
-
 use k8s_openapi::{
     api::core::v1::{
-        Affinity, Capabilities, Container, ContainerPort, EmptyDirVolumeSource, HTTPGetAction, KeyToPath,
-        PersistentVolumeClaimVolumeSource, Pod, PodAffinityTerm, PodAntiAffinity, PodReadinessGate, PodSecurityContext,
-        PodSpec, Probe, SeccompProfile, SecretVolumeSource, SecurityContext, TCPSocketAction, Volume, VolumeMount,
+        Affinity, Container, ContainerPort, HTTPGetAction, KeyToPath, PersistentVolumeClaimVolumeSource, Pod,
+        PodAffinityTerm, PodAntiAffinity, PodReadinessGate, PodSpec, Probe, TCPSocketAction, Volume,
         WeightedPodAffinityTerm,
     },
     apimachinery::pkg::{
@@ -15,18 +12,38 @@ use k8s_openapi::{
     },
 };
 use kube::ResourceExt;
-use quorate_core::api::{MemberSettings, MemberState, MemberStatus, PodPolicy};
-
-use super::{Parent, flags, inherited, strings};
-use crate::{
-    names::{CLIENT_PORT, ETCD_CONTAINER, GATE, METRICS_PORT, PEER_PORT, ZONE_LABEL, annotation, host_of, label},
-    tls::keyring::trust_key,
-    write::NewPod,
+use quorate_core::{
+    api::{EtcdVersion, MemberSettings, MemberState, MemberStatus, PodPolicy, RestoreProgress, SettingsRecord},
+    pods::{self, container, mount, secret_volume},
 };
 
-pub const DATA_VOLUME: &str = "etcd-data";
+use super::{
+    parent::{Parent, strings},
+    volume::RanAs,
+};
+use crate::{
+    names::{
+        CLIENT_PORT, DATA_VOLUME, ETCD_CONTAINER, GATE, METRICS_PORT, PEER_PORT, ZONE_LABEL, annotation, host_of, label,
+    },
+    settings::flags,
+    tls::keyring::trust_key,
+};
+
 const DEFAULT_BUSYBOX: &str = "busybox:1.28.0-glibc";
-const DEFAULT_USER: i64 = 1000;
+
+#[derive(Clone, Debug)]
+pub struct NewPod {
+    pub member: MemberStatus,
+    pub settings: SettingsRecord,
+    pub certificates: String,
+    pub adopted: bool,
+    /// The user that the data on its volume belongs to, if the settings may name another.
+    pub ran_as: Option<RanAs>,
+    /// The members that are about to leave. The new pod may share a node with them.
+    pub leaving: Vec<String>,
+    /// Clones this restore's donor: as a one-off pod if the member has a volume, and otherwise before etcd starts.
+    pub seed: Option<RestoreProgress>,
+}
 
 impl Parent {
     pub fn pod(&self, NewPod { member, settings, certificates, adopted, ran_as, leaving, seed }: &NewPod) -> Pod {
@@ -37,7 +54,7 @@ impl Parent {
             preferred.extend(self.spread(leaving));
         }
         if let Some(user) = ran_as {
-            inherited::keep_user(&mut spec, *user, &settings.value.pod);
+            keep_user(&mut spec, *user, &settings.value.pod);
         }
         let mut pod = Pod { metadata: self.metadata(&member.name), spec: Some(spec), status: None };
         let policy = &settings.value.pod;
@@ -45,7 +62,7 @@ impl Parent {
         pod.labels_mut().extend(self.member_labels(&member.name, member.state == MemberState::Active));
         *pod.annotations_mut() = policy.annotations.clone();
         pod.annotations_mut().extend(strings([
-            (annotation::VERSION, &settings.value.version),
+            (annotation::VERSION, settings.value.version.as_str()),
             (annotation::SETTINGS, &settings.hash),
             (annotation::PEER_URL, &member.peer_url),
         ]));
@@ -62,12 +79,6 @@ impl Parent {
             Some(restore) => self.seeding(pod, member, &settings.value, restore),
             None => pod,
         }
-    }
-
-    pub fn member_labels(&self, member: &str, voter: bool) -> BTreeMap<String, String> {
-        let mut labels = self.labels();
-        labels.extend(strings([(label::MEMBER, member), (label::VOTER, if voter { "true" } else { "false" })]));
-        labels
     }
 
     fn pod_spec(&self, member: &MemberStatus, settings: &MemberSettings, adopted: bool) -> PodSpec {
@@ -91,18 +102,9 @@ impl Parent {
             hostname: Some(member.name.clone()),
             subdomain: Some(self.names.cluster.clone()),
             readiness_gates: Some(vec![PodReadinessGate { condition_type: GATE.to_owned() }]),
-            automount_service_account_token: Some(false),
-            // A Service named `etcd` would otherwise set variables that etcd reads as its own settings.
-            enable_service_links: Some(false),
-            security_context: Some(policy.security_context.clone().unwrap_or_else(restricted_pod)),
             affinity: policy.affinity.clone().or_else(|| policy.anti_affinity.then(|| self.one_to_a_node())),
             topology_spread_constraints: policy.topology_spread_constraints.clone(),
-            node_selector: Some(policy.node_selector.clone()),
-            tolerations: Some(policy.tolerations.clone()),
-            priority_class_name: policy.priority_class_name.clone(),
-            service_account_name: policy.service_account_name.clone(),
-            image_pull_secrets: Some(policy.image_pull_secrets.clone()),
-            ..PodSpec::default()
+            ..pods::spec(policy)
         }
     }
 
@@ -156,7 +158,7 @@ impl Parent {
         Affinity { pod_anti_affinity: Some(apart), ..Affinity::default() }
     }
 
-    /// Not topology spread constraints: the scheduler ignores all of a pod's on a node that lacks one of their labels.
+    /// Anti-affinity, because the scheduler ignores all topology spread constraints on a node that lacks one's label.
     fn spread(&self, leaving: &[String]) -> [WeightedPodAffinityTerm; 2] {
         ["kubernetes.io/hostname", ZONE_LABEL].map(|key| WeightedPodAffinityTerm {
             weight: 100,
@@ -169,46 +171,9 @@ impl Parent {
     }
 }
 
-pub(super) fn container(name: &str, image: &str, command: Vec<String>, policy: &PodPolicy) -> Container {
-    let restricted = || SecurityContext {
-        allow_privilege_escalation: Some(false),
-        read_only_root_filesystem: Some(true),
-        capabilities: Some(Capabilities { drop: Some(vec!["ALL".to_owned()]), add: None }),
-        ..SecurityContext::default()
-    };
-    Container {
-        name: name.to_owned(),
-        image: Some(image.to_owned()),
-        command: Some(command),
-        resources: policy.resources.clone(),
-        security_context: Some(policy.container_security_context.clone().unwrap_or_else(restricted)),
-        // The last lines of the log are the evidence of why it exited, and reading them needs no right to logs.
-        termination_message_policy: Some("FallbackToLogsOnError".to_owned()),
-        ..Container::default()
-    }
-}
-
-pub(super) fn restricted_pod() -> PodSecurityContext {
-    PodSecurityContext {
-        run_as_non_root: Some(true),
-        run_as_user: Some(DEFAULT_USER),
-        run_as_group: Some(DEFAULT_USER),
-        fs_group: Some(DEFAULT_USER),
-        fs_group_change_policy: Some("OnRootMismatch".to_owned()),
-        seccomp_profile: Some(SeccompProfile { type_: "RuntimeDefault".to_owned(), localhost_profile: None }),
-        ..PodSecurityContext::default()
-    }
-}
-
 /// Liveness never depends on quorum or alarms, and waits five minutes: a defragmentation or a long replay blocks it.
-fn probes(version: &str) -> (Probe, Probe) {
-    let has_readyz = semver::Version::parse(version).is_ok_and(|it| match it.minor {
-        ..4 => false,
-        4 => it.patch >= 29,
-        5 => it.patch >= 11,
-        _ => true,
-    });
-    let has_metrics_port = flags::has_metrics_port(version);
+fn probes(version: &EtcdVersion) -> (Probe, Probe) {
+    let (has_readyz, has_metrics_port) = (version.has_readyz(), version.has_metrics_port());
     let port = IntOrString::Int(if has_metrics_port { METRICS_PORT } else { CLIENT_PORT }.into());
     let connect = Some(TCPSocketAction { port: port.clone(), host: None });
     let get =
@@ -252,20 +217,29 @@ done"#;
 }
 
 fn data_volume(member: &MemberStatus) -> Volume {
-    let claim = PersistentVolumeClaimVolumeSource { claim_name: member.name.clone(), read_only: None };
-    Volume {
-        name: DATA_VOLUME.to_owned(),
-        persistent_volume_claim: member.has_volume.then_some(claim),
-        empty_dir: (!member.has_volume).then(EmptyDirVolumeSource::default),
-        ..Volume::default()
+    if !member.has_volume {
+        return pods::empty_dir(DATA_VOLUME);
     }
+    let claim = PersistentVolumeClaimVolumeSource { claim_name: member.name.clone(), read_only: None };
+    Volume { name: DATA_VOLUME.to_owned(), persistent_volume_claim: Some(claim), ..Volume::default() }
 }
 
-pub(super) fn secret_volume(name: &str, secret: &str) -> Volume {
-    let source = SecretVolumeSource { secret_name: Some(secret.to_owned()), ..SecretVolumeSource::default() };
-    Volume { name: name.to_owned(), secret: Some(source), ..Volume::default() }
-}
-
-pub(super) fn mount(name: &str, path: &str) -> VolumeMount {
-    VolumeMount { name: name.to_owned(), mount_path: path.to_owned(), ..VolumeMount::default() }
+/// Only the user that wrote the data can read it, and `fsGroup` does not reach every kind of volume.
+fn keep_user(spec: &mut PodSpec, ran_as: RanAs, policy: &PodPolicy) {
+    let user = match ran_as {
+        RanAs::Image => None,
+        RanAs::User(user) => Some(user),
+    };
+    let may_be_root = user.is_none_or(|user| user == 0);
+    let context = spec.security_context.get_or_insert_default();
+    if policy.security_context.is_none() {
+        (context.run_as_group, context.fs_group, context.fs_group_change_policy) = (None, None, None);
+    }
+    context.run_as_user = user;
+    context.run_as_non_root.take_if(|_| may_be_root);
+    let containers = spec.containers.iter_mut().chain(spec.init_containers.iter_mut().flatten());
+    for context in containers.filter_map(|container| container.security_context.as_mut()) {
+        context.run_as_user = None;
+        context.run_as_non_root.take_if(|_| may_be_root);
+    }
 }

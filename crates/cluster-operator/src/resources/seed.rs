@@ -1,15 +1,17 @@
 //! Turns a member's pod into one that clones a restore's donor, with stock `etcdctl` and `etcdutl`.
 
-use k8s_openapi::api::core::v1::{Container, EmptyDirVolumeSource, Pod, Volume};
+use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::ResourceExt;
-use quorate_core::api::{MemberSettings, MemberStatus, RestoreProgress, restore_tool_version};
-
-use super::{
-    Parent,
-    flags::{DATA_DIR, DATA_MOUNT},
-    pod::{DATA_VOLUME, container, mount, secret_volume},
+use quorate_core::{
+    api::{MemberSettings, MemberStatus, RestoreProgress},
+    pods::{container, empty_dir, mount, secret_volume},
 };
-use crate::names::{FETCH_CONTAINER, RESTORE_CONTAINER, label, seed_pod};
+
+use super::parent::Parent;
+use crate::{
+    names::{DATA_VOLUME, FETCH_CONTAINER, RESTORE_CONTAINER, label, seed_pod},
+    settings::flags::{DATA_DIR, DATA_MOUNT},
+};
 
 const SCRATCH: (&str, &str) = ("seed-scratch", "/var/seed");
 const DONOR_TLS: (&str, &str) = ("donor-tls", "/etc/etcdtls/donor");
@@ -30,12 +32,9 @@ impl Parent {
         if let Some(affinity) = &mut spec.affinity {
             affinity.pod_anti_affinity = None;
         }
-        let scratch = Volume {
-            name: SCRATCH.0.to_owned(),
-            empty_dir: Some(EmptyDirVolumeSource::default()),
-            ..Default::default()
-        };
-        spec.volumes.get_or_insert_default().extend([scratch, secret_volume(DONOR_TLS.0, &restore.donor.secret)]);
+        spec.volumes
+            .get_or_insert_default()
+            .extend([empty_dir(SCRATCH.0), secret_volume(DONOR_TLS.0, &restore.donor.secret)]);
         let [fetch, unpack] = tools(member, settings, restore);
         if member.has_volume {
             (spec.init_containers, spec.containers) = (Some(vec![fetch]), vec![unpack]);
@@ -51,7 +50,7 @@ impl Parent {
 }
 
 fn tools(member: &MemberStatus, settings: &MemberSettings, restore: &RestoreProgress) -> [Container; 2] {
-    let version = restore_tool_version(&settings.version);
+    let version = settings.version.restore_tool();
     let repository = settings.image.strip_suffix(&format!(":v{}", settings.version));
     let image = match repository {
         _ if version == settings.version => settings.image.clone(),

@@ -1,21 +1,73 @@
-//! A member's volume claim, and the marks that say whose data it holds.
+//! A member's volume claim, and the record that says whose data it holds.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::{api::core::v1::PersistentVolumeClaim, apimachinery::pkg::api::resource::Quantity};
 use kube::ResourceExt;
+use quorate_core::api::{AppliedRestore, ClusterDefaults, ClusterId, EtcdVersion, MemberId};
 
-use super::Parent;
+use super::parent::Parent;
 use crate::{
     names::{annotation, label},
-    observed::{RanAs, VolumeMarks, VolumeState},
-    settings::{self, Claim},
+    settings::{self, ClaimTemplate},
 };
 
 const IMAGE_USER: &str = "image";
 
+/// What a claim's labels and annotations say of its data. It is enough to rebuild a lost status.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ClaimRecord {
+    /// `None` on a volume that we did not make.
+    pub state: Option<VolumeState>,
+    pub cluster_id: Option<ClusterId>,
+    pub member_id: Option<MemberId>,
+    pub peer_url: String,
+    pub version: EtcdVersion,
+    pub applied_restores: Vec<AppliedRestore>,
+    /// A revision that the cluster has reached, coarse enough to change rarely. A later restore must start above it.
+    pub revision_floor: i64,
+    pub adopted: bool,
+    /// Absent if the cluster has only what it ran with.
+    pub defaults: Option<ClusterDefaults>,
+    /// Set if coreos/etcd-operator made it.
+    pub ran_as: Option<RanAs>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum VolumeState {
+    Joining,
+    Active,
+    Retired,
+}
+
+impl VolumeState {
+    pub const ALL: [Self; 3] = [Self::Joining, Self::Active, Self::Retired];
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Joining => "joining",
+            Self::Active => "active",
+            Self::Retired => "retired",
+        }
+    }
+}
+
+/// The user that a member of coreos/etcd-operator ran as.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RanAs {
+    /// Whichever its image names: root, in etcd's own.
+    Image,
+    User(i64),
+}
+
+impl From<Option<i64>> for RanAs {
+    fn from(user: Option<i64>) -> Self {
+        user.map_or(Self::Image, Self::User)
+    }
+}
+
 impl Parent {
-    pub fn new_volume(&self, name: &str, claim: &Claim, is_seed: bool) -> PersistentVolumeClaim {
+    pub fn new_volume(&self, name: &str, claim: &ClaimTemplate, is_seed: bool) -> PersistentVolumeClaim {
         let mut volume =
             PersistentVolumeClaim { metadata: self.metadata(name), spec: Some(claim.spec.clone()), status: None };
         if settings::requested_bytes(&claim.spec) != Some(claim.bytes) {
@@ -27,10 +79,10 @@ impl Parent {
         volume
     }
 
-    pub fn mark_volume(
+    pub fn label_volume(
         &self,
         mut volume: PersistentVolumeClaim,
-        marks: &VolumeMarks,
+        record: &ClaimRecord,
         owned: bool,
     ) -> PersistentVolumeClaim {
         volume.metadata.owner_references = Some(self.owners(volume.owner_references(), owned));
@@ -38,26 +90,26 @@ impl Parent {
         let labels = volume.labels_mut();
         labels.extend(self.labels());
         labels.insert(label::MEMBER.to_owned(), name);
-        set(labels, label::STATE, marks.state.map(|state| state.label().to_owned()));
-        set(labels, label::CLUSTER_ID, marks.cluster_id.map(String::from));
-        set(labels, label::MEMBER_ID, marks.member_id.map(String::from));
-        let applied = Some(&marks.applied_restores).filter(|applied| !applied.is_empty());
+        set(labels, label::STATE, record.state.map(|state| state.label().to_owned()));
+        set(labels, label::CLUSTER_ID, record.cluster_id.map(String::from));
+        set(labels, label::MEMBER_ID, record.member_id.map(String::from));
+        let applied = Some(&record.applied_restores).filter(|applied| !applied.is_empty());
         let annotations = volume.annotations_mut();
-        set(annotations, annotation::PEER_URL, Some(marks.peer_url.clone()));
+        set(annotations, annotation::PEER_URL, Some(record.peer_url.clone()));
         set(
             annotations,
             annotation::REVISION_FLOOR,
-            (marks.revision_floor > 0).then(|| marks.revision_floor.to_string()),
+            (record.revision_floor > 0).then(|| record.revision_floor.to_string()),
         );
-        set(annotations, annotation::VERSION, Some(marks.version.clone()));
+        set(annotations, annotation::VERSION, Some(record.version.to_string()));
         set(annotations, annotation::APPLIED_RESTORES, applied.and_then(|applied| serde_json::to_string(applied).ok()));
-        set(annotations, annotation::ADOPTED, marks.adopted.then(|| "true".to_owned()));
+        set(annotations, annotation::ADOPTED, record.adopted.then(|| "true".to_owned()));
         set(
             annotations,
             annotation::DEFAULTS,
-            marks.defaults.and_then(|defaults| serde_json::to_string(&defaults).ok()),
+            record.defaults.and_then(|defaults| serde_json::to_string(&defaults).ok()),
         );
-        let user = marks.ran_as.map(|user| match user {
+        let user = record.ran_as.map(|user| match user {
             RanAs::Image => IMAGE_USER.to_owned(),
             RanAs::User(id) => id.to_string(),
         });
@@ -66,15 +118,15 @@ impl Parent {
     }
 }
 
-pub fn read_marks(volume: &PersistentVolumeClaim) -> VolumeMarks {
+pub fn read_record(volume: &PersistentVolumeClaim) -> ClaimRecord {
     let label = |key: &str| volume.labels().get(key).map(String::as_str).unwrap_or_default();
     let annotation = |key: &str| volume.annotations().get(key).cloned().unwrap_or_default();
-    VolumeMarks {
+    ClaimRecord {
         state: VolumeState::ALL.into_iter().find(|state| state.label() == label(label::STATE)),
         cluster_id: label(label::CLUSTER_ID).parse().ok(),
         member_id: label(label::MEMBER_ID).parse().ok(),
         peer_url: annotation(annotation::PEER_URL),
-        version: annotation(annotation::VERSION),
+        version: annotation(annotation::VERSION).as_str().into(),
         revision_floor: annotation(annotation::REVISION_FLOOR).parse().unwrap_or_default(),
         applied_restores: serde_json::from_str(&annotation(annotation::APPLIED_RESTORES)).unwrap_or_default(),
         adopted: annotation(annotation::ADOPTED) == "true",

@@ -15,8 +15,8 @@ use rustls::{
 
 use x509_parser::extensions::GeneralName;
 
-use super::keyring::{Authority, Given, Leaves, Pair};
-use crate::{names::Names, settings::hash};
+use super::material::{Authority, Given, Leaves, Pair};
+use crate::names::{Names, hash};
 
 /// The certificates under one key of a Secret.
 struct Certificates {
@@ -171,7 +171,7 @@ pub fn check(
         client: none(),
         expires: Timestamp::MAX,
         fail: Timestamp::MAX,
-        recipe: String::new(),
+        made_from: String::new(),
     };
     leaves.fail = peer.as_ref().or(sides.as_ref().map(|(server, _)| server)).map_or(Timestamp::MAX, |it| it.expires);
     if let Some(peer) = peer {
@@ -189,7 +189,7 @@ pub fn check(
         (leaves.server, leaves.client) = (server.pair(), client.pair());
         leaves.expires = leaves.expires.min(server.expires).min(client.expires);
     }
-    leaves.recipe = hash(&[&leaves.peer.certificate, &leaves.server.certificate, &leaves.client.certificate]);
+    leaves.made_from = hash(&[&leaves.peer.certificate, &leaves.server.certificate, &leaves.client.certificate]);
     Ok(Given { authority, leaves })
 }
 
@@ -198,7 +198,7 @@ mod tests {
     use quorate_fuzz::{Allowance, fuzz, fuzz_text};
 
     use super::*;
-    use crate::{tls::issue, write::Recipe};
+    use crate::tls::{CertificateSpec, issue};
 
     const DAY: Duration = Duration::from_hours(24);
 
@@ -207,14 +207,14 @@ mod tests {
     }
 
     fn issued(hosts: &str) -> (Authority, Leaves) {
-        let recipe = Recipe {
+        let spec = CertificateSpec {
             lifetime: DAY,
             member_hosts: hosts.split(' ').map(Into::into).collect(),
             service_hosts: vec![],
             request: None,
         };
-        let authority = issue::authority(&recipe, Timestamp::now()).unwrap();
-        let leaves = issue::leaves(&authority, &recipe, Timestamp::now()).unwrap();
+        let authority = issue::authority(&spec, Timestamp::now()).unwrap();
+        let leaves = issue::leaves(&authority, &spec, Timestamp::now()).unwrap();
         (authority, leaves)
     }
 

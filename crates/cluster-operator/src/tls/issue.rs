@@ -8,8 +8,7 @@ use rcgen::{
     KeyPair, KeyUsagePurpose,
 };
 
-use super::keyring::{Authority, Leaves, Pair};
-use crate::write::Recipe;
+use super::material::{Authority, CertificateSpec, Leaves, Pair};
 
 /// A CA lives this many times as long as its certificates.
 pub const AUTHORITY_LIFETIMES: u32 = 10;
@@ -35,8 +34,8 @@ fn later(now: Timestamp, by: Duration) -> Timestamp {
 }
 
 /// Peers and clients get a CA each, so that a client's certificate cannot pose as a member.
-pub fn authority(recipe: &Recipe, now: Timestamp) -> Result<Authority, Error> {
-    let life = recipe.lifetime * AUTHORITY_LIFETIMES;
+pub fn authority(spec: &CertificateSpec, now: Timestamp) -> Result<Authority, Error> {
+    let life = spec.lifetime * AUTHORITY_LIFETIMES;
     let ca = |role: &str| {
         // Unique, because the old CA and the new are trusted side by side.
         let name = format!("etcd {role} CA {:016x}", rand::random::<u64>());
@@ -47,14 +46,14 @@ pub fn authority(recipe: &Recipe, now: Timestamp) -> Result<Authority, Error> {
         Ok::<_, Error>(Pair { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
     };
     let (peer, client) = (ca("peer")?, ca("client")?);
-    let (expires, request) = (Some(later(now, life)), recipe.request.clone());
+    let (expires, request) = (Some(later(now, life)), spec.request.clone());
     Ok(Authority { peer, server_ca: client.certificate.clone(), client, expires, request })
 }
 
-pub fn leaves(authority: &Authority, recipe: &Recipe, now: Timestamp) -> Result<Leaves, Error> {
+pub fn leaves(authority: &Authority, spec: &CertificateSpec, now: Timestamp) -> Result<Leaves, Error> {
     use ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
     let leaf = |ca: &Pair, hosts: &[String], name, usages: &[ExtendedKeyUsagePurpose]| {
-        let mut params = params(hosts, name, now, recipe.lifetime)?;
+        let mut params = params(hosts, name, now, spec.lifetime)?;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = usages.to_vec();
         params.use_authority_key_identifier_extension = true;
@@ -64,14 +63,14 @@ pub fn leaves(authority: &Authority, recipe: &Recipe, now: Timestamp) -> Result<
     };
     // With authentication on, etcd takes a common name for a user. These have none, and so no rights of their own.
     let name = |role: &str| (DnType::OrganizationName, format!("etcd {role}"));
-    let served: Vec<_> = recipe.member_hosts.iter().chain(&recipe.service_hosts).cloned().collect();
+    let served: Vec<_> = spec.member_hosts.iter().chain(&spec.service_hosts).cloned().collect();
     Ok(Leaves {
         // A member also dials its peers, and its own client port, with the certificate that it serves.
-        peer: leaf(&authority.peer, &recipe.member_hosts, name("peer"), &[ServerAuth, ClientAuth])?,
+        peer: leaf(&authority.peer, &spec.member_hosts, name("peer"), &[ServerAuth, ClientAuth])?,
         server: leaf(&authority.client, &served, name("server"), &[ServerAuth, ClientAuth])?,
         client: leaf(&authority.client, &[], name("client"), &[ClientAuth])?,
-        expires: later(now, recipe.lifetime),
-        fail: later(now, recipe.lifetime),
-        recipe: recipe.id(),
+        expires: later(now, spec.lifetime),
+        fail: later(now, spec.lifetime),
+        made_from: spec.id(),
     })
 }

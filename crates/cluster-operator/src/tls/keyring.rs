@@ -9,56 +9,15 @@ use jiff::Timestamp;
 use quorate_core::etcd::ClientTls;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    observed::{KeyringView, Stage, is_own_authority},
-    settings::hash,
-    write::{KeyringStep, Recipe},
+use super::{
+    issue,
+    material::{Authority, CertificateSpec, Given, Leaves, Pair},
+    summary::{KeyringView, Stage},
 };
+use crate::names::{hash, is_own_authority};
 
 pub const STATE_KEY: &str = "keyring.json";
 const FORMAT_VERSION: u32 = 1;
-
-/// A certificate chain and its key, in PEM. Both are empty where that side does not use TLS.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Pair {
-    pub certificate: String,
-    pub key: String,
-}
-
-/// The CAs that belong together. Only our own have keys.
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Authority {
-    /// Verifies peers.
-    pub peer: Pair,
-    /// Verifies clients.
-    pub client: Pair,
-    /// Verifies servers.
-    pub server_ca: String,
-    /// For our own: when they expire, and the value of the annotation that asked for them.
-    pub expires: Option<Timestamp>,
-    pub request: Option<String>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Leaves {
-    pub peer: Pair,
-    pub server: Pair,
-    pub client: Pair,
-    /// When the first of them expires.
-    pub expires: Timestamp,
-    /// When the members can no longer reach each other or, without peer TLS, be reached.
-    pub fail: Timestamp,
-    /// What they were made from. New ones are due when it changes.
-    pub recipe: String,
-}
-
-/// What the user's Secrets hold, once checked.
-#[derive(Clone)]
-pub struct Given {
-    pub authority: Authority,
-    pub leaves: Leaves,
-}
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -82,32 +41,36 @@ pub enum Error {
     Inconsistent,
 }
 
-impl Authority {
-    /// Starts with `a` for one of our own, and with `s` for the user's.
-    pub fn id(&self) -> String {
-        let kind = if self.peer.key.is_empty() { 's' } else { 'a' };
-        format!("{kind}{}", hash(&(&self.peer.certificate, &self.client.certificate, &self.server_ca)))
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyringStep {
+    /// A new authority and its certificates, at once.
+    Start,
+    Renew,
+    Introduce,
+    Install,
+    /// Trust the installed authority alone.
+    Settle,
+    Tidy,
 }
 
 /// Where new authorities and leaves come from.
 pub enum Source<'a> {
     Given(&'a Given),
-    Own(&'a Recipe),
+    Own(&'a CertificateSpec),
 }
 
 impl Source<'_> {
     fn authority(&self, now: Timestamp) -> Result<Authority, Error> {
         match self {
             Self::Given(given) => Ok(given.authority.clone()),
-            Self::Own(recipe) => Ok(super::issue::authority(recipe, now)?),
+            Self::Own(spec) => Ok(issue::authority(spec, now)?),
         }
     }
 
     fn leaves(&self, authority: &Authority, now: Timestamp) -> Result<Leaves, Error> {
         match self {
             Self::Given(given) if given.authority.id() == authority.id() => Ok(given.leaves.clone()),
-            Self::Own(recipe) if is_own_authority(&authority.id()) => Ok(super::issue::leaves(authority, recipe, now)?),
+            Self::Own(spec) if is_own_authority(&authority.id()) => Ok(issue::leaves(authority, spec, now)?),
             _ => Err(Error::Inconsistent),
         }
     }
@@ -199,7 +162,7 @@ impl Keyring {
             stage: self.stage.clone(),
             since: self.since,
             leaves: hash(&(&self.leaves.peer.certificate, &self.leaves.server.certificate)),
-            recipe: self.leaves.recipe.clone(),
+            made_from: self.leaves.made_from.clone(),
             expires: self.leaves.expires,
             fails: self.leaves.fail,
             trusts: self.trusts.clone(),
@@ -218,7 +181,7 @@ impl Keyring {
     }
 
     /// What `TLS.auto` publishes for clients.
-    pub fn published(&self) -> BTreeMap<String, Vec<u8>> {
+    pub fn client_secret(&self) -> BTreeMap<String, Vec<u8>> {
         let tls = self.client_tls();
         let usual = [("tls.crt", &tls.certificate), ("tls.key", &tls.key), ("ca.crt", &tls.ca)];
         let legacy =
@@ -228,7 +191,7 @@ impl Keyring {
 
     /// The Secret's content: the state, and the files that follow from it.
     pub fn files(&self) -> BTreeMap<String, Vec<u8>> {
-        let mut files = self.published();
+        let mut files = self.client_secret();
         files.retain(|key, _| key.starts_with("etcd-client"));
         for (side, pair) in [("peer", &self.leaves.peer), ("server", &self.leaves.server)] {
             files.insert(format!("{side}.crt"), pair.certificate.clone().into());
@@ -236,8 +199,11 @@ impl Keyring {
         }
         // etcd reads its CAs only at start. With the trust in the file's name, a pod has exactly the one it is said to.
         for trust in &self.trusts {
-            files.insert(trust_key(trust, "peer"), self.bundle(trust, |it| &it.peer.certificate).into());
-            files.insert(trust_key(trust, "server"), self.bundle(trust, |it| &it.client.certificate).into());
+            files.insert(trust_key(trust, "peer"), self.bundle(trust, |authority| &authority.peer.certificate).into());
+            files.insert(
+                trust_key(trust, "server"),
+                self.bundle(trust, |authority| &authority.client.certificate).into(),
+            );
         }
         files.retain(|_, content| !content.is_empty());
         files.insert(STATE_KEY.to_owned(), serde_json::to_vec(self).unwrap_or_default());
@@ -257,21 +223,21 @@ mod tests {
     use super::*;
 
     fn step(ring: Option<&Keyring>, step: KeyringStep, trusts: &[&str]) -> Keyring {
-        let recipe = Recipe {
+        let spec = CertificateSpec {
             lifetime: Duration::from_hours(1),
             member_hosts: vec!["*.db".into()],
             service_hosts: vec![],
             request: None,
         };
         let trusts = trusts.iter().map(|trust| trust.to_string()).collect();
-        let ring = Keyring::after(ring, step, Some(Source::Own(&recipe)), trusts, Timestamp::now()).unwrap();
+        let ring = Keyring::after(ring, step, Some(Source::Own(&spec)), trusts, Timestamp::now()).unwrap();
         Keyring::parse(&ring.files()[STATE_KEY]).unwrap()
     }
 
     #[test]
     fn a_rotation_keeps_each_ca_exactly_as_long_as_a_pod_trusts_it() {
         let cas = |ring: &Keyring, trust: &str| {
-            ring.files().get(&trust_key(trust, "peer")).map(|it| String::from_utf8_lossy(it).matches("BEGIN").count())
+            ring.files().get(&trust_key(trust, "peer")).map(|pem| String::from_utf8_lossy(pem).matches("BEGIN").count())
         };
         let first = step(None, KeyringStep::Start, &[]);
         let old = first.view().trust();

@@ -1,5 +1,11 @@
 //! Certificates: those that the user gives, those that we issue, and the keyring that members get them from.
 
 pub mod given;
-pub mod issue;
+mod issue;
 pub mod keyring;
+mod material;
+mod summary;
+
+pub use keyring::KeyringStep;
+pub use material::{CertificateSpec, DEFAULT_LIFETIME, Given};
+pub use summary::{KeyringView, Stage};

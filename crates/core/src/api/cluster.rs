@@ -12,12 +12,8 @@ use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{DURATION_PATTERN, EtcdClusterStatus};
+use super::{DURATION_PATTERN, EtcdClusterStatus, EtcdVersion};
 
-/// The etcd version of a new cluster that names none.
-pub const DEFAULT_VERSION: &str = "3.6.14";
-/// Stands in for an etcd that is too old for a step of a restore. It stays at 3.5, whose files 3.4 can still read.
-pub const STAND_IN_VERSION: &str = "3.5.30";
 pub const DEFAULT_REPOSITORY: &str = "quay.io/coreos/etcd";
 pub const CLIENT_PORT: u16 = 2379;
 
@@ -275,13 +271,12 @@ fn given(text: &Option<String>) -> Option<&str> {
 }
 
 impl EtcdClusterSpec {
-    /// The version asked for, without a leading `v`.
-    pub fn requested_version(&self) -> Option<&str> {
-        given(&self.version).map(|version| version.trim_start_matches('v'))
+    pub fn requested_version(&self) -> Option<EtcdVersion> {
+        given(&self.version).map(EtcdVersion::from)
     }
 
     /// The image that members of this version run.
-    pub fn image_for(&self, version: &str) -> String {
+    pub fn image_for(&self, version: &EtcdVersion) -> String {
         match given(&self.image) {
             Some(image) => image.to_owned(),
             None => format!("{}:v{version}", given(&self.repository).unwrap_or(DEFAULT_REPOSITORY)),
@@ -335,28 +330,17 @@ impl EtcdCluster {
     }
 
     /// The etcd version that members run, or that a cluster with no members yet will start with.
-    pub fn running_version(&self) -> &str {
+    pub fn running_version(&self) -> EtcdVersion {
         let status = self.status.as_ref();
-        let running = status.map(|status| status.current_version.as_str()).filter(|version| !version.is_empty());
+        let running = status.map(|status| status.current_version.clone()).filter(|version| !version.is_empty());
         // The cluster operator's default when it first saw the cluster, which need not be this program's.
-        let planned = status.and_then(|status| status.settings.last()).map(|it| it.value.version.as_str());
-        running.or(self.spec.requested_version()).or(planned).unwrap_or(DEFAULT_VERSION)
+        let planned = status.and_then(|status| status.settings.last()).map(|settings| settings.value.version.clone());
+        running.or(self.spec.requested_version()).or(planned).unwrap_or_else(EtcdVersion::for_new_clusters)
     }
 
     /// The version that restored members run. They join as learners, so a cluster too old for that takes its spec's.
-    pub fn restored_version(&self) -> &str {
+    pub fn restored_version(&self) -> EtcdVersion {
         let running = self.running_version();
-        self.spec.requested_version().filter(|_| predates_learners(running)).unwrap_or(running)
+        self.spec.requested_version().filter(|_| !running.has_learners()).unwrap_or(running)
     }
-}
-
-/// Learners came with etcd 3.4. An older one would add a voter in their place.
-pub fn predates_learners(version: &str) -> bool {
-    semver::Version::parse(version).is_ok_and(|it| (it.major, it.minor) < (3, 4))
-}
-
-/// The version whose `etcdutl` restores for members of `version`: their own, unless that cannot bump the revision.
-pub fn restore_tool_version(version: &str) -> &str {
-    let has_bump = semver::Version::parse(version).is_ok_and(|it| (it.major, it.minor, it.patch) >= (3, 5, 10));
-    if has_bump { version } else { STAND_IN_VERSION }
 }

@@ -5,7 +5,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AppliedRestore, ClusterId, Condition, EtcdSettings, MemberId, PodPolicy, RestoreProgress, Survivor, any_object,
+    AppliedRestore, ClusterId, Condition, EtcdSettings, EtcdVersion, MemberId, PodPolicy, RestoreProgress, Survivor,
+    any_object,
 };
 use crate::schedule::Cursor;
 
@@ -50,10 +51,10 @@ pub struct EtcdClusterStatus {
     pub members: Members,
     /// The version that every member last ran.
     #[serde(default)]
-    pub current_version: String,
+    pub current_version: EtcdVersion,
     /// The version being rolled out, if any.
     #[serde(default)]
-    pub target_version: String,
+    pub target_version: EtcdVersion,
     /// While an upgrade to 3.7 is prepared: the raft index that every member must have a snapshot past.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub upgrade_log_index: Option<i64>,
@@ -168,8 +169,8 @@ pub struct MemberStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failing_since: Option<Timestamp>,
     /// The etcd version that it last reported.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub version: String,
+    #[serde(default, skip_serializing_if = "EtcdVersion::is_empty")]
+    pub version: EtcdVersion,
     /// The size of its database in bytes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub db_size: Option<i64>,
@@ -245,7 +246,7 @@ pub struct SettingsRecord {
 // Its JSON is hashed, so a new field must be left out when unset, or an operator upgrade would restart every member.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct MemberSettings {
-    pub version: String,
+    pub version: EtcdVersion,
     pub image: String,
     #[serde(default)]
     pub pod: PodPolicy,

@@ -71,7 +71,8 @@ pub struct RestoreProgress {
     pub uid: String,
     /// The restore's identity, from its status.
     pub id: String,
-    /// Until `Committed` the old data serves and the restore can be withdrawn. From then on it only goes forward.
+    /// Until `Committed` the old data serves and the restore can be withdrawn. From then on it ends as `Done`,
+    /// or as `Failed` if the restored data was lost.
     pub phase: SwitchPhase,
     /// The donor that is cloned.
     pub donor: DonorOffer,
@@ -90,7 +91,7 @@ pub struct RestoreProgress {
     /// Whether clients may have reached the member. Until then one without a volume is copied again if its pod is lost.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub reachable: bool,
-    /// What the step waits for, or why its last attempt failed. With `Done` it is empty unless the data was lost.
+    /// What the step waits for, or why its last attempt failed.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub message: String,
 }
@@ -101,6 +102,19 @@ pub enum SwitchPhase {
     Committed,
     Switching,
     Done,
+    // The restored member can never serve.
+    Failed,
+}
+
+impl RestoreProgress {
+    pub fn is_over(&self) -> bool {
+        matches!(self.phase, SwitchPhase::Done | SwitchPhase::Failed)
+    }
+
+    /// A stored status may also say so as `Done` with a message.
+    pub fn has_failed(&self) -> bool {
+        self.phase == SwitchPhase::Failed || (self.phase == SwitchPhase::Done && !self.message.is_empty())
+    }
 }
 
 /// A restore that a cluster has committed, and will not take again.

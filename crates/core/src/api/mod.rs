@@ -11,6 +11,7 @@ mod restore_status;
 mod scalar;
 mod storage;
 mod store;
+mod version;
 
 pub use backup::*;
 pub use backup_status::*;
@@ -23,6 +24,7 @@ pub use restore_status::*;
 pub use scalar::*;
 pub use storage::*;
 pub use store::*;
+pub use version::*;
 
 /// Hands an object over to the install that it names, as `<namespace>/<lease name>`.
 pub const MANAGED_BY_ANNOTATION: &str = "etcd.database.coreos.com/managed-by";

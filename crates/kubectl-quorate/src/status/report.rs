@@ -116,7 +116,7 @@ impl Report {
                 .filter(|_| !survey.has_stopped(&status.managed_by))
                 .map(|it| it.status)
                 .unwrap_or_default(),
-            version: status.current_version.clone(),
+            version: status.current_version.to_string(),
             revision: status.revision,
             size: cluster.spec.size,
             healthy: status.healthy,
@@ -156,7 +156,7 @@ impl Member {
         let running = member.healthy_on.as_ref().unwrap_or(&member.settings);
         let MemberStatus { name, role, state, healthy, problem, node, version, db_size, .. } = member.clone();
         let quota = status.settings.iter().find(|it| it.hash == *running).and_then(|it| it.value.quota());
-        Self { name, role, state, healthy, problem, node, version, db_size, quota }
+        Self { name, role, state, healthy, problem, node, version: version.to_string(), db_size, quota }
     }
 
     /// Its database as a percentage of its quota.

@@ -22,7 +22,7 @@ impl Blueprint<'_> {
             Some(store) => Job::Fetch {
                 object: Object { store: store.clone(), ambient: launch.settings.ambient_credentials },
                 capacity: self.capacity(),
-                version: self.version().to_owned(),
+                version: self.version().to_string(),
                 sha256: launch.sha256.map(str::to_owned),
             },
             None => Job::Copy,
@@ -39,7 +39,7 @@ impl Blueprint<'_> {
     }
 
     pub(super) fn restore_command(&self) -> Vec<String> {
-        let has_etcdutl = !semver::Version::parse(self.version()).is_ok_and(|it| (it.major, it.minor) < (3, 5));
+        let has_etcdutl = self.version().has_etcdutl();
         let tool = if has_etcdutl { "/usr/local/bin/etcdutl" } else { "/usr/local/bin/etcdctl" };
         let (snapshot, data_dir) = (mount::snapshot(), format!("--data-dir={}", mount::data_dir()));
         // The step before has just checked the same checksum.

@@ -9,8 +9,7 @@ use k8s_openapi::{
     apimachinery::pkg::{api::resource::Quantity, util::intstr::IntOrString},
 };
 use quorate_core::api::{
-    DEFAULT_VERSION, DonorPolicy, EtcdCluster, EtcdClusterSpec, EtcdRestoreSpec, ResolvedSource, STAND_IN_VERSION,
-    Store, predates_learners,
+    DonorPolicy, EtcdCluster, EtcdClusterSpec, EtcdRestoreSpec, EtcdVersion, ResolvedSource, STAND_IN_VERSION, Store,
 };
 use serde_json::json;
 
@@ -58,22 +57,22 @@ impl Blueprint<'_> {
     }
 
     /// The donor's etcd.
-    pub fn version(&self) -> &str {
+    pub fn version(&self) -> EtcdVersion {
         if let Some(cluster) = self.cluster {
             return cluster.restored_version();
         }
         let asked = self.spec.donor.as_ref().and_then(|donor| donor.version.as_deref());
         // It comes from the bucket, and goes into an image's tag.
-        let written = self.source.and_then(|it| it.etcd_version.as_deref());
-        let written = written.filter(|it| semver::Version::parse(it).is_ok());
-        let written = written.map(|it| if predates_learners(it) { STAND_IN_VERSION } else { it });
-        asked.or(written).unwrap_or(DEFAULT_VERSION).trim_start_matches('v')
+        let written = self.source.and_then(|source| source.etcd_version.as_deref()).map(EtcdVersion::from);
+        let written = written.filter(|version| version.release().is_some());
+        let written = written.map(|version| if version.has_learners() { version } else { STAND_IN_VERSION.into() });
+        asked.map(EtcdVersion::from).or(written).unwrap_or_else(EtcdVersion::for_new_clusters)
     }
 
     fn etcd_image(&self) -> String {
         let DonorPolicy { repository, image, .. } = self.spec.donor.clone().unwrap_or_default();
         let own = EtcdClusterSpec { repository, image, ..EtcdClusterSpec::default() };
-        self.cluster.map_or(&own, |cluster| &cluster.spec).image_for(self.version())
+        self.cluster.map_or(&own, |cluster| &cluster.spec).image_for(&self.version())
     }
 
     pub(super) fn replays(&self) -> bool {
@@ -265,6 +264,7 @@ fn restricted_container() -> SecurityContext {
 #[cfg(test)]
 mod tests {
     use kube::ResourceExt;
+    use quorate_core::api::DEFAULT_VERSION;
     use serde_json::Value;
 
     use super::*;
@@ -311,7 +311,7 @@ mod tests {
         let (spec, mut cluster) = (&restore_of(json!({})).spec, cluster(json!({"size": 1})));
         let mut version = |status| {
             cluster.status = serde_json::from_value(status).unwrap();
-            Blueprint { spec, source: None, cluster: Some(&cluster) }.version().to_owned()
+            Blueprint { spec, source: None, cluster: Some(&cluster) }.version()
         };
         assert_eq!(version(json!(null)), DEFAULT_VERSION);
         assert_eq!(version(json!({"settings": [{"hash": "h", "value": {"version": "3.5.9", "image": "i"}}]})), "3.5.9");

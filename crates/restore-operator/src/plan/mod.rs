@@ -10,9 +10,7 @@ mod staging;
 use jiff::Timestamp;
 use kube::ResourceExt;
 pub use order::created;
-use quorate_core::api::{
-    Condition, EtcdCluster, EtcdRestore, RestorePhase, RestoreProgress, SwitchPhase, predates_learners,
-};
+use quorate_core::api::{Condition, EtcdCluster, EtcdRestore, RestorePhase, RestoreProgress, SwitchPhase};
 pub use staging::claim;
 
 use crate::{
@@ -176,10 +174,10 @@ fn after_commit(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Option<
     let ours = progress(cluster).filter(|it| is_ours(world, &it.uid, &it.id));
     match ours {
         Some(progress) if progress.phase == SwitchPhase::Seeding => return None,
-        Some(progress) if progress.phase != SwitchPhase::Done => {
+        Some(progress) if !progress.is_over() => {
             return Some(follow(world, progress, now));
         }
-        Some(progress) if !progress.message.is_empty() => return Some(switch_failed(progress)),
+        Some(progress) if progress.has_failed() => return Some(switch_failed(progress)),
         Some(_) => {}
         None if world.status.donor.is_some()
             && status.applied_restores.iter().any(|it| is_ours(world, &it.uid, &it.id)) =>
@@ -264,8 +262,8 @@ fn before_commit(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Step {
     if is_applied(&world.restore, cluster) {
         // An earlier object of this identity began the switch, and it may not have ended well.
         match progress(cluster).filter(|it| it.id == world.id) {
-            Some(it) if it.phase != SwitchPhase::Done => return Step::Wait(switching(it)),
-            Some(it) if !it.message.is_empty() => return switch_failed(it),
+            Some(it) if !it.is_over() => return Step::Wait(switching(it)),
+            Some(it) if it.has_failed() => return switch_failed(it),
             _ => {}
         }
         // Whoever applies it again after a second loss must not be told that all is well.
@@ -292,7 +290,7 @@ fn before_commit(world: &World, cluster: &EtcdCluster, now: Timestamp) -> Step {
                        data, set a new spec.runID";
         return Step::Conclude(RestorePhase::Failed, Note::new("Expired", message));
     }
-    if predates_learners(cluster.restored_version()) {
+    if !cluster.restored_version().has_learners() {
         let message = "restored members need etcd 3.4 or later. Raise spec.version of the EtcdCluster";
         return Step::StandBy(Note::new("VersionTooOld", message));
     }
@@ -325,7 +323,7 @@ fn give_way(world: &World, cluster: &EtcdCluster) -> Option<Step> {
         let stage = [RestorePhase::Staged, RestorePhase::Staging].iter().position(|it| Some(*it) == phase(restore));
         stage.map(|stage| (stage, requested(restore), restore.name_any()))
     };
-    let ahead = match progress(cluster).filter(|progress| progress.phase != SwitchPhase::Done) {
+    let ahead = match progress(cluster).filter(|progress| !progress.is_over()) {
         Some(progress) if is_ours(world, &progress.uid, &progress.id) => return None,
         Some(progress) => progress.name.clone(),
         None => {

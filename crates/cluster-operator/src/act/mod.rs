@@ -1,0 +1,10 @@
+//! Stage 6: writes status, and then everything else.
+
+mod apply;
+mod error;
+pub mod etcd;
+mod kubernetes;
+
+pub use apply::{Requeue, Writer, apply};
+pub use error::WriteError;
+pub use kubernetes::ApiWriter;

@@ -1,0 +1,162 @@
+//! Renews certificates, and moves a cluster from one CA to the next in three steps: trust both, switch the
+//! certificates, trust only the new. Members learn of a change of trust through an ordinary rollout.
+//!
+//! Nothing here needs an answer from etcd, so it also works once every certificate has expired.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use kube::ResourceExt;
+use quorate_core::{
+    api::ROTATE_CA_ANNOTATION,
+    reason::{Finding, Reason},
+};
+
+use super::{
+    child::{self, NameTaken},
+    write::{ChildContent, Write},
+};
+use crate::{
+    names::{host_of, is_own_authority},
+    observe::{Child, GivenCertificates},
+    settings,
+    tls::{CertificateSpec, DEFAULT_LIFETIME, KeyringStep, KeyringView, Stage},
+    view::{Check, Cluster, Member, certificate_lifetime, elapsed},
+};
+
+/// Our own CA is replaced when it has fewer than this many certificate lifetimes left.
+const LIFETIMES_IN_RESERVE: u32 = 3;
+/// The time between two steps, in which kubelets bring the changed Secrets to members and to clients.
+const GRACE: Duration = Duration::from_mins(2);
+
+/// Where the spec says that certificates come from.
+enum Source<'a> {
+    Own(CertificateSpec),
+    Given(&'a GivenCertificates),
+}
+
+pub(super) fn preparing() -> Finding {
+    Reason::Bootstrapping.because("Preparing the certificates.")
+}
+
+/// Says why there is no keyring, or which step of a rotation is under way.
+pub(super) fn keep(cluster: &Cluster, writes: &mut Vec<Write>) -> Option<Finding> {
+    let (observed, spec) = (cluster.observed, cluster.spec());
+    if !spec.secures_peers() && !spec.secures_clients() {
+        return None;
+    }
+    let source = certificate_lifetime(spec).ok().and_then(|lifetime| match lifetime {
+        Some(lifetime) => Some(Source::Own(certificate_spec(cluster, lifetime))),
+        None => observed.given_certificates.as_ref().map(Source::Given),
+    });
+    let is_own = matches!(source, Some(Source::Own(_)));
+    // On the way from our own CA to the user's, the old certificates must not run out.
+    let renews_old = !is_own
+        && cluster.keyring().is_some_and(|ring| {
+            ring.authority_expires.is_some_and(|expires| expires > observed.now)
+                && elapsed(observed.now, ring.expires) <= GRACE
+        });
+    let trusts: BTreeSet<_> = cluster.status.settings.iter().map(|settings| settings.value.tls.trust.clone()).collect();
+    let (step, over) = match &observed.keyring {
+        Child::Foreign => return Some(NameTaken.of("Secret", &cluster.names.keyring())),
+        // New CAs would cut off members and clients that still work.
+        Child::Missing if is_own && observed.pods.values().any(|pod| pod.ready) => {
+            return Some(Reason::SecretProblem.because(format!(
+                "The Secret {} with this cluster's CAs is gone. Put it back, or, if the members have volumes, \
+                 delete all their pods to start them with new CAs.",
+                cluster.names.keyring()
+            )));
+        }
+        Child::Missing => (source.as_ref().map(|_| KeyringStep::Start), None),
+        Child::Present { object, .. } if renews_old => (Some(KeyringStep::Renew), Some(object.clone())),
+        Child::Present { object, value: ring, intact, .. } => {
+            let is_tidy = *intact && ring.trusts.iter().all(|trust| trusts.contains(trust) || *trust == ring.trust());
+            let step = source.as_ref().and_then(|source| next_step(cluster, ring, source));
+            (step.or((!is_tidy).then_some(KeyringStep::Tidy)), Some(object.clone()))
+        }
+    };
+    if let Some(step) = step {
+        let spec = match source {
+            Some(Source::Own(spec)) => Some(spec),
+            _ => renews_old.then(|| certificate_spec(cluster, DEFAULT_LIFETIME)),
+        };
+        writes.push(Write::Child { content: ChildContent::Keyring { step, spec, trusts }, over });
+    }
+    let Some(ring) = cluster.keyring() else { return step.map(|_| preparing()) };
+    if is_own && let Some(taken) = child::keep(&observed.client_secret, (), |()| ChildContent::ClientSecret, writes) {
+        return Some(taken.of("Secret", &cluster.names.client_secret()));
+    }
+    match ring.stage {
+        Stage::Steady => None,
+        Stage::Introducing(_) => Some(Reason::RotatingCA.because("Step 1 of 3: everyone learns to trust the new CA.")),
+        Stage::Retiring(_) => Some(Reason::RotatingCA.because("Step 2 of 3: the new certificates reach everyone.")),
+    }
+}
+
+/// Covers the names of the members that there are, and of those that there will be.
+fn certificate_spec(cluster: &Cluster, lifetime: Duration) -> CertificateSpec {
+    let names = &cluster.names;
+    let (future, suffix) = (settings::peer_host(names, "member", cluster.spec().pod.as_ref()), names.short_host(""));
+    let hosts = cluster.members().map(|member| host_of(&member.record.peer_url)).chain([future.as_str()]);
+    let domains = hosts.filter_map(|host| Some(host.split_once(&suffix)?.1));
+    let domains: BTreeSet<_> = domains.chain(["", ".cluster.local"]).collect();
+    let service = format!("{}.{}", names.client_service(), names.namespace);
+    let nearby = [names.client_service(), service.clone(), "localhost".into(), "127.0.0.1".into(), "::1".into()];
+    CertificateSpec {
+        lifetime,
+        member_hosts: domains.iter().map(|domain| format!("*{suffix}{domain}")).collect(),
+        service_hosts: domains.iter().map(|domain| format!("{service}.svc{domain}")).chain(nearby).collect(),
+        request: cluster.observed.cluster.annotations().get(ROTATE_CA_ANNOTATION).cloned(),
+    }
+}
+
+fn next_step(cluster: &Cluster, ring: &KeyringView, source: &Source) -> Option<KeyringStep> {
+    let (now, has_own_ca) = (cluster.observed.now, is_own_authority(&ring.installed));
+    let (needs_new_ca, needs_renewal, grace) = match source {
+        Source::Given(given) => {
+            let has_same_ca = given.authority == ring.installed;
+            (!has_same_ca, has_same_ca && given.made_from != ring.made_from, GRACE)
+        }
+        Source::Own(spec) => {
+            let reserve = spec.lifetime * LIFETIMES_IN_RESERVE;
+            let runs_out = ring.authority_expires.is_none_or(|expires| elapsed(now, expires) < reserve);
+            let is_asked = spec.request.is_some() && spec.request != ring.request;
+            let is_due = elapsed(now, ring.expires) <= spec.lifetime / 3 || spec.id() != ring.made_from;
+            (runs_out || is_asked, has_own_ca && is_due, GRACE.min(spec.lifetime / 6))
+        }
+    };
+    let is_wanted = |next: &str| match source {
+        Source::Given(given) => given.authority == next,
+        Source::Own(_) => is_own_authority(next),
+    };
+    let has_expired =
+        ring.authority_expires.is_some_and(|expires| expires <= now) || (ring.fails <= now && !has_own_ca);
+    let has_waited = cluster.checks.passes(Check::TrustFirst, cluster.since(ring.since) >= grace);
+    match &ring.stage {
+        // Nobody can connect any more, so there is nothing to keep working.
+        _ if needs_new_ca && has_expired => Some(KeyringStep::Start),
+        _ if needs_renewal => Some(KeyringStep::Renew),
+        Stage::Steady => needs_new_ca.then_some(KeyringStep::Introduce),
+        Stage::Introducing(_) if !needs_new_ca => Some(KeyringStep::Settle),
+        Stage::Introducing(next) if !is_wanted(next) => Some(KeyringStep::Introduce),
+        Stage::Introducing(next) => {
+            (has_waited && everyone_trusts(cluster, next, source)).then_some(KeyringStep::Install)
+        }
+        Stage::Retiring(_) => has_waited.then_some(KeyringStep::Settle),
+    }
+}
+
+/// That includes the settings that a member could fall back to.
+fn everyone_trusts(cluster: &Cluster, authority: &str, source: &Source) -> bool {
+    let trusts =
+        |hash: &str| cluster.settings(hash).is_some_and(|settings| settings.value.tls.trust.contains(authority));
+    let is_ready = |member: Member| {
+        member.live_pod().is_none_or(|pod| pod.trust.contains(authority))
+            && trusts(&member.settings)
+            && member.healthy_on.as_deref().is_none_or(trusts)
+    };
+    let clients_were_told = matches!(source, Source::Given(_))
+        || matches!(cluster.observed.client_secret, Child::Present { intact: true, .. });
+    cluster
+        .checks
+        .passes(Check::TrustFirst, cluster.members().all(is_ready) && clients_were_told && !cluster.is_restoring())
+}

@@ -1,0 +1,71 @@
+//! Connects to a member, as root if it asks for a user.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+use etcd_client::Client;
+use quorate_core::{
+    etcd::{self, ClientTls, within},
+    quorum::is_refusal,
+};
+use tokio::time::Instant;
+
+use super::{pod_view::PodView, secrets::Password};
+use crate::names::{CLIENT_PORT, Names};
+
+/// Longer than an election with etcd's default timeout, so that a change of leader is not taken for an outage.
+pub(super) const DEADLINE: Duration = Duration::from_secs(3);
+
+/// Logging in costs a member a bcrypt hash and a raft entry, so a login that keeps working is used for this long.
+pub const SESSION_LIFE: Duration = Duration::from_mins(1);
+
+#[derive(Clone)]
+pub struct Session {
+    pub client: Client,
+    /// The password that was accepted, or `None` if none was asked for.
+    pub login: Option<Password>,
+    /// It refused the login as a learner does.
+    pub is_learner: bool,
+    /// The pod's resourceVersion and all known passwords. A change to either ends the session.
+    valid_for: (String, Vec<String>),
+    opened: Instant,
+}
+
+pub(super) struct Dialer<'a> {
+    pub names: &'a Names,
+    pub tls: Option<ClientTls>,
+    pub passwords: &'a [String],
+    /// The logins that worked in the last reconcile.
+    pub earlier: BTreeMap<String, Session>,
+}
+
+impl Dialer<'_> {
+    pub async fn session(&self, pod: &PodView, address: IpAddr) -> Result<Session, etcd::Error> {
+        let (name, valid_for) = (&pod.object.name, (pod.object.resource_version.clone(), self.passwords.to_vec()));
+        // With several passwords a change is under way, and only a fresh login tells which one holds.
+        let is_valid = |session: &&Session| {
+            session.valid_for == valid_for && session.opened.elapsed() < SESSION_LIFE && self.passwords.len() == 1
+        };
+        if let Some(session) = self.earlier.get(name).filter(is_valid) {
+            return Ok(session.clone());
+        }
+        let scheme = if self.tls.is_some() { "https" } else { "http" };
+        let endpoint = format!("{scheme}://{}", SocketAddr::new(address, CLIENT_PORT));
+        let mut client = etcd::connect_as(&endpoint, self.tls.as_ref(), &self.names.short_host(name)).await?;
+        let (mut login, mut is_learner) = (None, false);
+        for (index, password) in self.passwords.iter().enumerate() {
+            match within(DEADLINE, client.update_user(Some(("root".to_owned(), password.clone())))).await {
+                Ok(()) => login = Some(Password(index)),
+                Err(error) if is_refusal(&error.to_string()) => continue,
+                Err(error) if error.to_string().contains("for learner") => is_learner = true,
+                Err(error) if error.to_string().contains("is not enabled") => {}
+                Err(error) => return Err(error),
+            }
+            break;
+        }
+        Ok(Session { client, login, is_learner, valid_for, opened: Instant::now() })
+    }
+}

@@ -1,0 +1,103 @@
+//! What decisions may know of a pod.
+
+use jiff::Timestamp;
+use quorate_core::api::EtcdVersion;
+
+use super::object::{ObjectId, Owner};
+use crate::resources::RanAs;
+
+#[derive(Clone, Debug, Default)]
+pub struct PodView {
+    pub object: ObjectId,
+    pub owner: Owner,
+    pub created: Timestamp,
+    pub terminating_since: Option<Timestamp>,
+    pub node: Option<String>,
+    pub scheduled: Option<Timestamp>,
+    /// Set if coreos/etcd-operator made it. Such a pod is never restarted by its kubelet, and has no gate.
+    pub inherited: Option<RanAs>,
+    /// Whether it says that its cluster was adopted.
+    pub adopted: bool,
+    /// The hash of its settings. Empty on a pod that we neither made nor have adopted.
+    pub settings: String,
+    pub version: EtcdVersion,
+    pub peer_url: String,
+    pub trust: String,
+    /// The certificates that its kubelet was last told of.
+    pub certificates: String,
+    pub has_volume: bool,
+    /// Whether it has the labels that the Services select.
+    pub labelled: bool,
+    pub labelled_voter: bool,
+    /// How far its copy of a donor has come, if it makes one.
+    pub seed: Option<SeedState>,
+    pub state: PodState,
+    /// When its etcd process started, if that is running.
+    pub running_since: Option<Timestamp>,
+    /// Whether its etcd was last stopped for want of memory, even if it is running again.
+    pub was_out_of_memory: bool,
+    /// Whether its etcd last exited on a full disk, even if it is running again.
+    pub was_out_of_space: bool,
+    pub gate_open: bool,
+    pub ready: bool,
+}
+
+impl PodView {
+    pub fn is_seeding(&self) -> bool {
+        self.seed.as_ref().is_some_and(|seed| *seed != SeedState::Done)
+    }
+
+    /// Whether it is known not to work, as opposed to being slow.
+    pub fn is_broken(&self) -> bool {
+        matches!(self.state, PodState::Blocked(_) | PodState::Crashing { .. })
+    }
+}
+
+/// A pod that shows whether a node can run an image.
+#[derive(Clone, Debug)]
+pub struct ImageCheck {
+    pub object: ObjectId,
+    pub image: String,
+    /// `None` while it is under way.
+    pub outcome: Option<Result<(), String>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum SeedState {
+    Copying,
+    /// The tool left a partial data directory, so another try on the same storage cannot work.
+    Failed,
+    Done,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum PodState {
+    #[default]
+    Starting,
+    Running,
+    /// No node takes it.
+    Unschedulable {
+        message: String,
+        /// Its volume ties it to a node that is gone, or dead without having been cordoned.
+        stranded: bool,
+    },
+    /// Its image or configuration keeps it from starting.
+    Blocked(String),
+    Crashing {
+        cause: Crash,
+        message: String,
+    },
+    /// The kubelet has ended it, and will not start it again.
+    Finished,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Crash {
+    DataGone,
+    DataCorrupt,
+    /// Its data differs from some other member's. Either may be the wrong one.
+    Inconsistent,
+    /// It has no data yet, and may not join at its version.
+    TurnedAway,
+    Other,
+}

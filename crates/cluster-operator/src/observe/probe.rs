@@ -1,0 +1,214 @@
+//! Asks every member about itself, all at once.
+//!
+//! Members are dialled at their pod's address, with their name checked in TLS, so that status stays true under a DNS
+//! cache or a DNS outage.
+
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+
+use etcd_client::{AlarmAction, AlarmType, Client, GetOptions, StatusResponse};
+use futures::future::join_all;
+use quorate_core::{
+    api::{ClusterId, EtcdVersion, MemberId},
+    etcd::{self, within},
+    quorum::is_refusal,
+};
+use tokio::time::timeout;
+
+use super::{
+    answer::{Alarm, AlarmKind, Answer, DataHash, EtcdMember, Position, Quorum},
+    login::{DEADLINE, Dialer, Session},
+    metrics_port::Metrics,
+    pod_view::PodView,
+    version_page::cluster_version,
+};
+use crate::names::{PEER_PORT, host_of};
+
+const HASH_DEADLINE: Duration = Duration::from_secs(20);
+const LOOKUP_DEADLINE: Duration = Duration::from_millis(500);
+
+pub(super) struct Prober<'a> {
+    pub dialer: Dialer<'a>,
+    pub wanted_version: Option<EtcdVersion>,
+    pub cluster_id: Option<ClusterId>,
+}
+
+#[derive(Default)]
+pub(super) struct Probes {
+    pub answers: BTreeMap<String, Result<Answer, String>>,
+    pub sessions: BTreeMap<String, Session>,
+    /// A member wants credentials that we do not have.
+    pub refused: bool,
+}
+
+impl Prober<'_> {
+    pub async fn probe_all(&self, pods: Vec<(&PodView, IpAddr)>) -> Probes {
+        let outcomes = join_all(pods.iter().map(|(pod, address)| self.probe(pod, *address))).await;
+        let mut probes = Probes::default();
+        for ((pod, _), outcome) in pods.iter().zip(outcomes) {
+            let name = pod.object.name.clone();
+            let answer = outcome.map(|(answer, session)| {
+                probes.sessions.insert(name.clone(), session);
+                answer
+            });
+            let error = answer.as_ref().map_or_else(Some, |answer| answer.quorum.as_ref().err());
+            probes.refused |= error.is_some_and(|error| is_refusal(error));
+            probes.answers.insert(name, answer);
+        }
+
+        probes
+    }
+
+    async fn probe(&self, pod: &PodView, address: IpAddr) -> Result<(Answer, Session), String> {
+        let host = host_of(&pod.peer_url);
+        match self.ask(pod, address).await {
+            Ok((mut answer, session)) => {
+                let has_domain = host != self.dialer.names.short_host(&pod.object.name);
+                answer.unresolved = (answer.is_learner && has_domain && !resolves(host).await).then(|| host.to_owned());
+                Ok((answer, session))
+            }
+            // It listens but does not serve, as a member does that cannot find its peers.
+            Err(error @ etcd::Error::Timeout(_)) if !resolves(host).await => {
+                Err(format!("{error}, and its name {host} does not resolve"))
+            }
+            Err(error) => Err(error.to_string()),
+        }
+    }
+
+    async fn ask(&self, pod: &PodView, address: IpAddr) -> Result<(Answer, Session), etcd::Error> {
+        let mut session = self.dialer.session(pod, address).await?;
+        let status = match within(DEADLINE, session.client.status()).await {
+            // Nobody can log in at a learner, and some versions refuse Status to those who have not.
+            Err(error) if session.is_learner && is_refusal(&error.to_string()) => {
+                return Ok((self.learner(address).await.ok_or(error)?, session));
+            }
+            status => status?,
+        };
+        let header = status.header().ok_or_else(|| etcd::Error::Failed("the answer had no header".to_owned()))?;
+        let version = EtcdVersion::from(status.version());
+        let is_old = !version.has_learners();
+        let mut alarms = alarms(&status);
+        let is_full = alarms.iter().any(|alarm| alarm.kind == AlarmKind::NoSpace);
+        let quorum =
+            if status.is_learner() { Err(LEARNER.to_owned()) } else { quorum(&mut session.client, is_full).await };
+        if is_old && quorum.is_ok() {
+            alarms = listed_alarms(&mut session.client).await?;
+        }
+        let is_unplaced = quorum.is_err() && pod.inherited.is_some() && self.cluster_id.is_none();
+        let last_known = if is_unplaced { members(&mut session.client).await.unwrap_or_default() } else { Vec::new() };
+        let is_stopped = quorum.is_ok() && alarms.iter().any(|alarm| alarm.kind == AlarmKind::Corrupt);
+        let hash = if is_stopped { data_hash(&mut session.client).await } else { None };
+        let changes_minor = self.wanted_version.as_ref().is_some_and(|wanted| wanted.minor() != version.minor());
+        let cluster_version = if changes_minor { self.cluster_version(pod, address, is_old).await } else { None };
+        let answer = Answer {
+            version,
+            db_size: status.db_size(),
+            db_size_in_use: status.raft_used_db_size(),
+            is_leader: status.leader() == header.member_id(),
+            is_learner: status.is_learner(),
+            applied_index: if is_old { status.raft_index() } else { status.raft_applied_index() },
+            alarms,
+            cluster_minor: cluster_version.as_deref().and_then(minor),
+            storage_minor: minor(status.storage_version()),
+            downgrading: status.downgrade_info().is_some_and(|downgrade| downgrade.enabled()),
+            login: session.login,
+            hash,
+            last_known,
+            ..Answer::new(ClusterId(header.cluster_id()), MemberId(header.member_id()), quorum)
+        };
+        Ok((answer, session))
+    }
+
+    async fn cluster_version(&self, pod: &PodView, address: IpAddr, is_old: bool) -> Option<String> {
+        if is_old || pod.inherited.is_some() {
+            let host = self.dialer.names.short_host(&pod.object.name);
+            return cluster_version(&host, address, self.dialer.tls.as_ref(), DEADLINE).await;
+        }
+        Some(Metrics::fetch(address, DEADLINE).await?.label("etcd_cluster_version")?.to_owned())
+    }
+
+    /// The metrics do not name the cluster, but a learner's ID is unique to the one that added it.
+    /// Their `etcd_server_is_learner` is of no use: it stays 0 on a learner that began from a snapshot.
+    async fn learner(&self, address: IpAddr) -> Option<Answer> {
+        let metrics = Metrics::fetch(address, DEADLINE).await?;
+
+        Some(Answer {
+            version: metrics.label("etcd_server_version")?.into(),
+            db_size: metrics.value("etcd_mvcc_db_total_size_in_bytes")? as i64,
+            is_learner: true,
+            applied_index: metrics.value("etcd_server_proposals_applied_total")? as u64,
+            ..Answer::new(self.cluster_id?, metrics.label("etcd_server_id")?.parse().ok()?, Err(LEARNER.to_owned()))
+        })
+    }
+}
+
+/// A member that restarted without quorum serves nothing but its metrics, and with authentication none lets us in.
+pub(super) async fn position(address: IpAddr) -> Option<Position> {
+    let metrics = Metrics::fetch(address, DEADLINE).await?;
+    Some(Position {
+        member_id: metrics.label("etcd_server_id")?.parse().ok()?,
+        applied_index: metrics.value("etcd_server_proposals_applied_total")? as u64,
+    })
+}
+
+const LEARNER: &str = "it is a learner";
+
+/// Status lists them as `memberID:123 alarm:NOSPACE`, and leaves out an ID of 0.
+fn alarms(status: &StatusResponse) -> Vec<Alarm> {
+    let alarm = |text: &String| {
+        let kinds = [("alarm:NOSPACE", AlarmKind::NoSpace), ("alarm:CORRUPT", AlarmKind::Corrupt)];
+        let (_, kind) = kinds.into_iter().find(|(name, _)| text.contains(name))?;
+        let member = text.split_whitespace().find_map(|word| word.strip_prefix("memberID:")?.parse().ok());
+        Some(Alarm { kind, member: MemberId(member.unwrap_or_default()) })
+    };
+    status.errors().iter().filter_map(alarm).collect()
+}
+
+/// Before 3.4, Status does not tell them.
+async fn listed_alarms(client: &mut Client) -> Result<Vec<Alarm>, etcd::Error> {
+    let list = within(DEADLINE, client.alarm(AlarmAction::Get, AlarmType::None, None)).await?;
+    let alarms = list.alarms().iter().map(|raised| Alarm {
+        kind: if raised.alarm() == AlarmType::Nospace { AlarmKind::NoSpace } else { AlarmKind::Corrupt },
+        member: MemberId(raised.member_id()),
+    });
+    Ok(alarms.collect())
+}
+
+async fn members(client: &mut Client) -> Result<Vec<EtcdMember>, etcd::Error> {
+    let list = within(DEADLINE, client.member_list()).await?;
+    let members = list.members().iter().map(|member| EtcdMember {
+        id: MemberId(member.id()),
+        peer_url: member.peer_urls().first().cloned().unwrap_or_default(),
+        is_learner: member.is_learner(),
+        started: !member.client_urls().is_empty(),
+    });
+    Ok(members.collect())
+}
+
+/// The member list is served from local state, so it is current only after a linearizable read on the same member.
+async fn quorum(client: &mut Client, is_full: bool) -> Result<Quorum, String> {
+    let header = match etcd::linearizable_read(client, DEADLINE).await {
+        // etcd fails the reads in flight whenever leadership moves, even if it was handed over.
+        Err(error) if error.to_string().contains("leader changed") => etcd::linearizable_read(client, DEADLINE).await,
+        outcome => outcome,
+    };
+    let revision = header.map_err(|error| error.to_string())?.revision();
+    let members = members(client).await.map_err(|error| error.to_string())?;
+    let earlier = GetOptions::new().with_revision(revision - 1).with_count_only();
+    let has_history = is_full && revision > 1 && within(DEADLINE, client.get("health", Some(earlier))).await.is_ok();
+    Ok(Quorum { revision, members, has_history })
+}
+
+/// A member under a CORRUPT alarm takes no more writes, so its latest state can be compared, revision included.
+async fn data_hash(client: &mut Client) -> Option<DataHash> {
+    let hashed = within(HASH_DEADLINE, client.hash_kv(0)).await.ok()?;
+    Some(DataHash { revision: hashed.header()?.revision(), compacted: hashed.compact_version(), hash: hashed.hash() })
+}
+
+async fn resolves(host: &str) -> bool {
+    matches!(timeout(LOOKUP_DEADLINE, tokio::net::lookup_host((host, PEER_PORT))).await, Ok(Ok(_)))
+}
+
+/// Of the cluster's version or the storage version, which etcd gives with or without a patch number.
+fn minor(version: &str) -> Option<u64> {
+    version.split('.').nth(1)?.parse().ok()
+}

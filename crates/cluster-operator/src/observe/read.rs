@@ -1,0 +1,289 @@
+//! Makes the calls of one observation, and puts their answers together.
+
+use std::collections::BTreeMap;
+
+use futures::future::join_all;
+use jiff::Timestamp;
+use k8s_openapi::{
+    api::core::v1::{ConfigMap, Node, ResourceQuota},
+    apimachinery::pkg::util::intstr::IntOrString,
+};
+use kube::{Api, Client, Resource, ResourceExt};
+use quorate_core::{
+    api::{Condition, EtcdBackup, EtcdCluster, EtcdRestore, MemberId, SwitchPhase},
+    reason::{Finding, Reason, condition::AVAILABLE},
+    runtime::Operator,
+    schedule::whole_second,
+};
+
+use super::{
+    answer::{Answer, Position},
+    claim_quotas::{self, ClaimQuota},
+    inherited,
+    login::{Dialer, Session},
+    object::{Child, Owner, child},
+    observed::Observed,
+    pod,
+    pod_view::{PodState, PodView},
+    probe::{Prober, Probes, position},
+    restores::{Offer, SurvivorRestore, old_restore},
+    secrets::{self, GivenCertificates, Secrets},
+    stored::{Stored, list_all},
+    volume,
+    zones::ZoneCache,
+};
+use crate::{
+    names::{Names, label},
+    resources::{Parent, network_policy::clients_of},
+    tls::{KeyringView, keyring::Keyring},
+};
+
+/// What an observation was made from. Only `act` uses it, to build its writes.
+pub struct Sources {
+    pub parent: Parent,
+    pub stored: Stored,
+    pub secrets: Secrets,
+    /// The connections that were probed, by member.
+    pub sessions: BTreeMap<String, Session>,
+}
+
+/// `sessions` are those of the last reconcile, whose logins may still be good.
+pub async fn observe(
+    operator: &Operator,
+    zones: &ZoneCache,
+    cluster: EtcdCluster,
+    mut parent: Parent,
+    sessions: BTreeMap<String, Session>,
+) -> Result<(Observed, Sources), kube::Error> {
+    // Taken first, so that a reconcile that stalls does not take what it read to have lasted all that time.
+    let now = whole_second(Timestamp::now());
+    let (client, names) = (&operator.client(), &parent.names);
+    let (stored, secrets, restores, backups) = tokio::join!(
+        Stored::read(client, names, &cluster),
+        secrets::read(client, names, &cluster),
+        list_all::<EtcdRestore>(client, names),
+        backups(client, names, &cluster),
+    );
+    let (stored, secrets) = (stored?, secrets?);
+    let lasting = stored.volumes.values().filter(|volume| volume.metadata.deletion_timestamp.is_none());
+    parent.volumes = lasting.filter_map(|volume| volume.owner_ref(&())).collect();
+
+    let pods = pod_views(client, &cluster, &parent, &stored).await;
+    let members = cluster.status.iter().flat_map(|status| &status.members.details);
+    let nodes = pods.values().flat_map(|pod| &pod.node).chain(members.flat_map(|member| &member.node)).collect();
+    let zones = zones.of(client.clone(), nodes).await;
+    let (probes, no_access) = probe(&cluster, names, &stored, &secrets, &pods, sessions).await;
+    let uid = &parent.owner.uid;
+    let offers: Option<Vec<_>> =
+        restores.as_ref().map(|all| all.iter().filter_map(|restore| Offer::of(restore, uid)).collect());
+    let survivor_restores: Option<Vec<_>> =
+        restores.as_ref().map(|all| all.iter().filter_map(|restore| SurvivorRestore::of(restore, uid)).collect());
+    let claim_quotas = claim_quotas(client, names, &cluster, offers.as_ref().is_some_and(|all| !all.is_empty())).await;
+    let wants_survivor = survivor_restores.as_ref().is_some_and(|all| !all.is_empty());
+    let positions = positions(&cluster, &stored, &probes.answers, wants_survivor).await;
+
+    let (keyring, client_secret) = keyring(&parent, &secrets);
+    let entries = |list: &ConfigMap| list.data.clone().unwrap_or_default();
+    let min_available = match stored.budget.as_ref().and_then(|budget| budget.spec.as_ref()?.min_available.as_ref()) {
+        Some(IntOrString::Int(min_available)) => *min_available,
+        _ => -1,
+    };
+    let volumes =
+        stored.volumes.iter().map(|(name, claim)| (name.clone(), volume::view(claim, Owner::of(claim, &parent))));
+    let observed = Observed {
+        now,
+        entropy: rand::random(),
+        no_access,
+        secret_problem: secrets.problem.clone(),
+        given_certificates: (secrets.given.as_ref()).map(|given| GivenCertificates {
+            authority: given.authority.id(),
+            made_from: given.leaves.made_from.clone(),
+        }),
+        keyring,
+        client_secret,
+        wanted_password: secrets.wanted_password,
+        auth_secret: child(
+            &parent,
+            &secrets.auth_secret,
+            |_| secrets.root.clone(),
+            |secret| parent.secret(secret, &names.auth_secret(), secrets.auth_files(&secrets.root)),
+        ),
+        donor_password: secrets.donor_password,
+        running_backups: backups
+            .as_ref()
+            .filter(|_| is_defragmenting(&cluster))
+            .map(|all| all.iter().filter_map(reading).collect()),
+        operator_namespace: operator.namespace().to_owned(),
+        backup_operators: backups.as_ref().map(|all| all.iter().filter_map(namespace_of_operator).collect()),
+        network_policy: child(&parent, &stored.network_policy, clients_of, |policy| {
+            parent.network_policy(policy.clone(), clients_of(&policy))
+        }),
+        zones,
+        claim_quotas,
+        pods,
+        volumes: volumes.collect(),
+        image_checks: stored.pods.values().filter_map(inherited::image_check).collect(),
+        probes: probes.answers,
+        positions,
+        client_service: child(&parent, &stored.client_service, |_| (), |service| parent.client_service(service)),
+        peer_service: child(&parent, &stored.peer_service, |_| (), |service| parent.peer_service(service)),
+        join_list: child(&parent, &stored.join_list, entries, |list| parent.join_list(list.clone(), entries(&list))),
+        budget: child(&parent, &stored.budget, |_| min_available, |budget| parent.budget(budget, min_available)),
+        offers,
+        old_restores: restores.iter().flatten().filter_map(|restore| old_restore(restore, &names.cluster)).collect(),
+        survivor_restores,
+        cluster,
+    };
+    Ok((observed, Sources { parent, stored, secrets, sessions: probes.sessions }))
+}
+
+async fn pod_views(
+    client: &Client,
+    cluster: &EtcdCluster,
+    parent: &Parent,
+    stored: &Stored,
+) -> BTreeMap<String, PodView> {
+    let mut views = BTreeMap::new();
+    for (name, pod) in stored.pods.iter().filter(|(_, pod)| !pod.labels().contains_key(label::IMAGE_CHECK_FOR)) {
+        let mut view = pod::view(pod, Owner::of(pod, parent));
+        inherited::complete(&mut view, pod, &parent.names);
+        // The scheduler's message says that a volume is tied to a node, but not what is the matter with that node.
+        if let PodState::Unschedulable { message, stranded } = &mut view.state {
+            let is_tied =
+                message.contains("volume node affinity") || message.contains("PersistentVolume's node affinity");
+            *stranded = is_tied && last_node_is_lost(client, cluster, name).await;
+        }
+        views.insert(name.clone(), view);
+    }
+    views
+}
+
+/// False if that cannot be found out, as for an install that may not read nodes.
+async fn last_node_is_lost(client: &Client, cluster: &EtcdCluster, name: &str) -> bool {
+    let mut members = cluster.status.iter().flat_map(|status| &status.members.details);
+    let Some(node) = members.find(|member| member.name == name).and_then(|member| member.node.as_ref()) else {
+        return false;
+    };
+    let is_dead = |node: Node| {
+        let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        let is_ready = conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True");
+        !is_ready && node.spec.and_then(|spec| spec.unschedulable) != Some(true)
+    };
+    Api::<Node>::all(client.clone()).get_opt(node).await.is_ok_and(|node| node.is_none_or(is_dead))
+}
+
+/// Also returns why the members could not be asked, if that is for want of credentials.
+async fn probe(
+    cluster: &EtcdCluster,
+    names: &Names,
+    stored: &Stored,
+    secrets: &Secrets,
+    pods: &BTreeMap<String, PodView>,
+    earlier: BTreeMap<String, Session>,
+) -> (Probes, Option<Finding>) {
+    let keyring = secrets.keyring.as_ref().filter(|_| cluster.spec.secures_clients());
+    if cluster.spec.secures_clients() && keyring.is_none() {
+        let cause = secrets.problem.as_deref().unwrap_or("the operator has no client certificate");
+        return (
+            Probes::default(),
+            Some(Reason::SecretProblem.because(format!("The members cannot be asked: {cause}."))),
+        );
+    }
+    if let Some(expired) = keyring.map(|ring| ring.view().expires).filter(|expires| *expires <= Timestamp::now()) {
+        let message = format!(
+            "A certificate in use expired at {expired}, so the members cannot be asked. With TLS.static, renew it \
+             from the same CA."
+        );
+        return (Probes::default(), Some(Reason::SecretProblem.because(message)));
+    }
+    // A terminating pod counts as down whatever it says, and on a dead node asking it would only cost the deadline.
+    let running = pods.values().filter(|pod| pod.state == PodState::Running && pod.terminating_since.is_none());
+    let prober = Prober {
+        dialer: Dialer { names, tls: keyring.map(Keyring::client_tls), passwords: &secrets.passwords, earlier },
+        wanted_version: cluster.spec.requested_version(),
+        cluster_id: cluster.status.as_ref().and_then(|status| status.cluster_id),
+    };
+    let probes =
+        prober.probe_all(running.filter_map(|pod| Some((pod, stored.address(&pod.object.name)?))).collect()).await;
+    let is_shut_out = probes.refused && !probes.answers.values().flatten().any(|answer| answer.quorum.is_ok());
+    let advice = "etcd's authentication is on, and the operator has no password for root that works. Nothing is \
+                  restarted. Name a Secret with the key `password` in spec.auth.rootSecret.";
+    (probes, is_shut_out.then(|| Reason::CredentialsNeeded.because(advice)))
+}
+
+/// These calls can be slow, so they wait until status has reported the outage, or a restore needs a survivor.
+async fn positions(
+    cluster: &EtcdCluster,
+    stored: &Stored,
+    probes: &BTreeMap<String, Result<Answer, String>>,
+    wants_survivor: bool,
+) -> BTreeMap<String, Position> {
+    let status = cluster.status.as_ref().filter(|status| status.cluster_id.is_some());
+    let available = status.and_then(|status| Condition::find(&status.conditions, AVAILABLE));
+    let is_wanted = wants_survivor || available.is_some_and(|available| !available.is_true());
+    // A restore's seed has a quorum of its own.
+    let is_ours = |answer: &&Answer| Some(answer.cluster_id) == status.and_then(|status| status.cluster_id);
+    if !is_wanted || probes.values().flatten().filter(is_ours).any(|answer| answer.quorum.is_ok()) {
+        return BTreeMap::new();
+    }
+    let mut asked = Vec::new();
+    for (name, _) in probes.iter().filter(|(_, answer)| answer.is_err()) {
+        asked.push(async move { Some((name.clone(), position(stored.address(name)?).await?)) });
+    }
+    join_all(asked).await.into_iter().flatten().collect()
+}
+
+fn is_defragmenting(cluster: &EtcdCluster) -> bool {
+    cluster.status.as_ref().is_some_and(|status| status.defragmentation.is_some())
+}
+
+/// Listed only for a defragmentation, or for a NetworkPolicy that may have to admit their operator.
+async fn backups(client: &Client, names: &Names, cluster: &EtcdCluster) -> Option<Vec<EtcdBackup>> {
+    let spec = &cluster.spec;
+    let may_be_closed = spec.allow_from.is_some() || (cluster.defaults().network_policy && !spec.secures_clients());
+    if is_defragmenting(cluster) || may_be_closed { list_all(client, names).await } else { Some(Vec::new()) }
+}
+
+/// The member that the backup is reading, with the backup's name.
+fn reading(backup: &EtcdBackup) -> Option<(MemberId, String)> {
+    Some((backup.status.as_ref()?.attempt.as_ref()?.member.id, backup.name_any()))
+}
+
+fn namespace_of_operator(backup: &EtcdBackup) -> Option<String> {
+    Some(backup.status.as_ref()?.managed_by.as_ref()?.split_once('/')?.0.to_owned())
+}
+
+async fn claim_quotas(
+    client: &Client,
+    names: &Names,
+    cluster: &EtcdCluster,
+    has_offer: bool,
+) -> Option<Vec<ClaimQuota>> {
+    let restore = cluster.status.as_ref().and_then(|status| status.restore.as_ref());
+    if !has_offer && restore.is_none_or(|restore| restore.phase != SwitchPhase::Seeding) {
+        return Some(Vec::new());
+    }
+    Some(list_all::<ResourceQuota>(client, names).await?.iter().flat_map(claim_quotas::of).collect())
+}
+
+/// The keyring, and the Secret for clients that is made from it. One that cannot be read counts as somebody else's.
+fn keyring(parent: &Parent, secrets: &Secrets) -> (Child<KeyringView>, Child<()>) {
+    let Some(ring) = &secrets.keyring else {
+        return (if secrets.keyring_secret.is_some() { Child::Foreign } else { Child::Missing }, Child::Missing);
+    };
+    let names = &parent.names;
+    (
+        child(
+            parent,
+            &secrets.keyring_secret,
+            |_| ring.view(),
+            |secret| parent.secret(secret, &names.keyring(), ring.files()),
+        ),
+        child(
+            parent,
+            &secrets.client_secret,
+            |_| (),
+            |secret| parent.secret(secret, &names.client_secret(), ring.client_secret()),
+        ),
+    )
+}

@@ -1,0 +1,76 @@
+//! The zones of the nodes. They rarely change, so all clusters share one list.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use k8s_openapi::api::core::v1::Node;
+use kube::{
+    Api, Client, ResourceExt,
+    api::{ListParams, PartialObjectMeta},
+};
+use tokio::{sync::Mutex, time::Instant};
+
+use crate::names::ZONE_LABEL;
+
+const MAX_AGE: Duration = Duration::from_mins(1);
+const PAGE: u32 = 200;
+
+/// Empty where nodes have no zone labels, or may not be read.
+#[derive(Clone, Debug, Default)]
+pub struct Zones {
+    /// For the nodes that members run on.
+    pub by_node: BTreeMap<String, String>,
+    /// Whether the Kubernetes cluster has more than one zone.
+    pub are_several: bool,
+}
+
+#[derive(Default)]
+pub struct ZoneCache(Mutex<Listed>);
+
+#[derive(Default)]
+struct Listed {
+    time: Option<Instant>,
+    by_node: BTreeMap<String, String>,
+    are_several: bool,
+}
+
+impl ZoneCache {
+    pub(super) async fn of(&self, client: Client, nodes: Vec<&String>) -> Zones {
+        let is_due = {
+            let mut listed = self.0.lock().await;
+            let is_due = listed.time.is_none_or(|time| time.elapsed() >= MAX_AGE);
+            // The others go on with the old list meanwhile.
+            listed.time = if is_due { Some(Instant::now()) } else { listed.time };
+            is_due
+        };
+        if is_due {
+            match list(client).await {
+                Ok(by_node) => {
+                    let mut listed = self.0.lock().await;
+                    listed.are_several = by_node.values().collect::<BTreeSet<_>>().len() > 1;
+                    listed.by_node = by_node;
+                }
+                // An install for one namespace may not read nodes.
+                Err(error) => tracing::debug!(%error, "cannot list the nodes"),
+            }
+        }
+        let listed = self.0.lock().await;
+        let known = nodes.into_iter().filter_map(|node| Some((node.clone(), listed.by_node.get(node)?.clone())));
+        Zones { by_node: known.collect(), are_several: listed.are_several }
+    }
+}
+
+async fn list(client: Client) -> Result<BTreeMap<String, String>, kube::Error> {
+    let api = Api::<PartialObjectMeta<Node>>::all(client);
+    let (mut params, mut by_node) = (ListParams::default().labels(ZONE_LABEL).limit(PAGE), BTreeMap::new());
+    loop {
+        let page = api.list(&params).await?;
+        by_node.extend(page.iter().filter_map(|node| Some((node.name_any(), node.labels().get(ZONE_LABEL)?.clone()))));
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(by_node);
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! The condition `Ready`: the most important thing that the operator is doing or waiting for.
+
+use jiff::Timestamp;
+use quorate_core::{
+    api::EtcdClusterStatus,
+    reason::{Finding, Reason, condition::READY},
+};
+
+use crate::{
+    objects::Objects,
+    observe::Binding,
+    resources::VolumeState,
+    steps::Step,
+    view::{ClusterView, Member},
+};
+
+/// `None` if the cluster is settled.
+pub fn waiting_for(view: &ClusterView, step: &Step, objects: &Objects) -> Option<Finding> {
+    if view.spec().paused {
+        return step.finding.clone();
+    }
+    let certificates =
+        |is_trouble| objects.certificates.clone().filter(|finding| finding.reason.is_trouble() == is_trouble);
+    no_storage_class(view)
+        .or_else(|| view.restore.finding.clone())
+        .or_else(|| Some(view.survivor.as_ref()?.finding.clone()))
+        .or_else(|| objects.name_taken.clone())
+        .or_else(|| certificates(true))
+        .or_else(|| step.finding.clone())
+        .or_else(|| view.wanted.hold.clone())
+        .or_else(|| objects.auth.clone())
+        .or_else(|| certificates(false))
+        .or_else(|| growing_volume(view))
+        .or_else(|| {
+            (!objects.writes.is_empty()).then(|| Reason::Reconciling.because("Updating the cluster's objects."))
+        })
+        .or_else(|| upgrade_needed(view))
+}
+
+pub fn set_ready(status: &mut EtcdClusterStatus, waiting: Option<&Finding>, now: Timestamp) {
+    let ready = match waiting {
+        Some(finding) => finding.condition(READY, false),
+        None => Reason::Settled.because("The cluster is healthy and matches its spec.").condition(READY, true),
+    };
+    ready.set_in(&mut status.conditions, now);
+}
+
+/// Kubernetes fills in the default class, so a pending claim without one shows that there is none.
+fn no_storage_class(view: &ClusterView) -> Option<Finding> {
+    let volume = view.observed.volumes.values().find(|volume| {
+        let is_new = volume.record.state == Some(VolumeState::Joining) && !volume.terminating;
+        is_new && volume.binding == Binding::Pending && volume.class.is_none()
+    })?;
+    Some(Reason::NoStorageClass.because(format!(
+        "The volume claim {} is not bound, and there is no default StorageClass. Name a class in \
+         spec.pod.persistentVolumeClaimSpec.storageClassName, or set `spec.ephemeral: true` to run without volumes.",
+        volume.object.name
+    )))
+}
+
+fn growing_volume(view: &ClusterView) -> Option<Finding> {
+    let mut volumes = view.members().filter_map(Member::volume);
+    let volume =
+        volumes.find(|volume| volume.binding == Binding::Bound && volume.capacity_bytes < volume.requested_bytes)?;
+    Some(Reason::GrowingVolumes.because(format!(
+        "Waiting for the storage driver to grow volume claim {}. Its events show the progress.",
+        volume.object.name
+    )))
+}
+
+fn upgrade_needed(view: &ClusterView) -> Option<Finding> {
+    let version = &view.member_without_learners()?.record.version;
+    Some(Reason::UpgradeNeeded.because(format!(
+        "The members run etcd {version}, which has no learners, so none can be added or replaced. Raise \
+         spec.version to 3.4, one minor version at a time: see docs/migration.md."
+    )))
+}

@@ -1,0 +1,109 @@
+//! Restarts members on their own data with new settings: unhealthy ones first, then one at a time, the raft leader last.
+
+use quorate_core::{
+    api::Condition,
+    reason::{Reason, condition::AVAILABLE},
+};
+
+use super::{
+    health,
+    step::{Action, Disruption, Step, hand_over, pause_warning},
+};
+use crate::{
+    observe::{Binding, PodState, PodView},
+    view::{Check, ClusterView, Intent, Member, RESTART_TIME},
+};
+
+/// A first member whose claim never bound holds nothing, so a corrected claim spec simply takes its place.
+pub(super) fn replace_unused_claim(view: &ClusterView) -> Option<Step> {
+    let member = view.active().find(|&member| {
+        let never_bound = member.volume().is_none_or(|volume| volume.binding == Binding::Pending);
+        member.is_surely_unstarted() && member.has_volume && never_bound && view.wanted.has_wrong_storage(member)
+    })?;
+    let step =
+        Step::from(Reason::Bootstrapping.because(format!("Replacing the unused volume claim of {}.", member.name)));
+    match (member.volume(), member.pod()) {
+        (Some(volume), _) if !volume.terminating => {
+            Some(step.doing(Some(Action::DeleteUnboundClaim(volume.object.clone()))))
+        }
+        (_, Some(pod)) if pod.terminating_since.is_none() => {
+            Some(step.disrupting(Some(Disruption::DeletePod(pod.object.clone()))))
+        }
+        (None, None) => Some(step.recording(Intent::ChangeStorage(member.name.clone()))),
+        _ => None,
+    }
+}
+
+pub(super) fn restart_unhealthy_member(view: &ClusterView) -> Option<Step> {
+    let keeps_data = |member: Member| {
+        // Any answer at all shows that a bootstrap has got further than status says.
+        let may_have_started =
+            view.quorum.is_none() && member.live_pod().is_some() && view.observed.probes.values().any(Result::is_ok);
+        member.data_outlives_pod() || (member.is_surely_unstarted() && !may_have_started)
+    };
+    let candidates = view.members().filter(|&member| {
+        let needs_restart = !member.healthy && member.may_run() && view.wanted.needs_restart(member);
+        needs_restart && keeps_data(member) && member.data_loss().is_none() && may_try_settings(view, member)
+    });
+    // A member that runs may only be waiting for the others, so it goes last.
+    let member = candidates.min_by_key(|member| member.pod().is_some_and(|pod| pod.state == PodState::Running))?;
+    Some(restart(view, member))
+}
+
+/// A member that is only restarting must not be given settings that another member is already failing with.
+fn may_try_settings(view: &ClusterView, member: Member) -> bool {
+    let Some(canary) = view.wanted.canary(view, Some(&member.name)) else { return true };
+    if member.settings == view.wanted.settings.hash || view.status.bootstrap_token.is_some() || member.is_locked_out() {
+        return true;
+    }
+    let has_nothing_to_lose = member.live_pod().is_some_and(PodView::is_broken);
+    let outage = Condition::find(&view.status.conditions, AVAILABLE).filter(|available| !available.is_true());
+    let since = outage.and_then(|outage| outage.last_transition_time.parse().ok());
+    let is_long_outage = since.is_some_and(|since| view.since(since) >= RESTART_TIME);
+    // Without quorum the canary cannot become healthy, however good the settings are.
+    view.quorum.is_none()
+        && match canary.live_pod().filter(|pod| pod.settings == canary.settings) {
+            // The canary may fail for a reason of its own, and settings that never worked are no loss.
+            Some(pod) if pod.is_broken() => has_nothing_to_lose && !view.is_proven(&member.settings) && is_long_outage,
+            Some(pod) if pod.state == PodState::Running => has_nothing_to_lose || is_long_outage,
+            _ => has_nothing_to_lose && is_long_outage,
+        }
+}
+
+pub(super) fn restart_healthy_member(view: &ClusterView) -> Option<Step> {
+    let wanted = &view.wanted;
+    // A healthy member that runs the settings and has not proved them has an image of another version.
+    let canary = wanted.canary(view, None).filter(|&canary| canary.healthy && !wanted.needs_restart(canary));
+    if let Some(canary) = canary.filter(|_| !wanted.frozen) {
+        return Some(Reason::RolloutStuck.because(format!("{}: {}.", canary.name, health::wrong_image(canary))).into());
+    }
+    let outdated = view
+        .members()
+        .filter(|&member| member.data_outlives_pod() && wanted.needs_restart(member) && !wanted.is_frozen_for(member));
+    let member = outdated.min_by_key(|member| (member.settings != wanted.settings.hash, member.leads()))?;
+    let progress = |message: String| Step::from(Reason::RollingOut.because(message));
+    let is_budgeted =
+        view.budget_is_current() && view.voters().all(|voter| voter.pod().is_some_and(|pod| pod.labelled_voter));
+    if !member.others_serve() || !is_budgeted {
+        return Some(progress(format!("{} restarts once every member serves.", member.name)));
+    }
+    Some(match hand_over(member, |other| wanted.needs_replacement(other)) {
+        Some(moving) => progress(format!("Moving raft leadership away from {}.", member.name)).doing(Some(moving)),
+        None => restart(view, member),
+    })
+}
+
+fn restart(view: &ClusterView, member: Member) -> Step {
+    // The budget of two voters allows no eviction if one has no volume, and before etcd 3.4 no third can join.
+    let budget_never_allows =
+        !view.has_learners() && view.voters().count() == 2 && view.voters().any(|voter| !voter.has_volume);
+    // The budget would hold back a pod that is not ready exactly when it needs the repair.
+    let may_be_serving = (member.healthy || member.seems_to_serve()) && !member.is_locked_out();
+    let evicts = may_be_serving && !budget_never_allows && view.checks.has(Check::Evict);
+    let stop = if evicts { Disruption::EvictPod } else { Disruption::DeletePod };
+    let outdated_pod = member.live_pod().filter(|pod| pod.settings != view.wanted.settings.hash);
+    let message = format!("Restarting {} with the new settings.{}", member.name, pause_warning(view));
+    Step::from(Reason::RollingOut.because(message))
+        .recording(Intent::Restart(member.name.clone()))
+        .disrupting(outdated_pod.map(|pod| stop(pod.object.clone())))
+}

@@ -1,0 +1,37 @@
+//! Corrects which settings members are to run, where the recorded ones could never work out.
+
+use super::{
+    cluster::{Cluster, Member},
+    wanted::Wanted,
+};
+
+pub(super) fn correct(cluster: &mut Cluster, wanted: &Wanted) {
+    if !cluster.spec().paused {
+        release_waiting_canary(cluster, wanted);
+        align_first_members(cluster, wanted);
+    }
+}
+
+/// A canary that has not restarted yet waits for unhealthy members, which would in turn wait for the canary.
+fn release_waiting_canary(cluster: &mut Cluster, wanted: &Wanted) {
+    let canary = wanted.canary(cluster, None).filter(|canary| canary.healthy);
+    let waiting = canary.filter(|_| cluster.voters().any(|voter| !voter.healthy));
+    let Some(pod) = waiting.and_then(Member::live_pod).filter(|pod| cluster.settings(&pod.settings).is_some()) else {
+        return;
+    };
+    let (name, running) = (pod.object.name.clone(), pod.settings.clone());
+    if let Some(record) = cluster.record_mut(&name) {
+        record.settings = running;
+    }
+}
+
+/// The first members change their minor version all at once, or those that start meanwhile would mix two.
+fn align_first_members(cluster: &mut Cluster, wanted: &Wanted) {
+    let mut assigned = cluster.members().filter_map(Member::assigned_settings);
+    let differs = cluster.status.bootstrap_token.is_some()
+        && assigned.any(|settings| settings.value.version.minor() != wanted.settings.value.version.minor());
+    drop(assigned);
+    if differs {
+        cluster.status.members.details.iter_mut().for_each(|member| member.settings.clone_from(&wanted.settings.hash));
+    }
+}

@@ -1,0 +1,86 @@
+//! What protects the data from strangers: authentication, and the NetworkPolicy.
+
+use quorate_core::reason::Reason;
+
+use super::{
+    checks::Check,
+    cluster::{Cluster, Member},
+};
+use crate::observe::{Password, RestoredPassword};
+
+/// What a healthy voter asked of the operator.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Login {
+    /// No healthy voter has answered.
+    Unknown,
+    NotNeeded,
+    With(Password),
+}
+
+impl Login {
+    pub fn password(self) -> Option<Password> {
+        if let Self::With(password) = self { Some(password) } else { None }
+    }
+}
+
+impl Cluster<'_> {
+    pub fn login(&self) -> Login {
+        let answer = self.voters().filter(|voter| voter.healthy).find_map(Member::answer);
+        answer.map_or(Login::Unknown, |answer| answer.login.map_or(Login::NotNeeded, Login::With))
+    }
+
+    /// Whether authentication is known to be on. Restored data may have it off.
+    pub fn has_auth(&self) -> bool {
+        match self.login() {
+            _ if self.lacks_password() => true,
+            Login::Unknown => self.status.auth_secret.is_some() && !self.status.awaiting_admission,
+            login => login != Login::NotNeeded,
+        }
+    }
+
+    fn lacks_password(&self) -> bool {
+        self.observed.no_access.as_ref().is_some_and(|finding| finding.reason == Reason::CredentialsNeeded)
+    }
+
+    /// Without `auth` in the spec, authentication that was on is turned on again for restored data.
+    pub fn wanted_password(&self) -> Option<Password> {
+        let was_on = self.status.awaiting_admission && self.status.auth_secret.is_some();
+        let last = self.observed.auth_secret.value().and_then(|stored| stored.password);
+        self.observed.wanted_password.or(last.filter(|_| was_on))
+    }
+
+    /// Root's password in the data that a restore is copying.
+    pub fn seed_password(&self) -> Option<RestoredPassword> {
+        // The password was read for the restore in the stored status, which a new one may have replaced since.
+        let stored = self.observed.cluster.status.as_ref()?.restore.as_ref()?;
+        let restore = self.status.restore.as_ref().filter(|restore| restore.member == stored.member)?;
+        let password = self.observed.donor_password.filter(|_| self.is_restoring())?;
+        Some(RestoredPassword { password, member: restore.member.clone() })
+    }
+
+    /// The user's Secret may change at any moment, so a restore is committed only with a record of its password.
+    pub(super) fn has_recorded_seed_password(&self) -> bool {
+        let recorded = self.observed.auth_secret.value().and_then(|stored| stored.restored.as_ref());
+        let is_recorded = self.seed_password().is_none_or(|password| Some(&password) == recorded);
+        self.checks.passes(Check::SeedPasswordFirst, is_recorded)
+    }
+
+    pub fn wants_network_policy(&self) -> bool {
+        let spec = self.spec();
+        // etcd's authentication does not cover raft messages, so the peer port needs TLS of its own.
+        let has_open_port = !spec.secures_peers() || !spec.secures_clients();
+        spec.allow_from.is_some() || (self.defaults().network_policy && has_open_port)
+    }
+
+    /// New or restored data is not served until it has its NetworkPolicy, and the wanted password is in force.
+    pub fn awaits_protection(&self) -> bool {
+        if !self.status.awaiting_admission {
+            return false;
+        }
+        let (login, wanted) = (self.login().password(), self.wanted_password());
+        let wants_auth = self.spec().auth.is_some() || wanted.is_some();
+        let has_auth = self.lacks_password() || (login.is_some() && (wanted.is_none() || login == wanted));
+        (wants_auth && !self.checks.passes(Check::AuthBeforeClients, has_auth))
+            || (self.wants_network_policy() && self.observed.network_policy.value().is_none())
+    }
+}

@@ -1,0 +1,39 @@
+//! What the spec's unset fields mean for this cluster. It is resolved once, so a new operator changes nothing.
+
+use quorate_core::api::{ClusterDefaults, quota_for};
+
+use super::cluster::{Cluster, Member};
+use crate::{observe::Binding, resources::VolumeState};
+
+/// For a cluster that finds pods or volumes: what they ran with.
+pub(super) fn found(cluster: &Cluster) -> ClusterDefaults {
+    let observed = cluster.observed;
+    let mut in_use = observed.volumes.values().filter(|volume| volume.record.state != Some(VolumeState::Retired));
+    in_use.clone().find_map(|volume| volume.record.defaults).unwrap_or_else(|| ClusterDefaults {
+        ephemeral: in_use.next().is_none(),
+        network_policy: observed.network_policy.value().is_some() && cluster.spec().allow_from.is_none(),
+        quota: None,
+    })
+}
+
+pub(super) fn update(cluster: &mut Cluster) {
+    let mut defaults = cluster.defaults();
+    // Once members have volumes, only `ephemeral: true` takes them away again.
+    defaults.ephemeral &= !cluster.active().any(|member| member.has_volume);
+    // `None` sorts first, so the quota stays as it is until every member has its volume.
+    let following = cluster.active().map(usable_bytes).min().flatten().map(quota_for);
+    if let Some((quota, following)) = defaults.quota.as_mut().zip(following) {
+        // A quota below the data would stop all writes.
+        let largest = cluster.active().filter_map(|member| member.db_size).max().unwrap_or_default();
+        if following > *quota || largest < following / 2 {
+            *quota = following;
+        }
+    }
+    cluster.status.defaults = Some(defaults);
+}
+
+/// A claim that is growing counts with its old size, and one that the provisioner rounded up with its request.
+fn usable_bytes(member: Member) -> Option<u64> {
+    let volume = member.volume().filter(|volume| volume.binding == Binding::Bound)?;
+    Some(volume.capacity_bytes.min(volume.requested_bytes)).filter(|bytes| *bytes > 0)
+}

@@ -1,0 +1,266 @@
+//! etcd's supported paths between versions.
+
+use quorate_core::{
+    api::{EtcdVersion, MemberState},
+    reason::{Finding, Reason},
+};
+use semver::Version;
+
+use super::{
+    checks::Check,
+    cluster::{Cluster, Member},
+};
+use crate::observe::{PodState, PodView};
+
+/// Learners came with 3.4. Only an adopted cluster can be older.
+const OLDEST_MINOR: u64 = 4;
+const NEWEST_KNOWN_MINOR: u64 = 7;
+/// The Downgrade call works from 3.6.
+const OLDEST_DOWNGRADE_TARGET: u64 = 5;
+/// The patch that every member must have before the next minor version.
+const UPGRADE_FLOORS: [Version; 2] = [Version::new(3, 5, 32), Version::new(3, 6, 11)];
+
+pub(super) const MEANWHILE: &str = "Other edits to the pods wait too, unless spec.version is set back.";
+
+/// The default is a path that is clear.
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct Path {
+    pub hold: Option<Finding>,
+    pub call: Option<VersionCall>,
+}
+
+/// What etcd must be told before members change version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum VersionCall {
+    EnableDowngrade {
+        minor: u64,
+    },
+    CancelDowngrade,
+    /// Adds raft entries that change nothing. It holds the number that is still needed.
+    PadLog(u64),
+}
+
+/// The versions that the members run, and whether they are fit for a change.
+struct Versions {
+    lowest: Version,
+    highest: Version,
+    /// Some member has been told to run the target's minor version, or may have.
+    under_way: bool,
+    all_healthy: bool,
+    has_learner: bool,
+    cluster_minor: Option<u64>,
+    highest_storage_minor: Option<u64>,
+    downgrading: bool,
+}
+
+pub(super) fn towards(cluster: &Cluster, target: &EtcdVersion) -> Path {
+    let oldest = cluster.members().filter_map(|member| member.version.minor()).fold(OLDEST_MINOR, u64::min);
+    let Some(target) = target.release().filter(|release| release.major == 3 && release.minor >= oldest) else {
+        return held(format!("\"{target}\" is not an etcd version from 3.{oldest}.0 on"));
+    };
+    if let Some(pod) = first_pod_of_another_minor(cluster, target.minor) {
+        return held(format!("the first members have begun with {}, and must reach quorum first", pod.version));
+    }
+    let running = cluster.members().filter_map(|member| member.version.release());
+    let (Some(lowest), Some(highest)) = (running.clone().min(), running.max()) else { return Path::default() };
+    if !cluster.checks.has(Check::VersionPath) {
+        return Path::default();
+    }
+    let mut assigned = cluster.members().filter_map(Member::assigned_settings);
+    let from = Versions {
+        under_way: assigned.any(|settings| settings.value.version.minor() == Some(target.minor))
+            || (target.minor > lowest.minor && sole_voter_crashes(cluster)),
+        lowest,
+        highest,
+        all_healthy: cluster.quorum.is_some() && cluster.voters().all(|voter| voter.healthy),
+        has_learner: cluster.members().any(|member| member.state == MemberState::Joining),
+        cluster_minor: cluster.answers().filter_map(|answer| answer.cluster_minor).max(),
+        highest_storage_minor: cluster.answers().filter_map(|answer| answer.storage_minor).max(),
+        downgrading: cluster.answers().any(|answer| answer.downgrading),
+    };
+    let leaves_3_4 = from.lowest.minor == 4 && target.minor > 4 && !from.under_way;
+    if leaves_3_4 && cluster.answers().any(|answer| answer.login.is_some()) {
+        return held("etcd cannot roll from 3.4 to 3.5 with authentication on. Turn that off first".to_owned());
+    }
+    path(&from, &target)
+}
+
+/// Such a pod may be writing the cluster's first data, whether or not it has answered yet.
+fn first_pod_of_another_minor<'a>(cluster: &'a Cluster, target: u64) -> Option<&'a PodView> {
+    cluster.status.bootstrap_token.as_ref()?;
+    let mut pods = cluster.members().filter_map(Member::pod);
+    pods.find(|pod| matches!(pod.state, PodState::Starting | PodState::Running) && pod.version.minor() != Some(target))
+}
+
+/// An upgrade that was called off may have gone through unseen, and then only the newer version can start.
+fn sole_voter_crashes(cluster: &Cluster) -> bool {
+    let crashes = |pod: &PodView| matches!(pod.state, PodState::Crashing { .. });
+    cluster.voters().count() == 1 && cluster.voters().all(|voter| voter.pod().is_some_and(crashes))
+}
+
+fn path(from: &Versions, target: &Version) -> Path {
+    if target.minor > from.lowest.minor {
+        upgrade(from, target)
+    } else if target.minor < from.lowest.minor.max(from.cluster_minor.unwrap_or_default()) {
+        downgrade(from, target)
+    } else {
+        // A patch change, the way back from a half-done upgrade, or the rest of a downgrade.
+        let is_called_off =
+            from.downgrading && from.highest.minor == target.minor && target.minor > OLDEST_DOWNGRADE_TARGET;
+        Path { hold: None, call: is_called_off.then_some(VersionCall::CancelDowngrade) }
+    }
+}
+
+fn upgrade(from: &Versions, target: &Version) -> Path {
+    let lowest = &from.lowest;
+    if target.minor > NEWEST_KNOWN_MINOR {
+        return held(format!("this operator knows no upgrade path beyond 3.{NEWEST_KNOWN_MINOR}"));
+    }
+    if let Some(floor) = UPGRADE_FLOORS.iter().find(|floor| floor.minor == lowest.minor && lowest < floor) {
+        let next = lowest.minor + 1;
+        return held(format!("a member runs {lowest}, and 3.{next} needs {floor} or later first. Set that version"));
+    }
+    if target.minor > lowest.minor + 1 {
+        return held(format!(
+            "a member runs {lowest}, and etcd moves one minor version at a time. Go to 3.{} first",
+            lowest.minor + 1
+        ));
+    }
+    let call = from.downgrading.then_some(VersionCall::CancelDowngrade);
+    // etcd has no precondition for the Downgrade call, so an earlier lease holder's can land in the middle of an upgrade.
+    if let Some(cluster) = from.cluster_minor.filter(|cluster| from.under_way && cluster + 1 < target.minor) {
+        let cause =
+            format!("the cluster has gone back to 3.{cluster}, where {target} cannot start. Set {lowest} first");
+        return Path { call, ..held(cause) };
+    }
+    let may_begin = from.all_healthy && from.cluster_minor == Some(lowest.minor) && !from.downgrading;
+    let hold = (!from.under_way && !may_begin).then(|| {
+        Reason::PreparingVersionChange.because(format!(
+            "The upgrade to {target} begins once every member is healthy and reports, on its metrics port, that the \
+             cluster is at 3.{}. {MEANWHILE}",
+            lowest.minor
+        ))
+    });
+    Path { hold, call }
+}
+
+fn downgrade(from: &Versions, target: &Version) -> Path {
+    let (highest, minor) = (&from.highest, target.minor);
+    if minor < OLDEST_DOWNGRADE_TARGET {
+        return held(format!("a member runs {highest}, and etcd has no Downgrade call that leads to 3.{minor}"));
+    }
+    if minor + 1 < highest.minor {
+        return held(format!(
+            "a member runs {highest}, and etcd moves one minor version at a time. Go to 3.{} first",
+            highest.minor - 1
+        ));
+    }
+    let is_converted = from.cluster_minor == Some(minor) && from.highest_storage_minor == Some(minor);
+    // A cluster of one or two cannot be asked while its first member restarts.
+    let has_begun = from.under_way && from.cluster_minor.max(from.highest_storage_minor).is_none_or(|it| it <= minor);
+    // After a cancellation for a learner, a cluster whose members all answer is about to return to the newer version.
+    let is_returning = !from.downgrading && from.all_healthy && !from.has_learner;
+    if (has_begun && !is_returning) || (from.downgrading && from.all_healthy && is_converted) {
+        return Path::default();
+    }
+    let hold = Reason::PreparingVersionChange.because(format!(
+        "The downgrade to {target} begins once every member is healthy and has converted its data to 3.{minor}. \
+         {MEANWHILE}"
+    ));
+    let may_enable = !from.downgrading && !from.has_learner && from.cluster_minor == Some(minor + 1);
+    Path { hold: Some(hold), call: may_enable.then_some(VersionCall::EnableDowngrade { minor }) }
+}
+
+pub(super) fn held(cause: String) -> Path {
+    Path { hold: Some(Reason::VersionHeld.because(format!("spec.version: {cause}. {MEANWHILE}"))), call: None }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn settled(lowest: &str, highest: &str) -> Versions {
+        let (lowest, highest) = (Version::parse(lowest).unwrap(), Version::parse(highest).unwrap());
+        Versions {
+            cluster_minor: Some(lowest.minor),
+            highest_storage_minor: Some(lowest.minor),
+            under_way: false,
+            all_healthy: true,
+            has_learner: false,
+            downgrading: false,
+            lowest,
+            highest,
+        }
+    }
+
+    fn towards(from: &Versions, target: &str) -> Path {
+        path(from, &Version::parse(target).unwrap())
+    }
+
+    #[test]
+    fn supported_steps_go_ahead() {
+        for (lowest, highest, target) in [
+            ("3.4.23", "3.4.23", "3.5.30"),
+            ("3.5.30", "3.5.30", "3.5.16"),
+            ("3.5.32", "3.5.33", "3.6.14"),
+            ("3.6.11", "3.6.11", "3.7.1"),
+            ("3.4.23", "3.5.30", "3.4.23"),
+        ] {
+            assert_eq!(towards(&settled(lowest, highest), target), Path::default(), "{lowest} to {target}");
+        }
+    }
+
+    #[test]
+    fn any_other_step_is_held_with_the_one_needed() {
+        for (lowest, highest, target, advice) in [
+            ("3.5.19", "3.5.19", "3.6.14", "3.5.32 or later"),
+            ("3.5.30", "3.5.33", "3.6.14", "3.5.32 or later"),
+            ("3.6.10", "3.6.10", "3.7.1", "3.6.11 or later"),
+            ("3.5.33", "3.5.33", "3.7.1", "Go to 3.6 first"),
+            ("3.5.33", "3.6.14", "3.7.1", "Go to 3.6 first"),
+            ("3.7.1", "3.7.1", "3.5.33", "Go to 3.6 first"),
+            ("3.5.30", "3.5.30", "3.4.45", "no Downgrade call"),
+            ("3.7.1", "3.7.1", "3.8.0", "no upgrade path"),
+        ] {
+            let hold = towards(&settled(lowest, highest), target).hold.unwrap();
+            assert_eq!(hold.reason, Reason::VersionHeld);
+            assert!(hold.message.contains(advice), "{lowest} to {target}: {}", hold.message);
+        }
+    }
+
+    #[test]
+    fn the_next_upgrade_waits_for_the_cluster_version() {
+        let just_upgraded = Versions { cluster_minor: Some(5), ..settled("3.6.14", "3.6.14") };
+        assert_eq!(towards(&just_upgraded, "3.7.1").hold.unwrap().reason, Reason::PreparingVersionChange);
+    }
+
+    #[test]
+    fn an_upgrade_stops_if_a_late_downgrade_call_has_overtaken_it() {
+        let from = Versions { under_way: true, cluster_minor: Some(5), ..settled("3.6.14", "3.7.1") };
+        assert!(towards(&from, "3.7.1").hold.unwrap().message.contains("Set 3.6.14 first"));
+        assert_eq!(towards(&from, "3.6.14"), Path::default());
+    }
+
+    #[test]
+    fn a_downgrade_is_enabled_then_awaited_and_cancelled_if_called_off() {
+        let mut from = settled("3.6.14", "3.6.14");
+        assert_eq!(towards(&from, "3.5.33").call, Some(VersionCall::EnableDowngrade { minor: 5 }));
+        (from.downgrading, from.cluster_minor) = (true, Some(5));
+        assert!(towards(&from, "3.5.33").hold.is_some());
+        from.highest_storage_minor = Some(5);
+        assert_eq!(towards(&from, "3.5.33"), Path::default());
+        assert_eq!(towards(&from, "3.6.14").call, Some(VersionCall::CancelDowngrade));
+    }
+
+    #[test]
+    fn a_downgrade_that_was_cancelled_for_a_learner_waits_for_it_and_begins_again() {
+        let mut from = Versions { under_way: true, has_learner: true, ..settled("3.6.14", "3.6.14") };
+        assert_eq!(towards(&from, "3.5.33").call, None);
+        from.cluster_minor = Some(5);
+        assert!(towards(&from, "3.5.33").hold.is_some(), "the data is converted after the cluster's version falls");
+        from.highest_storage_minor = Some(5);
+        assert_eq!(towards(&from, "3.5.33"), Path::default());
+        from.has_learner = false;
+        assert!(towards(&from, "3.5.33").hold.is_some(), "no member may restart on data that is about to change");
+    }
+}

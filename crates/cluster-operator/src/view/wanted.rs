@@ -1,0 +1,165 @@
+//! What the spec asks for, as far as it can be had.
+
+use std::{ops::RangeInclusive, time::Duration};
+
+use quorate_core::{
+    api::{EtcdClusterSpec, EtcdVersion, MemberStatus, SettingsRecord, VolumeRetention, parse_duration},
+    cron::Cron,
+    reason::{Finding, Reason},
+};
+
+use super::{
+    cluster::{Cluster, Member},
+    raft_log,
+    upgrade_path::{self, Path, VersionCall},
+};
+use crate::{
+    resources::VolumeState,
+    settings::{self, ClaimTemplate},
+    tls,
+};
+
+const DEFAULT_REPLACE_AFTER: Duration = Duration::from_mins(10);
+const SIZES: RangeInclusive<usize> = 1..=9;
+const LIFETIMES: RangeInclusive<Duration> = Duration::from_mins(1)..=Duration::from_hours(10 * 365 * 24);
+
+#[derive(Clone)]
+pub struct Wanted {
+    pub size: usize,
+    /// The spec's settings or, while `frozen`, the last that worked.
+    pub settings: SettingsRecord,
+    /// Whether the spec's settings are refused or have to wait. Repairs and scaling go on meanwhile.
+    pub frozen: bool,
+    /// The part of the spec that is refused or has to wait.
+    pub hold: Option<Finding>,
+    pub version_call: Option<VersionCall>,
+    pub defragment_schedule: Option<Cron>,
+    /// `None` if members are to have no volumes, or `claim_refused`.
+    pub claim: Option<ClaimTemplate>,
+    /// Whether the claim spec is refused, so that no new member can be given storage.
+    pub claim_refused: bool,
+    pub replace_after: Duration,
+    pub deletes_volumes: bool,
+}
+
+impl Wanted {
+    /// Also adds the wanted settings to the cluster's records, so that members can refer to them.
+    pub(super) fn resolve(cluster: &mut Cluster) -> Self {
+        let spec = cluster.spec();
+        let recorded = cluster.last_good_settings().map(|settings| settings.value.version.clone());
+        let version = spec.requested_version().or(recorded);
+        // The flags differ by version, and etcd does not start with one that it does not know.
+        let is_unknown_image = spec.image.is_some() && version.is_none();
+        let asked = cluster.settings_from_spec(&version.unwrap_or_else(EtcdVersion::for_new_clusters));
+        let size = usize::try_from(spec.size).ok().filter(|size| SIZES.contains(size));
+        let replace_after = spec.replace_after.as_deref().map_or(Ok(DEFAULT_REPLACE_AFTER), parse_duration);
+        let (claim, schedule) = (ClaimTemplate::from_spec(spec, &cluster.defaults()), defragment_schedule(spec));
+        let invalid = (size.is_none().then(|| format!("spec.size must be from 1 to 9, not {}", spec.size)))
+            .or(replace_after.as_ref().err().map(|error| format!("spec.replaceAfter: {error}")))
+            .or(is_unknown_image.then(|| "spec.version must say which etcd spec.image holds".to_owned()))
+            .or(claim.as_ref().err().cloned())
+            .or(certificate_lifetime(spec).err())
+            .or(schedule.as_ref().err().cloned())
+            .or_else(|| check_settings(cluster, &asked).err())
+            .map(|message| Reason::InvalidSpec.because(format!("{message}.")));
+        let secret_problem = cluster.observed.secret_problem.as_ref();
+        let path = match invalid.or(secret_problem.map(|problem| Reason::SecretProblem.because(format!("{problem}."))))
+        {
+            Some(refusal) => Path { hold: Some(refusal), call: None },
+            None => upgrade_path::towards(cluster, &asked.value.version),
+        };
+        let Path { hold, call } = raft_log::pad_before_upgrade(cluster, path, &asked.value.version);
+        let mut wanted = Self {
+            size: size.unwrap_or_else(|| cluster.active().count()),
+            settings: choose_settings(cluster, asked, hold.is_some()),
+            frozen: hold.is_some(),
+            hold,
+            version_call: call,
+            defragment_schedule: schedule.unwrap_or_default(),
+            claim_refused: claim.is_err(),
+            claim: claim.unwrap_or_default(),
+            replace_after: replace_after.unwrap_or(DEFAULT_REPLACE_AFTER),
+            deletes_volumes: spec.volume_retention == Some(VolumeRetention::Delete),
+        };
+        wanted.keep_volume_size(cluster);
+        wanted
+    }
+
+    /// Volumes cannot shrink, and a new member must be able to hold whatever the others can.
+    fn keep_volume_size(&mut self, cluster: &Cluster) {
+        let volumes = cluster.members().filter_map(Member::volume);
+        let with_data = volumes.filter(|volume| volume.record.state == Some(VolumeState::Active));
+        let Some(largest) = with_data.max_by_key(|volume| volume.requested_bytes) else { return };
+        let Some(claim) = self.claim.as_mut().filter(|claim| claim.bytes < largest.requested_bytes) else { return };
+        claim.bytes = largest.requested_bytes;
+        if cluster.spec().requested_storage().is_some() {
+            self.hold.get_or_insert(Reason::VolumeShrinkRefused.because(format!(
+                "spec.pod.persistentVolumeClaimSpec.resources.requests.storage: volumes cannot shrink, and {} asks for \
+                 {} bytes. Set it back.",
+                largest.object.name, largest.requested_bytes
+            )));
+        }
+    }
+
+    /// The record of a member that has yet to get its pod.
+    pub fn new_member(&self, cluster: &Cluster, name: String, settings: &SettingsRecord) -> MemberStatus {
+        MemberStatus {
+            peer_url: settings::peer_url(&cluster.names, &name, &settings.value),
+            name,
+            has_volume: self.claim.is_some(),
+            settings: settings.hash.clone(),
+            problem: "it has no pod".to_owned(),
+            ..MemberStatus::default()
+        }
+    }
+}
+
+/// `None` without `TLS.auto`.
+pub fn certificate_lifetime(spec: &EtcdClusterSpec) -> Result<Option<Duration>, String> {
+    let Some(auto) = spec.tls.as_ref().and_then(|tls| tls.auto.as_ref()) else { return Ok(None) };
+    let lifetime = auto.lifetime.as_deref().map_or(Ok(tls::DEFAULT_LIFETIME), parse_duration).ok();
+    let lifetime = lifetime.filter(|lifetime| LIFETIMES.contains(lifetime));
+    lifetime.map(Some).ok_or_else(|| "spec.TLS.auto.lifetime must be from 1m to 87600h".to_owned())
+}
+
+fn defragment_schedule(spec: &EtcdClusterSpec) -> Result<Option<Cron>, String> {
+    let cron = spec.defragment.as_ref().map(|policy| Cron::new(&policy.schedule, policy.time_zone.as_deref()));
+    cron.transpose().map_err(|error| format!("spec.defragment.{error}"))
+}
+
+fn check_settings(cluster: &Cluster, asked: &SettingsRecord) -> Result<(), String> {
+    // Settings that are in status already have been shown to fit there.
+    if cluster.settings(&asked.hash).is_none() {
+        settings::check_size(&asked.value)?;
+    }
+    settings::validate(cluster.spec(), &asked.value)?;
+    let tls = |settings: &SettingsRecord| (settings.value.tls.peers, settings.value.tls.clients);
+    if cluster.last_good_settings().is_some_and(|running| tls(running) != tls(asked)) {
+        return Err("spec.TLS: TLS cannot be turned on or off on an existing cluster".to_owned());
+    }
+    Ok(())
+}
+
+fn choose_settings(cluster: &mut Cluster, asked: SettingsRecord, frozen: bool) -> SettingsRecord {
+    // Before etcd 3.4 no member can join, so those without volumes keep their pods, in which only the image can change.
+    let keeps_pods = !cluster.has_learners() && cluster.active().any(|member| !member.has_volume);
+    let trust = cluster.trust();
+    let mut chosen = match cluster.last_good_settings() {
+        Some(last_good) if frozen && last_good.value.tls.trust == trust => return last_good.clone(),
+        // A refused edit must not stop a change of CA, which has a deadline.
+        Some(last_good) if frozen => settings::trusting(last_good.value.clone(), &trust),
+        None if frozen => return asked,
+        Some(running) if keeps_pods => {
+            let mut value = running.value.clone();
+            (value.version, value.image) = (asked.value.version, asked.value.image);
+            settings::trusting(value, &running.value.tls.trust)
+        }
+        _ => asked,
+    };
+    chosen.proven = cluster.is_proven(&chosen.hash);
+    if cluster.status.settings.last() != Some(&chosen) {
+        cluster.status.settings.retain(|settings| settings.hash != chosen.hash);
+        cluster.status.settings.push(chosen.clone());
+    }
+    chosen
+}

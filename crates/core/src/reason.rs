@@ -1,0 +1,196 @@
+//! The reasons in conditions and events. `docs/troubleshooting.md` explains each.
+
+use serde::{Deserialize, Serialize};
+
+use crate::api::{Condition, ConditionStatus};
+
+/// The types of conditions.
+pub mod condition {
+    pub const READY: &str = "Ready";
+    pub const AVAILABLE: &str = "Available";
+    pub const SPEC_ACCEPTED: &str = "SpecAccepted";
+    pub const DURABLE: &str = "Durable";
+    pub const PROTECTED: &str = "Protected";
+    pub const SPREAD: &str = "Spread";
+    pub const QUOTA_FITS: &str = "QuotaFits";
+    pub const V2_KEYS: &str = "V2Keys";
+    pub const SCALING: &str = "Scaling";
+    pub const UPGRADING: &str = "Upgrading";
+}
+
+/// A message may quote a spec or an API error, and status must stay small.
+const MESSAGE_LIMIT: usize = 4096;
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumIter,
+    strum::EnumString,
+    strum::IntoStaticStr,
+)]
+pub enum Reason {
+    // Any kind.
+    InvalidObject,
+    InvalidSpec,
+    OutOfScope,
+
+    // An EtcdCluster, as coreos/etcd-operator spelt them.
+    #[strum(serialize = "Cluster available")]
+    Available,
+    #[strum(serialize = "Scaling up")]
+    ScalingUp,
+    #[strum(serialize = "Scaling down")]
+    ScalingDown,
+    #[strum(serialize = "Cluster upgrading")]
+    Upgrading,
+
+    // An EtcdCluster.
+    Accepted,
+    AddingMember,
+    Adopting,
+    Alarm,
+    AmbiguousData,
+    AwaitingRestore,
+    Bootstrapping,
+    CopiedVolumes,
+    CorruptionUnclear,
+    CredentialsNeeded,
+    DataLost,
+    Defragmenting,
+    EtcdCallFailed,
+    ForeignMember,
+    GrowingVolumes,
+    MemberUnhealthy,
+    NameTaken,
+    NoClientService,
+    NoMemberServing,
+    NoStorageClass,
+    NoVolumes,
+    NotAdopted,
+    OnVolumes,
+    OneNode,
+    OneZone,
+    OpenToAll,
+    Paused,
+    PeerPortOpen,
+    PodRefused,
+    PreparingVersionChange,
+    Protected,
+    QuorumLost,
+    QuotaFits,
+    QuotaFull,
+    ReclaimingSpace,
+    Reconciling,
+    RemovingMember,
+    ReplacingMember,
+    Restoring,
+    RevisionDropped,
+    RollingOut,
+    RolloutStuck,
+    RotatingCA,
+    SecretProblem,
+    Settled,
+    Spread,
+    TooLittleDisk,
+    UpdatingAuth,
+    UpgradeNeeded,
+    V2Unprotected,
+    VersionHeld,
+    VolumeFull,
+    VolumeGrowthRefused,
+    VolumeRefused,
+    VolumeShrinkRefused,
+    VolumeTooSmall,
+    WaitingForCleanup,
+    WriteRefused,
+}
+
+impl Reason {
+    pub fn because(self, message: impl ToString) -> Finding {
+        let mut message = message.to_string();
+        message.truncate(message.floor_char_boundary(MESSAGE_LIMIT));
+        Finding { reason: self, message }
+    }
+
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+
+    /// Whether it stands for work that ends by itself.
+    pub fn is_progress(self) -> bool {
+        use Reason::*;
+        [
+            AddingMember,
+            Adopting,
+            Bootstrapping,
+            Defragmenting,
+            GrowingVolumes,
+            PreparingVersionChange,
+            ReclaimingSpace,
+            Reconciling,
+            RemovingMember,
+            Restoring,
+            RollingOut,
+            RotatingCA,
+            ScalingDown,
+            ScalingUp,
+            UpdatingAuth,
+            Upgrading,
+            WaitingForCleanup,
+        ]
+        .contains(&self)
+    }
+
+    /// Whether somebody should have a look. A reason counts as trouble unless it is listed here or as progress.
+    pub fn is_trouble(self) -> bool {
+        use Reason::*;
+        let as_asked =
+            [Accepted, Available, AwaitingRestore, NoVolumes, OnVolumes, Paused, Protected, QuotaFits, Settled, Spread];
+        !as_asked.contains(&self) && !self.is_progress()
+    }
+}
+
+/// A reason, and what it means for one object right now.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finding {
+    pub reason: Reason,
+    pub message: String,
+}
+
+impl Finding {
+    pub fn condition(&self, type_: &str, status: impl Into<ConditionStatus>) -> Condition {
+        Condition::new(type_, status, self.reason.name(), &self.message)
+    }
+}
+
+impl Condition {
+    /// `None` for a reason that another version, or another program, wrote.
+    pub fn known_reason(&self) -> Option<Reason> {
+        self.reason.parse().ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use strum::IntoEnumIterator;
+
+    use super::*;
+
+    #[test]
+    fn the_troubleshooting_page_has_a_row_for_every_reason() {
+        let page = include_str!("../../../docs/troubleshooting.md");
+        let rows: Vec<_> = page.lines().filter_map(|line| line.strip_prefix("| ")?.split(" | ").next()).collect();
+        for reason in Reason::iter() {
+            assert!(
+                rows.iter().any(|row| row.contains(&format!("`{reason}`"))),
+                "docs/troubleshooting.md lacks {reason}"
+            );
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! The restore operator's real pass, and a model of the EtcdRestore and its donor.
+
+use std::{cell::RefCell, convert::Infallible, rc::Rc};
+
+use cluster_operator::observe::{Offer, SurvivorRestore};
+use k8s_openapi::{
+    api::core::v1::{Pod, Secret, Service},
+    apimachinery::pkg::apis::meta::v1::Time,
+};
+use kube::ResourceExt;
+use quorate_core::api::{EtcdRestore, ResolvedSource};
+use restore_operator::simulation::{
+    Contents, Donor, Effects, Figures, Located, Note, Part, Settings, Target, Unfit, World, identity, is_final, pass,
+    running_pod,
+};
+
+use crate::{
+    model::Model,
+    operator::{Reconcile, next_step},
+};
+
+pub const CLUSTER_UID: &str = "db";
+const BACKUP_REVISION: i64 = 7;
+
+#[derive(Default)]
+pub struct Objects {
+    pub restore: Option<EtcdRestore>,
+    pub pod: Option<Pod>,
+    pub service: Option<Service>,
+    pub secret: Option<Secret>,
+    /// The revision of the data in the donor's pod.
+    revision: Option<i64>,
+    pub writes: u64,
+}
+
+#[derive(Clone)]
+pub struct Restorer {
+    pub model: Rc<RefCell<Model>>,
+    pub objects: Rc<RefCell<Objects>>,
+}
+
+impl Restorer {
+    /// Changes the objects, collects the garbage, and shows the cluster operator what is left.
+    pub fn change(&self, what: &str, change: impl FnOnce(&mut Objects, &mut Model)) {
+        let (objects, model) = (&mut *self.objects.borrow_mut(), &mut *self.model.borrow_mut());
+        model.log(|| what.to_owned());
+        change(objects, model);
+        objects.restore.take_if(|it| it.metadata.deletion_timestamp.is_some() && it.finalizers().is_empty());
+        if objects.restore.is_none() {
+            (objects.pod, objects.service, objects.secret) = (None, None, None);
+        }
+        objects.revision = objects.revision.filter(|_| objects.pod.is_some());
+        model.offers = objects.restore.iter().filter_map(|it| Offer::of(it, CLUSTER_UID)).collect();
+        model.survivor_restores =
+            objects.restore.iter().filter_map(|it| SurvivorRestore::of(it, CLUSTER_UID)).collect();
+        model.donor_serves = Some(objects.revision.is_some() && objects.service.is_some() && objects.secret.is_some());
+    }
+
+    pub fn delete_restore(&self) {
+        self.change("FAULT the EtcdRestore is deleted", |objects, model| {
+            model.surprises += 1;
+            if let Some(restore) = &mut objects.restore {
+                restore.metadata.deletion_timestamp = Some(Time(model.now()));
+                restore.metadata.resource_version = Some(model.next_version());
+            }
+        });
+    }
+
+    /// The donor's kubelet.
+    pub fn tick(&self) {
+        if self.objects.borrow().pod.as_ref().is_none_or(|pod| pod.status.is_some()) {
+            return;
+        }
+        self.change("    the donor runs", |objects, model| {
+            let pod = objects.pod.as_mut().unwrap();
+            pod.status = running_pod("").status;
+            let mut volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
+            objects.revision = match volumes.find_map(|volume| volume.persistent_volume_claim.as_ref()) {
+                None => Some(BACKUP_REVISION),
+                Some(claim) => {
+                    let name = &claim.claim_name;
+                    model.require(claim.read_only == Some(true), || format!("the donor can change {name}"));
+                    model.require(!model.pods.contains_key(name), || format!("{name} was copied while it had a pod"));
+                    model.data(name).map(|data| data.revision)
+                }
+            };
+        });
+    }
+
+    pub fn start_reconcile(&self) -> Reconcile {
+        let this = self.clone();
+        Reconcile(Box::pin(async move {
+            let Some(world) = this.observe().await else { return };
+            let now = this.model.borrow().now();
+            let Ok((status, _)) = pass(&world, now, &Settings::default(), &this).await;
+            if status != world.status {
+                let ready = status.conditions.first().map(|it| format!("{}: {}", it.reason, it.message));
+                this.update(&format!("status {ready:?}"), &world.restore, |it| it.status = Some(status)).await;
+            }
+        }))
+    }
+
+    /// In the operator's own order: the EtcdRestore, its donor, the cluster.
+    async fn observe(&self) -> Option<World> {
+        let restore = self.objects.borrow().restore.clone()?;
+        let id = identity(&restore).ok().filter(|id| !is_final(&restore, id))?;
+        let status = restore.status.clone().unwrap_or_default();
+        next_step().await;
+        let mut donor = Donor::named(&restore, status.id.as_ref().unwrap_or(&id));
+        {
+            let objects = self.objects.borrow();
+            (donor.pod, donor.service, donor.secret) =
+                (objects.pod.clone(), objects.service.clone(), objects.secret.clone());
+        }
+        next_step().await;
+        let target = Target::Present(Box::new(self.model.borrow().cluster.clone()));
+        Some(World { restore, status, id, target, rivals: Vec::new(), donor })
+    }
+
+    async fn write(&self, what: &str, change: impl FnOnce(&mut Objects, &mut Model)) {
+        next_step().await;
+        self.objects.borrow_mut().writes += 1;
+        self.change(&format!("  restore operator: {what}"), change);
+    }
+
+    /// Has no effect if the object has changed since it was read.
+    async fn update(&self, what: &str, read: &EtcdRestore, update: impl FnOnce(&mut EtcdRestore)) {
+        self.write(what, |objects, model| {
+            if let Some(stored) = objects.restore.as_mut().filter(|it| it.resource_version() == read.resource_version())
+            {
+                update(stored);
+                stored.metadata.resource_version = Some(model.next_version());
+            }
+        })
+        .await;
+    }
+}
+
+impl Effects for Restorer {
+    type Error = Infallible;
+
+    async fn create(&self, part: Part) -> Result<(), String> {
+        self.write(&format!("create the donor's {}", kind(&part)), |objects, model| match part {
+            Part::Pod(mut pod) => {
+                pod.metadata.uid = Some(model.next_version());
+                objects.pod.get_or_insert(pod);
+            }
+            Part::Service(service) => _ = objects.service.get_or_insert(service),
+            Part::Secret(secret) => _ = objects.secret.get_or_insert(secret),
+        })
+        .await;
+        Ok(())
+    }
+
+    async fn delete(&self, part: Part) -> Result<(), Infallible> {
+        self.write(&format!("delete the donor's {}", kind(&part)), |objects, _| match part {
+            Part::Pod(_) => objects.pod = None,
+            Part::Service(_) => objects.service = None,
+            Part::Secret(_) => objects.secret = None,
+        })
+        .await;
+        Ok(())
+    }
+
+    async fn set_finalizers(&self, restore: &EtcdRestore, finalizers: Vec<String>) -> Result<(), Infallible> {
+        self.update(&format!("finalizers {finalizers:?}"), restore, |it| *it.finalizers_mut() = finalizers).await;
+        Ok(())
+    }
+
+    async fn warn(&self, _: &EtcdRestore, _: &Note) {}
+
+    async fn resolve(&self, _: &EtcdRestore) -> Result<ResolvedSource, Note> {
+        Ok(ResolvedSource { path: "bucket/db".into(), ..ResolvedSource::default() })
+    }
+
+    async fn locate(&self, restore: &EtcdRestore, _: &ResolvedSource) -> Result<Located, Note> {
+        let store = restore.spec.store().unwrap().unwrap();
+        Ok(Located { store, etag: None })
+    }
+
+    async fn figures(&self, _: &World) -> Option<Figures> {
+        None
+    }
+
+    async fn inspect(&self, _: &World) -> Result<Contents, Unfit> {
+        next_step().await;
+        let revision = self.objects.borrow().revision;
+        let silent = || Unfit::Silent(quorate_core::etcd::Error::Failed("refused".into()));
+        revision.map(|revision| Contents { revision, keys: 0 }).ok_or_else(silent)
+    }
+}
+
+fn kind(part: &Part) -> &'static str {
+    match part {
+        Part::Pod(_) => "pod",
+        Part::Service(_) => "Service",
+        Part::Secret(_) => "Secret",
+    }
+}

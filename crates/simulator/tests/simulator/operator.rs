@@ -1,0 +1,291 @@
+//! An operator process: the real stages, which the simulator can stop, freeze or deceive at every call.
+
+use std::{
+    cell::RefCell,
+    collections::BTreeMap,
+    pin::Pin,
+    rc::Rc,
+    task::{Context, Poll, Waker},
+};
+
+use cluster_operator::{
+    act,
+    act::{WriteError, Writer},
+    objects::{EtcdCall, Write},
+    observe::{Child, ClaimQuota, Observed},
+    plan::plan,
+    status::Event,
+};
+use quorate_core::{
+    api::{Condition, EtcdClusterStatus},
+    reason::{Reason, condition::READY},
+};
+use rand::RngExt;
+
+use super::model::Model;
+
+/// One pass in progress. Dropping it is a crash.
+pub struct Reconcile(pub Pin<Box<dyn Future<Output = ()>>>);
+
+impl Reconcile {
+    /// `unreliable` adds stale reads, and calls that fail before or after they take effect.
+    pub fn start(model: &Rc<RefCell<Model>>, name: u32, unreliable: bool) -> Self {
+        let mut link = Link::new(model, name, unreliable);
+        Self(Box::pin(async move {
+            let (observed, checks) = (link.observe().await, link.model.borrow().checks);
+            let plan = plan(&observed, checks);
+            if checks.removed.is_none() {
+                compare(&observed, &plan);
+            }
+            let outcome = act::apply(&mut link, &observed, plan, checks).await;
+            let mut model = link.model.borrow_mut();
+            let is_up_to_date =
+                link.version == model.cluster.metadata.resource_version && link.surprises == model.surprises;
+            if outcome.is_ok() && is_up_to_date && !link.had_quorum {
+                model.judge_outage();
+            }
+        }))
+    }
+
+    /// Makes the next call, and returns whether the pass is over.
+    pub fn step(&mut self) -> bool {
+        self.0.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready()
+    }
+}
+
+/// What a pass would see now.
+pub fn observe(model: &Rc<RefCell<Model>>) -> Observed {
+    let mut link = Link::new(model, 0, false);
+    let mut looking = std::pin::pin!(link.observe());
+    loop {
+        if let Poll::Ready(seen) = looking.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            return seen;
+        }
+    }
+}
+
+/// Where a pass can be stopped.
+pub async fn next_step() {
+    let mut waited = false;
+    std::future::poll_fn(|_| if std::mem::replace(&mut waited, true) { Poll::Ready(()) } else { Poll::Pending }).await;
+}
+
+struct Link {
+    model: Rc<RefCell<Model>>,
+    name: u32,
+    unreliable: bool,
+    /// The EtcdCluster's resourceVersion, as read or last written.
+    version: Option<String>,
+    /// As they were when the pass began.
+    surprises: u64,
+    had_quorum: bool,
+    /// As it was when the pass logged in.
+    logins_ended: u64,
+}
+
+impl Link {
+    fn new(model: &Rc<RefCell<Model>>, name: u32, unreliable: bool) -> Self {
+        let model = Rc::clone(model);
+        Self { model, name, unreliable, version: None, surprises: 0, had_quorum: false, logins_ended: 0 }
+    }
+
+    async fn call<T>(&mut self, call: impl FnOnce(&mut Self, &mut Model) -> T) -> T {
+        next_step().await;
+        let model = Rc::clone(&self.model);
+        call(self, &mut model.borrow_mut())
+    }
+
+    fn mishap(&self, model: &mut Model) -> bool {
+        self.unreliable && model.chance(0.04)
+    }
+
+    async fn change(
+        &mut self,
+        what: impl Fn() -> String,
+        change: impl FnOnce(&mut Self, &mut Model, bool) -> Result<(), WriteError>,
+    ) -> Result<(), WriteError> {
+        self.call(|link, model| {
+            let (name, timeout) = (link.name, Err(WriteError::Failed("timeout".into())));
+            model.writes += 1;
+            if link.mishap(model) {
+                model.log(|| format!("  operator {name}: {}: request lost", what()));
+                return timeout;
+            }
+            model.log(|| format!("  operator {name}: {}", what()));
+            let is_informed = link.surprises == model.surprises;
+            let outcome = change(link, model, is_informed);
+            if let Err(refusal) = &outcome {
+                model.log(|| format!("    refused: {refusal}"));
+            } else if link.mishap(model) {
+                model.log(|| "    reply lost".into());
+                return timeout;
+            }
+            outcome
+        })
+        .await
+    }
+
+    async fn observe(&mut self) -> Observed {
+        let cluster = self.call(|link, model| {
+            let cluster = if link.mishap(model) { model.stale_cluster.clone() } else { model.cluster.clone() };
+            (link.version, link.surprises) = (cluster.metadata.resource_version.clone(), model.surprises);
+            link.had_quorum = model.has_quorum();
+            (cluster, model.now())
+        });
+        let (cluster, now) = cluster.await;
+        let pods = self.call(|_, model| views(&model.pods, |pod| &pod.view)).await;
+        let donor = cluster.status.as_ref().and_then(|status| Some(status.restore.as_ref()?.donor.clone()));
+        let has_donor = |model: &Model| model.offers.iter().any(|offer| Some(&offer.donor) == donor.as_ref());
+        let seen = self.call(|_, model| Observed {
+            now,
+            entropy: model.random.random(),
+            cluster,
+            secret_problem: None,
+            no_access: None,
+            given_certificates: model.maintenance.given.clone(),
+            keyring: model.maintenance.keyring.clone(),
+            client_secret: match model.maintenance.client_secret.clone() {
+                Child::Present { object: seen, value, .. } => {
+                    Child::Present { object: seen, value: (), intact: value == model.to_publish(), terminating: false }
+                }
+                _ => Child::Missing,
+            },
+            wanted_password: model.maintenance.wanted_password,
+            auth_secret: model.maintenance.auth_secret.clone(),
+            donor_password: model.maintenance.donor_password.filter(|_| has_donor(model)),
+            running_backups: Some(
+                model.maintenance.running_backups.iter().map(|member| (*member, "hourly".into())).collect(),
+            ),
+            operator_namespace: "operators".into(),
+            backup_operators: Some(Default::default()),
+            network_policy: model.network_policy.clone(),
+            zones: model.zones.clone(),
+            claim_quotas: Some(Vec::from_iter(model.claim_limit.map(|limit| ClaimQuota {
+                name: "claims".into(),
+                class: None,
+                counts_bytes: false,
+                left: limit.saturating_sub(model.volumes.len()) as u64,
+            }))),
+            pods,
+            volumes: views(&model.volumes, |volume| &volume.view),
+            image_checks: model.image_checks.clone(),
+            probes: Default::default(),
+            positions: Default::default(),
+            client_service: model.services[0].clone(),
+            peer_service: model.services[1].clone(),
+            join_list: model.join_list.clone(),
+            budget: model.budget.clone(),
+            offers: Some(model.offers.clone()),
+            old_restores: Vec::new(),
+            survivor_restores: Some(model.survivor_restores.clone()),
+        });
+        let seen = seen.await;
+        let probed = self.call(|link, model| {
+            link.logins_ended = model.maintenance.logins_ended;
+            let has_expired = seen.keyring.value().is_some_and(|ring| ring.expires <= model.now());
+            let no_access = has_expired.then(|| Reason::SecretProblem.because("A certificate has expired."));
+            let probes = if has_expired { Default::default() } else { model.probes(&seen.pods) };
+            Observed { positions: model.positions(&probes, &seen.pods), probes, no_access, ..seen }
+        });
+        probed.await
+    }
+}
+
+impl Writer for Link {
+    async fn write_status(&mut self, status: &EtcdClusterStatus) -> Result<(), WriteError> {
+        let store = |link: &mut Self, model: &mut Model, is_informed| {
+            if link.version != model.cluster.metadata.resource_version {
+                return Err(WriteError::Stale);
+            }
+            model.judge_status(status, is_informed);
+            model.store_status(status);
+            link.version.clone_from(&model.cluster.metadata.resource_version);
+            Ok(())
+        };
+        self.change(|| summary(status), store).await
+    }
+
+    async fn write(&mut self, write: &Write) -> Result<(), WriteError> {
+        // The worst moment for a drain is too short to be hit by chance.
+        if self.unreliable && matches!(write, Write::EvictPod(_) | Write::DeletePod(_) | Write::KillPod(_)) {
+            self.model.borrow_mut().racing_drain();
+        }
+        let perform = |link: &mut Self, model: &mut Model, is_informed: bool| match write {
+            Write::Etcd { .. } if link.logins_ended != model.maintenance.logins_ended => {
+                Err(WriteError::Failed("invalid token".into()))
+            }
+            // etcd has no precondition for it. Landing late, it blocks one member once more, and loses nothing.
+            Write::Etcd { call: EtcdCall::Defragment, .. }
+                if link.version != model.cluster.metadata.resource_version =>
+            {
+                model.surprises += 1;
+                model.judge_write(write, false, false)
+            }
+            _ => model.judge_write(write, is_informed, link.version == model.cluster.metadata.resource_version),
+        };
+        self.change(|| write.to_string(), perform).await
+    }
+
+    async fn publish(&mut self, _: Event) {}
+}
+
+/// Cheaper than `collect`, which would first sort them.
+fn views<T, V: Clone>(objects: &BTreeMap<String, T>, view: impl Fn(&T) -> &V) -> BTreeMap<String, V> {
+    let mut views = BTreeMap::new();
+    views.extend(objects.iter().map(|(name, object)| (name.clone(), view(object).clone())));
+    views
+}
+
+pub fn summary(status: &EtcdClusterStatus) -> String {
+    let members = status.members.details.iter().map(|member| {
+        let health = if member.healthy { "" } else { " down" };
+        format!("{} {:?} {}{health}", member.name, member.state, member.settings)
+    });
+    let ready = Condition::find(&status.conditions, READY).cloned().unwrap_or_default();
+    format!("status [{}] {}: {}", members.collect::<Vec<_>>().join(", "), ready.reason, ready.message)
+}
+
+/// The plans of the two planners must be equal, but for the order of their writes.
+fn compare(observed: &Observed, new: &cluster_operator::plan::Plan) {
+    let old = cluster_operator::old_plan::plan(observed);
+    let plain = |writes: &[Write]| {
+        let mut writes = writes.to_vec();
+        for write in &mut writes {
+            if let Write::CreatePod(pod) = write
+                && let Some(seed) = &mut pod.seed
+            {
+                (seed.message, seed.phase, seed.reachable) =
+                    (String::new(), quorate_core::api::SwitchPhase::Seeding, false);
+            }
+        }
+        let mut writes: Vec<_> = writes.iter().map(|write| format!("{write:?}")).collect();
+        writes.sort();
+        writes
+    };
+    let (ours, theirs) = (plain(&new.writes), plain(&old.writes));
+    let same = ours == theirs;
+    let only = |a: &[String], b: &[String]| {
+        a.iter().filter(|it| !b.contains(it)).map(|it| it.chars().take(150).collect::<String>()).collect::<Vec<_>>()
+    };
+    assert!(
+        same,
+        "DIFF writes new {:?} old {:?} at {:?} / {:?}",
+        only(&ours, &theirs),
+        only(&theirs, &ours),
+        new.waiting,
+        old.waiting
+    );
+    assert!(new.waiting == old.waiting, "DIFF waiting new {:?} old {:?}", new.waiting, old.waiting);
+    if new.status != old.status {
+        let lines =
+            |status| serde_json::to_string_pretty(status).unwrap().lines().map(str::to_owned).collect::<Vec<_>>();
+        let (a, b) = (lines(&new.status), lines(&old.status));
+        let only = |a: &[String], b: &[String]| {
+            a.iter()
+                .filter(|it| a.iter().filter(|x| x == it).count() > b.iter().filter(|x| x == it).count())
+                .map(|it| it.trim().to_owned())
+                .collect::<Vec<_>>()
+        };
+        panic!("DIFF status new {:?} old {:?} at {:?}", only(&a, &b), only(&b, &a), new.waiting);
+    }
+}

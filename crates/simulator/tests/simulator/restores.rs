@@ -1,0 +1,127 @@
+//! A stand-in for the restore operator, which is free to be careless, and the promises of a recovery.
+
+use cluster_operator::observe::{Offer, SurvivorRestore};
+use quorate_core::{
+    api::{Condition, DonorOffer, EtcdClusterStatus, MemberState, SwitchPhase},
+    reason::condition::READY,
+};
+use rand::RngExt;
+
+use super::model::Model;
+
+fn offer(name: String, uid: String, id: String, donor: DonorOffer) -> Offer {
+    Offer { name, uid, id, donor, is_deleted: false, discards_v2_keys: false }
+}
+
+impl Model {
+    pub fn toggle_restore(&mut self) -> String {
+        if !self.offers.is_empty() || !self.survivor_restores.is_empty() {
+            self.delete_restore();
+            return "the EtcdRestore is deleted".into();
+        }
+        let id = self.pick(["a", "b", "c"]).unwrap();
+        self.offer_restore(id)
+    }
+
+    pub fn delete_restore(&mut self) {
+        self.offers.clear();
+        self.survivor_restores.clear();
+    }
+
+    pub fn offer_restore(&mut self, id: &str) -> String {
+        self.delete_restore();
+        let uid = self.next_version();
+        let donor = DonorOffer { endpoint: uid.clone(), revision: 7, ..DonorOffer::default() };
+        // The backup `a` was taken with authentication off.
+        self.maintenance.donor_password = self.maintenance.wanted_password.filter(|_| id != "a");
+        self.offers.push(offer("restore".into(), uid, id.into(), donor));
+        format!("restore {id} is staged")
+    }
+
+    pub fn ask_for_survivor(&mut self, member: &str) -> String {
+        self.delete_restore();
+        let uid = self.next_version();
+        self.survivor_restores.push(SurvivorRestore {
+            name: "restore".into(),
+            id: uid.clone(),
+            uid,
+            member: member.into(),
+            is_deleted: false,
+        });
+        format!("a restore asks for {member}")
+    }
+
+    /// Mostly during an outage that will pass, so that the others come back at any step of the recovery.
+    pub fn ask_for_survivor_in_haste(&mut self, member: &str) -> String {
+        if self.chance(0.8) {
+            for other in self.voters().into_iter().filter(|it| it != member && self.is_up(it)).collect::<Vec<_>>() {
+                self.starved.insert(other.clone(), self.clock + self.random.random_range(5..80));
+                let stopped = self.stop_process(&other, "runs out of memory", |_, _| {});
+                self.log(|| format!("FAULT {stopped}"));
+            }
+        }
+        self.ask_for_survivor(member)
+    }
+
+    /// From the survivor that status names, if it does, or else from a backup.
+    pub fn recover_as_advised(&mut self) {
+        let message = &Condition::find(&self.status().conditions, READY).unwrap().message;
+        let named = message.split_once("`fromMember: ").and_then(|(_, rest)| Some(rest.split_once('`')?.0.to_owned()));
+        let staged = match named.filter(|_| self.chance(0.7)) {
+            Some(best) => {
+                let revision = |name: &str| self.data(name).map(|data| data.revision);
+                let is_rival = |it: &&String| self.is_up(it) && self.has_lasting_data(it) && self.is_active(it);
+                let ahead = self.voters().iter().filter(is_rival).any(|it| revision(it) > revision(&best));
+                self.require(!ahead, || format!("{best} was named, and is not the best survivor"));
+                self.ask_for_survivor(&best)
+            }
+            None => {
+                let id = self.next_version();
+                self.offer_restore(&id)
+            }
+        };
+        self.log(|| format!("ADVICE {staged}"));
+    }
+
+    fn is_active(&self, name: &str) -> bool {
+        self.status().members.details.iter().any(|member| member.name == name && member.departure.is_none())
+    }
+
+    /// Copies the claim that the cluster has granted. The offer then stays, whatever the cluster says later.
+    pub fn follow_survivor(&mut self) {
+        let Some(ask) = self.survivor_restores.first().filter(|_| self.offers.is_empty()).cloned() else { return };
+        let answer = self.status().survivor.as_ref().filter(|answer| answer.uid == ask.uid);
+        let Some(claim) = answer.and_then(|answer| answer.claim.clone()).filter(|_| self.chance(0.3)) else { return };
+        let Some(revision) = self.data(&claim).filter(|_| self.has_lasting_data(&claim)).map(|it| it.revision) else {
+            self.log(|| format!("the donor cannot read {claim}, and the restore fails"));
+            self.surprises += 1;
+            return self.delete_restore();
+        };
+        self.log(|| format!("a donor has copied {claim}"));
+        let from_member = Some(ask.member);
+        let donor = DonorOffer { endpoint: ask.uid.clone(), revision, from_member, ..DonorOffer::default() };
+        self.maintenance.donor_password = self.maintenance.wanted_password;
+        self.offers.push(offer(ask.name, ask.uid, ask.id, donor));
+    }
+
+    pub fn judge_recovery(&mut self, new: &EtcdClusterStatus, is_informed: bool) {
+        let bootstraps = new.bootstrap_token.is_some() && self.status().bootstrap_token.is_none();
+        self.require(!bootstraps || !self.cluster.spec.bootstraps_from_restore(), || {
+            "a cluster that was to wait for a restore started empty".into()
+        });
+        let is_commit = |status: &EtcdClusterStatus| {
+            status.restore.as_ref().is_some_and(|restore| restore.phase == SwitchPhase::Committed)
+        };
+        let survivor = new.restore.as_ref().and_then(|restore| restore.donor.from_member.as_ref());
+        if let Some(survivor) = survivor.filter(|_| is_informed && is_commit(new) && !is_commit(self.status())) {
+            let voters = self.voters();
+            let available =
+                voters.iter().filter(|it| *it == survivor || (self.is_up(it) && self.admitted.contains(*it)));
+            // Without quorum nobody can learn whether a last change of membership went through.
+            let recorded = self.status().members.details.iter().filter(|it| it.state != MemberState::Joining);
+            self.require(2 * available.count() <= voters.len().max(recorded.count()), || {
+                format!("the cluster was rebuilt from {survivor}, although it could have had quorum")
+            });
+        }
+    }
+}

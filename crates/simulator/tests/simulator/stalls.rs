@@ -1,0 +1,297 @@
+//! What seeds have found in the planner, each as a script: any change to the model gives a seed another meaning.
+
+use cluster_operator::{
+    observe::{Crash, PodState, SeedState},
+    resources::VolumeState,
+};
+use quorate_core::{
+    api::{Departure, MemberState, MemberStatus, SwitchPhase},
+    reason::{Reason, condition::READY},
+};
+
+use super::{
+    faults::set_claim,
+    model::{BAD_FLAG, BAD_REPOSITORY, Model},
+    scene::{Scene, VOLUMES},
+};
+
+impl Model {
+    /// As an operator would have, had it crashed before its next write.
+    fn record(&mut self, index: usize, change: impl FnOnce(&mut MemberStatus)) {
+        self.update_cluster(|cluster| change(&mut cluster.status.as_mut().unwrap().members.details[index]));
+    }
+
+    pub fn set_version(&mut self, version: &str) {
+        self.edit(format_args!("version {version}"), |spec| spec.version = Some(version.into()));
+    }
+
+    pub fn set_flags(&mut self, flag: &str) {
+        self.edit(format_args!("{flag}"), |spec| spec.etcd.get_or_insert_default().extra_args = vec![flag.into()]);
+    }
+
+    pub fn wipe(&mut self, name: &str) {
+        self.stop_process(name, "is wiped", |model, name| *model.data_slot(name).unwrap() = None);
+        self.refresh();
+    }
+
+    fn is_in_phase(&self, phase: SwitchPhase) -> bool {
+        self.status().restore.as_ref().is_some_and(|restore| restore.phase == phase)
+    }
+}
+
+impl Scene {
+    /// Gives a member the spec's new settings in its record alone, as when the eviction was refused.
+    fn assign(&self, index: usize) {
+        self.model().edit(format_args!("paused"), |spec| spec.paused = true);
+        self.reconcile();
+        let newest = self.model().status().settings.last().unwrap().hash.clone();
+        self.model().record(index, |member| member.settings = newest);
+        self.model().edit(format_args!("not paused"), |spec| spec.paused = false);
+    }
+}
+
+#[test]
+fn a_canary_that_has_not_restarted_does_not_keep_a_broken_member_from_its_repair() {
+    let scene = Scene::settled(3, VOLUMES);
+    scene.model().set_flags(BAD_FLAG);
+    scene.until_ready_is(Reason::RolloutStuck);
+    let sound = scene.model().status().members.details.iter().position(|member| member.healthy).unwrap();
+    scene.model().set_flags("--good");
+    scene.assign(sound);
+    scene.until_ready_is(Reason::Settled);
+}
+
+#[test]
+fn a_member_without_a_volume_is_no_canary_by_its_record_alone() {
+    let scene = Scene::settled(3, None);
+    scene.model().set_flags("--good");
+    scene.assign(1);
+    scene.until_ready_is(Reason::Settled);
+    assert!(scene.model().pods.values().all(|pod| pod.spec.settings.value.etcd.extra_args == ["--good"]));
+}
+
+#[test]
+fn a_leaving_member_that_quorum_needs_is_repaired() {
+    let scene = Scene::settled(3, VOLUMES);
+    scene.model().set_flags(BAD_FLAG);
+    scene.until_ready_is(Reason::RolloutStuck);
+    let broken = scene.model().status().members.details.iter().position(|member| !member.healthy).unwrap();
+    scene.model().record(broken, |it| (it.state, it.departure) = (MemberState::Leaving, Some(Departure::Surplus)));
+    let other = scene.member((broken + 1) % 3);
+    scene.model().wipe(&other);
+    scene.model().undo_mistakes();
+    scene.until_ready_is(Reason::Settled);
+}
+
+#[test]
+fn a_member_whose_node_has_just_come_back_is_not_replaced() {
+    let scene = Scene::settled(3, Some("local"));
+    let (name, now) = (scene.member(2), scene.model().clock);
+    let node = scene.model().pods.remove(&name).unwrap().node.unwrap();
+    scene.model().dead_nodes.insert(node, now);
+    scene.until(|model| model.clock > now + 20);
+    // The pod that a restart halfway to `replaceAfter` would have made.
+    scene.model().pods.remove(&name);
+    scene.until(|model| model.clock > now + 40);
+    scene.model().clock += 60;
+    scene.model().revive(node);
+    while scene.model().pods[&name].node.is_none() {
+        scene.model().tick();
+    }
+    scene.reconcile();
+    scene.end();
+    assert!(scene.model().voters().contains(&name));
+}
+
+#[test]
+fn a_surplus_member_keeps_its_data_while_that_of_the_others_is_in_doubt() {
+    let scene = Scene::settled(2, None);
+    scene.model().edit(format_args!("size 1"), |spec| spec.size = 1);
+    scene.until(|model| model.voters().len() == 1);
+    let last = scene.model().voters().remove(0);
+    scene.model().diverge(&last);
+    scene.until_ready_is(Reason::CorruptionUnclear);
+    assert!(scene.model().pods.values().filter(|pod| pod.view.terminating_since.is_none()).count() == 2);
+}
+
+#[test]
+fn a_corrupt_member_is_found_even_if_it_is_already_leaving() {
+    let scene = Scene::settled(4, VOLUMES);
+    let name = scene.member(3);
+    scene.model().record(3, |it| (it.state, it.departure) = (MemberState::Leaving, Some(Departure::Surplus)));
+    scene.model().diverge(&name);
+    scene.until_ready_is(Reason::Settled);
+}
+
+#[test]
+fn a_verdict_of_corruption_that_has_lost_its_majority_is_reported() {
+    let scene = Scene::settled(3, VOLUMES);
+    let (first, second) = (scene.member(1), scene.member(2));
+    scene.model().diverge(&first);
+    scene.model().record(1, |it| (it.state, it.departure) = (MemberState::Leaving, Some(Departure::Corrupt)));
+    scene.model().update_cluster(|cluster| cluster.status.as_mut().unwrap().corruption_explained = true);
+    scene.model().diverge(&second);
+    scene.until_ready_is(Reason::CorruptionUnclear);
+}
+
+#[test]
+fn an_alarm_does_not_keep_out_the_edit_that_brings_back_quorum() {
+    let scene = Scene::settled(2, VOLUMES);
+    scene.model().set_flags(BAD_FLAG);
+    scene.until_ready_is(Reason::QuorumLost);
+    scene.until(|model| model.pods.values().any(|pod| matches!(pod.view.state, PodState::Crashing { .. })));
+    let name = scene.member(0);
+    scene.model().diverge(&name);
+    scene.model().undo_mistakes();
+    scene.until(Model::has_quorum);
+}
+
+#[test]
+fn the_first_members_never_run_two_minor_versions() {
+    for wait_for_pods in [false, true] {
+        let scene = Scene::new(3, VOLUMES);
+        scene.until(|model| if wait_for_pods { !model.pods.is_empty() } else { !model.volumes.is_empty() });
+        scene.model().set_version("3.7.1");
+        scene.until(|model| {
+            assert!(model.pods.values().is_sorted_by(|one, other| one.view.version == other.view.version));
+            model.acknowledged > 0
+        });
+    }
+}
+
+#[test]
+fn a_first_member_without_a_volume_gets_corrected_settings_with_its_next_pod() {
+    let scene = Scene::new(2, None);
+    scene.until(|model| !model.pods.is_empty());
+    scene.model().edit(format_args!("a bad image"), |spec| spec.repository = Some(BAD_REPOSITORY.into()));
+    scene.assign(0);
+    let name = scene.member(0);
+    scene.model().pods.remove(&name);
+    scene.model().edit(format_args!("paused"), |spec| spec.paused = true);
+    scene.until(|model| model.pods.keys().any(|name| model.is_up(name)));
+    scene.model().rafts.values_mut().for_each(|raft| raft.members[1].started = true);
+    scene.model().undo_mistakes();
+    scene.until_ready_is(Reason::Settled);
+}
+
+#[test]
+fn a_sole_member_can_finish_an_upgrade_that_was_called_off_too_late() {
+    let scene = Scene::settled(1, VOLUMES);
+    let name = scene.member(0);
+    scene.model().rafts.values_mut().for_each(|raft| raft.minor = 6);
+    scene.model().crash(&name, Crash::Other);
+    scene.model().set_version("3.6.14");
+    scene.until_ready_is(Reason::Settled);
+}
+
+#[test]
+fn a_switch_ends_if_the_restored_member_cannot_read_its_data() {
+    let scene = Scene::new(1, VOLUMES);
+    scene.model().set_bootstrap(true);
+    scene.model().offer_restore("a");
+    scene.until(|model| model.is_in_phase(SwitchPhase::Committed));
+    let name = scene.member(0);
+    scene.model().data_slot(&name).unwrap().as_mut().unwrap().corrupt = true;
+    scene.until(|model| model.is_in_phase(SwitchPhase::Done));
+}
+
+#[test]
+fn a_second_copy_of_the_donor_is_repeated_if_spoiled_and_given_up_without_a_donor() {
+    for keeps_donor in [true, false] {
+        let scene = Scene::settled(1, None);
+        scene.model().offer_restore("a");
+        scene.until(|model| model.is_in_phase(SwitchPhase::Committed));
+        let name = scene.member(0);
+        scene.model().pods.remove(&name);
+        scene.until(|model| model.pods.contains_key(&name));
+        if keeps_donor {
+            scene.model().update_pod(&name, |pod| {
+                (pod.view.seed, pod.view.state) = (Some(SeedState::Failed), PodState::Blocked("restore".into()))
+            });
+        } else {
+            scene.model().delete_restore();
+        }
+        scene.until(|model| model.is_in_phase(SwitchPhase::Done));
+        assert_eq!(scene.model().status().restore.as_ref().unwrap().message.is_empty(), keeps_donor);
+    }
+}
+
+#[test]
+fn a_restored_member_without_a_volume_is_copied_again_until_clients_can_reach_it() {
+    let scene = Scene::settled(1, None);
+    scene.model().offer_restore("a");
+    scene.until(|model| model.is_in_phase(SwitchPhase::Committed));
+    scene.reconcile();
+    let name = scene.member(0);
+    assert!(scene.model().status().members.details[0].id.is_some());
+    scene.model().pods.remove(&name);
+    scene.until_ready_is(Reason::Settled);
+}
+
+#[test]
+fn a_restored_member_starts_with_a_quota_that_is_yet_to_be_rolled_out() {
+    let scene = Scene::settled(3, VOLUMES);
+    scene.model().set_flags("--quota-backend-bytes=8000000000");
+    scene.model().offer_restore("a");
+    scene.until(|model| model.is_in_phase(SwitchPhase::Committed));
+    let status = scene.model().status().clone();
+    let settings = status.settings.iter().find(|it| it.hash == status.members.details[0].settings).unwrap();
+    assert_eq!(settings.value.quota(), Some(8_000_000_000));
+    scene.end();
+}
+
+#[test]
+fn a_paused_cluster_lets_go_of_a_restore_that_is_withdrawn() {
+    let scene = Scene::settled(1, None);
+    scene.model().offer_restore("a");
+    scene.until(|model| model.is_in_phase(SwitchPhase::Seeding));
+    scene.model().edit(format_args!("paused"), |spec| spec.paused = true);
+    scene.model().delete_restore();
+    scene.until(|model| model.status().restore.is_none());
+}
+
+#[test]
+fn an_orphaned_seed_does_not_keep_a_cluster_from_taking_its_volumes_back() {
+    let scene = Scene::settled(3, VOLUMES);
+    scene.model().offer_restore("a");
+    scene.until(|model| model.pods.keys().any(|name| name.ends_with("-seed")));
+    scene.model().delete_restore();
+    scene.model().tick();
+    scene.model().volumes.values_mut().for_each(|volume| volume.view.terminating = volume.view.is_seed);
+    scene.model().update_cluster(|cluster| cluster.status = None);
+    scene.until_ready_is(Reason::Settled);
+}
+
+#[test]
+fn a_cluster_that_takes_its_volumes_back_does_not_warn_while_they_start() {
+    let scene = Scene::settled(3, VOLUMES);
+    scene.model().pods.clear();
+    scene.model().update_cluster(|cluster| cluster.status = None);
+    scene.until(|model| {
+        assert_ne!(model.reason(READY), Some(Reason::QuorumLost));
+        model.reason(READY) == Some(Reason::Settled)
+    });
+}
+
+#[test]
+fn a_claim_that_comes_late_for_a_member_without_one_is_retired() {
+    let scene = Scene::settled(1, VOLUMES);
+    let old = scene.member(0);
+    scene.model().edit(format_args!("no volumes"), |spec| set_claim(spec, None, 0));
+    scene.until(|model| model.reason(READY) == Some(Reason::Settled));
+    let name = scene.member(0);
+    let mut late = scene.model().volumes.remove(&old).unwrap();
+    (late.view.object.name, late.view.record.state, late.data) = (name.clone(), Some(VolumeState::Joining), None);
+    scene.model().volumes.insert(name.clone(), late);
+    scene.until(|model| model.volumes[&name].view.record.state == Some(VolumeState::Retired));
+}
+
+#[test]
+fn a_new_cluster_with_an_image_of_its_own_waits_for_its_version() {
+    let scene = Scene::new(3, VOLUMES);
+    scene.model().edit(format_args!("an image"), |spec| (spec.image, spec.version) = (Some("own:1".into()), None));
+    scene.until_ready_is(Reason::InvalidSpec);
+    assert!(scene.model().pods.is_empty());
+    scene.model().edit(format_args!("its version"), |spec| spec.version = Some("3.5.33".into()));
+    scene.until_ready_is(Reason::Settled);
+}

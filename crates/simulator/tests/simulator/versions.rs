@@ -1,0 +1,113 @@
+//! What real etcd showed about changes of version. It lets nobody join while a downgrade is enabled, for one.
+
+use cluster_operator::observe::Crash;
+use quorate_core::reason::{Reason, condition::READY};
+
+use super::{
+    model::Model,
+    scene::{Scene, VOLUMES},
+};
+
+const OLDER: &str = "3.5.33";
+const NEWER: &str = "3.6.14";
+
+fn running(model: &Model, version: &str) -> usize {
+    model.pods.values().filter(|pod| pod.view.version == version && pod.view.ready).count()
+}
+
+fn until_settled_on(scene: &Scene, version: &str) {
+    scene.until(|model| model.reason(READY) == Some(Reason::Settled) && running(model, version) == model.pods.len());
+}
+
+fn going_back(class: Option<&str>) -> Scene {
+    let scene = Scene::settled(3, class);
+    scene.model().set_version(NEWER);
+    until_settled_on(&scene, NEWER);
+    scene.model().set_version(OLDER);
+    scene.until(|model| model.raft().is_some_and(|raft| raft.downgrading));
+    scene
+}
+
+#[test]
+fn members_without_volumes_go_back_by_giving_way() {
+    until_settled_on(&going_back(None), OLDER);
+}
+
+#[test]
+fn a_member_that_is_lost_at_any_point_of_a_downgrade_is_replaced() {
+    for done in 0..3 {
+        let scene = going_back(VOLUMES);
+        scene.until(|model| running(model, OLDER) == done);
+        let newer = scene.model().pods.iter().find(|(_, pod)| pod.view.version == NEWER).unwrap().0.clone();
+        scene.model().wipe(&newer);
+        until_settled_on(&scene, OLDER);
+        assert!(!scene.model().pods.contains_key(&newer));
+    }
+}
+
+#[test]
+fn a_downgrade_that_no_member_reports_is_cancelled_for_a_newcomer() {
+    let scene = Scene::settled(3, VOLUMES);
+    scene.model().edit(format_args!("size 4"), |spec| spec.size = 4);
+    scene.until(|model| model.raft().is_some_and(|raft| raft.members.len() == 4));
+    scene.model().rafts.values_mut().for_each(|raft| raft.downgrading = true);
+    let newcomer = scene.member(3);
+    scene.until(|model| running(model, OLDER) == 4);
+    assert!(scene.model().pods.contains_key(&newcomer));
+}
+
+#[test]
+fn a_quiet_cluster_sheds_the_log_of_3_5_before_a_member_runs_3_7() {
+    for class in [VOLUMES, None] {
+        let scene = Scene::settled(3, class);
+        for version in [NEWER, "3.7.1"] {
+            scene.model().set_version(version);
+            until_settled_on(&scene, version);
+        }
+        assert_eq!(scene.model().status().upgrade_log_index, None);
+    }
+}
+
+/// A cluster that came from 3.5, has the flag, and has just been told to go on to 3.7.
+fn going_on(size: i32, flag: &str) -> Scene {
+    let scene = Scene::settled(size, VOLUMES);
+    scene.model().set_version(NEWER);
+    scene.model().set_flags(flag);
+    until_settled_on(&scene, NEWER);
+    scene.model().set_version("3.7.1");
+    scene
+}
+
+#[test]
+fn a_sole_member_that_crashes_while_its_log_is_padded_stays_on_3_6() {
+    let scene = going_on(1, "--good");
+    scene.until(|model| model.status().upgrade_log_index.is_some());
+    let member = scene.member(0);
+    scene.model().crash(&member, Crash::Other);
+    scene.model().refresh();
+    scene.reconcile();
+    until_settled_on(&scene, "3.7.1");
+}
+
+#[test]
+fn a_cluster_grows_while_its_log_is_padded() {
+    let scene = going_on(3, "--snapshot-count=1000000");
+    scene.until(|model| model.status().upgrade_log_index.is_some());
+    scene.model().edit(format_args!("size 4"), |spec| spec.size = 4);
+    scene.until(|model| running(model, NEWER) == 4);
+    assert!(scene.model().raft().unwrap().padding < 500_000);
+}
+
+#[test]
+fn a_snapshot_count_that_cannot_be_padded_holds_the_upgrade_until_it_is_lowered() {
+    for flag in ["--snapshot-count=100000000", "--snapshot-count=$(COUNT)"] {
+        let scene = going_on(3, flag);
+        scene.until_ready_is(Reason::VersionHeld);
+        assert_eq!(scene.model().raft().unwrap().padding, 0);
+        scene.model().set_flags("--snapshot-count=10000");
+        for version in [NEWER, "3.7.1"] {
+            scene.model().set_version(version);
+            until_settled_on(&scene, version);
+        }
+    }
+}
