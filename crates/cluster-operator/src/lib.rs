@@ -30,6 +30,3 @@ pub mod act;
 pub mod metrics;
 
 pub mod controller;
-
-#[allow(warnings, clippy::all)]
-pub mod old_plan;

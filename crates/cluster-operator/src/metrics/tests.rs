@@ -88,7 +88,7 @@ fn a_cluster_that_cannot_be_asked_is_neither_available_nor_without_quorum() {
         ("Unknown", "CredentialsNeeded", [Some(0.0), None]),
     ] {
         term.record(&cluster("ns", "1", available, reason), Some(&Readings::default()), None, TOOK);
-        let found = ["quorate_cluster_available", "quorate_cluster_has_quorum"].map(|it| value(&registry, it, ""));
+        let found = ["quorate_cluster_available", "quorate_cluster_has_quorum"].map(|name| value(&registry, name, ""));
         assert_eq!(found, expected, "{reason}");
         assert_eq!(value(&registry, "quorate_cluster_state", reason), Some(1.0));
         assert_eq!(value(&registry, "quorate_cluster_alarm", ""), None);
@@ -134,7 +134,7 @@ fn the_old_operators_counters_count_what_they_did() {
         r#"etcd_operator_cluster_reconcile_duration_bucket{le="0.1",ClusterName="db"} 0"#,
         r#"etcd_operator_cluster_reconcile_duration_bucket{le="51.2",ClusterName="db"} 5"#,
     ] {
-        assert!(lines.iter().any(|it| it == line), "no {line} in {lines:#?}");
+        assert!(lines.iter().any(|found| found == line), "no {line} in {lines:#?}");
     }
     assert_eq!(lines.iter().filter(|line| line.contains("_bucket")).count(), 11);
     assert!(!lines.concat().contains(r#""one""#));

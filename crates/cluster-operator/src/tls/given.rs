@@ -173,7 +173,10 @@ pub fn check(
         fail: Timestamp::MAX,
         made_from: String::new(),
     };
-    leaves.fail = peer.as_ref().or(sides.as_ref().map(|(server, _)| server)).map_or(Timestamp::MAX, |it| it.expires);
+    leaves.fail = peer
+        .as_ref()
+        .or(sides.as_ref().map(|(server, _)| server))
+        .map_or(Timestamp::MAX, |certificate| certificate.expires);
     if let Some(peer) = peer {
         peer.verify(&peer.ca, Some(peer_host), now)?;
         peer.verify(&peer.ca, None, now)?;

@@ -157,7 +157,8 @@ fn downgrade(from: &Versions, target: &Version) -> Path {
     }
     let is_converted = from.cluster_minor == Some(minor) && from.highest_storage_minor == Some(minor);
     // A cluster of one or two cannot be asked while its first member restarts.
-    let has_begun = from.under_way && from.cluster_minor.max(from.highest_storage_minor).is_none_or(|it| it <= minor);
+    let has_begun =
+        from.under_way && from.cluster_minor.max(from.highest_storage_minor).is_none_or(|highest| highest <= minor);
     // After a cancellation for a learner, a cluster whose members all answer is about to return to the newer version.
     let is_returning = !from.downgrading && from.all_healthy && !from.has_learner;
     if (has_begun && !is_returning) || (from.downgrading && from.all_healthy && is_converted) {

@@ -39,8 +39,9 @@ impl Model {
             let data = self.data(name)?;
             Some((name.clone(), Position { member_id: data.member, applied_index: data.revision.unsigned_abs() }))
         };
-        let is_outage = !probes.values().flatten().any(|it| it.quorum.is_ok() && Some(it.cluster_id) == self.current);
-        probes.iter().filter(|(_, it)| is_outage && it.is_err()).filter_map(|(name, _)| position(name)).collect()
+        let is_outage =
+            !probes.values().flatten().any(|answer| answer.quorum.is_ok() && Some(answer.cluster_id) == self.current);
+        probes.iter().filter(|(_, probe)| is_outage && probe.is_err()).filter_map(|(name, _)| position(name)).collect()
     }
 
     fn answer(&self, seen: &ObjectId) -> Option<Answer> {
@@ -134,7 +135,9 @@ impl Model {
             Write::DeleteNetworkPolicy(_) => self.network_policy = Child::Missing,
             Write::CreatePod(pod) => self.create_pod(pod)?,
             Write::LabelPod { pod, voter } => {
-                self.change_pod(pod, |it| (it.labelled, it.labelled_voter, it.owner) = (true, *voter, owner(true)))?;
+                self.change_pod(pod, |view| {
+                    (view.labelled, view.labelled_voter, view.owner) = (true, *voter, owner(true))
+                })?;
             }
             Write::SetPodSettings { pod, settings, changes_image } => self.stamp(pod, settings, *changes_image)?,
             Write::CreateImageCheck { member, .. } if self.image_checks.contains_key(member) => {

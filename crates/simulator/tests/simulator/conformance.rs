@@ -59,7 +59,12 @@ impl Twins {
 
     async fn real_id(&self, name: char) -> MemberId {
         let list = self.client('a').await.member_list().await.unwrap();
-        MemberId(list.members().iter().find(|it| it.peer_urls()[0] == self.peer_url(name)).map_or(999, |it| it.id()))
+        MemberId(
+            list.members()
+                .iter()
+                .find(|listed| listed.peer_urls()[0] == self.peer_url(name))
+                .map_or(999, |listed| listed.id()),
+        )
     }
 
     fn file(&self, name: char, rest: &str) -> PathBuf {

@@ -72,7 +72,7 @@ impl Model {
         self.maintenance.overwrites = false;
         for node in self.dead_nodes.keys().copied().collect::<Vec<_>>() {
             let there = |name: &&String| {
-                self.pods.get(*name).and_then(|pod| pod.node).or(self.volumes.get(*name).and_then(|it| it.node))
+                self.pods.get(*name).and_then(|pod| pod.node).or(self.volumes.get(*name).and_then(|volume| volume.node))
                     == Some(node)
             };
             let voters = self.voters();
@@ -96,12 +96,12 @@ impl Model {
         let is_beyond_repair = |name: &&String| {
             let node = self.volumes.get(*name).and_then(|volume| volume.node);
             !self.is_up(name)
-                && (!self.has_lasting_data(name) || node.is_some_and(|it| self.dead_nodes.contains_key(&it)))
+                && (!self.has_lasting_data(name) || node.is_some_and(|node| self.dead_nodes.contains_key(&node)))
         };
         let beyond_repair: Vec<_> = voters.iter().filter(is_beyond_repair).cloned().collect();
         let is_lost = status.revision_dropped
             || 2 * beyond_repair.len() >= voters.len()
-            || self.raft().is_some_and(|it| it.revision < self.acknowledged);
+            || self.raft().is_some_and(|raft| raft.revision < self.acknowledged);
         if self.holds_version() {
             let running = |name: &String| self.pods.get(name).map(|pod| pod.view.version.clone()).unwrap_or_default();
             let versions = status.members.details.iter().map(|member| {
@@ -137,7 +137,7 @@ impl Model {
         } else if ready == Some(Reason::CorruptionUnclear) {
             self.settle_corruption();
         } else if matches!(ready, Some(Reason::RolloutStuck | Reason::Bootstrapping))
-            && let Some(name) = self.pick(voters.iter().filter(|it| !self.keeps_data(it)).collect::<Vec<_>>())
+            && let Some(name) = self.pick(voters.iter().filter(|voter| !self.keeps_data(voter)).collect::<Vec<_>>())
         {
             self.log(|| format!("ADVICE the claim and pod of {name} are deleted"));
             self.volumes.remove(name);
@@ -149,15 +149,19 @@ impl Model {
     /// An edit can overtake members that have started, but that the operator has not yet seen. etcd then refuses it.
     fn version_reached_unseen(&self) -> Option<String> {
         let (reached, asked) = (self.raft()?.minor, minor(&self.cluster.spec.requested_version()?));
-        let was_seen =
-            self.status().members.details.iter().all(|it| !it.version.is_empty() && minor(&it.version) >= reached);
+        let was_seen = self
+            .status()
+            .members
+            .details
+            .iter()
+            .all(|member| !member.version.is_empty() && minor(&member.version) >= reached);
         (!was_seen && !(reached..=reached + 1).contains(&asked)).then(|| format!("3.{reached}.40"))
     }
 
     fn settle_corruption(&mut self) {
         let voters = self.voters();
         let (diverged, sound): (Vec<_>, Vec<_>) =
-            voters.iter().filter(|it| self.is_up(it)).partition(|it| !self.keeps_data(it));
+            voters.iter().filter(|voter| self.is_up(voter)).partition(|voter| !self.keeps_data(voter));
         if diverged.is_empty() {
             self.log(|| "ADVICE the alarm is cleared by hand".into());
             self.rafts.values_mut().for_each(|raft| raft.alarms.clear());
@@ -173,19 +177,20 @@ impl Model {
         let (defaults, trust) = (self.cluster.defaults(), ring.as_ref().map_or("", |ring| &ring.installed));
         let wanted = settings::from_spec(&spec, &defaults, &spec.requested_version().unwrap(), trust).hash;
         let given = self.maintenance.given.as_ref();
-        let is_certified =
-            ring.is_none_or(|it| it.expires > self.now() && given.is_none_or(|given| given.made_from == it.made_from));
+        let is_certified = ring.is_none_or(|ring| {
+            ring.expires > self.now() && given.is_none_or(|given| given.made_from == ring.made_from)
+        });
         self.require(is_certified, || "it is settled with the wrong certificates".into());
         let is_tended =
-            self.raft().is_some_and(|it| it.alarms.is_empty() && it.password == self.maintenance.wanted_password);
+            self.raft().is_some_and(|raft| raft.alarms.is_empty() && raft.password == self.maintenance.wanted_password);
         self.require(is_tended, || "it is settled with an alarm, or the wrong password".into());
         let claim = settings::ClaimTemplate::from_spec(&spec, &defaults)
             .unwrap()
-            .map(|it| (it.spec.storage_class_name, it.bytes));
+            .map(|claim| (claim.spec.storage_class_name, claim.bytes));
         let is_closed = !defaults.network_policy || spec.tls.is_some() || self.network_policy.value().is_some();
         self.require(is_closed, || "it is settled without its NetworkPolicy".into());
         let is_as_asked = |name: &String| {
-            let volume = self.volume(name).map(|it| (it.view.class.clone(), it.view.requested_bytes));
+            let volume = self.volume(name).map(|volume| (volume.view.class.clone(), volume.view.requested_bytes));
             let pod = &self.pods[name].view;
             self.is_up(name) && pod.ready && pod.settings == wanted && pod.seed.is_none() && volume == claim
         };

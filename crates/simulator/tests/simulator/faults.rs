@@ -100,7 +100,8 @@ impl Model {
         let may_destroy = disaster || self.majority_survives(&name);
         let pod = self.pods.get(&name).filter(|pod| self.is_alive(pod) && pod.view.terminating_since.is_none());
         let (is_live, is_running) = (pod.is_some(), pod.is_some_and(|pod| self.is_running(pod)));
-        let may_delete = is_live && (may_destroy || self.volumes.get(&name).is_some_and(|it| !it.view.terminating));
+        let may_delete =
+            is_live && (may_destroy || self.volumes.get(&name).is_some_and(|volume| !volume.view.terminating));
         let fault = match self.random.random_range(0..22) {
             0..3 if may_delete => self.delete_pod(&name),
             3..6 if may_delete => self.drain(&name),
@@ -137,7 +138,9 @@ impl Model {
 
     pub fn majority_survives(&self, victim: &str) -> bool {
         let is_safe = |voter: &&String| {
-            *voter != victim && self.keeps_data(voter) && self.volumes.get(*voter).is_none_or(|it| !it.view.terminating)
+            *voter != victim
+                && self.keeps_data(voter)
+                && self.volumes.get(*voter).is_none_or(|volume| !volume.view.terminating)
         };
         let voters = self.voters();
         2 * voters.iter().filter(is_safe).count() > voters.len()
@@ -267,5 +270,5 @@ pub fn set_claim(spec: &mut EtcdClusterSpec, class: Option<&str>, gibibytes: u32
         |class| json!({"storageClassName": class, "resources": {"requests": {"storage": format!("{gibibytes}Gi")}}});
     spec.ephemeral = class.is_none().then_some(true);
     spec.pod.get_or_insert_default().persistent_volume_claim_spec =
-        class.map(|it| serde_json::from_value(claim(it)).unwrap());
+        class.map(|class| serde_json::from_value(claim(class)).unwrap());
 }

@@ -28,7 +28,7 @@ impl Model {
             }
         }
         let used: Vec<_> =
-            self.pods.values().filter(|it| it.node.is_some()).map(|it| it.spec.member.name.clone()).collect();
+            self.pods.values().filter(|pod| pod.node.is_some()).map(|pod| pod.spec.member.name.clone()).collect();
         self.volumes.retain(|name, volume| !volume.view.terminating || used.contains(name));
         for volume in self.volumes.values_mut().filter(|volume| volume.view.binding == Binding::Bound) {
             volume.view.capacity_bytes = volume.view.requested_bytes;
@@ -104,8 +104,8 @@ impl Model {
         if member.has_volume && class.as_ref().is_none_or(|class| class == "missing") {
             return self.set_state(name, unschedulable(false));
         }
-        let nodes =
-            (0..NODES).filter(|node| !self.dead_nodes.contains_key(node) && pinned.is_none_or(|it| it == *node));
+        let nodes = (0..NODES)
+            .filter(|node| !self.dead_nodes.contains_key(node) && pinned.is_none_or(|pinned| pinned == *node));
         let Some(node) = nodes.min_by_key(|node| self.pods.values().filter(|pod| pod.node == Some(*node)).count())
         else {
             return self.set_state(name, unschedulable(true));

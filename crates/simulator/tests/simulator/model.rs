@@ -165,8 +165,12 @@ impl Model {
     fn describe(&self) -> Vec<String> {
         let (spec, status) = (&self.cluster.spec, self.status());
         let mut lines = vec![format!("STATE size {}, {:?}, voters {:?}", spec.size, spec.version, self.voters())];
-        lines.extend(self.raft().map(|it| format!("STATE etcd 3.{} at {}, {:?}", it.minor, it.revision, it.alarms)));
-        lines.extend(status.conditions.iter().map(|it| format!("STATE {}: {}", it.reason, it.message)));
+        lines.extend(
+            self.raft().map(|raft| format!("STATE etcd 3.{} at {}, {:?}", raft.minor, raft.revision, raft.alarms)),
+        );
+        lines.extend(
+            status.conditions.iter().map(|condition| format!("STATE {}: {}", condition.reason, condition.message)),
+        );
         lines.extend(status.settings.iter().map(|SettingsRecord { hash, proven, value }| {
             format!(
                 "STATE settings {hash} {} {:?} {}, proven {proven}",

@@ -34,9 +34,6 @@ impl Reconcile {
         Self(Box::pin(async move {
             let (observed, checks) = (link.observe().await, link.model.borrow().checks);
             let plan = plan(&observed, checks);
-            if checks.removed.is_none() {
-                compare(&observed, &plan);
-            }
             let outcome = act::apply(&mut link, &observed, plan, checks).await;
             let mut model = link.model.borrow_mut();
             let is_up_to_date =
@@ -243,49 +240,4 @@ pub fn summary(status: &EtcdClusterStatus) -> String {
     });
     let ready = Condition::find(&status.conditions, READY).cloned().unwrap_or_default();
     format!("status [{}] {}: {}", members.collect::<Vec<_>>().join(", "), ready.reason, ready.message)
-}
-
-/// The plans of the two planners must be equal, but for the order of their writes.
-fn compare(observed: &Observed, new: &cluster_operator::plan::Plan) {
-    let old = cluster_operator::old_plan::plan(observed);
-    let plain = |writes: &[Write]| {
-        let mut writes = writes.to_vec();
-        for write in &mut writes {
-            if let Write::CreatePod(pod) = write
-                && let Some(seed) = &mut pod.seed
-            {
-                (seed.message, seed.phase, seed.reachable) =
-                    (String::new(), quorate_core::api::SwitchPhase::Seeding, false);
-            }
-        }
-        let mut writes: Vec<_> = writes.iter().map(|write| format!("{write:?}")).collect();
-        writes.sort();
-        writes
-    };
-    let (ours, theirs) = (plain(&new.writes), plain(&old.writes));
-    let same = ours == theirs;
-    let only = |a: &[String], b: &[String]| {
-        a.iter().filter(|it| !b.contains(it)).map(|it| it.chars().take(150).collect::<String>()).collect::<Vec<_>>()
-    };
-    assert!(
-        same,
-        "DIFF writes new {:?} old {:?} at {:?} / {:?}",
-        only(&ours, &theirs),
-        only(&theirs, &ours),
-        new.waiting,
-        old.waiting
-    );
-    assert!(new.waiting == old.waiting, "DIFF waiting new {:?} old {:?}", new.waiting, old.waiting);
-    if new.status != old.status {
-        let lines =
-            |status| serde_json::to_string_pretty(status).unwrap().lines().map(str::to_owned).collect::<Vec<_>>();
-        let (a, b) = (lines(&new.status), lines(&old.status));
-        let only = |a: &[String], b: &[String]| {
-            a.iter()
-                .filter(|it| a.iter().filter(|x| x == it).count() > b.iter().filter(|x| x == it).count())
-                .map(|it| it.trim().to_owned())
-                .collect::<Vec<_>>()
-        };
-        panic!("DIFF status new {:?} old {:?} at {:?}", only(&a, &b), only(&b, &a), new.waiting);
-    }
 }

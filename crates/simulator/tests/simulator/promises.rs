@@ -28,7 +28,8 @@ impl Model {
             is_switching && !restore.reachable && matches!(write, Write::KillPod(pod) if pod.name == restore.member)
         });
         let is_informed = is_informed && !is_unreached;
-        let with_data: Vec<_> = voters.iter().filter(|it| self.keeps_data(it) && self.admitted.contains(*it)).collect();
+        let with_data: Vec<_> =
+            voters.iter().filter(|voter| self.keeps_data(voter) && self.admitted.contains(*voter)).collect();
         let (had_quorum, had_copy) = (self.has_quorum(), self.has_latest_copy());
         let is_protected = |pod: &ObjectId| {
             voters.contains(&pod.name)
@@ -66,11 +67,15 @@ impl Model {
         }
         match write {
             // Decided before a restore's commit. Old members serve until they are stopped, and the new one waits for that.
-            Write::Gate { pod, .. } if !is_current && self.data(&pod.name).map(|it| it.cluster) != self.current => {}
+            Write::Gate { pod, .. } if !is_current && self.data(&pod.name).map(|data| data.cluster) != self.current => {
+            }
             Write::Gate { pod, open: true } if is_informed => self.judge_admission(&pod.name),
             Write::CreatePod(pod) if is_informed => {
-                let is_read =
-                    self.status().survivor.as_ref().is_some_and(|it| it.claim.as_ref() == Some(&pod.member.name));
+                let is_read = self
+                    .status()
+                    .survivor
+                    .as_ref()
+                    .is_some_and(|survivor| survivor.claim.as_ref() == Some(&pod.member.name));
                 let name = &pod.member.name;
                 self.require(!is_read || !is_current, || {
                     format!("{name} was started while a donor may read its volume")
@@ -144,8 +149,9 @@ impl Model {
         let turns_green = is_green && !was_green && is_informed;
         let phase = |status: &EtcdClusterStatus| status.restore.as_ref().map(|restore| restore.phase);
         let committed =
-            new.restore.as_ref().filter(|it| it.phase == SwitchPhase::Committed && phase(old) != phase(new));
-        let is_repeat = committed.is_some_and(|it| old.applied_restores.iter().any(|applied| applied.id == it.id));
+            new.restore.as_ref().filter(|restore| restore.phase == SwitchPhase::Committed && phase(old) != phase(new));
+        let is_repeat =
+            committed.is_some_and(|restore| old.applied_restores.iter().any(|applied| applied.id == restore.id));
         self.require(!turns_green || self.has_quorum(), || "status turned green without quorum".into());
 
         if let Some(restore) = committed {
@@ -162,7 +168,9 @@ impl Model {
             self.require(!is_repeat, || "a restore was applied twice".into());
         }
         for member in &new.members.details {
-            let Some(before) = self.status().members.details.iter().find(|it| it.name == member.name) else { continue };
+            let Some(before) = self.status().members.details.iter().find(|before| before.name == member.name) else {
+                continue;
+            };
             let is_assigned = before.settings != member.settings;
             if before.state == MemberState::Active && member.state == MemberState::Leaving && is_informed {
                 self.judge_departure(member);
@@ -203,7 +211,7 @@ impl Model {
     fn judge_assignment(&mut self, member: &MemberStatus, status: &EtcdClusterStatus, is_informed: bool) {
         let settings = &status.settings.iter().find(|settings| settings.hash == member.settings).unwrap().value;
         let is_bad =
-            settings.image.starts_with(BAD_REPOSITORY) || settings.etcd.extra_args.iter().any(|it| it == BAD_FLAG);
+            settings.image.starts_with(BAD_REPOSITORY) || settings.etcd.extra_args.iter().any(|flag| flag == BAD_FLAG);
         let is_failing_with_them = |other: &&MemberStatus| {
             other.name != member.name
                 && other.settings == member.settings

@@ -89,7 +89,8 @@ impl Raft {
                 }
                 self.enlist(peer_url.clone(), true);
             }
-            EtcdCall::Promote(id) => match self.members.iter_mut().find(|it| it.id == *id && it.is_learner) {
+            EtcdCall::Promote(id) => match self.members.iter_mut().find(|member| member.id == *id && member.is_learner)
+            {
                 None => return Err(WriteError::Stale),
                 // It need only have received the log once. It may be down, or still applying it.
                 Some(learner) if learner.started => learner.is_learner = false,

@@ -54,7 +54,9 @@ impl Model {
     /// Mostly during an outage that will pass, so that the others come back at any step of the recovery.
     pub fn ask_for_survivor_in_haste(&mut self, member: &str) -> String {
         if self.chance(0.8) {
-            for other in self.voters().into_iter().filter(|it| it != member && self.is_up(it)).collect::<Vec<_>>() {
+            for other in
+                self.voters().into_iter().filter(|voter| voter != member && self.is_up(voter)).collect::<Vec<_>>()
+            {
                 self.starved.insert(other.clone(), self.clock + self.random.random_range(5..80));
                 let stopped = self.stop_process(&other, "runs out of memory", |_, _| {});
                 self.log(|| format!("FAULT {stopped}"));
@@ -70,8 +72,9 @@ impl Model {
         let staged = match named.filter(|_| self.chance(0.7)) {
             Some(best) => {
                 let revision = |name: &str| self.data(name).map(|data| data.revision);
-                let is_rival = |it: &&String| self.is_up(it) && self.has_lasting_data(it) && self.is_active(it);
-                let ahead = self.voters().iter().filter(is_rival).any(|it| revision(it) > revision(&best));
+                let is_rival =
+                    |voter: &&String| self.is_up(voter) && self.has_lasting_data(voter) && self.is_active(voter);
+                let ahead = self.voters().iter().filter(is_rival).any(|voter| revision(voter) > revision(&best));
                 self.require(!ahead, || format!("{best} was named, and is not the best survivor"));
                 self.ask_for_survivor(&best)
             }
@@ -92,7 +95,8 @@ impl Model {
         let Some(ask) = self.survivor_restores.first().filter(|_| self.offers.is_empty()).cloned() else { return };
         let answer = self.status().survivor.as_ref().filter(|answer| answer.uid == ask.uid);
         let Some(claim) = answer.and_then(|answer| answer.claim.clone()).filter(|_| self.chance(0.3)) else { return };
-        let Some(revision) = self.data(&claim).filter(|_| self.has_lasting_data(&claim)).map(|it| it.revision) else {
+        let Some(revision) = self.data(&claim).filter(|_| self.has_lasting_data(&claim)).map(|data| data.revision)
+        else {
             self.log(|| format!("the donor cannot read {claim}, and the restore fails"));
             self.surprises += 1;
             return self.delete_restore();
@@ -115,10 +119,11 @@ impl Model {
         let survivor = new.restore.as_ref().and_then(|restore| restore.donor.from_member.as_ref());
         if let Some(survivor) = survivor.filter(|_| is_informed && is_commit(new) && !is_commit(self.status())) {
             let voters = self.voters();
-            let available =
-                voters.iter().filter(|it| *it == survivor || (self.is_up(it) && self.admitted.contains(*it)));
+            let available = voters
+                .iter()
+                .filter(|voter| *voter == survivor || (self.is_up(voter) && self.admitted.contains(*voter)));
             // Without quorum nobody can learn whether a last change of membership went through.
-            let recorded = self.status().members.details.iter().filter(|it| it.state != MemberState::Joining);
+            let recorded = self.status().members.details.iter().filter(|member| member.state != MemberState::Joining);
             self.require(2 * available.count() <= voters.len().max(recorded.count()), || {
                 format!("the cluster was rebuilt from {survivor}, although it could have had quorum")
             });

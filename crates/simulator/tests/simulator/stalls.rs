@@ -76,7 +76,9 @@ fn a_leaving_member_that_quorum_needs_is_repaired() {
     scene.model().set_flags(BAD_FLAG);
     scene.until_ready_is(Reason::RolloutStuck);
     let broken = scene.model().status().members.details.iter().position(|member| !member.healthy).unwrap();
-    scene.model().record(broken, |it| (it.state, it.departure) = (MemberState::Leaving, Some(Departure::Surplus)));
+    scene
+        .model()
+        .record(broken, |member| (member.state, member.departure) = (MemberState::Leaving, Some(Departure::Surplus)));
     let other = scene.member((broken + 1) % 3);
     scene.model().wipe(&other);
     scene.model().undo_mistakes();
@@ -118,7 +120,9 @@ fn a_surplus_member_keeps_its_data_while_that_of_the_others_is_in_doubt() {
 fn a_corrupt_member_is_found_even_if_it_is_already_leaving() {
     let scene = Scene::settled(4, VOLUMES);
     let name = scene.member(3);
-    scene.model().record(3, |it| (it.state, it.departure) = (MemberState::Leaving, Some(Departure::Surplus)));
+    scene
+        .model()
+        .record(3, |member| (member.state, member.departure) = (MemberState::Leaving, Some(Departure::Surplus)));
     scene.model().diverge(&name);
     scene.until_ready_is(Reason::Settled);
 }
@@ -128,7 +132,9 @@ fn a_verdict_of_corruption_that_has_lost_its_majority_is_reported() {
     let scene = Scene::settled(3, VOLUMES);
     let (first, second) = (scene.member(1), scene.member(2));
     scene.model().diverge(&first);
-    scene.model().record(1, |it| (it.state, it.departure) = (MemberState::Leaving, Some(Departure::Corrupt)));
+    scene
+        .model()
+        .record(1, |member| (member.state, member.departure) = (MemberState::Leaving, Some(Departure::Corrupt)));
     scene.model().update_cluster(|cluster| cluster.status.as_mut().unwrap().corruption_explained = true);
     scene.model().diverge(&second);
     scene.until_ready_is(Reason::CorruptionUnclear);
@@ -235,7 +241,7 @@ fn a_restored_member_starts_with_a_quota_that_is_yet_to_be_rolled_out() {
     scene.model().offer_restore("a");
     scene.until(|model| model.is_in_phase(SwitchPhase::Committed));
     let status = scene.model().status().clone();
-    let settings = status.settings.iter().find(|it| it.hash == status.members.details[0].settings).unwrap();
+    let settings = status.settings.iter().find(|settings| settings.hash == status.members.details[0].settings).unwrap();
     assert_eq!(settings.value.quota(), Some(8_000_000_000));
     scene.end();
 }
