@@ -1,18 +1,17 @@
-//! Drives a [`Reconciler`]: watches its kind, reads each object afresh, and contains whatever goes wrong with one.
+//! Runs a [`Reconciler`]: watches its kind, reads each object fresh, and keeps one object's failure from the others.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
     convert::Infallible,
-    fmt::Debug,
     panic::AssertUnwindSafe,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use futures::{FutureExt, Stream, StreamExt, TryStreamExt, future::ready, stream::BoxStream};
+use futures::{FutureExt, StreamExt, TryStreamExt, future::ready, stream::BoxStream};
 use jiff::Timestamp;
-use k8s_openapi::{NamespaceResourceScope, api::core::v1::ObjectReference};
+use k8s_openapi::api::core::v1::ObjectReference;
 use kube::{
     Api, Resource, ResourceExt,
     api::{ApiResource, DynamicObject, PartialObjectMeta, Patch, PatchParams, PostParams},
@@ -20,50 +19,22 @@ use kube::{
         Controller, Predicate, WatchStreamExt, controller::Action, predicates, reflector, reflector::ObjectRef, watcher,
     },
 };
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tracing::Instrument;
 
+pub use crate::watching::{Kind, ObjectKey};
 use crate::{
     api::{Condition, ConditionStatus, MANAGED_BY_ANNOTATION},
     ownership,
     places::Places,
-    runtime::{Operator, SCOPE_ANNOTATION, WATCH_TIMEOUT_SECONDS, is_theirs},
+    runtime::{Operator, SCOPE_ANNOTATION, is_theirs},
+    watching::watch,
 };
 
-/// How often an object that we cannot work on is looked at again.
+/// The requeue interval for an object that cannot be parsed, or that another install manages.
 const RECHECK: Duration = Duration::from_secs(15);
-/// The same, for one that the lock of coreos/etcd-operator covers.
+/// The requeue interval for an object that coreos/etcd-operator may still be working on.
 const RECHECK_LOCK: Duration = Duration::from_secs(5);
-
-/// A namespaced Kubernetes kind.
-pub trait Kind:
-    Resource<DynamicType = (), Scope = NamespaceResourceScope> + DeserializeOwned + Clone + Debug + Send + Sync + 'static
-{
-}
-
-impl<K> Kind for K where
-    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
-        + DeserializeOwned
-        + Clone
-        + Debug
-        + Send
-        + Sync
-        + 'static
-{
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct ObjectKey {
-    pub namespace: String,
-    pub name: String,
-}
-
-impl ObjectKey {
-    pub fn of(object: &impl Resource) -> Self {
-        Self { namespace: object.namespace().unwrap_or_default(), name: object.name_any() }
-    }
-}
 
 /// When to reconcile an object again, unless an edit or a trigger comes first. A status write is no trigger.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,36 +49,36 @@ pub trait Reconciler: Send + Sync + 'static {
     type Error: std::error::Error + Send;
     /// The conditions that become Unknown, with reason `InvalidObject`, while an object cannot be parsed.
     const CONDITIONS: &'static [&'static str];
-    /// The longest wait before a failed pass is tried again.
+    /// The longest back-off after a failed reconcile.
     const MAX_BACKOFF: Duration = Duration::from_secs(30);
-    /// How many passes may be in their first second at once. The others wait in line.
+    /// How many reconciles may be in their first second at once. The others wait in line.
     const MOST_PASSES: usize = usize::MAX;
     /// A finalizer of coreos/etcd-operator. It is removed even from an object that cannot be parsed.
     const OLD_FINALIZER: Option<&'static str> = None;
 
-    /// One pass over an object that was just read and that this install manages.
+    /// Reconciles an object that was just read and that this install manages.
     ///
-    /// Passes over one object never overlap. A pass is dropped, at any await, when the lease is lost or
-    /// coreos/etcd-operator turns up.
+    /// Reconciles of one object never overlap. One is cancelled, at any await, when the lease is lost or
+    /// coreos/etcd-operator starts running.
     fn reconcile(&self, object: Self::Object) -> impl Future<Output = Result<Next, Self::Error>> + Send;
 
     /// Called when an object is deleted or another install manages it.
     fn forget(&self, _key: &ObjectKey) {}
 }
 
-/// Reconciles every object in scope, and again whenever `triggers` names it. Dropping the future cancels all passes.
+/// Reconciles every object in scope, and again whenever `triggers` names it. Dropping the future cancels all work.
 pub async fn run<R: Reconciler>(operator: Operator, reconciler: R, triggers: BoxStream<'static, ObjectKey>) {
     let api = operator.served::<PartialObjectMeta<R::Object>>();
     let driver =
         Arc::new(Driver { operator, reconciler, places: Places::new(R::MOST_PASSES), failures: Mutex::default() });
     let (store, writer) = reflector::store();
     let (on_delete, on_list) = (Arc::clone(&driver), driver.operator.clone());
-    let mut known = Known::default();
+    let mut known = KnownObjects::default();
     let edits = watch(api, watcher::Config::default())
         .map(Ok)
         .modify(|object| object.metadata.managed_fields = None)
         .reflect(writer)
-        .inspect_ok(move |event| known.gone_with(event).iter().for_each(|key| on_delete.forget(key)))
+        .inspect_ok(move |event| known.deleted_by(event).iter().for_each(|key| on_delete.forget(key)))
         .inspect_ok(move |event| {
             if matches!(event, watcher::Event::InitDone) {
                 on_list.reconciles.listed(on_list.install());
@@ -123,8 +94,9 @@ pub async fn run<R: Reconciler>(operator: Operator, reconciler: R, triggers: Box
                 async move {
                     let key = ObjectKey::of(&*object);
                     let span = tracing::info_span!("reconcile", namespace = key.namespace, name = key.name);
-                    let action = driver.places.run(|| driver.pass(key.clone())).instrument(span).await;
-                    // If it was deleted meanwhile, the pass may have put back what was forgotten, and no other follows.
+                    let action = driver.places.run(|| driver.reconcile(key.clone())).instrument(span).await;
+                    // If the object was deleted meanwhile, this reconcile may have cached it again, and no other will
+                    // clean up.
                     if store.get(&ObjectRef::from_obj(&*object)).is_none() {
                         driver.forget(&key);
                     }
@@ -138,7 +110,7 @@ pub async fn run<R: Reconciler>(operator: Operator, reconciler: R, triggers: Box
         .await;
 }
 
-/// Triggers for [`run`]: whatever `affected` names, for each change to a `K` in scope that has these labels.
+/// Triggers for [`run`]: maps each change of a `K` with these labels to the object that `affected` returns.
 ///
 /// `K` need not be installed yet. Use `PartialObjectMeta<K>` where metadata is enough, and `DeserializeGuard<K>` for a
 /// custom kind, so that one bad object cannot stop the watch.
@@ -159,30 +131,16 @@ pub fn changes<K: Kind>(
         .boxed()
 }
 
-/// A watch that never ends and backs off by itself, so that a failing one delays no other.
-pub(crate) fn watch<K: Kind>(api: Api<K>, config: watcher::Config) -> impl Stream<Item = watcher::Event<K>> + Send {
-    watcher(api, config.timeout(WATCH_TIMEOUT_SECONDS)).default_backoff().filter_map(|event| {
-        match &event {
-            Err(watcher::Error::InitialListFailed(kube::Error::Api(status))) if status.is_not_found() => {
-                tracing::debug!(kind = %K::kind(&()), "this kind is not installed yet");
-            }
-            Err(error) => tracing::warn!(kind = %K::kind(&()), %error, "watch failed, and will be started again"),
-            Ok(_) => {}
-        }
-        ready(event.ok())
-    })
-}
-
-/// The objects that a watch has shown.
+/// Tracks which objects exist, to notice deletions that the watch missed.
 #[derive(Default)]
-struct Known {
+struct KnownObjects {
     present: HashSet<ObjectKey>,
     listed: HashSet<ObjectKey>,
 }
 
-impl Known {
+impl KnownObjects {
     /// An object that is deleted while the watch is down has no event: it is only missing from the next list.
-    fn gone_with<K: Resource>(&mut self, event: &watcher::Event<K>) -> Vec<ObjectKey> {
+    fn deleted_by<K: Resource>(&mut self, event: &watcher::Event<K>) -> Vec<ObjectKey> {
         match event {
             watcher::Event::Init => self.listed.clear(),
             watcher::Event::InitApply(object) => self.listed.extend([ObjectKey::of(object)]),
@@ -214,7 +172,7 @@ impl<R> Drop for Driver<R> {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum PassError<E> {
+enum Failure<E> {
     #[error("cannot read or claim the object: {0}")]
     Api(#[from] kube::Error),
     #[error(transparent)]
@@ -224,9 +182,9 @@ enum PassError<E> {
 }
 
 impl<R: Reconciler> Driver<R> {
-    async fn pass(&self, key: ObjectKey) -> Action {
+    async fn reconcile(&self, key: ObjectKey) -> Action {
         let start = Instant::now();
-        let outcome = AssertUnwindSafe(self.try_pass(&key)).catch_unwind().await.unwrap_or(Err(PassError::Panic));
+        let outcome = AssertUnwindSafe(self.try_reconcile(&key)).catch_unwind().await.unwrap_or(Err(Failure::Panic));
         self.operator.reconciles.count(outcome.is_ok(), start.elapsed());
         match outcome {
             Ok(next) => {
@@ -241,13 +199,13 @@ impl<R: Reconciler> Driver<R> {
                 let earlier = *self.failures().entry(key).and_modify(|count| *count += 1).or_default();
                 let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_times(16);
                 let delay = backoff.build().nth(earlier).unwrap_or(R::MAX_BACKOFF).min(R::MAX_BACKOFF);
-                tracing::warn!(%error, retry_in = ?delay, "pass failed");
+                tracing::warn!(%error, retry_in = ?delay, "reconcile failed");
                 Action::requeue(delay)
             }
         }
     }
 
-    async fn try_pass(&self, key: &ObjectKey) -> Result<Next, PassError<R::Error>> {
+    async fn try_reconcile(&self, key: &ObjectKey) -> Result<Next, Failure<R::Error>> {
         let kind = ApiResource::erase::<R::Object>(&());
         let api = Api::<DynamicObject>::namespaced_with(self.operator.client(), &key.namespace, &kind);
         let Some(raw) = api.get_opt(&key.name).await? else {
@@ -264,23 +222,23 @@ impl<R: Reconciler> Driver<R> {
                 self.forget(key);
                 Ok(Next::After(RECHECK_LOCK))
             }
-            outcome = self.work_on(key, &api, raw) => outcome,
+            outcome = self.claim_and_reconcile(key, &api, raw) => outcome,
         }
     }
 
-    async fn work_on(
+    async fn claim_and_reconcile(
         &self,
         key: &ObjectKey,
         api: &Api<DynamicObject>,
         mut raw: DynamicObject,
-    ) -> Result<Next, PassError<R::Error>> {
+    ) -> Result<Next, Failure<R::Error>> {
         let (me, kind) = (self.operator.install(), ApiResource::erase::<R::Object>(&()));
         let manager = raw.data["status"]["managedBy"].as_str();
         let is_ours = manager == Some(me);
         if !self.operator.scope.admits(raw.annotations().get(SCOPE_ANNOTATION).map(String::as_str)) {
             self.forget(key);
             if is_ours {
-                // Or the install that it now falls to would leave it to us.
+                // Clear `managedBy`, or the install whose scope it is in now would leave it to us.
                 set_status_field(&mut raw, "managedBy", Value::Null);
                 let message =
                     format!("{me} no longer serves this object, because of its annotation {SCOPE_ANNOTATION}");
@@ -297,11 +255,11 @@ impl<R: Reconciler> Driver<R> {
             self.operator.warn_once(&raw.object_ref(&kind), "ManagedElsewhere", &note).await;
             return Ok(Next::After(RECHECK));
         }
-        if let Some(old) = R::OLD_FINALIZER.filter(|old| raw.finalizers().iter().any(|it| it == old)) {
-            let others: Vec<_> = raw.finalizers().iter().filter(|it| *it != old).collect();
+        if let Some(old) = R::OLD_FINALIZER.filter(|old| raw.finalizers().iter().any(|finalizer| finalizer == old)) {
+            let others: Vec<_> = raw.finalizers().iter().filter(|finalizer| *finalizer != old).collect();
             let patch = json!({"metadata": {"resourceVersion": raw.resource_version(), "finalizers": others}});
             api.patch(&key.name, &PatchParams::default(), &Patch::Merge(patch)).await?;
-            // That may have ended the object.
+            // Removing the finalizer may have deleted the object, so read it again.
             return Ok(Next::After(Duration::ZERO));
         }
         if !is_ours {
@@ -310,7 +268,7 @@ impl<R: Reconciler> Driver<R> {
         }
         match serde_path_to_error::deserialize(json!(raw)) {
             Ok(object) => {
-                let next = self.reconciler.reconcile(object).await.map_err(PassError::Reconcile)?;
+                let next = self.reconciler.reconcile(object).await.map_err(Failure::Reconcile)?;
                 self.operator.reconciles.set_failing(key, false);
                 Ok(next)
             }
@@ -375,8 +333,8 @@ mod tests {
         let pod = |name: &str| serde_json::from_value::<Pod>(json!({"metadata": {"name": name}})).unwrap();
         let events =
             [Init, InitApply(pod("kept")), InitDone, Apply(pod("gone")), Init, InitApply(pod("kept")), InitDone];
-        let mut known = Known::default();
-        let gone: Vec<_> = events.iter().flat_map(|event| known.gone_with(event)).map(|key| key.name).collect();
+        let mut known = KnownObjects::default();
+        let gone: Vec<_> = events.iter().flat_map(|event| known.deleted_by(event)).map(|key| key.name).collect();
         assert_eq!(gone, ["gone"]);
     }
 }

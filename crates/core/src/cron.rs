@@ -3,16 +3,16 @@
 use croner::parser::{CronParser, Seconds, Year};
 use jiff::{Timestamp, tz::TimeZone};
 
-use crate::schedule::{Cursor, whole_second};
+use crate::cursor::{Cursor, whole_second};
 
-/// Twice what it takes to list every value of every field. The parser holds 50 bytes for each that it is given.
-const LONGEST: usize = 1024;
+/// Twice the length of an expression that lists every value of every field. The parser needs 50 bytes per input byte.
+const MAX_LENGTH: usize = 1024;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("schedule: {0:?} is not a cron expression of five fields, such as \"30 2 * * 0\": {1}")]
     Expression(String, String),
-    #[error("schedule: a cron expression may have {LONGEST} bytes, and this has {0}")]
+    #[error("schedule: a cron expression may have {MAX_LENGTH} bytes, and this has {0}")]
     TooLong(usize),
     #[error("timeZone: {0:?} is not a zone of the IANA database, such as Europe/Berlin")]
     Zone(String),
@@ -27,7 +27,7 @@ pub struct Cron {
 impl Cron {
     /// The zone defaults to UTC. Its rules are built in, so they are the same wherever the operator runs.
     pub fn new(expression: &str, zone: Option<&str>) -> Result<Self, Error> {
-        if expression.len() > LONGEST {
+        if expression.len() > MAX_LENGTH {
             return Err(Error::TooLong(expression.len()));
         }
         let invalid = |cause: String| Error::Expression(expression.to_owned(), cause);
@@ -62,7 +62,8 @@ impl Cron {
             Some(last) => self.after(last).filter(|next| *next <= now)?,
             None => cursor.anchor,
         };
-        // The search backwards only saves steps: where clocks change, it need not agree with the search forwards.
+        // The backward search is only a shortcut. Around a clock change it may disagree with the forward search, which
+        // decides.
         let near = self.at_or_before(now).map_or(first, |slot| slot.max(first));
         std::iter::successors(Some(near), |&slot| self.after(slot).filter(|next| *next <= now)).last()
     }
@@ -156,7 +157,7 @@ mod tests {
 
     #[test]
     fn what_cannot_run_is_refused_by_field() {
-        for expression in ["* * * * * *", "0 0 30 2 *", "daily", "", &format!("{}0 * * * *", "0,".repeat(LONGEST))] {
+        for expression in ["* * * * * *", "0 0 30 2 *", "daily", "", &format!("{}0 * * * *", "0,".repeat(MAX_LENGTH))] {
             assert!(Cron::new(expression, None).unwrap_err().to_string().starts_with("schedule"), "{expression}");
         }
         assert!(Cron::new("@daily", Some("Mars/Olympus")).unwrap_err().to_string().starts_with("timeZone"));

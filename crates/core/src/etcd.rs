@@ -95,7 +95,7 @@ pub async fn linearizable_read(client: &mut Client, deadline: Duration) -> Resul
     response.take_header().ok_or_else(|| Error::Failed("the answer had no header".to_owned()))
 }
 
-/// The metrics that a member serves on its client port. Some of its state is told nowhere else.
+/// The metrics that a member serves on its client port. Some of its state is reported nowhere else.
 #[derive(Clone)]
 pub struct Metrics {
     http: reqwest::Client,
@@ -103,7 +103,7 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    /// With `route`, that host name is dialled at that address.
+    /// `route` resolves a host name to a fixed address, without DNS.
     pub fn of(endpoint: &str, tls: Option<&ClientTls>, route: Option<(&str, SocketAddr)>) -> Result<Self, Error> {
         let mut http = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
         http = match tls {

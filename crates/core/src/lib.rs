@@ -4,6 +4,7 @@ pub mod api;
 #[cfg(feature = "operator")]
 pub mod controller;
 pub mod cron;
+mod cursor;
 #[cfg(feature = "operator")]
 mod election;
 #[cfg(feature = "operator")]
@@ -23,3 +24,5 @@ pub mod runtime;
 pub mod schedule;
 pub mod secret;
 pub mod status;
+#[cfg(feature = "operator")]
+mod watching;

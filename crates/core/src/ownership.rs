@@ -3,7 +3,7 @@
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Api, Client};
 
-/// Returns the other install that manages an object, or `None` if it falls to `me`.
+/// Returns the other install that manages an object, or `None` if `me` may manage it.
 ///
 /// `claims` are in order of precedence. The claim of an install whose Lease is gone has lapsed.
 pub(crate) async fn other_manager<'a>(
@@ -28,7 +28,7 @@ pub(crate) async fn other_manager<'a>(
     Ok(None)
 }
 
-/// Claims come from annotations, and their parts end up in a URL.
+/// Validates a claim, because it comes from an annotation and its parts end up in a URL.
 fn parse(claim: &str) -> Option<(&str, &str)> {
     let is_name = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric())

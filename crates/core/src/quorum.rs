@@ -19,7 +19,7 @@ const CALL_DEADLINE: Duration = Duration::from_secs(3);
 const NAME_DEADLINE: Duration = Duration::from_secs(2);
 /// How long the others are waited for once one member has qualified.
 const GRACE: Duration = Duration::from_secs(1);
-/// An endpoint may be a Service in front of several members, so each new connection is a new chance.
+/// How often an endpoint is dialled. It may be a Service, where each connection can reach another member.
 const CONNECTIONS: usize = 6;
 const PAUSE: Duration = Duration::from_millis(100);
 
@@ -31,7 +31,7 @@ pub struct Login {
     pub password: String,
 }
 
-/// Whether an error of etcd's says that it wants other credentials.
+/// Whether an etcd error means that credentials are missing, wrong or insufficient.
 pub fn is_refusal(error: &str) -> bool {
     ["user name is empty", "user name not found", "etcdserver: permission denied", "authentication failed"]
         .iter()
@@ -95,7 +95,7 @@ pub enum Error {
 }
 
 fn list(skipped: &[SkippedEndpoint]) -> String {
-    skipped.iter().map(|it| format!("{} ({})", it.endpoint, it.reason)).collect::<Vec<_>>().join("; ")
+    skipped.iter().map(|skip| format!("{} ({})", skip.endpoint, skip.reason)).collect::<Vec<_>>().join("; ")
 }
 
 /// Why one connection did not qualify.
@@ -125,8 +125,8 @@ pub async fn select(
     decide(endpoints, gather(endpoints, |endpoint| probe(endpoint, tls, login)).await, without_quorum)
 }
 
-/// How a call that needs quorum fails without one.
-fn is_stall(error: &etcd::Error) -> bool {
+/// Whether this is how a call fails on a member without quorum.
+fn suggests_no_quorum(error: &etcd::Error) -> bool {
     match error {
         etcd::Error::Timeout(_) => true,
         etcd::Error::Failed(cause) => cause.contains("leader") || cause.contains("timed out"),
@@ -135,18 +135,18 @@ fn is_stall(error: &etcd::Error) -> bool {
 
 async fn probe(endpoint: &str, tls: Option<&ClientTls>, login: Option<&Login>) -> Result<Member, Fault> {
     let mut client = etcd::connect(endpoint, tls).await.map_err(Fault::unanswered)?;
-    let is_shut_out = match login {
+    let login_stalled = match login {
         Some(login) => match log_in(&mut client, login).await {
             Ok(_) => false,
-            Err(error) if is_stall(&error) => true,
+            Err(error) if suggests_no_quorum(&error) => true,
             Err(error) => return Err(Fault::unanswered(error)),
         },
         None => false,
     };
     let status = match etcd::within(CALL_DEADLINE, client.status()).await {
         Ok(status) => status,
-        // A login needs quorum. Status does not, so even its refusal tells such a member from a dead one.
-        Err(error) if is_shut_out && is_refusal(&error.to_string()) => {
+        // A login needs quorum and Status does not. So an auth error from Status shows that the member is alive.
+        Err(error) if login_stalled && is_refusal(&error.to_string()) => {
             return Err(Fault { lacks_quorum: true, ..Fault::unanswered(NO_QUORUM) });
         }
         Err(error) => return Err(Fault::unanswered(error)),
@@ -157,10 +157,10 @@ async fn probe(endpoint: &str, tls: Option<&ClientTls>, login: Option<&Login>) -
     if status.errors().iter().any(|error| is_corruption_of(error, id)) {
         return Err(fault("it has a CORRUPT alarm"));
     }
-    let read = if is_shut_out { None } else { Some(etcd::linearizable_read(&mut client, CALL_DEADLINE).await) };
+    let read = if login_stalled { None } else { Some(etcd::linearizable_read(&mut client, CALL_DEADLINE).await) };
     let confirmed = match read {
         Some(Ok(header)) => Some(header.revision()),
-        Some(Err(error)) if !is_stall(&error) => return Err(fault(&error.to_string())),
+        Some(Err(error)) if !suggests_no_quorum(&error) => return Err(fault(&error.to_string())),
         _ => None,
     };
     let member = Member {
@@ -208,7 +208,7 @@ where
                     Ok(member) => return Some((index, member)),
                     Err(fault) => {
                         let known = &mut shared.lock().unwrap_or_else(PoisonError::into_inner)[index];
-                        // Every member would say the same, and each login costs it a password hash.
+                        // Do not retry: every member would refuse too, and each login costs etcd a password hash.
                         if is_refusal(&fault.reason) {
                             *known = fault;
                             return None;
@@ -267,10 +267,10 @@ fn decide(
         (false, _) => Ok(Selection { members, skipped, is_stale: false }),
         _ if without_quorum == WithoutQuorum::Allow && !stale.is_empty() => {
             stale.sort_by_key(|member| Reverse(member.revision));
-            skipped.retain(|it| stale.iter().all(|member| member.endpoint != it.endpoint));
+            skipped.retain(|skip| stale.iter().all(|member| member.endpoint != skip.endpoint));
             Ok(Selection { members: stale, skipped, is_stale: true })
         }
-        _ if skipped.iter().any(|it| is_refusal(&it.reason)) => Err(Error::Refused(skipped)),
+        _ if skipped.iter().any(|skip| is_refusal(&skip.reason)) => Err(Error::Refused(skipped)),
         (true, true) => Err(Error::NoQuorum(skipped)),
         (true, false) => Err(Error::Unavailable(skipped)),
     }
@@ -333,8 +333,8 @@ mod tests {
                 names.insert(position, bad);
                 let (selection, took) = select_among(&names).await;
                 let Selection { members, skipped, .. } = selection.unwrap();
-                assert_eq!(members.iter().map(|it| &it.endpoint).collect::<Vec<_>>(), ["slow", "leader"]);
-                assert_eq!(skipped.iter().map(|it| &it.endpoint).collect::<Vec<_>>(), [bad]);
+                assert_eq!(members.iter().map(|member| &member.endpoint).collect::<Vec<_>>(), ["slow", "leader"]);
+                assert_eq!(skipped.iter().map(|skip| &skip.endpoint).collect::<Vec<_>>(), [bad]);
                 assert!(took <= GRACE, "{names:?}: {took:?}");
             }
         }

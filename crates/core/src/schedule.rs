@@ -1,4 +1,4 @@
-//! Schedules that outlive the process: slots depend on the spec and on a cursor kept in status, and on nothing else.
+//! Schedules that survive a restart: slots depend only on the spec and on a cursor kept in status.
 
 use std::{num::NonZeroU32, time::Duration};
 
@@ -7,32 +7,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::cron::Cron;
+pub use crate::cursor::{Cursor, whole_second};
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_RETRY: Duration = Duration::from_secs(120);
-
-/// How far a schedule has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Cursor {
-    /// The first slot: when the operator first saw the schedule.
-    pub anchor: Timestamp,
-    /// The latest slot whose run succeeded.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub last_slot: Option<Timestamp>,
-}
-
-impl Cursor {
-    /// A new schedule, which is due at once. Store it before acting on it.
-    pub fn new(now: Timestamp) -> Self {
-        Self { anchor: whole_second(now), last_slot: None }
-    }
-
-    /// Records that a slot's run succeeded. The cursor never moves back.
-    pub fn complete(&mut self, slot: Timestamp) {
-        self.last_slot = self.last_slot.max(Some(slot));
-    }
-}
 
 /// When runs are due. Slots fall on whole seconds.
 #[derive(Clone, Debug)]
@@ -70,10 +48,10 @@ impl Schedule {
         }
     }
 
-    /// Carries on from the cursor of another schedule.
+    /// Adjusts the cursor after the schedule was edited.
     ///
-    /// The last run stands for whichever of the new slots is nearest to it. So moving a daily run to a later hour
-    /// does not repeat today's, and moving it to an earlier one does not skip it.
+    /// The last run counts as whichever new slot is nearest to it. So moving a daily run to a later hour does not
+    /// repeat today's, and moving it to an earlier one does not skip it.
     pub fn take_over(&self, cursor: &mut Cursor, now: Timestamp) {
         let (Self::Cron(cron), Some(last)) = (self, cursor.last_slot) else { return };
         if let (Some(before), Some(after)) = (cron.at_or_before(last), cron.after(last))
@@ -104,11 +82,6 @@ impl Retry {
         let not_before = whole_second(now).checked_add(delay).unwrap_or(Timestamp::MAX);
         Self { failures: before.saturating_add(1), not_before }
     }
-}
-
-/// Drops the fraction of a second, which neither status nor an object's name shows.
-pub fn whole_second(time: Timestamp) -> Timestamp {
-    Timestamp::from_second(time.as_second()).unwrap_or(time)
 }
 
 /// The time from `now` to `then`, or zero if that has passed.

@@ -60,7 +60,7 @@ impl SecretData {
         value.ok_or_else(|| Error::MissingKey { field: self.field, name: self.name.clone(), key: key.to_owned() })
     }
 
-    /// Where a key is, to begin an error with.
+    /// Names the field, the Secret and the key, as the start of an error message.
     pub fn place(&self, key: &str) -> String {
         format!("{}: Secret {:?}, key {key:?}", self.field, self.name)
     }
@@ -75,8 +75,8 @@ impl SecretData {
     /// The key `password`, without the line end or byte-order mark that editors and `echo` leave.
     pub fn password(&self) -> Result<String, Error> {
         let text = str::from_utf8(self.require("password")?).unwrap_or_default();
-        let password =
-            Some(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n'])).filter(|it| !it.is_empty());
+        let password = Some(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']))
+            .filter(|password| !password.is_empty());
         password.map(str::to_owned).ok_or_else(|| Error::BadPassword { field: self.field, name: self.name.clone() })
     }
 

@@ -74,8 +74,9 @@ impl EtcdBackupSpec {
     /// False for a one-shot backup.
     pub fn is_scheduled(&self) -> bool {
         let policy = self.backup_policy.as_ref();
-        policy
-            .is_some_and(|it| it.schedule.is_some() || it.backup_interval_in_second.is_some_and(|seconds| seconds > 0))
+        policy.is_some_and(|policy| {
+            policy.schedule.is_some() || policy.backup_interval_in_second.is_some_and(|seconds| seconds > 0)
+        })
     }
 }
 

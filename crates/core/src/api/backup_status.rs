@@ -37,7 +37,7 @@ pub struct EtcdBackupStatus {
     /// A value of that annotation that still waits for its backup.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request: Option<BackupRequest>,
-    /// A hash of the path and the cluster for which a one-shot has made sure, with keys that may only write, that it
+    /// A hash of the path and the cluster. Set once a one-shot backup with write-only credentials has checked that it
     /// replaces no other backup.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reserved: Option<String>,
@@ -62,13 +62,13 @@ pub struct EtcdBackupStatus {
     /// An upload that has ended, and may have left its object in the store.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unfinished: Option<BackupAttempt>,
-    /// Earlier such uploads, which are looked for again after the next backup.
+    /// Earlier uploads of that kind. The store is checked for their objects again after the next backup.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub leftovers: Vec<BackupAttempt>,
     /// The back-off after a failed upload.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry: Option<Retry>,
-    /// `Ready` is True if the latest attempt succeeded. `Degraded` is True if it left something to look at.
+    /// `Ready` is True if the latest attempt succeeded. `Degraded` is True if it succeeded with a warning.
     /// `Continuous` is True while the change log follows etcd.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
@@ -137,7 +137,7 @@ pub struct BackupAttempt {
     /// For how many seconds the schedule had run by this slot, less the time in which a backup was overdue.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub schedule_age: Option<i64>,
-    /// The chain of the change log that carries on from it.
+    /// The chain of the change log that continues from it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub chain: Option<String>,
     /// With a chain: the version of the users, roles and passwords that was read just before.
@@ -187,7 +187,7 @@ pub struct BackupFailure {
 pub struct BackupRequest {
     /// The annotation's value.
     pub value: String,
-    /// A backup of this slot, or of a later one, answers it.
+    /// A backup of this slot, or of a later one, satisfies the request.
     pub slot: Timestamp,
 }
 
@@ -212,13 +212,13 @@ pub struct ChangeLogStatus {
     /// The stretches after `from` that cannot be restored, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gaps: Vec<LogGap>,
-    /// How often it has broken off lately, and when the next snapshot may be taken for it.
+    /// How often the log has broken recently, and when the next snapshot may be taken to restart it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub breaks: Option<Retry>,
     /// The unbroken run of revisions that is being written.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub chain: Option<LogChain>,
-    /// A hash of the store and the path that all this is about.
+    /// A hash of the store and the path that this status describes.
     #[serde(default)]
     pub place: String,
 }
@@ -271,7 +271,7 @@ pub struct LogUsers {
     /// The version that the newest snapshot has. While it is lower, another snapshot is wanted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub in_snapshot: Option<i64>,
-    /// How many snapshots their changes have cost lately, and when the next may be taken.
+    /// How many snapshots their changes have caused recently, and when the next may be taken.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause: Option<Retry>,
 }

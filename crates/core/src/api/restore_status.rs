@@ -26,8 +26,8 @@ pub struct EtcdRestoreStatus {
     /// When the object was created or, after an edit, when the operator first saw this identity.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub requested_at: Option<Timestamp>,
-    /// Since when it has waited with no donor at work, or has been offered and not committed. After an hour of that it
-    /// ends as `Expired`, if the cluster serves.
+    /// Since when the restore has waited without a running donor, or for the cluster to commit its offer. After an hour
+    /// it ends as `Expired`, if the cluster is serving.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub held_since: Option<Timestamp>,
     /// The identities that the cluster had taken, or that were ahead in its queue, when this one first saw it.
@@ -51,7 +51,7 @@ pub struct EtcdRestoreStatus {
     /// The object that was fetched and checked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<StagedSnapshot>,
-    /// For the newest point or a member's data: how many revisions it lacked, when it was staged, of those that the
+    /// For the newest point or a member's data: how many revisions the staged data is behind the highest that the
     /// cluster is known to have reached. Absent if the data is another cluster's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub revisions_behind: Option<i64>,
@@ -82,7 +82,7 @@ pub struct Refusal {
     pub reason: String,
     /// Its message.
     pub message: String,
-    /// A hash of the ETag and the settings that it holds for.
+    /// A hash of the ETag and the settings under which the object was refused.
     pub inputs: String,
 }
 
@@ -147,7 +147,7 @@ pub struct StagingProgress {
     /// The donor's revision, once its etcd runs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub revision: Option<i64>,
-    /// When these figures were taken.
+    /// When these values were measured.
     pub updated_at: Timestamp,
 }
 

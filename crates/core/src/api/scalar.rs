@@ -92,7 +92,7 @@ pub fn parse_bytes(quantity: &Quantity) -> Option<u64> {
     }
     // The API stores a fractional size such as 0.1Gi in thousandths.
     match quantity.0.strip_suffix('m') {
-        Some(thousandths) => thousandths.parse::<u64>().ok().map(|it| it.saturating_add(500) / 1000),
+        Some(thousandths) => thousandths.parse::<u64>().ok().map(|thousandths| thousandths.saturating_add(500) / 1000),
         None => parse_size::parse_size(&quantity.0).ok(),
     }
 }

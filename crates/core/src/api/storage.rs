@@ -58,7 +58,7 @@ impl EtcdClusterSpec {
 }
 
 impl ClusterDefaults {
-    /// Those of a cluster that has no data yet.
+    /// The defaults of a cluster that has no data yet.
     pub fn for_new(spec: &EtcdClusterSpec) -> Self {
         let defaults = Self { ephemeral: false, network_policy: true, quota: None };
         Self { quota: Some(spec.volume_size(&defaults).map_or(DEFAULT_QUOTA, quota_for)), ..defaults }
@@ -66,7 +66,7 @@ impl ClusterDefaults {
 }
 
 impl EtcdCluster {
-    /// Those in status or, until they are recorded there, those that the members run with.
+    /// The defaults recorded in status or, until then, those that the members run with.
     pub fn defaults(&self) -> ClusterDefaults {
         let status = self.status.as_ref();
         let members = status.map_or(&[][..], |status| &status.members.details);
@@ -112,7 +112,7 @@ fn given_quota(etcd: Option<&EtcdSettings>, pod: Option<&PodPolicy>) -> Option<O
         (Some(text), ..) => text.parse().ok(),
         (_, Some(field), _) => parse_bytes(field).and_then(|bytes| bytes.try_into().ok()),
         (.., Some(variable)) if variable.value_from.is_some() => None,
-        // etcd passes over an empty variable.
+        // etcd ignores an empty variable.
         (.., variable) => variable?.value.as_deref().filter(|value| !value.is_empty())?.parse().ok(),
     };
     Some(bytes.filter(|bytes| *bytes >= 0).map(|bytes| if bytes == 0 { DEFAULT_QUOTA } else { bytes }))

@@ -185,7 +185,9 @@ impl Store {
             Self::S3(S3Store { endpoint, .. })
             | Self::Abs(AbsStore { endpoint, .. })
             | Self::Gcs(GcsStore { endpoint, .. })
-            | Self::Oss(OssStore { endpoint, .. }) => endpoint.as_deref().filter(|it| !it.trim().is_empty()),
+            | Self::Oss(OssStore { endpoint, .. }) => {
+                endpoint.as_deref().filter(|endpoint| !endpoint.trim().is_empty())
+            }
         }
     }
 

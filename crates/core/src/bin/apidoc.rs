@@ -70,15 +70,20 @@ fn walk(path: &str, schema: &Value, rows: &mut String, rules: &mut String) -> fm
 }
 
 fn checks(path: &str, schema: &Value, rules: &mut String) -> fmt::Result {
-    let place = if path.is_empty() { String::new() } else { format!("`{path}`: ") };
+    let prefix = if path.is_empty() { String::new() } else { format!("`{path}`: ") };
     let messages = schema["x-kubernetes-validations"].as_array().into_iter().flatten();
-    messages.filter_map(|rule| rule["message"].as_str()).try_for_each(|message| writeln!(rules, "- {place}{message}"))
+    messages.filter_map(|rule| rule["message"].as_str()).try_for_each(|message| writeln!(rules, "- {prefix}{message}"))
 }
 
 fn type_of(schema: &Value, foreign: Option<&str>) -> String {
-    let bound = |key: &str| schema[key].as_f64().filter(|it| *it < f64::from(u32::MAX));
+    let bound = |key: &str| schema[key].as_f64().filter(|limit| *limit < f64::from(u32::MAX));
     if let Some(values) = schema["enum"].as_array() {
-        return values.iter().filter_map(Value::as_str).map(|it| format!("`{it}`")).collect::<Vec<_>>().join(", ");
+        return values
+            .iter()
+            .filter_map(Value::as_str)
+            .map(|value| format!("`{value}`"))
+            .collect::<Vec<_>>()
+            .join(", ");
     }
     match (schema["type"].as_str(), foreign) {
         (Some("array"), _) => match bound("maxItems") {

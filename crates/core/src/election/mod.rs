@@ -1,7 +1,7 @@
 //! The lease loop: campaign, work for one term, and campaign again.
 //!
-//! Expiry is timed on the local monotonic clock alone, never from the times in the Lease: by the holder from when it
-//! sent a renewal, and by a standby from when it saw one. So the holder always gives up first.
+//! Expiry is measured on the local monotonic clock, never from the times in the Lease. The holder counts from when it
+//! sent a renewal, and a standby from when it saw that renewal. So the holder always stops first.
 
 use std::{pin::pin, time::Duration};
 
@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 #[cfg(test)]
 mod tests;
 
-/// Keeps the exit prompt when the API is away. The lease then runs out by itself.
+/// Limits how long shutdown waits for an unreachable API server. The lease then expires by itself.
 const RELEASE_DEADLINE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug)]
@@ -66,7 +66,7 @@ impl LeaseStore for ApiLease {
 
     fn changes(&self) -> impl Stream<Item = ()> {
         let only_ours = watcher::Config::default().fields(&format!("metadata.name={}", self.name));
-        crate::controller::watch(self.api.clone(), only_ours).map(drop)
+        crate::watching::watch(self.api.clone(), only_ours).map(drop)
     }
 }
 
@@ -77,8 +77,8 @@ pub(crate) struct Election<S> {
     pub metrics: Metrics,
 }
 
-/// Another process's hold on the lease, and when it runs out unless it is renewed.
-struct Rival {
+/// The Lease as another process holds it, and when it expires unless it is renewed.
+struct OtherHolder {
     record: LeaseSpec,
     expires: Instant,
 }
@@ -114,14 +114,14 @@ impl<S: LeaseStore> Election<S> {
         }
     }
 
-    /// Returns when the winning write was sent.
+    /// Waits until the lease is won. Returns the time at which the winning write was sent.
     async fn campaign(&self) -> Instant {
         let mut changes = pin!(self.store.changes().fuse());
-        let mut rival = None;
+        let mut other = None;
         loop {
-            let attempt = timeout(self.timing.renew_deadline, self.try_acquire(&mut rival)).await;
-            // After a failure the change may be our own write, whose reply was lost.
-            let heed_changes = matches!(attempt, Ok(Ok(_)));
+            let attempt = timeout(self.timing.renew_deadline, self.try_acquire(&mut other)).await;
+            // After a failure, ignore watch events: one may be our own write, whose reply was lost.
+            let wake_on_change = matches!(attempt, Ok(Ok(_)));
             match attempt {
                 Ok(Ok(Some(sent))) => return sent,
                 Ok(Ok(None)) => {}
@@ -129,40 +129,40 @@ impl<S: LeaseStore> Election<S> {
                 Err(_) => tracing::warn!("cannot campaign for the lease: the API did not answer"),
             }
             let now = Instant::now();
-            let expiry = rival.as_ref().map(|rival| rival.expires).filter(|expires| *expires > now);
+            let expiry = other.as_ref().map(|other| other.expires).filter(|expires| *expires > now);
             let retry = now + self.timing.retry;
             tokio::select! {
                 () = sleep_until(expiry.map_or(retry, |expires| expires.min(retry))) => {}
-                Some(()) = changes.next(), if heed_changes => {}
+                Some(()) = changes.next(), if wake_on_change => {}
             }
         }
     }
 
-    async fn try_acquire(&self, rival: &mut Option<Rival>) -> Result<Option<Instant>, S::Error> {
+    async fn try_acquire(&self, other: &mut Option<OtherHolder>) -> Result<Option<Instant>, S::Error> {
         let lease = self.store.read().await?.unwrap_or_default();
         let record = lease.spec.clone().unwrap_or_default();
         match holder(&lease) {
             Some(holder) if holder != self.identity => {
-                if rival.as_ref().is_none_or(|rival| rival.record != record) {
-                    if rival.as_ref().is_none_or(|rival| rival.record.holder_identity != record.holder_identity) {
+                if other.as_ref().is_none_or(|other| other.record != record) {
+                    if other.as_ref().is_none_or(|other| other.record.holder_identity != record.holder_identity) {
                         tracing::info!(holder, "standing by");
                     }
                     let stated = record.lease_duration_seconds.and_then(|seconds| u64::try_from(seconds).ok());
                     let expires = Instant::now() + stated.map_or(self.timing.lease, Duration::from_secs);
-                    *rival = Some(Rival { record, expires });
+                    *other = Some(OtherHolder { record, expires });
                 }
             }
             // A deleted or blank Lease is not a released one: its holder may still be at work.
             None if record.renew_time.is_none() => {}
-            _ => *rival = None,
+            _ => *other = None,
         }
-        if rival.as_ref().is_some_and(|rival| Instant::now() < rival.expires) {
+        if other.as_ref().is_some_and(|other| Instant::now() < other.expires) {
             return Ok(None);
         }
         self.claim(lease).await.map(Some)
     }
 
-    /// Renews until that has failed for too long, and says why it ended.
+    /// Renews the lease until it is lost, and returns the cause.
     async fn keep(&self, mut sent: Instant) -> &'static str {
         loop {
             let renewal = async {

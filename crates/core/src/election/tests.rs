@@ -22,15 +22,15 @@ enum Link {
 }
 
 #[derive(Clone, Default)]
-struct World {
+struct Simulation {
     lease: watch::Sender<Option<Lease>>,
-    versions: Rc<Cell<u64>>,
+    resource_version: Rc<Cell<u64>>,
     at_work: Rc<RefCell<Vec<&'static str>>>,
     overlapped: Rc<Cell<bool>>,
 }
 
 struct Connection {
-    world: World,
+    sim: Simulation,
     link: Rc<Cell<Link>>,
 }
 
@@ -50,29 +50,29 @@ impl LeaseStore for Connection {
 
     async fn read(&self) -> Result<Option<Lease>, Self::Error> {
         self.send().await?;
-        Ok(self.world.lease.borrow().clone())
+        Ok(self.sim.lease.borrow().clone())
     }
 
     async fn write(&self, mut lease: Lease) -> Result<Lease, Self::Error> {
         self.send().await?;
-        let stored = self.world.lease.borrow().as_ref().and_then(|lease| lease.metadata.resource_version.clone());
+        let stored = self.sim.lease.borrow().as_ref().and_then(|lease| lease.metadata.resource_version.clone());
         if stored != lease.metadata.resource_version {
             return Err("conflict");
         }
-        self.world.versions.update(|version| version + 1);
-        lease.metadata.resource_version = Some(self.world.versions.get().to_string());
-        self.world.lease.send_replace(Some(lease.clone()));
+        self.sim.resource_version.update(|version| version + 1);
+        lease.metadata.resource_version = Some(self.sim.resource_version.get().to_string());
+        self.sim.lease.send_replace(Some(lease.clone()));
         if self.link.get() == Link::LosesReplies { Err("reply lost") } else { Ok(lease) }
     }
 
     fn changes(&self) -> impl Stream<Item = ()> {
-        futures::stream::unfold(self.world.lease.subscribe(), async |mut lease| {
+        futures::stream::unfold(self.sim.lease.subscribe(), async |mut lease| {
             lease.changed().await.ok().map(|()| ((), lease))
         })
     }
 }
 
-struct AtWork(World, &'static str);
+struct AtWork(Simulation, &'static str);
 
 impl Drop for AtWork {
     fn drop(&mut self) {
@@ -87,17 +87,17 @@ struct Process {
     metrics: Metrics,
 }
 
-impl World {
+impl Simulation {
     fn start(&self, name: &'static str) -> Process {
         let (link, sigterm, metrics) = (Rc::new(Cell::new(Link::Up)), CancellationToken::new(), Metrics::default());
-        let store = Connection { world: self.clone(), link: link.clone() };
+        let store = Connection { sim: self.clone(), link: link.clone() };
         let election = Election { store, identity: name.to_owned(), timing: TIMING, metrics: metrics.clone() };
-        let (world, shutdown) = (self.clone(), sigterm.clone());
+        let (sim, shutdown) = (self.clone(), sigterm.clone());
         let task = tokio::task::spawn_local(async move {
             let term = async || {
-                world.overlapped.update(|overlapped| overlapped || !world.working().is_empty());
-                world.at_work.borrow_mut().push(name);
-                let _at_work = AtWork(world.clone(), name);
+                sim.overlapped.update(|overlapped| overlapped || !sim.working().is_empty());
+                sim.at_work.borrow_mut().push(name);
+                let _at_work = AtWork(sim.clone(), name);
                 pending::<()>().await;
             };
             election.run(term, shutdown.cancelled()).await;
@@ -116,92 +116,92 @@ impl World {
     }
 }
 
-fn simulate(scenario: impl AsyncFnOnce(World, Process, Process)) {
+fn simulate(scenario: impl AsyncFnOnce(Simulation, Process, Process)) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     LocalSet::new().block_on(&runtime, async {
-        let world = World::default();
-        let a = world.start("a");
-        world.after(100).await;
-        let b = world.start("b");
-        assert_eq!(world.after(60_000).await, ["a"]);
-        scenario(world, a, b).await;
+        let sim = Simulation::default();
+        let a = sim.start("a");
+        sim.after(100).await;
+        let b = sim.start("b");
+        assert_eq!(sim.after(60_000).await, ["a"]);
+        scenario(sim, a, b).await;
     });
 }
 
 #[test]
 fn a_released_lease_is_taken_at_once() {
-    simulate(async |world, a, _b| {
+    simulate(async |sim, a, _b| {
         a.sigterm.cancel();
-        assert_eq!(world.after(100).await, ["b"]);
+        assert_eq!(sim.after(100).await, ["b"]);
         assert!(a.task.is_finished());
     });
 }
 
 #[test]
-fn a_crashed_holder_is_succeeded_one_lease_after_its_last_renewal() {
-    simulate(async |world, a, _b| {
-        world.lease.subscribe().changed().await.unwrap();
+fn a_crashed_holder_is_replaced_one_lease_after_its_last_renewal() {
+    simulate(async |sim, a, _b| {
+        sim.lease.subscribe().changed().await.unwrap();
         a.task.abort();
-        assert!(world.after(14_900).await.is_empty());
-        assert_eq!(world.after(200).await, ["b"]);
+        assert!(sim.after(14_900).await.is_empty());
+        assert_eq!(sim.after(200).await, ["b"]);
     });
 }
 
 #[test]
 fn a_restarted_holder_resumes_without_waiting() {
-    simulate(async |world, a, _b| {
+    simulate(async |sim, a, _b| {
         a.task.abort();
-        let _again = world.start("a");
-        assert_eq!(world.after(100).await, ["a"]);
+        let _again = sim.start("a");
+        assert_eq!(sim.after(100).await, ["a"]);
     });
 }
 
 #[test]
 fn an_outage_ends_the_term_but_not_the_process() {
-    simulate(async |world, a, b| {
+    simulate(async |sim, a, b| {
         b.task.abort();
         a.link.set(Link::Hangs);
-        assert!(world.after(10_000).await.is_empty());
+        assert!(sim.after(10_000).await.is_empty());
         assert_eq!((a.metrics.held.get(), a.metrics.lost.get()), (0, 1));
-        world.after(120_000).await;
+        sim.after(120_000).await;
         a.link.set(Link::Up);
-        assert_eq!(world.after(13_000).await, ["a"]);
+        assert_eq!(sim.after(13_000).await, ["a"]);
         assert_eq!((a.metrics.held.get(), a.metrics.acquired.get()), (1, 2));
     });
 }
 
 #[test]
 fn shutdown_does_not_wait_for_an_absent_api() {
-    simulate(async |world, a, _b| {
+    simulate(async |sim, a, _b| {
         a.link.set(Link::Hangs);
         a.sigterm.cancel();
-        assert!(world.after(2_100).await.is_empty());
+        assert!(sim.after(2_100).await.is_empty());
         assert!(a.task.is_finished());
     });
 }
 
 #[test]
 fn deleting_the_lease_does_not_start_a_second_worker() {
-    simulate(async |world, _a, _b| {
-        world.lease.send_replace(None);
-        assert_eq!(world.after(60_000).await, ["a"]);
+    simulate(async |sim, _a, _b| {
+        sim.lease.send_replace(None);
+        assert_eq!(sim.after(60_000).await, ["a"]);
     });
 }
 
 #[test]
 fn no_mix_of_link_faults_puts_two_to_work() {
     for seed in 0..50 {
-        simulate(async |world, a, b| {
+        simulate(async |sim, a, b| {
             let mut random = StdRng::seed_from_u64(seed);
-            let processes = [a, b, world.start("c")];
+            let processes = [a, b, sim.start("c")];
             for _ in 0..60 {
                 let link =
                     [Link::Up, Link::Up, Link::Hangs, Link::Refuses, Link::LosesReplies][random.random_range(0..5)];
                 processes[random.random_range(0..3)].link.set(link);
-                world.after(random.random_range(0..12_000)).await;
+                sim.after(random.random_range(0..12_000)).await;
             }
             processes.iter().for_each(|process| process.link.set(Link::Up));
-            assert_eq!(world.after(30_000).await.len(), 1, "seed {seed}");
+            assert_eq!(sim.after(30_000).await.len(), 1, "seed {seed}");
         });
     }
 }

@@ -1,9 +1,9 @@
 //! What the operators' metrics share. `docs/metrics.md` lists them all.
 
 mod objects;
-mod passes;
+mod reconciles;
 #[doc(hidden)]
 pub mod reference;
 
 pub use objects::{ObjectGauges, Series, Value};
-pub(crate) use passes::Passes;
+pub(crate) use reconciles::Reconciles;

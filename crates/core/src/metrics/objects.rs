@@ -1,4 +1,4 @@
-//! Gauges that describe objects, and go with them.
+//! Gauges that describe objects, and are removed with them.
 
 use std::{
     collections::BTreeMap,
@@ -9,7 +9,7 @@ use std::{
 use jiff::Timestamp;
 use prometheus_client::{collector::Collector, encoding::DescriptorEncoder, metrics::MetricType, registry::Registry};
 
-use crate::controller::ObjectKey;
+use crate::watching::ObjectKey;
 
 /// What a gauge can show. `None` leaves its series out.
 pub trait Value {
@@ -70,7 +70,7 @@ impl Series {
     }
 }
 
-/// An object's series are replaced together, so a scrape sees one pass's view, and no label outlives its subject.
+/// An object's series are replaced together, so a scrape sees one reconcile's values and no stale labels.
 #[derive(Clone, Debug, Default)]
 pub struct ObjectGauges(Arc<Mutex<BTreeMap<(String, String), Series>>>);
 
@@ -89,7 +89,7 @@ impl ObjectGauges {
         self.objects().remove(&(key.namespace.clone(), key.name.clone()));
     }
 
-    /// For the end of a term: a standby must not go on reporting what only gets older.
+    /// Called when the lease is lost, so that a standby does not report stale values.
     pub fn forget_all(&self) {
         self.objects().clear();
     }

@@ -1,4 +1,4 @@
-//! For each crate's tests: holds a registry against `docs/metrics.md`. It is no stable interface.
+//! For each crate's tests: checks a registry against `docs/metrics.md`. It is no stable interface.
 
 use std::collections::BTreeSet;
 
@@ -17,8 +17,8 @@ pub fn samples(registry: &Registry) -> Vec<String> {
 
 /// The value of the first series that starts with `name` and holds `label`.
 pub fn value(registry: &Registry, name: &str, label: &str) -> Option<f64> {
-    let is_it = |line: &&String| line.split(['{', ' ']).next() == Some(name) && line.contains(label);
-    samples(registry).iter().find(is_it)?.rsplit(' ').next()?.parse().ok()
+    let is_wanted = |line: &&String| line.split(['{', ' ']).next() == Some(name) && line.contains(label);
+    samples(registry).iter().find(is_wanted)?.rsplit(' ').next()?.parse().ok()
 }
 
 /// Panics unless the tables under `heading` have exactly the names, types and labels that `registry` shows now.
@@ -36,7 +36,7 @@ pub fn assert_documented(registry: &Registry, page: &str, heading: &str) {
         } else if !line.starts_with('#') {
             let pairs = line.split_once('{').map_or("", |(_, pairs)| pairs).split(',');
             let labels: Vec<_> =
-                pairs.filter_map(|pair| Some(pair.split_once('=')?.0)).filter(|it| *it != "le").collect();
+                pairs.filter_map(|pair| Some(pair.split_once('=')?.0)).filter(|label| *label != "le").collect();
             served.insert(format!("{family} {}", labels.join(", ")));
         }
     }

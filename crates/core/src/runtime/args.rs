@@ -45,7 +45,7 @@ pub struct Args {
     cluster: Option<ClusterArgs>,
 }
 
-/// The flags that, of the programs of coreos/etcd-operator, only the one for clusters took.
+/// The flags that only the cluster operator takes, as in coreos/etcd-operator.
 #[derive(Clone, Debug, clap::Args)]
 pub struct ClusterArgs {
     /// Serve the clusters annotated etcd.database.coreos.com/scope=clusterwide, in every namespace
@@ -67,7 +67,7 @@ pub(super) enum LogFormat {
 }
 
 impl Args {
-    /// Makes the operator heed the scope annotation, as the one for clusters does.
+    /// Adds the cluster operator's flags, which also makes the scope annotation apply.
     pub fn for_clusters(self, cluster: ClusterArgs) -> Self {
         Self { cluster: Some(cluster), ..self }
     }

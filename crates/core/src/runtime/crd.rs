@@ -13,11 +13,11 @@ const RECHECK: Duration = Duration::from_secs(1);
 /// Returns once status can be written, or if the kind is not installed at all: the watches wait for that.
 pub(super) async fn prepare(client: &Client, crd: &CustomResourceDefinition, install: bool) {
     let name = crd.name_any();
-    let mut said = String::new();
+    let mut last_logged = String::new();
     let mut wait = async |why: String| {
-        if why != said {
+        if why != last_logged {
             tracing::warn!("{why}");
-            said = why;
+            last_logged = why;
         }
         tokio::time::sleep(RECHECK).await;
     };
@@ -33,8 +33,8 @@ pub(super) async fn prepare(client: &Client, crd: &CustomResourceDefinition, ins
             Ok(None) if !install => return,
             Ok(_) if install => wait(format!("waiting for the API to serve the CRD {name}")).await,
             Ok(_) => {
-                let cure = "Use kubectl replace with the chart's crd.yaml, or run with --create-crd";
-                wait(format!("nothing is done while the CRD {name} is that of coreos/etcd-operator. {cure}")).await;
+                let fix = "Use kubectl replace with the chart's crd.yaml, or run with --create-crd";
+                wait(format!("nothing is done while the CRD {name} is that of coreos/etcd-operator. {fix}")).await;
             }
             Err(error) => wait(format!("cannot ask how the CRD {name} is served: {error}")).await,
         }
@@ -42,18 +42,18 @@ pub(super) async fn prepare(client: &Client, crd: &CustomResourceDefinition, ins
 }
 
 async fn apply(client: &Client, mut crd: CustomResourceDefinition) -> Result<(), kube::Error> {
-    // Set on a CRD that the old operator made, and an apply that does not name it leaves it set.
+    // The old operator's CRD has this set to true, and an apply that omits it would leave it so.
     crd.spec.preserve_unknown_fields = Some(false);
     let api = Api::<CustomResourceDefinition>::all(client.clone());
     api.patch(&crd.name_any(), &PatchParams::apply("quorate").force(), &Patch::Apply(&crd)).await.map(drop)
 }
 
-/// `None` if the kind is not served. Asks discovery, which needs no right to CRDs.
+/// `None` if the kind is not served. Asks discovery, which needs no permission on CRDs.
 async fn has_status(client: &Client, crd: &CustomResourceDefinition) -> Result<Option<bool>, kube::Error> {
     let version = crd.spec.versions.first().map_or("", |version| &version.name);
     let served = match client.list_api_group_resources(&format!("{}/{version}", crd.spec.group)).await {
         Ok(list) => list.resources,
-        // By code: the answer is plain text, with no reason.
+        // Match on the code, because this response is plain text and has no reason.
         Err(kube::Error::Api(status)) if status.code == 404 => Vec::new(),
         Err(error) => return Err(error),
     };

@@ -17,7 +17,7 @@ pub(super) fn parse_from<Cli: clap::Parser>(words: impl IntoIterator<Item = OsSt
 
 fn translate(word: OsString) -> Option<OsString> {
     let Some(text) = word.to_str() else { return Some(word) };
-    // Neither `-h` nor `-1`.
+    // Require two letters, so that `-h` and `-1` stay as they are.
     let is_long = matches!(text.as_bytes(), [b'-', b'a'..=b'z', b'a'..=b'z', ..]);
     let text = if is_long { format!("-{text}") } else { text.to_owned() };
     match text.strip_prefix("--version=").map(boolean) {

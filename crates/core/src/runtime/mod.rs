@@ -25,7 +25,7 @@ use tracing_subscriber::EnvFilter;
 
 use crate::{
     election::{self, ApiLease, Election},
-    metrics::Passes,
+    metrics::Reconciles,
 };
 
 mod args;
@@ -34,8 +34,8 @@ mod go_flags;
 mod http;
 mod old_lock;
 mod operator;
+mod permissions;
 mod program;
-mod rights;
 mod scope;
 
 use args::LogFormat;
@@ -51,12 +51,10 @@ pub(crate) use scope::SCOPE_ANNOTATION;
 /// The time that the API has to start answering a request.
 const API_DEADLINE: Duration = Duration::from_secs(10);
 /// Each request needs a connection of its own, and a thousand objects may be due at once. An open watch does not count.
-const MOST_REQUESTS: usize = 32;
+const MAX_CONCURRENT_REQUESTS: usize = 32;
 const DEADLINE_WITH_WAIT: Duration = Duration::from_secs(30);
 /// Unoptimised builds copy whole futures on the stack, and outgrow the usual 2 MiB. Only what is touched costs memory.
 const STACK: usize = 16 << 20;
-/// Watches are renewed this often, which bounds how long one that was silently dropped goes unnoticed.
-pub(crate) const WATCH_TIMEOUT_SECONDS: u32 = 55;
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
@@ -85,9 +83,9 @@ pub fn install_crypto_provider() {
 
 /// Runs the process until SIGTERM or SIGINT, and serves `registry` beside the shared metrics.
 ///
-/// `term` is called each time the lease is won, and its future is dropped when the lease is lost or
-/// coreos/etcd-operator turns up beside it. All work must end with that future: keep any task that it spawns in a `JoinSet` or
-/// behind an abort-on-drop handle.
+/// `term` is called each time the lease is won. Its future is dropped when the lease is lost or coreos/etcd-operator
+/// starts running. All work must end with that future: keep any task that it spawns in a `JoinSet` or behind an
+/// abort-on-drop handle.
 pub fn run<F: Future<Output = ()>>(
     program: &Program,
     args: &Args,
@@ -123,7 +121,7 @@ async fn serve<F: Future<Output = ()>>(
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let timing = args.timing().map_err(Error::Flags)?;
     let config = configure(args.kubeconfig.as_deref()).await?;
-    // The lease and the old lock have a client of their own, so that a renewal never waits in line behind the work.
+    // The lease and the old lock have a client of their own, so that a renewal never queues behind the work.
     let (client, lease_client) = (connect(config.clone())?, connect(config)?);
     let namespace = args.namespace.clone().unwrap_or_else(|| client.default_namespace().to_owned());
     let lease = args.lease_name.clone().unwrap_or_else(|| format!("quorate-{}", program.name));
@@ -152,10 +150,10 @@ async fn serve<F: Future<Output = ()>>(
     args.without_effect().for_each(|flag| tracing::warn!("{flag} has no effect"));
 
     let (crd, installs_crd) = ((program.crd)(), args.create_crd.unwrap_or_else(|| program.has_old_name()));
-    let mut needed = rights::listed(program.rules, operator.scope.namespace()).map_err(Error::Rules)?;
-    needed.extend(rights::for_lease(&namespace, &lease));
+    let mut needed = permissions::listed(program.rules, operator.scope.namespace()).map_err(Error::Rules)?;
+    needed.extend(permissions::for_lease(&namespace, &lease));
     if installs_crd {
-        needed.extend(rights::for_crd(&crd.name_any()));
+        needed.extend(permissions::for_crd(&crd.name_any()));
     }
     let mut shutdown = pin!(async {
         tokio::select! {
@@ -166,12 +164,12 @@ async fn serve<F: Future<Output = ()>>(
     });
     tokio::select! {
         () = &mut shutdown => return Ok(()),
-        () = rights::wait_for(&client, needed) => {}
+        () = permissions::wait_for(&client, needed) => {}
     }
 
     let old_locks =
         OldLocks::new(Operator { client: lease_client.clone(), ..operator.clone() }, program.old_name, installs_crd);
-    // The CRD must not change under the old operator: the status subresource would discard what that writes.
+    // Do not change the CRD while the old operator runs: the status subresource would discard its status writes.
     let work = || async {
         crd::prepare(&client, &crd, installs_crd).await;
         term(operator.clone()).await;
@@ -193,8 +191,8 @@ async fn listen(program: &Program, args: &Args) -> io::Result<Option<TcpListener
     }
 }
 
-fn register_metrics(registry: &mut Registry) -> (election::Metrics, Passes) {
-    let (lease, reconciles) = (election::Metrics::default(), Passes::register(registry));
+fn register_metrics(registry: &mut Registry) -> (election::Metrics, Reconciles) {
+    let (lease, reconciles) = (election::Metrics::default(), Reconciles::register(registry));
     registry.register("quorate_lease_held", "Whether this process holds the lease", lease.held.clone());
     registry.register("quorate_lease_acquired", "Terms that this process began", lease.acquired.clone());
     registry.register("quorate_lease_lost", "Terms that ended without a shutdown", lease.lost.clone());
@@ -208,21 +206,21 @@ async fn configure(kubeconfig: Option<&Path>) -> Result<Config, Error> {
         }
         None => Config::infer().await?,
     };
-    // A repeated request would act on an observation that has grown stale. The next pass decides afresh.
+    // A repeated request would act on an observation that has grown stale. The next reconcile decides again.
     config.default_retry = false;
-    // For a body that stalls. It must outlast the 90 s that a connection may idle in the pool, which count too.
+    // Catches a stalled body. It must exceed the 90 s that a pooled connection may idle, since that time counts too.
     config.read_timeout = Some(Duration::from_secs(120));
     Ok(config)
 }
 
 fn connect(config: Config) -> Result<Client, Error> {
     let builder = ClientBuilder::try_from(config)?.with_layer(&TimeoutLayer::new(API_DEADLINE));
-    let line = builder.with_layer(&ConcurrencyLimitLayer::new(MOST_REQUESTS)).build();
-    let namespace = line.default_namespace().to_owned();
-    // A layer would not do: it times a request only once that has left the line.
+    let queued = builder.with_layer(&ConcurrencyLimitLayer::new(MAX_CONCURRENT_REQUESTS)).build();
+    let namespace = queued.default_namespace().to_owned();
+    // A timeout layer would not count the time that a request spends in the queue.
     let send = move |request| {
-        let line = line.clone();
-        async move { Ok::<_, BoxError>(tokio::time::timeout(DEADLINE_WITH_WAIT, line.send(request)).await??) }
+        let queued = queued.clone();
+        async move { Ok::<_, BoxError>(tokio::time::timeout(DEADLINE_WITH_WAIT, queued.send(request)).await??) }
     };
     Ok(Client::new(service_fn(send), namespace))
 }
@@ -245,12 +243,12 @@ mod tests {
     #[test]
     fn the_reference_lists_each_shared_metric_and_a_standby_describes_no_object() {
         let mut registry = Registry::default();
-        let (_, passes) = register_metrics(&mut registry);
-        passes.listed("theirs/lease");
-        passes.set_old_operators("ours/lease", &["old".to_owned()].into());
-        passes.set_failing(&ObjectKey { namespace: "theirs".into(), name: "db".into() }, true);
+        let (_, reconciles) = register_metrics(&mut registry);
+        reconciles.listed("theirs/lease");
+        reconciles.set_old_operators("ours/lease", &["old".to_owned()].into());
+        reconciles.set_failing(&ObjectKey { namespace: "theirs".into(), name: "db".into() }, true);
         reference::assert_documented(&registry, include_str!("../../../../docs/metrics.md"), "Every operator");
-        passes.end_term();
+        reconciles.end_term();
         assert!(!reference::samples(&registry).concat().contains("theirs"));
     }
 }

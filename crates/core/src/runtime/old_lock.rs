@@ -1,8 +1,8 @@
 //! Keeps coreos/etcd-operator and this process from working at the same time.
 //!
-//! Its lock is an annotation on an Endpoints object in its own namespace. A lock that it still renews stops our work
-//! on what it could be serving. Any other is taken and renewed, by standbys too, so that a change of our lease holder
-//! opens no gap. None is ever created, so where there is none this costs one watch.
+//! Its lock is an annotation on an Endpoints object in its own namespace. While it renews that lock, we leave alone
+//! every object that it could be serving. Once the lock expires, we take and renew it. Standbys renew it too, so that
+//! it does not lapse while our lease changes hands. We never create a lock, so without one this costs one watch.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -27,7 +27,7 @@ use tokio::{
 use super::{Operator, scope::Scope};
 
 const RECORD: &str = "control-plane.alpha.kubernetes.io/leader";
-/// The old operator's identity is a host name, which cannot start so.
+/// The prefix of our identity. The old operator's is a host name, which cannot contain a colon.
 const OURS: &str = "quorate:";
 /// The old operator takes a lock whose record has not changed for this long, whatever the record says.
 const LEASE: Duration = Duration::from_secs(15);
@@ -44,15 +44,15 @@ struct Lock {
 }
 
 impl Lock {
-    fn first_seen(record: &str, now: Instant) -> Self {
-        // One of ours may be about to run out.
-        Self { record: record.to_owned(), write_at: if rival(record).is_some() { now + LEASE } else { now } }
+    fn new(record: &str, now: Instant) -> Self {
+        // Renew our own lock at once, since it may be about to expire.
+        Self { record: record.to_owned(), write_at: if old_holder(record).is_some() { now + LEASE } else { now } }
     }
 
-    fn see(&mut self, record: &str, now: Instant) {
+    fn observe(&mut self, record: &str, now: Instant) {
         if self.record != record {
             record.clone_into(&mut self.record);
-            self.write_at = now + if rival(record).is_some() { LEASE } else { RENEW_AFTER };
+            self.write_at = now + if old_holder(record).is_some() { LEASE } else { RENEW_AFTER };
         }
     }
 }
@@ -62,7 +62,7 @@ fn fields(record: &str) -> Map<String, Value> {
 }
 
 /// The holder, unless that is any install of ours.
-fn rival(record: &str) -> Option<String> {
+fn old_holder(record: &str) -> Option<String> {
     let holder = fields(record).get("holderIdentity").and_then(Value::as_str).unwrap_or_default().to_owned();
     (!holder.starts_with(OURS)).then_some(holder)
 }
@@ -70,7 +70,7 @@ fn rival(record: &str) -> Option<String> {
 fn renewed(record: &str, install: &str, now: Timestamp) -> String {
     let (before, now) = (fields(record), json!(format!("{now:.0}")));
     let transitions = before.get("leaderTransitions").and_then(Value::as_u64).unwrap_or(0);
-    let (acquired, transitions) = match (rival(record), before.get("acquireTime")) {
+    let (acquired, transitions) = match (old_holder(record), before.get("acquireTime")) {
         (None, Some(acquired)) => (acquired, transitions),
         _ => (&now, transitions.saturating_add(1)),
     };
@@ -122,7 +122,7 @@ impl OldLocks {
     /// Never returns. The watch only finds locks: each decision is made on a fresh read.
     pub async fn keep(&self) {
         let named = watcher::Config::default().fields(&format!("metadata.name={}", self.name));
-        let mut events = pin!(crate::controller::watch(self.operator.served::<Endpoints>(), named).fuse());
+        let mut events = pin!(crate::watching::watch(self.operator.served::<Endpoints>(), named).fuse());
         let mut poll = interval(POLL);
         poll.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut locks, mut is_listed, mut announced) = (BTreeMap::new(), false, BTreeMap::new());
@@ -131,29 +131,31 @@ impl OldLocks {
                 Some(event) = events.next() => match event {
                     watcher::Event::Apply(found) | watcher::Event::InitApply(found) => {
                         if let Some((namespace, record)) = found.namespace().zip(found.annotations().get(RECORD)) {
-                            locks.entry(namespace).or_insert_with(|| Lock::first_seen(record, Instant::now()));
+                            locks.entry(namespace).or_insert_with(|| Lock::new(record, Instant::now()));
                         }
                     }
                     watcher::Event::InitDone => is_listed = true,
                     watcher::Event::Init | watcher::Event::Delete(_) => {}
                 },
                 _ = poll.tick(), if !locks.is_empty() => {
-                    let tended = locks.into_iter().map(|(namespace, lock)| self.tend(namespace, lock));
-                    locks = join_all(tended).await.into_iter().flatten().collect();
+                    let synced = locks.into_iter().map(|(namespace, lock)| self.sync(namespace, lock));
+                    locks = join_all(synced).await.into_iter().flatten().collect();
                 }
             }
-            let rivals: BTreeMap<_, _> =
-                locks.iter().filter_map(|(namespace, lock)| Some((namespace.clone(), rival(&lock.record)?))).collect();
-            let running: BTreeSet<_> = rivals.keys().cloned().collect();
+            let old_holders: BTreeMap<_, _> = locks
+                .iter()
+                .filter_map(|(namespace, lock)| Some((namespace.clone(), old_holder(&lock.record)?)))
+                .collect();
+            let running: BTreeSet<_> = old_holders.keys().cloned().collect();
             let is_clear = is_listed && !running.iter().any(|namespace| self.stops_all(namespace));
             if *self.operator.old_operators.borrow() != running {
                 self.operator.reconciles.set_old_operators(self.operator.install(), &running);
                 self.operator.old_operators.send_replace(running);
             }
             self.is_clear.send_if_modified(|was| std::mem::replace(was, is_clear) != is_clear);
-            let news = rivals.iter().filter(|(namespace, holder)| announced.get(*namespace) != Some(*holder));
-            join_all(news.map(|(namespace, holder)| self.announce(namespace, holder))).await;
-            announced = rivals;
+            let changed = old_holders.iter().filter(|(namespace, holder)| announced.get(*namespace) != Some(*holder));
+            join_all(changed.map(|(namespace, holder)| self.announce(namespace, holder))).await;
+            announced = old_holders;
         }
     }
 
@@ -161,10 +163,10 @@ impl OldLocks {
         self.installs_crd || namespace == self.operator.namespace()
     }
 
-    /// `None` once the lock is gone.
-    async fn tend(&self, namespace: String, mut lock: Lock) -> Option<(String, Lock)> {
+    /// Reads the lock, and takes or renews it if that is due. `None` once the lock is gone.
+    async fn sync(&self, namespace: String, mut lock: Lock) -> Option<(String, Lock)> {
         let name = self.name;
-        match timeout(DEADLINE, self.try_tend(&namespace, &mut lock)).await {
+        match timeout(DEADLINE, self.try_sync(&namespace, &mut lock)).await {
             Ok(Ok(true)) => {}
             Ok(Ok(false)) => return None,
             Ok(Err(kube::Error::Api(status))) if status.is_conflict() => {}
@@ -174,17 +176,17 @@ impl OldLocks {
         Some((namespace, lock))
     }
 
-    async fn try_tend(&self, namespace: &str, lock: &mut Lock) -> Result<bool, kube::Error> {
+    async fn try_sync(&self, namespace: &str, lock: &mut Lock) -> Result<bool, kube::Error> {
         let api = Api::<Endpoints>::namespaced(self.operator.client(), namespace);
         let Some(stored) = api.get_opt(self.name).await? else { return Ok(false) };
         let Some(record) = stored.annotations().get(RECORD) else { return Ok(false) };
-        lock.see(record, Instant::now());
+        lock.observe(record, Instant::now());
         if Instant::now() >= lock.write_at {
             let ours = renewed(record, self.operator.install(), Timestamp::now());
             let metadata = json!({"resourceVersion": stored.resource_version(), "annotations": {RECORD: ours}});
             api.patch(self.name, &PatchParams::default(), &Patch::Merge(json!({"metadata": metadata}))).await?;
-            lock.see(&ours, Instant::now());
-            if let Some(holder) = rival(record) {
+            lock.observe(&ours, Instant::now());
+            if let Some(holder) = old_holder(record) {
                 tracing::info!(holder, "took the lock {namespace}/{} from coreos/etcd-operator", self.name);
             }
         }
@@ -198,12 +200,12 @@ impl OldLocks {
             name: Some(name.to_owned()),
             ..Endpoints::default().object_ref(&())
         };
-        let place = if self.stops_all(namespace) { "" } else { " in this namespace" };
+        let scope = if self.stops_all(namespace) { "" } else { " in this namespace" };
         let note = format!(
-            "{install} changes nothing{place} while coreos/etcd-operator may be running: its pod {holder:?} holds the lock \
+            "{install} changes nothing{scope} while coreos/etcd-operator may be running: its pod {holder:?} holds the lock \
              in the Endpoints {namespace}/{name}. Work begins once that has not been renewed for {LEASE:?}"
         );
-        // The lock must be renewed meanwhile, and the log has the note already.
+        // A slow event must not delay the lock's renewal. The note has been logged already.
         let _ = timeout(DEADLINE, self.operator.warn(&lock, "OldOperatorRunning", &note)).await;
     }
 }
@@ -220,12 +222,12 @@ mod tests {
     fn the_old_operators_lock_is_free_a_lease_after_its_last_change_whatever_times_it_holds() {
         let at = |start: Instant, seconds| start + Duration::from_secs(seconds);
         let start = Instant::now();
-        let mut lock = Lock::first_seen(&old(0), start);
-        lock.see(&old(0), at(start, 10));
+        let mut lock = Lock::new(&old(0), start);
+        lock.observe(&old(0), at(start, 10));
         assert_eq!(lock.write_at, at(start, 15));
-        lock.see(&old(1), at(start, 14));
+        lock.observe(&old(1), at(start, 14));
         assert_eq!(lock.write_at, at(start, 29));
-        assert_eq!(Lock::first_seen("not JSON", start).write_at, at(start, 15));
+        assert_eq!(Lock::new("not JSON", start).write_at, at(start, 15));
     }
 
     #[test]
@@ -243,9 +245,9 @@ mod tests {
         assert_eq!(Value::Object(fields(&again)), expected);
 
         let now = Instant::now();
-        let mut lock = Lock::first_seen(&taken, now);
-        assert_eq!((rival(&taken), lock.write_at), (None, now));
-        lock.see(&again, now);
+        let mut lock = Lock::new(&taken, now);
+        assert_eq!((old_holder(&taken), lock.write_at), (None, now));
+        lock.observe(&again, now);
         assert!(now < lock.write_at && lock.write_at + 2 * POLL + DEADLINE < now + LEASE);
     }
 

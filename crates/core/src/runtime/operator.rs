@@ -13,7 +13,7 @@ use kube::{
 use tokio::sync::watch;
 
 use super::scope::Scope;
-use crate::{controller::Kind, metrics::Passes};
+use crate::{metrics::Reconciles, watching::Kind};
 
 /// The API refuses an event with a longer note.
 const NOTE_LIMIT: usize = 1024;
@@ -25,7 +25,7 @@ pub struct Operator {
     pub(super) namespace: String,
     pub(super) install: String,
     pub(super) reporter: Reporter,
-    pub(crate) reconciles: Passes,
+    pub(crate) reconciles: Reconciles,
     /// The namespaces in which coreos/etcd-operator holds its lock.
     pub(crate) old_operators: watch::Sender<BTreeSet<String>>,
     pub(super) warned: Arc<Mutex<HashSet<String>>>,
@@ -54,22 +54,22 @@ impl Operator {
         }
     }
 
-    /// Logs, and publishes a Normal event. Call it on a change, not on every pass.
+    /// Logs, and publishes a Normal event. Call it on a change, not on every reconcile.
     pub async fn note(&self, object: &ObjectReference, reason: &str, note: &str) {
         tracing::info!(reason, "{note}");
         self.publish(object, EventType::Normal, reason, note).await;
     }
 
-    /// Logs, and publishes a Warning event. Call it on a change, not on every pass.
+    /// Logs, and publishes a Warning event. Call it on a change, not on every reconcile.
     pub async fn warn(&self, object: &ObjectReference, reason: &str, note: &str) {
         tracing::warn!(reason, "{note}");
         self.publish(object, EventType::Warning, reason, note).await;
     }
 
-    /// For an object whose status is not ours to write, and so cannot remember what was said.
+    /// Warns once per process. For an object whose status we may not write, and so cannot record the warning in.
     pub(crate) async fn warn_once(&self, object: &ObjectReference, reason: &str, note: &str) {
-        let said = format!("{:?} {note}", object.uid);
-        if self.warned.lock().unwrap_or_else(PoisonError::into_inner).insert(said) {
+        let key = format!("{:?} {note}", object.uid);
+        if self.warned.lock().unwrap_or_else(PoisonError::into_inner).insert(key) {
             self.warn(object, reason, note).await;
         }
     }

@@ -16,7 +16,7 @@ pub struct Program {
 }
 
 impl Program {
-    /// Started under its old name, a program has that one's defaults.
+    /// Whether it was started under the old program's name, in which case it uses that program's defaults.
     pub(super) fn has_old_name(&self) -> bool {
         env::args_os().next().is_some_and(|path| Path::new(&path).file_name() == Some(OsStr::new(self.old_name)))
     }

@@ -37,7 +37,9 @@ mod tests {
 
     #[test]
     fn the_annotation_gives_a_cluster_to_at_most_one_of_the_old_scopes() {
-        let admitted = |scope: Scope| [None, Some("clusterwide"), Some("other"), Some("")].map(|it| scope.admits(it));
+        let admitted = |scope: Scope| {
+            [None, Some("clusterwide"), Some("other"), Some("")].map(|annotation| scope.admits(annotation))
+        };
         assert_eq!(admitted(Scope::Unannotated("db".into())), [true, false, false, false]);
         assert_eq!(admitted(Scope::ClusterWide), [false, true, false, false]);
         assert_eq!(admitted(Scope::All), [true; 4]);

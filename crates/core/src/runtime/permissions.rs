@@ -1,4 +1,4 @@
-//! Names all the rights that the operator's account lacks, in one message, and waits for them.
+//! Names all the permissions that the operator's account lacks, in one message, and waits for them.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -12,8 +12,8 @@ use kube::{Api, Client, api::PostParams};
 const RECHECK: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Right {
-    /// `None` for all namespaces, and for what is in none.
+pub(super) struct Permission {
+    /// `None` for all namespaces, and for cluster-scoped resources.
     namespace: Option<String>,
     group: String,
     /// With its subresource, as in `pods/status`.
@@ -23,76 +23,82 @@ pub(super) struct Right {
 }
 
 /// Reads a list of RBAC rules.
-pub(super) fn listed(rules: &str, namespace: Option<&str>) -> Result<Vec<Right>, String> {
-    let mut rights = Vec::new();
+pub(super) fn listed(rules: &str, namespace: Option<&str>) -> Result<Vec<Permission>, String> {
+    let mut permissions = Vec::new();
     for rule in serde_saphyr::from_str::<Vec<PolicyRule>>(rules).map_err(|error| error.to_string())? {
         let names = rule.resource_names.map_or(vec![None], |names| names.into_iter().map(Some).collect());
         for group in rule.api_groups.iter().flatten() {
             for resource in rule.resources.iter().flatten() {
                 for name in &names {
-                    rights.extend(each(&rule.verbs, group, resource, name.as_deref(), namespace));
+                    permissions.extend(each(&rule.verbs, group, resource, name.as_deref(), namespace));
                 }
             }
         }
     }
-    Ok(rights)
+    Ok(permissions)
 }
 
-pub(super) fn for_lease(namespace: &str, name: &str) -> Vec<Right> {
+pub(super) fn for_lease(namespace: &str, name: &str) -> Vec<Permission> {
     let leases = |verbs: &[&str], name| each(verbs, "coordination.k8s.io", "leases", name, Some(namespace));
     [leases(&["get", "list", "watch", "update"], Some(name)), leases(&["create"], None)].concat()
 }
 
-/// A server-side apply that creates is authorized as both.
-pub(super) fn for_crd(name: &str) -> Vec<Right> {
+/// A server-side apply that creates the object needs both verbs.
+pub(super) fn for_crd(name: &str) -> Vec<Permission> {
     each(&["create", "patch"], "apiextensions.k8s.io", "customresourcedefinitions", Some(name), None)
 }
 
-fn each(verbs: &[impl AsRef<str>], group: &str, resource: &str, name: Option<&str>, at: Option<&str>) -> Vec<Right> {
-    let right = |verb: &str| Right {
+fn each(
+    verbs: &[impl AsRef<str>],
+    group: &str,
+    resource: &str,
+    name: Option<&str>,
+    at: Option<&str>,
+) -> Vec<Permission> {
+    let permission = |verb: &str| Permission {
         namespace: at.map(str::to_owned),
         group: group.to_owned(),
         resource: resource.to_owned(),
         name: name.map(str::to_owned),
         verb: verb.to_owned(),
     };
-    verbs.iter().map(|verb| right(verb.as_ref())).collect()
+    verbs.iter().map(|verb| permission(verb.as_ref())).collect()
 }
 
 /// Returns once the account has all of `wanted`.
-pub(super) async fn wait_for(client: &Client, mut wanted: Vec<Right>) {
-    let mut has_complained = false;
+pub(super) async fn wait_for(client: &Client, mut wanted: Vec<Permission>) {
+    let mut has_logged = false;
     loop {
         match lacking(client, &wanted).await {
             Ok(lacking) if lacking.is_empty() => break,
             Ok(lacking) => {
-                if !has_complained || lacking != wanted {
-                    tracing::error!("{}", complaint(&lacking));
+                if !has_logged || lacking != wanted {
+                    tracing::error!("{}", message(&lacking));
                 }
-                (wanted, has_complained) = (lacking, true);
+                (wanted, has_logged) = (lacking, true);
             }
             Err(kube::Error::Api(status)) if status.is_forbidden() => {
-                return tracing::warn!("this account may not ask what its rights are, so they are not checked");
+                return tracing::warn!("this account may not ask what its permissions are, so they are not checked");
             }
-            Err(error) => tracing::warn!(%error, "cannot ask what this account's rights are"),
+            Err(error) => tracing::warn!(%error, "cannot ask what this account's permissions are"),
         }
         tokio::time::sleep(RECHECK).await;
     }
-    if has_complained {
-        tracing::info!("this account now has the rights that it needs");
+    if has_logged {
+        tracing::info!("this account now has the permissions that it needs");
     }
 }
 
-async fn lacking(client: &Client, wanted: &[Right]) -> Result<Vec<Right>, kube::Error> {
+async fn lacking(client: &Client, wanted: &[Permission]) -> Result<Vec<Permission>, kube::Error> {
     let api = &Api::<SelfSubjectAccessReview>::all(client.clone());
-    let ask = async |right: &Right| {
-        let answer = api.create(&PostParams::default(), &right.review()).await?;
-        Ok((!answer.status.is_some_and(|status| status.allowed)).then(|| right.clone()))
+    let ask = async |permission: &Permission| {
+        let answer = api.create(&PostParams::default(), &permission.review()).await?;
+        Ok((!answer.status.is_some_and(|status| status.allowed)).then(|| permission.clone()))
     };
-    stream::iter(wanted).map(ask).buffered(4).try_filter_map(async |it| Ok(it)).try_collect().await
+    stream::iter(wanted).map(ask).buffered(4).try_filter_map(async |missing| Ok(missing)).try_collect().await
 }
 
-impl Right {
+impl Permission {
     fn review(&self) -> SelfSubjectAccessReview {
         let mut parts = self.resource.split('/').map(str::to_owned);
         let attributes = ResourceAttributes {
@@ -109,22 +115,27 @@ impl Right {
     }
 }
 
-fn complaint(lacking: &[Right]) -> String {
-    let mut places = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
-    for Right { namespace, group, resource, name, verb } in lacking {
+fn message(lacking: &[Permission]) -> String {
+    let mut by_namespace = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
+    for Permission { namespace, group, resource, name, verb } in lacking {
         let group = if group.is_empty() { String::new() } else { format!(" ({group})") };
         let name = name.as_ref().map(|name| format!(" named {name}")).unwrap_or_default();
-        places.entry(namespace).or_default().entry(format!("{resource}{group}{name}")).or_default().push(verb.as_str());
+        by_namespace
+            .entry(namespace)
+            .or_default()
+            .entry(format!("{resource}{group}{name}"))
+            .or_default()
+            .push(verb.as_str());
     }
-    let places = places.into_iter().map(|(namespace, targets)| {
-        let place = namespace.as_ref().map_or("Cluster-wide".to_owned(), |name| format!("In namespace {name}"));
+    let by_namespace = by_namespace.into_iter().map(|(namespace, targets)| {
+        let heading = namespace.as_ref().map_or("Cluster-wide".to_owned(), |name| format!("In namespace {name}"));
         let targets = targets.into_iter().map(|(target, verbs)| format!("{} {target}", verbs.join(", ")));
-        format!("{place}: {}. ", targets.collect::<Vec<_>>().join("; "))
+        format!("{heading}: {}. ", targets.collect::<Vec<_>>().join("; "))
     });
     format!(
         "nothing is done until this account has the rights that it lacks. {}\
          examples/migration/rights.yaml has what the role of coreos/etcd-operator lacks",
-        places.collect::<String>()
+        by_namespace.collect::<String>()
     )
 }
 
@@ -139,12 +150,12 @@ mod tests {
     }
 
     #[test]
-    fn one_message_names_each_right_and_where_it_is_lacking() {
+    fn one_message_names_each_missing_permission_and_its_namespace() {
         let rules = "[{apiGroups: [''], resources: [pods/status, secrets], verbs: [get, patch]}]";
         let lacking = [listed(rules, None).unwrap(), for_lease("ops", "lock")].concat();
         let expected = "Cluster-wide: get, patch pods/status; get, patch secrets. In namespace ops: create leases \
                         (coordination.k8s.io); get, list, watch, update leases (coordination.k8s.io) named lock. ";
-        assert!(complaint(&lacking).contains(expected), "{}", complaint(&lacking));
+        assert!(message(&lacking).contains(expected), "{}", message(&lacking));
     }
 
     #[test]
@@ -157,9 +168,9 @@ mod tests {
             needed.extend(listed(&read(&format!("charts/{operator}-operator/rules.yaml")), None).unwrap());
         }
         assert!(needed.len() > 80, "{needed:?}");
-        needed.retain(|right| {
-            let anywhere = Right { namespace: None, name: None, ..right.clone() };
-            !added.contains(&anywhere) && old.split(' ').all(|resource| resource != right.resource)
+        needed.retain(|permission| {
+            let anywhere = Permission { namespace: None, name: None, ..permission.clone() };
+            !added.contains(&anywhere) && old.split(' ').all(|resource| resource != permission.resource)
         });
         assert_eq!(needed, []);
     }

@@ -13,11 +13,11 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::{ObjectGauges, Series};
-use crate::controller::ObjectKey;
+use super::objects::{ObjectGauges, Series};
+use crate::watching::ObjectKey;
 
 #[derive(Clone)]
-pub(crate) struct Passes {
+pub(crate) struct Reconciles {
     results: Family<[(&'static str, &'static str); 1], Counter>,
     durations: Histogram,
     serving_since: Family<[(&'static str, String); 1], Gauge>,
@@ -25,32 +25,32 @@ pub(crate) struct Passes {
     objects: ObjectGauges,
 }
 
-impl Passes {
+impl Reconciles {
     pub fn register(registry: &mut Registry) -> Self {
-        let passes = Self {
+        let metrics = Self {
             results: Family::default(),
             durations: Histogram::new(exponential_buckets(0.005, 4.0, 9)),
             serving_since: Family::default(),
             old_operators: Family::default(),
             objects: ObjectGauges::register(registry),
         };
-        // A counter that appears at 1 shows no increase.
+        // Create both series at 0: Prometheus sees no increase in a counter that first appears at 1.
         for succeeded in [true, false] {
-            passes.result(succeeded);
+            metrics.result(succeeded);
         }
-        registry.register("quorate_reconciles", "Passes over objects, by result", passes.results.clone());
-        registry.register("quorate_reconcile_duration_seconds", "How long passes took", passes.durations.clone());
+        registry.register("quorate_reconciles", "Reconciles, by result", metrics.results.clone());
+        registry.register("quorate_reconcile_duration_seconds", "How long reconciles took", metrics.durations.clone());
         registry.register(
             "quorate_serving_since_timestamp_seconds",
             "When this term first listed its objects",
-            passes.serving_since.clone(),
+            metrics.serving_since.clone(),
         );
         registry.register(
             "quorate_old_operator_running",
             "The namespaces in which the lock of coreos/etcd-operator stops this install's work",
-            passes.old_operators.clone(),
+            metrics.old_operators.clone(),
         );
-        passes
+        metrics
     }
 
     pub fn set_old_operators(&self, install: &str, namespaces: &BTreeSet<String>) {
@@ -62,7 +62,7 @@ impl Passes {
         }
     }
 
-    /// Until then, the lack of an object's series does not mean that it is gone.
+    /// Records that the first list is complete. Before that, a missing series does not mean that its object is gone.
     pub fn listed(&self, install: &str) {
         let since = self.serving_since.get_or_create_owned(&[("install", install.to_owned())]);
         if since.get() == 0 {
@@ -75,10 +75,10 @@ impl Passes {
         self.durations.observe(took.as_secs_f64());
     }
 
-    /// While an object's passes fail, its status and its other series are out of date.
+    /// While an object's reconciles fail, its status and its other series are out of date.
     pub fn set_failing(&self, key: &ObjectKey, is_failing: bool) {
         let mut series = Series::default();
-        series.add("quorate_reconcile_failing", "Whether the latest pass over an object failed.", is_failing);
+        series.add("quorate_reconcile_failing", "Whether the latest reconcile of an object failed.", is_failing);
         self.objects.set(key, series);
     }
 
