@@ -414,7 +414,7 @@ spec:
                     nullable: true
                     type: integer
                   chain:
-                    description: The chain of the change log that carries on from it.
+                    description: The chain of the change log that continues from it.
                     nullable: true
                     type: string
                   compressed:
@@ -503,7 +503,7 @@ spec:
                 type: string
               conditions:
                 description: |-
-                  `Ready` is True if the latest attempt succeeded. `Degraded` is True if it left something to look at.
+                  `Ready` is True if the latest attempt succeeded. `Degraded` is True if it succeeded with a warning.
                   `Continuous` is True while the change log follows etcd.
                 items:
                   description: One aspect of an object's present state.
@@ -548,8 +548,8 @@ spec:
                     type: string
                   breaks:
                     description: >-
-                      How often it has broken off lately, and when the next snapshot may be taken for
-                      it.
+                      How often the log has broken recently, and when the next snapshot may be taken
+                      to restart it.
                     nullable: true
                     properties:
                       failures:
@@ -615,7 +615,7 @@ spec:
                             type: integer
                           pause:
                             description: >-
-                              How many snapshots their changes have cost lately, and when the next may be
+                              How many snapshots their changes have caused recently, and when the next may be
                               taken.
                             nullable: true
                             properties:
@@ -720,7 +720,7 @@ spec:
                     type: integer
                   place:
                     default: ""
-                    description: A hash of the store and the path that all this is about.
+                    description: A hash of the store and the path that this status describes.
                     type: string
                   to:
                     description: The latest one, as of `figuresTime`.
@@ -856,7 +856,9 @@ spec:
                 nullable: true
                 type: string
               leftovers:
-                description: Earlier such uploads, which are looked for again after the next backup.
+                description: >-
+                  Earlier uploads of that kind. The store is checked for their objects again
+                  after the next backup.
                 items:
                   properties:
                     authVersion:
@@ -865,7 +867,7 @@ spec:
                       nullable: true
                       type: integer
                     chain:
-                      description: The chain of the change log that carries on from it.
+                      description: The chain of the change log that continues from it.
                       nullable: true
                       type: string
                     compressed:
@@ -978,7 +980,7 @@ spec:
                 nullable: true
                 properties:
                   slot:
-                    description: A backup of this slot, or of a later one, answers it.
+                    description: A backup of this slot, or of a later one, satisfies the request.
                     format: date-time
                     type: string
                   value:
@@ -990,7 +992,7 @@ spec:
                 type: object
               reserved:
                 description: |-
-                  A hash of the path and the cluster for which a one-shot has made sure, with keys that may only write, that it
+                  A hash of the path and the cluster. Set once a one-shot backup with write-only credentials has checked that it
                   replaces no other backup.
                 nullable: true
                 type: string
@@ -1042,7 +1044,7 @@ spec:
                     nullable: true
                     type: integer
                   chain:
-                    description: The chain of the change log that carries on from it.
+                    description: The chain of the change log that continues from it.
                     nullable: true
                     type: string
                   compressed:

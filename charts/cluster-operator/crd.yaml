@@ -2589,22 +2589,21 @@ spec:
                     description: The first member of the restored cluster.
                     type: string
                   message:
-                    description: >-
-                      What the step waits for, or why its last attempt failed. With `Done` it is
-                      empty unless the data was lost.
+                    description: What the step waits for, or why its last attempt failed.
                     type: string
                   name:
                     description: The name of the EtcdRestore.
                     type: string
                   phase:
-                    description: >-
-                      Until `Committed` the old data serves and the restore can be withdrawn. From
-                      then on it only goes forward.
+                    description: |-
+                      Until `Committed` the old data serves and the restore can be withdrawn. From then on it ends as `Done`,
+                      or as `Failed` if the restored data was lost.
                     enum:
                     - Seeding
                     - Committed
                     - Switching
                     - Done
+                    - Failed
                     type: string
                   reachable:
                     description: >-

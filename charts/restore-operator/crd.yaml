@@ -1893,8 +1893,8 @@ spec:
                 type: string
               heldSince:
                 description: |-
-                  Since when it has waited with no donor at work, or has been offered and not committed. After an hour of that it
-                  ends as `Expired`, if the cluster serves.
+                  Since when the restore has waited without a running donor, or for the cluster to commit its offer. After an hour
+                  it ends as `Expired`, if the cluster is serving.
                 format: date-time
                 nullable: true
                 type: string
@@ -1950,7 +1950,7 @@ spec:
                     nullable: true
                     type: integer
                   updatedAt:
-                    description: When these figures were taken.
+                    description: When these values were measured.
                     format: date-time
                     type: string
                 required:
@@ -1967,7 +1967,7 @@ spec:
                 nullable: true
                 properties:
                   inputs:
-                    description: A hash of the ETag and the settings that it holds for.
+                    description: A hash of the ETag and the settings under which the object was refused.
                     type: string
                   message:
                     description: Its message.
@@ -2007,7 +2007,7 @@ spec:
                 type: object
               revisionsBehind:
                 description: |-
-                  For the newest point or a member's data: how many revisions it lacked, when it was staged, of those that the
+                  For the newest point or a member's data: how many revisions the staged data is behind the highest that the
                   cluster is known to have reached. Absent if the data is another cluster's.
                 format: int64
                 nullable: true

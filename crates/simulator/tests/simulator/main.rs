@@ -3,6 +3,8 @@
 //!
 //! `SIM_SEEDS=100000` or `SIM_SEEDS=1000..2000` runs other seeds, and `SIM_SEED=42` runs one and prints all of its trace.
 
+#![allow(clippy::unwrap_used)]
+
 use std::{
     cell::RefCell,
     collections::BTreeMap,
