@@ -1,17 +1,14 @@
 //! Opens the store that an EtcdBackup or an EtcdRestore names, and turns its errors into conditions.
 
 use kube::Client;
-use quorate_core::{api::Store, secret};
+use quorate_core::{
+    api::Store,
+    reason::{Finding, Reason},
+    secret,
+};
 
 pub use crate::Access;
 use crate::{Archive, Error, Provider, store::CA_KEY};
-
-/// An error in the words of a condition. The message names the spec's field.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Trouble {
-    pub reason: &'static str,
-    pub message: String,
-}
 
 pub fn provider(store: &Store) -> Provider {
     match store {
@@ -23,24 +20,21 @@ pub fn provider(store: &Store) -> Provider {
 }
 
 /// Sends no request to the store.
-pub fn open(store: &Store, access: &Access) -> Result<Archive, Trouble> {
+pub fn open(store: &Store, access: &Access) -> Result<Archive, Finding> {
     Archive::open(&provider(store), store.path(), access).map_err(|error| blame(store, &error))
 }
 
 /// Like [`open`], with the Secrets of `namespace`.
-pub async fn open_in(client: &Client, namespace: &str, store: &Store, ambient: bool) -> Result<Archive, Trouble> {
+pub async fn open_in(client: &Client, namespace: &str, store: &Store, ambient: bool) -> Result<Archive, Finding> {
     let read = async |named: Option<(&str, &'static str)>| {
         let Some((name, field)) = named else { return Ok(None) };
-        match secret::SecretData::read(client, namespace, name, field).await {
-            Ok(secret) => Ok(Some(secret.into_data())),
-            Err(error) => Err(Trouble { reason: error.reason(), message: error.to_string() }),
-        }
+        secret::SecretData::read(client, namespace, name, field).await.map(|secret| Some(secret.into_data()))
     };
     open(store, &Access { secret: read(store.secret()).await?, ca: read(store.ca_secret()).await?, ambient })
 }
 
 /// Names the part of the spec that an error is about.
-pub fn blame(store: &Store, error: &Error) -> Trouble {
+pub fn blame(store: &Store, error: &Error) -> Finding {
     let message = match error {
         Error::MissingKey { key } | Error::BadKey { key, .. } => {
             match if *key == CA_KEY { store.ca_secret() } else { store.secret() } {
@@ -58,5 +52,22 @@ pub fn blame(store: &Store, error: &Error) -> Trouble {
         Error::Snapshot { .. } | Error::Write(_) => error.to_string(),
         _ => format!("{}: {error}", store.field()),
     };
-    Trouble { reason: error.reason(), message }
+    reason(error).because(message)
+}
+
+pub fn reason(error: &Error) -> Reason {
+    error.reason().parse().unwrap_or(Reason::StoreError)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_category_of_error_is_a_reason() {
+        let categories =
+            include_str!("error.rs").lines().filter_map(|line| line.split_once("=> \"")?.1.split('"').next());
+        let reasons: Vec<_> = categories.map(|name| name.parse::<Reason>().map_err(|_| name)).collect();
+        assert!(reasons.len() > 10 && reasons.iter().all(Result::is_ok), "{reasons:?}");
+    }
 }

@@ -12,12 +12,13 @@ use quorate_core::{
     api::{Condition, ConditionStatus, EtcdBackup, EtcdBackupStatus},
     controller::ObjectKey,
     metrics::{ObjectGauges, Series},
+    reason::{
+        Reason,
+        condition::{CONTINUOUS, DEGRADED, READY},
+    },
 };
 
-use crate::{
-    report::{CONTINUOUS, DEGRADED, READY, WENT_BACK},
-    settings,
-};
+use crate::{settings, status};
 
 type ObjectLabels = [(&'static str, String); 2];
 
@@ -47,16 +48,10 @@ impl Metrics {
             metrics.attempts(succeeded);
         }
         registry.register("quorate_backup_attempts", "Attempts to back up, by result", metrics.attempts.clone());
-        registry.register(
-            "quorate_backup_log_revision",
-            "The last revision in the change log",
-            metrics.log_revision.clone(),
-        );
-        registry.register(
-            "quorate_backup_log_lag_seconds",
-            "For how long the change log has been behind etcd",
-            metrics.log_lag.clone(),
-        );
+        let help = "The last revision in the change log";
+        registry.register("quorate_backup_log_revision", help, metrics.log_revision.clone());
+        let help = "For how long the change log has been behind etcd";
+        registry.register("quorate_backup_log_lag_seconds", help, metrics.log_lag.clone());
         metrics
     }
 
@@ -101,7 +96,7 @@ fn series(backup: &EtcdBackup, status: &EtcdBackupStatus) -> Series {
     let (policy, last) = (settings::policy(&backup.spec), status.last_backup.as_ref());
     let holds = |type_| Condition::find(&status.conditions, type_).is_some_and(Condition::is_true);
     let ready = Condition::find(&status.conditions, READY);
-    let is_idle = policy.suspend || ready.is_some_and(|ready| ready.reason == "Inherited");
+    let is_idle = policy.suspend || ready.and_then(Condition::known_reason) == Some(Reason::Inherited);
     let is_failing = !is_idle && ready.is_some_and(|ready| ready.status == ConditionStatus::False);
     let mut all = Series::default();
     all.add(
@@ -119,20 +114,20 @@ fn series(backup: &EtcdBackup, status: &EtcdBackupStatus) -> Series {
     all.add(
         "quorate_backup_revision_went_back",
         "Whether the cluster does not carry on from an earlier backup.",
-        Condition::find(&status.conditions, DEGRADED).is_some_and(|it| it.reason == WENT_BACK),
+        status::revision_went_back(status),
     );
     all.add("quorate_backup_suspended", "Whether backupPolicy.suspend is set.", policy.suspend);
     all.add(
         "quorate_backup_possibly_stale",
         "Whether the latest backup was taken without quorum.",
-        last.is_some_and(|it| it.possibly_stale),
+        last.is_some_and(|last| last.possibly_stale),
     );
     if let Some(stored) = last.filter(|_| backup.spec.is_scheduled()) {
         let label = ("cluster_id", &*stored.member.cluster_id.to_string());
         all.add_by("quorate_backup_source", "The cluster that a schedule's latest backup is of.", label, true);
     }
-    all.add("quorate_backup_size_bytes", "The size of the latest backup in the store.", last.map(|it| it.size));
-    all.add("quorate_backup_duration_seconds", "How long the latest backup took.", last.and_then(|it| it.seconds));
+    all.add("quorate_backup_size_bytes", "The size of the latest backup in the store.", last.map(|last| last.size));
+    all.add("quorate_backup_duration_seconds", "How long the latest backup took.", last.and_then(|last| last.seconds));
     all.add("quorate_backup_revision", "The latest backup holds at least this revision.", status.etcd_revision);
     all.add(
         "quorate_backup_log_following",
@@ -147,7 +142,7 @@ fn series(backup: &EtcdBackup, status: &EtcdBackupStatus) -> Series {
     all
 }
 
-/// The first slot that has no backup. `nextRun` and `owed` move on with each retry and each further slot.
+/// The first slot that has no backup. The times in status move on with each retry and each further slot.
 fn due(backup: &EtcdBackup, status: &EtcdBackupStatus) -> Option<Timestamp> {
     match (settings::schedule(&settings::policy(&backup.spec)), &status.schedule) {
         (Ok(Some(schedule)), Some(cursor)) => Some(schedule.next(cursor)),
@@ -162,12 +157,7 @@ mod tests {
     use serde_json::{Value, from_value, json};
 
     use super::*;
-    use crate::{
-        failure::Failure,
-        plan::plan,
-        report,
-        testing::{at, attempt, backup, success},
-    };
+    use crate::testing::{at, attempt, backup, plan, success};
 
     /// What a process that has just started shows, of an object that was created at second 5.
     fn shown(policy: &Value, status: &EtcdBackupStatus, names: &[&str]) -> Vec<Option<f64>> {
@@ -180,8 +170,8 @@ mod tests {
     fn backed_up_at_100(policy: &Value) -> EtcdBackupStatus {
         let (backup, mut status) = (backup(policy.clone()), EtcdBackupStatus::default());
         plan(&backup, &mut status, at(100));
-        report::started(&mut status, attempt(Some(at(100)), 100), at(100));
-        report::succeeded(&mut status, success(Some(at(100)), 100), &settings::policy(&backup.spec), at(102));
+        status::started(&mut status, attempt(Some(at(100)), 100), at(100));
+        status::succeeded(&mut status, success(Some(at(100)), 100), &settings::policy(&backup.spec), at(102));
         status
     }
 
@@ -205,8 +195,8 @@ mod tests {
             assert_eq!(shown(&policy, &status, &names), [due, 100.0, 3.0, 0.0].map(Some));
             for now in [170, 400, 9000] {
                 plan(&backup, &mut status, at(now));
-                let failure = Failure::new("StoreError", "down");
-                report::failed(&mut status, &failure, &settings::policy(&backup.spec), at(now));
+                let failure = Reason::StoreError.because("down");
+                status::failed(&mut status, &failure, &settings::policy(&backup.spec), at(now));
                 assert_eq!(shown(&policy, &status, &names), [due, 100.0, 3.0, 1.0].map(Some));
             }
         }
@@ -215,10 +205,11 @@ mod tests {
     #[test]
     fn what_has_not_run_or_cannot_is_due_and_what_need_not_is_not() {
         let (new, mut inherited) = (EtcdBackupStatus::default(), EtcdBackupStatus::default());
-        report::inherited(&mut inherited, at(10));
+        inherited.reason = "failed".into();
+        plan(&backup(json!({})), &mut inherited, at(10));
         let done = backed_up_at_100(&json!({"backupIntervalInSecond": 60}));
         let mut suspended = done.clone();
-        report::suspended(&mut suspended, at(110));
+        plan(&backup(json!({"backupIntervalInSecond": 60, "suspend": true})), &mut suspended, at(110));
         for (policy, status, due) in [
             (json!({}), &new, Some(5.0)),
             (json!({"schedule": "@daily"}), &new, Some(5.0)),

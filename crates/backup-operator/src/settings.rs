@@ -8,14 +8,13 @@ use std::{
 use jiff::{Timestamp, tz::TimeZone};
 use quorate_archive::{Count, Encoding, Retention};
 use quorate_core::{
-    api::{BackupPolicy, Compression, EtcdBackupSpec, parse_duration},
+    api::{BackupPolicy, Compression, EtcdBackupSpec, Store, parse_duration},
     cron::Cron,
+    reason::{Finding, Reason},
     schedule::{Schedule, until},
 };
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
-
-use crate::failure::Failure;
 
 const SHORTEST_DEFAULT_WINDOW: Duration = Duration::from_hours(24);
 /// The longest that an hour, a day, a week and a month can be.
@@ -27,14 +26,18 @@ pub fn policy(spec: &EtcdBackupSpec) -> BackupPolicy {
     spec.backup_policy.clone().unwrap_or_default()
 }
 
+pub fn store(spec: &EtcdBackupSpec) -> Result<Store, Finding> {
+    spec.store().map_err(|error| Reason::InvalidSpec.because(error))
+}
+
 /// `None` for a one-shot backup.
-pub fn schedule(policy: &BackupPolicy) -> Result<Option<Schedule>, Failure> {
+pub fn schedule(policy: &BackupPolicy) -> Result<Option<Schedule>, Finding> {
     let Some(expression) = &policy.schedule else {
         return Ok(policy.backup_interval_in_second.and_then(NonZeroU32::new).map(Schedule::Every));
     };
     match Cron::new(expression, policy.time_zone.as_deref()) {
         Ok(cron) => Ok(Some(Schedule::Cron(Box::new(cron)))),
-        Err(error) => Err(Failure::new("InvalidSpec", format!("spec.backupPolicy.{error}"))),
+        Err(error) => Err(Reason::InvalidSpec.because(format!("spec.backupPolicy.{error}"))),
     }
 }
 
@@ -72,7 +75,7 @@ pub fn retention(policy: &BackupPolicy, slot: Timestamp) -> Retention {
     Retention { count, window, in_use: Vec::new() }
 }
 
-/// How far back from `slot` so many slots reach.
+/// The time that the last `count` slots before `slot` span.
 fn span_of_slots(schedule: &Schedule, count: u32, slot: Timestamp) -> Duration {
     let cron = match schedule {
         Schedule::Every(seconds) => return Duration::from_secs(u64::from(seconds.get()) * u64::from(count)),
@@ -85,12 +88,12 @@ fn span_of_slots(schedule: &Schedule, count: u32, slot: Timestamp) -> Duration {
 }
 
 fn recipients(spec: &EtcdBackupSpec) -> &[String] {
-    spec.encryption.as_ref().map_or(&[], |it| &it.recipients)
+    spec.encryption.as_ref().map_or(&[], |encryption| &encryption.recipients)
 }
 
-pub fn encoding(spec: &EtcdBackupSpec) -> Result<Encoding, Failure> {
+pub fn encoding(spec: &EtcdBackupSpec) -> Result<Encoding, Finding> {
     Encoding::new(spec.compression == Some(Compression::Zstd), recipients(spec))
-        .map_err(|error| Failure::new(error.reason(), format!("spec.encryption.{error}")))
+        .map_err(|error| Reason::InvalidSpec.because(format!("spec.encryption.{error}")))
 }
 
 /// Changes when objects would be written for other keys, or in another form.
@@ -101,7 +104,7 @@ pub fn encoding_hash(spec: &EtcdBackupSpec) -> String {
 }
 
 /// Changes when objects would go elsewhere.
-pub fn place_hash(spec: &EtcdBackupSpec) -> String {
+pub fn location_hash(spec: &EtcdBackupSpec) -> String {
     let store = spec.store().ok();
     hash(&json!(store.as_ref().map(|store| (store.kind(), store.endpoint(), store.bare_path()))))
 }

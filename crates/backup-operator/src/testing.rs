@@ -1,10 +1,15 @@
 //! Fixtures shared by this crate's tests.
 
 use jiff::Timestamp;
-use quorate_core::api::{BackupAttempt, EtcdBackup};
+use quorate_core::api::{BackupAttempt, EtcdBackup, EtcdBackupStatus};
 use serde_json::{Value, from_value, json};
 
-use crate::report::Success;
+use crate::{
+    observe::Observed,
+    status::{self, Success},
+    steps::{self, Step},
+    view,
+};
 
 pub fn at(second: i64) -> Timestamp {
     Timestamp::from_second(second).unwrap()
@@ -22,6 +27,15 @@ pub fn backup(policy: Value) -> EtcdBackup {
         },
     }))
     .unwrap()
+}
+
+/// Runs the stages that do no I/O.
+pub fn plan(backup: &EtcdBackup, status: &mut EtcdBackupStatus, now: Timestamp) -> Step {
+    let backup = EtcdBackup { status: Some(status.clone()), ..backup.clone() };
+    let view = view::build(&Observed { backup, follower: None, now });
+    let step = steps::next(&view);
+    *status = status::of(view, &step);
+    step
 }
 
 pub fn attempt(slot: Option<Timestamp>, now: i64) -> BackupAttempt {

@@ -20,13 +20,14 @@ use kube::{
     },
 };
 use serde_json::{Value, json};
+use tokio::sync::Semaphore;
 use tracing::Instrument;
 
 pub use crate::watching::{Kind, ObjectKey};
 use crate::{
     api::{Condition, ConditionStatus, MANAGED_BY_ANNOTATION},
+    limiter::start_in_turn,
     ownership,
-    places::Places,
     runtime::{Operator, SCOPE_ANNOTATION, is_theirs},
     watching::watch,
 };
@@ -69,8 +70,12 @@ pub trait Reconciler: Send + Sync + 'static {
 /// Reconciles every object in scope, and again whenever `triggers` names it. Dropping the future cancels all work.
 pub async fn run<R: Reconciler>(operator: Operator, reconciler: R, triggers: BoxStream<'static, ObjectKey>) {
     let api = operator.served::<PartialObjectMeta<R::Object>>();
-    let driver =
-        Arc::new(Driver { operator, reconciler, places: Places::new(R::MOST_PASSES), failures: Mutex::default() });
+    let driver = Arc::new(Driver {
+        operator,
+        reconciler,
+        permits: Semaphore::new(R::MOST_PASSES.min(Semaphore::MAX_PERMITS)),
+        failures: Mutex::default(),
+    });
     let (store, writer) = reflector::store();
     let (on_delete, on_list) = (Arc::clone(&driver), driver.operator.clone());
     let mut known = KnownObjects::default();
@@ -94,7 +99,8 @@ pub async fn run<R: Reconciler>(operator: Operator, reconciler: R, triggers: Box
                 async move {
                     let key = ObjectKey::of(&*object);
                     let span = tracing::info_span!("reconcile", namespace = key.namespace, name = key.name);
-                    let action = driver.places.run(|| driver.reconcile(key.clone())).instrument(span).await;
+                    let action =
+                        start_in_turn(&driver.permits, || driver.reconcile(key.clone())).instrument(span).await;
                     // If the object was deleted meanwhile, this reconcile may have cached it again, and no other will
                     // clean up.
                     if store.get(&ObjectRef::from_obj(&*object)).is_none() {
@@ -161,7 +167,7 @@ impl KnownObjects {
 struct Driver<R> {
     operator: Operator,
     reconciler: R,
-    places: Places,
+    permits: Semaphore,
     failures: Mutex<HashMap<ObjectKey, usize>>,
 }
 

@@ -10,11 +10,11 @@ mod election;
 #[cfg(feature = "operator")]
 pub mod etcd;
 #[cfg(feature = "operator")]
+pub mod limiter;
+#[cfg(feature = "operator")]
 pub mod metrics;
 #[cfg(feature = "operator")]
 mod ownership;
-#[cfg(feature = "operator")]
-mod places;
 pub mod pods;
 #[cfg(feature = "operator")]
 pub mod quorum;

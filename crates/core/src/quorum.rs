@@ -49,11 +49,10 @@ pub async fn log_in(client: &mut Client, login: &Login) -> Result<bool, etcd::Er
 
 /// A member that answered.
 #[derive(Clone)]
-#[non_exhaustive]
-pub struct Member {
+pub struct Member<C = Client> {
     pub endpoint: String,
     /// The connection that was probed. Another to the same endpoint might reach a different member.
-    pub client: Client,
+    pub client: C,
     /// What another connection to it needs.
     pub tls: Option<ClientTls>,
     pub id: MemberId,
@@ -65,10 +64,9 @@ pub struct Member {
     pub is_leader: bool,
 }
 
-#[non_exhaustive]
-pub struct Selection {
+pub struct Selection<C = Client> {
     /// At least one. Followers come first, then the order is that of the endpoints.
-    pub members: Vec<Member>,
+    pub members: Vec<Member<C>>,
     pub skipped: Vec<SkippedEndpoint>,
     /// No member has quorum, so these are the ones that still answer, the most advanced first.
     pub is_stale: bool,

@@ -16,6 +16,8 @@ pub mod condition {
     pub const V2_KEYS: &str = "V2Keys";
     pub const SCALING: &str = "Scaling";
     pub const UPGRADING: &str = "Upgrading";
+    pub const DEGRADED: &str = "Degraded";
+    pub const CONTINUOUS: &str = "Continuous";
 }
 
 /// A message may quote a spec or an API error, and status must stay small.
@@ -109,6 +111,54 @@ pub enum Reason {
     VolumeTooSmall,
     WaitingForCleanup,
     WriteRefused,
+
+    // A Secret or a store, for an EtcdBackup or an EtcdRestore.
+    AccessDenied,
+    BucketNotFound,
+    DecryptionFailed,
+    EncodingFailed,
+    ManifestUnreadable,
+    NoBackup,
+    ObjectDamaged,
+    ObjectNotFound,
+    PathOccupied,
+    PointUnreachable,
+    RevisionWentBack,
+    SecretInvalid,
+    SecretKeyMissing,
+    SecretNotFound,
+    SecretUnreadable,
+    SharedPath,
+    SnapshotFailed,
+    StoreError,
+    TooLarge,
+    WriteFailed,
+
+    // An EtcdBackup.
+    AsExpected,
+    AuthFailed,
+    BackedUp,
+    BackupMissing,
+    Behind,
+    ClusterInvalid,
+    ClusterNotFound,
+    ClusterNotReady,
+    ClusterUnreadable,
+    EtcdUnavailable,
+    Following,
+    ForeignCluster,
+    Gap,
+    Inherited,
+    ManifestNotWritten,
+    MixedClusters,
+    NoQuorum,
+    PossiblyStale,
+    RetentionFailed,
+    Running,
+    Starting,
+    Suspended,
+    TimedOut,
+    WatchFailed,
 }
 
 impl Reason {
@@ -143,6 +193,8 @@ impl Reason {
             UpdatingAuth,
             Upgrading,
             WaitingForCleanup,
+            Running,
+            Starting,
         ]
         .contains(&self)
     }
@@ -150,8 +202,22 @@ impl Reason {
     /// Whether somebody should have a look. A reason counts as trouble unless it is listed here or as progress.
     pub fn is_trouble(self) -> bool {
         use Reason::*;
-        let as_asked =
-            [Accepted, Available, AwaitingRestore, NoVolumes, OnVolumes, Paused, Protected, QuotaFits, Settled, Spread];
+        let as_asked = [
+            Accepted,
+            AsExpected,
+            BackedUp,
+            Following,
+            Suspended,
+            Available,
+            AwaitingRestore,
+            NoVolumes,
+            OnVolumes,
+            Paused,
+            Protected,
+            QuotaFits,
+            Settled,
+            Spread,
+        ];
         !as_asked.contains(&self) && !self.is_progress()
     }
 }
@@ -186,7 +252,8 @@ mod tests {
     fn the_troubleshooting_page_has_a_row_for_every_reason() {
         let page = include_str!("../../../docs/troubleshooting.md");
         let rows: Vec<_> = page.lines().filter_map(|line| line.strip_prefix("| ")?.split(" | ").next()).collect();
-        for reason in Reason::iter() {
+        let needs_no_advice = [Reason::AsExpected, Reason::BackedUp, Reason::Following];
+        for reason in Reason::iter().filter(|reason| !needs_no_advice.contains(reason)) {
             assert!(
                 rows.iter().any(|row| row.contains(&format!("`{reason}`"))),
                 "docs/troubleshooting.md lacks {reason}"

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client};
 
+use crate::reason::{Finding, Reason};
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{field}: Secret {name:?} does not exist")]
@@ -19,13 +21,19 @@ pub enum Error {
 
 impl Error {
     /// The reason of a condition that reports this error.
-    pub fn reason(&self) -> &'static str {
+    pub fn reason(&self) -> Reason {
         match self {
-            Self::Missing { .. } => "SecretNotFound",
-            Self::MissingKey { .. } => "SecretKeyMissing",
-            Self::BadPassword { .. } => "SecretInvalid",
-            Self::Unreadable { .. } => "SecretUnreadable",
+            Self::Missing { .. } => Reason::SecretNotFound,
+            Self::MissingKey { .. } => Reason::SecretKeyMissing,
+            Self::BadPassword { .. } => Reason::SecretInvalid,
+            Self::Unreadable { .. } => Reason::SecretUnreadable,
         }
+    }
+}
+
+impl From<Error> for Finding {
+    fn from(error: Error) -> Self {
+        error.reason().because(error)
     }
 }
 

@@ -1,7 +1,6 @@
 //! A step or an obstacle, in the words of a condition.
 
-use quorate_archive::spec::Trouble;
-use quorate_core::{api::MissingStore, secret};
+use quorate_core::{api::MissingStore, reason::Finding, secret};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,12 +23,12 @@ impl From<MissingStore> for Note {
 
 impl From<secret::Error> for Note {
     fn from(error: secret::Error) -> Self {
-        Self::new(error.reason(), error)
+        Finding::from(error).into()
     }
 }
 
-impl From<Trouble> for Note {
-    fn from(trouble: Trouble) -> Self {
-        Self::new(trouble.reason, trouble.message)
+impl From<Finding> for Note {
+    fn from(finding: Finding) -> Self {
+        Self::new(finding.reason.name(), finding.message)
     }
 }

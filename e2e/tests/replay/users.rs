@@ -1,7 +1,7 @@
 //! A restore must not count as complete if it brings back users that the cluster no longer had at that point.
 
 use anyhow::{Context, Result, ensure};
-use backup_operator::log::{Progress, users};
+use backup_operator::log::{Connection, Progress, UsersAt, users};
 use etcd_client::Client;
 use quorate_archive::{AuthVersion, Encoding, Point};
 use quorate_e2e::PATIENCE;
@@ -18,7 +18,7 @@ async fn real_etcd_shows_each_kind_of_change_of_users() -> Result<()> {
     on_each_etcd(async |program| {
         let mut etcd = quorate_e2e::LocalEtcd::start(program, None, &["--bcrypt-cost=4"]).await?;
         let (page, client) = (metrics(&mut etcd.client).await?, &mut etcd.client);
-        let mut known = users::read(client, &page, None).await?;
+        let mut known = client.auth_version(&page, None).await?;
         assert_eq!(known, AuthVersion::UNTOUCHED);
         for step in 0..9 {
             match step {
@@ -35,9 +35,9 @@ async fn real_etcd_shows_each_kind_of_change_of_users() -> Result<()> {
             if step == 3 {
                 log_in(client, "root", "first").await?;
             }
-            let version = users::read(client, &page, Some(known)).await?;
+            let version = client.auth_version(&page, Some(known)).await?;
             ensure!(version > known, "step {step} left {version:?}");
-            assert_eq!(users::read(client, &page, None).await?, version);
+            assert_eq!(client.auth_version(&page, None).await?, version);
             known = version;
         }
         Ok(())
@@ -57,7 +57,7 @@ async fn real_etcd_gives_a_point_its_own_users_or_says_that_it_cannot() -> Resul
         let between = logged.source.now().await?;
         ensure!(logged.catch_up().await?.is_none(), "the log ended");
 
-        let seen = users::Seen { version: AuthVersion::UNTOUCHED, at: before };
+        let seen = UsersAt { version: AuthVersion::UNTOUCHED, at: before };
         let (progress, mut news) =
             watch::channel(Progress { users: Some(seen), ..Progress::at(between, between.time) });
         let page = metrics(&mut client).await?;

@@ -77,7 +77,8 @@ mod tests {
     }
 
     fn shape(assembler: &mut Assembler) -> Vec<(i64, usize)> {
-        assembler.take().unwrap_or_default().revisions.iter().map(|it| (it.number, it.changes.len())).collect()
+        let revisions = assembler.take().unwrap_or_default().revisions;
+        revisions.iter().map(|revision| (revision.number, revision.changes.len())).collect()
     }
 
     #[test]

@@ -1,14 +1,13 @@
 //! The change log: a watch on all keys, written to the store in segments.
 
 mod assemble;
+mod connection;
 mod follow;
-mod record;
-mod tasks;
+mod progress;
 pub mod ttl;
 pub mod users;
-mod window;
 
-pub use follow::{End, Progress, follow};
-pub(crate) use record::{base_wanted_at, based, join, lacks_encoding, review};
-pub(crate) use tasks::Followers;
-pub(crate) use window::{adopt, shown};
+pub use connection::{Connection, Events};
+pub use follow::{End, follow};
+pub(crate) use progress::{Health, Report};
+pub use progress::{Progress, UsersAt};

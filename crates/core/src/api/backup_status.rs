@@ -48,8 +48,8 @@ pub struct EtcdBackupStatus {
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub cadence: String,
     /// The slot that is due and has no backup yet. It stays due if the schedule is edited.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub owed: Option<Timestamp>,
+    #[serde(rename = "owed", skip_serializing_if = "Option::is_none")]
+    pub due_slot: Option<Timestamp>,
     /// When the next backup is due. Absent while one is overdue, and once a one-shot backup is done.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next_run: Option<Timestamp>,
@@ -219,8 +219,8 @@ pub struct ChangeLogStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub chain: Option<LogChain>,
     /// A hash of the store and the path that this status describes.
-    #[serde(default)]
-    pub place: String,
+    #[serde(rename = "place", default)]
+    pub location: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -187,7 +187,7 @@ impl Collector<'_> {
         if status.last_success_date.is_none() && !status.succeeded {
             self.add(Warning, "NoBackupYet", "It has not stored a backup yet.");
         }
-        if let Some(due) = self.late(status.owed.or(status.next_run)) {
+        if let Some(due) = self.late(status.due_slot.or(status.next_run)) {
             let severity = if status.attempt.is_some() { Note } else { Warning };
             self.add(severity, "Overdue", format!("The backup that was due {due} is not in the store."));
         }

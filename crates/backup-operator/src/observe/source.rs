@@ -5,38 +5,30 @@ use std::time::Duration;
 use bytes::Bytes;
 use etcd_client::Client;
 use futures::{
-    Stream, StreamExt,
+    StreamExt,
     future::{ready, try_join_all},
-    stream,
+    stream::{self, BoxStream},
 };
-use jiff::Timestamp;
 use kube::ResourceExt;
 use quorate_archive::Moment;
 use quorate_core::{
     api::{ClusterId, EtcdBackup, EtcdBackupSpec},
     etcd::{self, ClientTls},
     quorum::{self, Login, Selection, WithoutQuorum},
+    reason::{Finding, Reason},
     runtime::Operator,
     secret::{self, SecretData},
 };
 use url::{Host, Url};
 
-use crate::{cluster, failure::Failure, foreign};
+use super::objects::{Source, check_owner, cluster_source};
+use crate::{clock, log::Connection};
 
 const CALL_DEADLINE: Duration = Duration::from_secs(10);
 const FIRST_CHUNK_DEADLINE: Duration = Duration::from_secs(30);
 
-/// Where etcd is. Each Secret comes with the field that named it.
-pub struct Source {
-    /// The field that the endpoints came from.
-    pub field: &'static str,
-    pub endpoints: Vec<String>,
-    pub tls_secret: Option<(String, &'static str)>,
-    pub auth_secret: Option<(String, &'static str)>,
-}
-
 impl Source {
-    fn typed(spec: &EtcdBackupSpec) -> Result<Self, Failure> {
+    fn from_spec(spec: &EtcdBackupSpec) -> Result<Self, Finding> {
         let tls_secret = spec.client_tls_secret.clone().filter(|name| !name.is_empty());
         Ok(Self {
             field: "spec.etcdEndpoints",
@@ -46,11 +38,22 @@ impl Source {
         })
     }
 
+    fn explain(&self, error: &quorum::Error) -> Finding {
+        let (reason, field) = match (error, &self.auth_secret) {
+            (quorum::Error::Refused(_), Some((_, field))) => (Reason::AuthFailed, *field),
+            (quorum::Error::Refused(_), None) => (Reason::AuthFailed, self.field),
+            (quorum::Error::NoQuorum(_), _) => (Reason::NoQuorum, self.field),
+            (quorum::Error::MixedClusters(..), _) => (Reason::MixedClusters, self.field),
+            _ => (Reason::EtcdUnavailable, self.field),
+        };
+        reason.because(format!("{field}: {error}"))
+    }
+
     async fn credentials(
         &self,
         client: &kube::Client,
         namespace: &str,
-    ) -> Result<(Option<ClientTls>, Option<Login>), Failure> {
+    ) -> Result<(Option<ClientTls>, Option<Login>), Finding> {
         let (mut tls, mut user) = (None, None);
         if let Some((name, field)) = &self.tls_secret {
             tls = Some(ClientTls::from_secret(&SecretData::read(client, namespace, name, field).await?)?);
@@ -67,22 +70,22 @@ pub async fn select(
     operator: &Operator,
     backup: &EtcdBackup,
     without_quorum: WithoutQuorum,
-) -> Result<Selection, Failure> {
+) -> Result<Selection, Finding> {
     let (client, namespace) = (&operator.client(), backup.namespace().unwrap_or_default());
     let source = match &backup.spec.etcd_cluster {
-        Some(reference) => cluster::source(client, &namespace, &reference.name).await?,
-        None if client.default_namespace() == namespace => Source::typed(&backup.spec)?,
+        Some(reference) => cluster_source(client, &namespace, &reference.name).await?,
+        None if client.default_namespace() == namespace => Source::from_spec(&backup.spec)?,
         None => {
-            let typed = Source::typed(&backup.spec)?;
-            Source { endpoints: typed.endpoints.into_iter().map(|it| qualified(it, &namespace)).collect(), ..typed }
+            let typed = Source::from_spec(&backup.spec)?;
+            Source { endpoints: typed.endpoints.into_iter().map(|url| qualified(url, &namespace)).collect(), ..typed }
         }
     };
     let (tls, login) = source.credentials(client, &namespace).await?;
     let selection = quorum::select(&source.endpoints, tls.as_ref(), login.as_ref(), without_quorum).await;
-    let selection = selection.map_err(|error| Failure::of_selection(&source, &error))?;
+    let selection = selection.map_err(|error| source.explain(&error))?;
     // Whoever may create objects in the operator's own namespace is an administrator.
     if backup.spec.etcd_cluster.is_none() && tls.is_none() && operator.namespace() != namespace {
-        let checks = selection.members.iter().map(|member| foreign::check(client, &namespace, member, login.as_ref()));
+        let checks = selection.members.iter().map(|member| check_owner(client, &namespace, member, login.as_ref()));
         try_join_all(checks).await?;
     }
     Ok(selection)
@@ -105,15 +108,15 @@ fn login(secret: &SecretData) -> Result<Login, secret::Error> {
 }
 
 /// Checks the spec's endpoints and gives each a scheme. A bad one is not quoted, since it may hold a password.
-fn endpoints(typed: &[String], has_tls: bool) -> Result<Vec<String>, Failure> {
-    let invalid = |index, problem| Failure::new("InvalidSpec", format!("spec.etcdEndpoints[{index}] {problem}"));
+fn endpoints(typed: &[String], has_tls: bool) -> Result<Vec<String>, Finding> {
+    let invalid = |index, problem| Reason::InvalidSpec.because(format!("spec.etcdEndpoints[{index}] {problem}"));
     if typed.is_empty() {
         return Err(invalid(0, "is required"));
     }
     typed
         .iter()
         .enumerate()
-        .map(|(index, text)| endpoint(text.trim(), has_tls).map_err(|it| invalid(index, it)))
+        .map(|(index, text)| endpoint(text.trim(), has_tls).map_err(|problem| invalid(index, problem)))
         .collect()
 }
 
@@ -133,17 +136,18 @@ fn endpoint(text: &str, has_tls: bool) -> Result<String, &'static str> {
 }
 
 /// Reads the revision with a quorum. It also shows that a member that qualified a while ago still does.
-pub async fn revision(client: &mut Client) -> Result<i64, etcd::Error> {
-    Ok(etcd::linearizable_read(client, CALL_DEADLINE).await?.revision())
+pub async fn revision(client: &impl Connection) -> Result<i64, etcd::Error> {
+    Ok(client.linearizable_read(CALL_DEADLINE).await?.revision())
 }
 
-/// Begins a snapshot. Returns a revision that it cannot be past, and its bytes with their trailing checksum.
-///
-/// The archive puts a deadline on each chunk after the first.
-pub async fn snapshot(
-    mut client: Client,
-    cluster_id: ClusterId,
-) -> Result<(Moment, impl Stream<Item = Result<Bytes, etcd::Error>>), etcd::Error> {
+pub struct Snapshot {
+    /// It holds no later revision.
+    pub at_most: Moment,
+    /// Its bytes, which end with etcd's checksum. The archive puts a deadline on each chunk.
+    pub chunks: BoxStream<'static, Result<Bytes, etcd::Error>>,
+}
+
+pub async fn snapshot(mut client: Client, cluster_id: ClusterId) -> Result<Snapshot, etcd::Error> {
     let mut messages = etcd::within(FIRST_CHUNK_DEADLINE, client.snapshot()).await?;
     let first = etcd::within(FIRST_CHUNK_DEADLINE, messages.message()).await?;
     // etcd has fixed the snapshot's content by the time that it sends any of it.
@@ -153,11 +157,12 @@ pub async fn snapshot(
     if header.cluster_id() != cluster_id.0 {
         return Err(etcd::Error::Failed(format!("the endpoint no longer leads to cluster {cluster_id}")));
     }
-    let at_most = Moment { revision: header.revision(), time: Timestamp::now() };
+    let at_most = Moment { revision: header.revision(), time: clock::now() };
     let rest = stream::try_unfold(messages, |mut messages| async {
         Ok(messages.message().await?.map(|message| (message.0.blob.into(), messages)))
     });
-    Ok((at_most, stream::once(ready(Ok(first.map(|message| message.0.blob).unwrap_or_default().into()))).chain(rest)))
+    let first = first.map(|message| message.0.blob).unwrap_or_default();
+    Ok(Snapshot { at_most, chunks: stream::once(ready(Ok(first.into()))).chain(rest).boxed() })
 }
 
 #[cfg(test)]
@@ -187,11 +192,12 @@ mod tests {
     fn the_user_is_root_unless_the_secret_names_another() {
         let read = |keys: &[(&str, &str)]| {
             let data = keys.iter().map(|&(key, value)| (key.to_owned(), value.into())).collect();
-            login(&SecretData::new("spec.authSecret", "s", data)).map(|it| format!("{}:{}", it.user, it.password))
+            login(&SecretData::new("spec.authSecret", "s", data))
+                .map(|login| format!("{}:{}", login.user, login.password))
         };
         assert_eq!(read(&[("password", "p\n")]).unwrap(), "root:p");
         assert_eq!(read(&[("password", "p"), ("username", "admin\r\n")]).unwrap(), "admin:p");
-        assert_eq!(read(&[("username", "admin")]).unwrap_err().reason(), "SecretKeyMissing");
+        assert_eq!(read(&[("username", "admin")]).unwrap_err().reason(), Reason::SecretKeyMissing);
     }
 
     #[test]

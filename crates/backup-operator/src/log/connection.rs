@@ -1,0 +1,87 @@
+//! The calls that the change log makes to etcd.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use etcd_client::{Client, GetOptions, ResponseHeader, WatchOptions, WatchResponse};
+use futures::{StreamExt, stream::BoxStream};
+use quorate_archive::AuthVersion;
+use quorate_core::{
+    etcd::{self, Metrics},
+    quorum,
+};
+
+use super::assemble::LARGEST_REVISION;
+
+pub(super) const CALL_DEADLINE: Duration = Duration::from_secs(5);
+const COUNT_DEADLINE: Duration = Duration::from_secs(15);
+/// A decoded response takes up to twenty times its size, so a larger one is asked for in fragments.
+const LARGEST_RESPONSE: usize = 8 << 20;
+
+pub type Events = BoxStream<'static, Result<WatchResponse, etcd_client::Error>>;
+
+/// One member of etcd, or the simulator's model of it.
+#[async_trait]
+pub trait Connection: Clone + Send + Sync + 'static {
+    async fn linearizable_read(&self, deadline: Duration) -> Result<ResponseHeader, etcd::Error>;
+    async fn count_keys(&self, revision: i64) -> Result<i64, etcd::Error>;
+    async fn watch_all(&self, from_revision: i64, in_fragments: bool) -> Result<Events, etcd::Error>;
+    /// The TTL of the lease that `key` was written with, or `None` if the lease has ended.
+    async fn granted_ttl(&self, lease: i64, key: Vec<u8>) -> Result<Option<i64>, etcd::Error>;
+    /// It is too low, and never too high, if the metrics cannot be read.
+    async fn auth_version(&self, metrics: &Metrics, known: Option<AuthVersion>) -> Result<AuthVersion, etcd::Error>;
+}
+
+#[async_trait]
+impl Connection for Client {
+    async fn linearizable_read(&self, deadline: Duration) -> Result<ResponseHeader, etcd::Error> {
+        etcd::linearizable_read(&mut self.clone(), deadline).await
+    }
+
+    async fn count_keys(&self, revision: i64) -> Result<i64, etcd::Error> {
+        let options = GetOptions::new().with_all_keys().with_count_only().with_revision(revision);
+        Ok(etcd::within(COUNT_DEADLINE, self.kv_client().get("", Some(options))).await?.count())
+    }
+
+    async fn watch_all(&self, from_revision: i64, in_fragments: bool) -> Result<Events, etcd::Error> {
+        let options = WatchOptions::new().with_all_keys().with_start_revision(from_revision);
+        let (options, limit) =
+            if in_fragments { (options.with_fragment(), LARGEST_REVISION) } else { (options, LARGEST_RESPONSE) };
+        let mut watcher = self.watch_client().max_decoding_message_size(limit);
+        Ok(etcd::within(CALL_DEADLINE, watcher.watch("", Some(options))).await?.boxed())
+    }
+
+    async fn granted_ttl(&self, lease: i64, key: Vec<u8>) -> Result<Option<i64>, etcd::Error> {
+        let ttl = etcd::within(CALL_DEADLINE, self.lease_client().time_to_live(lease, None)).await?.granted_ttl();
+        if ttl > 0 {
+            return Ok(Some(ttl));
+        }
+        // The raft leader answers, and in etcd 3.4 it does so even before it has applied the grant.
+        let options = GetOptions::new().with_keys_only();
+        let found = etcd::within(CALL_DEADLINE, self.kv_client().get(key, Some(options))).await?;
+        if found.kvs().iter().any(|pair| pair.lease() == lease) {
+            return Err(etcd::Error::Failed(format!("lease {lease:x} has a key, and is not known to the raft leader")));
+        }
+        Ok(None)
+    }
+
+    // The call AuthStatus has the auth revision too, but goes through the raft log, where it costs a write on every
+    // member and crashes those on etcd 3.4 during an upgrade.
+    async fn auth_version(&self, metrics: &Metrics, known: Option<AuthVersion>) -> Result<AuthVersion, etcd::Error> {
+        let revision = metrics.count("etcd_debugging_auth_revision").await.unwrap_or_else(|error| {
+            tracing::warn!(%error, "changes of users cannot be seen");
+            0
+        });
+        // Turning authentication off would have raised the revision. Skip the login, which etcd logs as a failure.
+        if known == Some(AuthVersion::new(revision, true)) {
+            return Ok(AuthVersion::new(revision, true));
+        }
+        let login = etcd::within(CALL_DEADLINE, self.auth_client().authenticate(String::new(), String::new())).await;
+        let is_enabled = match login {
+            Err(error) if error.to_string().contains("authentication is not enabled") => false,
+            Err(error) if !quorum::is_refusal(&error.to_string()) => return Err(error),
+            _ => true,
+        };
+        Ok(AuthVersion::new(revision, is_enabled))
+    }
+}

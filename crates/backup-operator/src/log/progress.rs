@@ -1,0 +1,104 @@
+//! What a follower knows, and tells the reconciler.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use quorate_archive::{AuthVersion, Moment};
+use quorate_core::{
+    reason::{Finding, Reason},
+    schedule::until,
+};
+
+use crate::clock;
+
+/// After a shorter break, the time at which a revision is seen still counts as the time of its commit.
+pub(super) const OUTAGE: Duration = Duration::from_secs(10);
+/// A log that is further behind than this is reported as failing.
+const LONGEST_LAG: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Progress {
+    /// The end of the chain in the store.
+    pub stored: Moment,
+    /// The highest revision that etcd is known to have.
+    pub wanted: i64,
+    /// The store has all that was committed before this. `None` while it has everything.
+    pub behind_since: Option<Timestamp>,
+    /// Whether this connection has shown that it works, by storing a segment or finding nothing to store.
+    pub is_following: bool,
+    /// Until this process has followed, it cannot know when the one before it stopped.
+    pub has_followed: bool,
+    /// How many connections in a row have timed out without delivering a revision that etcd has.
+    pub timeouts: u8,
+    /// The store records each change of users up to this version.
+    pub users: Option<UsersAt>,
+}
+
+impl Progress {
+    pub fn at(stored: Moment, behind_since: Timestamp) -> Self {
+        Self {
+            stored,
+            wanted: stored.revision,
+            behind_since: Some(behind_since),
+            is_following: false,
+            has_followed: false,
+            timeouts: 0,
+            users: None,
+        }
+    }
+
+    pub fn lag(&self, now: Timestamp) -> Duration {
+        self.behind_since.map_or(Duration::ZERO, |since| until(now, since))
+    }
+
+    pub(super) fn missing_since(&self) -> Option<Timestamp> {
+        if self.has_followed { self.behind_since } else { Some(self.stored.time) }
+    }
+
+    pub(super) fn is_after_an_outage(&self, now: Timestamp) -> bool {
+        self.missing_since().is_some_and(|since| until(now, since) > OUTAGE)
+    }
+
+    pub(super) fn want(&mut self, revision: i64) {
+        self.wanted = self.wanted.max(revision);
+        if self.stored.revision < self.wanted {
+            self.behind_since.get_or_insert_with(clock::now);
+        } else {
+            (self.behind_since, self.is_following, self.has_followed) = (None, true, true);
+        }
+    }
+}
+
+/// A version of the users, and the last moment at which the cluster still had it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct UsersAt {
+    pub version: AuthVersion,
+    pub at: Moment,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Health {
+    Starting,
+    Following,
+    Failing(Finding),
+    Broken(String),
+    /// The chain has ended as planned, which is no failure.
+    Restored,
+}
+
+impl Health {
+    /// Of a follower whose connection works.
+    pub fn of_lag(lag: Duration) -> Self {
+        if lag <= LONGEST_LAG {
+            return Self::Following;
+        }
+        Self::Failing(Reason::Behind.because(format!("the store is more than {LONGEST_LAG:?} behind etcd")))
+    }
+}
+
+#[derive(Clone)]
+pub struct Report {
+    pub chain: String,
+    pub progress: Progress,
+    pub health: Health,
+}

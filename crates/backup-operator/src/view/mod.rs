@@ -1,0 +1,131 @@
+//! Stage 2: the stored status, brought up to date with the spec, the clock and the change log's follower.
+
+pub mod log;
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+use quorate_core::{
+    api::{BackupPolicy, BackupRequest, EtcdBackup, EtcdBackupStatus, RUN_NOW_ANNOTATION},
+    reason::Finding,
+    schedule::{Cursor, Schedule, whole_second},
+};
+
+use crate::{log::Health, observe::Observed, settings};
+
+pub struct BackupView {
+    pub now: Timestamp,
+    pub policy: BackupPolicy,
+    /// It records what has fallen due, and is stored before any upload begins.
+    pub status: EtcdBackupStatus,
+    /// When the next backup falls due. `None` for a one-shot backup.
+    pub next_slot: Result<Option<Timestamp>, Finding>,
+    pub log_health: Health,
+    /// A one-shot backup that coreos/etcd-operator ran, and that nobody has asked to repeat.
+    pub is_inherited: bool,
+    pub is_edited: bool,
+    pub has_new_request: bool,
+}
+
+pub fn build(observed: &Observed) -> BackupView {
+    let (backup, now) = (&observed.backup, observed.now);
+    let (policy, mut status) = (settings::policy(&backup.spec), backup.status.clone().unwrap_or_default());
+    // Reconciles of one object never overlap, so an attempt that is still there was cut off.
+    status.unfinished = status.attempt.take().or(status.unfinished);
+    let log_health = log::update(&mut status, &backup.spec, observed.follower.clone(), now);
+    let has_new_request = record_request(backup, &mut status, now);
+    let is_edited = status.observed_generation != backup.metadata.generation;
+    let schedule = settings::schedule(&policy);
+    // Only coreos/etcd-operator leaves a result without a generation, so an inherited one is given none.
+    let has_old_result = status.observed_generation.is_none() && (status.succeeded || !status.reason.is_empty());
+    let is_inherited = has_old_result && matches!(schedule, Ok(None)) && status.request.is_none();
+    let next_slot = schedule.map(|schedule| Some(advance_schedule(&schedule?, &policy, &mut status, now)));
+    if !is_inherited {
+        status.observed_generation = backup.metadata.generation;
+        if next_slot.is_ok() {
+            status.cadence = settings::cadence(&policy);
+        }
+        if next_slot == Ok(None) {
+            (status.schedule, status.due_slot) = (None, None);
+        }
+    }
+    BackupView { now, policy, status, next_slot, log_health, is_inherited, is_edited, has_new_request }
+}
+
+/// Returns whether the annotation has a new value.
+fn record_request(backup: &EtcdBackup, status: &mut EtcdBackupStatus, now: Timestamp) -> bool {
+    let requested =
+        backup.annotations().get(RUN_NOW_ANNOTATION).filter(|&value| Some(value) != status.last_request.as_ref());
+    if requested == status.request.as_ref().map(|request| &request.value) {
+        return false;
+    }
+    status.request = requested.map(|value| BackupRequest { value: value.clone(), slot: unused_slot(status, now) });
+    requested.is_some()
+}
+
+/// A slot for a run outside the schedule, which no upload that began earlier can serve.
+fn unused_slot(status: &EtcdBackupStatus, now: Timestamp) -> Timestamp {
+    let finished = status.last_backup.as_ref().and_then(|last| last.slot);
+    let begun = status.unfinished.as_ref().and_then(|attempt| attempt.slot);
+    let after_those = finished.max(begun).and_then(|slot| slot.checked_add(Duration::from_secs(1)).ok());
+    after_those.map_or(whole_second(now), |slot| slot.max(whole_second(now)))
+}
+
+/// A schedule is due at once, unless it goes on from a backup of coreos/etcd-operator, which left only a date.
+fn first_cursor(status: &EtcdBackupStatus, now: Timestamp) -> Cursor {
+    let inherited = status.last_success_date.filter(|_| status.last_backup.is_none());
+    let slot = inherited.map(|date| whole_second(date.min(now)));
+    Cursor { last_slot: slot, ..Cursor::new(slot.unwrap_or(now)) }
+}
+
+/// Records the latest slot that is due, whose run also serves the earlier ones. Returns when the next falls due.
+fn advance_schedule(
+    schedule: &Schedule,
+    policy: &BackupPolicy,
+    status: &mut EtcdBackupStatus,
+    now: Timestamp,
+) -> Timestamp {
+    let mut cursor = status.schedule.unwrap_or_else(|| first_cursor(status, now));
+    let mut fell_due = None;
+    if status.schedule.is_some() && status.cadence != settings::cadence(policy) {
+        // The operator may have been down when the old schedule's slot came.
+        fell_due = status.next_run.filter(|slot| *slot <= now);
+        // A run on request has served every slot of the new schedule before it.
+        let last_run = status.last_backup.as_ref().and_then(|last| last.slot);
+        if let Some(served) =
+            last_run.and_then(|slot| schedule.due(&cursor, slot)).filter(|served| Some(*served) <= last_run)
+        {
+            cursor.complete(served);
+        }
+        schedule.take_over(&mut cursor, now);
+    }
+    status.schedule = Some(cursor);
+    let requested = status.request.as_ref().map(|request| request.slot);
+    let for_log = log::snapshot_wanted_at(status, policy);
+    status.due_slot =
+        match [status.due_slot, requested, fell_due, schedule.due(&cursor, now)].into_iter().max().flatten() {
+            _ if policy.suspend => requested,
+            None if !status.succeeded || for_log.is_some_and(|time| time <= now) => Some(unused_slot(status, now)),
+            due => due,
+        };
+    for_log.map_or(schedule.next(&cursor), |time| time.min(schedule.next(&cursor)))
+}
+
+/// Whether the run for `slot` is one that retention must not count among the schedule's own.
+pub fn is_unscheduled(policy: &BackupPolicy, status: &EtcdBackupStatus, slot: Timestamp) -> bool {
+    let (Ok(Some(schedule)), Some(cursor)) = (settings::schedule(policy), &status.schedule) else { return false };
+    // The points after new recipients need only the new key as long as this snapshot is kept.
+    let has_new_encoding = status.continuous.as_ref().is_some_and(log::lacks_encoding);
+    // Without either of these, the run is for a slot of the schedule as it was before an edit.
+    let has_other_cause = status.request.is_some() || log::snapshot_wanted_at(status, policy).is_some();
+    policy.suspend || has_new_encoding || (has_other_cause && schedule.due(cursor, slot).is_none())
+}
+
+/// For how many seconds the schedule has run by `slot`, less the time in which a backup was overdue.
+pub fn schedule_age(policy: &BackupPolicy, status: &EtcdBackupStatus, slot: Timestamp) -> Option<i64> {
+    let counted_until = settings::schedule(policy).ok()??.next(status.schedule.as_ref()?).min(slot);
+    let Some(last) = &status.last_backup else { return Some(0) };
+    let since_last = last.slot.map_or(0, |last| counted_until.duration_since(last).as_secs().max(0));
+    Some(last.schedule_age.unwrap_or(0).saturating_add(since_last))
+}
