@@ -8,7 +8,7 @@ use etcd_client::{Error::GRpcStatus, WatchResponse};
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use quorate_archive::{self as archive, Chain, Change, Encoding, Segment};
-use quorate_core::etcd;
+use quorate_core::{etcd, schedule::until};
 use tokio::{
     sync::{mpsc, watch},
     time::{Instant, sleep, sleep_until},
@@ -272,7 +272,7 @@ async fn store(
     mut segments: mpsc::Receiver<Segment>,
     progress: &watch::Sender<Progress>,
 ) -> Result<(), End> {
-    let mut ttls = BTreeMap::new();
+    let (mut ttls, mut appended_at) = (BTreeMap::new(), clock::now());
     // No revision that is still to come was committed much earlier.
     let mut earliest = progress.borrow().missing_since().unwrap_or_else(clock::now);
     // The store is current up to a time once it has the revision that etcd had then.
@@ -289,6 +289,11 @@ async fn store(
                 true => End::Overtaken,
                 false => End::Broken("the log is longer than the operator knew, and it may not read it".to_owned()),
             });
+        }
+        // After a pause, the key may be free only because another holder has gone on and retention has trimmed it.
+        let pause = until(clock::now(), std::mem::replace(&mut appended_at, clock::now()));
+        if pause > OUTAGE && find_end(chain, known + 1, progress).await.map_err(End::Store)? {
+            return Err(End::Overtaken);
         }
         let Some(last) = segment.revisions.last().map(|revision| revision.moment()) else { continue };
         progress.send_modify(|progress| {
