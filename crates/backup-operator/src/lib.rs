@@ -26,6 +26,8 @@ mod act;
 mod controller;
 
 #[cfg(test)]
+mod simulator;
+#[cfg(test)]
 mod testing;
 
 pub use controller::{Options, run};

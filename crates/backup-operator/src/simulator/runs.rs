@@ -1,0 +1,146 @@
+//! What single runs do, one case at a time.
+
+use object_store::PutMode;
+use quorate_archive::{Archive, Encoding, Moment, Revision, Segment};
+use serde_json::json;
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+
+use super::{
+    process::Process,
+    schedule, seconds, simulate, work,
+    world::{Fault, Faults, Shared},
+};
+use crate::{
+    clock,
+    log::{End, Progress, follow},
+    testing::at,
+};
+
+const ALL_FAULTS: [Fault; 7] = [
+    Fault::Refused,
+    Fault::LostReply,
+    Fault::Repeated,
+    Fault::CrashBefore,
+    Fault::CrashAfter,
+    Fault::Late(20),
+    Fault::Late(100),
+];
+
+fn failure(world: &Shared) -> String {
+    world.lock().status().last_failure.map(|failure| failure.reason).unwrap_or_default()
+}
+
+/// Runs a one-shot backup with each fault at each of its writes.
+fn one_shots(write_only: bool, existing: Option<&'static str>, check: impl Fn(&Shared, Faults)) {
+    let run = |faults| {
+        simulate(1, json!({}), faults, async |world| {
+            world.lock().has_write_only_keys = write_only;
+            if let Some(content) = existing {
+                world.lock().put(&"db".into(), content.into(), PutMode::Create).unwrap();
+                world.lock().modified.insert("db".into(), at(0));
+            }
+            sleep(seconds(if write_only && existing.is_some() { 8 } else { 120 })).await;
+        })
+    };
+    let calm = run(Faults::At(usize::MAX, Fault::Refused));
+    check(&calm, Faults::None);
+    let writes = calm.lock().writes;
+    for faults in (0..writes).flat_map(|write| ALL_FAULTS.map(|fault| Faults::At(write, fault))) {
+        check(&run(faults), faults);
+    }
+}
+
+#[test]
+fn a_one_shot_keeps_a_copy_of_an_unknown_object_whatever_fails() {
+    one_shots(false, Some("by etcdctl"), |world, faults| {
+        let world = world.lock();
+        let copies = world.trace.iter().filter_map(|line| line.split_once("put ")?.1.split(": ").next());
+        let is_kept = copies.filter_map(|key| world.read(key)).any(|content| content == "by etcdctl");
+        assert!(is_kept && world.status().succeeded && world.read("db") == Some(world.etcd.snapshot()), "{faults:?}");
+    });
+}
+
+#[test]
+fn a_one_shot_with_write_only_keys_never_replaces_an_object() {
+    one_shots(true, Some("by etcdctl"), |world, faults| {
+        assert_eq!(world.lock().read("db").unwrap(), "by etcdctl", "{faults:?}");
+        assert!(matches!(faults, Faults::At(..)) || failure(world) == "PathOccupied");
+    });
+}
+
+#[test]
+fn a_one_shot_with_write_only_keys_is_retried_once_its_reservation_is_in_status() {
+    one_shots(true, None, |world, faults| {
+        let (status, object) = {
+            let world = world.lock();
+            (world.status(), world.read("db").unwrap())
+        };
+        if matches!(faults, Faults::None) || status.reserved.is_some() {
+            assert!(status.succeeded && object == world.lock().etcd.snapshot(), "{faults:?}");
+        } else {
+            assert!(failure(world) == "PathOccupied" && object.is_empty(), "{faults:?}");
+        }
+    });
+}
+
+#[test]
+fn a_snapshot_that_breaks_off_is_taken_from_the_next_member() {
+    for (broken, member, reason) in [(1, "db-2", ""), (2, "db-1", "SnapshotFailed")] {
+        let world = simulate(1, json!({}), Faults::None, async |world| {
+            world.lock().etcd.broken_snapshots = broken;
+            sleep(seconds(10)).await;
+        });
+        assert_eq!(failure(&world), reason);
+        assert_eq!(world.lock().status().last_backup.unwrap().member.name, member);
+    }
+}
+
+#[test]
+fn a_member_that_is_being_defragmented_is_skipped() {
+    let world = simulate(1, json!({}), Faults::None, async |world| {
+        let status = json!({"defragmentation": {"member": "db-1", "memberID": "1", "dbSize": 1, "calls": 0}});
+        world.lock().clusters.push(json!({"metadata": {"name": "db"}, "spec": {"size": 3}, "status": status}));
+        sleep(seconds(10)).await;
+    });
+    let backup = world.lock().status().last_backup.unwrap();
+    assert_eq!((backup.member.name.as_str(), backup.skipped.len()), ("db-2", 1));
+}
+
+#[test]
+fn retention_spares_the_snapshot_that_a_restore_names() {
+    simulate(1, schedule(false), Faults::None, async |world| {
+        work(world, 10).await;
+        let path = world.lock().status().last_backup.unwrap().path;
+        world.lock().restores.push(json!({"metadata": {"name": "r"}, "spec": {"s3": {"path": path}}}));
+        work(world, 240).await;
+        assert!(world.lock().read(path.trim_start_matches("bucket/")).is_some());
+        world.lock().restores.clear();
+        work(world, 60).await;
+        assert!(world.lock().read(path.trim_start_matches("bucket/")).is_none());
+    });
+}
+
+#[test]
+fn a_follower_that_wakes_up_behind_a_trimmed_log_goes_on_from_its_real_end() {
+    simulate(1, json!({}), Faults::None, async |world| {
+        let bucket = world.lock().bucket.clone();
+        let (chain, plain) =
+            (Archive::over(bucket, "bucket/db").unwrap().series("ns", "b").chain("c"), Encoding::default());
+        let progress = watch::Sender::new(Progress::at(Moment { revision: 1, time: clock::now() }, clock::now()));
+        let process = Process::new(world.clone());
+        let successor = async {
+            sleep(seconds(200)).await;
+            // Its segments for revisions 2 to 4 have been trimmed, and it has yet to store 6.
+            let revisions = vec![Revision { number: 5, ..Revision::default() }];
+            chain.append(&Segment { revisions, ..Segment::default() }, &plain).await.unwrap();
+            (2..=6).for_each(|_| world.lock().etcd.commit());
+        };
+        let (end, ()) =
+            tokio::join!(timeout(seconds(210), follow(&process, &[], &chain, &plain, &progress)), successor);
+        assert_eq!(progress.borrow().stored.revision, 5, "a restore ends with the segment that begins last");
+        assert!(matches!(end, Ok(End::Overtaken)));
+    });
+}
