@@ -38,7 +38,7 @@ demo *options: (_build "dev")
     exec "{{ cluster }}" run "{{ target }}/debug/demo"
 
 # Everything that CI runs, on a testbed of its own that is removed afterwards
-test: lint drift alerts (_with-servers "--lib --bins --test fixtures --test replay --test plugin") (_with-servers "--doc")
+test: lint drift alerts (_with-servers "--lib --bins --test simulator --test imports --test fixtures --test replay --test plugin") (_with-servers "--doc")
     #!/bin/bash
     set -euo pipefail
     export TESTBED=$TESTBED-test

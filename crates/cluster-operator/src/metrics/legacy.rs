@@ -95,13 +95,13 @@ impl Collector for Legacy {
             encoder.encode_descriptor(&name, help, None, type_)?.encode_gauge(&value)?;
         }
 
-        let (name, help) = ("etcd_operator_cluster_reconcile_duration", "How long passes took, in seconds.");
+        let (name, help) = ("etcd_operator_cluster_reconcile_duration", "How long reconciles took, in seconds.");
         let mut family = encoder.encode_descriptor(name, help, None, MetricType::Histogram)?;
         for (cluster, histogram) in &counts.durations {
             histogram.encode(family.encode_family(&[("ClusterName", cluster.as_str())])?)?;
         }
 
-        let (name, help) = ("etcd_operator_cluster_reconcile_failed", "Passes that failed or found trouble.");
+        let (name, help) = ("etcd_operator_cluster_reconcile_failed", "Reconciles that failed or found trouble.");
         let mut family = encoder.encode_descriptor(name, help, None, COUNTER)?;
         for (reason, count) in &counts.failures {
             family.encode_family(&[("Reason", *reason)])?.encode_gauge(count)?;

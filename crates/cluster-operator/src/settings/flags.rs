@@ -111,7 +111,7 @@ fn given<'a>(settings: &'a MemberSettings, flag: &str) -> Option<Given<'a>> {
     Some(Given { field: "spec.pod.etcdEnv", value: variable.value.as_deref().filter(|value| !value.contains("$(")) })
 }
 
-/// Without the empty ones of etcd's. It passes over them, so they must not take the place of a default.
+/// Leaves out empty `ETCD_` variables. etcd ignores them, so they must not take the place of a default.
 fn variables(settings: &MemberSettings) -> impl DoubleEndedIterator<Item = &EnvVar> {
     settings.pod.etcd_env.iter().filter(|variable| {
         let is_empty = variable.value_from.is_none() && variable.value.as_ref().is_none_or(String::is_empty);

@@ -101,7 +101,8 @@ fn protected(view: &ClusterView) -> Condition {
 }
 
 fn quota_fits(view: &ClusterView) -> Option<Condition> {
-    let volume = view.wanted.claim.as_ref()?.bytes;
+    // A volume may be smaller than the spec asks, because its class cannot expand it.
+    let volume = view.active().filter_map(Member::usable_bytes).fold(view.wanted.claim.as_ref()?.bytes, u64::min);
     let finding = match view.wanted.settings.value.quota() {
         Some(quota) if least_volume_for(quota) <= volume => Reason::QuotaFits.because(""),
         Some(quota) => Reason::VolumeTooSmall.because(format!(

@@ -135,7 +135,7 @@ impl Identity {
     }
 }
 
-/// rustls' own words hold the present time, which would change status on every pass.
+/// rustls' own words hold the present time, which would change status in every reconcile.
 fn explain(error: &Error, ca: &Certificates, host: Option<&str>) -> String {
     use CertificateError as E;
     let Error::InvalidCertificate(cause) = error else { return format!("cannot be used: {error}") };

@@ -61,7 +61,7 @@ pub fn leaves(authority: &Authority, spec: &CertificateSpec, now: Timestamp) -> 
             (Issuer::from_ca_cert_pem(&ca.certificate, KeyPair::from_pem(&ca.key)?)?, KeyPair::generate()?);
         Ok::<_, Error>(Pair { certificate: params.signed_by(&key, &issuer)?.pem(), key: key.serialize_pem() })
     };
-    // With authentication on, etcd takes a common name for a user. These have none, and so no rights of their own.
+    // With authentication on, etcd takes a common name for a user. These have none, and so no permissions of their own.
     let name = |role: &str| (DnType::OrganizationName, format!("etcd {role}"));
     let served: Vec<_> = spec.member_hosts.iter().chain(&spec.service_hosts).cloned().collect();
     Ok(Leaves {

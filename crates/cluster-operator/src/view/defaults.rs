@@ -1,6 +1,6 @@
 //! What the spec's unset fields mean for this cluster. It is resolved once, so a new operator changes nothing.
 
-use quorate_core::api::{ClusterDefaults, quota_for};
+use quorate_core::api::{ClusterDefaults, DEFAULT_QUOTA, quota_for};
 
 use super::cluster::{Cluster, Member};
 use crate::{observe::Binding, resources::VolumeState};
@@ -21,7 +21,10 @@ pub(super) fn update(cluster: &mut Cluster) {
     // Once members have volumes, only `ephemeral: true` takes them away again.
     defaults.ephemeral &= !cluster.active().any(|member| member.has_volume);
     // `None` sorts first, so the quota stays as it is until every member has its volume.
-    let following = cluster.active().map(usable_bytes).min().flatten().map(quota_for);
+    let following = cluster.active().map(Member::usable_bytes).min().flatten().map(quota_for);
+    // An edit before the first start may have given up the volumes that the quota was chosen for.
+    let has_no_volumes = cluster.spec().ephemeral == Some(true) && cluster.status.bootstrap_token.is_some();
+    let following = following.or(has_no_volumes.then_some(DEFAULT_QUOTA));
     if let Some((quota, following)) = defaults.quota.as_mut().zip(following) {
         // A quota below the data would stop all writes.
         let largest = cluster.active().filter_map(|member| member.db_size).max().unwrap_or_default();
@@ -32,8 +35,10 @@ pub(super) fn update(cluster: &mut Cluster) {
     cluster.status.defaults = Some(defaults);
 }
 
-/// A claim that is growing counts with its old size, and one that the provisioner rounded up with its request.
-fn usable_bytes(member: Member) -> Option<u64> {
-    let volume = member.volume().filter(|volume| volume.binding == Binding::Bound)?;
-    Some(volume.capacity_bytes.min(volume.requested_bytes)).filter(|bytes| *bytes > 0)
+impl Member<'_> {
+    /// A claim that is growing counts with its old size, and one that the provisioner rounded up with its request.
+    pub fn usable_bytes(self) -> Option<u64> {
+        let volume = self.volume().filter(|volume| volume.binding == Binding::Bound)?;
+        Some(volume.capacity_bytes.min(volume.requested_bytes)).filter(|bytes| *bytes > 0)
+    }
 }

@@ -44,9 +44,10 @@ impl Model {
         probes.iter().filter(|(_, probe)| is_outage && probe.is_err()).filter_map(|(name, _)| position(name)).collect()
     }
 
-    fn answer(&self, seen: &ObjectId) -> Option<Answer> {
-        let pod = self.pods.get(&seen.name).filter(|pod| pod.view.object.uid == seen.uid && self.is_up(&seen.name))?;
-        let data = self.data(&seen.name)?;
+    fn answer(&self, object: &ObjectId) -> Option<Answer> {
+        let pod =
+            self.pods.get(&object.name).filter(|pod| pod.view.object.uid == object.uid && self.is_up(&object.name))?;
+        let data = self.data(&object.name)?;
         let raft = &self.rafts[&data.cluster];
         let member = raft.member(data.member).filter(|member| member.started)?;
         let is_current = self.maintenance.keyring.value().is_none_or(|ring| ring.expires > self.now());
@@ -114,11 +115,11 @@ impl Model {
             Write::CreateVolume { .. } if self.claim_limit.is_some_and(|limit| self.volumes.len() >= limit) => {
                 return Err(WriteError::Failed("exceeded quota".into()));
             }
-            Write::CreateVolume { name, claim, record: marks, owned, is_seed } => {
+            Write::CreateVolume { name, claim, record, owned, is_seed } => {
                 let view = VolumeView {
                     object: self.new_object(name),
                     owner: owner(*owned),
-                    record: marks.clone(),
+                    record: record.clone(),
                     is_seed: *is_seed,
                     class: claim.spec.storage_class_name.clone().or(self.default_class.clone()),
                     shape: claim.shape.clone(),
@@ -127,8 +128,8 @@ impl Model {
                 };
                 self.volumes.insert(name.clone(), Volume { view, data: None, node: None });
             }
-            Write::LabelVolume { volume, record: marks, owned } => {
-                self.change_volume(volume, |view| (view.record, view.owner) = (marks.clone(), owner(*owned)))?;
+            Write::LabelVolume { volume, record, owned } => {
+                self.change_volume(volume, |view| (view.record, view.owner) = (record.clone(), owner(*owned)))?;
             }
             Write::GrowVolume { volume, bytes } => self.change_volume(volume, |view| view.requested_bytes = *bytes)?,
             Write::DeleteVolume(volume) => self.change_volume(volume, |view| view.terminating = true)?,
@@ -144,11 +145,11 @@ impl Model {
                 return Err(WriteError::Stale);
             }
             Write::CreateImageCheck { member, settings, .. } => {
-                let trial =
+                let check =
                     ImageCheck { object: self.new_object(member), image: settings.image.clone(), outcome: None };
-                self.image_checks.insert(member.clone(), trial);
+                self.image_checks.insert(member.clone(), check);
             }
-            Write::DeleteImageCheck(seen) => self.image_checks.retain(|_, trial| trial.object != *seen),
+            Write::DeleteImageCheck(object) => self.image_checks.retain(|_, check| check.object != *object),
             Write::Gate { pod, open } => {
                 self.change_pod(pod, |view| (view.gate_open, view.ready) = (*open, view.ready && *open))?;
                 self.admitted.extend(open.then(|| pod.name.clone()));
@@ -181,15 +182,15 @@ impl Model {
         !pod.view.labelled_voter || pod.node.is_none() || self.budget.value().is_none_or(|min| others as i32 >= *min)
     }
 
-    pub fn change_pod(&mut self, seen: &ObjectId, change: impl FnOnce(&mut PodView)) -> Result<(), WriteError> {
-        self.pods.get(&seen.name).filter(|pod| pod.view.object == *seen).ok_or(WriteError::Stale)?;
-        self.update_pod(&seen.name, |pod| change(&mut pod.view));
+    pub fn change_pod(&mut self, object: &ObjectId, change: impl FnOnce(&mut PodView)) -> Result<(), WriteError> {
+        self.pods.get(&object.name).filter(|pod| pod.view.object == *object).ok_or(WriteError::Stale)?;
+        self.update_pod(&object.name, |pod| change(&mut pod.view));
         Ok(())
     }
 
-    fn change_volume(&mut self, seen: &ObjectId, change: impl FnOnce(&mut VolumeView)) -> Result<(), WriteError> {
-        self.volumes.get(&seen.name).filter(|volume| volume.view.object == *seen).ok_or(WriteError::Stale)?;
-        self.update_volume(&seen.name, |volume| change(&mut volume.view));
+    fn change_volume(&mut self, object: &ObjectId, change: impl FnOnce(&mut VolumeView)) -> Result<(), WriteError> {
+        self.volumes.get(&object.name).filter(|volume| volume.view.object == *object).ok_or(WriteError::Stale)?;
+        self.update_volume(&object.name, |volume| change(&mut volume.view));
         Ok(())
     }
 
@@ -219,37 +220,37 @@ impl Model {
     }
 
     fn write_child(&mut self, content: &ChildContent, over: Option<&ObjectId>) -> Result<(), WriteError> {
-        let seen = self.new_object("child");
+        let object = self.new_object("child");
         match content {
-            ChildContent::ClientService => replace(&mut self.services[0], over, seen, ()),
-            ChildContent::PeerService => replace(&mut self.services[1], over, seen, ()),
-            ChildContent::JoinList(list) => replace(&mut self.join_list, over, seen, list.clone()),
+            ChildContent::ClientService => replace(&mut self.services[0], over, object, ()),
+            ChildContent::PeerService => replace(&mut self.services[1], over, object, ()),
+            ChildContent::JoinList(list) => replace(&mut self.join_list, over, object, list.clone()),
             ChildContent::Keyring { step, spec: recipe, trusts } => {
                 let ring = self.keyring_after(*step, recipe.as_ref(), trusts)?;
-                replace(&mut self.maintenance.keyring, over, seen, ring)
+                replace(&mut self.maintenance.keyring, over, object, ring)
             }
             ChildContent::ClientSecret => {
                 let content = self.to_publish();
-                replace(&mut self.maintenance.client_secret, over, seen, content)
+                replace(&mut self.maintenance.client_secret, over, object, content)
             }
             ChildContent::AuthSecret(auth_secret) => {
-                replace(&mut self.maintenance.auth_secret, over, seen, auth_secret.clone())
+                replace(&mut self.maintenance.auth_secret, over, object, auth_secret.clone())
             }
-            ChildContent::NetworkPolicy(clients) => replace(&mut self.network_policy, over, seen, clients.clone()),
-            ChildContent::Budget(min_available) => replace(&mut self.budget, over, seen, *min_available),
+            ChildContent::NetworkPolicy(clients) => replace(&mut self.network_policy, over, object, clients.clone()),
+            ChildContent::Budget(min_available) => replace(&mut self.budget, over, object, *min_available),
         }
     }
 }
 
-fn replace<T>(child: &mut Child<T>, over: Option<&ObjectId>, seen: ObjectId, value: T) -> Result<(), WriteError> {
+fn replace<T>(child: &mut Child<T>, over: Option<&ObjectId>, object: ObjectId, value: T) -> Result<(), WriteError> {
     let stored = match child {
-        Child::Present { object: seen, .. } => Some(&*seen),
+        Child::Present { object, .. } => Some(&*object),
         Child::Missing | Child::Foreign => None,
     };
     if stored != over {
         return Err(WriteError::Stale);
     }
-    *child = Child::Present { object: seen, value, intact: true, terminating: false };
+    *child = Child::Present { object, value, intact: true, terminating: false };
     Ok(())
 }
 

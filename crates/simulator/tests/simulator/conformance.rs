@@ -183,49 +183,52 @@ async fn play(program: PathBuf) {
     let lenient = version >= semver::Version::new(3, 6, 11) || (version.minor == 5 && version.patch >= 30);
     let address = Ipv4Addr::new(127, rand::random(), rand::random(), rand::random_range(2..255));
     let directory = tempfile::tempdir().unwrap();
-    let mut it = Twins { program, directory, address, processes: BTreeMap::new(), model: Raft::default() };
-    it.model = Raft::found("abc".chars().map(|name| it.peer_url(name)), version.minor, lenient);
-    let (abc, abcd) = (it.list("abc"), it.list("abcd"));
-    "abc".chars().for_each(|name| it.spawn(name, &abc, "new"));
-    it.await_up("abc").await;
-    it.lead_from_a().await;
+    let mut both = Twins { program, directory, address, processes: BTreeMap::new(), model: Raft::default() };
+    both.model = Raft::found("abc".chars().map(|name| both.peer_url(name)), version.minor, lenient);
+    let (abc, abcd) = (both.list("abc"), both.list("abcd"));
+    "abc".chars().for_each(|name| both.spawn(name, &abc, "new"));
+    both.await_up("abc").await;
+    both.lead_from_a().await;
 
-    assert!(!it.call('b', 'c', EtcdCall::MoveLeader).await, "only the leader hands over");
-    assert!(it.add('d').await);
-    assert!(!it.add('d').await && !it.add('e').await, "one learner at a time");
-    assert!(!it.call('a', 'd', EtcdCall::Promote).await, "it has not started");
-    assert!(!it.call('a', 'b', EtcdCall::Promote).await, "it is a voter");
-    assert!(!it.call('a', 'z', EtcdCall::Remove).await, "it does not exist");
-    it.fails_blank('d', &it.list("abd"), "existing").await;
-    it.fails_blank('d', NO_BLANK_START, "existing").await;
-    assert!(it.model.start_blank("d", &abcd, false).is_ok());
-    it.spawn('d', &abcd, "existing");
-    it.await_up("d").await;
-    assert!(it.call('a', 'd', EtcdCall::Promote).await);
+    assert!(!both.call('b', 'c', EtcdCall::MoveLeader).await, "only the leader hands over");
+    assert!(both.add('d').await);
+    assert!(!both.add('d').await && !both.add('e').await, "one learner at a time");
+    assert!(!both.call('a', 'd', EtcdCall::Promote).await, "it has not started");
+    assert!(!both.call('a', 'b', EtcdCall::Promote).await, "it is a voter");
+    assert!(!both.call('a', 'z', EtcdCall::Remove).await, "it does not exist");
+    both.fails_blank('d', &both.list("abd"), "existing").await;
+    both.fails_blank('d', NO_BLANK_START, "existing").await;
+    assert!(both.model.start_blank("d", &abcd, false).is_ok());
+    both.spawn('d', &abcd, "existing");
+    both.await_up("d").await;
+    assert!(both.call('a', 'd', EtcdCall::Promote).await);
 
-    it.kill('d').await;
-    assert_eq!(it.add('e').await, lenient, "three of four voters are up");
-    assert_eq!(it.call('a', 'e', EtcdCall::Remove).await, lenient);
-    assert!(it.call('a', 'd', EtcdCall::Remove).await);
-    assert_eq!(it.exit_of('d', NO_BLANK_START, "existing").await, Crash::Other, "it has been removed");
+    both.kill('d').await;
+    assert_eq!(both.add('e').await, lenient, "three of four voters are up");
+    assert_eq!(both.call('a', 'e', EtcdCall::Remove).await, lenient);
+    assert!(both.call('a', 'd', EtcdCall::Remove).await);
+    assert_eq!(both.exit_of('d', NO_BLANK_START, "existing").await, Crash::Other, "it has been removed");
 
-    it.kill('c').await;
-    assert!(!it.add('e').await, "two of three voters are up");
-    assert!(!it.call('a', 'b', EtcdCall::Remove).await, "that would cost quorum");
-    fs::write(it.file('c', "/member/snap/db"), [0xa5; 32768]).unwrap();
-    assert_eq!(it.exit_of('c', NO_BLANK_START, "existing").await, Crash::DataCorrupt);
+    both.kill('c').await;
+    assert!(!both.add('e').await, "two of three voters are up");
+    assert!(!both.call('a', 'b', EtcdCall::Remove).await, "that would cost quorum");
+    fs::write(both.file('c', "/member/snap/db"), [0xa5; 32768]).unwrap();
+    assert_eq!(both.exit_of('c', NO_BLANK_START, "existing").await, Crash::DataCorrupt);
     for (list, state) in [(NO_BLANK_START, "existing"), (&abc, "new"), (&abc, "existing")] {
-        it.fails_blank('c', list, state).await;
+        both.fails_blank('c', list, state).await;
     }
 
-    it.kill('b').await;
-    assert!(!it.add('e').await, "there is no quorum");
-    it.spawn('b', NO_BLANK_START, "existing");
-    it.await_up("b").await;
-    assert!(it.call('a', 'c', EtcdCall::Remove).await, "a sealed member with data starts as ever");
+    both.kill('b').await;
+    assert!(!both.add('e').await, "there is no quorum");
+    both.spawn('b', NO_BLANK_START, "existing");
+    both.await_up("b").await;
+    assert!(
+        both.call('a', 'c', EtcdCall::Remove).await,
+        "a member that may not start blank, and has data, starts as ever"
+    );
 
     if version.minor >= 6 {
-        it.downgrade_from(version.minor).await;
+        both.downgrade_from(version.minor).await;
     }
 }
 

@@ -86,6 +86,29 @@ fn without_a_default_class_status_names_two_ways_out_that_both_work() {
 }
 
 #[test]
+fn the_quota_of_a_volume_that_was_given_up_before_the_first_start_goes_with_it() {
+    let claim = json!({"resources": {"requests": {"storage": "1Gi"}}});
+    let scene = Scene::with_spec(json!({"size": 3, "pod": {"persistentVolumeClaimSpec": claim}}));
+    scene.model().default_class = None;
+    scene.until_ready_is(Reason::NoStorageClass);
+    scene.set(|spec| *spec = from_value(json!({"size": 3, "ephemeral": true})).unwrap());
+    scene.until_ready_is(Reason::Settled);
+    assert_eq!(scene.quotas(), [2 * GIB; 3]);
+}
+
+#[test]
+fn a_quota_does_not_fit_volumes_that_have_not_grown() {
+    let scene = Scene::shortest();
+    scene.until_ready_is(Reason::Settled);
+    scene.set(|spec| spec.etcd = from_value(json!({"quota": "8Gi"})).unwrap());
+    // The model's storage driver acts only at its next tick.
+    scene.reconcile();
+    scene.assert_says(QUOTA_FITS, Reason::VolumeTooSmall, "The volumes of 5120Mi");
+    scene.until_ready_is(Reason::Settled);
+    assert!(scene.condition(QUOTA_FITS).is_true());
+}
+
+#[test]
 fn removing_the_claim_spec_never_takes_the_volumes_away() {
     for scene in [Scene::settled(3, VOLUMES), Scene::without_defaults(3, VOLUMES)] {
         let voters = scene.model().voters();

@@ -18,17 +18,17 @@ use super::{
 };
 
 /// Enough for nine members to be replaced one by one after a dead node has been waited out.
-const MOST_PASSES: u32 = 1000;
+const MOST_RECONCILES: u32 = 1000;
 /// How long a person watches a condition before following its advice.
 const PATIENCE: u32 = 60;
 
 pub fn settle(model: &Rc<RefCell<Model>>) {
     model.borrow_mut().stop_faults();
     let (mut unchanged_for, mut held_for) = (0, 0);
-    for _ in 0..MOST_PASSES {
+    for _ in 0..MOST_RECONCILES {
         let (writes, conditions) = (model.borrow().writes, model.borrow().status().conditions.clone());
-        let mut pass = Reconcile::start(model, 0, false);
-        while !pass.step() {}
+        let mut reconcile = Reconcile::start(model, 0, false);
+        while !reconcile.step() {}
         let mut model = model.borrow_mut();
         unchanged_for = if model.status().conditions == conditions { unchanged_for + 1 } else { 0 };
         // Other conditions may keep changing while the spec is held.

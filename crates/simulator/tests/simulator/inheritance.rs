@@ -22,12 +22,17 @@ use super::{
 };
 
 impl Model {
-    pub fn stamp(&mut self, seen: &ObjectId, settings: &SettingsRecord, changes_image: bool) -> Result<(), WriteError> {
-        self.change_pod(seen, |view| {
+    pub fn stamp(
+        &mut self,
+        object: &ObjectId,
+        settings: &SettingsRecord,
+        changes_image: bool,
+    ) -> Result<(), WriteError> {
+        self.change_pod(object, |view| {
             (view.adopted, view.settings, view.trust) = (true, settings.hash.clone(), settings.value.tls.trust.clone());
             view.labelled_voter = true;
         })?;
-        let pod = self.pods.get_mut(&seen.name).unwrap();
+        let pod = self.pods.get_mut(&object.name).unwrap();
         if changes_image {
             (pod.spec.settings, pod.view.version) = (settings.clone(), settings.value.version.clone());
             // With a missing image the pod ends for good.
@@ -38,8 +43,8 @@ impl Model {
     }
 
     pub fn run_image_checks(&mut self) {
-        for trial in self.image_checks.values_mut() {
-            trial.outcome = Some(if trial.image.starts_with(BAD_REPOSITORY) { Err("image".into()) } else { Ok(()) });
+        for check in self.image_checks.values_mut() {
+            check.outcome = Some(if check.image.starts_with(BAD_REPOSITORY) { Err("image".into()) } else { Ok(()) });
         }
     }
 

@@ -99,7 +99,7 @@ pub struct Model {
     /// The members that clients were ever sent to.
     pub admitted: BTreeSet<String>,
     pub acknowledged: i64,
-    /// Counts what the operator cannot foresee. A pass is not blamed for what changed under it.
+    /// Counts what the operator cannot foresee. A reconcile is not blamed for what changed under it.
     pub surprises: u64,
     pub writes: u64,
     pub violation: Option<String>,

@@ -24,7 +24,7 @@ use rand::RngExt;
 
 use super::model::Model;
 
-/// One pass in progress. Dropping it is a crash.
+/// One reconcile in progress. Dropping it is a crash.
 pub struct Reconcile(pub Pin<Box<dyn Future<Output = ()>>>);
 
 impl Reconcile {
@@ -44,24 +44,24 @@ impl Reconcile {
         }))
     }
 
-    /// Makes the next call, and returns whether the pass is over.
+    /// Makes the next call, and returns whether the reconcile is over.
     pub fn step(&mut self) -> bool {
         self.0.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready()
     }
 }
 
-/// What a pass would see now.
+/// What a reconcile would see now.
 pub fn observe(model: &Rc<RefCell<Model>>) -> Observed {
     let mut link = Link::new(model, 0, false);
     let mut looking = std::pin::pin!(link.observe());
     loop {
-        if let Poll::Ready(seen) = looking.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-            return seen;
+        if let Poll::Ready(observed) = looking.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            return observed;
         }
     }
 }
 
-/// Where a pass can be stopped.
+/// Where a reconcile can be stopped.
 pub async fn next_step() {
     let mut waited = false;
     std::future::poll_fn(|_| if std::mem::replace(&mut waited, true) { Poll::Ready(()) } else { Poll::Pending }).await;
@@ -73,10 +73,10 @@ struct Link {
     unreliable: bool,
     /// The EtcdCluster's resourceVersion, as read or last written.
     version: Option<String>,
-    /// As they were when the pass began.
+    /// As they were when the reconcile began.
     surprises: u64,
     had_quorum: bool,
-    /// As it was when the pass logged in.
+    /// As it was when the reconcile logged in.
     logins_ended: u64,
 }
 
@@ -133,7 +133,7 @@ impl Link {
         let pods = self.call(|_, model| views(&model.pods, |pod| &pod.view)).await;
         let donor = cluster.status.as_ref().and_then(|status| Some(status.restore.as_ref()?.donor.clone()));
         let has_donor = |model: &Model| model.offers.iter().any(|offer| Some(&offer.donor) == donor.as_ref());
-        let seen = self.call(|_, model| Observed {
+        let observed = self.call(|_, model| Observed {
             now,
             entropy: model.random.random(),
             cluster,
@@ -142,8 +142,8 @@ impl Link {
             given_certificates: model.maintenance.given.clone(),
             keyring: model.maintenance.keyring.clone(),
             client_secret: match model.maintenance.client_secret.clone() {
-                Child::Present { object: seen, value, .. } => {
-                    Child::Present { object: seen, value: (), intact: value == model.to_publish(), terminating: false }
+                Child::Present { object, value, .. } => {
+                    Child::Present { object, value: (), intact: value == model.to_publish(), terminating: false }
                 }
                 _ => Child::Missing,
             },
@@ -176,13 +176,13 @@ impl Link {
             old_restores: Vec::new(),
             survivor_restores: Some(model.survivor_restores.clone()),
         });
-        let seen = seen.await;
+        let observed = observed.await;
         let probed = self.call(|link, model| {
             link.logins_ended = model.maintenance.logins_ended;
-            let has_expired = seen.keyring.value().is_some_and(|ring| ring.expires <= model.now());
+            let has_expired = observed.keyring.value().is_some_and(|ring| ring.expires <= model.now());
             let no_access = has_expired.then(|| Reason::SecretProblem.because("A certificate has expired."));
-            let probes = if has_expired { Default::default() } else { model.probes(&seen.pods) };
-            Observed { positions: model.positions(&probes, &seen.pods), probes, no_access, ..seen }
+            let probes = if has_expired { Default::default() } else { model.probes(&observed.pods) };
+            Observed { positions: model.positions(&probes, &observed.pods), probes, no_access, ..observed }
         });
         probed.await
     }

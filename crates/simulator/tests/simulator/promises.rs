@@ -1,6 +1,6 @@
 //! What must hold at every write, judged on the model's truth and not on what the operator believes.
 //!
-//! `is_informed` is false if something that no operator could foresee happened after the pass began to observe.
+//! `is_informed` is false if something that no operator could foresee happened after the reconcile began to observe.
 
 use cluster_operator::{
     act::WriteError,
@@ -18,7 +18,7 @@ use super::{
 };
 
 impl Model {
-    /// `is_current` is false for a pass that another has overtaken.
+    /// `is_current` is false for a reconcile that another has overtaken.
     pub fn judge_write(&mut self, write: &Write, is_informed: bool, is_current: bool) -> Result<(), WriteError> {
         let voters = self.voters();
         let up_before: Vec<_> = voters.iter().filter(|voter| self.is_up(voter)).collect();
@@ -135,7 +135,7 @@ impl Model {
         self.require(old.is_none(), || format!("{name} was admitted while {old:?} of the old cluster may serve"));
     }
 
-    /// Called after a whole pass during which there was no quorum.
+    /// Called after a whole reconcile during which there was no quorum.
     pub fn judge_outage(&mut self) {
         let is_green = Condition::find(&self.status().conditions, AVAILABLE).is_some_and(Condition::is_true);
         self.require(!is_green, || "status stayed green without quorum".into());

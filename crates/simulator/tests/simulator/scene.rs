@@ -51,11 +51,11 @@ impl Scene {
     }
 
     pub fn reconcile(&self) {
-        let mut pass = Reconcile::start(&self.0, 0, false);
-        while !pass.step() {}
+        let mut reconcile = Reconcile::start(&self.0, 0, false);
+        while !reconcile.step() {}
     }
 
-    /// Stops right after a pass, before the kubelets have acted on it.
+    /// Stops right after a reconcile, before the kubelets have acted on it.
     #[track_caller]
     pub fn until(&self, holds: impl Fn(&Model) -> bool) {
         for _ in 0..300 {

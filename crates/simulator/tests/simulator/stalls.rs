@@ -198,7 +198,7 @@ fn a_switch_ends_if_the_restored_member_cannot_read_its_data() {
     scene.until(|model| model.is_in_phase(SwitchPhase::Committed));
     let name = scene.member(0);
     scene.model().data_slot(&name).unwrap().as_mut().unwrap().corrupt = true;
-    scene.until(|model| model.is_in_phase(SwitchPhase::Done));
+    scene.until(|model| model.is_in_phase(SwitchPhase::Failed));
 }
 
 #[test]
@@ -217,8 +217,7 @@ fn a_second_copy_of_the_donor_is_repeated_if_spoiled_and_given_up_without_a_dono
         } else {
             scene.model().delete_restore();
         }
-        scene.until(|model| model.is_in_phase(SwitchPhase::Done));
-        assert_eq!(scene.model().status().restore.as_ref().unwrap().message.is_empty(), keeps_donor);
+        scene.until(|model| model.is_in_phase(if keeps_donor { SwitchPhase::Done } else { SwitchPhase::Failed }));
     }
 }
 
