@@ -1,13 +1,12 @@
 //! Completion, for kubectl's own mechanism and for shells.
 
-use std::{env, ffi::OsString, io::Write, path::Path, time::Duration};
+use std::{env, ffi::OsString, io::Write, path::Path, sync::OnceLock, time::Duration};
 
-use clap::{CommandFactory, FromArgMatches};
+use clap::{Command, FromArgMatches};
 use clap_complete::{CompleteEnv, CompletionCandidate, engine, env::Shells};
 use kube::ResourceExt;
 
 use crate::{
-    Cli,
     connection::Connection,
     exit::{Code, Failure, Outcome},
     session::Kind,
@@ -21,6 +20,9 @@ const PROGRAM: &str = "kubectl-quorate";
 const FOR_KUBECTL: &str = "kubectl_complete-quorate";
 const VARIABLE: &str = "QUORATE_COMPLETE";
 const TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Builds the whole command line. clap calls [`names`] with no arguments, so it cannot be passed there.
+static COMMAND: OnceLock<fn() -> Command> = OnceLock::new();
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,9 +38,10 @@ pub fn script(Args { shell }: &Args) -> Outcome {
 }
 
 /// Returns whether this process was started to complete a word, and has done so.
-pub fn answer() -> bool {
+pub fn answer(command: fn() -> Command) -> bool {
+    COMMAND.get_or_init(|| command);
     if !is_for_kubectl() {
-        let (shell, folder) = (CompleteEnv::with_factory(Cli::command).var(VARIABLE), env::current_dir().ok());
+        let (shell, folder) = (CompleteEnv::with_factory(command).var(VARIABLE), env::current_dir().ok());
         return shell.try_complete(env::args_os(), folder.as_deref()).unwrap_or_else(|error| error.exit());
     }
     let mut words = words();
@@ -46,7 +49,7 @@ pub fn answer() -> bool {
     let last = words.len() - 1;
     let wants_flag = words[last].to_string_lossy().starts_with('-');
     // With no folder it offers no files, and leaves those to the shell.
-    let mut found = engine::complete(&mut Cli::command(), words, last, None).unwrap_or_default();
+    let mut found = engine::complete(&mut command(), words, last, None).unwrap_or_default();
     found.retain(|word| !word.is_hide_set() && (wants_flag || !word.get_value().to_string_lossy().starts_with('-')));
     let mut out = std::io::stdout();
     for candidate in &found {
@@ -70,7 +73,7 @@ fn words() -> Vec<OsString> {
 /// The objects of the cluster and namespace that the line names so far. Any trouble gives none.
 pub fn names<K: Kind>() -> Vec<CompletionCandidate> {
     let list = async {
-        let typed = Cli::command().ignore_errors(true).try_get_matches_from(words()).ok()?;
+        let typed = COMMAND.get()?().ignore_errors(true).try_get_matches_from(words()).ok()?;
         let session = Connection::from_arg_matches(&typed).ok()?.open().await.ok()?;
         session.readable::<K>().await.ok()
     };

@@ -1,9 +1,5 @@
 //! How a command ends.
 
-use console::style;
-
-use crate::output;
-
 pub const HELP: &str = "\
 Exit codes:
   0  Done, and nothing needs attention
@@ -49,12 +45,5 @@ impl Failure {
     /// Stops the work, with no error, once nobody reads its output.
     pub fn unread() -> Self {
         Self { code: Code::DONE, message: String::new() }
-    }
-
-    pub fn report(self) -> Code {
-        if self.code != Code::DONE {
-            output::say(format!("{} {}", style("error:").for_stderr().red().bold(), output::plain(&self.message)));
-        }
-        self.code
     }
 }

@@ -20,7 +20,7 @@ mod window;
 
 use std::{process::ExitCode, time::Duration};
 
-use clap::{ColorChoice, Parser, Subcommand};
+use clap::{ColorChoice, CommandFactory, Parser, Subcommand};
 
 use crate::{
     connection::Connection,
@@ -116,7 +116,7 @@ async fn signal() {
 fn main() -> ExitCode {
     #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with a C compiler alone")]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    if complete::answer() {
+    if complete::answer(Cli::command) {
         return ExitCode::SUCCESS;
     }
     let cli = Cli::parse();
@@ -128,13 +128,11 @@ fn main() -> ExitCode {
         runtime.shutdown_background();
         outcome
     });
-    ExitCode::from(outcome.unwrap_or_else(Failure::report).0)
+    ExitCode::from(outcome.unwrap_or_else(output::report).0)
 }
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     #[test]

@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 use tabwriter::TabWriter;
 
-use crate::exit::{Failure, Outcome};
+use crate::exit::{Code, Failure, Outcome};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Format {
@@ -111,6 +111,13 @@ pub fn say(line: impl Display) {
 
 pub fn warn(message: &str) {
     say(format!("{} {}", style("warning:").for_stderr().yellow().bold(), plain(message)));
+}
+
+pub fn report(Failure { code, message }: Failure) -> Code {
+    if code != Code::DONE {
+        say(format!("{} {}", style("error:").for_stderr().red().bold(), plain(&message)));
+    }
+    code
 }
 
 /// Text that others wrote must not steer the terminal, or break a table.

@@ -1,69 +1,25 @@
 //! `restore`: writes an EtcdRestore, asks, creates it and follows it.
 
+mod args;
 mod follow;
 mod plan;
 
 use std::io::{self, IsTerminal};
 
-use clap_complete::ArgValueCandidates;
 use console::style;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{ResourceExt, api::PostParams};
-use quorate_core::api::{EtcdBackup, EtcdCluster, EtcdRestore, RestorePoint};
+use quorate_core::api::{EtcdCluster, EtcdRestore, RestorePoint};
 
+pub use self::args::Args;
 use self::plan::Plan;
 use crate::{
-    complete,
     exit::{Code, Failure, Outcome},
     output::{self, Format, plain, table},
     session::Session,
-    sources, time,
-    wait::WaitOptions,
-    window,
+    sources, window,
 };
-
-#[derive(clap::Args)]
-pub struct Args {
-    /// The EtcdCluster whose data is replaced
-    #[arg(add = ArgValueCandidates::new(complete::names::<EtcdCluster>))]
-    name: String,
-    /// The EtcdBackup to restore from, which may be another cluster's [default: this cluster's one schedule]
-    #[arg(long, value_name = "BACKUP", add = ArgValueCandidates::new(complete::names::<EtcdBackup>))]
-    from: Option<String>,
-    /// Keep what had been written by a time, such as "2026-03-01 14:05" or "10m ago"
-    #[arg(long, value_name = "TIME", value_parser = time::parse, group = "point")]
-    to_time: Option<Timestamp>,
-    /// Keep what had been written up to this revision
-    #[arg(long, value_name = "REVISION", value_parser = clap::value_parser!(i64).range(1..), group = "point")]
-    to_revision: Option<i64>,
-    /// Restore one snapshot in that EtcdBackup's store, and no change log
-    #[arg(long, value_name = "BUCKET/KEY", group = "point")]
-    snapshot: Option<String>,
-    /// Rebuild a cluster that has lost quorum for good from this surviving member
-    #[arg(long, value_name = "MEMBER", group = "point", conflicts_with_all = ["from", "decryption_secret"])]
-    from_member: Option<String>,
-    /// A Secret with the private key of an encrypted backup [default: the one that its drill uses]
-    #[arg(long, value_name = "SECRET")]
-    decryption_secret: Option<String>,
-    /// Restore although users, roles or passwords changed after the point's snapshot. They are then the snapshot's
-    #[arg(long, conflicts_with = "from_member")]
-    accept_older_users: bool,
-    /// Restore from the member although a backup holds later writes, which are lost
-    #[arg(long, requires = "from_member")]
-    accept_older_member: bool,
-    /// Restore although the cluster serves the v2 API, whose keys are in no backup and are lost
-    #[arg(long)]
-    discard_v2_keys: bool,
-    /// Print the EtcdRestore, and change nothing
-    #[arg(long, conflicts_with_all = ["yes", "no_wait", "timeout"])]
-    dry_run: bool,
-    /// Do not ask
-    #[arg(short, long)]
-    yes: bool,
-    #[command(flatten)]
-    waiting: WaitOptions,
-}
 
 pub async fn run(session: &Session, args: Args, format: Format) -> Outcome {
     let cluster: EtcdCluster = session.get(&args.name).await?;

@@ -7,7 +7,7 @@ use quorate_core::api::{
     EtcdRestoreSpec, LogPoint, RestorePoint, Store, Stores,
 };
 
-use super::Args;
+use super::args::Args;
 use crate::{
     exit::{Failure, Outcome},
     output::{or_dash, relative},

@@ -17,28 +17,37 @@ pub fn one(report: &Report, now: Timestamp) -> String {
         let head = heading(&["MEMBER", "ROLE", "NODE", "VERSION", "SPACE", "HEALTH"]);
         parts.push(table([head].into_iter().chain(report.members.iter().map(member))));
     }
-    let backups = report.backups.iter().flat_map(|it| backup(it, now));
-    parts.push(table(backups.chain(report.drills.iter().map(|it| drill(it, now)))));
-    parts.push(report.attention.iter().map(|it| concern("", it)).collect());
+    let backups = report.backups.iter().flat_map(|entry| backup(entry, now));
+    parts.push(table(backups.chain(report.drills.iter().map(|entry| drill(entry, now)))));
+    parts.push(report.attention.iter().map(|entry| concern("", entry)).collect());
     parts.retain(|part| !part.is_empty());
     parts.join("\n")
 }
 
 pub fn many(reports: &[Report], everywhere: bool, now: Timestamp) -> String {
-    let name = |it: &Report| if everywhere { format!("{}/{}", it.namespace, it.name) } else { it.name.clone() };
-    let row = |it: &Report| {
-        let backup = it.backups.iter().filter_map(|it| it.last_success).max();
-        let drill = it.drills.iter().filter_map(|it| Some(it.last_success.as_ref()?.started_at)).max();
+    let name = |report: &Report| {
+        if everywhere { format!("{}/{}", report.namespace, report.name) } else { report.name.clone() }
+    };
+    let row = |report: &Report| {
+        let backup = report.backups.iter().filter_map(|backup| backup.last_success).max();
+        let drill = report.drills.iter().filter_map(|drill| Some(drill.last_success.as_ref()?.started_at)).max();
         let [backup, drill] = [backup, drill].map(|time| or_dash(time.map(|time| relative(time, now))));
-        let space = or_dash(it.members.iter().filter_map(Member::fullness).max().map(|it| format!("{it}%")));
-        let version = or_dash(Some(&it.version));
-        format!("{}\t{}/{}\t{version}\t{space}\t{backup}\t{drill}\t{}", name(it), it.healthy, it.size, verdict(it))
+        let space =
+            or_dash(report.members.iter().filter_map(Member::fullness).max().map(|percent| format!("{percent}%")));
+        let version = or_dash(Some(&report.version));
+        format!(
+            "{}\t{}/{}\t{version}\t{space}\t{backup}\t{drill}\t{}",
+            name(report),
+            report.healthy,
+            report.size,
+            verdict(report)
+        )
     };
     let head = heading(&["NAME", "HEALTHY", "VERSION", "SPACE", "LAST BACKUP", "LAST DRILL", "STATE"]);
     let mut text = table([head].into_iter().chain(reports.iter().map(row))) + "\n";
     for report in reports {
-        let grave = report.attention.iter().filter(|it| it.severity > Severity::Note);
-        text.extend(grave.map(|it| concern(&format!("{}: ", name(report)), it)));
+        let grave = report.attention.iter().filter(|entry| entry.severity > Severity::Note);
+        text.extend(grave.map(|entry| concern(&format!("{}: ", name(report)), entry)));
     }
     text
 }
@@ -60,10 +69,10 @@ fn fact(label: &str, text: String) -> String {
 }
 
 fn facts(report: &Report, now: Timestamp) -> Vec<String> {
-    let certificates = report.certificates.as_ref().map_or("none".to_owned(), |it| {
-        let ca = it.ca_expires.map(|time| format!(", the CAs {}", relative(time, now))).unwrap_or_default();
-        let renewal = if it.automatic { "the operator renews them" } else { "yours to renew" };
-        format!("expire {}{ca}; {renewal}", relative(it.expire, now))
+    let certificates = report.certificates.as_ref().map_or("none".to_owned(), |found| {
+        let ca = found.ca_expires.map(|time| format!(", the CAs {}", relative(time, now))).unwrap_or_default();
+        let renewal = if found.automatic { "the operator renews them" } else { "yours to renew" };
+        format!("expire {}{ca}; {renewal}", relative(found.expire, now))
     });
     let authentication = if report.authentication { ", with authentication" } else { "" };
     let (version, leader) = (or_dash(Some(&report.version)), report.leader.as_deref().unwrap_or("nobody"));
@@ -110,11 +119,11 @@ fn backup(backup: &Backup, now: Timestamp) -> Vec<String> {
 
 fn window(window: &Window, now: Timestamp) -> Vec<String> {
     // Rounded up, so that the time can be given to a restore as it is.
-    let start = |it: LogPoint| {
-        let second = it.time.as_second() + i64::from(it.time.subsec_nanosecond() > 0);
-        format!("{} (revision {})", Timestamp::from_second(second).unwrap_or(it.time), it.revision)
+    let start = |point: LogPoint| {
+        let second = point.time.as_second() + i64::from(point.time.subsec_nanosecond() > 0);
+        format!("{} (revision {})", Timestamp::from_second(second).unwrap_or(point.time), point.revision)
     };
-    let end = |it: LogPoint| format!("{:.0} (revision {})", it.time, it.revision);
+    let end = |point: LogPoint| format!("{:.0} (revision {})", point.time, point.revision);
     let as_of = window.figures_time.map(|time| format!(", as of {}", relative(time, now))).unwrap_or_default();
     let to = match (window.behind_since, window.lag_seconds) {
         (Some(since), _) => format!("{}; behind since {}", end(window.to), relative(since, now)),
@@ -131,9 +140,9 @@ fn window(window: &Window, now: Timestamp) -> Vec<String> {
 }
 
 fn drill(drill: &Drill, now: Timestamp) -> String {
-    let passed = drill.last_success.as_ref().map(|it| {
-        let keys = if it.keys == 1 { "1 key".to_owned() } else { format!("{} keys", it.keys) };
-        format!("{}, revision {} with {keys} in {}s", relative(it.started_at, now), it.revision, it.seconds)
+    let passed = drill.last_success.as_ref().map(|run| {
+        let keys = if run.keys == 1 { "1 key".to_owned() } else { format!("{} keys", run.keys) };
+        format!("{}, revision {} with {keys} in {}s", relative(run.started_at, now), run.revision, run.seconds)
     });
     let result = match (drill.passed, passed) {
         (Some(false), Some(last)) => format!("{}; it last passed {last}", style("failed").red()),

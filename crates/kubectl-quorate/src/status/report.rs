@@ -104,9 +104,12 @@ pub struct Drill {
 impl Report {
     pub(super) fn of(cluster: &EtcdCluster, survey: &Survey, now: Timestamp) -> Self {
         let status = cluster.status.clone().unwrap_or_default();
-        let backups: Vec<_> = survey.backups.iter().filter(|it| sources::backs_up(it, cluster)).collect();
-        let drills: Vec<_> =
-            survey.restores.iter().filter(|it| backups.iter().any(|backup| sources::drills(it, backup))).collect();
+        let backups: Vec<_> = survey.backups.iter().filter(|backup| sources::backs_up(backup, cluster)).collect();
+        let drills: Vec<_> = survey
+            .restores
+            .iter()
+            .filter(|restore| backups.iter().any(|backup| sources::drills(restore, backup)))
+            .collect();
         let (namespace, members) = (cluster.namespace().unwrap_or_default(), &status.members.details);
         let scheme = cluster.spec.client_scheme();
         let available = Condition::find(&status.conditions, "Available");
@@ -114,13 +117,16 @@ impl Report {
             name: cluster.name_any(),
             available: available
                 .filter(|_| !survey.has_stopped(&status.managed_by))
-                .map(|it| it.status)
+                .map(|condition| condition.status)
                 .unwrap_or_default(),
             version: status.current_version.to_string(),
             revision: status.revision,
             size: cluster.spec.size,
             healthy: status.healthy,
-            leader: members.iter().find(|it| it.role == Some(MemberRole::Leader)).map(|it| it.name.clone()),
+            leader: members
+                .iter()
+                .find(|member| member.role == Some(MemberRole::Leader))
+                .map(|member| member.name.clone()),
             endpoint: status
                 .client_port
                 .map(|port| format!("{scheme}://{}.{namespace}.svc:{port}", status.service_name)),
@@ -128,7 +134,7 @@ impl Report {
             authentication: status.auth_secret.is_some(),
             members: members.iter().map(|member| Member::of(member, &status)).collect(),
             certificates: status.tls.as_ref().map(|tls| Certificates {
-                automatic: cluster.spec.tls.as_ref().is_some_and(|it| it.auto.is_some()),
+                automatic: cluster.spec.tls.as_ref().is_some_and(|tls| tls.auto.is_some()),
                 expire: tls.certificates_expire,
                 ca_expires: tls.ca_expires,
             }),
@@ -147,7 +153,7 @@ impl Report {
     }
 
     pub fn worst(&self) -> Option<Severity> {
-        self.attention.iter().map(|it| it.severity).max()
+        self.attention.iter().map(|finding| finding.severity).max()
     }
 }
 
@@ -155,7 +161,8 @@ impl Member {
     fn of(member: &MemberStatus, status: &EtcdClusterStatus) -> Self {
         let running = member.healthy_on.as_ref().unwrap_or(&member.settings);
         let MemberStatus { name, role, state, healthy, problem, node, version, db_size, .. } = member.clone();
-        let quota = status.settings.iter().find(|it| it.hash == *running).and_then(|it| it.value.quota());
+        let quota =
+            status.settings.iter().find(|record| record.hash == *running).and_then(|record| record.value.quota());
         Self { name, role, state, healthy, problem, node, version: version.to_string(), db_size, quota }
     }
 
@@ -170,7 +177,7 @@ impl Backup {
         let status = backup.status.clone().unwrap_or_default();
         let pulse = status.managed_by.as_ref().and_then(|install| survey.pulses.get(install));
         let following = window::is_following(&status) && pulse == Some(&Pulse::Alive);
-        let (path, size) = status.last_backup.map(|it| (it.path, it.size)).unzip();
+        let (path, size) = status.last_backup.map(|stored| (stored.path, stored.size)).unzip();
         Self {
             name: backup.name_any(),
             schedule: status.cadence,
@@ -194,9 +201,9 @@ impl Drill {
         let drill = restore.status.as_ref().and_then(|status| status.drill.as_ref());
         Self {
             name: restore.name_any(),
-            passed: drill.and_then(|it| it.passed),
-            last_success: drill.and_then(|it| it.last_success.clone()),
-            next_run: drill.and_then(|it| it.next_run),
+            passed: drill.and_then(|drill| drill.passed),
+            last_success: drill.and_then(|drill| drill.last_success.clone()),
+            next_run: drill.and_then(|drill| drill.next_run),
         }
     }
 }

@@ -1,0 +1,49 @@
+//! The command line of `restore`.
+
+use clap_complete::ArgValueCandidates;
+use jiff::Timestamp;
+use quorate_core::api::{EtcdBackup, EtcdCluster};
+
+use crate::{complete, time, wait::WaitOptions};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The EtcdCluster whose data is replaced
+    #[arg(add = ArgValueCandidates::new(complete::names::<EtcdCluster>))]
+    pub name: String,
+    /// The EtcdBackup to restore from, which may be another cluster's [default: this cluster's one schedule]
+    #[arg(long, value_name = "BACKUP", add = ArgValueCandidates::new(complete::names::<EtcdBackup>))]
+    pub from: Option<String>,
+    /// Keep what had been written by a time, such as "2026-03-01 14:05" or "10m ago"
+    #[arg(long, value_name = "TIME", value_parser = time::parse, group = "point")]
+    pub to_time: Option<Timestamp>,
+    /// Keep what had been written up to this revision
+    #[arg(long, value_name = "REVISION", value_parser = clap::value_parser!(i64).range(1..), group = "point")]
+    pub to_revision: Option<i64>,
+    /// Restore one snapshot in that EtcdBackup's store, and no change log
+    #[arg(long, value_name = "BUCKET/KEY", group = "point")]
+    pub snapshot: Option<String>,
+    /// Rebuild a cluster that has lost quorum for good from this surviving member
+    #[arg(long, value_name = "MEMBER", group = "point", conflicts_with_all = ["from", "decryption_secret"])]
+    pub from_member: Option<String>,
+    /// A Secret with the private key of an encrypted backup [default: the one that its drill uses]
+    #[arg(long, value_name = "SECRET")]
+    pub decryption_secret: Option<String>,
+    /// Restore although users, roles or passwords changed after the point's snapshot. They are then the snapshot's
+    #[arg(long, conflicts_with = "from_member")]
+    pub accept_older_users: bool,
+    /// Restore from the member although a backup holds later writes, which are lost
+    #[arg(long, requires = "from_member")]
+    pub accept_older_member: bool,
+    /// Restore although the cluster serves the v2 API, whose keys are in no backup and are lost
+    #[arg(long)]
+    pub discard_v2_keys: bool,
+    /// Print the EtcdRestore, and change nothing
+    #[arg(long, conflicts_with_all = ["yes", "no_wait", "timeout"])]
+    pub dry_run: bool,
+    /// Do not ask
+    #[arg(short, long)]
+    pub yes: bool,
+    #[command(flatten)]
+    pub waiting: WaitOptions,
+}
