@@ -53,7 +53,7 @@ pub trait Reconciler: Send + Sync + 'static {
     /// The longest back-off after a failed reconcile.
     const MAX_BACKOFF: Duration = Duration::from_secs(30);
     /// How many reconciles may be in their first second at once. The others wait in line.
-    const MOST_PASSES: usize = usize::MAX;
+    const MOST_RECONCILES: usize = usize::MAX;
     /// A finalizer of coreos/etcd-operator. It is removed even from an object that cannot be parsed.
     const OLD_FINALIZER: Option<&'static str> = None;
 
@@ -73,7 +73,7 @@ pub async fn run<R: Reconciler>(operator: Operator, reconciler: R, triggers: Box
     let driver = Arc::new(Driver {
         operator,
         reconciler,
-        permits: Semaphore::new(R::MOST_PASSES.min(Semaphore::MAX_PERMITS)),
+        permits: Semaphore::new(R::MOST_RECONCILES.min(Semaphore::MAX_PERMITS)),
         failures: Mutex::default(),
     });
     let (store, writer) = reflector::store();
