@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::api::{Condition, ConditionStatus};
+use crate::api::{Condition, ConditionStatus, MissingStore};
 
 /// The types of conditions.
 pub mod condition {
@@ -159,6 +159,48 @@ pub enum Reason {
     Suspended,
     TimedOut,
     WatchFailed,
+
+    // An EtcdRestore.
+    AlreadyApplied,
+    AnotherRestoreRunning,
+    AppliedBefore,
+    AuthEnabled,
+    BackupInvalid,
+    BackupNotFound,
+    BackupNotReady,
+    BehindCluster,
+    Checking,
+    ClusterPaused,
+    ClusterPending,
+    CorruptAlarm,
+    DonorFailed,
+    DonorPending,
+    DonorRefused,
+    DonorSilent,
+    DrillPassed,
+    Expired,
+    LeasesExpired,
+    MemberBehindBackup,
+    ObjectChanged,
+    Offered,
+    QuotaTooSmall,
+    ReplayDiverged,
+    ReplayFailed,
+    Replaying,
+    Restored,
+    Seeding,
+    Staging,
+    StoppingSurvivor,
+    Superseded,
+    SurvivorRefused,
+    SurvivorUnreadable,
+    SwitchFailed,
+    Switching,
+    UnknownTTL,
+    UsersChanged,
+    VersionTooNew,
+    VersionTooOld,
+    Withdrawn,
 }
 
 impl Reason {
@@ -195,6 +237,13 @@ impl Reason {
             WaitingForCleanup,
             Running,
             Starting,
+            Checking,
+            Offered,
+            Replaying,
+            Seeding,
+            Staging,
+            StoppingSurvivor,
+            Switching,
         ]
         .contains(&self)
     }
@@ -207,6 +256,8 @@ impl Reason {
             AsExpected,
             BackedUp,
             Following,
+            DrillPassed,
+            Restored,
             Suspended,
             Available,
             AwaitingRestore,
@@ -232,6 +283,12 @@ pub struct Finding {
 impl Finding {
     pub fn condition(&self, type_: &str, status: impl Into<ConditionStatus>) -> Condition {
         Condition::new(type_, status, self.reason.name(), &self.message)
+    }
+}
+
+impl From<MissingStore> for Finding {
+    fn from(error: MissingStore) -> Self {
+        Reason::InvalidSpec.because(error)
     }
 }
 

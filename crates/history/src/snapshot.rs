@@ -75,6 +75,12 @@ impl Snapshot {
         self.oldest
     }
 
+    /// The version that its members had agreed on, such as `3.5.0`. A new cluster may not have recorded one yet.
+    pub fn cluster_version(&mut self) -> Result<Option<String>, Error> {
+        let version = self.get(schema::CLUSTER, schema::CLUSTER_VERSION)?;
+        Ok(version.map(|text| String::from_utf8_lossy(&text).into_owned()))
+    }
+
     /// A member's `snap/db` has none.
     pub fn has_checksum(&self) -> bool {
         self.has_checksum

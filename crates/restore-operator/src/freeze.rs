@@ -6,13 +6,13 @@
 use std::time::Duration;
 
 use etcd_client::Client;
-use quorate_core::etcd::{self, Metrics};
-
-use crate::note::Note;
+use quorate_core::{
+    etcd::{self, Metrics},
+    reason::{Finding, Reason},
+};
 
 /// etcd may otherwise refuse a change that costs its quorum.
 pub const ETCD_FLAG: &str = "--strict-reconfig-check=false";
-pub const LEASES_EXPIRED: &str = "LeasesExpired";
 
 /// A socket that does not exist.
 const ABSENT_VOTER: &str = "unix://absent-voter:0";
@@ -29,8 +29,8 @@ pub async fn freeze(client: &mut Client) -> Result<(), etcd::Error> {
     etcd::within(DEADLINE, client.cluster_client().member_add([ABSENT_VOTER.to_owned()], None)).await.map(drop)
 }
 
-/// The donor's revision, or else why it no longer has what was staged.
-pub async fn staged_revision(client: &mut Client, metrics: &Metrics) -> Result<Result<i64, Note>, etcd::Error> {
+/// The donor's revision. The inner error means that a lease has expired, so keys are missing.
+pub async fn staged_revision(client: &mut Client, metrics: &Metrics) -> Result<Result<i64, Finding>, etcd::Error> {
     let status = etcd::within(DEADLINE, client.status()).await?;
     let header = status.header().filter(|_| status.raft_applied_index() >= status.raft_index());
     let revision = header.ok_or_else(|| etcd::Error::Failed("it is still applying its log".to_owned()))?.revision();
@@ -41,7 +41,7 @@ pub async fn staged_revision(client: &mut Client, metrics: &Metrics) -> Result<R
                 "{expired} leases expired in the donor before they could be renewed, so its data is not used. \
                  If that happens again, give it more CPU in spec.donor.resources"
             );
-            Err(Note::new(LEASES_EXPIRED, message))
+            Err(Reason::LeasesExpired.because(message))
         }
     })
 }

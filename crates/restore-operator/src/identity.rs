@@ -1,16 +1,17 @@
-//! What makes two restores the same one.
+//! A restore's identity: a hash of what it asks for. A cluster applies each identity once.
 
 use kube::ResourceExt;
-use quorate_core::api::{EtcdRestore, RestorePoint};
+use quorate_core::{
+    api::{EtcdRestore, RestorePoint},
+    reason::{Finding, Reason},
+};
 use ring::digest::{Context, SHA256};
 
-use crate::note::Note;
-
-/// Clusters store these for ever, so a change to the recipe would run old restores again.
+/// Clusters store these for ever, so a change to how they are computed would run old restores again.
 ///
 /// Secrets and the endpoint are left out: moving a store or rotating its keys must not replace anyone's data. For the
 /// same reason an EtcdBackup counts by its name, and `latest` by that word and not by what it stands for today.
-pub fn of(restore: &EtcdRestore) -> Result<String, Note> {
+pub fn of(restore: &EtcdRestore) -> Result<String, Finding> {
     let spec = &restore.spec;
     let store = spec.store()?;
     let (kind, place) = match (&store, &spec.etcd_backup, &spec.from_member) {
@@ -19,7 +20,7 @@ pub fn of(restore: &EtcdRestore) -> Result<String, Note> {
         (None, None, Some(member)) => ("Member", member.as_str()),
         _ => {
             let message = "set exactly one of spec.backupStorageType, spec.etcdBackup and spec.fromMember";
-            return Err(Note::new("InvalidSpec", message));
+            return Err(Reason::InvalidSpec.because(message));
         }
     };
     let point = match spec.to {
@@ -58,7 +59,7 @@ mod tests {
     }
 
     #[test]
-    fn the_recipe_is_fixed() {
+    fn the_identity_of_a_given_spec_never_changes() {
         // printf '1:r2:db2:S39:bucket/db0:' | sha256sum
         assert_eq!(id_after(|_| {}), "fcc9d7c79f8ea5718a93");
     }
@@ -66,14 +67,17 @@ mod tests {
     #[test]
     fn only_a_different_request_is_a_different_restore() {
         let same = id_after(|_| {});
-        assert_eq!(same, id_after(|it| it.metadata.uid = Some("recreated".into())));
-        assert_eq!(same, id_after(|it| it.spec.stores.s3.as_mut().unwrap().aws_secret = Some("rotated".into())));
-        assert_eq!(same, id_after(|it| it.spec.stores.s3.as_mut().unwrap().endpoint = Some("moved".into())));
-        assert_eq!(same, id_after(|it| it.spec.stores.s3.as_mut().unwrap().path.insert_str(0, "s3://")));
-        assert_ne!(same, id_after(|it| it.spec.stores.s3.as_mut().unwrap().path.push('2')));
-        assert_ne!(same, id_after(|it| it.spec.run_id.push('2')));
-        assert_ne!(same, id_after(|it| it.spec.etcd_cluster.as_mut().unwrap().name.push('2')));
-        assert_eq!(same, id_after(|it| it.spec.decryption_secret = Some("key".into())));
+        assert_eq!(same, id_after(|restore| restore.metadata.uid = Some("recreated".into())));
+        assert_eq!(
+            same,
+            id_after(|restore| restore.spec.stores.s3.as_mut().unwrap().aws_secret = Some("rotated".into()))
+        );
+        assert_eq!(same, id_after(|restore| restore.spec.stores.s3.as_mut().unwrap().endpoint = Some("moved".into())));
+        assert_eq!(same, id_after(|restore| restore.spec.stores.s3.as_mut().unwrap().path.insert_str(0, "s3://")));
+        assert_ne!(same, id_after(|restore| restore.spec.stores.s3.as_mut().unwrap().path.push('2')));
+        assert_ne!(same, id_after(|restore| restore.spec.run_id.push('2')));
+        assert_ne!(same, id_after(|restore| restore.spec.etcd_cluster.as_mut().unwrap().name.push('2')));
+        assert_eq!(same, id_after(|restore| restore.spec.decryption_secret = Some("key".into())));
     }
 
     #[test]

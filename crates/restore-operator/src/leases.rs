@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 const DEADLINE: Duration = Duration::from_secs(5);
 /// etcd's shortest TTL is 2 s.
 const TICK: Duration = Duration::from_millis(250);
-const AT_ONCE: usize = 32;
+const CONCURRENT_RENEWALS: usize = 32;
 
 /// Also renews leases that are granted later, and goes on after an error.
 pub async fn keep_alive(client: Client) -> Infallible {
@@ -33,7 +33,7 @@ async fn renew_due(client: &Client, due: &mut HashMap<i64, Instant>) -> Result<(
         let ttl = etcd::within(DEADLINE, renew(client, id)).await.ok()?;
         Some((id, now.checked_add(Duration::from_secs(ttl.unsigned_abs()) / 8)?))
     });
-    due.extend(renewals.buffer_unordered(AT_ONCE).collect::<Vec<_>>().await.into_iter().flatten());
+    due.extend(renewals.buffer_unordered(CONCURRENT_RENEWALS).collect::<Vec<_>>().await.into_iter().flatten());
     Ok(())
 }
 

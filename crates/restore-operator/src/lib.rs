@@ -2,38 +2,46 @@
 //!
 //! This operator stages the data in a donor, a private one-member etcd, and offers it through the EtcdRestore's
 //! status. The cluster operator clones the donor and switches over. Nothing here touches the cluster itself.
+//!
+//! Data flows down this list, and no module imports one below it.
+
+// What the stages share: a restore's identity, what is done to a donor's etcd, and how a donor is laid out.
+mod identity;
+
+pub mod freeze;
+pub mod leases;
+pub mod replay;
+
+mod donor;
+
+// The stages of a reconcile. Only the first and the last do I/O.
+mod observe;
+
+mod view;
+
+mod steps;
+
+mod status;
 
 mod act;
-mod capacity;
-mod donor;
-mod effects;
-pub mod freeze;
-mod identity;
-mod inside;
-mod inspect;
-pub mod leases;
-mod live;
+
+// The process around them, and the one that runs in a donor's pod.
 mod metrics;
-mod note;
-mod observe;
+
+mod controller;
+mod in_pod;
 mod own_image;
-mod plan;
-mod reconcile;
-mod refusal;
-pub mod replay;
-mod report;
-mod source;
-mod survivor;
 mod testing;
 
 use std::process::ExitCode;
 
-pub use donor::{AMBIENT_ENDPOINTS, Settings};
-pub use inside::Job;
+pub use donor::Job;
+use donor::{AMBIENT_ENDPOINTS, Settings};
+pub use in_pod::run_job;
 use kube::CustomResourceExt;
 pub use own_image::OwnImage;
 use prometheus_client::registry::Registry;
-use quorate_core::{api::EtcdRestore, controller, metrics::ObjectGauges, runtime};
+use quorate_core::{api::EtcdRestore, metrics::ObjectGauges, runtime};
 
 const PROGRAM: runtime::Program = runtime::Program {
     name: "restore-operator",
@@ -43,21 +51,17 @@ const PROGRAM: runtime::Program = runtime::Program {
     crd: EtcdRestore::crd,
 };
 
-/// What a simulator needs to run this operator's passes against a world of its own. It is no stable interface.
+/// What the simulator needs to run this operator's reconciles against a model. It is not a stable interface.
 #[doc(hidden)]
 pub mod simulation {
     pub use crate::{
-        act::pass,
-        donor::{Blueprint, Donor, FINGERPRINT, Health, Settings, health},
-        effects::{Effects, Located, Part},
+        act::{DonorObject, Effects, Located, take_step},
+        donor::{CheckError, Contents, Donor, DonorProgress, Settings},
         identity::of as identity,
-        inside::{Fetched, Figures, Outcome},
-        inspect::{Contents, Unfit},
-        note::Note,
-        observe::{Target, World},
-        plan::{FINALIZER, Step, Upkeep, is_final, plan},
-        report::Report,
-        testing::{at, cluster, restore, restore_of, running_pod},
+        observe::{Observed, Target},
+        steps::is_final,
+        testing::{restore, restore_of, running_pod},
+        view::RestoreView,
     };
 }
 
@@ -66,10 +70,11 @@ pub fn run(args: &runtime::Args, image: &OwnImage, ambient_credentials: bool) ->
     let mut registry = Registry::default();
     let metrics = ObjectGauges::register(&mut registry);
     runtime::run(&PROGRAM, args, registry, async |operator| {
-        let (image, pull_policy) = image.find(&operator).await;
+        let (image, pull_policy) = image.find(&operator, &PROGRAM).await;
         let ambient_endpoints = std::env::var(AMBIENT_ENDPOINTS).ok();
         let settings = Settings { image, pull_policy, ambient_credentials, ambient_endpoints };
         let (triggers, metrics) = (observe::triggers(&operator), metrics.clone());
-        controller::run(operator.clone(), reconcile::Restores { operator, settings, metrics }, triggers).await;
+        let restores = controller::Restores { operator: operator.clone(), settings, metrics };
+        quorate_core::controller::run(operator, restores, triggers).await;
     })
 }

@@ -35,7 +35,7 @@ enum Command {
 fn main() -> ExitCode {
     let cli: Cli = quorate_core::runtime::parse_flags();
     if let Some(Command::Donor { job }) = cli.command {
-        return job.run();
+        return restore_operator::run_job(&job);
     }
     match OwnImage::new(cli.image, cli.image_pull_policy, std::env::var("MY_POD_NAME").ok()) {
         Ok(image) => restore_operator::run(&cli.runtime, &image, cli.ambient_credentials),

@@ -4,9 +4,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::Api;
-use quorate_core::runtime::Operator;
-
-use crate::PROGRAM;
+use quorate_core::runtime::{Operator, Program};
 
 const DEFAULT_POLICY: &str = "IfNotPresent";
 const RETRY: Duration = Duration::from_secs(10);
@@ -27,11 +25,11 @@ impl OwnImage {
     }
 
     /// The image and its pull policy. Waits for as long as they cannot be found.
-    pub(crate) async fn find(&self, operator: &Operator) -> (String, String) {
+    pub(crate) async fn find(&self, operator: &Operator, program: &Program) -> (String, String) {
         let (image, policy) = match self {
             Self::Given { image, policy } => (image.clone(), policy.clone()),
             Self::OfPod { pod, policy } => loop {
-                match read(operator, pod).await {
+                match read(operator, pod, [program.name, program.old_name]).await {
                     Ok((image, of_pod)) => break (image, policy.clone().or(of_pod)),
                     Err(cause) => tracing::error!("cannot tell this program's image; give --image: pod {pod}: {cause}"),
                 }
@@ -42,18 +40,19 @@ impl OwnImage {
     }
 }
 
-async fn read(operator: &Operator, name: &str) -> Result<(String, Option<String>), String> {
+async fn read(operator: &Operator, name: &str, programs: [&str; 2]) -> Result<(String, Option<String>), String> {
     let pods = Api::<Pod>::namespaced(operator.client(), operator.namespace());
     let containers = pods.get(name).await.map_err(|error| error.to_string())?.spec.unwrap_or_default().containers;
-    let ours = own_container(&containers).ok_or("none of its containers names this program in its command")?;
+    let ours =
+        own_container(&containers, programs).ok_or("none of its containers names this program in its command")?;
     Ok((ours.image.clone().unwrap_or_default(), ours.image_pull_policy.clone()))
 }
 
 /// The pod may hold the other operators too, or a proxy.
-fn own_container(containers: &[Container]) -> Option<&Container> {
+fn own_container<'a>(containers: &'a [Container], programs: [&str; 2]) -> Option<&'a Container> {
     let starts_us = |container: &&Container| {
         let program = container.command.iter().chain(&container.args).flatten().next();
-        program.and_then(|path| path.rsplit('/').next()).is_some_and(|it| it == PROGRAM.name || it == PROGRAM.old_name)
+        program.and_then(|path| path.rsplit('/').next()).is_some_and(|name| programs.contains(&name))
     };
     match containers {
         [only] => Some(only),
@@ -69,7 +68,10 @@ mod tests {
 
     #[test]
     fn ours_is_the_container_that_starts_this_program() {
-        let ours = |list: Value| own_container(&from_value::<Vec<_>>(list).unwrap()).map(|it| it.name.clone());
+        let ours = |list: Value| {
+            own_container(&from_value::<Vec<_>>(list).unwrap(), ["restore-operator", "etcd-restore-operator"])
+                .map(|container| container.name.clone())
+        };
         let (proxy, sibling) = (json!({"name": "proxy"}), json!({"name": "sibling", "command": ["etcd-operator"]}));
         for start in ["command", "args"] {
             let us = json!({"name": "us", start: ["/usr/local/bin/etcd-restore-operator", "-create-crd=false"]});

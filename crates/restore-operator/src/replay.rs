@@ -8,19 +8,20 @@ use std::{
 
 use etcd_client::{Client, GetOptions, LeaseGrantOptions, PutOptions, Txn, TxnOp};
 use futures::StreamExt;
-use quorate_archive::{Archive, Change, Keys, Replay, Revision, UNKNOWN_TTL};
-use quorate_core::etcd;
+use quorate_archive::{Archive, Change, Keys, Replay, Revision, UNKNOWN_TTL, spec};
+use quorate_core::{
+    etcd,
+    reason::{Finding, Reason},
+};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
-
-use crate::note::Note;
 
 /// One range delete becomes a transaction with an operation for each key. A donor that crashes is thrown away, so it
 /// need not wait for its disk.
 pub const ETCD_FLAGS: &[&str] = &["--max-txn-ops=2000000", "--max-request-bytes=134217728", "--unsafe-no-fsync"];
 
-/// The source compacted as it went, so a long log may hold far more than its database ever did.
-const MOST_HISTORY: usize = 64 << 20;
+/// The donor is compacted after this many bytes, since a long log may hold far more than the source's database did.
+const MAX_HISTORY_BYTES: usize = 64 << 20;
 const DEADLINE: Duration = Duration::from_secs(60);
 
 /// Where a replay ended.
@@ -38,15 +39,15 @@ pub async fn replay(
     replay: &Replay,
     keys: &Keys,
     progress: impl Fn(i64),
-) -> Result<Replayed, Note> {
+) -> Result<Replayed, Finding> {
     let mut donor = Donor::open(client.clone()).await.map_err(failed)?;
     let start = donor.revision;
     let expired =
-        || Note::new("ReplayDiverged", format!("a lease expired in the donor, which took it to revision {start}"));
+        || Reason::ReplayDiverged.because(format!("a lease expired in the donor, which took it to revision {start}"));
     if replay.base_at_most.is_some_and(|most| start > most) {
         return Err(expired());
     }
-    // Within its bounds, only the log can tell whether the donor's last revision is the snapshot's own.
+    // The donor's last revision may come from an expired lease and not from the snapshot. Compare it with the log.
     let after = if start > replay.base_at_least { start - 1 } else { start };
     // On a task of its own, so that downloads go on, and do not run into their deadlines, while a segment is applied.
     let (changes, (sender, mut segments)) = (archive.changes(replay, after, keys), mpsc::channel(1));
@@ -57,7 +58,7 @@ pub async fn replay(
         {}
     }));
     while let Some(segment) = segments.recv().await {
-        let segment = segment.map_err(|error| Note::new(error.reason(), error))?;
+        let segment = segment.map_err(|error| spec::reason(&error).because(error))?;
         for revision in segment.revisions {
             let expected = revision.number;
             if expected == start {
@@ -69,7 +70,7 @@ pub async fn replay(
             donor.apply(revision, &segment.leases).await.map_err(failed)?;
             if donor.revision != expected {
                 let message = format!("replaying revision {expected} took the donor to {}", donor.revision);
-                return Err(Note::new("ReplayDiverged", message));
+                return Err(Reason::ReplayDiverged.because(message));
             }
             progress(expected);
         }
@@ -78,8 +79,8 @@ pub async fn replay(
     Ok(Replayed { revision: donor.revision, unknown_ttls: donor.unknown.len() })
 }
 
-fn failed(cause: impl std::fmt::Display) -> Note {
-    Note::new("ReplayFailed", format!("cannot replay the change log into the donor: {cause}"))
+fn failed(cause: impl std::fmt::Display) -> Finding {
+    Reason::ReplayFailed.because(format!("cannot replay the change log into the donor: {cause}"))
 }
 
 struct Donor {
@@ -100,17 +101,18 @@ struct Donor {
 impl Donor {
     async fn open(mut client: Client) -> Result<Self, etcd::Error> {
         let revision = etcd::linearizable_read(&mut client, DEADLINE).await?.revision();
-        let inherited = etcd::within(DEADLINE, client.leases()).await?.leases().iter().map(|it| it.id()).collect();
+        let inherited =
+            etcd::within(DEADLINE, client.leases()).await?.leases().iter().map(|lease| lease.id()).collect();
         let (granted, leased, unknown) = Default::default();
         Ok(Self { client, revision, history: 0, inherited, granted, leased, unknown })
     }
 
     async fn ends_with(&mut self, revision: &Revision) -> Result<bool, etcd::Error> {
-        let Some(change) = revision.changes.iter().max_by_key(|it| it.value.is_some()) else { return Ok(true) };
+        let Some(change) = revision.changes.iter().max_by_key(|change| change.value.is_some()) else { return Ok(true) };
         let found =
             etcd::within(DEADLINE, self.client.get(change.key.clone(), Some(GetOptions::new().with_keys_only())))
                 .await?;
-        Ok(found.kvs().first().map(|it| it.mod_revision()) == change.value.as_ref().map(|_| revision.number))
+        Ok(found.kvs().first().map(|stored| stored.mod_revision()) == change.value.as_ref().map(|_| revision.number))
     }
 
     async fn apply(&mut self, revision: Revision, lifetimes: &BTreeMap<i64, i64>) -> Result<(), etcd::Error> {
@@ -133,7 +135,7 @@ impl Donor {
         for lease in released {
             self.release(lease).await?;
         }
-        if self.history > MOST_HISTORY {
+        if self.history > MAX_HISTORY_BYTES {
             self.history = 0;
             etcd::within(DEADLINE, self.client.compact(self.revision, None)).await?;
         }
@@ -149,7 +151,7 @@ impl Donor {
         Ok(())
     }
 
-    /// The log does not tell the end of a lease from the deletion of its last key, and most leases end that way.
+    /// Revokes a lease once its last key is gone. The log does not record revocations, and most leases end that way.
     async fn release(&mut self, lease: i64) -> Result<(), etcd::Error> {
         match self.granted.get_mut(&lease) {
             Some(keys @ 2..) => *keys -= 1,

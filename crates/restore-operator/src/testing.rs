@@ -1,15 +1,15 @@
 //! Fixtures shared by this crate's tests and by simulations.
 #![allow(clippy::unwrap_used)]
 
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use quorate_core::api::{EtcdCluster, EtcdRestore};
+use quorate_core::api::EtcdRestore;
 use serde_json::{Value, from_value, json};
 
 use crate::donor::FINGERPRINT;
 
-pub fn at(second: i64) -> Timestamp {
-    Timestamp::from_second(second).unwrap()
+#[cfg(test)]
+pub fn at(second: i64) -> jiff::Timestamp {
+    jiff::Timestamp::from_second(second).unwrap()
 }
 
 /// Its UID is its name.
@@ -25,7 +25,8 @@ pub fn restore_of(spec: Value) -> EtcdRestore {
     EtcdRestore { spec: from_value(spec).unwrap(), ..restore("r") }
 }
 
-pub fn cluster(spec: Value) -> EtcdCluster {
+#[cfg(test)]
+pub fn cluster(spec: Value) -> quorate_core::api::EtcdCluster {
     from_value(json!({"metadata": {"name": "db", "namespace": "ns", "uid": "db"}, "spec": spec})).unwrap()
 }
 

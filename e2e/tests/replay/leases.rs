@@ -8,6 +8,7 @@ use etcd_client::{Client, LeaseGrantOptions, PutOptions, TxnOp};
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
 use quorate_archive::{Change, Encoding, Keys, Point, Revision, Segment, UNKNOWN_TTL};
+use quorate_core::reason::Reason;
 use quorate_e2e::{LocalEtcd, eventually, holds};
 use restore_operator::{freeze, leases::keep_alive};
 
@@ -102,7 +103,7 @@ async fn real_etcd_expires_nothing_once_frozen_and_an_earlier_expiry_is_refused(
         let late_page = metrics(&mut late.client).await?;
         eventually("the expiry to be refused", async || {
             let verdict = freeze::staged_revision(&mut late.client, &late_page).await?;
-            holds!(verdict.is_err_and(|note| note.reason == freeze::LEASES_EXPIRED), "it passes")
+            holds!(verdict.is_err_and(|finding| finding.reason == Reason::LeasesExpired), "it passes")
         })
         .await?;
 

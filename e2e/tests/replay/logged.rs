@@ -84,6 +84,6 @@ impl Logged {
         let donor = LocalEtcd::start(&self.program, Some(file.path()), &flags).await?;
         let part = recipe.replay.context("nothing to replay")?;
         let replayed = replay::replay(&donor.client, &self.archive, &part, &keys, drop).await;
-        Ok((donor, replayed.map_err(|note| anyhow!(note.message))?))
+        Ok((donor, replayed.map_err(|finding| anyhow!(finding.message))?))
     }
 }

@@ -17,6 +17,7 @@ use futures::{future::try_join_all, stream};
 use jiff::Timestamp;
 use object_store::memory::InMemory;
 use quorate_archive::{Archive, AuthVersion, Chain, Encoding, Format, Keys, Moment, Origin, Point};
+use quorate_core::reason::Reason;
 use quorate_e2e::{AgeKey, LocalEtcd, PATIENCE};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use restore_operator::{leases::keep_alive, replay};
@@ -246,7 +247,7 @@ async fn check(program: &Path, seed: u64, key: &AgeKey) -> Result<()> {
         astray.client.put("astray", "", None).await?;
     }
     let outcome = replay::replay(&astray.client, &archive, &part, &keys, drop).await;
-    ensure!(outcome.as_ref().is_err_and(|note| note.reason == "ReplayDiverged"), "{outcome:?}");
+    ensure!(outcome.as_ref().is_err_and(|finding| finding.reason == Reason::ReplayDiverged), "{outcome:?}");
 
     // Even a compaction at the very next revision may have dropped that revision's deletions.
     followers.shutdown().await;

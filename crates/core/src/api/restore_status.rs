@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Condition, DonorOffer, LogPoint, SurvivorRequest, any_object};
+use super::{Condition, DonorOffer, EtcdVersion, LogPoint, SurvivorRequest, any_object};
 use crate::schedule::{Cursor, Retry};
 
 // The cluster operator reads `phase`, `id`, `donor` and `survivor`, and `spec.etcdCluster.name`.
@@ -47,7 +47,7 @@ pub struct EtcdRestoreStatus {
     pub etag: Option<String>,
     /// Why the object cannot be restored. It is not fetched again until something changes.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub refusal: Option<Refusal>,
+    pub refusal: Option<CachedFailure>,
     /// The object that was fetched and checked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<StagedSnapshot>,
@@ -77,7 +77,7 @@ pub struct EtcdRestoreStatus {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct Refusal {
+pub struct CachedFailure {
     /// The reason of the `Ready` condition.
     pub reason: String,
     /// Its message.
@@ -106,7 +106,7 @@ pub struct ResolvedSource {
     pub size: Option<i64>,
     /// The etcd that wrote it, if its manifest tells.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub etcd_version: Option<String>,
+    pub etcd_version: Option<EtcdVersion>,
     /// The highest revision that the archive knows this data's cluster to have reached.
     #[serde(default)]
     pub highest_revision: i64,

@@ -2,12 +2,12 @@
 
 use serde_json::json;
 
-use super::{Blueprint, CLIENT_PORT, Launch, tls};
-use crate::{
-    freeze,
-    inside::{Job, Log, Object, mount},
-    replay,
+use super::{
+    protocol::{CLIENT_PORT, Job, Log, Object, mount},
+    spec::{DonorSpec, PodInputs},
+    tls,
 };
+use crate::{freeze, replay};
 
 /// The peer port is open only inside the pod.
 const MEMBER: [&str; 3] = [
@@ -16,26 +16,26 @@ const MEMBER: [&str; 3] = [
     "--initial-advertise-peer-urls=http://127.0.0.1:2380",
 ];
 
-impl Blueprint<'_> {
-    pub(super) fn fetch_command(&self, launch: &Launch) -> Vec<String> {
-        ours(&match launch.store {
+impl DonorSpec<'_> {
+    pub(super) fn fetch_command(&self, inputs: &PodInputs) -> Vec<String> {
+        job_command(&match inputs.store {
             Some(store) => Job::Fetch {
-                object: Object { store: store.clone(), ambient: launch.settings.ambient_credentials },
+                object: Object { store: store.clone(), ambient: inputs.settings.ambient_credentials },
                 capacity: self.capacity(),
-                version: self.version().to_string(),
-                sha256: launch.sha256.map(str::to_owned),
+                version: self.version(),
+                sha256: inputs.sha256.map(str::to_owned),
             },
             None => Job::Copy,
         })
     }
 
-    pub(super) fn attend_command(&self, launch: &Launch) -> Vec<String> {
-        let log = launch.store.zip(self.source.and_then(|it| it.replay.as_ref())).map(|(store, replay)| Log {
-            schedule: Object { store: store.clone().at(&replay.path), ambient: launch.settings.ambient_credentials },
+    pub(super) fn attend_command(&self, inputs: &PodInputs) -> Vec<String> {
+        let log = inputs.store.zip(self.source.and_then(|source| source.replay.as_ref())).map(|(store, replay)| Log {
+            schedule: Object { store: store.clone().at(&replay.path), ambient: inputs.settings.ambient_credentials },
             replay: replay.log.clone(),
             capacity: self.capacity(),
         });
-        ours(&Job::Attend { host: launch.donor.host(), log })
+        job_command(&Job::Attend { host: inputs.donor.host(), log })
     }
 
     pub(super) fn restore_command(&self) -> Vec<String> {
@@ -47,21 +47,21 @@ impl Blueprint<'_> {
         command.into_iter().chain(MEMBER).map(str::to_owned).collect()
     }
 
-    pub(super) fn etcd_command(&self, launch: &Launch) -> Vec<String> {
+    pub(super) fn etcd_command(&self, inputs: &PodInputs) -> Vec<String> {
         let files = mount::path(mount::TLS);
         let mut command = vec![
             "/usr/local/bin/etcd".to_owned(),
             format!("--data-dir={}", mount::data_dir()),
             format!("--listen-client-urls=https://0.0.0.0:{CLIENT_PORT}"),
-            format!("--advertise-client-urls={}", launch.donor.endpoint()),
+            format!("--advertise-client-urls={}", inputs.donor.endpoint()),
             format!("--cert-file={files}/{}", tls::SERVER_CERTIFICATE),
             format!("--key-file={files}/{}", tls::SERVER_KEY),
             format!("--trusted-ca-file={files}/{}", tls::CA),
         ];
-        // No quota here: the operator holds the data against the target's, and says so if it does not fit.
+        // No quota here. The operator compares the size with the cluster's quota, and reports data that does not fit.
         let fixed = ["--client-cert-auth", "--quota-backend-bytes=-1", "--listen-peer-urls=http://127.0.0.1:2380"];
-        // etcd obeys this at every start, and a donor's containers start only once.
-        let alone = launch.claim.map(|_| "--force-new-cluster");
+        // etcd applies this flag at every start. That is safe, because a donor's containers never restart.
+        let alone = inputs.claim.map(|_| "--force-new-cluster");
         let for_replay = if self.replays() { replay::ETCD_FLAGS } else { &[] };
         let flags =
             fixed.into_iter().chain([freeze::ETCD_FLAG]).chain(MEMBER).chain(for_replay.iter().copied()).chain(alone);
@@ -70,6 +70,6 @@ impl Blueprint<'_> {
     }
 }
 
-fn ours(job: &Job) -> Vec<String> {
+fn job_command(job: &Job) -> Vec<String> {
     vec!["/usr/local/bin/restore-operator".to_owned(), "donor".to_owned(), json!(job).to_string()]
 }

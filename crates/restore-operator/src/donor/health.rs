@@ -7,35 +7,35 @@ use k8s_openapi::api::core::v1::{
     ContainerState, ContainerStateTerminated, ContainerStatus, Pod, PodCondition, PodStatus,
 };
 use kube::ResourceExt;
+use quorate_core::reason::{Finding, Reason};
 
-use super::pod::{ATTEND, ETCD, FETCH, RESTORE};
-use crate::{
-    inside::{Fetched, Outcome},
-    note::Note,
+use super::{
+    pod::{ATTEND, ETCD, FETCH, RESTORE},
+    protocol::{Fetched, Outcome},
 };
 
-/// etcd comes before its attendant, which only fails in its wake.
+/// In the order in which failures are reported. `attend` fails whenever etcd does, so it comes last.
 const CONTAINERS: [&str; 4] = [FETCH, RESTORE, ETCD, ATTEND];
 /// How long etcd may take to load its database.
-const LONGEST_START: SignedDuration = SignedDuration::from_mins(5);
+const START_TIMEOUT: SignedDuration = SignedDuration::from_mins(5);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Health {
-    Starting(Note),
+    Starting(Finding),
     /// etcd's process runs, and any replay has ended. Whether it answers is for the operator to find out.
     Running(Fetched),
-    Dead(Note),
+    Dead(Finding),
 }
 
 pub fn health(pod: &Pod) -> Health {
     let name = pod.name_any();
     let status = pod.status.clone().unwrap_or_default();
-    let dead = |cause: &str| Health::Dead(Note::new("DonorFailed", format!("donor pod {name} {cause}")));
+    let dead = |cause: &str| Health::Dead(Reason::DonorFailed.because(format!("donor pod {name} {cause}")));
     if pod.metadata.deletion_timestamp.is_some() {
         return dead("was deleted");
     }
     let fetched = match outcome(&status, FETCH) {
-        Some(Outcome::Failed(note)) => return Health::Dead(note),
+        Some(Outcome::Failed(finding)) => return Health::Dead(finding),
         Some(Outcome::Fetched(fetched)) => Some(fetched),
         None => None,
     };
@@ -43,15 +43,13 @@ pub fn health(pod: &Pod) -> Health {
         return dead(&format!("failed: {}", status.message.or(status.reason).unwrap_or_default()));
     }
     for container in CONTAINERS {
-        if let Some(Outcome::Failed(note)) = outcome(&status, container) {
-            return Health::Dead(note);
+        if let Some(Outcome::Failed(finding)) = outcome(&status, container) {
+            return Health::Dead(finding);
         }
         let ended = state(&status, container).and_then(|state| state.terminated.as_ref());
-        let unreported = container == FETCH && fetched.is_none();
-        if let Some(ended) =
-            ended.filter(|ended| ended.exit_code != 0 || [ETCD, ATTEND].contains(&container) || unreported)
-        {
-            return dead(&format!("failed in container {container}: {}", last_words(ended)));
+        let must_not_end = [ETCD, ATTEND].contains(&container) || (container == FETCH && fetched.is_none());
+        if let Some(ended) = ended.filter(|ended| ended.exit_code != 0 || must_not_end) {
+            return dead(&format!("failed in container {container}: {}", exit_cause(ended)));
         }
     }
     if matches!(status.phase.as_deref(), Some("Failed" | "Succeeded")) {
@@ -60,13 +58,14 @@ pub fn health(pod: &Pod) -> Health {
     if node_is_lost(pod, &status) {
         return dead("is on a node that stopped answering");
     }
-    let etcd_runs = state(&status, ETCD).is_some_and(|it| it.running.is_some());
+    let etcd_runs = state(&status, ETCD).is_some_and(|state| state.running.is_some());
+    let is_replayed = find(&status, ATTEND).is_some_and(|attend| attend.ready);
     match fetched {
-        Some(fetched) if etcd_runs && find(&status, ATTEND).is_some_and(|it| it.ready) => Health::Running(fetched),
-        _ => Health::Starting(match obstacle(&status) {
-            Some(cause) => Note::new("DonorPending", format!("donor pod {name} cannot start: {cause}")),
+        Some(fetched) if etcd_runs && is_replayed => Health::Running(fetched),
+        _ => Health::Starting(match why_pending(&status) {
+            Some(cause) => Reason::DonorPending.because(format!("donor pod {name} cannot start: {cause}")),
             None if etcd_runs && replays(pod) => {
-                Note::new("Replaying", format!("donor pod {name} is replaying the change log"))
+                Reason::Replaying.because(format!("donor pod {name} is replaying the change log"))
             }
             None => staging(&name),
         }),
@@ -75,34 +74,35 @@ pub fn health(pod: &Pod) -> Health {
 
 /// Whether etcd has run for so long that it should answer.
 pub fn is_overdue(pod: &Pod, now: Timestamp) -> bool {
-    let started = pod.status.as_ref().and_then(|status| state(status, ETCD)?.running.as_ref()?.started_at.as_ref());
-    // That is when a replay ended.
-    let ready =
-        pod.status.as_ref().and_then(|it| condition(it, "ContainersReady", "True")?.last_transition_time.as_ref());
-    started
-        .max(ready)
-        .or(pod.metadata.creation_timestamp.as_ref())
-        .is_some_and(|it| now.duration_since(it.0) > LONGEST_START)
+    let status = pod.status.as_ref();
+    let started = status.and_then(|status| state(status, ETCD)?.running.as_ref()?.started_at.as_ref());
+    // The containers become ready when the replay ends.
+    let ready = status.and_then(|status| condition(status, "ContainersReady", "True")?.last_transition_time.as_ref());
+    let since = started.max(ready).or(pod.metadata.creation_timestamp.as_ref());
+    since.is_some_and(|time| now.duration_since(time.0) > START_TIMEOUT)
 }
 
-pub fn staging(pod: &str) -> Note {
-    Note::new("Staging", format!("donor pod {pod} is fetching and unpacking the data"))
+pub fn staging(pod: &str) -> Finding {
+    Reason::Staging.because(format!("donor pod {pod} is fetching and unpacking the data"))
 }
 
-/// Whether the pod has been unable to start for so long that nobody should go on trusting an earlier drill.
+/// Whether the pod has been unable to start for longer than `START_TIMEOUT`.
 pub fn is_stuck(pod: &Pod, now: Timestamp) -> bool {
-    let is_old = pod.metadata.creation_timestamp.as_ref().is_some_and(|it| now.duration_since(it.0) > LONGEST_START);
+    let is_old =
+        pod.metadata.creation_timestamp.as_ref().is_some_and(|time| now.duration_since(time.0) > START_TIMEOUT);
     // A sandbox or a mount that fails leaves no message in the pod's status.
-    let has_begun = |status| state(status, FETCH).is_some_and(|it| it.running.is_some() || it.terminated.is_some());
-    is_old && pod.status.as_ref().is_none_or(|status| obstacle(status).is_some() || !has_begun(status))
+    let has_begun =
+        |status| state(status, FETCH).is_some_and(|state| state.running.is_some() || state.terminated.is_some());
+    is_old && pod.status.as_ref().is_none_or(|status| why_pending(status).is_some() || !has_begun(status))
 }
 
 fn replays(pod: &Pod) -> bool {
-    pod.spec.iter().flat_map(|spec| &spec.containers).any(|it| it.name == ATTEND && it.startup_probe.is_some())
+    let mut containers = pod.spec.iter().flat_map(|spec| &spec.containers);
+    containers.any(|container| container.name == ATTEND && container.startup_probe.is_some())
 }
 
-fn find<'a>(status: &'a PodStatus, container: &str) -> Option<&'a ContainerStatus> {
-    status.init_container_statuses.iter().chain(&status.container_statuses).flatten().find(|it| it.name == container)
+fn find<'a>(status: &'a PodStatus, name: &str) -> Option<&'a ContainerStatus> {
+    status.init_container_statuses.iter().chain(&status.container_statuses).flatten().find(|found| found.name == name)
 }
 
 fn state<'a>(status: &'a PodStatus, container: &str) -> Option<&'a ContainerState> {
@@ -114,30 +114,31 @@ fn outcome(status: &PodStatus, container: &str) -> Option<Outcome> {
 }
 
 fn condition<'a>(status: &'a PodStatus, type_: &str, value: &str) -> Option<&'a PodCondition> {
-    status.conditions.iter().flatten().find(|it| it.type_ == type_ && it.status == value)
+    status.conditions.iter().flatten().find(|found| found.type_ == type_ && found.status == value)
 }
 
 /// The node controller clears `Ready` and leaves everything else as the kubelet last wrote it.
 fn node_is_lost(pod: &Pod, status: &PodStatus) -> bool {
-    let has_gates = pod.spec.as_ref().and_then(|spec| spec.readiness_gates.as_ref()).is_some_and(|it| !it.is_empty());
+    let has_gates =
+        pod.spec.as_ref().and_then(|spec| spec.readiness_gates.as_ref()).is_some_and(|gates| !gates.is_empty());
     !has_gates
         && condition(status, "ContainersReady", "True").is_some()
         && condition(status, "Ready", "False").is_some()
 }
 
-fn obstacle(status: &PodStatus) -> Option<String> {
+fn why_pending(status: &PodStatus) -> Option<String> {
     if let Some(unscheduled) = condition(status, "PodScheduled", "False") {
         return unscheduled.message.clone();
     }
-    let mut waiting = CONTAINERS.into_iter().filter_map(|it| state(status, it)?.waiting.as_ref());
-    waiting.find_map(|it| Some(format!("{}: {}", it.reason.as_ref()?, it.message.as_ref()?)))
+    let mut waiting = CONTAINERS.into_iter().filter_map(|name| state(status, name)?.waiting.as_ref());
+    waiting.find_map(|state| Some(format!("{}: {}", state.reason.as_ref()?, state.message.as_ref()?)))
 }
 
 /// The line of the log's tail that most likely holds the cause. After a panic the last lines are only its stack.
-fn last_words(ended: &ContainerStateTerminated) -> String {
+fn exit_cause(ended: &ContainerStateTerminated) -> String {
     let mut lines = ended.message.as_deref().unwrap_or_default().lines().rev().filter(|line| !line.trim().is_empty());
-    let telling = lines.clone().find(|line| line.starts_with("panic") || line.starts_with("Error"));
-    let line: String = telling.or_else(|| lines.next()).unwrap_or_default().chars().take(400).collect();
+    let error = lines.clone().find(|line| line.starts_with("panic") || line.starts_with("Error"));
+    let line: String = error.or_else(|| lines.next()).unwrap_or_default().chars().take(400).collect();
     format!("{}, exit code {}. {line}", ended.reason.as_deref().unwrap_or("ended"), ended.exit_code).trim().to_owned()
 }
 
@@ -155,7 +156,7 @@ mod tests {
     }
 
     #[test]
-    fn silence_is_timed_from_the_start_of_etcd_and_not_of_the_download() {
+    fn the_timeout_runs_from_the_start_of_etcd_and_not_of_the_download() {
         let mut pod = json!(running_pod(""));
         pod["metadata"]["creationTimestamp"] = json!(at(0));
         pod["status"]["containerStatuses"][1]["state"]["running"]["startedAt"] = json!(at(1000));
@@ -164,7 +165,7 @@ mod tests {
     }
 
     #[test]
-    fn a_long_replay_is_no_silence() {
+    fn a_long_replay_does_not_count_towards_the_timeout() {
         let mut pod = json!(running_pod(""));
         pod["status"]["containerStatuses"][1]["state"]["running"]["startedAt"] = json!(at(0));
         pod["status"]["conditions"][1]["lastTransitionTime"] = json!(at(1000));
@@ -183,32 +184,32 @@ mod tests {
     }
 
     #[test]
-    fn every_kind_of_death_is_seen_while_the_pod_still_counts_as_running() {
+    fn every_kind_of_failure_is_seen_while_the_pod_still_counts_as_running() {
         let ended = |code: i32, message: &str| json!({"terminated": {"exitCode": code, "message": message}});
         let damaged = r#"{"failed":{"reason":"ObjectDamaged","message":"cut short"}}"#;
         for (pointer, value, reason, cause) in [
-            ("/status/initContainerStatuses/0/state", ended(1, damaged), "ObjectDamaged", "cut short"),
-            ("/status/initContainerStatuses/0/state", ended(137, ""), "DonorFailed", "exit code 137"),
+            ("/status/initContainerStatuses/0/state", ended(1, damaged), Reason::ObjectDamaged, "cut short"),
+            ("/status/initContainerStatuses/0/state", ended(137, ""), Reason::DonorFailed, "exit code 137"),
             (
                 "/status/initContainerStatuses/1/state",
                 ended(2, "panic: bad page\nmain.go:1"),
-                "DonorFailed",
+                Reason::DonorFailed,
                 "bad page",
             ),
-            ("/status/containerStatuses/1/state", ended(0, ""), "DonorFailed", "container etcd"),
-            ("/status/containerStatuses/2/state", ended(1, damaged), "ObjectDamaged", "cut short"),
-            ("/status/containerStatuses/2/state", ended(0, ""), "DonorFailed", "container attend"),
-            ("/status/conditions/0/status", json!("False"), "DonorFailed", "node"),
+            ("/status/containerStatuses/1/state", ended(0, ""), Reason::DonorFailed, "container etcd"),
+            ("/status/containerStatuses/2/state", ended(1, damaged), Reason::ObjectDamaged, "cut short"),
+            ("/status/containerStatuses/2/state", ended(0, ""), Reason::DonorFailed, "container attend"),
+            ("/status/conditions/0/status", json!("False"), Reason::DonorFailed, "node"),
         ] {
-            let Health::Dead(note) = after(pointer, value) else { panic!("{pointer} went unnoticed") };
-            assert!(note.reason == reason && note.message.contains(cause), "{note:?}");
+            let Health::Dead(finding) = after(pointer, value) else { panic!("{pointer} went unnoticed") };
+            assert!(finding.reason == reason && finding.message.contains(cause), "{finding:?}");
         }
     }
 
     #[test]
     fn a_pod_that_cannot_start_says_why() {
         let waiting = json!({"waiting": {"reason": "ErrImagePull", "message": "no such image"}});
-        let expected = Note::new("DonorPending", "donor pod d cannot start: ErrImagePull: no such image");
+        let expected = Reason::DonorPending.because("donor pod d cannot start: ErrImagePull: no such image");
         assert_eq!(after("/status/initContainerStatuses/0/state", waiting), Health::Starting(expected));
     }
 }

@@ -13,7 +13,7 @@ pub const SERVER_KEY: &str = "server.key";
 pub const CLIENT_CERTIFICATE: &str = "tls.crt";
 pub const CLIENT_KEY: &str = "tls.key";
 
-/// The certificates do not expire: they end with the Secret, and a restore that waits must not outlast them.
+/// The certificates do not expire: they are deleted with the Secret, and must stay valid however long a restore waits.
 pub fn secret(metadata: ObjectMeta, host: &str) -> Result<Secret, rcgen::Error> {
     let mut authority = parameters("Quorate donor CA", &[])?;
     authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));

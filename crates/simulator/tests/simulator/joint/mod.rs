@@ -19,8 +19,8 @@ use super::{
 
 mod restorer;
 
-const STEPS_A_TICK: u32 = 5;
-const MOST_STEPS: u32 = 3000;
+const STEPS_PER_TICK: u32 = 5;
+const MAX_STEPS: u32 = 3000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
@@ -63,14 +63,14 @@ impl Run {
             if index == 0 { Reconcile::start(&self.scene.0, 0, false) } else { self.restorer.start_reconcile() }
         };
         let turn = self.steps as usize % 2;
-        let mut pass = self.reconciles[turn].take().unwrap_or_else(|| start(turn));
-        self.reconciles[turn] = (!pass.step()).then_some(pass);
+        let mut reconcile = self.reconciles[turn].take().unwrap_or_else(|| start(turn));
+        self.reconciles[turn] = (!reconcile.step()).then_some(reconcile);
         self.steps += 1;
-        if self.steps.is_multiple_of(STEPS_A_TICK) {
+        if self.steps.is_multiple_of(STEPS_PER_TICK) {
             self.scene.model().tick();
             self.restorer.tick();
         }
-        self.scene.model().require(self.steps < MOST_STEPS, || "the restore never ended".into());
+        self.scene.model().require(self.steps < MAX_STEPS, || "the restore never ended".into());
         self.scene.check();
     }
 
@@ -94,15 +94,16 @@ impl Run {
         }
     }
 
-    /// Only until a pass has seen the old pods gone. That pass lets clients in, and from then on a sole member without
-    /// a volume is as mortal as any other.
+    /// Only until a reconcile has seen the old pods gone. That reconcile lets clients in, and from then on a sole member without
+    /// a volume loses its data with its pod, as any such member does.
     fn lose_pods(&self) -> bool {
         let has_old_pod = self.old_voters.iter().any(|name| self.scene.model().pods.contains_key(name));
         if self.reconciles[0].is_some() && !has_old_pod {
             return false;
         }
         let restore = self.scene.model().status().restore.clone();
-        let Some(restore) = restore.filter(|it| it.phase != SwitchPhase::Seeding && !it.reachable) else {
+        let Some(restore) = restore.filter(|restore| restore.phase != SwitchPhase::Seeding && !restore.reachable)
+        else {
             return false;
         };
         self.restorer.change("FAULT the restored member and the donor lose their pods", |objects, model| {
@@ -116,7 +117,7 @@ impl Run {
 
     /// Returns whether the cluster has the new data. Nobody helps it on the way.
     fn finish(&mut self, mut loses_pods: bool) -> bool {
-        // A pass that read the offer before it went may still act on it.
+        // A reconcile that read the offer before it went may still act on it.
         let least = self.steps + 40;
         loop {
             loses_pods = loses_pods && !self.lose_pods();
@@ -124,8 +125,8 @@ impl Run {
             let model = self.scene.model();
             let is_new = model.current != self.old_cluster;
             let expected = if is_new { Some(Reason::Settled) } else { self.old_reason };
-            let is_at_rest = model.reason(READY) == expected && self.leftover(&model, is_new).is_none();
-            if is_at_rest && self.steps > least && self.restore_has_ended() {
+            let is_idle = model.reason(READY) == expected && self.leftover(&model, is_new).is_none();
+            if is_idle && self.steps > least && self.restore_has_ended() {
                 return is_new;
             }
         }
@@ -138,12 +139,16 @@ impl Run {
             self.old_voters.contains(name) && model.volumes[*name].view.record.state == Some(VolumeState::Retired)
         };
         let volumes = model.volumes.keys().filter(|name| !(is_new && is_retired(name)));
-        let stray = model.pods.keys().chain(volumes).find(|name| !voters.contains(name));
+        let extra = model.pods.keys().chain(volumes).find(|name| !voters.contains(name));
         let is_down = |name: &&String| model.keeps_data(name) && !model.is_up(name);
         (has_donor.then(|| "the donor".to_owned()))
             .or(status.survivor.as_ref().map(|_| "status.survivor".to_owned()))
-            .or(status.restore.as_ref().filter(|it| it.phase != SwitchPhase::Done).map(|it| it.member.clone()))
-            .or(stray.or(voters.iter().find(is_down)).cloned())
+            .or(status
+                .restore
+                .as_ref()
+                .filter(|restore| restore.phase != SwitchPhase::Done)
+                .map(|restore| restore.member.clone()))
+            .or(extra.or(voters.iter().find(is_down)).cloned())
     }
 
     /// The old volumes are all still there, with their data, and retired exactly if the cluster has moved on.
@@ -151,7 +156,7 @@ impl Run {
         let mut model = self.scene.model();
         for name in with_data {
             let state = model.volumes.get(name).and_then(|volume| volume.view.record.state);
-            let is_kept = model.has_lasting_data(name) && model.data(name).map(|it| it.cluster) == self.old_cluster;
+            let is_kept = model.has_lasting_data(name) && model.data(name).map(|data| data.cluster) == self.old_cluster;
             let is_marked = state == Some(if is_new { VolumeState::Retired } else { VolumeState::Active });
             model.require(is_kept && is_marked, || format!("the old volume {name} is gone, changed or {state:?}"));
         }
@@ -163,7 +168,7 @@ impl Run {
 fn play(scenario: Scenario, fault: Fault, at: u32) -> bool {
     let mut run = Run::new(scenario);
     let with_data: Vec<_> =
-        run.old_voters.iter().filter(|it| run.scene.model().has_lasting_data(it)).cloned().collect();
+        run.old_voters.iter().filter(|name| run.scene.model().has_lasting_data(name)).cloned().collect();
     while run.steps < at {
         run.step();
     }
@@ -180,7 +185,8 @@ fn try_every_step(scenario: Scenario, deletions: &[Fault]) {
         undisturbed.step();
         let after = undisturbed.writes();
         let faults = [Fault::ClusterOperatorCrashes, Fault::RestoreOperatorCrashes];
-        crashes.extend((0..2).filter(|it| after[*it] != before[*it]).map(|it| (faults[it], undisturbed.steps)));
+        crashes
+            .extend((0..2).filter(|side| after[*side] != before[*side]).map(|side| (faults[side], undisturbed.steps)));
     }
     for (fault, at) in &crashes {
         assert!(play(scenario, *fault, *at), "{fault:?} at step {at}, and the restore was not carried out");

@@ -1,4 +1,4 @@
-//! The restore operator's real pass, and a model of the EtcdRestore and its donor.
+//! The restore operator's real reconcile, and a model of the EtcdRestore and its donor.
 
 use std::{cell::RefCell, convert::Infallible, rc::Rc};
 
@@ -8,10 +8,13 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::Time,
 };
 use kube::ResourceExt;
-use quorate_core::api::{EtcdRestore, ResolvedSource};
+use quorate_core::{
+    api::{EtcdRestore, ResolvedSource},
+    reason::Finding,
+};
 use restore_operator::simulation::{
-    Contents, Donor, Effects, Figures, Located, Note, Part, Settings, Target, Unfit, World, identity, is_final, pass,
-    running_pod,
+    CheckError, Contents, Donor, DonorObject, DonorProgress, Effects, Located, Observed, RestoreView, Settings, Target,
+    identity, is_final, running_pod, take_step,
 };
 
 use crate::{
@@ -45,14 +48,16 @@ impl Restorer {
         let (objects, model) = (&mut *self.objects.borrow_mut(), &mut *self.model.borrow_mut());
         model.log(|| what.to_owned());
         change(objects, model);
-        objects.restore.take_if(|it| it.metadata.deletion_timestamp.is_some() && it.finalizers().is_empty());
+        objects
+            .restore
+            .take_if(|restore| restore.metadata.deletion_timestamp.is_some() && restore.finalizers().is_empty());
         if objects.restore.is_none() {
             (objects.pod, objects.service, objects.secret) = (None, None, None);
         }
         objects.revision = objects.revision.filter(|_| objects.pod.is_some());
-        model.offers = objects.restore.iter().filter_map(|it| Offer::of(it, CLUSTER_UID)).collect();
+        model.offers = objects.restore.iter().filter_map(|restore| Offer::of(restore, CLUSTER_UID)).collect();
         model.survivor_restores =
-            objects.restore.iter().filter_map(|it| SurvivorRestore::of(it, CLUSTER_UID)).collect();
+            objects.restore.iter().filter_map(|restore| SurvivorRestore::of(restore, CLUSTER_UID)).collect();
         model.donor_serves = Some(objects.revision.is_some() && objects.service.is_some() && objects.secret.is_some());
     }
 
@@ -90,18 +95,17 @@ impl Restorer {
     pub fn start_reconcile(&self) -> Reconcile {
         let this = self.clone();
         Reconcile(Box::pin(async move {
-            let Some(world) = this.observe().await else { return };
-            let now = this.model.borrow().now();
-            let Ok((status, _)) = pass(&world, now, &Settings::default(), &this).await;
-            if status != world.status {
-                let ready = status.conditions.first().map(|it| format!("{}: {}", it.reason, it.message));
-                this.update(&format!("status {ready:?}"), &world.restore, |it| it.status = Some(status)).await;
+            let Some(view) = this.observe().await else { return };
+            let Ok((status, _)) = take_step(&view, &Settings::default(), &this).await;
+            if status != view.status {
+                let ready = status.conditions.first().map(|ready| format!("{}: {}", ready.reason, ready.message));
+                this.update(&format!("status {ready:?}"), &view.restore, |stored| stored.status = Some(status)).await;
             }
         }))
     }
 
     /// In the operator's own order: the EtcdRestore, its donor, the cluster.
-    async fn observe(&self) -> Option<World> {
+    async fn observe(&self) -> Option<RestoreView> {
         let restore = self.objects.borrow().restore.clone()?;
         let id = identity(&restore).ok().filter(|id| !is_final(&restore, id))?;
         let status = restore.status.clone().unwrap_or_default();
@@ -114,7 +118,7 @@ impl Restorer {
         }
         next_step().await;
         let target = Target::Present(Box::new(self.model.borrow().cluster.clone()));
-        Some(World { restore, status, id, target, rivals: Vec::new(), donor })
+        Some(RestoreView::new(restore, id, Observed { donor, others: Vec::new(), target }, self.model.borrow().now()))
     }
 
     async fn write(&self, what: &str, change: impl FnOnce(&mut Objects, &mut Model)) {
@@ -126,7 +130,8 @@ impl Restorer {
     /// Has no effect if the object has changed since it was read.
     async fn update(&self, what: &str, read: &EtcdRestore, update: impl FnOnce(&mut EtcdRestore)) {
         self.write(what, |objects, model| {
-            if let Some(stored) = objects.restore.as_mut().filter(|it| it.resource_version() == read.resource_version())
+            if let Some(stored) =
+                objects.restore.as_mut().filter(|stored| stored.resource_version() == read.resource_version())
             {
                 update(stored);
                 stored.metadata.resource_version = Some(model.next_version());
@@ -139,61 +144,62 @@ impl Restorer {
 impl Effects for Restorer {
     type Error = Infallible;
 
-    async fn create(&self, part: Part) -> Result<(), String> {
-        self.write(&format!("create the donor's {}", kind(&part)), |objects, model| match part {
-            Part::Pod(mut pod) => {
+    async fn create(&self, object: DonorObject) -> Result<(), String> {
+        self.write(&format!("create the donor's {}", kind(&object)), |objects, model| match object {
+            DonorObject::Pod(mut pod) => {
                 pod.metadata.uid = Some(model.next_version());
                 objects.pod.get_or_insert(pod);
             }
-            Part::Service(service) => _ = objects.service.get_or_insert(service),
-            Part::Secret(secret) => _ = objects.secret.get_or_insert(secret),
+            DonorObject::Service(service) => _ = objects.service.get_or_insert(service),
+            DonorObject::Secret(secret) => _ = objects.secret.get_or_insert(secret),
         })
         .await;
         Ok(())
     }
 
-    async fn delete(&self, part: Part) -> Result<(), Infallible> {
-        self.write(&format!("delete the donor's {}", kind(&part)), |objects, _| match part {
-            Part::Pod(_) => objects.pod = None,
-            Part::Service(_) => objects.service = None,
-            Part::Secret(_) => objects.secret = None,
+    async fn delete(&self, object: DonorObject) -> Result<(), Infallible> {
+        self.write(&format!("delete the donor's {}", kind(&object)), |objects, _| match object {
+            DonorObject::Pod(_) => objects.pod = None,
+            DonorObject::Service(_) => objects.service = None,
+            DonorObject::Secret(_) => objects.secret = None,
         })
         .await;
         Ok(())
     }
 
     async fn set_finalizers(&self, restore: &EtcdRestore, finalizers: Vec<String>) -> Result<(), Infallible> {
-        self.update(&format!("finalizers {finalizers:?}"), restore, |it| *it.finalizers_mut() = finalizers).await;
+        self.update(&format!("finalizers {finalizers:?}"), restore, |stored| *stored.finalizers_mut() = finalizers)
+            .await;
         Ok(())
     }
 
-    async fn warn(&self, _: &EtcdRestore, _: &Note) {}
+    async fn warn(&self, _: &EtcdRestore, _: &Finding) {}
 
-    async fn resolve(&self, _: &EtcdRestore) -> Result<ResolvedSource, Note> {
+    async fn resolve(&self, _: &EtcdRestore) -> Result<ResolvedSource, Finding> {
         Ok(ResolvedSource { path: "bucket/db".into(), ..ResolvedSource::default() })
     }
 
-    async fn locate(&self, restore: &EtcdRestore, _: &ResolvedSource) -> Result<Located, Note> {
+    async fn locate(&self, restore: &EtcdRestore, _: &ResolvedSource) -> Result<Located, Finding> {
         let store = restore.spec.store().unwrap().unwrap();
         Ok(Located { store, etag: None })
     }
 
-    async fn figures(&self, _: &World) -> Option<Figures> {
+    async fn progress(&self, _: &RestoreView) -> Option<DonorProgress> {
         None
     }
 
-    async fn inspect(&self, _: &World) -> Result<Contents, Unfit> {
+    async fn inspect(&self, _: &RestoreView) -> Result<Contents, CheckError> {
         next_step().await;
         let revision = self.objects.borrow().revision;
-        let silent = || Unfit::Silent(quorate_core::etcd::Error::Failed("refused".into()));
-        revision.map(|revision| Contents { revision, keys: 0 }).ok_or_else(silent)
+        let no_answer = || CheckError::NoAnswer(quorate_core::etcd::Error::Failed("refused".into()));
+        revision.map(|revision| Contents { revision, keys: 0 }).ok_or_else(no_answer)
     }
 }
 
-fn kind(part: &Part) -> &'static str {
-    match part {
-        Part::Pod(_) => "pod",
-        Part::Service(_) => "Service",
-        Part::Secret(_) => "Secret",
+fn kind(object: &DonorObject) -> &'static str {
+    match object {
+        DonorObject::Pod(_) => "pod",
+        DonorObject::Service(_) => "Service",
+        DonorObject::Secret(_) => "Secret",
     }
 }
