@@ -165,9 +165,13 @@ pub fn succeeded(status: &mut EtcdBackupStatus, success: Success, policy: &Backu
     status.last_backup = Some(stored);
     (status.attempt, status.unfinished, status.retry) = (None, None, None);
     show_last_success(status, now);
-    match success.warning {
-        Some(warning) => warning.condition(DEGRADED, true),
-        None if origin.possibly_stale => Reason::PossiblyStale.because(STALE).condition(DEGRADED, true),
+    let finding = success.warning.or_else(|| origin.possibly_stale.then(|| Reason::PossiblyStale.because(STALE)));
+    // A lesser warning says nothing of the lost data, and only this reason has the next run look for it again.
+    if revision_went_back(status) && finding.as_ref().is_some_and(|lesser| lesser.reason != Reason::RevisionWentBack) {
+        return;
+    }
+    match finding {
+        Some(finding) => finding.condition(DEGRADED, true),
         None => Reason::AsExpected.because("").condition(DEGRADED, false),
     }
     .set_in(&mut status.conditions, now);
@@ -293,6 +297,17 @@ mod tests {
         let before = status.clone();
         failed(&mut status, &failure, &policy, at(25));
         assert_eq!(status, before);
+    }
+
+    #[test]
+    fn a_lesser_warning_does_not_hide_that_data_was_lost() {
+        let (mut status, policy) = (EtcdBackupStatus::default(), BackupPolicy::default());
+        for reason in [Reason::RevisionWentBack, Reason::RetentionFailed] {
+            succeeded(&mut status, Success { warning: Some(reason.because("")), ..success(None, 0) }, &policy, at(1));
+            assert!(revision_went_back(&status));
+        }
+        succeeded(&mut status, success(None, 0), &policy, at(2));
+        assert!(!revision_went_back(&status));
     }
 
     #[test]

@@ -15,7 +15,7 @@ use crate::names::{DATA_VOLUME, ETCD_CONTAINER, GATE, RESTORE_CONTAINER, annotat
 /// What etcd logs as it exits when it starts without the log that its identity needs.
 const DATA_GONE: &[&str] =
     &["couldn't find local name", "has already been bootstrapped", "raft log corrupted, truncated, or lost"];
-/// What it logs as it exits, or the end of its stack trace, on files that it cannot read.
+/// Text in etcd's last log lines or stack trace when its data files are corrupt.
 const DATA_CORRUPT: &[&str] = &[
     "panic: failed to open database",
     "panic: cannot open database",

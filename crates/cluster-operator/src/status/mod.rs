@@ -1,4 +1,6 @@
-//! Stage 5: the status to write, and the events that its changes are worth. No decision reads what is added here.
+//! Stage 5: the status to write, and the events that its changes are worth.
+//!
+//! Of what is added here, the rules read only how long `Available` has not been true.
 
 use quorate_core::{
     api::{Condition, ConditionStatus, EtcdClusterStatus},

@@ -40,7 +40,7 @@ pub struct Args {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Written {
-    /// The snapshot that it was made from.
+    /// The URL of the stored snapshot that the file was made from.
     path: String,
     /// Null if that had no checksum.
     intact: Option<bool>,

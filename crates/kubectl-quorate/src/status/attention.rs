@@ -4,64 +4,25 @@ use std::{cmp::Reverse, time::Duration};
 
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
-use quorate_core::api::{Condition, ConditionStatus, EtcdBackup, EtcdCluster, EtcdRestore, parse_duration};
-use serde::Serialize;
+use quorate_core::{
+    api::{Condition, ConditionStatus, EtcdBackup, EtcdCluster, EtcdRestore, parse_duration},
+    reason::Reason,
+};
 
-use self::Severity::{Critical, Note, Warning};
-use super::{Survey, report::Report};
-use crate::{lease::Pulse, output::relative};
+use super::{
+    report::Report,
+    survey::{
+        Concern,
+        Severity::{self, Critical, Note, Warning},
+        Survey,
+    },
+};
+use crate::{lease::Pulse, output::relative, sources};
 
-/// The reasons of a cluster's `Ready` that pass by themselves. Any other is trouble.
-pub(super) const ROUTINE: [&str; 14] = [
-    "Adopting",
-    "Bootstrapping",
-    "WaitingForCleanup",
-    "AddingMember",
-    "RemovingMember",
-    "RollingOut",
-    "PreparingVersionChange",
-    "RotatingCA",
-    "UpdatingAuth",
-    "ReclaimingSpace",
-    "Defragmenting",
-    "GrowingVolumes",
-    "Restoring",
-    "Reconciling",
-];
 const FULL_PERCENT: i64 = 80;
 const EXPIRY_NOTICE: Duration = Duration::from_hours(14 * 24);
 const LATE: SignedDuration = SignedDuration::from_mins(10);
 const LAG: SignedDuration = SignedDuration::from_mins(1);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Severity {
-    /// Worth knowing. It does not change the exit code.
-    Note,
-    Warning,
-    Critical,
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct Concern {
-    pub severity: Severity,
-    /// `<kind>/<name>`.
-    pub object: String,
-    pub reason: String,
-    pub message: String,
-}
-
-impl Concern {
-    pub fn new(severity: Severity, object: &str, reason: &str, message: impl Into<String>) -> Self {
-        Self { severity, object: object.to_owned(), reason: reason.to_owned(), message: message.into() }
-    }
-}
-
-impl Survey {
-    pub(super) fn has_stopped(&self, install: &Option<String>) -> bool {
-        matches!(install.as_ref().and_then(|install| self.pulses.get(install)), Some(Pulse::Stopped(_)))
-    }
-}
 
 struct Collector<'a> {
     survey: &'a Survey,
@@ -71,7 +32,20 @@ struct Collector<'a> {
     found: Vec<Concern>,
 }
 
-pub(super) fn gather(
+impl Report {
+    pub(super) fn of(cluster: &EtcdCluster, survey: &Survey, now: Timestamp) -> Self {
+        let backups: Vec<_> = survey.backups.iter().filter(|backup| sources::backs_up(backup, cluster)).collect();
+        let drills: Vec<_> = survey
+            .restores
+            .iter()
+            .filter(|restore| backups.iter().any(|backup| sources::drills(restore, backup)))
+            .collect();
+        let report = Self::facts(cluster, &backups, &drills, survey);
+        Self { attention: gather(cluster, &report, &backups, &drills, survey, now), ..report }
+    }
+}
+
+fn gather(
     cluster: &EtcdCluster,
     report: &Report,
     backups: &[&EtcdBackup],
@@ -137,7 +111,7 @@ impl Collector<'_> {
         let failing = |type_| Condition::find(&status.conditions, type_).filter(|condition| !condition.is_true());
         self.operator(Critical, &status.managed_by);
         self.condition(Critical, failing("Available"));
-        let is_routine = |condition: &Condition| ROUTINE.contains(&condition.reason.as_str());
+        let is_routine = |condition: &Condition| condition.known_reason().is_some_and(Reason::is_progress);
         for condition in ["Ready", "SpecAccepted", "Protected", "Spread", "QuotaFits"].into_iter().filter_map(failing) {
             self.condition(if is_routine(condition) { Note } else { Warning }, Some(condition));
         }

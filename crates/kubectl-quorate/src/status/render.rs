@@ -5,8 +5,8 @@ use jiff::Timestamp;
 use quorate_core::api::{ConditionStatus, LogPoint, MemberState};
 
 use super::{
-    attention::{Concern, Severity},
     report::{Backup, Drill, Member, Report, Window},
+    survey::{Concern, Severity},
 };
 use crate::output::{bytes, count, heading, or_dash, plain, relative, table};
 

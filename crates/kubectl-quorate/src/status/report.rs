@@ -8,11 +8,8 @@ use quorate_core::api::{
 };
 use serde::Serialize;
 
-use super::{
-    Survey,
-    attention::{self, Concern, Severity},
-};
-use crate::{lease::Pulse, sources, window};
+use super::survey::{Concern, Severity, Survey};
+use crate::{lease::Pulse, window};
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -102,18 +99,18 @@ pub struct Drill {
 }
 
 impl Report {
-    pub(super) fn of(cluster: &EtcdCluster, survey: &Survey, now: Timestamp) -> Self {
+    /// All but `attention`.
+    pub(super) fn facts(
+        cluster: &EtcdCluster,
+        backups: &[&EtcdBackup],
+        drills: &[&EtcdRestore],
+        survey: &Survey,
+    ) -> Self {
         let status = cluster.status.clone().unwrap_or_default();
-        let backups: Vec<_> = survey.backups.iter().filter(|backup| sources::backs_up(backup, cluster)).collect();
-        let drills: Vec<_> = survey
-            .restores
-            .iter()
-            .filter(|restore| backups.iter().any(|backup| sources::drills(restore, backup)))
-            .collect();
         let (namespace, members) = (cluster.namespace().unwrap_or_default(), &status.members.details);
         let scheme = cluster.spec.client_scheme();
         let available = Condition::find(&status.conditions, "Available");
-        let mut report = Self {
+        Self {
             name: cluster.name_any(),
             available: available
                 .filter(|_| !survey.has_stopped(&status.managed_by))
@@ -141,9 +138,7 @@ impl Report {
             backups: backups.iter().map(|backup| Backup::of(backup, survey)).collect(),
             drills: drills.iter().map(|drill| Drill::of(drill)).collect(),
             attention: Vec::new(),
-        };
-        report.attention = attention::gather(cluster, &report, &backups, &drills, survey, now);
-        report
+        }
     }
 
     pub(super) fn unreadable(metadata: &ObjectMeta, error: &str) -> Self {

@@ -1,6 +1,7 @@
 use serde_json::{Value, json};
 
 use super::*;
+use crate::lease::Pulse;
 use crate::testing::{NOW, ago, backup, cluster, condition, drill, member};
 
 fn sound() -> Survey {
@@ -144,13 +145,4 @@ fn backups_that_cannot_be_read_are_not_called_missing() {
     let mut survey = Survey::default();
     survey.backups = survey.keep_parsed(Err(Failure::new("forbidden")));
     assert_eq!(concerns(json!({}), &survey), "Warning Unreadable");
-}
-
-#[test]
-fn routine_reasons_are_the_runbooks_work_in_progress() {
-    let runbook = include_str!("../../../../docs/troubleshooting.md");
-    let section = runbook.split("\n## ").find(|section| section.starts_with("Work in progress")).unwrap();
-    for reason in attention::ROUTINE {
-        assert!(section.contains(&format!("| `{reason}` |")), "{reason}");
-    }
 }

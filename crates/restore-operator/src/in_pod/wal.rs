@@ -25,7 +25,7 @@ const LENGTH_BITS: u32 = 56;
 struct Record {
     #[prost(int64, required, tag = 1)]
     kind: i64,
-    /// Of the data of all records so far.
+    /// A running checksum over the data of this record and all earlier ones.
     #[prost(uint32, required, tag = 2)]
     checksum: u32,
     #[prost(bytes = "vec", tag = 3)]
