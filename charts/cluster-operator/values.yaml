@@ -82,5 +82,5 @@ crds:
   # Whether this release owns the EtcdCluster CRD. Only one in a Kubernetes cluster can. Uninstalling leaves it.
   install: true
 
-# How often each member is asked for its health.
+# How often each member is asked for its health, from 1s to 1h.
 probePeriod: 5s
