@@ -9,7 +9,7 @@ mod tests;
 
 use clap_complete::ArgValueCandidates;
 use jiff::Timestamp;
-use kube::{ResourceExt, core::DeserializeGuard};
+use kube::core::DeserializeGuard;
 use quorate_core::api::EtcdCluster;
 
 use self::{
