@@ -36,8 +36,8 @@ pub(super) fn bases(backups: &[Backup], horizon: Timestamp, length: Duration) ->
     let mut chains = HashMap::<&str, (Vec<Backup>, Timestamp)>::new();
     for (index, backup) in backups.iter().enumerate() {
         let Some(name) = &backup.origin.chain else { continue };
-        let (backups, ended_by) = chains.entry(name.as_str()).or_default();
-        backups.push(*backup);
+        let (of_chain, ended_by) = chains.entry(name.as_str()).or_default();
+        of_chain.push(*backup);
         *ended_by = backups
             .get(index + 1)
             .map_or(Timestamp::MAX, |next| next.origin.at_most.map_or(next.origin.started_at, |at_most| at_most.time));
