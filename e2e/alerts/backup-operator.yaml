@@ -165,3 +165,32 @@ tests:
         exp_samples:
           - {labels: '{alertname="QuorateOldOperatorRunning"}', value: 1}
       - {expr: *firing, eval_time: 11m, exp_samples: []}
+
+  - name: without honor_labels, objects of one name stay apart, and alerts name their own namespaces
+    interval: 1m
+    input_series:
+      - series: quorate_serving_since_timestamp_seconds{namespace="ops", instance="a", install="ops/quorate-backup-operator"}
+        values: 0x30
+      - series: quorate_backup_failing{namespace="ops", exported_namespace="shop", name="db", instance="a"}
+        values: 1x5 stale
+      - series: quorate_reconcile_failing{namespace="ops", exported_namespace="shop", name="db", instance="a"}
+        values: 0x4 1x25
+      - series: quorate_backup_failing{namespace="ops", exported_namespace="mail", name="db", instance="a"}
+        values: 0x30
+      - series: quorate_old_operator_running{namespace="ops", exported_namespace="old", instance="a", install="ops/quorate-backup-operator"}
+        values: 1x30
+    promql_expr_test:
+      - expr: count by (alertname, namespace) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="QuorateBackupFailing", namespace="shop"}', value: 1}
+          - {labels: '{alertname="QuorateReconcileFailing", namespace="shop"}', value: 1}
+          - {labels: '{alertname="QuorateOldOperatorRunning", namespace="old"}', value: 1}
+    alert_rule_test:
+      - alertname: QuorateBackupFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {namespace: shop, exported_namespace: shop, name: db, severity: warning, install: ops/quorate-backup-operator}
+            exp_annotations:
+              summary: EtcdBackup shop/db keeps failing.
+              runbook_url: docs/troubleshooting.md#quoratebackupfailing

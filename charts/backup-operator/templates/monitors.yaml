@@ -13,6 +13,9 @@ spec:
       interval: {{ .interval }}
       # An object's series name its namespace, not the operator's.
       honorLabels: true
+      # For a Prometheus with overrideHonorLabels.
+      metricRelabelings:
+        - {action: replace, sourceLabels: [exported_namespace], regex: (.+), targetLabel: namespace}
 {{- if .members }}
 ---
 apiVersion: monitoring.coreos.com/v1

@@ -1,4 +1,4 @@
-{{- $name := include "quorate.name" . }}
+{{- $name := include "quorate.install" . }}
 {{- $all := ne .Values.watch "namespace" }}
 {{- $kind := ternary "ClusterRole" "Role" $all }}
 {{- /* A ClusterRole has no namespace to tell two installs apart, so its name does. */}}
@@ -18,7 +18,7 @@ metadata:
   name: {{ $name }}-lease
   namespace: {{ .Release.Namespace | quote }}
   labels:
-    {{- include "quorate.labels" . | nindent 4 }}
+    {{- include "quorate.objectLabels" . | nindent 4 }}
 rules:
   # Hold its own Lease, or watch it as a standby.
   - apiGroups: [coordination.k8s.io]
@@ -36,7 +36,7 @@ metadata:
   name: {{ $name }}-lease
   namespace: {{ .Release.Namespace | quote }}
   labels:
-    {{- include "quorate.labels" . | nindent 4 }}
+    {{- include "quorate.objectLabels" . | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-lease}
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}
@@ -49,9 +49,9 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   {{- end }}
   labels:
-    {{- include "quorate.labels" . | nindent 4 }}
+    {{- include "quorate.objectLabels" . | nindent 4 }}
 rules:
-  {{- include (print .Chart.Name ".rules") . | nindent 2 }}
+  {{- include (print .Chart.Annotations.operator ".rules") . | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding
@@ -61,7 +61,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   {{- end }}
   labels:
-    {{- include "quorate.labels" . | nindent 4 }}
+    {{- include "quorate.objectLabels" . | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $served | quote }}}
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}

@@ -10,14 +10,14 @@ spec:
   template:
     metadata:
       labels:
-        {{- merge (dict) (.Values.podLabels | default dict) (include "quorate.labels" . | fromYaml) | toYaml | nindent 8 }}
+        {{- merge (dict) (.Values.podLabels | default dict) (include "quorate.objectLabels" . | fromYaml) | toYaml | nindent 8 }}
       {{- $scrape := dict "prometheus.io/scrape" "true" "prometheus.io/port" "8080" }}
       {{- with merge (dict) (.Values.podAnnotations | default dict) (ternary $scrape (dict) .Values.monitoring.scrapeAnnotations) }}
       annotations:
         {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
-      serviceAccountName: {{ include "quorate.name" . }}
+      serviceAccountName: {{ include "quorate.install" . }}
       terminationGracePeriodSeconds: 10
       enableServiceLinks: false
       # The user comes from the image, so that a platform may assign another.
@@ -45,7 +45,7 @@ spec:
         - name: operator
           image: {{ include "quorate.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          command: [/usr/local/bin/{{ .Chart.Name }}]
+          command: [/usr/local/bin/{{ .Chart.Annotations.operator }}]
           args:
             {{- if eq .Values.watch "all" }}
             - --all-namespaces
@@ -53,11 +53,11 @@ spec:
             - --cluster-wide
             {{- end }}
             - --log-format={{ .Values.logFormat }}
-            - --lease-name={{ include "quorate.name" . }}
+            - --lease-name={{ include "quorate.install" . }}
             - --lease-duration={{ .Values.leaderElection.leaseDuration }}
             - --renew-deadline={{ .Values.leaderElection.renewDeadline }}
             - --retry-period={{ .Values.leaderElection.retryPeriod }}
-            {{- with include (print .Chart.Name ".args") . }}
+            {{- with include (print .Chart.Annotations.operator ".args") . }}
             {{- . | nindent 12 }}
             {{- end }}
           env:

@@ -1,8 +1,9 @@
 {{/* Every file in this folder but _operator.tpl is the same in all three charts; `just lint` checks that. */}}
+{{/* A parent chart's definitions replace ours, so none has a name that `helm create quorate` would give. */}}
 
 {{/* Fixed, because the Lease of this name is the install's identity: one install of a chart in a namespace. */}}
-{{- define "quorate.name" -}}
-quorate-{{ .Chart.Name }}
+{{- define "quorate.install" -}}
+quorate-{{ .Chart.Annotations.operator }}
 {{- end }}
 
 {{- define "quorate.image" -}}
@@ -10,11 +11,11 @@ quorate-{{ .Chart.Name }}
 {{- end }}
 
 {{- define "quorate.selector" -}}
-app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/name: {{ .Chart.Annotations.operator }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{- define "quorate.labels" -}}
+{{- define "quorate.objectLabels" -}}
 {{ include "quorate.selector" . }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/component: operator
@@ -26,17 +27,17 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
 {{- define "quorate.metadata" -}}
-name: {{ include "quorate.name" . }}
+name: {{ include "quorate.install" . }}
 namespace: {{ .Release.Namespace | quote }}
 labels:
-  {{- include "quorate.labels" . | nindent 2 }}
+  {{- include "quorate.objectLabels" . | nindent 2 }}
 {{- end }}
 
 {{/* The metadata of a further object. Takes the context, an ending for the name, and labels of its own. */}}
 {{- define "quorate.extra" -}}
 {{- $root := first . -}}
-name: {{ include "quorate.name" $root }}-{{ index . 1 }}
+name: {{ include "quorate.install" $root }}-{{ index . 1 }}
 namespace: {{ $root.Release.Namespace | quote }}
 labels:
-  {{- merge (dict) (index . 2) (include "quorate.labels" $root | fromYaml) | toYaml | nindent 2 }}
+  {{- merge (dict) (index . 2) (include "quorate.objectLabels" $root | fromYaml) | toYaml | nindent 2 }}
 {{- end }}

@@ -1,5 +1,7 @@
 //! What the charts promise: each works alone, in one namespace or in all, and leaves nothing but its CRD.
 
+use std::fs;
+
 use anyhow::Result;
 use quorate_e2e::{Install, Journey, Operator, helm, kubectl, repository};
 use serde_json::{Value, json};
@@ -29,9 +31,40 @@ fn rendering_twice_gives_the_same() {
 }
 
 #[test]
+fn aliased_dependencies_render_as_the_charts_do_alone() {
+    Journey::using([]).run(async |_| {
+        let folder = tempfile::tempdir()?;
+        let parent = folder.path().join("quorate");
+        let path = parent.to_string_lossy();
+        // The scaffold's definitions, such as quorate.labels, replace any of the same name in its dependencies.
+        helm(&["create", &path]).await?;
+        quorate_e2e::stock("cp", &["-r", &repository().join("charts").to_string_lossy(), &path]).await?;
+        let every: Value = serde_saphyr::from_str(&fs::read_to_string(repository().join("e2e/every-value.yaml"))?)?;
+        let (mut dependencies, mut values) = (Vec::new(), json!({}));
+        for operator in Operator::ALL {
+            let alias = operator.kind().to_lowercase();
+            let condition = format!("{alias}.enabled");
+            dependencies.push(json!({"name": operator.name(), "version": "*", "alias": alias, "condition": condition}));
+            values[alias] = quorate_e2e::merged(every.clone(), json!({"enabled": true}));
+        }
+        let chart = json!({"apiVersion": "v2", "name": "quorate", "version": "1.0.0", "dependencies": dependencies});
+        fs::write(parent.join("Chart.yaml"), chart.to_string())?;
+        for operator in Operator::ALL {
+            let set = format!("--set-json={values}");
+            let together: Vec<Value> =
+                serde_saphyr::from_multiple(&helm(&["template", operator.name(), &path, &set]).await?)?;
+            for object in serde_saphyr::from_multiple::<Value>(&render(operator, &[EVERY_VALUE]).await?)? {
+                assert!(together.contains(&object), "{} {}", object["kind"], object["metadata"]["name"]);
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn each_value_reaches_its_object() {
     Journey::using([]).run(async |_| {
-        let values = std::fs::read_to_string(repository().join("e2e/every-value.yaml"))?;
+        let values = fs::read_to_string(repository().join("e2e/every-value.yaml"))?;
         let values: Value = serde_saphyr::from_str(&values)?;
         for operator in Operator::ALL {
             let objects: Vec<Value> =
@@ -51,6 +84,8 @@ fn each_value_reaches_its_object() {
                 assert_eq!(pod["spec"][field], values[field], "{field}");
             }
             assert_eq!(pod["spec"]["containers"][0]["env"][3], values["extraEnv"][0]);
+            let containers = pod["spec"]["containers"].to_string() + &pod["spec"]["securityContext"].to_string();
+            assert!(!["runAsUser", "runAsGroup", "fsGroup"].iter().any(|id| containers.contains(id)), "{containers}");
             assert_eq!(pod["metadata"]["labels"]["tier"], "2");
             assert_eq!(
                 pod["metadata"]["annotations"],

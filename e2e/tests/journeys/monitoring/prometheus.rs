@@ -33,12 +33,8 @@ impl Prometheus {
         {
             fs::write(folder.path().join(name), rules)?;
         }
-        let page = fs::read_to_string(repository().join("docs/monitoring.md"))?;
-        let jobs = page
-            .split("```")
-            .filter_map(|block| block.strip_prefix("yaml\n"))
-            .find(|block| block.starts_with("scrape_"));
-        let mut config: Value = serde_saphyr::from_str(jobs.context("the page has no scrape_configs")?)?;
+        let jobs = fs::read_to_string(repository().join("examples/prometheus.yaml"))?;
+        let mut config: Value = serde_saphyr::from_str(&jobs)?;
         for job in config["scrape_configs"].as_array_mut().into_iter().flatten() {
             let discovery = &mut job["kubernetes_sd_configs"][0];
             discovery["kubeconfig_file"] = json!(ns.testbed.state.join("kubeconfig"));
