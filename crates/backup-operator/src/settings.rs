@@ -9,7 +9,7 @@ use jiff::{Timestamp, tz::TimeZone};
 use quorate_archive::{Count, Encoding, Retention};
 use quorate_core::{
     api::{BackupPolicy, Compression, EtcdBackupSpec, Store, parse_duration},
-    cron::Cron,
+    cron::time_zone,
     reason::{Finding, Reason},
     schedule::{Schedule, until},
 };
@@ -35,10 +35,8 @@ pub fn schedule(policy: &BackupPolicy) -> Result<Option<Schedule>, Finding> {
     let Some(expression) = &policy.schedule else {
         return Ok(policy.backup_interval_in_second.and_then(NonZeroU32::new).map(Schedule::Every));
     };
-    match Cron::new(expression, policy.time_zone.as_deref()) {
-        Ok(cron) => Ok(Some(Schedule::Cron(Box::new(cron)))),
-        Err(error) => Err(Reason::InvalidSpec.because(format!("spec.backupPolicy.{error}"))),
-    }
+    let schedule = Schedule::parse(expression, policy.time_zone.as_deref());
+    schedule.map(Some).map_err(|error| Reason::InvalidSpec.because(format!("spec.backupPolicy.{error}")))
 }
 
 /// The schedule in words. It changes when the slots do.
@@ -60,7 +58,7 @@ pub fn retention(policy: &BackupPolicy, slot: Timestamp) -> Retention {
     let newest = policy.max_backups.unwrap_or(0);
     let (count, span) = match (finest, NonZeroUsize::new(newest as usize)) {
         (Some((count, hours)), _) => {
-            let zone = if let Schedule::Cron(cron) = &schedule { cron.zone().clone() } else { TimeZone::UTC };
+            let zone = time_zone(policy.time_zone.as_deref()).unwrap_or(TimeZone::UTC);
             // Only periods that have a backup count, so slots that are further apart stretch the tier.
             let span = Duration::from_hours(hours * u64::from(count)).max(span_of_slots(&schedule, count, slot));
             (Count::Tiers { counts: tiers.map(|count| count as usize), zone }, Some(span))
@@ -125,6 +123,7 @@ mod tests {
             (json!({"backupIntervalInSecond": 60, "maxBackups": 2}), Some(24)),
             (json!({"backupIntervalInSecond": 7200, "maxBackups": 20}), Some(40)),
             (json!({"schedule": "0 0 * * 1-5", "maxBackups": 5}), Some(7 * 24)),
+            (json!({"schedule": "@every 6h", "maxBackups": 5}), Some(30)),
             (json!({"schedule": "@hourly", "maxBackups": 5000}), Some(5000)),
             (json!({"schedule": "@hourly", "retention": {"daily": 7, "monthly": 12}}), Some(7 * 24)),
             (json!({"schedule": "@daily", "retention": {"hourly": 3}}), Some(3 * 24)),

@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::cron::Cron;
+use crate::cron::{self, Cron};
 pub use crate::cursor::{Cursor, whole_second};
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
@@ -21,6 +21,19 @@ pub enum Schedule {
 }
 
 impl Schedule {
+    /// Takes what a Kubernetes CronJob takes, unless it would never run.
+    pub fn parse(expression: &str, zone: Option<&str>) -> Result<Self, cron::Error> {
+        let Some(interval) = expression.trim().strip_prefix("@every ") else {
+            return Ok(Self::Cron(Box::new(Cron::new(expression, zone)?)));
+        };
+        cron::time_zone(zone)?;
+        let interval = interval.parse::<kube::core::Duration>();
+        let interval = interval.map_err(|error| cron::Error::Expression(expression.to_owned(), error.to_string()))?;
+        // As in a CronJob, fractions are dropped and the least is a second.
+        let seconds = if interval.is_negative() { 0 } else { Duration::from(interval).as_secs() };
+        Ok(Self::Every(NonZeroU32::new(seconds.try_into().unwrap_or(u32::MAX)).unwrap_or(NonZeroU32::MIN)))
+    }
+
     /// The slot to run now, if any. Of several missed slots it is the latest.
     pub fn due(&self, cursor: &Cursor, now: Timestamp) -> Option<Timestamp> {
         let interval = match self {
@@ -134,6 +147,29 @@ mod tests {
         }
     }
 
+    /// The times are those that robfig/cron 3.0.1, which Kubernetes uses, gave for the same expressions.
+    #[test]
+    fn what_a_cron_job_takes_runs_at_the_same_times() {
+        for line in include_str!("cron/cron_job_times.txt").lines() {
+            let (expression, times) = line.split_once("| ").unwrap();
+            let schedule = Schedule::parse(expression, None).unwrap();
+            let mut slot = "2026-01-01T00:07:00Z".parse().unwrap();
+            for time in times.split(' ') {
+                slot = schedule.after(slot);
+                assert_eq!(slot.to_string(), format!("{time}Z"), "{expression}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_bad_interval_or_its_zone_is_refused_by_field() {
+        for (expression, zone, field) in
+            [("@every 1d", "UTC", "schedule"), ("@every ", "UTC", "schedule"), ("@every 1h", "Mars", "timeZone")]
+        {
+            assert!(Schedule::parse(expression, Some(zone)).unwrap_err().to_string().starts_with(field));
+        }
+    }
+
     #[test]
     fn an_edited_interval_counts_from_the_last_run() {
         let cursor = Cursor { anchor: at(0), last_slot: Some(at(600)) };
@@ -149,7 +185,7 @@ mod tests {
             (hour(4), "0 2 * * *", hour(27), Some(hour(26))),
             (hour(26), "0 * * * *", hour(34), Some(hour(34))),
         ] {
-            let schedule = Schedule::Cron(Box::new(Cron::new(expression, None).unwrap()));
+            let schedule = Schedule::parse(expression, None).unwrap();
             let mut cursor = Cursor { anchor: at(0), last_slot: Some(last) };
             schedule.take_over(&mut cursor, now);
             assert_eq!(schedule.due(&cursor, now), due, "{expression}");

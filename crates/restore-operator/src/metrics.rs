@@ -4,7 +4,6 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use quorate_core::{
     api::{Condition, Drill, EtcdRestore, EtcdRestoreStatus, RestorePhase},
-    cron::Cron,
     metrics::Series,
     reason::condition::READY,
     schedule::Schedule,
@@ -47,8 +46,8 @@ fn of_restore(status: &EtcdRestoreStatus, requested: Option<Timestamp>) -> Serie
 
 fn of_drill(drill: &Drill, status: &EtcdRestoreStatus, requested: Option<Timestamp>) -> Series {
     let success = status.drill.as_ref().and_then(|drill| drill.last_success.as_ref());
-    let due = match (Cron::new(&drill.schedule, drill.time_zone.as_deref()), &status.drill) {
-        (Ok(cron), Some(status)) => Some(Schedule::Cron(Box::new(cron)).next(&status.schedule)),
+    let due = match (Schedule::parse(&drill.schedule, drill.time_zone.as_deref()), &status.drill) {
+        (Ok(schedule), Some(status)) => Some(schedule.next(&status.schedule)),
         _ => success.map(|drill| drill.started_at).or(requested),
     };
     let [began, revision, seconds, keys] =

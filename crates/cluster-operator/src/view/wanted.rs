@@ -4,8 +4,8 @@ use std::{ops::RangeInclusive, time::Duration};
 
 use quorate_core::{
     api::{EtcdClusterSpec, EtcdVersion, MemberStatus, SettingsRecord, VolumeRetention, parse_duration},
-    cron::Cron,
     reason::{Finding, Reason},
+    schedule::Schedule,
 };
 
 use super::{
@@ -33,7 +33,7 @@ pub struct Wanted {
     /// The part of the spec that is refused or has to wait.
     pub hold: Option<Finding>,
     pub version_call: Option<VersionCall>,
-    pub defragment_schedule: Option<Cron>,
+    pub defragment_schedule: Option<Schedule>,
     /// `None` if members are to have no volumes, or `claim_refused`.
     pub claim: Option<ClaimTemplate>,
     /// Whether the claim spec is refused, so that no new member can be given storage.
@@ -122,8 +122,8 @@ pub fn certificate_lifetime(spec: &EtcdClusterSpec) -> Result<Option<Duration>, 
     lifetime.map(Some).ok_or_else(|| "spec.TLS.auto.lifetime must be from 1m to 87600h".to_owned())
 }
 
-fn defragment_schedule(spec: &EtcdClusterSpec) -> Result<Option<Cron>, String> {
-    let cron = spec.defragment.as_ref().map(|policy| Cron::new(&policy.schedule, policy.time_zone.as_deref()));
+fn defragment_schedule(spec: &EtcdClusterSpec) -> Result<Option<Schedule>, String> {
+    let cron = spec.defragment.as_ref().map(|policy| Schedule::parse(&policy.schedule, policy.time_zone.as_deref()));
     cron.transpose().map_err(|error| format!("spec.defragment.{error}"))
 }
 

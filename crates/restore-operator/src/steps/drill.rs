@@ -1,6 +1,6 @@
 //! Drills: a donor that is checked and deleted, on a schedule.
 
-use quorate_core::{api::Drill, cron::Cron, reason::Reason};
+use quorate_core::{api::Drill, reason::Reason, schedule::Schedule};
 
 use super::{
     staging::{back_off, running_donor},
@@ -12,8 +12,8 @@ pub(super) fn next(view: &RestoreView, drill: &Drill) -> Step {
     if !view.has_begun() {
         return Step::Begin;
     }
-    let cron = match Cron::new(&drill.schedule, drill.time_zone.as_deref()) {
-        Ok(cron) => cron,
+    let schedule = match Schedule::parse(&drill.schedule, drill.time_zone.as_deref()) {
+        Ok(schedule) => schedule,
         Err(error) => {
             let invalid = Step::Postpone(Reason::InvalidSpec.because(format!("spec.drill.{error}")));
             return back_off(view).unwrap_or(invalid);
@@ -32,8 +32,8 @@ pub(super) fn next(view: &RestoreView, drill: &Drill) -> Step {
             }
             Err(step) => step,
         },
-        Some(status) if status.passed == Some(true) && cron.due(&status.schedule, view.now).is_none() => {
-            Step::AwaitDrill(cron.after(view.now))
+        Some(status) if status.passed == Some(true) && schedule.due(&status.schedule, view.now).is_none() => {
+            Step::AwaitDrill(Some(schedule.next(&status.schedule)))
         }
         _ => back_off(view).unwrap_or(Step::StartDrill),
     }
