@@ -48,6 +48,13 @@ impl Namespace {
         Etcd { auto_tls: true, ..self.etcd(name) }
     }
 
+    /// The same, with root's password in the Secret `example-root`, as in the manual.
+    pub async fn secure_etcd(&self, name: &str) -> Result<Etcd> {
+        let password = "correct-horse";
+        self.secret("example-root", &[("password", password)]).await?;
+        Ok(Etcd { password: Some(password.into()), ..self.auto_tls_etcd(name) })
+    }
+
     /// Creates an EtcdCluster and waits until it is [`ready`](Etcd::ready). The version defaults to [`chosen_etcd`].
     pub async fn cluster(&self, name: &str, spec: Value) -> Result<Etcd> {
         self.etcd(name).create(spec).await

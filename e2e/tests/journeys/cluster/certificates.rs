@@ -133,12 +133,12 @@ fn each_kind_of_key_with_chains_and_bundles_serves_members_and_backups() {
 #[test]
 fn the_manuals_client_connects() {
     journey(async |ns| {
-        let etcd = ns.auto_tls_etcd("example");
-        etcd.apply(json!({}), merged(durable(1), json!({"TLS": {"auto": {}}}))).await?;
+        let etcd = ns.secure_etcd("example").await?;
+        etcd.apply(json!({}), merged(durable(1), json!({"TLS": {"auto": {}}, "auth": {"rootSecret": "example-root"}})))
+            .await?;
         etcd.settled().await?;
-        let page = std::fs::read_to_string(repository().join("docs/tls.md"))?;
-        let block = page.split("```").find(|block| block.contains("kind: Deployment")).context("no Deployment")?;
-        ns.apply(block.trim_start_matches("yaml")).await?;
+        let client = std::fs::read_to_string(repository().join("examples/client.yaml"))?;
+        ns.apply(&client.replace(quorate_core::api::DEFAULT_VERSION, quorate_e2e::chosen_etcd())).await?;
         eventually("the client to see a write", async || {
             etcd.put("/seen", "by-the-client").await?;
             holds!(ns.kubectl(&["logs", "deployment/client"]).await?.contains("by-the-client"), "it has not")

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use quorate_core::api::DEFAULT_VERSION;
-use quorate_e2e::{AgeKey, Bucket, Namespace, Store, chosen_etcd, merged, repository};
+use quorate_e2e::{AgeKey, Bucket, Etcd, Namespace, Store, chosen_etcd, durable, merged, repository};
 use serde_json::{Value, json};
 
 use crate::backup::BACKUP;
@@ -20,7 +20,17 @@ impl Page {
         bucket.secret = "aws".into();
         bucket.create().await?;
         bucket.create_secret().await?;
+        ns.secure_etcd("example").await?;
         Ok(Self { ns: ns.clone(), bucket, recipient: new_key(ns, "backup-key").await? })
+    }
+
+    /// The cluster that the page assumes, once it has settled.
+    pub async fn example(&self, size: usize) -> Result<Etcd> {
+        let etcd = self.ns.secure_etcd("example").await?;
+        let secure = json!({"TLS": {"auto": {}}, "auth": {"rootSecret": "example-root"}});
+        etcd.apply(json!({}), merged(durable(size), secure)).await?;
+        etcd.settled().await?;
+        Ok(etcd)
     }
 
     /// The page's object of this name.

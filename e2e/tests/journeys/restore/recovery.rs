@@ -3,13 +3,11 @@
 use anyhow::{Context, Result, ensure};
 use etcd_client::{PutOptions, WatchOptions};
 use kube::ResourceExt;
-use quorate_e2e::{Etcd, Journey, Namespace, Operator, PATIENCE, condition, durable, eventually, holds, merged};
+use quorate_e2e::{Etcd, Journey, Namespace, Operator, PATIENCE, condition, durable, eventually, holds};
 use serde_json::json;
 
 use super::{RESTORE, check_compacted, check_restored, donor_parts, page::Page, snapshots::save_by_hand};
 use crate::backup::reports;
-
-const CLUSTER: &str = "EtcdCluster";
 
 /// The series of one drill, as the operator serves it.
 async fn drill_metric(ns: &Namespace, name: &str) -> Result<f64> {
@@ -27,12 +25,7 @@ async fn lose(etcd: &Etcd, members: &[String]) -> Result<()> {
 fn a_bad_delete_is_undone_from_an_encrypted_log_that_a_drill_restores_too() {
     Journey::using(Operator::ALL).run(async |ns| {
         let page = Page::open(ns).await?;
-        ns.secret("root", &[("password", "correct-horse")]).await?;
-        let spec = merged(durable(1), json!({"TLS": {"auto": {}}, "auth": {"rootSecret": "root"}}));
-        ns.put(CLUSTER, "example", spec).await?;
-        let etcd = Etcd { password: Some("correct-horse".into()), ..ns.auto_tls_etcd("example") };
-        etcd.until("authentication", |status| status["authSecret"].is_string()).await?;
-        etcd.settled().await?;
+        let etcd = page.example(1).await?;
         etcd.put("/data/old", "in the snapshot").await?;
         page.back_up().await?;
 
@@ -76,7 +69,8 @@ fn a_bad_delete_is_undone_from_an_encrypted_log_that_a_drill_restores_too() {
 #[test]
 fn a_cluster_that_lost_two_of_three_volumes_is_rebuilt_from_the_third() {
     Journey::using([Operator::Cluster, Operator::Restore]).run(async |ns| {
-        let (page, etcd) = tokio::try_join!(Page::open(ns), ns.cluster("example", durable(3)))?;
+        let page = Page::open(ns).await?;
+        let etcd = page.example(3).await?;
         let (survivor, others) = etcd.roles().await?;
         etcd.put("/data/key", "value").await?;
         let (data, writer) = (etcd.read("/data/").await?, etcd.writer().await?);
@@ -103,7 +97,7 @@ fn a_foreign_snapshot_is_the_first_data_that_a_new_cluster_serves() {
         let (page, source) = tokio::try_join!(Page::open(ns), ns.cluster("source", json!({"size": 1})))?;
         page.apply("imported").await?;
         page.apply("import").await?;
-        let etcd = ns.etcd("imported");
+        let etcd = ns.secure_etcd("imported").await?;
         reports(ns, RESTORE, "import", "ObjectNotFound", "old.db").await?;
         etcd.says("Available", "AwaitingRestore", "").await?;
         assert!(etcd.pods().await?.is_empty());
@@ -123,7 +117,8 @@ mod slow {
     #[test]
     fn one_backup_serves_a_clone_a_time_lost_data_and_a_new_kubernetes_cluster() {
         Journey::using(Operator::ALL).run(async |ns| {
-            let (page, etcd) = tokio::try_join!(Page::open(ns), ns.cluster("example", durable(1)))?;
+            let page = Page::open(ns).await?;
+            let etcd = page.example(1).await?;
             page.back_up().await?;
             let (revision, data) = (etcd.put("/data/key", "good").await?, etcd.read("/data/").await?);
 
@@ -131,7 +126,7 @@ mod slow {
             page.apply_with("clone", json!({"to": {"revision": revision}})).await?;
             reports(ns, RESTORE, "clone", "ClusterNotFound", "staging").await?;
             page.apply("staging").await?;
-            check_restored(&ns.etcd("staging"), "clone", &data).await?;
+            check_restored(&ns.secure_etcd("staging").await?, "clone", &data).await?;
 
             // The clone shows that the log had seen the good write by now.
             let (noon, old) = (jiff::Timestamp::now(), etcd.members().await?.remove(0).name);
