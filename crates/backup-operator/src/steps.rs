@@ -284,6 +284,7 @@ mod tests {
         case.fail_upload(60);
         case.edit(json!({"backupIntervalInSecond": 60, "suspend": true}));
         assert_eq!(case.step(61), Step::Suspended);
+        assert!(Condition::find(&case.status.conditions, READY).is_some_and(Condition::is_true));
         case.ask("now");
         assert_eq!(case.runs(100..500), [100]);
         case.edit(every(60));

@@ -301,6 +301,7 @@ impl<R: Reconciler> Driver<R> {
         for type_ in R::CONDITIONS {
             Condition::new(type_, ConditionStatus::Unknown, reason, message).set_in(&mut conditions, Timestamp::now());
         }
+        crate::health::set_stalled(&mut conditions, false, Timestamp::now());
         if conditions != stored || raw.data["status"]["managedBy"].is_null() {
             set_status_field(&mut raw, "conditions", json!(conditions));
             api.replace_status(&raw.name_any(), &PostParams::default(), &raw).await?;

@@ -9,6 +9,7 @@ mod cursor;
 mod election;
 #[cfg(feature = "operator")]
 pub mod etcd;
+pub mod health;
 #[cfg(feature = "operator")]
 pub mod limiter;
 #[cfg(feature = "operator")]

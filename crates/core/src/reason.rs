@@ -7,6 +7,7 @@ use crate::api::{Condition, ConditionStatus, MissingStore};
 /// The types of conditions.
 pub mod condition {
     pub const READY: &str = "Ready";
+    pub const STALLED: &str = "Stalled";
     pub const AVAILABLE: &str = "Available";
     pub const SPEC_ACCEPTED: &str = "SpecAccepted";
     pub const DURABLE: &str = "Durable";

@@ -57,6 +57,9 @@ impl Reconciler for Restores {
                 (builder.status, next) = take_step(&view, settings, &effects).await?;
             }
         }
+        let is_final =
+            restore.spec.drill.is_none() && builder.status.phase == Some(quorate_core::api::RestorePhase::Failed);
+        quorate_core::health::set_stalled(&mut builder.status.conditions, is_final, builder.now);
         let series = metrics::series(&restore, &builder.status);
         self.save(restore, builder.status).await?;
         self.metrics.set(&key, series);

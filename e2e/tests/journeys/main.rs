@@ -9,6 +9,7 @@ mod charts;
 mod cluster;
 mod enforcer;
 mod from_release;
+mod gitops;
 mod lease;
 mod legacy;
 mod monitoring;

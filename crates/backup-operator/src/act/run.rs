@@ -12,6 +12,7 @@ use quorate_archive::{self as archive, Archive, Encoding, Format, Manifest, Orig
 use quorate_core::{
     api::{BackupAttempt, BackupPolicy, ClusterId, EtcdBackup, EtcdBackupStatus, Store},
     controller::ObjectKey,
+    health::set_stalled,
     limiter::{Limiter, Permit},
     quorum::{Selection, WithoutQuorum},
     reason::{Finding, Reason},
@@ -19,7 +20,7 @@ use quorate_core::{
 };
 
 use super::{clients::Clients, followers::Followers};
-use crate::{metrics::Metrics, observe::audit::Audits, settings, status};
+use crate::{clock, metrics::Metrics, observe::audit::Audits, settings, status};
 
 /// With this many, seven stores have to stall before a run for another has to wait.
 const WAITING_RUNS: usize = 90;
@@ -74,6 +75,7 @@ pub struct Reconcile<'a, C> {
 impl<C> Reconcile<'_, C> {
     /// Fails if anyone else has written status meanwhile, as a later holder of the lease would have.
     pub async fn write_status(&mut self) -> Result<(), kube::Error> {
+        set_stalled(&mut self.status.conditions, false, clock::now());
         self.writer.write_despite_edits(&self.status).await
     }
 }

@@ -52,7 +52,9 @@ pub fn of(view: BackupView, step: &Step) -> EtcdBackupStatus {
         }
         Step::Suspended => {
             (status.next_run, status.retry) = (None, None);
-            not_ready(&mut status, &Reason::Suspended.because("spec.backupPolicy.suspend is set"), now);
+            // It is as its spec asks. Flux and Helm would wait for ever on anything but True.
+            let suspended = Reason::Suspended.because("spec.backupPolicy.suspend is set");
+            suspended.condition(READY, true).set_in(&mut status.conditions, now);
         }
         Step::Check { next } | Step::Wait { until: next } => status.next_run = Some(*next),
         Step::Run { .. } => {}
@@ -125,9 +127,13 @@ pub fn started(status: &mut EtcdBackupStatus, attempt: BackupAttempt, now: Times
     status.attempt = Some(attempt);
     status.next_run = None;
     // A schedule keeps showing its latest result while the next backup runs.
-    if Condition::find(&status.conditions, READY).is_none_or(|ready| ready.status == ConditionStatus::Unknown) {
+    let is_no_result = |ready: &Condition| {
+        ready.status == ConditionStatus::Unknown
+            || matches!(ready.known_reason(), Some(Reason::Suspended | Reason::InvalidSpec))
+    };
+    if Condition::find(&status.conditions, READY).is_none_or(is_no_result) {
         Reason::Running
-            .because("the first backup is under way")
+            .because("a backup is under way")
             .condition(READY, ConditionStatus::Unknown)
             .set_in(&mut status.conditions, now);
     }

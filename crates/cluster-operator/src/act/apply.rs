@@ -56,8 +56,10 @@ async fn write_in_order(
     checks: Checks,
 ) -> Result<Requeue, WriteError> {
     let mut stored = observed.cluster.status.as_ref().map(Cow::Borrowed).unwrap_or_default();
-    // What `Ready` has to say depends on how the writes go. Until then it only must not be True.
-    if !writes.is_empty() && Condition::find(&status.conditions, READY).is_none_or(Condition::is_true) {
+    // What `Ready` has to say depends on how the writes go. Until then it only must not be True, or blame the
+    // new spec for the last one's failure.
+    let is_edited = status.observed_generation != stored.observed_generation;
+    if !writes.is_empty() && (is_edited || Condition::find(&status.conditions, READY).is_none_or(Condition::is_true)) {
         set_ready(&mut status, waiting.as_ref(), observed.now);
     }
     // It is written even if unchanged, since that proves that no other lease holder has acted since we read it.

@@ -2,8 +2,12 @@
 
 use jiff::Timestamp;
 use quorate_core::{
-    api::EtcdClusterStatus,
-    reason::{Finding, Reason, condition::READY},
+    api::{Condition, EtcdClusterStatus},
+    health::set_stalled,
+    reason::{
+        Finding, Reason,
+        condition::{AVAILABLE, READY},
+    },
 };
 
 use crate::{
@@ -39,10 +43,16 @@ pub fn waiting_for(view: &ClusterView, step: &Step, objects: &Objects) -> Option
 
 pub fn set_ready(status: &mut EtcdClusterStatus, waiting: Option<&Finding>, now: Timestamp) {
     let ready = match waiting {
-        Some(finding) => finding.condition(READY, false),
+        // A sound cluster that is paused is as its spec asks. Flux and Helm would wait for ever on anything but True.
+        Some(finding) => finding.condition(READY, finding.reason == Reason::Paused && is_whole(status)),
         None => Reason::Settled.because("The cluster is healthy and matches its spec.").condition(READY, true),
     };
     ready.set_in(&mut status.conditions, now);
+    set_stalled(&mut status.conditions, false, now);
+}
+
+fn is_whole(status: &EtcdClusterStatus) -> bool {
+    status.healthy == status.size && Condition::find(&status.conditions, AVAILABLE).is_some_and(Condition::is_true)
 }
 
 /// Kubernetes fills in the default class, so a pending claim without one shows that there is none.
@@ -74,4 +84,24 @@ fn upgrade_needed(view: &ClusterView) -> Option<Finding> {
         "The members run etcd {version}, which has no learners, so none can be added or replaced. Raise \
          spec.version to 3.4, one minor version at a time: see docs/migration.md."
     )))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_paused_cluster_is_ready_only_while_all_its_members_serve() {
+        for (reason, healthy, available, ready) in [
+            (Reason::Paused, 3, true, true),
+            (Reason::Paused, 2, true, false),
+            (Reason::Paused, 3, false, false),
+            (Reason::RollingOut, 3, true, false),
+        ] {
+            let conditions = vec![Condition::new(AVAILABLE, available, "", "")];
+            let mut status = EtcdClusterStatus { size: 3, healthy, conditions, ..EtcdClusterStatus::default() };
+            set_ready(&mut status, Some(&reason.because("")), Timestamp::UNIX_EPOCH);
+            assert_eq!(Condition::find(&status.conditions, READY).map(Condition::is_true), Some(ready), "{reason}");
+        }
+    }
 }

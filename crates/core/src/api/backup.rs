@@ -12,6 +12,9 @@ use super::{
 /// A backup of an etcd cluster, taken once or on a schedule.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, CustomResource, KubeSchema)]
 #[kube(group = "etcd.database.coreos.com", version = "v1beta2", kind = "EtcdBackup", namespaced)]
+// Deleting a CRD deletes all its objects.
+#[kube(annotation("argocd.argoproj.io/sync-options", "Prune=false,Delete=false"))]
+#[kube(annotation("kustomize.toolkit.fluxcd.io/prune", "disabled"))]
 #[kube(status = "EtcdBackupStatus", derive = "PartialEq", doc = "A backup of etcd, taken once or on a schedule.")]
 #[kube(
     printcolumn = r#"{"name":"Store","type":"string","jsonPath":".spec.storageType"}"#,
@@ -103,7 +106,7 @@ pub struct BackupPolicy {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0, max = u32::MAX))]
     pub max_backups: Option<u32>,
-    /// Backs up at once, and then by this cron expression of five fields, or one such as `@daily`.
+    /// Backs up at once, and then by this schedule, as a CronJob takes it: `30 2 * * *`, `@daily` or `@every 6h`.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 256))]
     pub schedule: Option<String>,

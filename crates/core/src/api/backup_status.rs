@@ -9,6 +9,7 @@ use crate::schedule::{Cursor, Retry};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("default" = super::unobserved()))]
 pub struct EtcdBackupStatus {
     /// Whether the latest attempt succeeded.
     #[serde(default)]
@@ -72,7 +73,7 @@ pub struct EtcdBackupStatus {
     /// `Continuous` is True while the change log follows etcd.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
-    /// The generation of the spec that this status describes.
+    /// The generation of the spec that this status describes, or -1 until an operator has seen the object.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// The install that manages this object, as `<namespace>/<lease name>`.

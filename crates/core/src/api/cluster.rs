@@ -13,6 +13,9 @@ pub const CLIENT_PORT: u16 = 2379;
 /// An etcd cluster.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, CustomResource, JsonSchema)]
 #[kube(group = "etcd.database.coreos.com", version = "v1beta2", kind = "EtcdCluster", shortname = "etcd", namespaced)]
+// Deleting a CRD deletes all its objects.
+#[kube(annotation("argocd.argoproj.io/sync-options", "Prune=false,Delete=false"))]
+#[kube(annotation("kustomize.toolkit.fluxcd.io/prune", "disabled"))]
 #[kube(status = "EtcdClusterStatus", derive = "PartialEq", doc = "An etcd cluster that Quorate runs.")]
 #[kube(scale(
     spec_replicas_path = ".spec.size",
@@ -128,7 +131,7 @@ pub struct AuthPolicy {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct DefragmentPolicy {
-    /// A cron expression of five fields, or a name such as `@weekly`.
+    /// A schedule as a CronJob takes it, such as `30 2 * * 0` or `@weekly`.
     #[schemars(length(min = 1, max = 200))]
     pub schedule: String,
     /// A zone of the IANA database, such as `Europe/Berlin`. Defaults to UTC.

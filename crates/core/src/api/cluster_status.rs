@@ -12,6 +12,7 @@ use crate::schedule::Cursor;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("default" = super::unobserved()))]
 pub struct EtcdClusterStatus {
     /// `Creating` until the members first reach quorum, then `Running`. `Failed` while too much data is gone.
     #[serde(default)]
@@ -25,7 +26,7 @@ pub struct EtcdClusterStatus {
     /// `Available` is True while the cluster can commit a write. `Ready` says what the operator does or waits for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
-    /// The generation of the spec that this status describes.
+    /// The generation of the spec that this status describes, or -1 until an operator has seen the object.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// The install that manages this object, as `<namespace>/<lease name>`.

@@ -39,3 +39,8 @@ pub const RUN_NOW_ANNOTATION: &str = "etcd.database.coreos.com/run-now";
 fn any_object(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
     schemars::json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
 }
+
+/// The status of a new object. With none at all, Flux and Helm would take the object for ready.
+fn unobserved() -> serde_json::Value {
+    serde_json::json!({"observedGeneration": -1})
+}

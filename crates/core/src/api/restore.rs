@@ -15,6 +15,9 @@ use super::{EtcdRestoreStatus, MissingStore, NAME_PATTERN, StorageType, Store, S
 /// Replaces the data of an EtcdCluster with a backup, or rehearses that.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, CustomResource, KubeSchema)]
 #[kube(group = "etcd.database.coreos.com", version = "v1beta2", kind = "EtcdRestore", namespaced)]
+// Deleting a CRD deletes all its objects.
+#[kube(annotation("argocd.argoproj.io/sync-options", "Prune=false,Delete=false"))]
+#[kube(annotation("kustomize.toolkit.fluxcd.io/prune", "disabled"))]
 #[kube(
     status = "EtcdRestoreStatus",
     derive = "PartialEq",

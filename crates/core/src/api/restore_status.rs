@@ -10,6 +10,7 @@ use crate::schedule::{Cursor, Retry};
 // The cluster operator reads `phase`, `id`, `donor` and `survivor`, and `spec.etcdCluster.name`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("default" = super::unobserved()))]
 pub struct EtcdRestoreStatus {
     /// Whether this object replaced the cluster's data.
     #[serde(default)]
@@ -68,7 +69,7 @@ pub struct EtcdRestoreStatus {
     /// step or the obstacle.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
-    /// The generation of the spec that this status describes.
+    /// The generation of the spec that this status describes, or -1 until an operator has seen the object.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// The install that manages this object, as `<namespace>/<lease name>`.

@@ -78,6 +78,12 @@ fn gather(
     all.found
 }
 
+/// `Ready` of a paused cluster or a suspended schedule, which may be True although nothing protects the data.
+fn stopped(conditions: &[Condition]) -> Option<&Condition> {
+    let ready = Condition::find(conditions, "Ready");
+    ready.filter(|ready| matches!(ready.known_reason(), Some(Reason::Paused | Reason::Suspended)))
+}
+
 impl Collector<'_> {
     /// Several conditions often give the same reason. Only the first, which is the most severe, is kept.
     fn add(&mut self, severity: Severity, reason: &str, message: impl Into<String>) {
@@ -115,6 +121,7 @@ impl Collector<'_> {
         for condition in ["Ready", "SpecAccepted", "Protected", "Spread", "QuotaFits"].into_iter().filter_map(failing) {
             self.condition(if is_routine(condition) { Note } else { Warning }, Some(condition));
         }
+        self.condition(Warning, stopped(&status.conditions));
         self.condition(if cluster.spec.ephemeral == Some(true) { Note } else { Warning }, failing("Durable"));
         self.condition(Warning, Condition::find(&status.conditions, "V2Keys").filter(|found| found.is_true()));
         if status.managed_by.is_some() && status.observed_generation != cluster.metadata.generation {
@@ -155,7 +162,7 @@ impl Collector<'_> {
         if backup.spec.is_scheduled() || !status.succeeded {
             self.operator(Warning, &status.managed_by);
         }
-        self.condition(Warning, find("Ready", ConditionStatus::False));
+        self.condition(Warning, find("Ready", ConditionStatus::False).or(stopped(&status.conditions)));
         self.condition(Warning, find("Degraded", ConditionStatus::True));
         self.condition(Warning, find("Continuous", ConditionStatus::False));
         if status.last_success_date.is_none() && !status.succeeded {

@@ -132,6 +132,13 @@ fn the_window_reaches_the_latest_write_only_while_that_is_known() {
 }
 
 #[test]
+fn a_pause_or_a_suspension_is_a_warning_although_it_is_ready() {
+    let ready = |reason| json!({"status": {"conditions": [{"type": "Ready", "status": "True", "reason": reason}]}});
+    let survey = Survey { backups: vec![backup(ready("Suspended"))], ..sound() };
+    assert_eq!(concerns(ready("Paused"), &survey), "Warning Paused, Warning Suspended");
+}
+
+#[test]
 fn a_status_that_nobody_keeps_true_is_not_green() {
     let stopped = ["system/cluster", "system/backup"].map(|install| (install.to_owned(), Pulse::Stopped("why".into())));
     let survey = Survey { pulses: stopped.into(), ..sound() };

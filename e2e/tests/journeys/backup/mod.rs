@@ -50,6 +50,7 @@ pub async fn inherit(ns: &Namespace, kind: &str, name: &str, mut object: Value) 
     object["metadata"]["name"] = json!(name);
     object["metadata"]["annotations"] = json!({CLAIM: format!("{}/old", ns.name)});
     ns.objects(kind).create(&Default::default(), &serde_json::from_value(object.clone())?).await?;
+    object["status"]["observedGeneration"] = Value::Null;
     set_status(ns, kind, name, object["status"].take()).await?;
     ns.kubectl(&["annotate", kind, name, &format!("{CLAIM}-")]).await.map(drop)
 }
