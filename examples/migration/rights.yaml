@@ -48,3 +48,11 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list]
+  # See which nodes a volume is tied to. The same holds.
+  - apiGroups: [""]
+    resources: [persistentvolumes]
+    verbs: [get]
+  # Take the user that OpenShift assigns to a namespace. Optional.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]

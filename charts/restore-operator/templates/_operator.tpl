@@ -10,6 +10,10 @@
 {{/* The operator checks at its start that it has the permissions of rules.yaml, which is compiled into it. */}}
 {{- define "restore-operator.rules" -}}
 {{ .Files.Get "rules.yaml" | trim }}
+# Take the user that OpenShift assigns to a namespace. The operator also works without this.
+- apiGroups: [""]
+  resources: [namespaces]
+  verbs: [get]
 {{- end }}
 
 {{- define "restore-operator.notes" -}}

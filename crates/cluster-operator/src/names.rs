@@ -33,6 +33,8 @@ pub mod label {
 }
 
 pub mod annotation {
+    /// Without it, the cluster autoscaler keeps the node of a pod whose controller it does not know.
+    pub const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
     pub const VERSION: &str = "etcd.version";
     pub const SETTINGS: &str = "etcd.database.coreos.com/settings";
     pub const TRUST: &str = "etcd.database.coreos.com/trust";

@@ -12,8 +12,9 @@ use kube::{
     api::{DeleteParams, EvictParams, Patch, PatchParams, PostParams, Preconditions},
 };
 use quorate_core::{
-    api::{EtcdCluster, EtcdClusterStatus},
+    api::{EtcdCluster, EtcdClusterStatus, PodPolicy},
     controller::Kind,
+    pods,
     runtime::Operator,
     schedule::whole_second,
     status::StatusWriter,
@@ -26,7 +27,7 @@ use crate::{
     names::{GATE, annotation},
     objects::{ChildContent, Write},
     observe::{ObjectId, Sources},
-    resources::volume::set_size,
+    resources::{little_resources, volume::set_size},
     status::Event,
     tls::keyring::{Keyring, Source},
 };
@@ -98,7 +99,7 @@ impl ApiWriter<'_> {
             }
             Write::DeleteVolume(id) => self.delete::<PersistentVolumeClaim>(id).await,
             Write::DeleteNetworkPolicy(id) => self.delete::<NetworkPolicy>(id).await,
-            Write::CreatePod(pod) => self.create(parent.pod(pod)).await,
+            Write::CreatePod(pod) => self.create_pod(parent.pod(pod), &pod.settings.value.pod).await,
             Write::LabelPod { pod: id, voter } => {
                 let pod = stored.pods.get(&id.name).ok_or(WriteError::Stale)?;
                 let mut labelled = pod.clone();
@@ -112,7 +113,13 @@ impl ApiWriter<'_> {
                 Ok(pods.patch(&id.name, &PatchParams::default(), &patch).await.map(drop)?)
             }
             Write::CreateImageCheck { member, node, settings } => {
-                self.create(parent.image_check(member, node, settings)).await
+                let check =
+                    |resources| self.create_pod(parent.image_check(member, node, settings, resources), &settings.pod);
+                // The members' own requests might not fit on the node twice, but only they are sure to be admitted.
+                match check(Some(little_resources())).await {
+                    Err(WriteError::Failed(_)) => check(settings.pod.resources.clone()).await,
+                    outcome => outcome,
+                }
             }
             Write::Gate { pod, open } => {
                 Ok(pods.patch_status(&pod.name, &PatchParams::default(), &gate_patch(pod, *open)).await.map(drop)?)
@@ -122,6 +129,12 @@ impl ApiWriter<'_> {
                 let mut refreshed = pod.clone();
                 refreshed.annotations_mut().insert(annotation::CERTIFICATES.to_owned(), certificates.clone());
                 self.patch(id, pod, &refreshed).await
+            }
+            Write::AllowEviction(id) => {
+                let pod = stored.pods.get(&id.name).ok_or(WriteError::Stale)?;
+                let mut marked = pod.clone();
+                marked.annotations_mut().insert(annotation::SAFE_TO_EVICT.to_owned(), "true".to_owned());
+                self.patch(id, pod, &marked).await
             }
             Write::DeletePod(id) | Write::DeleteImageCheck(id) => self.delete::<Pod>(id).await,
             // With 0 the API would not wait for the kubelet to say that it has stopped.
@@ -189,6 +202,11 @@ impl ApiWriter<'_> {
             Some((id, old)) => self.patch(id, old, &build(old.clone())).await,
             None => self.create(build(K::default())).await,
         }
+    }
+
+    async fn create_pod(&self, mut pod: Pod, policy: &PodPolicy) -> Result<(), WriteError> {
+        pods::assign_user(&self.operator.client(), &self.sources.parent.names.namespace, policy, &mut pod).await?;
+        self.create(pod).await
     }
 
     async fn create<K: Kind + Serialize>(&self, object: K) -> Result<(), WriteError> {

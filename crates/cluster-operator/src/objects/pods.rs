@@ -84,9 +84,10 @@ fn correct(view: &ClusterView, member: Member, pod: &PodView) -> Option<Write> {
         Some(Write::LabelPod { pod: pod.object.clone(), voter })
     } else if let Some(open) = gate(member, pod).filter(|open| *open != pod.gate_open) {
         Some(Write::Gate { pod: pod.object.clone(), open })
+    } else if pod.certificates != certificates && !certificates.is_empty() {
+        Some(Write::RefreshPod { pod: pod.object.clone(), certificates: certificates.to_owned() })
     } else {
-        let is_outdated = pod.certificates != certificates && !certificates.is_empty();
-        is_outdated.then(|| Write::RefreshPod { pod: pod.object.clone(), certificates: certificates.to_owned() })
+        (pod.is_silent_on_eviction && member.data_outlives_pod()).then(|| Write::AllowEviction(pod.object.clone()))
     }
 }
 

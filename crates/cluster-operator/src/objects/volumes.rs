@@ -23,7 +23,10 @@ pub(super) fn keep(view: &ClusterView, member: Member, writes: &mut Vec<Write>) 
         return;
     };
     let can_grow = volume.binding == Binding::Bound && !volume.terminating && !wanted.has_wrong_storage(member);
-    let larger = wanted.claim.as_ref().filter(|claim| can_grow && claim.bytes > volume.requested_bytes);
+    // Kubernetes lets a request fall only to above the capacity, so that of a failed expansion may have to stay.
+    let needs_request =
+        |bytes| bytes > volume.requested_bytes || (bytes < volume.requested_bytes && bytes > volume.capacity_bytes);
+    let larger = wanted.claim.as_ref().filter(|claim| can_grow && needs_request(claim.bytes));
     let growth = larger.map(|claim| Write::GrowVolume { volume: volume.object.clone(), bytes: claim.bytes });
     // Both writes would carry the same resourceVersion, so only one can succeed.
     writes.extend(relabel(view, volume, record).or(growth));

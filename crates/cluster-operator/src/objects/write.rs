@@ -39,6 +39,7 @@ pub enum Write {
         record: ClaimRecord,
         owned: bool,
     },
+    /// Sets the request, which is lower than before if an expansion has failed.
     GrowVolume {
         volume: ObjectId,
         bytes: u64,
@@ -73,6 +74,8 @@ pub enum Write {
         pod: ObjectId,
         certificates: String,
     },
+    /// Tells the cluster autoscaler that it may evict the pod.
+    AllowEviction(ObjectId),
     DeletePod(ObjectId),
     /// Deletes it with next to no grace. A raft leader whose peers stop with it spends 7 s on handing over to them.
     KillPod(ObjectId),
@@ -150,6 +153,7 @@ impl fmt::Display for Write {
             Self::Child { content: ChildContent::NetworkPolicy(_), .. } => write!(f, "write the NetworkPolicy"),
             Self::DeleteNetworkPolicy(_) => write!(f, "delete the NetworkPolicy"),
             Self::RefreshPod { pod, .. } => write!(f, "refresh the certificates of {}", pod.name),
+            Self::AllowEviction(pod) => write!(f, "mark pod {} as safe to evict", pod.name),
             Self::CreateVolume { name, .. } => write!(f, "create volume claim {name}"),
             Self::LabelVolume { volume, record, .. } => {
                 write!(

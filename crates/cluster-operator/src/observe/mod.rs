@@ -15,6 +15,7 @@ mod read;
 mod restores;
 mod secrets;
 mod stored;
+mod stranded;
 mod version_page;
 mod volume;
 mod zones;

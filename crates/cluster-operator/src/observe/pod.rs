@@ -25,6 +25,7 @@ const DATA_CORRUPT: &[&str] = &[
     "crc mismatch",
     "max entry size limit exceeded",
 ];
+const DISK_FULL: &str = "no space left on device";
 const MESSAGE_LIMIT: usize = 300;
 
 pub fn view(pod: &Pod, owner: Owner) -> PodView {
@@ -64,7 +65,9 @@ pub fn view(pod: &Pod, owner: Owner) -> PodView {
             .is_some_and(|exit| exit.reason.as_deref() == Some("OOMKilled")),
         was_out_of_space: etcd(pod)
             .and_then(|etcd| last_exit(etcd)?.message.as_ref())
-            .is_some_and(|log| log.contains("no space left on device")),
+            .is_some_and(|log| log.contains(DISK_FULL)),
+        has_exited: etcd(pod).and_then(last_exit).is_some(),
+        is_silent_on_eviction: !pod.annotations().contains_key(annotation::SAFE_TO_EVICT),
         gate_open: is_true(GATE),
         ready: is_true("Ready"),
     }
@@ -206,7 +209,7 @@ pub(super) fn exit_message(exit: &ContainerStateTerminated) -> String {
     }
 }
 
-fn shorten(text: &str) -> String {
+pub(super) fn shorten(text: &str) -> String {
     text[..text.floor_char_boundary(MESSAGE_LIMIT)].to_owned()
 }
 
@@ -255,6 +258,23 @@ mod tests {
             "state": {"running": {}}, "lastState": {"terminated": {"exitCode": 1, "message": log}}});
         let pod = serde_json::from_value(json!({"status": {"containerStatuses": [etcd]}})).unwrap();
         assert!(view(&pod, Owner::ThisCluster).was_out_of_space);
+    }
+
+    /// Each file is the last 2 KiB that a real etcd logged, as the kubelet keeps them. Only the data's path is changed.
+    #[test]
+    fn each_versions_real_exits_are_understood() {
+        for version in ["3.4.23", "3.5.16", "3.5.30"] {
+            for (name, expected) in [
+                ("wiped", (Crash::DataGone, false)),
+                ("corrupt", (Crash::DataCorrupt, false)),
+                ("full", (Crash::Other, true)),
+                ("full-at-start", (Crash::Other, true)),
+            ] {
+                let path = format!("{}/tests/exits/{version}/{name}.log", env!("CARGO_MANIFEST_DIR"));
+                let log = std::fs::read_to_string(&path).unwrap();
+                assert_eq!((crash("Error", &log, 1).0, log.contains(DISK_FULL)), expected, "{path}");
+            }
+        }
     }
 
     #[test]

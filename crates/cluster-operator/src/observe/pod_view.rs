@@ -38,6 +38,10 @@ pub struct PodView {
     pub was_out_of_memory: bool,
     /// Whether its etcd last exited on a full disk, even if it is running again.
     pub was_out_of_space: bool,
+    /// Whether its etcd has exited before, even if it is running again.
+    pub has_exited: bool,
+    /// Whether it does not tell the cluster autoscaler if it may be evicted.
+    pub is_silent_on_eviction: bool,
     pub gate_open: bool,
     pub ready: bool,
 }
@@ -78,7 +82,7 @@ pub enum PodState {
     /// No node takes it.
     Unschedulable {
         message: String,
-        /// Its volume ties it to a node that is gone, or dead without having been cordoned.
+        /// Its volume ties it to nodes that are all gone, or dead without having been cordoned.
         stranded: bool,
     },
     /// Its image or configuration keeps it from starting.

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use futures::future::join_all;
 use jiff::Timestamp;
 use k8s_openapi::{
-    api::core::v1::{ConfigMap, Node, ResourceQuota},
+    api::core::v1::{ConfigMap, ResourceQuota},
     apimachinery::pkg::util::intstr::IntOrString,
 };
-use kube::{Api, Client, Resource, ResourceExt};
+use kube::{Client, Resource, ResourceExt};
 use quorate_core::{
     api::{Condition, EtcdBackup, EtcdCluster, EtcdRestore, MemberId, SwitchPhase},
     reason::{Finding, Reason, condition::AVAILABLE},
@@ -29,6 +29,7 @@ use super::{
     restores::{Offer, SurvivorRestore, old_restore},
     secrets::{self, GivenCertificates, Secrets},
     stored::{Stored, list_all},
+    stranded::is_stranded,
     volume,
     zones::ZoneCache,
 };
@@ -68,7 +69,7 @@ pub async fn observe(
     let lasting = stored.volumes.values().filter(|volume| volume.metadata.deletion_timestamp.is_none());
     parent.volumes = lasting.filter_map(|volume| volume.owner_ref(&())).collect();
 
-    let pods = pod_views(client, &cluster, &parent, &stored).await;
+    let pods = pod_views(client, &parent, &stored).await;
     let members = cluster.status.iter().flat_map(|status| &status.members.details);
     let nodes = pods.values().flat_map(|pod| &pod.node).chain(members.flat_map(|member| &member.node)).collect();
     let zones = zones.of(client.clone(), nodes).await;
@@ -137,39 +138,19 @@ pub async fn observe(
     Ok((observed, Sources { parent, stored, secrets, sessions: probes.sessions }))
 }
 
-async fn pod_views(
-    client: &Client,
-    cluster: &EtcdCluster,
-    parent: &Parent,
-    stored: &Stored,
-) -> BTreeMap<String, PodView> {
+async fn pod_views(client: &Client, parent: &Parent, stored: &Stored) -> BTreeMap<String, PodView> {
     let mut views = BTreeMap::new();
     for (name, pod) in stored.pods.iter().filter(|(_, pod)| !pod.labels().contains_key(label::IMAGE_CHECK_FOR)) {
         let mut view = pod::view(pod, Owner::of(pod, parent));
         inherited::complete(&mut view, pod, &parent.names);
-        // The scheduler's message says that a volume is tied to a node, but not what is the matter with that node.
-        if let PodState::Unschedulable { message, stranded } = &mut view.state {
-            let is_tied =
-                message.contains("volume node affinity") || message.contains("PersistentVolume's node affinity");
-            *stranded = is_tied && last_node_is_lost(client, cluster, name).await;
+        if let PodState::Unschedulable { stranded, .. } = &mut view.state
+            && let Some(claim) = pod::claim(pod).and_then(|claim| stored.volumes.get(claim))
+        {
+            *stranded = is_stranded(client, claim).await;
         }
         views.insert(name.clone(), view);
     }
     views
-}
-
-/// False if that cannot be found out, as for an install that may not read nodes.
-async fn last_node_is_lost(client: &Client, cluster: &EtcdCluster, name: &str) -> bool {
-    let mut members = cluster.status.iter().flat_map(|status| &status.members.details);
-    let Some(node) = members.find(|member| member.name == name).and_then(|member| member.node.as_ref()) else {
-        return false;
-    };
-    let is_dead = |node: Node| {
-        let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
-        let is_ready = conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True");
-        !is_ready && node.spec.and_then(|spec| spec.unschedulable) != Some(true)
-    };
-    Api::<Node>::all(client.clone()).get_opt(node).await.is_ok_and(|node| node.is_none_or(is_dead))
 }
 
 /// Also returns why the members could not be asked, if that is for want of credentials.
@@ -206,9 +187,21 @@ async fn probe(
     let probes =
         prober.probe_all(running.filter_map(|pod| Some((pod, stored.address(&pod.object.name)?))).collect()).await;
     let is_shut_out = probes.refused && !probes.answers.values().flatten().any(|answer| answer.quorum.is_ok());
-    let advice = "etcd's authentication is on, and the operator has no password for root that works. Nothing is \
-                  restarted. Name a Secret with the key `password` in spec.auth.rootSecret.";
-    (probes, is_shut_out.then(|| Reason::CredentialsNeeded.because(advice)))
+    (probes, is_shut_out.then(|| credentials_needed(cluster, secrets)))
+}
+
+fn credentials_needed(cluster: &EtcdCluster, secrets: &Secrets) -> Finding {
+    let no_password = "etcd's authentication is on, and the operator has no password for root that works.";
+    let message = match (&cluster.spec.auth, secrets.wanted_password, &secrets.problem) {
+        (Some(auth), Some(_), _) => format!(
+            "etcd refuses root's password in the Secret {:?}, as it does after a change by hand. Put the current \
+             password there, under the key `password`.",
+            auth.root_secret
+        ),
+        (Some(_), None, Some(problem)) => format!("{no_password} {problem}."),
+        _ => format!("{no_password} Name a Secret with the key `password` in spec.auth.rootSecret."),
+    };
+    Reason::CredentialsNeeded.because(format!("{message} Nothing is restarted."))
 }
 
 /// These calls can be slow, so they wait until status has reported the outage, or a restore needs a survivor.

@@ -4,12 +4,17 @@ use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 use quorate_core::api::parse_bytes;
 
-use super::object::{ObjectId, Owner};
+use super::{
+    object::{ObjectId, Owner},
+    pod::shorten,
+};
 use crate::{
     names::annotation,
     resources::{ClaimRecord, volume::read_record},
     settings,
 };
+
+const RESIZE_ERRORS: [&str; 2] = ["ControllerResizeError", "NodeResizeError"];
 
 #[derive(Clone, Debug, Default)]
 pub struct VolumeView {
@@ -24,6 +29,15 @@ pub struct VolumeView {
     pub shape: String,
     pub requested_bytes: u64,
     pub capacity_bytes: u64,
+    /// Why the storage driver cannot grow it.
+    pub growth_error: Option<String>,
+}
+
+impl VolumeView {
+    /// A claim that is growing counts with its old size, and one that the provisioner rounded up with its request.
+    pub fn usable_bytes(&self) -> Option<u64> {
+        Some(self.capacity_bytes.min(self.requested_bytes)).filter(|bytes| *bytes > 0 && self.binding == Binding::Bound)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -37,6 +51,7 @@ pub enum Binding {
 pub(super) fn view(volume: &PersistentVolumeClaim, owner: Owner) -> VolumeView {
     let (spec, status, annotations) = (volume.spec.as_ref(), volume.status.as_ref(), volume.annotations());
     let capacity = status.and_then(|status| status.capacity.as_ref()?.get("storage"));
+    let mut conditions = status.iter().flat_map(|status| status.conditions.iter().flatten());
     VolumeView {
         object: ObjectId::of(volume),
         owner,
@@ -59,5 +74,8 @@ pub(super) fn view(volume: &PersistentVolumeClaim, owner: Owner) -> VolumeView {
             .unwrap_or_default(),
         requested_bytes: spec.and_then(settings::requested_bytes).unwrap_or_default(),
         capacity_bytes: capacity.and_then(parse_bytes).unwrap_or_default(),
+        growth_error: conditions
+            .find(|condition| RESIZE_ERRORS.contains(&condition.type_.as_str()) && condition.status == "True")
+            .map(|condition| shorten(condition.message.as_deref().unwrap_or(&condition.type_))),
     }
 }

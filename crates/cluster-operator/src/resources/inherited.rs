@@ -20,6 +20,12 @@ command -v etcdctl >/dev/null || { echo "it has no etcdctl"; exit 1; }
 found=`/usr/local/bin/etcd --version`
 case $found in *"etcd Version: $0."*) ;; *) echo "it does not hold etcd $0"; exit 1 ;; esac"#;
 
+/// Enough for an image check. A ResourceQuota may ask for both requests and limits.
+pub fn little_resources() -> ResourceRequirements {
+    let little = [("cpu", "100m"), ("memory", "64Mi")].map(|(name, size)| (name.into(), Quantity(size.into())));
+    ResourceRequirements { limits: Some(little.clone().into()), requests: Some(little.into()), claims: None }
+}
+
 impl Parent {
     /// A strategic merge patch, which leaves alone whatever else the containers have.
     pub fn settings_patch(&self, pod: &Pod, settings: &SettingsRecord, changes_image: bool) -> serde_json::Value {
@@ -46,7 +52,13 @@ impl Parent {
         patch
     }
 
-    pub fn image_check(&self, member: &str, node: &str, settings: &MemberSettings) -> Pod {
+    pub fn image_check(
+        &self,
+        member: &str,
+        node: &str,
+        settings: &MemberSettings,
+        resources: Option<ResourceRequirements>,
+    ) -> Pod {
         let policy = &settings.pod;
         let mut metadata = self.metadata(&format!("{member}-trial"));
         // It must not have the labels that the Services select.
@@ -54,13 +66,9 @@ impl Parent {
         metadata.annotations = Some(policy.annotations.clone());
         let minor = settings.version.as_str().splitn(3, '.').take(2).collect::<Vec<_>>().join(".");
         let command = ["/bin/sh", "-ec", CHECK_SCRIPT, &minor].map(str::to_owned);
-        // The member's own requests might not fit on the node twice, and a ResourceQuota may ask for some.
-        let little = [("cpu", "100m"), ("memory", "64Mi")].map(|(name, size)| (name.into(), Quantity(size.into())));
-        let little = Some(little.into());
-        let resources = ResourceRequirements { limits: Clone::clone(&little), requests: little, claims: None };
         let spec = PodSpec {
             containers: vec![Container {
-                resources: Some(resources),
+                resources,
                 ..pods::container(IMAGE_CHECK_CONTAINER, &settings.image, command.into(), policy)
             }],
             node_name: Some(node.to_owned()),

@@ -8,6 +8,7 @@ mod pod;
 mod seed;
 pub mod volume;
 
+pub use inherited::little_resources;
 pub use parent::Parent;
 pub use pod::NewPod;
 pub use volume::{ClaimRecord, RanAs, VolumeState};

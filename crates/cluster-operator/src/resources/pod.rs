@@ -66,6 +66,9 @@ impl Parent {
             (annotation::SETTINGS, &settings.hash),
             (annotation::PEER_URL, &member.peer_url),
         ]));
+        if member.has_volume && seed.is_none() {
+            pod.annotations_mut().entry(annotation::SAFE_TO_EVICT.to_owned()).or_insert_with(|| "true".to_owned());
+        }
         if *adopted {
             pod.annotations_mut().extend(strings([(annotation::ADOPTED, "true")]));
         }

@@ -30,7 +30,7 @@ pub fn waiting_for(view: &ClusterView, step: &Step, objects: &Objects) -> Option
         .or_else(|| Some(view.survivor.as_ref()?.finding.clone()))
         .or_else(|| objects.name_taken.clone())
         .or_else(|| certificates(true))
-        .or_else(|| step.finding.clone())
+        .or_else(|| step.finding.clone().map(|finding| with_growth(view, finding)))
         .or_else(|| view.wanted.hold.clone())
         .or_else(|| objects.auth.clone())
         .or_else(|| certificates(false))
@@ -68,14 +68,29 @@ fn no_storage_class(view: &ClusterView) -> Option<Finding> {
     )))
 }
 
+/// Whoever has raised the size for a full volume must learn what became of that.
+fn with_growth(view: &ClusterView, finding: Finding) -> Finding {
+    match growing_volume(view).filter(|_| finding.reason == Reason::VolumeFull) {
+        Some(growth) => finding.reason.because(format!("{} {}", finding.message, growth.message)),
+        None => finding,
+    }
+}
+
 fn growing_volume(view: &ClusterView) -> Option<Finding> {
-    let mut volumes = view.members().filter_map(Member::volume);
-    let volume =
-        volumes.find(|volume| volume.binding == Binding::Bound && volume.capacity_bytes < volume.requested_bytes)?;
-    Some(Reason::GrowingVolumes.because(format!(
-        "Waiting for the storage driver to grow volume claim {}. Its events show the progress.",
-        volume.object.name
-    )))
+    let wanted = view.wanted.claim.as_ref()?.bytes;
+    let growing = view.members().filter_map(Member::volume).filter(|volume| {
+        volume.binding == Binding::Bound && volume.capacity_bytes < volume.requested_bytes.min(wanted)
+    });
+    let volume = growing.min_by_key(|volume| volume.growth_error.is_none())?;
+    let name = &volume.object.name;
+    Some(match &volume.growth_error {
+        Some(error) => Reason::VolumeGrowthRefused.because(format!(
+            "The storage driver cannot grow volume claim {name} ({error}). Ask for less, or set the size back."
+        )),
+        None => Reason::GrowingVolumes.because(format!(
+            "Waiting for the storage driver to grow volume claim {name}. Its events show the progress."
+        )),
+    })
 }
 
 fn upgrade_needed(view: &ClusterView) -> Option<Finding> {

@@ -4,8 +4,8 @@ use quorate_core::reason::{Finding, Reason};
 
 use super::step::Step;
 use crate::{
-    observe::PodState,
-    view::{self, ClusterView, Member, RESTART_TIME},
+    observe::{PodState, PodView},
+    view::{self, ClusterView, Member, RESTART_TIME, START_TIME},
 };
 
 pub(super) fn paused(view: &ClusterView) -> Option<Step> {
@@ -61,7 +61,9 @@ fn explain(view: &ClusterView, member: Member) -> Finding {
         return on_new_settings(member);
     }
     let is_starting = member.live_pod().is_none_or(|pod| matches!(pod.state, PodState::Starting | PodState::Running));
-    let is_early = member.failing_since.is_none_or(|since| view.since(since) < RESTART_TIME);
+    let is_in_kubelets_hands = member.live_pod().is_some_and(|pod| pod.state == PodState::Starting);
+    let patience = if is_in_kubelets_hands { START_TIME } else { RESTART_TIME };
+    let is_early = member.failing_since.is_none_or(|since| view.since(since) < patience);
     if member.healthy_on.is_none() && is_early && is_starting {
         return Reason::Bootstrapping.because(format!("Waiting for {name}: {problem}."));
     }
@@ -79,12 +81,18 @@ fn explain(view: &ClusterView, member: Member) -> Finding {
 /// Explains the wait for a member that is trying settings which are new to it.
 pub(super) fn on_new_settings(member: Member) -> Finding {
     let (name, problem) = (&member.name, &member.problem);
-    let cannot_work = member.live_pod().is_some_and(|pod| pod.settings == member.settings && pod.is_broken());
-    if cannot_work || member.failing_since.is_some_and(|since| member.cluster.since(since) > RESTART_TIME) {
+    let pod = member.live_pod().filter(|pod| pod.settings == member.settings);
+    // A pod that has not failed may only be slow.
+    let patience = if pod.is_some_and(|pod| pod.has_exited) { RESTART_TIME } else { START_TIME };
+    let is_late = |patience| member.failing_since.is_some_and(|since| member.cluster.since(since) > patience);
+    if pod.is_some_and(PodView::is_broken) || is_late(patience) {
         Reason::RolloutStuck.because(format!(
             "{name} does not come up with the new settings: {problem}. No other member is touched. Correct or \
              undo the edit. If its own data is at fault, delete its volume claim and pod."
         ))
+    } else if let Some(since) = member.failing_since.filter(|_| is_late(RESTART_TIME)) {
+        Reason::RollingOut
+            .because(format!("Waiting since {since:.0} for {name} to come up with the new settings: {problem}."))
     } else {
         Reason::RollingOut.because(format!("Waiting for {name} to come up with the new settings."))
     }

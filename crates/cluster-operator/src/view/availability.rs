@@ -7,7 +7,7 @@ use quorate_core::{
 
 use super::{
     cluster::{Cluster, Member, majority},
-    diagnosis::RESTART_TIME,
+    diagnosis::{RESTART_TIME, START_TIME},
 };
 use crate::observe::{AlarmKind, PodState, PodView};
 
@@ -170,9 +170,13 @@ impl<'a> Member<'a> {
 
     /// Whether it was taken back from its volume a moment ago, and has not had the time to start.
     fn is_starting_for_the_first_time(self) -> bool {
-        let is_starting = |pod: &PodView| {
-            matches!(pod.state, PodState::Starting | PodState::Running)
-                && self.cluster.since(pod.created) < RESTART_TIME
+        let is_starting = |pod: &PodView| match pod.state {
+            PodState::Starting => self.cluster.since(pod.created) < START_TIME,
+            PodState::Running => {
+                let started = pod.running_since.filter(|_| !pod.has_exited).unwrap_or(pod.created);
+                self.cluster.since(started) < RESTART_TIME
+            }
+            _ => false,
         };
         self.healthy_on.is_none() && self.pod().is_none_or(is_starting)
     }

@@ -3,7 +3,7 @@
 use quorate_core::api::{ClusterDefaults, DEFAULT_QUOTA, quota_for};
 
 use super::cluster::{Cluster, Member};
-use crate::{observe::Binding, resources::VolumeState};
+use crate::resources::VolumeState;
 
 /// For a cluster that finds pods or volumes: what they ran with.
 pub(super) fn found(cluster: &Cluster) -> ClusterDefaults {
@@ -36,9 +36,7 @@ pub(super) fn update(cluster: &mut Cluster) {
 }
 
 impl Member<'_> {
-    /// A claim that is growing counts with its old size, and one that the provisioner rounded up with its request.
     pub fn usable_bytes(self) -> Option<u64> {
-        let volume = self.volume().filter(|volume| volume.binding == Binding::Bound)?;
-        Some(volume.capacity_bytes.min(volume.requested_bytes)).filter(|bytes| *bytes > 0)
+        self.volume()?.usable_bytes()
     }
 }

@@ -31,7 +31,7 @@ pub use availability::paused;
 pub use checks::{Check, Checks};
 pub use cluster::{Cluster, Member, elapsed, majority};
 pub use cluster_view::{ClusterView, Intent};
-pub use diagnosis::RESTART_TIME;
+pub use diagnosis::{RESTART_TIME, START_TIME};
 pub use offer::restored_member;
 pub use origin::Obstacle;
 pub use restore::{SeedAction, retired_claims};

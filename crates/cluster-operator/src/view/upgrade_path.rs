@@ -1,7 +1,7 @@
 //! etcd's supported paths between versions.
 
 use quorate_core::{
-    api::{EtcdVersion, MemberState},
+    api::{EtcdClusterSpec, EtcdVersion, MemberState},
     reason::{Finding, Reason},
 };
 use semver::Version;
@@ -14,6 +14,10 @@ use crate::observe::{PodState, PodView};
 
 /// Learners came with 3.4. Only an adopted cluster can be older.
 const OLDEST_MINOR: u64 = 4;
+/// The first 3.4 whose `/health` can leave out NOSPACE.
+const OLDEST_PATCH: u64 = 16;
+/// From these on, Kubernetes' registry is known to have etcd's own tags beside its numbered builds.
+const FIRST_OWN_TAGS: [(u64, u64); 3] = [(4, 38), (5, 24), (6, 7)];
 const NEWEST_KNOWN_MINOR: u64 = 7;
 /// The Downgrade call works from 3.6.
 const OLDEST_DOWNGRADE_TARGET: u64 = 5;
@@ -55,8 +59,12 @@ struct Versions {
 
 pub(super) fn towards(cluster: &Cluster, target: &EtcdVersion) -> Path {
     let oldest = cluster.members().filter_map(|member| member.version.minor()).fold(OLDEST_MINOR, u64::min);
+    if let Some(cause) = unfit(cluster.spec(), target).filter(|_| !is_in_use(cluster, target)) {
+        return held(cause);
+    }
     let Some(target) = target.release().filter(|release| release.major == 3 && release.minor >= oldest) else {
-        return held(format!("\"{target}\" is not an etcd version from 3.{oldest}.0 on"));
+        let patch = if oldest == OLDEST_MINOR { OLDEST_PATCH } else { 0 };
+        return held(format!("\"{target}\" is not an etcd version from 3.{oldest}.{patch} on"));
     };
     if let Some(pod) = first_pod_of_another_minor(cluster, target.minor) {
         return held(format!("the first members have begun with {}, and must reach quorum first", pod.version));
@@ -83,6 +91,32 @@ pub(super) fn towards(cluster: &Cluster, target: &EtcdVersion) -> Path {
         return held("etcd cannot roll from 3.4 to 3.5 with authentication on. Turn that off first".to_owned());
     }
     path(&from, &target)
+}
+
+/// Why no cluster should move to this version, or start on it.
+fn unfit(spec: &EtcdClusterSpec, target: &EtcdVersion) -> Option<String> {
+    let is_early = |(minor, patch)| target.minor() == Some(minor) && target.is_before(minor, patch);
+    if is_early((OLDEST_MINOR, OLDEST_PATCH)) {
+        return Some(format!(
+            "etcd {target} fails its readiness probe when its database is full, which would keep clients from \
+             reading. Set 3.{OLDEST_MINOR}.{OLDEST_PATCH} or later"
+        ));
+    }
+    let lacks_tag =
+        spec.uses_kubernetes_registry() && !target.has_build_number() && FIRST_OWN_TAGS.into_iter().any(is_early);
+    lacks_tag.then(|| {
+        format!(
+            "spec.repository tags this release with a build number. Set that tag as the version, such as {target}-0"
+        )
+    })
+}
+
+/// What a cluster already runs is never refused, since that would stop its other edits and its adoption.
+fn is_in_use(cluster: &Cluster, target: &EtcdVersion) -> bool {
+    let on_volumes = cluster.observed.volumes.values().map(|volume| &volume.record.version);
+    let in_pods = cluster.observed.pods.values().map(|pod| &pod.version);
+    let recorded = cluster.members().map(|member| &member.record.version);
+    on_volumes.chain(in_pods).chain(recorded).any(|version| version.release() == target.release())
 }
 
 /// Such a pod may be writing the cluster's first data, whether or not it has answered yet.
@@ -196,6 +230,21 @@ mod tests {
 
     fn towards(from: &Versions, target: &str) -> Path {
         path(from, &Version::parse(target).unwrap())
+    }
+
+    #[test]
+    fn kubernetes_registry_is_asked_only_for_tags_that_it_has() {
+        for (repository, version, expected) in [
+            ("registry.k8s.io/etcd", "3.5.21-0", Some("registry.k8s.io/etcd:3.5.21-0")),
+            ("mirror.test/registry.k8s.io/etcd", "3.5.21-0", Some("mirror.test/registry.k8s.io/etcd:3.5.21-0")),
+            ("registry.k8s.io/etcd", "3.6.14", Some("registry.k8s.io/etcd:v3.6.14")),
+            ("registry.k8s.io/etcd", "3.5.21", None),
+            ("own.test/etcd", "3.5.21-0", Some("own.test/etcd:v3.5.21-0")),
+        ] {
+            let spec = EtcdClusterSpec { repository: Some(repository.into()), ..EtcdClusterSpec::default() };
+            let image = unfit(&spec, &version.into()).is_none().then(|| spec.image_for(&version.into()));
+            assert_eq!(image.as_deref(), expected);
+        }
     }
 
     #[test]

@@ -85,18 +85,20 @@ impl Wanted {
         wanted
     }
 
-    /// Volumes cannot shrink, and a new member must be able to hold whatever the others can.
+    /// Volumes cannot shrink, and a new member must be able to hold whatever all the others can.
+    ///
+    /// The smallest volume is the floor, so an expansion that failed for some or all of them can be taken back.
     fn keep_volume_size(&mut self, cluster: &Cluster) {
         let volumes = cluster.members().filter_map(Member::volume);
         let with_data = volumes.filter(|volume| volume.record.state == Some(VolumeState::Active));
-        let Some(largest) = with_data.max_by_key(|volume| volume.requested_bytes) else { return };
-        let Some(claim) = self.claim.as_mut().filter(|claim| claim.bytes < largest.requested_bytes) else { return };
-        claim.bytes = largest.requested_bytes;
+        let sizes = with_data.filter_map(|volume| Some((volume.usable_bytes()?, &volume.object.name)));
+        let Some((floor, name)) = sizes.min() else { return };
+        let Some(claim) = self.claim.as_mut().filter(|claim| claim.bytes < floor) else { return };
+        claim.bytes = floor;
         if cluster.spec().requested_storage().is_some() {
             self.hold.get_or_insert(Reason::VolumeShrinkRefused.because(format!(
-                "spec.pod.persistentVolumeClaimSpec.resources.requests.storage: volumes cannot shrink, and {} asks for \
-                 {} bytes. Set it back.",
-                largest.object.name, largest.requested_bytes
+                "spec.pod.persistentVolumeClaimSpec.resources.requests.storage: volumes cannot shrink, and {name} has \
+                 {floor} bytes. Set it back."
             )));
         }
     }

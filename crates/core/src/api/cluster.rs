@@ -43,9 +43,10 @@ pub struct EtcdClusterSpec {
     #[schemars(range(min = 1, max = 9))]
     pub size: i32,
     /// The image repository. The image is `<repository>:v<version>`. Defaults to `quay.io/coreos/etcd`.
+    /// With `registry.k8s.io/etcd`, a version such as `3.5.21-0` is the whole tag.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub repository: Option<String>,
-    /// The etcd version: 3.4.0 or later, unless the cluster was adopted on an older one. Unset, a new cluster takes the
+    /// The etcd version: 3.4.16 or later, unless the cluster was adopted on an older one. Unset, a new cluster takes the
     /// operator's default and keeps it.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(regex(pattern = r"^(v*[0-9]+\.[0-9]+\.[0-9]+([-+][0-9A-Za-z.+-]+)?)?$"))]
@@ -195,8 +196,17 @@ impl EtcdClusterSpec {
     pub fn image_for(&self, version: &EtcdVersion) -> String {
         match given(&self.image) {
             Some(image) => image.to_owned(),
-            None => format!("{}:v{version}", given(&self.repository).unwrap_or(DEFAULT_REPOSITORY)),
+            None => {
+                let prefix = if self.uses_kubernetes_registry() && version.has_build_number() { "" } else { "v" };
+                format!("{}:{prefix}{version}", given(&self.repository).unwrap_or(DEFAULT_REPOSITORY))
+            }
         }
+    }
+
+    /// Whether the members' images are those that Kubernetes publishes, there or in a mirror that keeps the path.
+    pub fn uses_kubernetes_registry(&self) -> bool {
+        let repository = given(&self.repository).filter(|_| given(&self.image).is_none());
+        repository.is_some_and(|name| ["registry.k8s.io/etcd", "k8s.gcr.io/etcd"].iter().any(|end| name.ends_with(end)))
     }
 
     pub fn bootstraps_from_restore(&self) -> bool {

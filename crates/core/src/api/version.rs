@@ -35,6 +35,11 @@ impl EtcdVersion {
         Version::parse(&self.0).ok().map(|version| Version::new(version.major, version.minor, version.patch))
     }
 
+    /// Whether it is spelt as Kubernetes tags its own builds of etcd, as in `3.5.21-0`.
+    pub fn has_build_number(&self) -> bool {
+        self.0.rsplit_once('-').is_some_and(|(_, build)| build.parse::<u32>().is_ok())
+    }
+
     pub fn minor(&self) -> Option<u64> {
         self.release().map(|release| release.minor)
     }

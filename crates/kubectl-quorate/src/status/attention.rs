@@ -122,6 +122,13 @@ impl Collector<'_> {
             self.condition(if is_routine(condition) { Note } else { Warning }, Some(condition));
         }
         self.condition(Warning, stopped(&status.conditions));
+        // `Ready` then tells only of the pause.
+        let unhealthy = status.members.details.iter().filter(|member| status.control_paused && !member.healthy);
+        let problems: Vec<_> = unhealthy.map(|member| format!("{}: {}", member.name, member.problem)).collect();
+        if !problems.is_empty() {
+            let message = format!("{}. Nothing is repaired while spec.paused is set.", problems.join("; "));
+            self.add(Warning, Reason::MemberUnhealthy.name(), message);
+        }
         self.condition(if cluster.spec.ephemeral == Some(true) { Note } else { Warning }, failing("Durable"));
         self.condition(Warning, Condition::find(&status.conditions, "V2Keys").filter(|found| found.is_true()));
         if status.managed_by.is_some() && status.observed_generation != cluster.metadata.generation {

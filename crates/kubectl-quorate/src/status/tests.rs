@@ -70,6 +70,17 @@ fn each_fault_of_a_cluster_is_named_once_and_the_worst_first() {
 }
 
 #[test]
+fn a_paused_clusters_missing_member_is_named() {
+    let mut missing = member("db-b", "Follower", 0);
+    (missing["healthy"], missing["problem"]) = (json!(false), json!("it has no pod"));
+    let paused = condition("Ready", "False", "Paused");
+    let status = json!({"controlPaused": true, "conditions": [paused], "members": {"details": [missing]}});
+    let attention = Report::of(&cluster(json!({"status": status})), &sound(), NOW).attention;
+    let finding = attention.iter().find(|finding| finding.reason == "MemberUnhealthy").unwrap();
+    assert!(finding.message.starts_with("db-b: it has no pod."), "{}", finding.message);
+}
+
+#[test]
 fn backups_and_drills_that_fall_short_are_named() {
     let says = |type_, status, reason| json!({"status": {"conditions": [condition(type_, status, reason)]}});
     for (patch, expected) in [

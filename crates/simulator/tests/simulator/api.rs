@@ -131,6 +131,15 @@ impl Model {
             Write::LabelVolume { volume, record, owned } => {
                 self.change_volume(volume, |view| (view.record, view.owner) = (record.clone(), owner(*owned)))?;
             }
+            Write::GrowVolume { volume, bytes }
+                if self.volumes.get(&volume.name).is_some_and(|stored| {
+                    stored.view.object == *volume
+                        && *bytes < stored.view.requested_bytes
+                        && *bytes <= stored.view.capacity_bytes
+                }) =>
+            {
+                return Err(WriteError::Failed("a request can not be less than the capacity".into()));
+            }
             Write::GrowVolume { volume, bytes } => self.change_volume(volume, |view| view.requested_bytes = *bytes)?,
             Write::DeleteVolume(volume) => self.change_volume(volume, |view| view.terminating = true)?,
             Write::DeleteNetworkPolicy(_) => self.network_policy = Child::Missing,
@@ -157,6 +166,7 @@ impl Model {
             Write::RefreshPod { pod, certificates } => {
                 self.change_pod(pod, |view| view.certificates.clone_from(certificates))?
             }
+            Write::AllowEviction(pod) => self.change_pod(pod, |view| view.is_silent_on_eviction = false)?,
             Write::EvictPod(pod) if self.pods.contains_key(&pod.name) && !self.budget_allows(&pod.name) => {
                 return Err(WriteError::NotYet("the disruption budget".into()));
             }

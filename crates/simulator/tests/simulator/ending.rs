@@ -190,7 +190,10 @@ impl Model {
         let is_closed = !defaults.network_policy || spec.tls.is_some() || self.network_policy.value().is_some();
         self.require(is_closed, || "it is settled without its NetworkPolicy".into());
         let is_as_asked = |name: &String| {
-            let volume = self.volume(name).map(|volume| (volume.view.class.clone(), volume.view.requested_bytes));
+            // One that grew before the size was set back stays larger.
+            let asked = claim.as_ref().map_or(0, |(_, bytes)| *bytes);
+            let volume =
+                self.volume(name).map(|volume| (volume.view.class.clone(), volume.view.requested_bytes.min(asked)));
             let pod = &self.pods[name].view;
             self.is_up(name) && pod.ready && pod.settings == wanted && pod.seed.is_none() && volume == claim
         };

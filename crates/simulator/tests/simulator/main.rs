@@ -38,6 +38,7 @@ mod kubelet;
 mod maintenance;
 mod model;
 mod operator;
+mod platforms;
 mod promises;
 mod raft;
 mod released;
