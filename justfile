@@ -93,7 +93,7 @@ lint: lint-packages
     cargo clippy --workspace --all-targets --all-features --locked -- -D warnings
     cargo check --workspace --locked
     if cargo tree --locked --package kubectl-quorate --edges normal,build --prefix none | grep -E '^(etcd-client|prost-build|axum) '; then echo "the plugin must build with no protoc and no process runtime" >&2; exit 1; fi
-    shellcheck --external-sources --source-path=SCRIPTDIR .ci/run tools/{manifests,protoc} e2e/run e2e/alerts/run e2e/testbed/{cluster,image,tools,*.sh}
+    shellcheck --external-sources --source-path=SCRIPTDIR .ci/run tools/{manifests,protoc} e2e/run e2e/alerts/run e2e/testbed/{cluster,image,tools,volume,*.sh}
     helm lint --quiet --strict charts/*
     for chart in charts/*; do diff --recursive --exclude _operator.tpl charts/cluster-operator/templates "$chart/templates"; done
 

@@ -17,7 +17,7 @@ impl Namespace {
     pub async fn idle_pod(&self, name: &str, spec: Value, cpu: &str) -> Result<IdlePod> {
         let usual = json!({
             "terminationGracePeriodSeconds": 0,
-            "securityContext": {"runAsNonRoot": true, "runAsUser": 1000, "seccompProfile": {"type": "RuntimeDefault"}},
+            "securityContext": self.security_context(),
             "containers": [{
                 "name": "idle",
                 "image": "local.test/busybox:1",

@@ -21,28 +21,40 @@ use crate::{
 ///     etcd.check(&writer.stop().await?).await
 /// });
 /// ```
-pub struct Journey(Needs);
+pub struct Journey {
+    needs: Needs,
+    has_user_range: bool,
+}
 
 impl Journey {
+    fn new(needs: Needs) -> Self {
+        Self { needs, has_user_range: false }
+    }
+
     /// The test keeps to its namespace, and needs these operators undisturbed.
     pub fn using(operators: impl IntoIterator<Item = Operator>) -> Self {
-        Self(Needs { alone: false, using: operators.into_iter().collect(), disturbing: Vec::new() })
+        Self::new(Needs { alone: false, using: operators.into_iter().collect(), disturbing: Vec::new() })
     }
 
     /// The test also kills, scales or uninstalls this operator. Afterwards it has one replica again.
     pub fn disturbing(mut self, operator: Operator) -> Self {
-        self.0.disturbing.push(operator);
+        self.needs.disturbing.push(operator);
         self
     }
 
     /// The test may do anything to the [`Testbed`] and the operators. Afterwards all is put back.
     pub fn alone() -> Self {
-        Self(Needs { alone: true, using: Vec::new(), disturbing: Operator::ALL.to_vec() })
+        Self::new(Needs { alone: true, using: Vec::new(), disturbing: Operator::ALL.to_vec() })
+    }
+
+    /// The namespace is assigned a range of users, as on OpenShift, and refuses pods that name others.
+    pub fn with_user_range(self) -> Self {
+        Self { has_user_range: true, ..self }
     }
 
     /// Runs `test` in a fresh namespace. On an error or a panic, prints the namespace's state and keeps it.
     pub fn run(self, test: impl AsyncFnOnce(&Namespace) -> Result<()>) {
-        let (_turn, start) = (Turn::wait(self.0.clone()), Instant::now());
+        let (_turn, start) = (Turn::wait(self.needs.clone()), Instant::now());
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
         if let Err(error) = runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(self.frame(test))) {
             panic!("{error:?}");
@@ -56,9 +68,9 @@ impl Journey {
         let testbed = Testbed::connect().await?;
         // The test runner names each thread after its test.
         let thread = std::thread::current();
-        let namespace = Namespace::create(&testbed, thread.name().unwrap_or("test")).await?;
+        let namespace = Namespace::create_with(&testbed, thread.name().unwrap_or("test"), self.has_user_range).await?;
         let mut installs = Vec::new();
-        for install in self.0.disturbing.iter().map(|operator| operator.install(&testbed)) {
+        for install in self.needs.disturbing.iter().map(|operator| operator.install(&testbed)) {
             if install.exists().await? {
                 installs.push(install);
             }
@@ -67,7 +79,7 @@ impl Journey {
         let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("the test panicked, see above")));
 
         // The API must answer for the dump, and the dump must see the operators' pods before they are replaced.
-        if self.0.alone {
+        if self.needs.alone {
             testbed.thaw_api().await?;
         }
         if outcome.is_err() {
@@ -80,7 +92,7 @@ impl Journey {
     }
 
     async fn restore(&self, testbed: &Testbed, installs: &[Install]) -> Result<()> {
-        if self.0.alone {
+        if self.needs.alone {
             testbed.reset().await?;
         }
         try_join_all(installs.iter().map(Install::restore)).await.map(drop)

@@ -14,6 +14,7 @@ mod local;
 mod member_faults;
 mod namespace;
 mod operator;
+mod policies;
 mod store;
 mod testbed;
 mod tls;

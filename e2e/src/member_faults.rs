@@ -1,5 +1,7 @@
 //! Faults of one cluster's members that do not affect other namespaces.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
@@ -7,6 +9,7 @@ use kube::{
     api::{DeleteParams, EvictParams},
 };
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
 use crate::{Etcd, eventually};
 
@@ -54,7 +57,7 @@ impl Etcd {
             "nodeName": node,
             "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": apart}},
             "terminationGracePeriodSeconds": 0,
-            "securityContext": {"runAsNonRoot": true, "runAsUser": 1000, "seccompProfile": {"type": "RuntimeDefault"}},
+            "securityContext": self.namespace.security_context(),
             "containers": [{
                 "name": "idle",
                 "image": "local.test/busybox:1",
@@ -77,6 +80,20 @@ impl Etcd {
         testbed.signal(&pod, "SIGSTOP").await?;
         damage(&directory)?;
         testbed.signal(&pod, "SIGKILL").await
+    }
+
+    /// Fills a member's volume, and writes until its etcd has used up the blocks that it already held, and exits.
+    pub async fn run_out_of_disk(&self, member: &str) -> Result<()> {
+        self.namespace.fill_volume(member).await?;
+        eventually(&format!("{member} to exit"), async || {
+            let key = format!("/growth/{:08x}", rand::random::<u32>());
+            // The write that ends it may get no answer.
+            let put = timeout(Duration::from_secs(1), self.put(&key, &"x".repeat(512 << 10))).await;
+            let containers = json!(self.pod(member).await?)["status"]["containerStatuses"].to_string();
+            ensure!(containers.contains("terminated"), "it runs, and the last write gave {put:?}");
+            Ok(())
+        })
+        .await
     }
 
     /// Deletes a member's pod, and waits until that pod is gone.

@@ -14,30 +14,42 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use crate::{Install, Operator, Testbed, chosen_etcd, command::against_testbed, eventually, kubectl};
+use crate::{Install, Operator, Testbed, chosen_etcd, command::against_testbed, eventually, kubectl, merged, policies};
 
 const GROUP: &str = "etcd.database.coreos.com";
 const VERSION: &str = "v1beta2";
 
-/// Enforces Pod Security `restricted`. Quorate's own kinds are handled as JSON, as a user sees them.
+/// Enforces Pod Security `restricted`, a LimitRange and a ResourceQuota.
+///
+/// Quorate's own kinds are handled as JSON, as a user sees them.
 #[derive(Clone)]
 pub struct Namespace {
     pub name: String,
     pub testbed: Testbed,
     pub created: Timestamp,
+    /// The user that its pods run as.
+    pub user: i64,
 }
 
 impl Namespace {
     /// Each journey is given one. A further one is for the journey to delete.
     pub async fn create(testbed: &Testbed, test: &str) -> Result<Self> {
+        Self::create_with(testbed, test, false).await
+    }
+
+    pub(crate) async fn create_with(testbed: &Testbed, test: &str, has_user_range: bool) -> Result<Self> {
         let stem = test.rsplit("::").next().unwrap_or(test).replace('_', "-");
         // It also names a bucket, and Azure allows no double hyphen there.
         let name = format!("{stem:.24}-{:04x}", rand::random::<u16>()).replace("--", "-");
         let labels = json!({"pod-security.kubernetes.io/enforce": "restricted", "quorate.test/journey": "true"});
-        let object = serde_json::from_value(json!({"metadata": {"name": name, "labels": labels}}))?;
+        let (range, user) =
+            if has_user_range { (policies::user_range(), policies::ASSIGNED_USER) } else { (json!({}), 1000) };
+        let metadata = merged(json!({"name": name, "labels": labels}), range);
+        let object = serde_json::from_value(json!({"metadata": metadata}))?;
         let created = Timestamp::now();
         Api::<core::Namespace>::all(testbed.client.clone()).create(&Default::default(), &object).await?;
-        let this = Self { name, testbed: testbed.clone(), created };
+        let this = Self { name, testbed: testbed.clone(), created, user };
+        this.limit().await?;
         let accounts = this.api::<core::ServiceAccount>();
         eventually("the default service account", async || Ok(accounts.get("default").await?)).await?;
         Ok(this)
@@ -135,11 +147,17 @@ impl Namespace {
         Ok(self.testbed.state.join("volumes").join(volume))
     }
 
+    /// Takes up all the free space of a bound claim, with files beside its data.
+    pub async fn fill_volume(&self, claim: &str) -> Result<()> {
+        let directory = self.claim_directory(claim).await?;
+        against_testbed(self.testbed.state.join("volume"), &["fill", &directory.to_string_lossy()], "").await.map(drop)
+    }
+
     /// Runs a command in a new pod of the etcd image and returns its output. A Secret given is mounted at `/secret`.
     pub async fn run_pod(&self, command: &[&str], secret: Option<&str>) -> Result<String> {
         let mut pod = json!({"metadata": {"generateName": "client-"}, "spec": {
             "restartPolicy": "Never",
-            "securityContext": {"runAsNonRoot": true, "runAsUser": 1000, "seccompProfile": {"type": "RuntimeDefault"}},
+            "securityContext": self.security_context(),
             "containers": [{
                 "name": "client",
                 "image": format!("quay.io/coreos/etcd:v{}", chosen_etcd()),

@@ -14,11 +14,13 @@ use object_store::{
 };
 use serde_json::{Value, json};
 
-use crate::Namespace;
+use crate::{Namespace, stock};
 
 // As `testbed/hub.sh` starts MinIO.
 const S3_USER: &str = "testbed";
 const S3_PASSWORD: &str = "testbed-secret";
+/// Only the proxy can resolve this name of MinIO.
+const BEHIND_PROXY: &str = "http://store.outside.test:9000";
 const REGION: &str = "us-east-1";
 // The account that every Azurite has; the key is published.
 const AZURE_ACCOUNT: &str = "devstoreaccount1";
@@ -40,6 +42,7 @@ pub struct Bucket {
     /// Direct access, for what the methods here do not cover.
     pub objects: Arc<dyn ObjectStore>,
     namespace: Namespace,
+    is_behind_proxy: bool,
 }
 
 impl Namespace {
@@ -70,34 +73,60 @@ impl Bucket {
                 ("abs", endpoint, Arc::new(builder.build()?))
             }
         };
-        Ok(Self { store, name: name.into(), secret: secret.into(), endpoint, objects, namespace: namespace.clone() })
+        Ok(Self {
+            store,
+            name: name.into(),
+            secret: secret.into(),
+            endpoint,
+            objects,
+            namespace: namespace.clone(),
+            is_behind_proxy: false,
+        })
     }
 
+    /// An S3 bucket is versioned, so each delete leaves a marker.
     pub async fn create(&self) -> Result<()> {
-        let query = if self.store == Store::Azure { "?restype=container" } else { "" };
-        self.send(reqwest::Method::PUT, query).await.map(drop)
+        if self.store == Store::Azure {
+            return self.send(reqwest::Method::PUT, "?restype=container", "").await.map(drop);
+        }
+        self.send(reqwest::Method::PUT, "", "").await?;
+        let versioned = "<VersioningConfiguration><Status>Enabled</Status></VersioningConfiguration>";
+        self.send(reqwest::Method::PUT, "?versioning=", versioned).await.map(drop)
+    }
+
+    /// The same S3 bucket, with specs that reach it only through the proxy of `values.yaml`.
+    pub fn behind_proxy(self) -> Self {
+        Self { is_behind_proxy: true, ..self }
+    }
+
+    /// How many delete markers this S3 bucket has, among its first 1,000 versions.
+    pub async fn delete_markers(&self) -> Result<usize> {
+        Ok(self.send(reqwest::Method::GET, "?versions=", "").await?.matches("<DeleteMarker>").count())
     }
 
     /// How many multipart uploads to this S3 bucket are neither completed nor aborted. Only plain keys count.
     pub async fn unfinished(&self) -> Result<usize> {
         // Without a key, MinIO lists those of every bucket.
-        let all = self.send(reqwest::Method::GET, "?uploads=").await?;
+        let all = self.send(reqwest::Method::GET, "?uploads=", "").await?;
         let keys: BTreeSet<_> = all.split("<Key>").skip(1).filter_map(|rest| rest.split('<').next()).collect();
         let mut count = 0;
         for key in
             keys.into_iter().filter(|key| key.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_.:/".contains(&c)))
         {
-            count +=
-                self.send(reqwest::Method::GET, &format!("?prefix={key}&uploads=")).await?.matches("<Upload>").count();
+            count += self
+                .send(reqwest::Method::GET, &format!("?prefix={key}&uploads="), "")
+                .await?
+                .matches("<Upload>")
+                .count();
         }
         Ok(count)
     }
 
     /// A request to the bucket itself.
-    async fn send(&self, method: reqwest::Method, query: &str) -> Result<String> {
-        let mut request = HttpRequest::new(HttpRequestBody::empty());
+    async fn send(&self, method: reqwest::Method, query: &str, body: &str) -> Result<String> {
+        let mut request = HttpRequest::new(HttpRequestBody::from(body.to_owned()));
         *request.method_mut() = method;
-        request.headers_mut().insert(reqwest::header::CONTENT_LENGTH, 0.into());
+        request.headers_mut().insert(reqwest::header::CONTENT_LENGTH, body.len().into());
         let url = format!("{}/{}{query}", self.endpoint, self.name);
         *request.uri_mut() = url.parse()?;
         match self.store {
@@ -125,6 +154,13 @@ impl Bucket {
 
     /// Buckets outlive their test, so one with large objects should end with this.
     pub async fn empty(&self) -> Result<()> {
+        if self.store == Store::S3 {
+            let (host, bucket) = (format!("MC_HOST_store={}", self.mc_host()), format!("store/{}", self.name));
+            let config = format!("MC_CONFIG_DIR={}", self.namespace.testbed.state.join("mc").display());
+            return stock("env", &[&host, &config, "mc", "rm", "--recursive", "--force", "--versions", &bucket])
+                .await
+                .map(drop);
+        }
         for key in self.keys().await? {
             self.objects.delete(&Path::parse(key)?).await?;
         }
@@ -154,7 +190,8 @@ impl Bucket {
     }
 
     fn location(&self, key: &str) -> (&str, &str, Value) {
-        let (path, secret, endpoint) = (format!("{}/{key}", self.name), &self.secret, &self.endpoint);
+        let (path, secret) = (format!("{}/{key}", self.name), &self.secret);
+        let endpoint = if self.is_behind_proxy { BEHIND_PROXY } else { &self.endpoint };
         match self.store {
             Store::S3 => {
                 ("S3", "s3", json!({"path": path, "awsSecret": secret, "endpoint": endpoint, "forcePathStyle": true}))

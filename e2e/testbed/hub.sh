@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What runs in the hub: the control plane, DNS, the volume provisioner and the object stores.
+# What runs in the hub: the control plane, DNS, the volume provisioner, the object stores and a proxy.
 
 kube() { "${IN_HUB[@]}" kubectl --cache-dir "$STATE/kubectl" --request-timeout 10s "$@"; }
 
@@ -67,6 +67,12 @@ $DOMAIN:53 in-addr.arpa:53 ip6.arpa:53 {
   }
   $cache
 }
+testbed.test:53 {
+  bind $HUB
+  hosts /dev/null {
+    $HUB proxy.testbed.test
+  }
+}
 .:53 {
   bind $HUB
   template ANY ANY {
@@ -85,16 +91,28 @@ start_dns() {
 
 listening() { "${IN_HUB[@]}" bash -c ": </dev/tcp/$HUB/$1"; }
 
+# It passes on calls to one name, which is MinIO's and which only the proxy can resolve.
+start_proxy() {
+  echo "$HUB store.outside.test" >proxy-hosts
+  echo store.outside.test >proxy-filter
+  printf '%s\n' "Listen $HUB" "Port 3128" "MaxClients 1000" "LogLevel Connect" "Filter \"$STATE/proxy-filter\"" \
+    "FilterDefaultDeny Yes" >proxy.conf
+  spawn proxy "${IN_HUB[@]}" unshare --mount --propagation slave sh -ec \
+    'mount --bind proxy-hosts /etc/hosts; exec "$@"' - "$TOOLS/proxy/usr/bin/tinyproxy" -d -c proxy.conf
+}
+
 services() {
   mkdir minio azurite
   MINIO_ROOT_USER=testbed MINIO_ROOT_PASSWORD=testbed-secret MINIO_UPDATE=off MINIO_BROWSER=off \
     spawn minio "${IN_HUB[@]}" minio server --address "$HUB_HOST:9000" --certs-dir minio-certs minio
   spawn azurite "${IN_HUB[@]}" node "$TOOLS/azurite/node_modules/.bin/azurite-blob" --disableTelemetry \
     --blobHost "$HUB" --location azurite --skipApiVersionCheck --disableProductStyleUrl
-  kube apply -f "$HERE/storage.yaml" >/dev/null
-  spawn provisioner "${IN_HUB[@]}" ./provisioner --kubeconfig kubeconfig --root "$STATE/volumes"
+  start_proxy
+  kube apply -f "$HERE/storage.yaml" -f "$HERE/user-range.yaml" >/dev/null
+  spawn provisioner "${IN_HUB[@]}" ./provisioner --kubeconfig kubeconfig --root "$STATE/volumes" --tool ./volume
   dns_config
   start_dns
+  await listening 3128
   await listening 9000
   await listening 10000
 }
@@ -111,7 +129,7 @@ all_ready() {
 run_in_hub() {
   export TESTBED_STATE=$STATE TESTBED_HUB=$HUB TESTBED_DOMAIN=$DOMAIN KUBECACHEDIR=$STATE/kubectl
   # shellcheck disable=SC2016
-  exec "${IN_HUB[@]}" unshare --mount sh -ec '
+  exec "${IN_HUB[@]}" unshare --mount --propagation slave sh -ec '
     for file in resolv.conf nsswitch.conf; do mount --bind "$TESTBED_STATE/hub-$file" "/etc/$file"; done
     exec "$@"' - "$@"
 }

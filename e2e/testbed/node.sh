@@ -3,6 +3,8 @@
 
 ZONE=topology.kubernetes.io/zone
 
+zone_label() { [[ " ${ZONED_NODES[*]} " != *" $1 "* ]] || echo "$ZONE=z$1"; }
+
 node_config() {
   local n=$1 dir=$STATE/n$1
   mkdir -p "$dir/cni"
@@ -112,7 +114,7 @@ isolate_node() {
     sed 's/[^ ]\+/+&/g' "$cgroup/cgroup.controllers" >"$cgroup/cgroup.subtree_control"
   fi
   # A PID namespace of its own: killing this one process is a power cut for the whole node.
-  exec unshare --mount --uts --pid --fork --kill-child --mount-proc "$HERE/cluster" _node "$1"
+  exec unshare --mount --propagation slave --uts --pid --fork --kill-child --mount-proc "$HERE/cluster" _node "$1"
 }
 
 mount_at() { mkdir -p "$1" && mount "${@:2}" none "$1"; }
@@ -148,7 +150,7 @@ run_node() {
     touch "$dir/imported"
   fi
   kubelet --config "$dir/kubelet.yaml" --kubeconfig "$KUBECONFIG" --root-dir "$dir/kubelet" --cert-dir "$dir/pki" \
-    --node-ip "$(node_ip "$n")" --node-labels "$ZONE=z$n" --housekeeping-interval 50s \
+    --node-ip "$(node_ip "$n")" --node-labels "$(zone_label "$n")" --housekeeping-interval 50s \
     >>"$STATE/log/kubelet$n.log" 2>&1 &
   await kube get node "n$n"
   kube-proxy --kubeconfig "$KUBECONFIG" --proxy-mode nftables --cluster-cidr "$PODS" --oom-score-adj 0 \

@@ -125,6 +125,36 @@ pub fn outage(report: &mut Report) {
     });
 }
 
+pub fn full_volume(report: &mut Report) {
+    Journey::alone().run(async |ns| {
+        let mut named = Samples::new("A member's volume is full, until status names it", "s");
+        let mut healed = Samples::new("Its claim is raised, until three voters serve, no write lost", "s");
+        let baseline = stateful_sets(ns, report.repeats).await?;
+        for round in 0..report.repeats {
+            let etcd = ns.cluster(&format!("db-{round}"), durable(3)).await?;
+            let (writer, before) = (etcd.writer().await?, etcd.membership().await?);
+            let full = etcd.roles().await?.1.remove(0).name;
+            let start = Instant::now();
+            etcd.run_out_of_disk(&full).await?;
+            let is_named =
+                |ready: &Value| ready["reason"] == "VolumeFull" && ready["message"].to_string().contains(&full);
+            named.add(seconds(start, async || Ok(is_named(condition(&etcd.status().await?, "Ready")))).await?);
+
+            let start = Instant::now();
+            etcd.edit(json!({"pod": {"persistentVolumeClaimSpec": {"resources": {"requests": {"storage": "6Gi"}}}}}))
+                .await?;
+            let serves = |status: Value| has_three_serving(&status) && status["healthy"] == 3;
+            healed.add(seconds(start, async || Ok(serves(etcd.status().await?))).await?);
+            etcd.finish(writer).await?;
+            ensure!(etcd.membership().await? == before, "a member was replaced");
+            clear(ns).await?;
+        }
+        report.add(&named, &Samples::fixed("Probe period", "s", PROBE_PERIOD.as_secs_f64()), Target::AtMost(15.0));
+        report.add(&healed, &baseline, Target::None);
+        Ok(())
+    });
+}
+
 /// The longest wait for an acknowledgement while `work` goes on. A lost write is an error.
 async fn longest_pause(etcd: &Etcd, work: impl Future<Output = Result<Value>>) -> Result<f64> {
     let writer = Writer::start(etcd.clone(), ATTEMPT).await?;

@@ -27,6 +27,7 @@ const SECTIONS: &[Section] = &[
     ("cluster-start", cluster::start),
     ("cluster-replace", cluster::replace),
     ("cluster-outage", cluster::outage),
+    ("cluster-full-volume", cluster::full_volume),
     ("cluster-roll", cluster::roll),
     ("cluster-idle", cluster::idle),
     ("lease", lease::handover),

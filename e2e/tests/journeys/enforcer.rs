@@ -67,8 +67,8 @@ async fn life_cycle(ns: &Namespace, spec: Value) -> Result<()> {
     let (etcd, elsewhere) = (ns.etcd("db"), Namespace::create(&ns.testbed, "stranger").await?);
     etcd.apply(json!({}), merged(json!({"size": 1, "version": chosen_etcd()}), spec)).await?;
     let (neighbour, stranger, bucket) = tokio::try_join!(
-        ns.idle_pod("neighbour", json!({}), "0"),
-        elsewhere.idle_pod("stranger", json!({}), "0"),
+        ns.idle_pod("neighbour", json!({}), "10m"),
+        elsewhere.idle_pod("stranger", json!({}), "10m"),
         ns.bucket(Store::S3),
     )?;
     let check_policy = async || {
@@ -120,8 +120,8 @@ fn allow_from_opens_the_client_port_to_those_it_names_and_restarts_nothing() {
         let etcd = ns.etcd("db");
         etcd.apply(json!({}), json!({"size": 1, "version": chosen_etcd()})).await?;
         let (friend, stranger, _) = tokio::try_join!(
-            friends.idle_pod("friend", json!({}), "0"),
-            strangers.idle_pod("stranger", json!({}), "0"),
+            friends.idle_pod("friend", json!({}), "10m"),
+            strangers.idle_pod("stranger", json!({}), "10m"),
             settled(&etcd, 1),
         )?;
         let pods = etcd.incarnations().await?;
@@ -148,7 +148,7 @@ fn authentication_opens_no_port_to_strangers() {
         let (etcd, elsewhere) = (ns.etcd("db"), Namespace::create(&ns.testbed, "stranger").await?);
         ns.secret("root", &[("password", "throwaway-password")]).await?;
         etcd.apply(json!({}), json!({"size": 1, "version": chosen_etcd(), "auth": {"rootSecret": "root"}})).await?;
-        let (stranger, _) = tokio::try_join!(elsewhere.idle_pod("stranger", json!({}), "0"), settled(&etcd, 1))?;
+        let (stranger, _) = tokio::try_join!(elsewhere.idle_pod("stranger", json!({}), "10m"), settled(&etcd, 1))?;
         check_reaches(&stranger, &etcd, &[METRICS]).await?;
         elsewhere.delete().await
     });

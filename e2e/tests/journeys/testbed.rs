@@ -3,10 +3,14 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
-use kube::Api;
-use quorate_e2e::{Authority, ETCD_3_4, ETCD_OLDER_PATCH, Etcd, Journey, Namespace, Store, chosen_etcd, eventually};
-use serde_json::json;
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
+use kube::{Api, api::PostParams};
+use object_store::ObjectStoreExt;
+use quorate_e2e::{
+    Authority, ETCD_3_4, ETCD_OLDER_PATCH, Etcd, Journey, Namespace, Operator, Store, chosen_etcd, eventually, kubectl,
+    merged,
+};
+use serde_json::{Value, json};
 use tokio::{net::lookup_host, time::timeout};
 
 /// One etcd that no operator manages, named and labelled like a member of the cluster `name`.
@@ -56,7 +60,7 @@ spec:
 }
 
 #[test]
-fn a_standard_volume_grows_and_goes_with_its_claim() {
+fn a_standard_volume_fills_grows_and_goes_with_its_claim() {
     Journey::using([]).run(async |ns| {
         let etcd = lone_etcd(ns, "db", ETCD_3_4, "standard").await?;
         let tls =
@@ -67,9 +71,13 @@ fn a_standard_volume_grows_and_goes_with_its_claim() {
         let directory = ns.claim_directory("db").await?;
         assert!(directory.join("data/member/snap/db").exists());
 
+        ns.fill_volume("db").await?;
+        let write = || std::fs::write(directory.join("more"), vec![1; 1 << 20]);
+        assert_eq!(write().unwrap_err().kind(), std::io::ErrorKind::StorageFull);
         ns.kubectl(&["patch", "pvc/db", "--patch", r#"{"spec": {"resources": {"requests": {"storage": "2Gi"}}}}"#])
             .await?;
         ns.kubectl(&["wait", "pvc/db", "--for=jsonpath={.status.capacity.storage}=2Gi", "--timeout=3m"]).await?;
+        write()?;
 
         ns.kubectl(&["delete", "pod/db", "pvc/db"]).await?;
         eventually("the data to go", async || {
@@ -106,7 +114,63 @@ fn both_stores_keep_objects() {
             bucket.write("a/b", "content").await?;
             assert_eq!(bucket.keys().await?, ["a/b"]);
             assert_eq!(bucket.read("a/b").await?, "content");
+            if store == Store::S3 {
+                bucket.objects.delete(&"a/b".into()).await?;
+                assert_eq!(bucket.delete_markers().await?, 1);
+            }
+            bucket.empty().await?;
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_namespace_refuses_small_containers_high_ratios_and_other_users() {
+    Journey::using([]).with_user_range().run(async |ns| {
+        let create = async |context: Value, resources: Value| {
+            let pod = json!({"metadata": {"name": "trial"}, "spec": {
+                "securityContext": merged(ns.security_context(), context),
+                "containers": [{
+                    "name": "a", "image": "a", "resources": resources,
+                    "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
+                }],
+            }});
+            let dry_run = PostParams { dry_run: true, ..Default::default() };
+            anyhow::Ok(json!(ns.api::<Pod>().create(&dry_run, &serde_json::from_value(pod)?).await?))
+        };
+        let admitted = create(json!({"runAsUser": null}), json!({})).await?;
+        assert_eq!(admitted["spec"]["securityContext"]["runAsUser"], ns.user);
+        for (context, resources, words) in [
+            (json!({}), json!({"limits": {"memory": "16Mi"}}), "minimum memory"),
+            (json!({}), json!({"requests": {"memory": "32Mi"}}), "ratio"),
+            (json!({}), json!({"requests": {"cpu": "101"}}), "exceeded quota"),
+            (json!({"runAsUser": 1000}), json!({}), "runAsUser must be"),
+            (json!({"fsGroup": 1000}), json!({}), "fsGroup must be"),
+        ] {
+            let refusal = create(context, resources).await.unwrap_err().to_string();
+            assert!(refusal.contains(words), "{refusal}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn one_node_has_no_zone() {
+    Journey::using([]).run(async |_| {
+        assert_eq!(kubectl(&["get", "nodes", "-l", "!topology.kubernetes.io/zone", "-o", "name"]).await?, "node/n3\n");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_backup_reaches_a_store_that_only_the_proxy_can() {
+    Journey::using([Operator::Cluster, Operator::Backup]).with_user_range().run(async |ns| {
+        let (etcd, bucket) = tokio::try_join!(ns.cluster("db", json!({"size": 1})), ns.bucket(Store::S3))?;
+        let spec = bucket.clone().behind_proxy().backup_spec("copy", &[etcd.url()]);
+        assert!(lookup_host(spec["s3"]["endpoint"].as_str().unwrap().trim_start_matches("http://")).await.is_err());
+        ns.put("EtcdBackup", "copy", spec).await?;
+        ns.succeeded("EtcdBackup", "copy").await?;
+        assert!(!bucket.read("copy").await?.is_empty());
         Ok(())
     });
 }

@@ -1,11 +1,49 @@
 //! Pods that admission changes or refuses.
 
+use std::os::unix::fs::MetadataExt;
+
+use quorate_e2e::{durable, eventually, holds};
+use serde_json::json;
+
+use super::journey;
+
+const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
+
+#[test]
+fn members_take_the_namespaces_user_and_tell_the_autoscaler_that_they_may_be_evicted() {
+    journey(async |ns| {
+        let (etcd, ephemeral) = tokio::try_join!(
+            ns.cluster("db", durable(1)),
+            ns.cluster("ephemeral", json!({"size": 1, "ephemeral": true})),
+        )?;
+        let (member, pods) = (etcd.members().await?.remove(0).name, etcd.incarnations().await?);
+        let data = ns.claim_directory(&member).await?.join("data/member/snap/db");
+        assert_eq!(i64::from(data.metadata()?.uid()), ns.user);
+
+        assert_eq!(json!(ephemeral.pods().await?[0])["metadata"]["annotations"][SAFE_TO_EVICT], json!(null));
+        // As on a pod that an earlier release made.
+        ns.kubectl(&["annotate", "pod", &member, &format!("{SAFE_TO_EVICT}-")]).await?;
+        eventually("the annotation", async || {
+            holds!(json!(etcd.pod(&member).await?)["metadata"]["annotations"][SAFE_TO_EVICT] == "true", "it is absent")
+        })
+        .await?;
+        assert_eq!(etcd.incarnations().await?, pods);
+
+        etcd.change(json!({"pod": {"annotations": {SAFE_TO_EVICT: "false"}}})).await?;
+        assert_eq!(json!(etcd.pod(&member).await?)["metadata"]["annotations"][SAFE_TO_EVICT], "false");
+
+        let own = json!({"runAsNonRoot": true, "runAsUser": 1000, "seccompProfile": {"type": "RuntimeDefault"}});
+        ephemeral.edit(json!({"pod": {"securityContext": own}})).await?;
+        ephemeral.says("Ready", "PodRefused", "runAsUser must be in the namespace's range").await.map(drop)
+    });
+}
+
 mod slow {
     use anyhow::Result;
     use quorate_e2e::{Journey, Namespace, Operator, durable, eventually, holds, kubectl, merged, throughout};
     use serde_json::json;
 
-    use crate::cluster::{A_WHILE, back_up_and_restore, journey};
+    use crate::cluster::{A_WHILE, back_up_and_restore};
 
     /// Gives each new pod of the namespace `ndots: 1` and, ahead of its own container, one that never exits.
     async fn inject_sidecars(ns: &Namespace) -> Result<()> {
@@ -96,7 +134,7 @@ spec: {{policyName: {name}}}
 
     #[test]
     fn a_refusal_by_pod_security_or_a_quota_shows_in_status_and_heals() {
-        journey(async |ns| {
+        Journey::using([Operator::Cluster]).run(async |ns| {
             ns.kubectl(&["create", "quota", "few", "--hard=persistentvolumeclaims=0"]).await?;
             ns.kubectl(&["wait", "quota/few", "--for=jsonpath={.status.hard}", "--timeout=3m"]).await?;
             let etcd = ns.etcd("db");

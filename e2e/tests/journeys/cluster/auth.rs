@@ -32,6 +32,12 @@ fn authentication_turned_on_by_hand_asks_for_credentials_and_restarts_nothing() 
         etcd.says("SpecAccepted", "SecretProblem", r#"Secret "root" does not exist"#).await?;
         ns.secret("root", &[("password", &format!("{}\n", PASSWORDS[0]))]).await?;
         etcd.finish(etcd.writer().await?).await?;
+
+        etcd.client().await?.user_change_password("root", PASSWORDS[1]).await?;
+        let etcd = with_password(&open, PASSWORDS[1]);
+        etcd.says("Available", "CredentialsNeeded", r#"refuses root's password in the Secret "root""#).await?;
+        ns.secret("root", &[("password", PASSWORDS[1])]).await?;
+        etcd.settled().await?;
         assert_eq!(etcd.incarnations().await?, pods);
         Ok(())
     });

@@ -24,9 +24,9 @@ use quorate_e2e::{Etcd, Journey, Namespace, Operator, Store};
 /// How long to watch for something that must not happen: more than a probe period.
 const A_WHILE: Duration = Duration::from_secs(6);
 
-/// A journey that keeps to its namespace.
+/// A journey that keeps to its namespace, which has a range of users.
 fn journey(test: impl AsyncFnOnce(&Namespace) -> Result<()>) {
-    Journey::using([Operator::Cluster]).run(test);
+    Journey::using([Operator::Cluster]).with_user_range().run(test);
 }
 
 /// Backs the cluster up to S3, writes on, and restores. Ends with the standing checks on what was backed up.

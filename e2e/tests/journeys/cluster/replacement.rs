@@ -120,6 +120,28 @@ mod slow {
     }
 
     #[test]
+    fn a_member_whose_volume_is_tied_to_a_node_that_is_gone_is_replaced_and_one_that_only_lacks_room_is_not() {
+        journey(async |ns| {
+            let etcd = ns.cluster("db", merged(durable(3), json!({"replaceAfter": "10s"}))).await?;
+            let (writer, names) = (etcd.writer().await?, etcd.membership().await?.names());
+            let (victim, others) = (&names[0], &names[1..]);
+            let hold = etcd.hold_all_but(others).await?;
+            etcd.delete_pod(victim).await?;
+            etcd.says("Ready", "MemberUnhealthy", "It is not replaced for this").await?;
+
+            let volume = etcd.claims().await?[victim]["spec"]["volumeName"].as_str().unwrap().to_owned();
+            let gone =
+                json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["gone"]}]});
+            let tied = json!({"spec": {"nodeAffinity": {"required": {"nodeSelectorTerms": [gone]}}}});
+            ns.kubectl(&["patch", "persistentvolume", &volume, "--patch", &tied.to_string()]).await?;
+            etcd.learner_beside(2, &[]).await?;
+            hold.release().await?;
+            assert_eq!(etcd.replaced(victim).await?["retiredVolumes"], json!([victim]));
+            etcd.finish(writer).await
+        });
+    }
+
+    #[test]
     fn a_hung_member_is_restarted_and_not_replaced() {
         journey(async |ns| {
             let etcd = ns.cluster("db", durable(3)).await?;

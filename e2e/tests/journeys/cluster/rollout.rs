@@ -31,7 +31,7 @@ fn a_rollout_takes_the_sick_member_first_and_the_leader_last() {
         etcd.says("Ready", "MemberUnhealthy", &format!("{sick}: etcd exited")).await?;
 
         let since = Timestamp::now();
-        etcd.edit(json!({"pod": {"resources": {"requests": {"memory": "32Mi"}}}})).await?;
+        etcd.edit(json!({"pod": {"resources": {"requests": {"memory": "256Mi"}}}})).await?;
         etcd.says("Ready", "RolloutStuck", sick).await?;
         throughout(A_WHILE, "the others to wait", async || {
             let stopped = etcd.stopped_since(since).await?;

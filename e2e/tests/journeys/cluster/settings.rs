@@ -2,7 +2,7 @@
 
 mod slow {
     use anyhow::Result;
-    use quorate_e2e::{ETCD, Etcd, durable, kubectl, merged};
+    use quorate_e2e::{ETCD, Etcd, Journey, Operator, durable, kubectl, merged};
     use serde_json::{Value, json};
 
     use crate::cluster::journey;
@@ -42,7 +42,7 @@ mod slow {
             whole(
                 "resources",
                 "/spec/initContainers/0/resources",
-                json!({"requests": {"memory": format!("{}Mi", round + 20)}}),
+                json!({"requests": {"cpu": "20m", "memory": format!("{}Mi", round + 40)}, "limits": {"memory": "1Gi"}}),
             ),
             part("etcdEnv", json!([{"name": "NOTE", "value": word}]), "/spec/containers/0/env/3/value", json!(word)),
             whole("securityContext", "/spec/securityContext", user),
@@ -66,7 +66,7 @@ mod slow {
 
     #[test]
     fn every_pod_field_takes_effect_when_set_changed_and_unset() {
-        journey(async |ns| {
+        Journey::using([Operator::Cluster]).run(async |ns| {
             let etcd = ns.cluster("db", durable(1)).await?;
             let writer = etcd.writer().await?;
             let plain = only_pod(&etcd).await?;

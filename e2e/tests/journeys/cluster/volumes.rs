@@ -1,4 +1,4 @@
-//! Volumes grow, change class, and outlive their cluster.
+//! Volumes fill, grow, change class, and outlive their cluster.
 
 use anyhow::{Result, ensure};
 use quorate_e2e::{Etcd, durable, eventually, holds, merged};
@@ -6,16 +6,51 @@ use serde_json::{Value, json};
 
 use super::journey;
 
+fn claim(claim: Value) -> Value {
+    json!({"pod": {"persistentVolumeClaimSpec": claim}})
+}
+
+fn size(size: &str) -> Value {
+    claim(json!({"resources": {"requests": {"storage": size}}}))
+}
+
+#[test]
+fn full_volumes_are_named_and_heal_when_the_claim_is_raised() {
+    journey(async |ns| {
+        // With a quota of its own, since one that follows the volumes is rolled out.
+        let etcd =
+            ns.cluster("db", merged(durable(3), merged(size("1Gi"), json!({"etcd": {"quota": "128Mi"}})))).await?;
+        let (writer, before) = (etcd.writer().await?, etcd.membership().await?);
+        let names = before.names();
+        etcd.run_out_of_disk(&names[0]).await?;
+        etcd.says("Ready", "VolumeFull", &names[0]).await?;
+        writer.progress().await?;
+        etcd.run_out_of_disk(&names[1]).await?;
+        etcd.says("Available", "VolumeFull", &names[1]).await?;
+
+        etcd.edit(size("100Gi")).await?;
+        etcd.says("Ready", "VolumeFull", "at most 64Gi").await?;
+        etcd.change(size("2Gi")).await?;
+        assert_eq!(etcd.membership().await?, before);
+        etcd.finish(writer).await
+    });
+}
+
+#[test]
+fn an_expansion_that_fails_is_named_and_setting_the_size_back_heals_it() {
+    journey(async |ns| {
+        let etcd = ns.cluster("db", merged(durable(1), size("1Gi"))).await?;
+        let pods = etcd.incarnations().await?;
+        etcd.edit(size("100Gi")).await?;
+        etcd.says("Ready", "VolumeGrowthRefused", "at most 64Gi").await?;
+        etcd.change(size("1Gi")).await?;
+        assert_eq!(etcd.incarnations().await?, pods);
+        Ok(())
+    });
+}
+
 mod slow {
     use super::*;
-
-    fn claim(claim: Value) -> Value {
-        json!({"pod": {"persistentVolumeClaimSpec": claim}})
-    }
-
-    fn size(size: &str) -> Value {
-        claim(json!({"resources": {"requests": {"storage": size}}}))
-    }
 
     async fn check_claims(etcd: &Etcd, class: &str, capacity: &str) -> Result<()> {
         let claims = etcd.claims().await?;
