@@ -313,6 +313,9 @@ spec:
                     nullable: true
                     pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
                     type: string
+                  customDomain:
+                    description: "`endpoint` is a domain that is bound to the bucket. The Secret then needs a key `region`."
+                    type: boolean
                   endpoint:
                     description: >-
                       The region's address, by default `https://oss-cn-hangzhou.aliyuncs.com`.
@@ -369,6 +372,29 @@ spec:
                     maxLength: 900
                     pattern: ^((s3|gs|oss)://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
                     type: string
+                  serverSideEncryption:
+                    description: >-
+                      Asks the store to encrypt each object, as a bucket's policy may demand. Reading
+                      needs no setting.
+                    nullable: true
+                    properties:
+                      keyID:
+                        description: >-
+                          The KMS key, spelt as the bucket's policy spells it. By default the store
+                          chooses. Not for `AES256`.
+                        maxLength: 2048
+                        nullable: true
+                        type: string
+                      type:
+                        description: The value of the header `x-amz-server-side-encryption`.
+                        enum:
+                        - AES256
+                        - aws:kms
+                        - aws:kms:dsse
+                        type: string
+                    required:
+                    - type
+                    type: object
                 required:
                 - path
                 type: object
@@ -504,7 +530,7 @@ spec:
               conditions:
                 description: |-
                   `Ready` is True if the latest attempt succeeded. `Degraded` is True if it succeeded with a warning.
-                  `Continuous` is True while the change log follows etcd.
+                  `Continuous` is True while the change log follows etcd. `Waiting` is there while a backup waits for its turn.
                 items:
                   description: One aspect of an object's present state.
                   properties:

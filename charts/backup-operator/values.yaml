@@ -24,7 +24,7 @@ leaderElection:
   # How often the holder renews.
   retryPeriod: 2s
 
-# How many snapshots may be uploaded at once. Each takes about 16Mi, so change the memory limit with it.
+# How many snapshots may be uploaded at once. Each takes about 16Mi, and 22Mi for 8 GiB, so change the memory limit with it.
 maxConcurrentBackups: 10
 
 resources:

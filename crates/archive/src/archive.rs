@@ -131,9 +131,10 @@ mod tests {
     #[test]
     fn a_store_without_credentials_cannot_be_opened() {
         let endpoint = Some("http://127.0.0.1:1".to_owned());
-        for provider in
-            [Provider::S3 { endpoint: endpoint.clone(), force_path_style: true }, Provider::Azure { endpoint }]
-        {
+        for provider in [
+            Provider::S3 { endpoint: endpoint.clone(), force_path_style: true, encryption: None },
+            Provider::Azure { endpoint },
+        ] {
             let error = Archive::open(&provider, "b/k", &Access::default()).err().unwrap();
             assert_eq!(error.reason(), "SecretKeyMissing");
         }

@@ -21,9 +21,9 @@ impl Keys {
     /// Reads each value of the Secret as a file that `age-keygen` wrote. Values that hold something else are skipped.
     pub fn read(secret: &SecretData) -> Result<Self, Error> {
         let mut identities = Vec::new();
-        let texts = secret.values().filter_map(|bytes| secret::decode(bytes));
+        let texts = secret.values().map(|bytes| secret::decode(bytes));
         for text in texts {
-            for word in text.split(|c: char| c.is_whitespace() || c == '\u{feff}') {
+            for word in text.split(|c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '"' | '\'')) {
                 let file = age::IdentityFile::from_buffer(word.as_bytes()).ok();
                 identities.extend(file.and_then(|file| file.into_identities().ok()).into_iter().flatten());
             }
@@ -93,7 +93,12 @@ mod tests {
         let private = private_key();
         let file = format!("# created: today\n# public key: {}\n{private}\n", public_key());
         let utf16 = format!("\u{feff}{file}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-        let texts = [file.replace('\n', "\r\n"), format!("\u{feff}{private}"), format!("  {private} ")];
+        let texts = [
+            file.replace('\n', "\r\n"),
+            format!("\u{feff}{private}"),
+            format!("  {private} "),
+            format!("\"{private}\""),
+        ];
         for bytes in texts.map(String::into_bytes).into_iter().chain([utf16]) {
             let secret = SecretData::from([("any name".into(), bytes), ("other".into(), vec![0xff])]);
             assert_eq!(Keys::read(&secret).unwrap().0.len(), 1);

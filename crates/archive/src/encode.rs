@@ -29,6 +29,8 @@ pub struct Format {
 pub struct Encoding {
     compressed: bool,
     recipients: Vec<Arc<dyn age::Recipient + Send + Sync>>,
+    /// The size that etcd has announced for the snapshot, or 0.
+    pub(crate) expected_size: u64,
 }
 
 impl Encoding {
@@ -39,10 +41,15 @@ impl Encoding {
                 problem: format!("[{index}] is not an age public key, as `age-keygen -y` prints it"),
             })
         };
-        let encoding =
-            Self { compressed, recipients: recipients.iter().enumerate().map(parse).collect::<Result<_, _>>()? };
+        let recipients = recipients.iter().enumerate().map(parse).collect::<Result<_, _>>()?;
+        let encoding = Self { compressed, recipients, expected_size: 0 };
         encoding.encryptor()?;
         Ok(encoding)
+    }
+
+    /// For a snapshot of about this size, which decides how large the parts of its upload are.
+    pub fn for_size(&self, expected_size: u64) -> Self {
+        Self { expected_size, ..self.clone() }
     }
 
     pub fn format(&self) -> Format {

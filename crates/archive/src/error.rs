@@ -7,6 +7,8 @@ pub enum Error {
     /// The endpoint is not quoted, since a pasted URL may hold a password or a signature.
     #[error("endpoint {problem}")]
     Endpoint { problem: String },
+    #[error("{field} {problem}")]
+    Setting { field: &'static str, problem: &'static str },
     #[error("key {key:?} is missing or empty")]
     MissingKey { key: &'static str },
     #[error("key {key:?} {problem}")]
@@ -42,7 +44,19 @@ pub enum Error {
     #[error("no schedule has a backup at {path:?}")]
     NoBackup { path: String },
     #[error("in {path:?}, {problem}")]
-    Unreachable { path: String, problem: String },
+    Unreachable { path: String, problem: String, is_after_end: bool },
+    #[error(
+        "object {path:?} is in an archive tier, and cannot be read until it is thawed: {thaw}. \
+         Keep lifecycle rules from archiving what a restore needs"
+    )]
+    Archived { path: String, thaw: &'static str },
+    #[error("{path:?} has more than {limit} {what}, which is the limit. Delete or move the oldest")]
+    TooMany { path: String, what: &'static str, limit: usize },
+    #[error(
+        "{path:?} was written, but {problem}, so a restore would not find it. \
+         Check that endpoint is the store's own address, without the bucket in its host name or path"
+    )]
+    NotListed { path: String, problem: String },
     #[error(
         "the newest backup, {newest:?}, does not carry on from {ahead:?}: the cluster may have started afresh. \
          For the earlier data, ask for {}. For the new start, ask for {}",
@@ -61,10 +75,21 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether the store holds the object and does not give it out, as when it is archived or its key is disabled.
+    pub(crate) fn is_withheld(&self) -> bool {
+        matches!(self, Self::Archived { .. } | Self::Denied { .. })
+    }
+
+    /// Whether the point lies after the end of a change log, which may yet get there.
+    pub fn is_after_end(&self) -> bool {
+        matches!(self, Self::Unreachable { is_after_end: true, .. })
+    }
+
     /// A fixed CamelCase category, fit for a condition's reason or a metric's label.
     pub fn reason(&self) -> &'static str {
         match self {
-            Self::Path { .. } | Self::Endpoint { .. } | Self::Recipients { .. } => "InvalidSpec",
+            Self::Path { .. } | Self::Endpoint { .. } => "InvalidSpec",
+            Self::Setting { .. } | Self::Recipients { .. } => "InvalidSpec",
             Self::MissingKey { .. } => "SecretKeyMissing",
             Self::BadKey { .. } | Self::NoPrivateKey => "SecretInvalid",
             Self::MissingBucket { .. } => "BucketNotFound",
@@ -79,6 +104,9 @@ impl Error {
             Self::TooLarge { .. } => "TooLarge",
             Self::NoBackup { .. } => "NoBackup",
             Self::Unreachable { .. } => "PointUnreachable",
+            Self::Archived { .. } => "ObjectArchived",
+            Self::TooMany { .. } => "TooManyObjects",
+            Self::NotListed { .. } => "BackupNotListed",
             Self::WentBack { .. } => "RevisionWentBack",
             Self::SharedPath { .. } => "SharedPath",
             Self::Occupied { .. } => "PathOccupied",

@@ -54,4 +54,4 @@ pub use point::{Moment, Point};
 pub use retention::{Count, InUse, Retention};
 pub use secret::SecretData;
 pub use series::{Pruned, Series, Stretch, Trimmed};
-pub use store::{Access, Provider};
+pub use store::{Access, Provider, ServerSideEncryption};

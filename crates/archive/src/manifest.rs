@@ -1,7 +1,10 @@
 //! The JSON document that describes a backup.
 
 use bytes::Bytes;
-use futures::{StreamExt, stream};
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +16,10 @@ const MAX_BYTES: usize = 64 << 10;
 const CONCURRENT_READS: usize = 8;
 /// How many manifests are read where nothing depends on reading them all.
 pub(crate) const RECENT: usize = 32;
+/// How many manifests an operator holds at once for one object.
+pub(crate) const MOST_READ: usize = 10_000;
+/// Of all its names and versions together. The longest key takes two thirds of it.
+const MAX_TEXT_BYTES: usize = 1024;
 
 /// Rises with each change of users, roles or passwords, and when authentication is turned on or off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -113,7 +120,13 @@ impl Manifest {
     }
 
     pub(crate) fn parse(json: &[u8]) -> Result<Self, String> {
-        versioned::parse(json, FORMAT_VERSION)
+        let manifest: Self = versioned::parse(json, FORMAT_VERSION)?;
+        let Origin { etcd_version, cluster_id, member_id, chain, .. } = &manifest.origin;
+        let texts = [&manifest.object, &manifest.sha256, etcd_version, cluster_id, member_id].into_iter().chain(chain);
+        if texts.map(String::len).sum::<usize>() > MAX_TEXT_BYTES {
+            return Err(format!("has more than {MAX_TEXT_BYTES} bytes of names and versions"));
+        }
+        Ok(manifest)
     }
 
     pub(crate) async fn read(store: &Store, key: &str) -> Result<Option<Self>, Error> {
@@ -133,18 +146,10 @@ impl Manifest {
     }
 }
 
-/// Reads the manifests at the last `most` of `keys`.
-pub(crate) async fn read_last(
-    store: &Store,
-    keys: Vec<String>,
-    most: usize,
-) -> Vec<(String, Result<Option<Manifest>, Error>)> {
-    let older = keys.len().saturating_sub(most);
-    let read = |key: String| async move {
-        let manifest = Manifest::read(store, &key).await;
-        (key, manifest)
-    };
-    stream::iter(keys).skip(older).map(read).buffered(CONCURRENT_READS).collect().await
+/// The outcome for each of `keys`, in their order.
+pub(crate) fn read_each(store: &Store, keys: Vec<String>) -> BoxStream<'_, Result<Option<Manifest>, Error>> {
+    let read = move |key: String| async move { Manifest::read(store, &key).await };
+    stream::iter(keys).map(read).buffered(CONCURRENT_READS).boxed()
 }
 
 #[cfg(test)]
@@ -172,6 +177,7 @@ mod tests {
             (r#"{"formatVersion":2}"#.to_owned(), "has formatVersion 2"),
             (r#"{"formatVersion":1}"#.to_owned(), "missing field"),
             (format!("{VERSION_1}{}", " ".repeat(65536)), "the limit is 65536"),
+            (VERSION_1.replace("c1", &"c".repeat(1000)), "more than 1024 bytes of names"),
         ] {
             write(&store, "m", json.into()).await;
             let message = Manifest::read(&store, "m").await.unwrap_err().to_string();

@@ -24,6 +24,16 @@ pub(crate) fn snapshot(key: &str, origin: &Origin) -> String {
     format!("{key}_v{}_{}{suffix}", origin.revision, origin.started_at.strftime(NAME_TIME))
 }
 
+/// How the key of each of a schedule's snapshots starts.
+pub(crate) fn snapshots(key: &str) -> String {
+    format!("{key}_v")
+}
+
+/// Whether `object`, a snapshot of the schedule at `key`, was taken without quorum.
+pub(crate) fn is_stale(key: &str, object: &str) -> bool {
+    object.strip_prefix(key).is_some_and(|rest| rest.contains(SUFFIXES[0]))
+}
+
 /// Where a one-shot keeps the object that it found at its key.
 pub(crate) fn replaced(key: &str, written: Timestamp) -> String {
     format!("{key}_replaced_{}", written.strftime(NAME_TIME))
@@ -45,6 +55,13 @@ pub(crate) fn manifests(key: &str) -> String {
 
 pub(crate) fn manifest(key: &str, owner: &str, slot: Timestamp) -> String {
     format!("{}/{owner}/{}.json", manifests(key), slot.strftime(SLOT_TIME))
+}
+
+/// The owner and the slot, if `object` is named like a manifest of a schedule at `key`.
+pub(crate) fn parse_manifest<'a>(key: &str, object: &'a str) -> Option<(&'a str, Timestamp)> {
+    let (owner, name) = object.strip_prefix(&manifests(key))?.strip_prefix('/')?.rsplit_once('/')?;
+    let slot = TimeZone::UTC.to_timestamp(DateTime::strptime(SLOT_TIME, name.strip_suffix(".json")?).ok()?).ok()?;
+    (manifest(key, owner, slot) == object).then_some((owner, slot))
 }
 
 pub(crate) fn log(key: &str, owner: &str) -> String {

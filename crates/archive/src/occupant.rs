@@ -70,7 +70,7 @@ impl Archive {
         let beside = format!("{key}{ONE_SHOT_MANIFEST}");
         let mut manifest = match Manifest::read(store, &beside).await {
             Ok(manifest) => manifest.filter(|manifest| manifest.size == object.size),
-            Err(Error::Manifest { .. } | Error::Denied { .. }) => None,
+            Err(Error::Manifest { .. } | Error::Denied { .. } | Error::Archived { .. }) => None,
             Err(error) => return Err(error),
         };
         if let Some(decision) = manifest.as_ref().map(|manifest| decide(&manifest.origin, cluster_id, revision)) {
@@ -91,7 +91,7 @@ impl Archive {
                 let problem = format!("it cannot be kept as {:?}, which holds something else", store.show(&dated));
                 return Err(Error::Occupied { path: store.show(key), problem });
             }
-            None => copy(store, key, &dated).await?,
+            None => copy(store, key, &dated, object.size).await?,
         }
         if let Some(mut manifest) = manifest {
             file_name(&dated).clone_into(&mut manifest.object);

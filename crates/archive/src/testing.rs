@@ -1,5 +1,7 @@
 //! Fixtures shared by this crate's tests.
 
+mod tiered;
+
 use std::{
     num::NonZeroUsize,
     ops::RangeInclusive,
@@ -9,14 +11,17 @@ use std::{
 
 use age::secrecy::ExposeSecret;
 use bytes::Bytes;
-use futures::{Stream, stream};
+use futures::{Stream, TryStreamExt, stream};
 use jiff::Timestamp;
 use object_store::{ObjectStoreExt, memory::InMemory};
 use proptest::test_runner::{Config, RngSeed};
 
+pub use self::tiered::Tiered;
 use crate::{
-    Access, Archive, Change, Count, Encoding, Keys, Origin, Provider, Retention, Revision, SecretData, Segment,
-    store::Store,
+    Access, Archive, Change, Count, Encoding, Error, Keys, Manifest, Moment, Origin, Provider, Retention, Revision,
+    SecretData, Segment, names,
+    store::{Store, list::Object},
+    upload::Uploaded,
 };
 
 pub fn seeded() -> Config {
@@ -114,7 +119,7 @@ pub async fn serve(router: axum::Router) -> String {
 
 pub fn s3_at(address: &str) -> Store {
     let file = "[default]\naws_access_key_id=id\naws_secret_access_key=secret-key\naws_session_token=session-token";
-    let provider = Provider::S3 { endpoint: Some(address.to_owned()), force_path_style: true };
+    let provider = Provider::S3 { endpoint: Some(address.to_owned()), force_path_style: true, encryption: None };
     let secret = Some(SecretData::from([("credentials".into(), file.into())]));
     Store::open(&provider, "bucket", &Access { secret, ..Access::default() }).unwrap()
 }
@@ -129,4 +134,33 @@ pub async fn read(store: &Store, key: &str) -> Option<Bytes> {
 
 pub async fn keys(store: &Store) -> Vec<String> {
     store.list("").await.unwrap()
+}
+
+pub async fn listed(objects: impl Stream<Item = Result<Object, Error>>) -> Result<Vec<String>, Error> {
+    objects.map_ok(|object| object.key).try_collect().await
+}
+
+impl Store {
+    pub async fn list(&self, folder: &str) -> Result<Vec<String>, Error> {
+        listed(self.objects(folder, None)).await
+    }
+}
+
+/// Of a snapshot in `chain` that holds exactly `revision`, at the second of that number.
+pub fn logged(chain: &str, revision: i64) -> Origin {
+    let at_most = Some(Moment { revision, time: at(revision) });
+    Origin { chain: Some(chain.to_owned()), at_most, ..origin(revision, revision) }
+}
+
+/// Gives the schedule `ns/s` these backups, without the cost of uploads. Returns the last one's manifest.
+pub async fn backups(store: &Store, origins: impl IntoIterator<Item = Origin>) -> Manifest {
+    let mut last = None;
+    for origin in origins {
+        let (key, slot) = (names::snapshot("db", &origin), origin.started_at);
+        let uploaded = Uploaded { size: 1, sha256: String::new(), decoded_size: None };
+        let manifest = last.insert(Manifest::new(&key, uploaded, Some(slot), origin));
+        write(store, &key, "x".into()).await;
+        write(store, &names::manifest("db", "ns/s", slot), manifest.to_json().unwrap()).await;
+    }
+    last.unwrap()
 }

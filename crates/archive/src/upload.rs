@@ -1,6 +1,6 @@
 //! Streams a snapshot into the store in bounded memory.
 
-use std::{fmt::Display, pin::pin};
+use std::{fmt::Display, pin::pin, time::Duration};
 
 use bytes::{Bytes, BytesMut};
 use futures::{Stream, StreamExt};
@@ -17,8 +17,18 @@ use crate::{
 
 /// The least that S3 accepts. Parts are of equal size because some dialects insist.
 const PART: usize = 5 << 20;
+/// Scaleway's limit. Other stores allow 10,000 or more.
+const MOST_PARTS: u64 = 1000;
+/// For the buffers of one upload, whatever size etcd announces.
+const MOST_MEMORY: usize = 32 << 20;
 /// Part buffers are reused. Building each part from etcd's small chunks left the allocator holding twice their size.
 const BUFFERS: usize = 2;
+
+/// Leaves a hundredth for what zstd and age add to data that does not compress.
+fn part_size(expected: u64) -> usize {
+    let least = expected.saturating_add(expected / 100).div_ceil(MOST_PARTS);
+    usize::try_from(least).unwrap_or(MOST_MEMORY).clamp(PART, MOST_MEMORY)
+}
 
 /// An object as it is in the store.
 #[derive(Debug)]
@@ -37,8 +47,7 @@ pub(crate) async fn upload<E: Display>(
     snapshot: impl Stream<Item = Result<Bytes, E>>,
 ) -> Result<Uploaded, Error> {
     let digest = (encoding.format() != Format::default()).then(|| Context::new(&SHA256));
-    let mut upload =
-        Upload { store, key, buffer: BytesMut::new(), multipart: None, parts: JoinSet::new(), size: 0, digest };
+    let mut upload = Upload::new(store, key, encoding.expected_size, digest);
     let result = upload.run(encoding, snapshot).await;
     if let Some(abort) = upload.abort() {
         abort.await;
@@ -47,9 +56,8 @@ pub(crate) async fn upload<E: Display>(
 }
 
 /// Copies an object through this process, since stores differ in what they can copy by themselves.
-pub(crate) async fn copy(store: &Store, from: &str, key: &str) -> Result<(), Error> {
-    let mut upload =
-        Upload { store, key, buffer: BytesMut::new(), multipart: None, parts: JoinSet::new(), size: 0, digest: None };
+pub(crate) async fn copy(store: &Store, from: &str, key: &str, size: u64) -> Result<(), Error> {
+    let mut upload = Upload::new(store, key, size, None);
     let (sender, mut chunks) = mpsc::channel(1);
     let write = async {
         while let Some(chunk) = chunks.recv().await {
@@ -64,6 +72,7 @@ pub(crate) async fn copy(store: &Store, from: &str, key: &str) -> Result<(), Err
 struct Upload<'a> {
     store: &'a Store,
     key: &'a str,
+    part_size: usize,
     buffer: BytesMut,
     /// Set while the store holds parts that are neither completed nor aborted.
     multipart: Option<Box<dyn MultipartUpload>>,
@@ -74,7 +83,17 @@ struct Upload<'a> {
     digest: Option<Context>,
 }
 
-impl Upload<'_> {
+impl<'a> Upload<'a> {
+    fn new(store: &'a Store, key: &'a str, expected_size: u64, digest: Option<Context>) -> Self {
+        let (part_size, buffer) = (part_size(expected_size), BytesMut::new());
+        Self { store, key, part_size, buffer, multipart: None, parts: JoinSet::new(), size: 0, digest }
+    }
+
+    /// A larger part gets more time, so that it needs no faster link.
+    fn deadline(&self) -> Duration {
+        WRITE_DEADLINE.mul_f64(self.part_size as f64 / PART as f64)
+    }
+
     async fn run<E: Display>(
         &mut self,
         encoding: &Encoding,
@@ -110,13 +129,13 @@ impl Upload<'_> {
             digest.update(&chunk);
         }
         while !chunk.is_empty() {
-            if self.buffer.len() == PART {
+            if self.buffer.len() == self.part_size {
                 self.send_part().await?;
-                let sent = self.wait_until_in_flight(BUFFERS - 1).await?;
+                let sent = self.wait_until_in_flight(BUFFERS.min(MOST_MEMORY / self.part_size) - 1).await?;
                 self.buffer = sent.and_then(|sent| sent.try_into_mut().ok()).unwrap_or_default();
                 self.buffer.clear();
             }
-            let room = PART - self.buffer.len();
+            let room = self.part_size - self.buffer.len();
             self.buffer.reserve(room);
             self.buffer.extend_from_slice(&chunk.split_to(chunk.len().min(room)));
         }
@@ -124,14 +143,14 @@ impl Upload<'_> {
     }
 
     async fn send_part(&mut self) -> Result<(), Error> {
-        let (store, key) = (self.store.clone(), self.key.to_owned());
+        let (store, key, deadline) = (self.store.clone(), self.key.to_owned(), self.deadline());
         let multipart = match self.multipart.take() {
             Some(multipart) => multipart,
             None => store.call("write", &key, STALL, store.client.put_multipart(&store.path(&key)?)).await?,
         };
         let content = std::mem::take(&mut self.buffer).freeze();
         let part = self.multipart.insert(multipart).put_part(content.clone().into());
-        self.parts.spawn(async move { store.call("write", &key, WRITE_DEADLINE, part).await.map(|()| content) });
+        self.parts.spawn(async move { store.call("write", &key, deadline, part).await.map(|()| content) });
         Ok(())
     }
 
@@ -160,7 +179,7 @@ impl Upload<'_> {
             store.call("write", key, WRITE_DEADLINE, multipart.complete()).await?;
         } else {
             let whole: PutPayload = std::mem::take(&mut self.buffer).freeze().into();
-            store.call("write", key, WRITE_DEADLINE, store.client.put(&store.path(key)?, whole)).await?;
+            store.call("write", key, self.deadline(), store.client.put(&store.path(key)?, whole)).await?;
         }
         self.multipart = None;
         Ok(())
@@ -194,7 +213,6 @@ mod tests {
         Arc,
         atomic::{AtomicUsize, Ordering},
     };
-    use std::time::Duration;
 
     use axum::{extract::Request, http::Method, response::IntoResponse};
     use futures::stream;
@@ -264,9 +282,25 @@ mod tests {
             let method = request.method().clone();
             let _ = axum::body::to_bytes(request.into_body(), usize::MAX).await;
             methods.send(method).unwrap();
-            ([("etag", "e")], "<R><UploadId>1</UploadId></R>").into_response()
+            ([("etag", "e")], "<R><UploadId>1</UploadId><ETag>e</ETag></R>").into_response()
         };
         (s3_at(&serve(axum::Router::new().fallback(handler)).await), requests)
+    }
+
+    #[tokio::test]
+    async fn parts_grow_with_the_announced_size_so_that_a_thousand_are_enough() {
+        for size in [0, 5 << 30, 8 << 30, 30 << 30] {
+            // What zstd and age add at worst.
+            let stored: u64 = size + size / 256 + size / 4096 + (64 << 10);
+            assert!(stored.div_ceil(part_size(size) as u64) <= 1000, "{size}");
+        }
+        for (announced, puts) in [(4 << 30, 4), (8 << 30, 3), (17 << 30, 2), (u64::MAX, 1)] {
+            let (store, mut requests) = recording_s3().await;
+            let encoding = Encoding::default().for_size(announced);
+            super::upload(&store, "k", &encoding, chunks(snapshot(19 << 20))).await.unwrap();
+            let sent = std::iter::from_fn(|| requests.try_recv().ok()).filter(|method| method == Method::PUT);
+            assert_eq!(sent.count(), puts, "{announced}");
+        }
     }
 
     #[tokio::test]

@@ -43,7 +43,8 @@ pub struct Options {
     /// Let an EtcdBackup that names no Secret use this process's cloud identity
     #[arg(long)]
     ambient_credentials: bool,
-    /// How many snapshots may be uploaded at once. One store gets at most half of what the others leave free
+    /// How many snapshots may be uploaded at once. One store gets at most half of what the others leave free, and
+    /// one namespace two thirds
     #[arg(long, value_name = "COUNT", default_value = "10")]
     max_concurrent_backups: NonZeroUsize,
 }

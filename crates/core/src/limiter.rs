@@ -27,21 +27,27 @@ pub(crate) async fn start_in_turn<F: Future>(permits: &Semaphore, work: impl FnO
     work.await
 }
 
-/// A semaphore for long work, in which a group may take another permit only while it holds fewer than are free.
+/// A semaphore for long work, in which a server gets at most half of what the others leave, and a namespace two thirds.
 ///
-/// So it gets at most half of what the others leave. Among those that may take one, the first to ask does.
+/// Among those that may take a permit, the first to ask does.
 pub struct Limiter {
     permits: usize,
     queue: Mutex<Queue>,
     changed: Notify,
 }
 
+/// Whom a permit counts against.
+pub struct Share {
+    pub server: String,
+    pub namespace: String,
+}
+
 #[derive(Default)]
 struct Queue {
     issued: u64,
-    /// Each permit's number and group.
-    running: Vec<(u64, String)>,
-    waiting: Vec<(u64, String)>,
+    /// Each permit's number and share.
+    running: Vec<(u64, Share)>,
+    waiting: Vec<(u64, Share)>,
 }
 
 /// Dropping it releases the permit, or leaves the queue.
@@ -52,12 +58,12 @@ impl Limiter {
         Self { permits: permits.get(), queue: Mutex::default(), changed: Notify::new() }
     }
 
-    pub async fn acquire(&self, group: String) -> Permit<'_> {
+    pub async fn acquire(&self, share: Share) -> Permit<'_> {
         let mut number = 0;
         self.change(|queue| {
             queue.issued += 1;
             number = queue.issued;
-            queue.waiting.push((number, group));
+            queue.waiting.push((number, share));
         });
         let permit = Permit(self, number);
         loop {
@@ -73,8 +79,11 @@ impl Limiter {
         let mut queue = self.queue();
         change(&mut queue);
         let Queue { running, waiting, .. } = &mut *queue;
-        while let Some(next) = waiting.iter().position(|(_, group)| {
-            running.iter().filter(|(_, other)| other == group).count() < self.permits - running.len()
+        while let Some(next) = waiting.iter().position(|(_, share)| {
+            let (free, held) = (self.permits - running.len(), || running.iter().map(|(_, other)| other));
+            // A namespace gets more than a server, so that one stalled server leaves it room for its others.
+            held().filter(|other| other.server == share.server).count() < free
+                && held().filter(|other| other.namespace == share.namespace).count() < 2 * free
         }) {
             running.push(waiting.remove(next));
             self.changed.notify_waiters();
@@ -102,23 +111,31 @@ mod tests {
 
     use super::*;
 
+    fn share(server: &str, namespace: &str) -> Share {
+        Share { server: server.into(), namespace: namespace.into() }
+    }
+
     #[test]
-    fn stalled_groups_leave_room_for_others_within_the_bound() {
-        let limiter = Limiter::new(NonZeroUsize::new(10).unwrap());
-        let mut held = Vec::new();
-        let mut fill = |group: &str| {
-            let before = held.len();
-            held.extend(std::iter::from_fn(|| limiter.acquire(group.into()).now_or_never()));
-            held.len() - before
-        };
-        assert_eq!(["a", "b", "c", "d", "e"].map(&mut fill), [5, 3, 1, 1, 0]);
+    fn stalled_servers_and_namespaces_leave_room_for_others_within_the_bound() {
+        for (namespaces, expected) in
+            [(["1", "2", "3", "4", "5"], [5, 3, 1, 1, 0]), (["1", "1", "1", "1", "2"], [5, 2, 0, 0, 2])]
+        {
+            let (limiter, mut held) = (Limiter::new(NonZeroUsize::new(10).unwrap()), Vec::new());
+            let fill = |(server, namespace)| {
+                let before = held.len();
+                held.extend(std::iter::from_fn(|| limiter.acquire(share(server, namespace)).now_or_never()));
+                held.len() - before
+            };
+            assert_eq!(["a", "b", "c", "d", "e"].into_iter().zip(namespaces).map(fill).collect::<Vec<_>>(), expected);
+        }
     }
 
     #[test]
     fn permits_go_in_the_order_of_asking_and_a_cancelled_wait_holds_none() {
         let limiter = Limiter::new(NonZeroUsize::MIN);
-        let first = limiter.acquire("a".into()).now_or_never().unwrap();
-        let [mut cancelled, mut second, mut third] = ["a", "b", "a"].map(|group| limiter.acquire(group.into()).boxed());
+        let first = limiter.acquire(share("a", "")).now_or_never().unwrap();
+        let [mut cancelled, mut second, mut third] =
+            ["a", "b", "a"].map(|server| limiter.acquire(share(server, "")).boxed());
         assert!([&mut cancelled, &mut second, &mut third].iter_mut().all(|waiting| waiting.now_or_never().is_none()));
         drop((cancelled, first));
         assert!((&mut third).now_or_never().is_none());

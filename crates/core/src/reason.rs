@@ -19,6 +19,7 @@ pub mod condition {
     pub const UPGRADING: &str = "Upgrading";
     pub const DEGRADED: &str = "Degraded";
     pub const CONTINUOUS: &str = "Continuous";
+    pub const WAITING: &str = "Waiting";
 }
 
 /// A message may quote a spec or an API error, and status must stay small.
@@ -120,6 +121,7 @@ pub enum Reason {
     EncodingFailed,
     ManifestUnreadable,
     NoBackup,
+    ObjectArchived,
     ObjectDamaged,
     ObjectNotFound,
     PathOccupied,
@@ -133,6 +135,7 @@ pub enum Reason {
     SnapshotFailed,
     StoreError,
     TooLarge,
+    TooManyObjects,
     WriteFailed,
 
     // An EtcdBackup.
@@ -140,6 +143,7 @@ pub enum Reason {
     AuthFailed,
     BackedUp,
     BackupMissing,
+    BackupNotListed,
     Behind,
     ClusterInvalid,
     ClusterNotFound,
@@ -154,6 +158,7 @@ pub enum Reason {
     MixedClusters,
     NoQuorum,
     PossiblyStale,
+    Queued,
     RetentionFailed,
     Running,
     Starting,
@@ -236,6 +241,7 @@ impl Reason {
             UpdatingAuth,
             Upgrading,
             WaitingForCleanup,
+            Queued,
             Running,
             Starting,
             Checking,

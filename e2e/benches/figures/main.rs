@@ -1,6 +1,7 @@
 //! Measures the operators on the testbed. Run with `e2e/run bench [FILTER]`; `docs/benchmarks.md` has the method.
 
 mod backup;
+mod bucket;
 mod cluster;
 mod cost;
 mod fleet;
@@ -34,6 +35,7 @@ const SECTIONS: &[Section] = &[
     ("scale-memory", cost::memory),
     ("scale-fleet", fleet::thousand),
     ("scale-schedules", schedules::thousand),
+    ("scale-bucket", bucket::million),
     ("upkeep-certificates", upkeep::certificates),
     ("upkeep-nospace", upkeep::nospace),
     ("log-lag", log::lag),

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Archive, Error, Manifest, Moment, Replay, location::file_name, manifest::read_last, names};
+use crate::{Archive, Manifest, Moment, Replay, names};
 
 /// What a restore downloads and replays. The same recipe always gives the same data.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,39 +28,14 @@ pub struct Recipe {
 }
 
 pub(super) struct Entry {
+    /// In seconds.
+    pub slot: i64,
     /// The schedule's `<namespace>/<name>`.
     pub owner: String,
     pub manifest: Manifest,
 }
 
 impl Archive {
-    /// In the order of their slots.
-    pub(super) async fn manifest_keys(&self, folder: &str) -> Result<Vec<String>, Error> {
-        let mut keys = self.store.list(folder).await?;
-        keys.retain(|key| key.ends_with(".json"));
-        keys.sort_by(|a, b| file_name(a).cmp(file_name(b)));
-        Ok(keys)
-    }
-
-    /// Oldest first. A damaged manifest is skipped, unless it is the newest and `needs_newest` is set.
-    pub(super) async fn entries(&self, owner: Option<(&str, &str)>, needs_newest: bool) -> Result<Vec<Entry>, Error> {
-        let root = names::manifests(&self.location.key);
-        let folder = owner.map_or_else(|| root.clone(), |(namespace, name)| format!("{root}/{namespace}/{name}"));
-        let keys = self.manifest_keys(&folder).await?;
-        let (newest, mut entries) = (keys.last().cloned(), Vec::new());
-        for (key, read) in read_last(&self.store, keys, usize::MAX).await {
-            let owner = key.get(root.len() + 1..).and_then(|rest| rest.rsplit_once('/')).unwrap_or_default().0;
-            match read {
-                Ok(manifest) => entries.extend(manifest.map(|manifest| Entry { owner: owner.to_owned(), manifest })),
-                Err(error @ Error::Manifest { .. }) if !needs_newest || Some(&key) != newest.as_ref() => {
-                    tracing::warn!(%error, "skipping an older backup");
-                }
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(entries)
-    }
-
     pub(super) fn chain_folder(&self, entry: &Entry) -> Option<String> {
         Some(format!("{}/{}", names::log(&self.location.key, &entry.owner), entry.manifest.origin.chain.as_ref()?))
     }

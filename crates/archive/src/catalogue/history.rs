@@ -2,8 +2,11 @@
 
 use std::collections::HashMap;
 
-use super::entry::{Entry, Recipe};
-use crate::{Archive, Chain, Error, Moment, Point, lineage, location::file_name, names};
+use super::{
+    entry::{Entry, Recipe},
+    index::{Index, Inherited},
+};
+use crate::{Archive, Chain, Error, Point, lineage, names};
 
 /// Applies [`lineage::lost`] to each schedule separately. Two schedules may read their revisions in a different order
 /// than their slots, which would look like a loss.
@@ -45,36 +48,29 @@ impl Archive {
         }
     }
 
-    pub(super) async fn check_not_below_older_objects(&self, newest: &Entry) -> Result<(), Error> {
-        let older = match self.before_any_manifest().await {
-            Err(Error::Denied { .. }) => return Ok(()),
-            other => other?,
-        };
-        match older.into_iter().max_by_key(|(_, at)| at.revision) {
-            Some((key, at)) if at.revision > newest.manifest.origin.highest() => {
-                let ahead = self.store.show(&key);
+    pub(super) async fn check_not_below_older_objects(&self, index: &Index, newest: &Entry) -> Result<(), Error> {
+        match &index.inherited {
+            Some(Inherited { highest: (key, at), .. }) if at.revision > newest.manifest.origin.highest() => {
+                let ahead = self.store.show(key);
                 Err(self.went_back(newest, ahead.clone(), by_path(&ahead)).await)
             }
             _ => Ok(()),
         }
     }
 
-    pub(super) async fn newest_without_manifest(&self, point: Point) -> Result<Recipe, Error> {
-        let found = self.before_any_manifest().await?;
-        let newest = found.iter().max_by_key(|(_, at)| (at.time, at.revision));
-        let highest = found.iter().max_by_key(|(_, at)| (at.revision, at.time));
-        let Some(((key, at), (ahead, top))) = newest.zip(highest) else {
+    pub(super) fn newest_without_manifest(&self, index: &Index, point: Point) -> Result<Recipe, Error> {
+        let Some(Inherited { newest: (key, at), highest: (ahead, top) }) = &index.inherited else {
             return Err(Error::NoBackup { path: self.path() });
         };
         if point != Point::Latest {
             let problem = format!("{point} cannot be reached: the backups have no manifests and no change log");
-            return Err(Error::Unreachable { path: self.path(), problem });
+            return Err(Error::Unreachable { path: self.path(), problem, is_after_end: false });
         }
         if top.revision > at.revision {
             let (newest, ahead) = (self.store.show(key), self.store.show(ahead));
             return Err(Error::WentBack { hints: Box::new([by_path(&ahead), by_path(&newest)]), newest, ahead });
         }
-        let (path, possibly_stale) = (self.store.show(key), key[self.location.key.len()..].contains(".stale"));
+        let (path, possibly_stale) = (self.store.show(key), names::is_stale(&self.location.key, key));
         Ok(Recipe {
             path,
             size: None,
@@ -85,21 +81,6 @@ impl Archive {
             users_changed_after: None,
             latest: None,
         })
-    }
-
-    /// The snapshots that are older than every manifest. coreos/etcd-operator wrote no manifests, but its object names
-    /// hold the revision and the time.
-    async fn before_any_manifest(&self) -> Result<Vec<(String, Moment)>, Error> {
-        let manifests = self.manifest_keys(&names::manifests(&self.location.key)).await?;
-        let is_older = |at: &Moment| {
-            let name = names::manifest("", "", at.time);
-            manifests.first().is_none_or(|oldest| file_name(&name) < file_name(oldest))
-        };
-        let named = |key: String| {
-            let (_, at) = names::parse_snapshot(&key).filter(|(of, at)| *of == self.location.key && is_older(at))?;
-            Some((key, at))
-        };
-        Ok(self.store.names_beside(&self.location.key).await?.into_iter().filter_map(named).collect())
     }
 
     async fn went_back(&self, newest: &Entry, ahead: String, earlier_hint: String) -> Error {
@@ -119,7 +100,10 @@ impl Archive {
     async fn restore_hint(&self, entry: &Entry) -> Result<String, Error> {
         let origin = &entry.manifest.origin;
         let extent = match self.chain_folder(entry) {
-            Some(folder) => Chain::new(self.store.clone(), folder).extent().await?,
+            Some(folder) => match Chain::new(self.store.clone(), folder).extent().await {
+                Err(error) if error.is_withheld() => None,
+                other => other?,
+            },
             None => None,
         };
         Ok(match origin.log_end(extent).filter(|end| end.revision > origin.revision) {

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use futures::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::entry::Entry;
+use super::{entry::Entry, index::MOST_BACKUPS};
 use crate::{
     Access, Archive, Chain, Error, Manifest, Moment, Provider, Replay,
     location::Location,
@@ -79,16 +80,21 @@ impl Prefix {
         Archive::local(path).map(|archive| Self { store: archive.store, key: archive.location.key })
     }
 
-    /// An object whose manifest is damaged is listed as one that has none.
+    /// An object whose manifest is damaged or archived is listed as one that has none.
     pub async fn list(&self) -> Result<Listing, Error> {
-        let keys = self.store.names_beside(&self.key).await?;
+        let objects = self.store.beside(&self.key).take(MOST_BACKUPS + 1);
+        let mut keys: Vec<_> = objects.map_ok(|object| object.key).try_collect().await?;
+        if keys.len() > MOST_BACKUPS {
+            return Err(Error::TooMany { path: self.store.show(&self.key), what: "objects", limit: MOST_BACKUPS });
+        }
+        keys.sort();
         let mut unlisted: BTreeSet<_> = keys.iter().filter(|key| !key.ends_with(ONE_SHOT_MANIFEST)).cloned().collect();
         let named = keys.iter().filter_map(|key| Some(names::parse_snapshot(key)?.0));
         let mut listing = Listing::default();
         for schedule in named.chain([self.key.as_str()]).collect::<BTreeSet<_>>() {
             let location = Location { bucket: String::new(), key: schedule.to_owned() };
             let archive = Archive { store: self.store.clone(), location };
-            let mut entries = archive.entries(None, false).await?;
+            let mut entries = archive.entries().await?;
             entries.retain(|entry| names::snapshot(schedule, &entry.manifest.origin).starts_with(&self.key));
             let mut present = Vec::new();
             for entry in entries {
@@ -103,7 +109,7 @@ impl Prefix {
             let beside = format!("{key}{ONE_SHOT_MANIFEST}");
             let manifest = match keys.binary_search(&beside) {
                 Ok(_) => match Manifest::read(&self.store, &beside).await {
-                    Err(Error::Manifest { .. }) => None,
+                    Err(Error::Manifest { .. } | Error::Archived { .. }) => None,
                     other => other?,
                 },
                 Err(_) => None,
@@ -128,7 +134,10 @@ impl Archive {
     async fn windows(&self, entries: &[Entry]) -> Result<Vec<Window>, Error> {
         let mut extents = HashMap::new();
         for folder in entries.iter().filter_map(|entry| self.chain_folder(entry)).collect::<BTreeSet<_>>() {
-            extents.insert(folder.clone(), Chain::new(self.store.clone(), folder).extent().await?);
+            match Chain::new(self.store.clone(), folder.clone()).extent().await {
+                Err(Error::Archived { .. }) => {}
+                extent => drop(extents.insert(folder, extent?)),
+            }
         }
         let mut windows: Vec<(Option<String>, Window)> = Vec::new();
         for entry in entries {

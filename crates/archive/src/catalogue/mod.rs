@@ -1,46 +1,84 @@
 //! Finds, from the bucket alone, how to restore a schedule's data as it was at some point.
 
+mod anchors;
 mod entry;
 mod history;
+mod index;
 mod listing;
+mod sample;
 mod window;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use entry::Entry;
 pub use entry::Recipe;
+use futures::{StreamExt, TryStreamExt};
 use history::lost_by_schedule;
 pub use listing::{Listed, Listing, Prefix, Window};
+use sample::Sample;
 use window::Span;
 
 use crate::{
     Archive, Chain, Error, Manifest, Moment, Point, Replay,
-    manifest::{RECENT, read_last},
+    manifest::{RECENT, read_each},
     names,
 };
+
+/// How many manifests are read on either side of an anchor: first, and if none of those leads to the point.
+const NEAR: usize = 4;
+const FAR: usize = 64;
 
 impl Archive {
     /// Finds the snapshot and the part of the log that restore `point`. The archive must be at a schedule's path.
     /// `owner` is the schedule's namespace and name; without it, every schedule at this path is considered.
     pub async fn resolve(&self, owner: Option<(&str, &str)>, point: Point) -> Result<Recipe, Error> {
-        let entries = self.entries(owner, point == Point::Latest).await?;
-        let Some(newest) = entries.last() else { return self.newest_without_manifest(point).await };
-        if point == Point::Latest {
-            self.check_one_history(&entries).await?;
-            self.check_not_below_older_objects(newest).await?;
+        let owner = owner.map(|(namespace, name)| format!("{namespace}/{name}"));
+        let index = self.index(owner.as_deref()).await?;
+        match self.resolve_in(self.sample(&index, point, NEAR).await?, point).await {
+            Err(Error::Unreachable { is_after_end: false, .. }) => {
+                self.resolve_in(self.sample(&index, point, FAR).await?, point).await
+            }
+            outcome => outcome,
         }
-        // The chain's end is read for the newest backup too, to know the highest revision.
-        let newest_good = entries.iter().rposition(|entry| !entry.manifest.origin.possibly_stale);
-        let mut extents = HashMap::new();
-        for (index, entry) in entries.iter().enumerate() {
-            if let Some(folder) = self.chain_folder(entry)
-                && (point != Point::Latest || Some(index) == newest_good)
-                && !extents.contains_key(&folder)
-            {
-                extents.insert(folder.clone(), Chain::new(self.store.clone(), folder).extent().await?);
+    }
+
+    async fn resolve_in(&self, mut sample: Sample<'_>, point: Point) -> Result<Recipe, Error> {
+        let index = sample.index;
+        // Only with one schedule is it known whose snapshots the names are.
+        let own_names = index.snapshots.as_deref().filter(|_| !index.is_shared).unwrap_or_default();
+        let newest_good = sample.entries.iter().rposition(|entry| !entry.manifest.origin.possibly_stale);
+        if point == Point::Latest || sample.entries.is_empty() {
+            sample.require_since(newest_good.map_or(i64::MIN, |good| sample.entries[good].slot))?;
+        }
+        // Only its manifest tells whether such a backup holds data that the cluster has lost.
+        for name in anchors::before_losses(own_names) {
+            if point == Point::Latest || matches!(point, Point::Revision(revision) if revision <= name.revision) {
+                sample.require_by(name.second, 1)?;
             }
         }
-        let ends: Vec<_> = entries.iter().map(|entry| self.log_end(entry, &entries, &extents)).collect();
+        let Some(newest) = sample.entries.last() else { return self.newest_without_manifest(index, point) };
+        if point == Point::Latest {
+            self.check_one_history(&sample.entries).await?;
+            self.check_not_below_older_objects(index, newest).await?;
+        }
+        // The chain's end is read for the newest backup too, to know the highest revision.
+        let (mut extents, mut unreadable) = (HashMap::new(), HashMap::new());
+        for (position, entry) in sample.entries.iter().enumerate() {
+            if let Some(folder) = self.chain_folder(entry)
+                && (point != Point::Latest || Some(position) == newest_good)
+                && !extents.contains_key(&folder)
+                && !unreadable.contains_key(&folder)
+            {
+                match Chain::new(self.store.clone(), folder.clone()).extent().await {
+                    Ok(extent) => drop(extents.insert(folder, extent)),
+                    Err(error @ Error::Store { .. }) => return Err(error),
+                    Err(error) if point == Point::Latest => return Err(error),
+                    Err(error) => drop(unreadable.insert(folder, error)),
+                }
+            }
+        }
+        let ends: Vec<_> = sample.entries.iter().map(|entry| self.log_end(entry, &sample.entries, &extents)).collect();
+        let entries = &sample.entries;
         let reach =
             |index: usize| entries[index].manifest.origin.highest().max(ends[index].map_or(0, |end| end.revision));
         let chosen = match point {
@@ -48,9 +86,12 @@ impl Archive {
                 // A stale member may be behind an earlier backup, or behind another stale one.
                 (newest_good.unwrap_or(0)..entries.len()).rev().max_by_key(|&index| reach(index)).unwrap_or(0)
             }
-            _ => self.locate(&entries, &ends, point)?,
+            _ => match self.locate(entries, &ends, point) {
+                Ok(chosen) => chosen,
+                Err(miss) => return self.check_needed(sample, unreadable, point, miss.is_after_end()).and(Err(miss)),
+            },
         };
-        let chosen = self.present_base(&entries, &ends, chosen).await;
+        let chosen = self.present_base(entries, &ends, chosen).await;
         let Entry { manifest, .. } = &entries[chosen];
         if let Some(folder) = self.chain_folder(&entries[chosen]).filter(|_| point == Point::Latest)
             && extents.get(&folder).copied().flatten().is_some_and(|(first, _)| first - 1 > manifest.origin.revision)
@@ -80,10 +121,37 @@ impl Archive {
             path: self.store.show(&names::snapshot(&self.location.key, &manifest.origin)),
             size: manifest.snapshot_size(),
             etcd_version: Some(manifest.origin.etcd_version.clone()),
-            highest_revision: (0..entries.len()).map(reach).max().unwrap_or(0),
+            highest_revision: (0..entries.len())
+                .map(reach)
+                .chain(own_names.iter().map(|name| name.revision))
+                .max()
+                .unwrap_or(0),
             possibly_stale: manifest.origin.possibly_stale,
             replay: replay.filter(|replay| replay.revision > manifest.origin.revision),
         })
+    }
+
+    /// For a point that what was read does not reach: fails with the manifest or the chain that might have.
+    fn check_needed(
+        &self,
+        mut sample: Sample<'_>,
+        mut unreadable: HashMap<String, Error>,
+        point: Point,
+        is_after_end: bool,
+    ) -> Result<(), Error> {
+        let Some(names) = &sample.index.snapshots else {
+            sample.require_since(i64::MIN)?;
+            return unreadable.into_values().next().map_or(Ok(()), Err);
+        };
+        // A snapshot may hold more than its name says, so the one before it may be the base.
+        let count = if is_after_end { 1 } else { 2 };
+        for base in anchors::bases(names, point) {
+            for position in sample.require_by(base, count)? {
+                let folder = self.chain_folder(&sample.entries[position]);
+                folder.and_then(|folder| unreadable.remove(&folder)).map_or(Ok(()), Err)?;
+            }
+        }
+        Ok(())
     }
 
     /// Returns `chosen`, or if its snapshot was deleted, the newest earlier one whose chain reaches the same revision.
@@ -107,9 +175,15 @@ impl Archive {
     /// If this path names a scheduled backup, the highest revision in the recent manifests of its siblings.
     pub async fn highest_sibling_revision(&self) -> Result<Option<i64>, Error> {
         let Some((key, _)) = names::parse_snapshot(self.location.object()?) else { return Ok(None) };
-        let keys = self.manifest_keys(&names::manifests(key)).await?;
-        let manifests = read_last(&self.store, keys, RECENT).await.into_iter().filter_map(|(_, read)| read.ok()?);
-        Ok(manifests.map(|manifest| manifest.origin.highest()).max())
+        let (mut listing, mut recent) = (self.store.objects(&names::manifests(key), None), BTreeSet::new());
+        while let Some(object) = listing.try_next().await? {
+            recent.extend(names::parse_manifest(key, &object.key).map(|(_, slot)| (slot, object.key.clone())));
+            if recent.len() > RECENT {
+                recent.pop_first();
+            }
+        }
+        let read: Vec<_> = read_each(&self.store, recent.into_iter().map(|(_, key)| key).collect()).collect().await;
+        Ok(read.into_iter().filter_map(|read| Some(read.ok()??.origin.highest())).max())
     }
 
     fn locate(&self, entries: &[Entry], ends: &[Option<Moment>], point: Point) -> Result<usize, Error> {
@@ -127,9 +201,17 @@ impl Archive {
             is_exact,
         });
         let found = window::locate(&spans.collect::<Vec<_>>(), point);
-        found.map(|position| known[position].0).map_err(|problem| Error::Unreachable { path: self.path(), problem })
+        let newest_good = entries.iter().rfind(|entry| !entry.manifest.origin.possibly_stale);
+        let has_log = newest_good.is_some_and(|entry| entry.manifest.origin.chain.is_some());
+        found.map(|position| known[position].0).map_err(|miss| Error::Unreachable {
+            path: self.path(),
+            problem: miss.problem,
+            is_after_end: miss.is_after_all && has_log,
+        })
     }
 }
 
+#[cfg(test)]
+mod sample_tests;
 #[cfg(test)]
 mod tests;

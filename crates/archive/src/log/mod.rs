@@ -61,8 +61,8 @@ impl Chain {
 
     /// Where the chain ends, if it has a segment that begins after `revision`.
     pub async fn end_after(&self, revision: i64) -> Result<Option<Moment>, Error> {
-        let keys = self.store.list_after(&self.folder, &self.key(revision)).await?;
-        match keys.iter().filter_map(|key| self.first_of(key)).max() {
+        let later = self.store.objects(&self.folder, Some(&self.key(revision)));
+        match later.try_fold(None, |last, object| ready(Ok(last.max(self.first_of(&object.key))))).await? {
             Some(first) => Ok(Some(self.header(first).await?.last)),
             None => Ok(None),
         }
@@ -89,10 +89,9 @@ impl Chain {
 
     /// The first revision of each segment, in order. Only the numbers are kept, since a day can have 86,400 segments.
     async fn starts(&self) -> Result<Vec<i64>, Error> {
-        let mut listing = self.store.client.list(Some(&self.store.path(&self.folder)?));
-        let mut starts = Vec::new();
-        while let Some(meta) = self.store.call("list", &self.folder, STALL, listing.try_next()).await? {
-            starts.extend(self.first_of(meta.location.as_ref()));
+        let (mut listing, mut starts) = (self.store.objects(&self.folder, None), Vec::new());
+        while let Some(object) = listing.try_next().await? {
+            starts.extend(self.first_of(&object.key));
         }
         starts.sort_unstable();
         Ok(starts)
@@ -167,7 +166,7 @@ impl Archive {
                         next.number - 1,
                         next.moment()
                     );
-                    return Err(Error::Unreachable { path, problem });
+                    return Err(Error::Unreachable { path, problem, is_after_end: false });
                 }
                 let reached = if late.is_some() { last } else { reached + segment.revisions.len() as i64 };
                 segment.revisions.truncate(late.unwrap_or(usize::MAX));

@@ -6,6 +6,7 @@
 //!
 //! Each key holds the new auth version, and the last moment at which the previous version was still in effect.
 
+use futures::{TryStreamExt, future::ready};
 use jiff::Timestamp;
 
 use super::Chain;
@@ -57,12 +58,13 @@ impl Chain {
 
     /// In the order of their versions.
     async fn auth_changes(&self) -> Result<Vec<(AuthVersion, Moment)>, Error> {
-        let parse = |key: &String| {
+        let parse = |key: &str| {
             let numbers: Vec<i64> = file_name(key).split('_').map(|word| word.parse().ok()).collect::<Option<_>>()?;
             let [version, revision, time] = numbers[..] else { return None };
             Some((AuthVersion(version), Moment { revision, time: Timestamp::from_millisecond(time).ok()? }))
         };
-        Ok(self.store.list(&format!("{}/users", self.folder)).await?.iter().filter_map(parse).collect())
+        let records = self.store.objects(&format!("{}/users", self.folder), None);
+        records.try_filter_map(|object| ready(Ok(parse(&object.key)))).try_collect().await
     }
 
     fn auth_change_key(&self, version: AuthVersion, after: Moment) -> String {

@@ -34,7 +34,7 @@ const PERIODS: [Period; 4] = [
 
 impl Count {
     /// The slots that each tier keeps, finest tier and newest slot first. `backups` are oldest first.
-    pub(super) fn tiers(&self, backups: &[Backup]) -> Vec<Vec<Timestamp>> {
+    pub(crate) fn tiers(&self, backups: &[Backup]) -> Vec<Vec<Timestamp>> {
         let slots = backups.iter().rev().map(|backup| backup.slot);
         match self {
             Self::All => vec![slots.collect()],

@@ -51,7 +51,7 @@ impl Series {
     /// Whether an object is known to have the name that this origin would get.
     pub async fn is_taken(&self, origin: &Origin) -> Result<bool, Error> {
         match self.store.probe(&self.key_of(origin)).await {
-            Ok(_) => Ok(true),
+            Ok(_) | Err(Error::Archived { .. }) => Ok(true),
             Err(Error::MissingObject { .. } | Error::Denied { .. }) => Ok(false),
             Err(error) => Err(error),
         }
@@ -71,6 +71,7 @@ impl Series {
         match Manifest::read(&self.store, &self.manifest_key(slot)).await {
             Ok(Some(manifest)) => Ok(self.store.head(&self.key_of(&manifest.origin)).await?.is_none()),
             Ok(None) | Err(Error::MissingBucket { .. }) => Ok(true),
+            Err(Error::Archived { .. }) => Ok(false),
             Err(error) => Err(error),
         }
     }
@@ -148,6 +149,8 @@ impl Series {
     }
 }
 
+#[cfg(test)]
+mod partial_tests;
 #[cfg(test)]
 mod tests;
 #[cfg(test)]

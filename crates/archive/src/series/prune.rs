@@ -1,16 +1,25 @@
 //! Applies retention to a schedule's snapshots and change log.
 
+use std::collections::HashSet;
+
+use futures::TryStreamExt;
 use jiff::Timestamp;
 
-use super::{Series, inventory::Extents};
+use super::{
+    Series,
+    inventory::{Extents, Inventory, Snapshots},
+};
 use crate::{
-    Error, Manifest, Retention, chain_name,
+    Error, Manifest, Origin, Retention, chain_name,
+    lineage::is_restored_past,
     location::file_name,
-    manifest::RECENT,
+    manifest::{MOST_READ, RECENT},
     names,
     retention::{Backup, Verdict},
-    store::STALL,
 };
+
+/// Any further chains are trimmed after the next backup.
+const MOST_CHAINS: usize = 1000;
 
 /// What [`Series::prune`] did and saw.
 #[derive(Debug, Default)]
@@ -44,36 +53,54 @@ impl Series {
     pub async fn prune(&self, current: &Manifest, retention: &Retention) -> Pruned {
         let mut pruned = Pruned::default();
         let Some(slot) = current.slot else { return pruned };
-        let most = if retention.keeps_all() && !self.reads_all { RECENT } else { usize::MAX };
-        let manifests = self.manifests(most, &mut pruned.warnings).await;
+        let most = if retention.keeps_all() && !self.reads_all { RECENT } else { MOST_READ };
+        let mut inventory = self.inventory(most, &mut pruned.warnings).await;
+        let archived = std::mem::take(&mut inventory.archived);
+        let manifests = &inventory.manifests;
         let (mut snapshots, mut extents) = (None, Extents::new());
         if !retention.keeps_all() && !manifests.is_empty() {
-            snapshots = self.store.names_beside(&self.key).await.map_err(|error| pruned.warnings.push(error)).ok();
-            extents = self.extents(&manifests, &mut pruned.warnings).await;
+            snapshots = self.snapshots(&inventory).await.map_err(|error| pruned.warnings.push(error)).ok();
+            extents = self.extents(manifests, &mut pruned.warnings).await;
         }
-        let present = snapshots.as_deref().unwrap_or_default();
-        let backups: Vec<_> = manifests
-            .iter()
-            .map(|(slot, manifest)| self.describe(*slot, manifest, present, &extents, retention))
-            .collect();
-        let current = Backup { is_present: true, ..self.describe(slot, current, present, &extents, retention) };
+        let describe = |slot, manifest| describe(slot, manifest, snapshots.as_ref(), &extents, retention);
+        let backups: Vec<_> = manifests.iter().map(|(slot, manifest)| describe(*slot, manifest)).collect();
+        let current = Backup { is_present: true, ..describe(slot, current) };
         let verdict = retention.judge(&backups, current);
         // A stale member may well be behind an earlier backup.
         let lost = manifests.iter().filter(|(slot, _)| verdict.lost.contains(slot) && !current.origin.possibly_stale);
         pruned.ahead = lost.map(|(_, manifest)| manifest).max_by_key(|manifest| manifest.origin.revision).cloned();
-        if snapshots.is_none() {
-            return pruned;
-        }
+        let Some(snapshots) = &snapshots else { return pruned };
         // Trim the log before deleting manifests, so that after a crash the manifests still lead to the rest of it. Do
         // not trim if a manifest was unreadable, since it may need any part of the log.
-        if pruned.warnings.is_empty()
+        let may_trim = pruned.warnings.is_empty()
             && !current.origin.possibly_stale
-            && backups.iter().any(|backup| backup.origin.chain.is_some())
-            && let Err(error) = self.trim_log(&backups, current, &verdict, &mut pruned.trimmed).await
+            && backups.iter().any(|backup| backup.origin.chain.is_some());
+        let is_held_up = may_trim && self.may_need_unread(&inventory, &backups, &verdict, retention);
+        if may_trim
+            && !is_held_up
+            && let Err(error) = self.trim_log(&inventory, &backups, current, &verdict, &mut pruned).await
         {
             pruned.warnings.push(error);
         }
-        for backup in backups.iter().filter(|backup| verdict.expired.binary_search(&backup.slot).is_ok()) {
+        if is_held_up && retention.window.is_some() {
+            let too_many = || Error::TooMany {
+                path: self.store.show(&self.key),
+                what: "backups in the window of its change log",
+                limit: MOST_READ,
+            };
+            pruned.warnings.push(archived.into_iter().next_back().map_or_else(too_many, |(_, error)| error));
+        } else {
+            pruned.warnings.extend(overdue(archived, &backups, current, retention));
+        }
+        // Once the revision has climbed back, only this one shows that it had dropped.
+        let evidence = inventory.first_after_unread().filter(|(_, first)| {
+            first.origin.revision < snapshots.highest_unread
+                && !is_restored_past(snapshots.highest_unread, current.origin.revision)
+        });
+        let is_expired = |backup: &&Backup| {
+            verdict.expired.binary_search(&backup.slot).is_ok() && evidence.is_none_or(|(slot, _)| *slot != backup.slot)
+        };
+        for backup in backups.iter().filter(is_expired) {
             match self.delete(backup).await {
                 Ok(()) => pruned.deleted.push(self.path_of(backup.origin)),
                 // A denial may be an object lock on this one only. After any other error, stop: each delete could time
@@ -88,49 +115,56 @@ impl Series {
         pruned
     }
 
-    /// `snapshots` are the keys in the store, in order.
-    fn describe<'a>(
+    /// Whether the window, or a restore, may start from a backup whose manifest was not read.
+    fn may_need_unread(
         &self,
-        slot: Timestamp,
-        manifest: &'a Manifest,
-        snapshots: &[String],
-        extents: &Extents,
-        retention: &'a Retention,
-    ) -> Backup<'a> {
-        let origin = &manifest.origin;
-        let restores = retention.in_use.iter().filter(|restore| file_name(&restore.path) == manifest.object);
-        Backup {
-            slot,
-            origin,
-            is_present: snapshots.binary_search(&self.key_of(origin)).is_ok(),
-            log_end: origin.log_end(origin.chain.as_ref().and_then(|chain| extents.get(chain)).copied()),
-            restore: restores.min_by_key(|restore| restore.is_finished),
-        }
+        inventory: &Inventory,
+        backups: &[Backup<'_>],
+        verdict: &Verdict,
+        retention: &Retention,
+    ) -> bool {
+        let Some(unread) = &inventory.unread else { return false };
+        let starts_window = |backup: &Backup| {
+            backup.slot > *unread.end()
+                && backup.is_present
+                && !backup.origin.possibly_stale
+                && backup.origin.at_most.is_some_and(|at_most| at_most.time <= verdict.horizon)
+        };
+        let is_unread = |path: &str| {
+            let name = file_name(path);
+            names::parse_snapshot(name).is_some_and(|(key, _)| key == file_name(&self.key))
+                && !inventory.manifests.iter().any(|(_, manifest)| manifest.object == name)
+        };
+        !backups.iter().any(starts_window)
+            || retention.in_use.iter().any(|restore| !restore.is_finished && is_unread(&restore.path))
     }
 
     async fn trim_log(
         &self,
+        inventory: &Inventory,
         backups: &[Backup<'_>],
         current: Backup<'_>,
         verdict: &Verdict,
-        trimmed: &mut Vec<Trimmed>,
+        pruned: &mut Pruned,
     ) -> Result<(), Error> {
         let is_base = |backup: &&Backup| backup.slot > current.slot || verdict.bases.contains(&backup.slot);
         let bases: Vec<_> = backups.iter().filter(is_base).chain([&current]).map(|backup| backup.origin).collect();
-        let folder = names::log(&self.key, &self.owner);
-        let path = self.store.path(&folder)?;
-        let chains =
-            self.store.call("list", &folder, STALL, self.store.client.list_with_delimiter(Some(&path))).await?;
+        let mut chains = self.store.folders(&names::log(&self.key, &self.owner));
         // A chain that began within the window stays even with no snapshot, which may still be on its way.
         let young = chain_name(verdict.horizon.min(current.origin.started_at).max(Timestamp::UNIX_EPOCH), 0);
-        for name in chains.common_prefixes.iter().map(|prefix| file_name(prefix.as_ref())) {
+        while pruned.trimmed.len() + pruned.warnings.len() < MOST_CHAINS
+            && let Some(folder) = chains.try_next().await?
+        {
+            let name = file_name(&folder);
             let up_to = bases.iter().filter(|base| base.chain.as_deref() == Some(name)).map(|base| base.revision).min();
-            if up_to.is_none() && name >= young.as_str() {
+            if (up_to.is_none() && name >= young.as_str()) || may_end_with_unread(name, inventory) {
                 continue;
             }
-            let segments = self.chain(name).trim(up_to).await?;
-            if segments > 0 {
-                trimmed.push(Trimmed { chain: name.to_owned(), segments, up_to });
+            match self.chain(name).trim(up_to).await {
+                Ok(0) => {}
+                Ok(segments) => pruned.trimmed.push(Trimmed { chain: name.to_owned(), segments, up_to }),
+                Err(error @ Error::Archived { .. }) => pruned.warnings.push(error),
+                Err(error) => return Err(error),
             }
         }
         Ok(())
@@ -141,4 +175,50 @@ impl Series {
         self.store.delete(&self.key_of(backup.origin)).await?;
         self.store.delete(&self.manifest_key(backup.slot)).await
     }
+}
+
+fn describe<'a>(
+    slot: Timestamp,
+    manifest: &'a Manifest,
+    snapshots: Option<&Snapshots>,
+    extents: &Extents,
+    retention: &'a Retention,
+) -> Backup<'a> {
+    let origin = &manifest.origin;
+    let restores = retention.in_use.iter().filter(|restore| file_name(&restore.path) == manifest.object);
+    Backup {
+        slot,
+        origin,
+        is_present: snapshots.is_some_and(|snapshots| snapshots.present.contains(&slot)),
+        log_end: origin.log_end(origin.chain.as_ref().and_then(|chain| extents.get(chain)).copied()),
+        restore: restores.min_by_key(|restore| restore.is_finished),
+    }
+}
+
+/// Whether the chain's last backup may be one that was not read. That one may hold data that the cluster has lost.
+fn may_end_with_unread(chain: &str, inventory: &Inventory) -> bool {
+    let Some(unread) = &inventory.unread else { return false };
+    let rules_out = |(slot, Manifest { origin, .. }): &(Timestamp, Manifest)| match origin.chain.as_deref() {
+        Some(named) if slot < unread.start() => named > chain,
+        Some(named) if slot > unread.end() => named <= chain,
+        _ => false,
+    };
+    !inventory.manifests.iter().any(rules_out)
+}
+
+/// The archived manifests of backups that the policy no longer counts. Unread, they cannot be deleted safely.
+fn overdue(
+    archived: Vec<(Timestamp, Error)>,
+    backups: &[Backup],
+    current: Backup,
+    retention: &Retention,
+) -> impl Iterator<Item = Error> + use<> {
+    let origins: Vec<_> =
+        archived.iter().map(|(slot, _)| Origin { started_at: *slot, ..current.origin.clone() }).collect();
+    let stand_ins = origins.iter().map(|origin| Backup { slot: origin.started_at, origin, ..current });
+    let is_counted = |backup: &Backup| !backup.origin.possibly_stale && !backup.origin.unscheduled;
+    let mut all: Vec<_> = backups.iter().copied().filter(is_counted).chain(stand_ins).collect();
+    all.sort_by_key(|backup| backup.slot);
+    let kept: HashSet<_> = retention.count.tiers(&all).into_iter().flatten().collect();
+    archived.into_iter().filter(move |(slot, _)| !kept.contains(slot)).map(|(_, error)| error)
 }

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use super::Series;
-use crate::{Error, Moment, lineage};
+use crate::{Error, Moment, lineage, manifest::MOST_READ};
 
 /// Points that can be restored, with none missing between them. Only the ends of the log have been read.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,12 +22,13 @@ impl Stretch {
 }
 
 impl Series {
-    /// The stretches of the history that the backup of `slot` belongs to, oldest first.
+    /// The stretches of the history that the backup of `slot` belongs to, oldest first. What is archived is left out.
     pub async fn stretches(&self, slot: Timestamp) -> Result<Vec<Stretch>, Error> {
         let mut errors = Vec::new();
-        let mut manifests = self.manifests(usize::MAX, &mut errors).await;
-        manifests.retain(|(own, manifest)| *own <= slot && !manifest.origin.possibly_stale);
-        let extents = self.extents(&manifests, &mut errors).await;
+        let mut inventory = self.inventory(MOST_READ, &mut errors).await;
+        inventory.manifests.retain(|(own, manifest)| *own <= slot && !manifest.origin.possibly_stale);
+        let manifests = &inventory.manifests;
+        let extents = self.extents(manifests, &mut errors).await;
         // A damaged or missing object is simply not restorable. After any other error the answer is unknown.
         let is_certain = |error: &Error| {
             matches!(error, Error::Manifest { .. } | Error::Damaged { .. } | Error::MissingBucket { .. })
@@ -38,7 +39,7 @@ impl Series {
         if manifests.is_empty() {
             return Ok(Vec::new());
         }
-        let snapshots = self.store.names_beside(&self.key).await?;
+        let snapshots = self.snapshots(&inventory).await?;
         let lost = lineage::lost(&manifests.iter().map(|(_, manifest)| &manifest.origin).collect::<Vec<_>>());
 
         let mut stretches = Vec::<Stretch>::new();
@@ -50,7 +51,7 @@ impl Series {
             {
                 // An idle cluster writes no segments, but this manifest shows that nothing had changed by its time.
                 last.to.time = last.to.time.max(from.time);
-            } else if snapshots.binary_search(&key).is_ok() {
+            } else if snapshots.present.contains(slot) {
                 let extent = extents.get(chain).copied();
                 let end = origin.log_end(extent).unwrap_or(from);
                 let first_segment = extent.map(|(first, _)| self.chain(chain).key(first));

@@ -53,7 +53,7 @@ pub(super) fn target(given: &Given) -> Result<Target, Error> {
     // A Secret may hold only the account. Unknown keys are likely a typo, so they do not select the identity.
     let ambient = given.ambient.filter(|_| secret.keys().all(|key| key == ACCOUNT || key == CLOUD));
     let own_account = || Some(ambient?.get("AZURE_STORAGE_ACCOUNT_NAME")?.to_owned());
-    let account = secret::text(secret, ACCOUNT)?.or_else(own_account).ok_or(Error::MissingKey { key: ACCOUNT })?;
+    let account = secret::value(secret, ACCOUNT)?.or_else(own_account).ok_or(Error::MissingKey { key: ACCOUNT })?;
     if account.len() > 63 || !account.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit()) {
         let problem = "must be an account's name, made of lower-case letters and digits".to_owned();
         return Err(Error::BadKey { key: ACCOUNT, problem });
@@ -62,7 +62,7 @@ pub(super) fn target(given: &Given) -> Result<Target, Error> {
         ambient.admit(given)?;
         (identity(ambient)?, Vec::new())
     } else {
-        let key = secret::text(secret, KEY)?.ok_or(Error::MissingKey { key: KEY })?;
+        let key = secret::value(secret, KEY)?.ok_or(Error::MissingKey { key: KEY })?;
         // `base64` wraps a key's 88 characters over two lines.
         let key: String = key.split_whitespace().collect();
         let problem = "must be an account key in base64, not a connection string or a SAS token".to_owned();
@@ -82,7 +82,7 @@ fn cloud(secret: &SecretData, ambient: Option<&Ambient>) -> Result<&'static Clou
     let refuse = |problem: &str| Err(Error::BadKey { key: CLOUD, problem: problem.to_owned() });
     let home =
         ambient.map(|ambient| CLOUDS.iter().find(|cloud| cloud.authority == authority(ambient)).unwrap_or(&PUBLIC));
-    let Some(name) = secret::text(secret, CLOUD)? else { return Ok(home.unwrap_or(&PUBLIC)) };
+    let Some(name) = secret::value(secret, CLOUD)? else { return Ok(home.unwrap_or(&PUBLIC)) };
     match CLOUDS.iter().find(|cloud| cloud.names.iter().any(|known| known.eq_ignore_ascii_case(&name))) {
         None => refuse("must be AzurePublicCloud, AzureChinaCloud, AzureUSGovernmentCloud or AzureGermanCloud"),
         Some(cloud) if home.is_some_and(|home| home.domain != cloud.domain) => {
@@ -149,7 +149,7 @@ mod tests {
             ("AzureGermanCloud", "", "https://acct.blob.core.cloudapi.de"),
             ("AzureChinaCloud", "http://127.0.0.1:10000/acct/", "http://127.0.0.1:10000/acct"),
         ] {
-            let account = read(&[(ACCOUNT, "\u{feff}acct\r\n"), (KEY, "a2V5\n"), (CLOUD, cloud)], typed).unwrap();
+            let account = read(&[(ACCOUNT, "\u{feff}acct\r\n"), (KEY, "\"a2\nV5\"\n"), (CLOUD, cloud)], typed).unwrap();
             assert_eq!((account.bucket_url, account.secrets), (format!("{expected}/c"), vec!["a2V5".to_owned()]));
         }
     }

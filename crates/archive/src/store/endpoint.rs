@@ -25,6 +25,20 @@ pub(crate) fn parse(text: Option<&str>) -> Result<Option<Url>, Error> {
     Ok(Some(url))
 }
 
+/// A store takes what follows the bucket's first mention as the key, so writes would succeed and listings fail.
+pub(super) fn refuse_bucket(url: &Url, bucket: &str, is_azure: bool) -> Result<(), Error> {
+    let Some(before) = url.path().strip_suffix(&format!("/{bucket}")) else { return Ok(()) };
+    // An emulator of Azure has the account in the path, and a container may have the same name.
+    if is_azure && before.is_empty() && !url.host_str().is_some_and(|host| host.contains(".blob.")) {
+        return Ok(());
+    }
+    let problem = format!(
+        "ends in the bucket's name: remove \"/{bucket}\" from it. Backups that were taken with it are under \
+         \"{bucket}/{bucket}/\", so put one more \"{bucket}/\" before path to restore them or to carry on with them"
+    );
+    Err(Error::Endpoint { problem })
+}
+
 /// The form that object_store appends to.
 pub(crate) fn base(url: &Url) -> String {
     url.as_str().trim_end_matches('/').to_owned()
@@ -45,6 +59,22 @@ mod tests {
             assert_eq!(base(&parse(Some(typed)).unwrap().unwrap()), meant);
         }
         assert_eq!(parse(Some("")).unwrap(), None);
+    }
+
+    #[test]
+    fn only_a_path_that_ends_in_the_bucket_is_taken_for_it() {
+        for (typed, is_azure, is_refused) in [
+            ("minio:9000/etcd/", false, true),
+            ("gateway/s3/etcd", false, true),
+            ("acct.blob.core.windows.net/etcd", true, true),
+            ("azurite:10000/acct/etcd", true, true),
+            ("azurite:10000/etcd", true, false),
+            ("gateway/my-etcd", false, false),
+            ("etcd", false, false),
+        ] {
+            let url = parse(Some(typed)).unwrap().unwrap();
+            assert_eq!(refuse_bucket(&url, "etcd", is_azure).is_err(), is_refused, "{typed}");
+        }
     }
 
     #[test]

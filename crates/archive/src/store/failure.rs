@@ -4,6 +4,12 @@ use crate::Error;
 
 /// How Azure and OSS say, with a 409, that a retention rule protects an object.
 const LOCKED: [&str; 2] = ["BlobImmutableDueTo", "FileImmutable"];
+/// How each store says that an object is in an archive tier, and what brings it back.
+const ARCHIVED: [(&str, &str); 3] = [
+    ("InvalidObjectState", "run `aws s3api restore-object`, or `ossutil restore` on OSS, and wait for that to finish"),
+    ("BlobArchived", "run `az storage blob set-tier --tier Hot`, and wait for that to finish"),
+    ("BlobBeingRehydrated", "that has begun, and can take hours"),
+];
 /// Larger JSON is not parsed, since that can take a hundred times its size. A token service's error is much smaller.
 const LONGEST_JSON: usize = 16 << 10;
 
@@ -19,6 +25,8 @@ pub(super) fn classify(
     // Listings report every status as `Generic`, so the text has to be read too.
     if cause.contains("NoSuchBucket") || cause.contains("ContainerNotFound") {
         Error::MissingBucket { bucket: bucket.to_owned() }
+    } else if let Some((_, thaw)) = ARCHIVED.iter().find(|(code, _)| action == "read" && cause.contains(code)) {
+        Error::Archived { path, thaw }
     } else if (matches!(error, NotFound { .. }) || cause.starts_with("404")) && matches!(action, "read" | "delete") {
         Error::MissingObject { path }
     } else if matches!(error, PermissionDenied { .. } | Unauthenticated { .. })
@@ -29,6 +37,12 @@ pub(super) fn classify(
     } else {
         Error::Store { action, path, cause }
     }
+}
+
+/// Whether the same request may succeed a moment later: it got no answer, or one that says so.
+pub(super) fn is_transient(error: &object_store::Error) -> bool {
+    let status = describe(error, &[]).get(..3).and_then(|status| status.parse::<u16>().ok());
+    status.is_none_or(|status| matches!(status, 408 | 429 | 500 | 502..))
 }
 
 /// The root cause in one line. A response's body is never passed on whole: on a bad signature S3 echoes the
@@ -99,6 +113,19 @@ mod tests {
     async fn an_object_under_retention_is_a_denial() {
         let store = answering(StatusCode::CONFLICT, "<Error><Code>BlobImmutableDueToPolicy</Code></Error>").await;
         assert_eq!(store.delete("k").await.unwrap_err().reason(), "AccessDenied");
+    }
+
+    #[tokio::test]
+    async fn an_archived_object_is_named_with_what_thaws_it() {
+        for (status, body, advice) in [
+            (StatusCode::FORBIDDEN, "<Error><Code>InvalidObjectState</Code></Error>", "restore-object"),
+            (StatusCode::CONFLICT, "\u{feff}<?xml?><Error><Code>BlobArchived</Code></Error>", "set-tier"),
+            (StatusCode::CONFLICT, "<Error><Code>BlobBeingRehydrated</Code></Error>", "has begun"),
+        ] {
+            let error = answering(status, body).await.probe("k").await.unwrap_err();
+            assert_eq!(error.reason(), "ObjectArchived");
+            assert!(error.to_string().contains("\"bucket/k\"") && error.to_string().contains(advice), "{error}");
+        }
     }
 
     #[tokio::test(start_paused = true)]

@@ -7,6 +7,7 @@ mod ca;
 mod endpoint;
 mod failure;
 mod gcs;
+pub(crate) mod list;
 mod open;
 mod oss;
 mod target;
@@ -17,7 +18,6 @@ mod unfinished;
 mod wire;
 
 use std::{
-    collections::BTreeSet,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -25,19 +25,19 @@ use std::{
     time::Duration,
 };
 
+use backon::{ExponentialBuilder, Retryable};
 use bytes::Bytes;
-use futures::{StreamExt, stream::BoxStream};
 use http::Method;
 use object_store::{
-    GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode,
+    GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
     client::{HttpClient, HttpRequestBody},
-    list::{PaginatedListOptions, PaginatedListStore},
+    list::PaginatedListStore,
     path::Path,
 };
 
 #[cfg(feature = "spec")]
 pub(crate) use self::ca::KEY as CA_KEY;
-pub use self::open::{Access, Provider};
+pub use self::open::{Access, Provider, ServerSideEncryption};
 use self::target::Api;
 use crate::Error;
 
@@ -68,8 +68,13 @@ struct Remote {
 impl Remote {
     async fn send(&self, method: Method, key: &str, query: &[(&str, &str)]) -> object_store::Result<Vec<u8>> {
         let url = format!("{}/{}?{}", self.bucket_url, wire::escape_path(key), wire::query(query));
-        let request = http::Request::builder().method(method).uri(url.trim_end_matches('?'));
-        wire::send(&self.http, request.body(HttpRequestBody::empty())).await
+        let attempt = || {
+            let request = http::Request::builder().method(method.clone()).uri(url.trim_end_matches('?'));
+            wire::send(&self.http, request.body(HttpRequestBody::empty()))
+        };
+        let RetryConfig { backoff, max_retries, .. } = target::retry();
+        let pauses = ExponentialBuilder::new().with_min_delay(backoff.init_backoff).with_max_times(max_retries);
+        attempt.retry(pauses.with_jitter()).when(failure::is_transient).await
     }
 }
 
@@ -167,67 +172,6 @@ impl Store {
             Err(Error::MissingObject { .. }) => Ok(()),
             other => other,
         }
-    }
-
-    /// Every key below `folder`, in order.
-    pub async fn list(&self, folder: &str) -> Result<Vec<String>, Error> {
-        self.collect(folder, self.client.list(Some(&self.path(folder)?))).await
-    }
-
-    /// Every key below `folder` that sorts after the whole key `after`, in order.
-    pub async fn list_after(&self, folder: &str, after: &str) -> Result<Vec<String>, Error> {
-        let listing = self.client.list_with_offset(Some(&self.path(folder)?), &self.path(after)?);
-        let mut keys = self.collect(folder, listing).await?;
-        // Azurite ignores the offset.
-        keys.retain(|key| key.as_str() > after);
-        Ok(keys)
-    }
-
-    /// The keys that start with `key` and lie in its own folder, in order.
-    pub async fn names_beside(&self, key: &str) -> Result<Vec<String>, Error> {
-        let mut keys = Vec::new();
-        if let Some(remote) = &self.remote {
-            // On Azure, object_store drops a name that equals the prefix.
-            let shorter = key.strip_suffix(|last| remote.api == Api::Azure && last != '/');
-            let prefix = Some(shorter.unwrap_or(key));
-            let mut options = PaginatedListOptions { delimiter: Some("/".into()), ..PaginatedListOptions::default() };
-            let mut tokens = BTreeSet::new();
-            loop {
-                let page = self.call("list", key, STALL, remote.pages.list_paginated(prefix, options.clone())).await?;
-                keys.extend(page.result.objects.into_iter().map(|meta| String::from(meta.location)));
-                match page.page_token.filter(|token| !token.is_empty()) {
-                    Some(token) if !tokens.insert(token.clone()) => return Err(self.endless(key)),
-                    Some(token) => options.page_token = Some(token),
-                    None => break,
-                }
-            }
-        } else {
-            let folder = self.path(key.rsplit_once('/').map_or("", |(folder, _)| folder))?;
-            let listing = self.call("list", key, STALL, self.client.list_with_delimiter(Some(&folder))).await?;
-            keys.extend(listing.objects.into_iter().map(|meta| String::from(meta.location)));
-        }
-        keys.retain(|name| name.strip_prefix(key).is_some_and(|rest| !rest.contains('/')));
-        keys.sort();
-        Ok(keys)
-    }
-
-    async fn collect(
-        &self,
-        folder: &str,
-        mut listing: BoxStream<'static, object_store::Result<ObjectMeta>>,
-    ) -> Result<Vec<String>, Error> {
-        let mut keys = BTreeSet::new();
-        while let Some(meta) = self.call("list", folder, STALL, async { listing.next().await.transpose() }).await? {
-            // A folder's marker loses its slash, and so may repeat the name of an object. It has no content.
-            if !keys.insert(String::from(meta.location)) && meta.size > 0 {
-                return Err(self.endless(folder));
-            }
-        }
-        Ok(keys.into_iter().collect())
-    }
-
-    fn endless(&self, key: &str) -> Error {
-        Error::Store { action: "list", path: self.show(key), cause: "the store repeats a page".to_owned() }
     }
 }
 

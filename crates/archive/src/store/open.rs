@@ -24,13 +24,33 @@ use crate::{Error, SecretData};
 #[non_exhaustive]
 pub enum Provider {
     /// S3 or a dialect of it. The Secret holds the AWS shared files `credentials` and `config`.
-    S3 { endpoint: Option<String>, force_path_style: bool },
+    S3 { endpoint: Option<String>, force_path_style: bool, encryption: Option<ServerSideEncryption> },
     /// Azure Blob. The Secret holds `storage-account`, `storage-key` and optionally `cloud`.
     Azure { endpoint: Option<String> },
     /// Google Cloud Storage. The Secret holds `access-token` or `credentials.json`.
     Gcs { endpoint: Option<String> },
     /// Alibaba Cloud OSS. The Secret holds `accessKeyID` and `accessKeySecret`.
-    Oss { endpoint: Option<String> },
+    /// With `custom_domain`, the endpoint is the bucket's own address.
+    Oss { endpoint: Option<String>, custom_domain: bool },
+}
+
+/// What each write asks S3 to encrypt the object with.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServerSideEncryption {
+    /// As in the header `x-amz-server-side-encryption`.
+    pub algorithm: &'static str,
+    pub key_id: Option<String>,
+}
+
+impl ServerSideEncryption {
+    fn key_id(&self) -> Result<Option<&str>, Error> {
+        let refuse = |problem| Err(Error::Setting { field: "serverSideEncryption.keyID", problem });
+        match self.key_id.as_deref().map(str::trim).filter(|id| !id.is_empty()) {
+            Some(_) if !self.algorithm.starts_with("aws:kms") => refuse("needs the type aws:kms or aws:kms:dsse"),
+            Some(id) if !id.chars().all(|c| c.is_ascii_graphic()) => refuse("must be a key's ID, alias or ARN"),
+            id => Ok(id),
+        }
+    }
 }
 
 /// What a store is opened with.
@@ -58,22 +78,29 @@ impl Store {
         let (Provider::S3 { endpoint, .. }
         | Provider::Azure { endpoint }
         | Provider::Gcs { endpoint }
-        | Provider::Oss { endpoint }) = provider;
+        | Provider::Oss { endpoint, .. }) = provider;
         let roots = access.ca.as_ref().map(ca::read).transpose()?;
         let endpoint = endpoint::parse(endpoint.as_deref())?;
+        if let Some(url) = &endpoint {
+            endpoint::refuse_bucket(url, bucket, matches!(provider, Provider::Azure { .. }))?;
+        }
         let given = Given { bucket, endpoint, secret: access.secret.as_ref(), private_ca: roots.is_some(), ambient };
         let Target { api, bucket_url, signer, secrets } = match provider {
             Provider::S3 { force_path_style, .. } => aws::target(&given, *force_path_style),
             Provider::Azure { .. } => azure::target(&given),
             Provider::Gcs { .. } => gcs::target(&given),
-            Provider::Oss { .. } => oss::target(&given),
+            Provider::Oss { custom_domain, .. } => oss::target(&given, *custom_domain),
         }?;
         if roots.is_some() && bucket_url.starts_with("http://") {
             return Err(Error::Endpoint { problem: "must be HTTPS when caSecret is set".to_owned() });
         }
         let http = wire::signing(wire::client(roots)?, signer);
-        let (client, pages) =
-            clients(api, &bucket_url, bucket, Connected(http.clone())).map_err(|error| wire::unusable(&error))?;
+        let encryption = match provider {
+            Provider::S3 { encryption: Some(encryption), .. } => Some((encryption.algorithm, encryption.key_id()?)),
+            _ => None,
+        };
+        let (client, pages) = clients(api, &bucket_url, bucket, encryption, Connected(http.clone()))
+            .map_err(|error| wire::unusable(&error))?;
         let remote = Remote { api, http, bucket_url, pages, unconditional: false.into() };
         Ok(Self { remote: Some(Arc::new(remote)), ..Self::new(client, bucket, secrets) })
     }
@@ -83,7 +110,13 @@ type Clients = (Arc<dyn ObjectStore>, Arc<dyn PaginatedListStore>);
 
 /// Our HTTP client signs the requests. Blank credentials stop object_store from looking for its own at the cloud's
 /// metadata address.
-fn clients(api: Api, bucket_url: &str, bucket: &str, wire: Connected) -> object_store::Result<Clients> {
+fn clients(
+    api: Api,
+    bucket_url: &str,
+    bucket: &str,
+    encryption: Option<(&str, Option<&str>)>,
+    wire: Connected,
+) -> object_store::Result<Clients> {
     fn both(store: impl ObjectStore + PaginatedListStore) -> Clients {
         let store = Arc::new(store);
         (store.clone(), store)
@@ -92,8 +125,15 @@ fn clients(api: Api, bucket_url: &str, bucket: &str, wire: Connected) -> object_
         Arc::new(StaticCredentialProvider::new(credential))
     }
     let service_url = bucket_url.rsplit_once('/').map_or(bucket_url, |(service, _)| service);
+    let mut s3 = AmazonS3Builder::new();
+    if let Some((algorithm, key_id)) = encryption {
+        s3 = s3.with_config("aws_server_side_encryption".parse()?, algorithm);
+        if let Some(key_id) = key_id {
+            s3 = s3.with_config("aws_sse_kms_key_id".parse()?, key_id);
+        }
+    }
     match api {
-        Api::S3 => AmazonS3Builder::new()
+        Api::S3 => s3
             .with_bucket_name(bucket)
             .with_endpoint(bucket_url)
             // This makes object_store use the endpoint as it is, without appending the bucket.

@@ -44,13 +44,17 @@ enum Keys {
 struct V4 {
     keys: Keys,
     region: String,
-    /// The bucket, if it is in the host name. The signature always has it in the path.
+    /// The bucket, if the host name stands for it. The signature always has it in the path.
     hosted: Option<String>,
 }
 
-pub(super) fn target(given: &Given) -> Result<Target, Error> {
+pub(super) fn target(given: &Given, custom_domain: bool) -> Result<Target, Error> {
     let refuse = |problem: &str| Error::Endpoint { problem: problem.to_owned() };
-    let ambient = given.ambient.filter(|_| given.secret.is_none());
+    if custom_domain && given.endpoint.is_none() {
+        return Err(Error::Setting { field: "customDomain", problem: "needs the domain in endpoint" });
+    }
+    // A Secret may hold only the region.
+    let ambient = given.ambient.filter(|_| given.secret.is_none_or(|secret| secret.keys().eq([REGION])));
     let mut url =
         given.endpoint.clone().map_or_else(|| Url::parse(DEFAULT_ENDPOINT), Ok).map_err(|_| refuse("is not a URL"))?;
     if url.path() != "/" {
@@ -72,10 +76,17 @@ pub(super) fn target(given: &Given) -> Result<Target, Error> {
     };
     let region = secret::word(secret, REGION)?.or_else(|| region_of(url.domain()?).map(str::to_owned));
     let region = region.ok_or_else(|| {
-        refuse("names no region, as oss-cn-hangzhou.aliyuncs.com does: leave the bucket out, or give the Secret a key \"region\"")
+        refuse(match custom_domain {
+            true => "is a custom domain, which names no region: give the Secret a key \"region\"",
+            false => {
+                "names no region, as oss-cn-hangzhou.aliyuncs.com does: leave the bucket out, or give the Secret a \
+                 key \"region\". For a domain that is bound to the bucket, also set customDomain"
+            }
+        })
     })?;
     let host = url.domain().map(|domain| format!("{}.{domain}", given.bucket));
     let bucket_url = match &host {
+        _ if custom_domain => endpoint::base(&url),
         Some(_) if !given.bucket.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-') => {
             let problem = "must start with a bucket name made of lower-case letters, digits and '-'";
             return Err(Error::Path { path: given.bucket.to_owned(), problem });
@@ -87,7 +98,7 @@ pub(super) fn target(given: &Given) -> Result<Target, Error> {
         None => format!("{}/{}", endpoint::base(&url), given.bucket),
     };
     let region = region.trim_start_matches("oss-").to_owned();
-    let signer = V4 { keys, region, hosted: host.map(|_| given.bucket.to_owned()) };
+    let signer = V4 { keys, region, hosted: (custom_domain || host.is_some()).then(|| given.bucket.to_owned()) };
     Ok(Target { api: Api::S3, bucket_url, signer: Box::new(signer), secrets })
 }
 
@@ -236,7 +247,7 @@ mod tests {
 
     fn open(bucket: &str, typed: &str, pairs: &[(&str, &str)]) -> Result<Target, Error> {
         let (endpoint, secret) = (endpoint::parse(Some(typed)).unwrap(), secret(pairs));
-        target(&Given { bucket, endpoint, secret: Some(&secret), private_ca: false, ambient: None })
+        target(&Given { bucket, endpoint, secret: Some(&secret), private_ca: false, ambient: None }, false)
     }
 
     /// The expected values are from the signer of Alibaba's Python SDK, alibabacloud-oss-v2.
@@ -290,8 +301,9 @@ mod tests {
         for (bucket, typed, pairs, cause) in [
             ("b", "", &good[..1], "\"accessKeySecret\" is missing"),
             ("b", "", &[("accessKeyId", "id"), good[1]], "\"accessKeyID\" is missing"),
-            ("b", "", &[good[0], (KEY_SECRET, "\"hunter2\"")], "without quotes"),
+            ("b", "", &[good[0], (KEY_SECRET, "\"hunter2")], "without quotes"),
             ("b", "oss-accelerate.aliyuncs.com", &good, "names no region"),
+            ("b", "backups.example", &good, "set customDomain"),
             ("b", "b.oss-cn-beijing.aliyuncs.com", &good, "leave the bucket out"),
             ("b", "oss-cn-beijing.aliyuncs.com/b", &good, "must not have a path"),
             ("b.c", "", &good, "lower-case letters"),

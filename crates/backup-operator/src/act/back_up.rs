@@ -43,6 +43,11 @@ pub async fn run<C: Clients>(reconcile: &mut Reconcile<'_, C>, slot: Option<Time
             status.leftovers.push(attempt);
         }
     }
+    if let Some(slot) = slot
+        && let Err(error @ archive::Error::NotListed { .. }) = run.series.check_listed(slot).await
+    {
+        success.not_listed = Some(run.explain(&error));
+    }
     success.warning = if slot.is_some() { prune(run, &manifest).await } else { warning };
     Ok(success)
 }
@@ -56,7 +61,7 @@ async fn find_or_upload<C: Clients>(run: &Run<'_, C>, reconcile: &mut Reconcile<
     }
     // Only a store that has just answered gets a permit. The wait for one does not count towards the timeout.
     let spent = start.elapsed();
-    let _permit = run.context.uploads.acquire(server(&run.store)).await;
+    let _permit = reconcile.wait_for_turn(&run.context.uploads, &run.store).await;
     within_timeout(&run.policy, spent, Box::pin(upload_new(run, reconcile))).await
 }
 
@@ -240,11 +245,12 @@ async fn upload<C: Clients>(
     let begun = run.context.clients.snapshot(member).await;
     let snapshot = begun.map_err(|error| archive::Error::Snapshot { problem: format!("did not begin: {error}") })?;
     let origin = Origin { at_most: Some(snapshot.at_most), ..origin(attempt) };
+    let encoding = run.encoding.for_size(snapshot.size);
     let Some(slot) = run.slot else {
-        let saved = run.archive.save(origin, &run.encoding, snapshot.chunks).await?;
+        let saved = run.archive.save(origin, &encoding, snapshot.chunks).await?;
         return Ok((saved.manifest, saved.warning.map(|error| Reason::ManifestNotWritten.because(error))));
     };
-    Ok((run.series.save(slot, origin, &run.encoding, snapshot.chunks).await?, None))
+    Ok((run.series.save(slot, origin, &encoding, snapshot.chunks).await?, None))
 }
 
 /// Keeps a one-shot backup from destroying what its path holds.

@@ -65,6 +65,9 @@ async fn check<C: Clients>(reconcile: &mut Reconcile<'_, C>, next: Timestamp) ->
     let outcome = async {
         let run = Run::open(reconcile, Some(next)).await?;
         run.find().await?;
+        if let Some(slot) = reconcile.status.last_backup.as_ref().and_then(|stored| stored.slot) {
+            run.series.check_listed(slot).await.map_err(|error| run.explain(&error))?;
+        }
         run.select().await.map(drop)
     };
     match outcome.await {

@@ -2,7 +2,9 @@
 
 use std::{
     num::NonZeroUsize,
+    pin::pin,
     sync::{Arc, Mutex, PoisonError, Weak},
+    time::Duration,
 };
 
 use futures::channel::mpsc::UnboundedSender;
@@ -13,17 +15,21 @@ use quorate_core::{
     api::{BackupAttempt, BackupPolicy, ClusterId, EtcdBackup, EtcdBackupStatus, Store},
     controller::ObjectKey,
     health::set_stalled,
-    limiter::{Limiter, Permit},
+    limiter::{Limiter, Permit, Share},
     quorum::{Selection, WithoutQuorum},
     reason::{Finding, Reason},
     status::StatusWriter,
 };
+use tokio::time::timeout;
+use url::Url;
 
 use super::{clients::Clients, followers::Followers};
 use crate::{clock, metrics::Metrics, observe::audit::Audits, settings, status};
 
-/// With this many, seven stores have to stall before a run for another has to wait.
+/// With this many, seven stores, in several namespaces, have to stall before a run for another has to wait.
 const WAITING_RUNS: usize = 90;
+/// A shorter wait is not worth a write of status.
+const UNNAMED_WAIT: Duration = Duration::from_secs(5);
 
 /// What the reconciles of all EtcdBackups share.
 pub struct Context<C> {
@@ -78,6 +84,30 @@ impl<C> Reconcile<'_, C> {
         set_stalled(&mut self.status.conditions, false, clock::now());
         self.writer.write_despite_edits(&self.status).await
     }
+
+    /// Says so in status if a backup that is due has to wait for long.
+    pub async fn wait_for_turn<'l>(&mut self, limiter: &'l Limiter, store: &Store) -> Permit<'l> {
+        let share = Share { server: server(store), namespace: self.backup.namespace().unwrap_or_default() };
+        let mut turn = pin!(limiter.acquire(share));
+        if let Ok(permit) = timeout(UNNAMED_WAIT, &mut turn).await {
+            return permit;
+        }
+        if !self.status.succeeded || self.status.due_slot.is_some() || self.status.request.is_some() {
+            status::queued(&mut self.status, clock::now());
+            set_stalled(&mut self.status.conditions, false, clock::now());
+            // `Ready` does not yet describe an edited spec.
+            let observed_generation =
+                self.writer.stored().status.as_ref().and_then(|status| status.observed_generation);
+            let status = EtcdBackupStatus { observed_generation, ..self.status.clone() };
+            // If another process has taken over, the write before the upload fails too.
+            if let Err(error) = self.writer.write_despite_edits(&status).await {
+                tracing::debug!(%error, "cannot report that the backup waits");
+            }
+        }
+        let permit = turn.await;
+        status::dequeued(&mut self.status);
+        permit
+    }
 }
 
 /// Why a run ended without a backup.
@@ -108,10 +138,10 @@ pub struct Run<'a, C> {
 }
 
 impl<'a, C: Clients> Run<'a, C> {
-    pub async fn open(reconcile: &Reconcile<'a, C>, slot: Option<Timestamp>) -> Result<Self, Finding> {
+    pub async fn open(reconcile: &mut Reconcile<'a, C>, slot: Option<Timestamp>) -> Result<Self, Finding> {
         let (context, backup) = (reconcile.context, reconcile.backup);
         let (store, encoding) = (settings::store(&backup.spec)?, settings::encoding(&backup.spec)?);
-        let _open_store = context.open_stores.acquire(server(&store)).await;
+        let _open_store = reconcile.wait_for_turn(&context.open_stores, &store).await;
         let archive = context.clients.open(backup, &store).await?;
         let series = archive
             .series(&backup.namespace().unwrap_or_default(), &backup.name_any())
@@ -130,7 +160,8 @@ impl<'a, C: Clients> Run<'a, C> {
         let existing = match self.slot {
             Some(slot) => self.series.find(slot).await,
             None => match self.archive.probe().await {
-                Ok(_) | Err(archive::Error::MissingObject { .. } | archive::Error::Denied { .. }) => Ok(None),
+                Ok(_) | Err(archive::Error::MissingObject { .. }) => Ok(None),
+                Err(archive::Error::Denied { .. } | archive::Error::Archived { .. }) => Ok(None),
                 Err(error) => Err(error),
             },
         };
@@ -158,10 +189,14 @@ impl<'a, C: Clients> Run<'a, C> {
     }
 }
 
-/// Names what stalls together: a self-hosted store as a whole, or one bucket of a cloud.
+/// Names what stalls together: an endpoint's host and port, however they are spelt, or one bucket of a cloud.
 pub fn server(store: &Store) -> String {
-    let bucket = store.bare_path().split('/').next().unwrap_or_default();
-    format!("{} {}", store.kind(), store.endpoint().unwrap_or(bucket))
+    let address = store.endpoint().map(str::trim).and_then(|typed| {
+        let url =
+            if typed.contains("://") { Url::parse(typed) } else { Url::parse(&format!("https://{typed}")) }.ok()?;
+        Some(format!("{}:{}", url.host_str()?.trim_end_matches('.'), url.port_or_known_default()?))
+    });
+    address.unwrap_or_else(|| format!("{} {}", store.kind(), store.bare_path().split('/').next().unwrap_or_default()))
 }
 
 pub fn origin(attempt: &BackupAttempt) -> Origin {
@@ -178,5 +213,23 @@ pub fn origin(attempt: &BackupAttempt) -> Origin {
         chain: attempt.chain.clone(),
         auth_version: attempt.auth_version.map(archive::AuthVersion),
         format: Format { compressed: attempt.compressed, encrypted: attempt.encrypted },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_server_is_its_host_and_port_however_they_are_spelt() {
+        let of = |kind: &str, endpoint: &str| {
+            server(&from_value(json!({kind: {"path": "b/k", "endpoint": endpoint}})).unwrap())
+        };
+        for (kind, typed) in [("s3", "https://STORE.test/a"), ("s3", "store.test.:443/b/"), ("gcs", " store.test\n")] {
+            assert_eq!(of(kind, typed), "store.test:443");
+        }
+        assert_eq!([of("s3", "http://store.test:9000"), of("s3", "")], ["store.test:9000", "S3 b"]);
     }
 }

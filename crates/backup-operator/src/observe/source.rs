@@ -38,7 +38,7 @@ impl Source {
         })
     }
 
-    fn explain(&self, error: &quorum::Error) -> Finding {
+    fn explain(&self, error: &quorum::Error, login: Option<&Login>) -> Finding {
         let (reason, field) = match (error, &self.auth_secret) {
             (quorum::Error::Refused(_), Some((_, field))) => (Reason::AuthFailed, *field),
             (quorum::Error::Refused(_), None) => (Reason::AuthFailed, self.field),
@@ -46,7 +46,10 @@ impl Source {
             (quorum::Error::MixedClusters(..), _) => (Reason::MixedClusters, self.field),
             _ => (Reason::EtcdUnavailable, self.field),
         };
-        reason.because(format!("{field}: {error}"))
+        match login.and_then(|login| secret::oddity(&login.password)).filter(|_| reason == Reason::AuthFailed) {
+            Some(oddity) => reason.because(format!("{field}: {error}. The Secret's password {oddity}")),
+            None => reason.because(format!("{field}: {error}")),
+        }
     }
 
     async fn credentials(
@@ -82,7 +85,7 @@ pub async fn select(
     };
     let (tls, login) = source.credentials(client, &namespace).await?;
     let selection = quorum::select(&source.endpoints, tls.as_ref(), login.as_ref(), without_quorum).await;
-    let selection = selection.map_err(|error| source.explain(&error))?;
+    let selection = selection.map_err(|error| source.explain(&error, login.as_ref()))?;
     // Whoever may create objects in the operator's own namespace is an administrator.
     if backup.spec.etcd_cluster.is_none() && tls.is_none() && operator.namespace() != namespace {
         let checks = selection.members.iter().map(|member| check_owner(client, &namespace, member, login.as_ref()));
@@ -102,9 +105,7 @@ fn qualified(endpoint: String, namespace: &str) -> String {
 }
 
 fn login(secret: &SecretData) -> Result<Login, secret::Error> {
-    let typed = String::from_utf8_lossy(secret.require("username").unwrap_or_default());
-    let user = Some(typed.trim_start_matches('\u{feff}').trim()).filter(|name| !name.is_empty()).unwrap_or("root");
-    Ok(Login { user: user.to_owned(), password: secret.password()? })
+    Ok(Login { user: secret.username().unwrap_or_else(|| "root".to_owned()), password: secret.password()? })
 }
 
 /// Checks the spec's endpoints and gives each a scheme. A bad one is not quoted, since it may hold a password.
@@ -143,6 +144,8 @@ pub async fn revision(client: &impl Connection) -> Result<i64, etcd::Error> {
 pub struct Snapshot {
     /// It holds no later revision.
     pub at_most: Moment,
+    /// As etcd announces it.
+    pub size: u64,
     /// Its bytes, which end with etcd's checksum. The archive puts a deadline on each chunk.
     pub chunks: BoxStream<'static, Result<Bytes, etcd::Error>>,
 }
@@ -161,8 +164,9 @@ pub async fn snapshot(mut client: Client, cluster_id: ClusterId) -> Result<Snaps
     let rest = stream::try_unfold(messages, |mut messages| async {
         Ok(messages.message().await?.map(|message| (message.0.blob.into(), messages)))
     });
-    let first = first.map(|message| message.0.blob).unwrap_or_default();
-    Ok(Snapshot { at_most, chunks: stream::once(ready(Ok(first.into()))).chain(rest).boxed() })
+    let (first, remaining) = first.map(|message| (message.0.blob, message.0.remaining_bytes)).unwrap_or_default();
+    let size = remaining.saturating_add(first.len() as u64);
+    Ok(Snapshot { at_most, size, chunks: stream::once(ready(Ok(first.into()))).chain(rest).boxed() })
 }
 
 #[cfg(test)]

@@ -91,7 +91,7 @@ impl Clients for Process {
             file.truncate(100);
         }
         let at_most = Moment { revision: header.revision, time: clock::now() };
-        Ok(Snapshot { at_most, chunks: stream::iter([Ok(file)]).boxed() })
+        Ok(Snapshot { at_most, size: file.len() as u64, chunks: stream::iter([Ok(file)]).boxed() })
     }
 }
 

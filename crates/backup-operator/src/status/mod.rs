@@ -11,7 +11,7 @@ use quorate_core::{
     },
     reason::{
         Finding, Reason,
-        condition::{CONTINUOUS, DEGRADED, READY},
+        condition::{CONTINUOUS, DEGRADED, READY, WAITING},
     },
     schedule::{Retry, whole_second},
 };
@@ -37,6 +37,8 @@ pub enum Event {
 pub fn of(view: BackupView, step: &Step) -> EtcdBackupStatus {
     let BackupView { mut status, policy, log_health, now, .. } = view;
     log::set_condition(&mut status, &policy, &log_health, now);
+    // A process may have ended while it waited.
+    dequeued(&mut status);
     match step {
         Step::Inherited => {
             let message = "coreos/etcd-operator finished this backup. Create a new EtcdBackup to take another";
@@ -68,6 +70,8 @@ pub struct Success {
     pub stored: StoredBackup,
     /// Something that needs a look, although the backup is good.
     pub warning: Option<Finding>,
+    /// Set if a restore would not find it.
+    pub not_listed: Option<Finding>,
     /// The hash of its compression and recipients. Unknown if an earlier reconcile stored it.
     pub encoding: Option<String>,
 }
@@ -89,7 +93,7 @@ impl Success {
         let schedule_age = origin.schedule_age;
         let stored =
             StoredBackup { path, size, sha256, seconds: None, slot, schedule_age, possibly_stale, member, skipped };
-        Self { origin: origin.clone(), stored, warning: None, encoding: None }
+        Self { origin: origin.clone(), stored, warning: None, not_listed: None, encoding: None }
     }
 }
 
@@ -126,16 +130,30 @@ pub fn pruned_event(pruned: &Pruned) -> Option<Event> {
 pub fn started(status: &mut EtcdBackupStatus, attempt: BackupAttempt, now: Timestamp) {
     status.attempt = Some(attempt);
     status.next_run = None;
-    // A schedule keeps showing its latest result while the next backup runs.
+    show_progress(status, &Reason::Running.because("a backup is under way"), now);
+}
+
+pub fn queued(status: &mut EtcdBackupStatus, now: Timestamp) {
+    let finding = Reason::Queued.because(
+        "a backup is due, and waits for others to finish: its store, its namespace or the operator has as many under \
+         way as --max-concurrent-backups allows it",
+    );
+    finding.condition(WAITING, true).set_in(&mut status.conditions, now);
+    show_progress(status, &finding, now);
+}
+
+pub fn dequeued(status: &mut EtcdBackupStatus) {
+    status.conditions.retain(|condition| condition.type_ != WAITING);
+}
+
+/// A schedule keeps showing its latest result while the next backup waits or runs.
+fn show_progress(status: &mut EtcdBackupStatus, progress: &Finding, now: Timestamp) {
     let is_no_result = |ready: &Condition| {
         ready.status == ConditionStatus::Unknown
             || matches!(ready.known_reason(), Some(Reason::Suspended | Reason::InvalidSpec))
     };
     if Condition::find(&status.conditions, READY).is_none_or(is_no_result) {
-        Reason::Running
-            .because("a backup is under way")
-            .condition(READY, ConditionStatus::Unknown)
-            .set_in(&mut status.conditions, now);
+        progress.condition(READY, ConditionStatus::Unknown).set_in(&mut status.conditions, now);
     }
 }
 
@@ -170,7 +188,10 @@ pub fn succeeded(status: &mut EtcdBackupStatus, success: Success, policy: &Backu
     status.last_success_date = Some(origin.started_at);
     status.last_backup = Some(stored);
     (status.attempt, status.unfinished, status.retry) = (None, None, None);
-    show_last_success(status, now);
+    match &success.not_listed {
+        Some(finding) => not_ready(status, finding, now),
+        None => show_last_success(status, now),
+    }
     let finding = success.warning.or_else(|| origin.possibly_stale.then(|| Reason::PossiblyStale.because(STALE)));
     // A lesser warning says nothing of the lost data, and only this reason has the next run look for it again.
     if revision_went_back(status) && finding.as_ref().is_some_and(|lesser| lesser.reason != Reason::RevisionWentBack) {
@@ -303,6 +324,31 @@ mod tests {
         let before = status.clone();
         failed(&mut status, &failure, &policy, at(25));
         assert_eq!(status, before);
+    }
+
+    #[test]
+    fn a_backup_that_no_listing_shows_is_not_ready_and_is_checked_again() {
+        let (backup, mut status) = (backup(json!({"backupIntervalInSecond": 3600})), EtcdBackupStatus::default());
+        plan(&backup, &mut status, at(0));
+        let success = Success { not_listed: Some(Reason::BackupNotListed.because("")), ..success(Some(at(0)), 0) };
+        succeeded(&mut status, success, &settings::policy(&backup.spec), at(0));
+        assert_eq!(plan(&backup, &mut status, at(1)), Step::Check { next: at(3600) });
+        assert_eq!(Condition::find(&status.conditions, READY).unwrap().reason, "BackupNotListed");
+    }
+
+    #[test]
+    fn a_wait_hides_no_result_and_does_not_outlive_its_process() {
+        let (backup, mut status) = (backup(json!({})), EtcdBackupStatus::default());
+        let reasons = |status: &EtcdBackupStatus| {
+            [READY, WAITING].map(|type_| Condition::find(&status.conditions, type_).and_then(Condition::known_reason))
+        };
+        queued(&mut status, at(0));
+        assert_eq!(reasons(&status), [Some(Reason::Queued); 2]);
+        succeeded(&mut status, success(None, 0), &BackupPolicy::default(), at(1));
+        queued(&mut status, at(2));
+        assert_eq!(reasons(&status), [Some(Reason::BackedUp), Some(Reason::Queued)]);
+        plan(&backup, &mut status, at(3));
+        assert_eq!(reasons(&status), [Some(Reason::BackedUp), None]);
     }
 
     #[test]

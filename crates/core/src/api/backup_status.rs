@@ -70,7 +70,7 @@ pub struct EtcdBackupStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry: Option<Retry>,
     /// `Ready` is True if the latest attempt succeeded. `Degraded` is True if it succeeded with a warning.
-    /// `Continuous` is True while the change log follows etcd.
+    /// `Continuous` is True while the change log follows etcd. `Waiting` is there while a backup waits for its turn.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// The generation of the spec that this status describes, or -1 until an operator has seen the object.

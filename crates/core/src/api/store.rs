@@ -40,6 +40,33 @@ pub struct S3Store {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(regex(pattern = BLANK_OR_NAME), length(max = 253))]
     pub ca_secret: Option<String>,
+    /// Asks the store to encrypt each object, as a bucket's policy may demand. Reading needs no setting.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server_side_encryption: Option<ServerSideEncryption>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct ServerSideEncryption {
+    /// The value of the header `x-amz-server-side-encryption`.
+    #[serde(rename = "type")]
+    pub type_: ServerSideEncryptionType,
+    /// The KMS key, spelt as the bucket's policy spells it. By default the store chooses. Not for `AES256`.
+    #[serde(rename = "keyID", skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 2048))]
+    pub key_id: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::IntoStaticStr)]
+pub enum ServerSideEncryptionType {
+    #[serde(rename = "AES256")]
+    #[strum(serialize = "AES256")]
+    Aes256,
+    #[serde(rename = "aws:kms")]
+    #[strum(serialize = "aws:kms")]
+    Kms,
+    #[serde(rename = "aws:kms:dsse")]
+    #[strum(serialize = "aws:kms:dsse")]
+    DualLayerKms,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -96,6 +123,9 @@ pub struct OssStore {
     /// The region's address, by default `https://oss-cn-hangzhou.aliyuncs.com`. Without a scheme it is HTTPS.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub endpoint: Option<String>,
+    /// `endpoint` is a domain that is bound to the bucket. The Secret then needs a key `region`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub custom_domain: bool,
     /// A Secret of this namespace whose `ca.crt` holds the only CAs to trust for this store.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(regex(pattern = BLANK_OR_NAME), length(max = 253))]

@@ -58,7 +58,8 @@ pub fn aws(environment: &Environment) -> Outcome<SecretData> {
     let config = from_file("AWS_CONFIG_FILE", ".aws/config")?;
     let settings = if environment.first(&["AWS_ACCESS_KEY_ID"]).is_some() {
         // The profile may be for a role or for single sign-on, from which these keys were exported.
-        let region = config.lines().filter(|line| line.starts_with("region")).map(|line| format!("{line}\n"));
+        let region =
+            config.lines().filter(|line| line.to_lowercase().starts_with("region")).map(|line| format!("{line}\n"));
         let keys = ["aws_access_key_id", "aws_secret_access_key", "aws_session_token"];
         region.chain(keys.map(|key| line(key, &[&key.to_uppercase()]))).collect()
     } else {
@@ -76,11 +77,12 @@ pub fn aws(environment: &Environment) -> Outcome<SecretData> {
 
 /// The lines of one profile of an AWS shared file.
 fn section(file: &[u8], profile: &str) -> String {
-    let (text, mut is_inside) = (String::from_utf8_lossy(file), false);
+    let is_wanted = |name: &str| name == profile || (profile == "default" && name.eq_ignore_ascii_case(profile));
+    let (text, mut is_inside) = (encoding_rs::UTF_8.decode(file).0, is_wanted("default"));
     let mut lines = String::new();
-    for line in text.trim_start_matches('\u{feff}').lines().map(str::trim) {
+    for line in text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty()) {
         match line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
-            Some((name, _)) => is_inside = name.trim().trim_start_matches("profile ").trim() == profile,
+            Some((name, _)) => is_inside = is_wanted(name.trim().trim_start_matches("profile ").trim()),
             None if is_inside => lines.extend([line, "\n"]),
             None => {}
         }
@@ -117,6 +119,16 @@ mod tests {
     use quorate_fuzz::{Allowance, fuzz};
 
     use super::*;
+
+    #[test]
+    fn an_aws_file_is_read_as_people_save_it() {
+        let clean = "[default]\nregion = x\n[other]\nregion = y\n";
+        let utf16 = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let texts = [clean.replace('\n', "\r"), clean.replace("default", "Default"), clean.replace("[default]", "")];
+        for file in texts.map(String::into_bytes).into_iter().chain([utf16]) {
+            assert_eq!(section(&file, "default"), "region = x\n", "{file:?}");
+        }
+    }
 
     #[test]
     fn a_fuzzed_aws_file_gives_only_settings() {

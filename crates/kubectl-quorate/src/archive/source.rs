@@ -27,6 +27,9 @@ pub struct Source {
     /// Put the bucket in the host name of an S3 endpoint, not in its path
     #[arg(long)]
     virtual_hosted: bool,
+    /// The endpoint of an oss:// store is a domain that is bound to the bucket
+    #[arg(long, requires = "endpoint")]
+    custom_domain: bool,
     /// The only CAs to trust for the store
     #[arg(long, value_name = "FILE")]
     ca_file: Option<PathBuf>,
@@ -65,12 +68,16 @@ impl Source {
         if self.virtual_hosted && place.scheme != "s3://" {
             return Err(Failure::usage("--virtual-hosted is for s3:// only"));
         }
+        if self.custom_domain && place.scheme != "oss://" {
+            return Err(Failure::usage("--custom-domain is for oss:// only"));
+        }
         if let Some(((_, access), path)) = place.store.as_mut().zip(self.ca_file.as_ref()) {
             access.ca = Some(SecretData::from([("ca.crt".into(), read(path)?)]));
             place.flags.extend(["--ca-file".to_owned(), path.display().to_string()]);
         }
         place.flags.extend(self.endpoint.iter().flat_map(|endpoint| ["--endpoint".to_owned(), endpoint.clone()]));
         place.flags.extend(self.virtual_hosted.then(|| "--virtual-hosted".to_owned()));
+        place.flags.extend(self.custom_domain.then(|| "--custom-domain".to_owned()));
         Ok(place)
     }
 
@@ -96,11 +103,15 @@ impl Source {
             "s3" => {
                 let endpoint =
                     endpoint.or(Environment::of_process().first(&["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"]));
-                Provider::S3 { force_path_style: endpoint.is_some() && !self.virtual_hosted, endpoint }
+                Provider::S3 {
+                    force_path_style: endpoint.is_some() && !self.virtual_hosted,
+                    endpoint,
+                    encryption: None,
+                }
             }
             "az" => Provider::Azure { endpoint },
             "gs" => Provider::Gcs { endpoint },
-            "oss" => Provider::Oss { endpoint },
+            "oss" => Provider::Oss { endpoint, custom_domain: self.custom_domain },
             _ => {
                 let advice = "use s3://, gs://, az:// or oss:// with the bucket, and give the address as --endpoint";
                 return Err(Failure::usage(format!("{scheme}:// is not a kind of store: {advice}")));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use jiff::Timestamp;
-use quorate_e2e::{Bucket, Journey, Operator, Store, throughout};
+use quorate_e2e::{Bucket, Journey, MockS3, Operator, Store, throughout};
 use serde_json::json;
 
 use super::{BACKUP, OPERATORS, inherit, reports, spec};
@@ -37,6 +37,32 @@ fn a_wrong_backup_field_is_refused_at_apply() {
             assert!(refusal.contains(named), "{refusal}");
         }
         Ok(())
+    });
+}
+
+#[test]
+fn a_schedule_whose_backups_a_restore_would_not_find_is_not_ready() {
+    Journey::using(OPERATORS).run(async |ns| {
+        let (etcd, bucket, mock) =
+            tokio::try_join!(ns.cluster("db", json!({"size": 1})), ns.bucket(Store::S3), MockS3::open(&ns.testbed))?;
+        let mut doubled = bucket.clone();
+        doubled.endpoint += &format!("/{}", bucket.name);
+        mock.contents().lists_nothing = true;
+        for (name, bucket) in [("doubled", &doubled), ("unlisted", &mock.in_place_of(&bucket))] {
+            let mut spec = spec(&etcd, bucket, "db");
+            spec["backupPolicy"] = json!({"backupIntervalInSecond": 3600});
+            ns.put(BACKUP, name, spec).await?;
+        }
+        reports(ns, BACKUP, "doubled", "InvalidSpec", &format!("remove \"/{}\"", bucket.name)).await?;
+        reports(ns, BACKUP, "unlisted", "BackupNotListed", "endpoint").await?;
+        throughout(Duration::from_secs(6), "the same reason after a check", async || {
+            let status = ns.get(BACKUP, "unlisted").await?["status"].take();
+            ensure!(quorate_e2e::condition(&status, "Ready")["reason"] == "BackupNotListed", "{status:#}");
+            Ok(())
+        })
+        .await?;
+        mock.contents().lists_nothing = false;
+        reports(ns, BACKUP, "unlisted", "BackedUp", "").await.map(drop)
     });
 }
 

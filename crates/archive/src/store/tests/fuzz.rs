@@ -56,7 +56,7 @@ fn azure_keys_survive_damage() {
 #[test]
 fn oss_keys_survive_damage() {
     let pairs = [("accessKeyID", "id"), ("accessKeySecret", "secret"), ("region", "oss-cn-beijing")];
-    fuzz_secret(&pairs, Allowance::USUAL, |given| signs(oss::target(given)));
+    fuzz_secret(&pairs, Allowance::USUAL, |given| signs(oss::target(given, false)));
 }
 
 #[test]

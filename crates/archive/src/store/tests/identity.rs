@@ -91,10 +91,10 @@ impl Issuer {
 fn providers(endpoint: Option<&str>) -> [Provider; 4] {
     let endpoint = || endpoint.map(str::to_owned);
     [
-        Provider::S3 { endpoint: endpoint(), force_path_style: false },
+        Provider::S3 { endpoint: endpoint(), force_path_style: false, encryption: None },
         Provider::Azure { endpoint: endpoint() },
         Provider::Gcs { endpoint: endpoint() },
-        Provider::Oss { endpoint: endpoint() },
+        Provider::Oss { endpoint: endpoint(), custom_domain: false },
     ]
 }
 

@@ -19,6 +19,7 @@ pub const BUCKET: &str = "my-bucket";
 pub const KEY_ID: &str = "key-id";
 pub const PASSWORD: &str = "pass-word";
 const OSS_HOST: &str = "oss-eu-west-1.aliyuncs.test";
+const OSS_DOMAIN: &str = "backups.example.test";
 /// Small, so that every listing has several pages.
 const PAGE: usize = 2;
 const MIN_PART: usize = 5 << 20;
@@ -30,6 +31,8 @@ pub enum Dialect {
     PickyS3(Option<u16>),
     Gcs,
     Oss,
+    /// OSS at a domain that is bound to the bucket.
+    OssDomain,
 }
 
 #[derive(Default)]
@@ -63,7 +66,11 @@ impl Mock {
             })
         };
         let address = serve(axum::Router::new().fallback(handler)).await;
-        let endpoint = if dialect == Dialect::Oss { address.replace("127.0.0.1", OSS_HOST) } else { address };
+        let endpoint = match dialect {
+            Dialect::Oss => address.replace("127.0.0.1", OSS_HOST),
+            Dialect::OssDomain => address.replace("127.0.0.1", OSS_DOMAIN),
+            _ => address,
+        };
         Self { dialect, endpoint, state }
     }
 
@@ -74,9 +81,10 @@ impl Mock {
     pub fn provider(&self) -> Provider {
         let endpoint = Some(self.endpoint.clone());
         match self.dialect {
-            Dialect::PickyS3(_) => Provider::S3 { endpoint, force_path_style: true },
+            Dialect::PickyS3(_) => Provider::S3 { endpoint, force_path_style: true, encryption: None },
             Dialect::Gcs => Provider::Gcs { endpoint },
-            Dialect::Oss => Provider::Oss { endpoint },
+            Dialect::Oss => Provider::Oss { endpoint, custom_domain: false },
+            Dialect::OssDomain => Provider::Oss { endpoint, custom_domain: true },
         }
     }
 }
@@ -109,6 +117,7 @@ impl Call<'_> {
                 self.header("host").split_once(&format!(".{OSS_HOST}")).ok_or((403, "SecondLevelDomainForbidden"))?.0,
                 path,
             ),
+            Dialect::OssDomain if self.header("host").starts_with(OSS_DOMAIN) => (BUCKET, path),
             _ => path.split_once('/').unwrap_or((path, "")),
         };
         Ok((decode(bucket), decode(key)))
@@ -118,7 +127,7 @@ impl Call<'_> {
         let known: &[&str] = match self.dialect {
             Dialect::PickyS3(_) => &["x-amz-date", "x-amz-content-sha256", "x-amz-security-token"],
             Dialect::Gcs => &["x-goog-if-generation-match"],
-            Dialect::Oss => &[
+            Dialect::Oss | Dialect::OssDomain => &[
                 "x-oss-date",
                 "x-oss-content-sha256",
                 "x-oss-security-token",
@@ -137,7 +146,9 @@ impl Call<'_> {
                 require(given.starts_with(&format!("AWS4-HMAC-SHA256 Credential={KEY_ID}/")), 403, "InvalidAccessKeyId")
             }
             Dialect::Gcs => require(given == format!("Bearer {PASSWORD}"), 401, "AuthenticationRequired"),
-            Dialect::Oss => require(given == self.oss_authorization(bucket), 403, "SignatureDoesNotMatch"),
+            Dialect::Oss | Dialect::OssDomain => {
+                require(given == self.oss_authorization(bucket), 403, "SignatureDoesNotMatch")
+            }
         }
     }
 
@@ -170,7 +181,7 @@ impl Call<'_> {
             Dialect::Gcs => {
                 require(!exists || self.header("x-goog-if-generation-match") != "0", 412, "PreconditionFailed")
             }
-            Dialect::Oss => {
+            Dialect::Oss | Dialect::OssDomain => {
                 require(!exists || self.header("x-oss-forbid-overwrite") != "true", 409, "FileAlreadyExists")
             }
         }

@@ -7,6 +7,7 @@ mod mock;
 mod real;
 
 use bytes::Bytes;
+use futures::TryStreamExt;
 use http::Method;
 use object_store::ObjectStoreExt;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
@@ -15,7 +16,7 @@ use self::mock::{Dialect, Mock};
 use super::{Access, Provider, Store};
 use crate::{
     Error, SecretData,
-    testing::{chunks, memory, read, s3_at, serve, snapshot},
+    testing::{chunks, listed, memory, read, s3_at, serve, snapshot},
 };
 
 /// Resolves every name to loopback and sends other addresses to a closed port, so a test reaches only its own servers.
@@ -46,7 +47,7 @@ fn aws_keys(id: &str, password: &str) -> Access {
 }
 
 fn s3(endpoint: &str) -> Provider {
-    Provider::S3 { endpoint: Some(endpoint.to_owned()), force_path_style: true }
+    Provider::S3 { endpoint: Some(endpoint.to_owned()), force_path_style: true, encryption: None }
 }
 
 const AWKWARD: &str = "été/50% a+b&c=d:e?#.db";
@@ -64,7 +65,7 @@ async fn keeps_a_large_snapshot(store: &Store) {
     send(store, AWKWARD, large()).await.unwrap();
     assert!(read(store, AWKWARD).await.unwrap() == large(), "the object differs from what was sent");
     assert_eq!(store.client.get_range(&store.path(AWKWARD).unwrap(), 5..9).await.unwrap(), large().slice(5..9));
-    assert_eq!(store.names_beside("été/50% a+").await.unwrap(), [AWKWARD]);
+    assert_eq!(listed(store.beside("été/50% a+")).await.unwrap(), [AWKWARD]);
     store.delete(AWKWARD).await.unwrap();
     store.delete(AWKWARD).await.unwrap();
     assert_eq!(store.probe(AWKWARD).await.unwrap_err().reason(), "ObjectNotFound");
@@ -78,9 +79,11 @@ async fn creates_once_and_lists(store: &Store) {
     assert_eq!(read(store, "f/db").await.unwrap(), "first");
     assert_eq!(store.client.get_range(&store.path("f/db").unwrap(), 0..1024).await.unwrap(), "first");
     assert_eq!(store.list("f").await.unwrap().len(), 7);
-    assert_eq!(store.list_after("f/db.log", "f/db.log/1").await.unwrap(), ["f/db.log/2", "f/db.log/3"]);
-    assert_eq!(store.names_beside("f/db").await.unwrap(), ["f/db", "f/db_v1", "f/db_v2"]);
-    assert_eq!(store.names_beside("f/").await.unwrap(), ["f/db", "f/db_v1", "f/db_v2", "f/other"]);
+    assert_eq!(listed(store.objects("f/db.log", Some("f/db.log/1"))).await.unwrap(), ["f/db.log/2", "f/db.log/3"]);
+    assert_eq!(listed(store.beside("f/db")).await.unwrap(), ["f/db", "f/db_v1", "f/db_v2"]);
+    assert_eq!(listed(store.beside("f/")).await.unwrap(), ["f/db", "f/db_v1", "f/db_v2", "f/other"]);
+    assert_eq!(store.folders("f").try_collect::<Vec<_>>().await.unwrap(), ["f/db.log"]);
+    assert_eq!(store.objects("fa", None).try_next().await.unwrap().unwrap().size, 5);
     assert!(store.list("absent").await.unwrap().is_empty());
 }
 
@@ -101,8 +104,8 @@ async fn writes_and_is_denied_the_rest(store: &Store) {
     for denied in [
         store.probe("blind/db").await.map(drop),
         store.list("blind").await.map(drop),
-        store.list_after("blind", "blind/a").await.map(drop),
-        store.names_beside("blind/db").await.map(drop),
+        listed(store.objects("blind", Some("blind/a"))).await.map(drop),
+        listed(store.beside("blind/db")).await.map(drop),
         store.delete("blind/db").await,
         store.abort_uploads("blind/db").await.map(drop),
     ] {
@@ -125,7 +128,9 @@ fn open(mock: &Mock, bucket: &str) -> Store {
     let access = match mock.dialect {
         Dialect::PickyS3(_) => aws_keys(mock::KEY_ID, mock::PASSWORD),
         Dialect::Gcs => access(&[("access-token", mock::PASSWORD)]),
-        Dialect::Oss => access(&[("accessKeyID", mock::KEY_ID), ("accessKeySecret", mock::PASSWORD)]),
+        Dialect::Oss | Dialect::OssDomain => {
+            access(&[("accessKeyID", mock::KEY_ID), ("accessKeySecret", mock::PASSWORD), ("region", "eu-west-1")])
+        }
     };
     Store::open(&mock.provider(), bucket, &access).unwrap()
 }
@@ -152,6 +157,47 @@ async fn gcs_holds_to_the_contract() {
 #[tokio::test]
 async fn oss_holds_to_the_contract() {
     holds_to_the_contract(Dialect::Oss).await;
+}
+
+#[tokio::test]
+async fn oss_is_reached_at_a_domain_that_is_bound_to_the_bucket() {
+    let mock = Mock::start(Dialect::OssDomain).await;
+    let store = open(&mock, mock::BUCKET);
+    keeps_a_large_snapshot(&store).await;
+    creates_once_and_lists(&store).await;
+    aborts_only_its_keys_uploads(&store).await;
+}
+
+#[tokio::test]
+async fn a_delete_on_azure_is_tried_again_unless_it_is_refused() {
+    for (answers, outcome) in
+        [(&[503, 500, 202][..], Ok(())), (&[403], Err("AccessDenied")), (&[503; 4], Err("StoreError"))]
+    {
+        let left = std::sync::Arc::new(std::sync::Mutex::new(answers.iter()));
+        let next = left.clone();
+        let answer = move || async move { http::StatusCode::from_u16(*next.lock().unwrap().next().unwrap()).unwrap() };
+        let provider = Provider::Azure { endpoint: Some(serve(axum::Router::new().fallback(answer)).await) };
+        let store = Store::open(&provider, "c", &access(&[("storage-account", "a"), ("storage-key", "a2V5")])).unwrap();
+        assert_eq!(store.delete("k").await.map_err(|error| error.reason()), outcome);
+        assert_eq!(left.lock().unwrap().len(), 0);
+    }
+}
+
+#[test]
+fn a_setting_that_cannot_work_is_refused_with_the_edit() {
+    let encrypted = |algorithm, key: &str| {
+        let encryption = Some(crate::ServerSideEncryption { algorithm, key_id: Some(key.to_owned()) });
+        Provider::S3 { endpoint: Some("store.test".into()), force_path_style: true, encryption }
+    };
+    for (provider, words) in [
+        (s3("store.test/b/"), "remove \"/b\" from it. Backups that were taken with it are under \"b/b/\""),
+        (encrypted("AES256", "key"), "serverSideEncryption.keyID needs the type aws:kms"),
+        (encrypted("aws:kms", "a\nb"), "serverSideEncryption.keyID must be"),
+        (Provider::Oss { endpoint: None, custom_domain: true }, "customDomain needs the domain in endpoint"),
+    ] {
+        let error = Store::open(&provider, "b", &aws_keys("id", "key")).err().unwrap();
+        assert!(error.reason() == "InvalidSpec" && error.to_string().contains(words), "{error}");
+    }
 }
 
 #[tokio::test]
@@ -201,7 +247,7 @@ async fn a_listing_that_is_huge_or_never_ends_is_an_error() {
                 <LastModified>2026-01-01T00:00:00Z</LastModified></Contents></R>";
     for (body, cause) in [(Bytes::from(page), "repeats a page"), (vec![b' '; 9 << 20].into(), "limit")] {
         let store = s3_at(&serve(axum::Router::new().fallback(move || async move { body })).await);
-        for result in [store.list("").await, store.names_beside("k").await] {
+        for result in [store.list("").await, listed(store.beside("k")).await] {
             let message = result.unwrap_err().to_string();
             assert!(message.contains(cause), "{message}");
         }

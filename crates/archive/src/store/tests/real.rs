@@ -38,6 +38,8 @@ fn command(home: &Path, line: &str) -> Command {
     command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", home);
     command.envs([("MINIO_ROOT_USER", USER), ("MINIO_ROOT_PASSWORD", PASSWORD)]);
     command.envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off"), ("MINIO_DOMAIN", "minio.test")]);
+    // 32 bytes of zeros.
+    command.env("MINIO_KMS_SECRET_KEY", format!("ours:{}=", "A".repeat(43)));
     command
 }
 
@@ -119,8 +121,50 @@ async fn minio_also_with_object_lock_and_a_write_only_key() {
         let writer = Store::open(&provider, bucket, &aws_keys("writer", "writer-secret")).unwrap();
         writes_and_is_denied_the_rest(&writer).await;
         assert!(!writer.create("blind/manifest", "second").await.unwrap());
+        let blind = crate::Archive { store: writer, ..crate::testing::archive(&reader) };
+        blind.series("ns", "s").check_listed(crate::testing::at(1)).await.unwrap();
         assert_eq!(read(&reader, "blind/manifest").await.unwrap(), "first");
         assert!(read(&reader, "blind/db").await.unwrap() == large());
+    }
+}
+
+#[tokio::test]
+async fn minio_with_a_policy_that_demands_encryption_and_with_the_bucket_named_twice() {
+    let port = free_port();
+    let mut server = Server::start(TempDir::new().unwrap(), &format!("minio server --address 127.0.0.1:{port} data"));
+    let address = format!("http://127.0.0.1:{port}");
+    let store = open(&s3(&address), "plain");
+    server.create(&store, "").await;
+    let all = json!({"Effect": "Allow", "Action": ["s3:*"], "Resource": ["arn:aws:s3:::*"]});
+    let unencrypted = json!({
+        "Effect": "Deny", "Action": ["s3:PutObject"], "Resource": ["arn:aws:s3:::plain/f*"],
+        "Condition": {"Null": {"s3:x-amz-server-side-encryption": true}},
+    });
+    let policy = json!({"Version": "2012-10-17", "Statement": [all, unencrypted]});
+    fs::write(server.home.path().join("policy.json"), policy.to_string()).unwrap();
+    server.mc(&format!("alias set it {address} {USER} {PASSWORD} --api s3v4")).await;
+    server.mc("admin policy create it strict policy.json").await;
+    server.mc("admin user add it writer writer-secret").await;
+    server.mc("admin policy attach it strict --user writer").await;
+    let writer = |encryption: Option<(&'static str, Option<&str>)>| {
+        let encryption = encryption
+            .map(|(algorithm, key)| crate::ServerSideEncryption { algorithm, key_id: key.map(str::to_owned) });
+        let provider = Provider::S3 { endpoint: Some(address.clone()), force_path_style: true, encryption };
+        Store::open(&provider, "plain", &aws_keys("writer", "writer-secret")).unwrap()
+    };
+    assert_eq!(writer(None).create("f/db", "x").await.unwrap_err().reason(), "AccessDenied");
+    creates_once_and_lists(&writer(Some(("AES256", None)))).await;
+    send(&writer(Some(("aws:kms", Some("ours")))), "large", large()).await.unwrap();
+    assert!(server.mc("stat --json it/plain/large").await.contains("kms:ours"));
+    assert!(read(&writer(None), "large").await.unwrap() == large());
+
+    for (endpoint, expected) in [(address, Ok(())), (format!("http://plain.minio.test:{port}"), Err("BackupNotListed"))]
+    {
+        let archive = crate::Archive::open(&s3(&endpoint), "plain/db", &aws_keys(USER, PASSWORD)).unwrap();
+        let (series, origin) = (archive.series("ns", "s"), crate::testing::origin(1, 1));
+        let slot = origin.started_at;
+        series.save(slot, origin, &crate::Encoding::default(), chunks(snapshot(512))).await.unwrap();
+        assert_eq!(series.check_listed(slot).await.map_err(|error| error.reason()), expected);
     }
 }
 
@@ -131,7 +175,11 @@ async fn minio_by_host_name_behind_a_private_ca() {
     let (ca, other_ca) = (certify(&home.path().join("certs")), certify(other.path()));
     let mut server = Server::start(home, &format!("minio server --address 127.0.0.1:{port} --certs-dir certs data"));
     let trusting = |scheme: &str, bundle: Option<&str>| {
-        let provider = Provider::S3 { endpoint: Some(format!("{scheme}minio.test:{port}")), force_path_style: false };
+        let provider = Provider::S3 {
+            endpoint: Some(format!("{scheme}minio.test:{port}")),
+            force_path_style: false,
+            encryption: None,
+        };
         let ca = bundle.map(|bundle| secret(&[("ca.crt", bundle)]));
         Store::open(&provider, "private", &Access { ca, ..aws_keys(USER, PASSWORD) })
     };
@@ -199,7 +247,7 @@ async fn azurite_behind_a_private_ca() {
     let mut upload = store.client.put_multipart(&store.path("cut").unwrap()).await.unwrap();
     upload.put_part("part".into()).await.unwrap();
     assert_eq!(store.abort_uploads("cut").await.unwrap(), 0);
-    assert!(store.names_beside("cut").await.unwrap().is_empty());
+    assert!(listed(store.beside("cut")).await.unwrap().is_empty());
     names_the_missing_bucket(&open("absent", AZURE_KEY)).await;
     let wrong = open("plain", "a2V5");
     for denied in [wrong.delete("k").await, wrong.list("").await.map(drop), wrong.probe("k").await.map(drop)] {
