@@ -1,7 +1,9 @@
 //! Neither an accident nor a stranger can destroy or take what a backup protects.
 
 use anyhow::{Context, Result, ensure};
-use quorate_e2e::{AgeKey, Bucket, Etcd, Journey, Namespace, Operator, Store, condition, eventually, holds, kubectl};
+use quorate_e2e::{
+    AgeKey, Bucket, Etcd, Journey, Namespace, Operator, Store, chosen_etcd, condition, eventually, holds, kubectl,
+};
 use serde_json::{Value, json};
 
 use super::{BACKUP, OPERATORS, reports, run_now, spec};
@@ -54,7 +56,8 @@ fn another_namespaces_cluster_is_backed_up_only_with_credentials_that_it_checks(
         for namespace in [ns, &other] {
             namespace.secret("root", &[("password", "a long password")]).await?;
         }
-        ns.put("EtcdCluster", "guarded", json!({"size": 1, "auth": {"rootSecret": "root"}})).await?;
+        ns.put("EtcdCluster", "guarded", json!({"size": 1, "version": chosen_etcd(), "auth": {"rootSecret": "root"}}))
+            .await?;
         let (open, guarded) = (ns.cluster("open", json!({"size": 1})).await?, ns.etcd("guarded"));
         guarded.until("authentication", |status| status["authSecret"].is_string()).await?;
         let bucket = other.bucket(Store::S3).await?;
