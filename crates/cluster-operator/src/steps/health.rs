@@ -83,7 +83,8 @@ pub(super) fn on_new_settings(member: Member) -> Finding {
     let (name, problem) = (&member.name, &member.problem);
     let pod = member.live_pod().filter(|pod| pod.settings == member.settings);
     // A pod that has not failed may only be slow.
-    let patience = if pod.is_some_and(|pod| pod.has_exited) { RESTART_TIME } else { START_TIME };
+    let has_failed = pod.is_some_and(|pod| pod.has_exited || pod.state == PodState::Finished);
+    let patience = if has_failed || member.data_loss().is_some() { RESTART_TIME } else { START_TIME };
     let is_late = |patience| member.failing_since.is_some_and(|since| member.cluster.since(since) > patience);
     if pod.is_some_and(PodView::is_broken) || is_late(patience) {
         Reason::RolloutStuck.because(format!(
