@@ -11,7 +11,7 @@ RUN ln -s cluster-operator /out/etcd-operator \
  && ln -s backup-operator /out/etcd-backup-operator \
  && ln -s restore-operator /out/etcd-restore-operator
 
-# glibc, libgcc and a CA bundle, with no shell. Its Debian must not be older than the one that builds.
+# glibc, libgcc, OpenSSL and a CA bundle, with no shell. Its Debian must not be older than the one that builds.
 FROM gcr.io/distroless/cc-debian12
 COPY --from=build /out/ /usr/local/bin/
 USER 65532:65532

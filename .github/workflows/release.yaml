@@ -23,19 +23,22 @@ jobs:
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile default
       - run: e2e/run check
       - run: e2e/run package "ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME#v}"
+      - name: Leave the plugin to the job that links OpenSSL into it
+        run: rm target/dist/kubectl-quorate-*
       - uses: actions/upload-artifact@v4
         with: {name: packages, path: target/dist, if-no-files-found: error}
 
   plugin:
     strategy:
       matrix:
-        runner: [ubuntu-22.04-arm, macos-latest]
+        runner: [ubuntu-22.04, ubuntu-22.04-arm, macos-latest]
     runs-on: ${{ matrix.runner }}
     steps:
       - uses: actions/checkout@v4
         with: {persist-credentials: false}
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
-      - run: cargo build --release --locked --package kubectl-quorate
+      # With OpenSSL linked in, since a user's machine may have none.
+      - run: cargo build --release --locked --package kubectl-quorate --package quorate-net --features openssl/vendored
       - run: tools/package plugin dist target/release/kubectl-quorate
       - uses: actions/upload-artifact@v4
         with: {name: "plugin-${{ matrix.runner }}", path: dist, if-no-files-found: error}

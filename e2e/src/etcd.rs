@@ -7,12 +7,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use etcd_client::{Certificate, Client, ConnectOptions, GetOptions, TlsOptions};
+use etcd_client::{Channel, Client, ConnectOptions, GetOptions};
 use k8s_openapi::api::{
     core::v1::{Pod, Secret},
     discovery::v1::EndpointSlice,
 };
 use kube::{ResourceExt, api::ListParams};
+use quorate_core::etcd::{ClientTls, tls_of};
+use quorate_net::{Connector, Tls};
 use serde_json::Value;
 
 use crate::{Authority, Identity, Namespace, Writer, Written, chosen_etcd, condition, eventually};
@@ -186,17 +188,16 @@ impl Etcd {
     }
 
     async fn dial(&self, url: String, host: String) -> Result<Client> {
-        let mut options =
-            ConnectOptions::new().with_connect_timeout(Duration::from_secs(3)).with_timeout(Duration::from_secs(10));
-        if let Some(password) = &self.password {
-            options = options.with_user("root", password);
-        }
-        if let Some(tls) = &self.identity().await? {
-            let identity = etcd_client::Identity::from_pem(&tls.certificate, &tls.key);
-            let trusting = TlsOptions::new().ca_certificate(Certificate::from_pem(&tls.authority));
-            options = options.with_tls(trusting.identity(identity).domain_name(host));
-        }
-        Ok(Client::connect([url], Some(options)).await?)
+        let files = self.identity().await?.map(|files| ClientTls {
+            certificate: files.certificate.into(),
+            key: files.key.into(),
+            ca: files.authority.into(),
+        });
+        let tls = Tls { server_name: Some(host), http2: true, ..tls_of(files.as_ref())? };
+        let endpoint = tonic::transport::Endpoint::from_shared(url)?.timeout(Duration::from_secs(10));
+        let channel = endpoint.connect_with_connector_lazy(Connector::new(tls, Duration::from_secs(3)));
+        let options = self.password.as_ref().map(|password| ConnectOptions::new().with_user("root", password));
+        Ok(Client::from_channel(Channel::Tonic(channel), options).await?)
     }
 
     /// Writes a key through the client Service, and returns the revision.

@@ -202,7 +202,7 @@ impl Replica {
 
     /// Fetches a path such as `/healthz`, and fails unless it is served. Does not need the API.
     pub async fn get(&self, path: &str) -> Result<String> {
-        let client = reqwest::Client::builder().tls_certs_only([]).timeout(Duration::from_secs(10)).build()?;
+        let client = reqwest::Client::builder().timeout(Duration::from_secs(10)).build()?;
         let response = client.get(format!("http://{}{path}", SocketAddr::new(self.ip, 8080))).send().await?;
         Ok(response.error_for_status()?.text().await?)
     }

@@ -1,15 +1,19 @@
 //! Buckets in the testbed's MinIO and Azurite.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use futures::TryStreamExt;
+use http_body_util::BodyExt;
 use object_store::{
     ClientOptions, ObjectStore, ObjectStoreExt,
     aws::{AmazonS3Builder, AwsAuthorizer, AwsCredential},
     azure::{AzureAccessKey, AzureAuthorizer, AzureCredential, MicrosoftAzureBuilder},
-    client::{HttpConnector, HttpRequest, HttpRequestBody, ReqwestConnector},
+    client::{
+        HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpRequestBody, HttpResponse,
+        HttpResponseBody, HttpService,
+    },
     path::Path,
 };
 use serde_json::{Value, json};
@@ -30,6 +34,33 @@ const AZURE_KEY: &str = "Eby8vdM02xNOcqFlqUwJPLlmEtlCDXJ1OUzFT50uSRZ6IFsuFq2UVEr
 pub enum Store {
     S3,
     Azure,
+}
+
+/// object_store's own client needs a TLS library that nothing else here uses.
+#[derive(Clone, Debug)]
+struct Plain(reqwest::Client);
+
+impl Plain {
+    fn new() -> Self {
+        Self(reqwest::Client::new())
+    }
+}
+
+impl HttpConnector for Plain {
+    fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
+        Ok(HttpClient::new(self.clone()))
+    }
+}
+
+#[async_trait::async_trait]
+impl HttpService for Plain {
+    async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
+        let failed = |error: reqwest::Error| HttpError::new(HttpErrorKind::Request, error);
+        let mut request = reqwest::Request::try_from(request.map(reqwest::Body::wrap)).map_err(failed)?;
+        *request.timeout_mut() = Some(Duration::from_secs(30));
+        let response = http::Response::from(self.0.execute(request).await.map_err(failed)?);
+        Ok(response.map(|body| HttpResponseBody::new(body.map_err(failed))))
+    }
 }
 
 /// A bucket or container, and the name of the Secret that opens it.
@@ -63,13 +94,14 @@ impl Bucket {
             Store::S3 => {
                 let endpoint = namespace.testbed.url(9000);
                 let builder = AmazonS3Builder::new().with_access_key_id(S3_USER).with_secret_access_key(S3_PASSWORD);
-                let builder = builder.with_endpoint(&endpoint).with_allow_http(true).with_bucket_name(name);
+                let builder = builder.with_endpoint(&endpoint).with_http_connector(Plain::new()).with_bucket_name(name);
                 ("s3", endpoint, Arc::new(builder.build()?))
             }
             Store::Azure => {
                 let endpoint = format!("{}/{AZURE_ACCOUNT}", namespace.testbed.url(10000));
                 let builder = MicrosoftAzureBuilder::new().with_account(AZURE_ACCOUNT).with_access_key(AZURE_KEY);
-                let builder = builder.with_endpoint(endpoint.clone()).with_allow_http(true).with_container_name(name);
+                let builder =
+                    builder.with_endpoint(endpoint.clone()).with_http_connector(Plain::new()).with_container_name(name);
                 ("abs", endpoint, Arc::new(builder.build()?))
             }
         };
@@ -139,8 +171,7 @@ impl Bucket {
                 AzureAuthorizer::new(&key, AZURE_ACCOUNT).try_authorize(&mut request)?;
             }
         }
-        let client = ReqwestConnector::default().connect(&ClientOptions::new().with_allow_http(true))?;
-        let response = client.execute(request).await?;
+        let response = Plain::new().call(request).await?;
         let (status, body) = (response.status(), response.into_body().bytes().await?);
         let body = String::from_utf8_lossy(&body).into_owned();
         ensure!(status.is_success(), "{url}: {status}: {body}");

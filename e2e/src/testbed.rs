@@ -24,12 +24,11 @@ pub(crate) fn state() -> Result<PathBuf> {
 
 /// A client for exactly this kubeconfig, whatever the environment names.
 pub async fn connect(kubeconfig: &Path) -> Result<Client> {
-    quorate_core::runtime::install_crypto_provider();
     let kubeconfig = Kubeconfig::read_from(kubeconfig)?;
     let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
     // A retry would hide a refused eviction.
     config.default_retry = false;
-    Ok(config.try_into()?)
+    quorate_core::kubernetes::client(&config).map_err(anyhow::Error::from_boxed)
 }
 
 /// Faults need [`Journey::alone`](crate::Journey::alone), which also undoes them afterwards.

@@ -2,9 +2,19 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use etcd_client::{Certificate, Client, ConnectOptions, GetOptions, Identity, ResponseHeader, TlsOptions};
+use etcd_client::{Channel, Client, GetOptions, ResponseHeader};
+use http::Uri;
+use quorate_net::{BoxError, Certificate, Connector, Identity, Roots, Tls};
+use tonic::transport::Endpoint;
+use tower::{ServiceExt, util::BoxCloneSyncService};
 
-use crate::secret::{self, SecretData};
+use crate::{
+    http::Pages,
+    secret::{self, SecretData},
+};
+
+#[cfg(all(test, feature = "real-etcd"))]
+mod real_etcd;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
 const METRICS_DEADLINE: Duration = Duration::from_secs(5);
@@ -33,12 +43,6 @@ impl From<etcd_client::Error> for Error {
     }
 }
 
-impl From<reqwest::Error> for Error {
-    fn from(error: reqwest::Error) -> Self {
-        Self::Failed(root_cause(&error).map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}")))
-    }
-}
-
 fn root_cause(error: &dyn std::error::Error) -> Option<String> {
     std::iter::successors(error.source(), |cause| cause.source()).last().map(ToString::to_string)
 }
@@ -56,29 +60,55 @@ impl ClientTls {
         let [certificate, key, ca] = secret.tls_keys("etcd-client").map(|key| secret.require(&key).map(<[u8]>::to_vec));
         Ok(Self { certificate: certificate?, key: key?, ca: ca? })
     }
+
+    fn parse(&self) -> Result<Tls, Error> {
+        let unusable = |file: &'static str| move |problem| Error::Failed(format!("the file of the {file} {problem}"));
+        let chain = Certificate::read_all(&self.certificate).map_err(unusable("client certificate"))?;
+        let identity = Identity::new(chain, &self.key).map_err(unusable("client key"))?;
+        let roots = Certificate::read_all(&self.ca).map_err(unusable("CA"))?;
+        Ok(Tls { roots: Roots::Only(roots), identity: Some(identity), ..Tls::default() })
+    }
+}
+
+/// Without the files of a client, no server is trusted.
+pub fn tls_of(tls: Option<&ClientTls>) -> Result<Tls, Error> {
+    tls.map_or_else(|| Ok(Tls { roots: Roots::Only(Vec::new()), ..Tls::default() }), ClientTls::parse)
 }
 
 /// Makes a client for one endpoint. It connects at its first call; give each call a deadline with [`within`].
 pub async fn connect(endpoint: &str, tls: Option<&ClientTls>) -> Result<Client, Error> {
-    open(endpoint, tls, TlsOptions::new()).await
+    Ok(Client::from_channel(channel(endpoint, tls, None)?, None).await?)
 }
 
 /// Like [`connect`], for an endpoint given by address whose certificate holds `server_name`.
 pub async fn connect_as(endpoint: &str, tls: Option<&ClientTls>, server_name: &str) -> Result<Client, Error> {
-    open(endpoint, tls, TlsOptions::new().domain_name(server_name)).await
+    Ok(Client::from_channel(channel(endpoint, tls, Some(server_name))?, None).await?)
 }
 
-async fn open(endpoint: &str, tls: Option<&ClientTls>, tls_options: TlsOptions) -> Result<Client, Error> {
-    let mut options = ConnectOptions::new()
-        .with_connect_timeout(CONNECT_DEADLINE)
+fn channel(endpoint: &str, tls: Option<&ClientTls>, server_name: Option<&str>) -> Result<Channel, Error> {
+    let url = url(endpoint, tls.is_some())?;
+    let tls = Tls { server_name: server_name.map(str::to_owned), http2: true, ..tls_of(tls)? };
+    let connector = Connector::new(tls, CONNECT_DEADLINE);
+    let channel = Endpoint::from(url)
         // etcd closes connections that ping while idle, or less than 5 s apart.
-        .with_keep_alive(Duration::from_secs(10), Duration::from_secs(10))
-        .with_keep_alive_while_idle(false);
-    if let Some(tls) = tls {
-        let identity = Identity::from_pem(&tls.certificate, &tls.key);
-        options = options.with_tls(tls_options.ca_certificate(Certificate::from_pem(&tls.ca)).identity(identity));
-    }
-    within(CONNECT_DEADLINE, Client::connect([endpoint], Some(options))).await
+        .http2_keep_alive_interval(Duration::from_secs(10))
+        .keep_alive_timeout(Duration::from_secs(10))
+        .keep_alive_while_idle(false)
+        .connect_with_connector_lazy(connector.clone());
+    let channel = channel.map_err(move |error| connector.rejection().map_or_else(|| error.into(), BoxError::from));
+    Ok(Channel::Custom(BoxCloneSyncService::new(channel)))
+}
+
+/// As in etcdctl, an endpoint with no scheme uses TLS if there is a certificate.
+fn url(endpoint: &str, has_tls: bool) -> Result<Uri, Error> {
+    let refuse = |problem: &str| Error::Failed(format!("the endpoint {problem}"));
+    let url = match endpoint.split_once("://") {
+        None => format!("{}://{endpoint}", if has_tls { "https" } else { "http" }),
+        Some(("http", _)) if has_tls => return Err(refuse("must start with https:// to use a client certificate")),
+        Some(("http" | "https", _)) => endpoint.to_owned(),
+        Some(_) => return Err(refuse("must start with http:// or https://")),
+    };
+    url.parse().map_err(|error| refuse(&format!("is not a URL: {error}")))
 }
 
 /// Runs one call, or one read from a stream, under a deadline.
@@ -98,34 +128,23 @@ pub async fn linearizable_read(client: &mut Client, deadline: Duration) -> Resul
 /// The metrics that a member serves on its client port. Some of its state is reported nowhere else.
 #[derive(Clone)]
 pub struct Metrics {
-    http: reqwest::Client,
+    pages: Pages,
     url: String,
 }
 
 impl Metrics {
     /// `route` resolves a host name to a fixed address, without DNS.
     pub fn of(endpoint: &str, tls: Option<&ClientTls>, route: Option<(&str, SocketAddr)>) -> Result<Self, Error> {
-        let mut http = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
-        http = match tls {
-            Some(tls) => http
-                .tls_certs_only(reqwest::Certificate::from_pem_bundle(&tls.ca)?)
-                .identity(reqwest::Identity::from_pem(&[&tls.certificate[..], &tls.key].join(&b'\n'))?),
-            None => http.tls_certs_only([]),
-        };
-        if let Some((host, address)) = route {
-            http = http.resolve(host, address);
-        }
-        Ok(Self { http: http.http1_only().timeout(METRICS_DEADLINE).build()?, url: format!("{endpoint}/metrics") })
+        let url = url(endpoint, tls.is_some())?;
+        let address = route.filter(|(host, _)| url.host() == Some(host)).map(|(_, address)| address);
+        let url = format!("{}/metrics", url.to_string().trim_end_matches('/'));
+        Ok(Self { pages: Pages::new(tls_of(tls)?, address, METRICS_DEADLINE), url })
     }
 
     /// The value of a series that has no labels and counts something.
     pub async fn count(&self, name: &str) -> Result<i64, Error> {
-        let (mut answer, mut page) = (self.http.get(&self.url).send().await?.error_for_status()?, Vec::new());
-        while page.len() < LARGEST_METRICS
-            && let Some(chunk) = answer.chunk().await?
-        {
-            page.extend_from_slice(&chunk);
-        }
+        let page = self.pages.start_of(&self.url, None, LARGEST_METRICS).await;
+        let page = page.map_err(|error| Error::Failed(format!("cannot read {}: {error}", self.url)))?;
         let value = |line: &str| line.strip_prefix(name)?.strip_prefix(' ')?.strip_suffix('\n')?.parse::<f64>().ok();
         let found = String::from_utf8_lossy(&page).split_inclusive('\n').find_map(value);
         found.map(|value| value as i64).ok_or_else(|| Error::Failed(format!("{} lacks {name}", self.url)))

@@ -11,6 +11,9 @@ mod election;
 pub mod etcd;
 pub mod health;
 #[cfg(feature = "operator")]
+pub mod http;
+pub mod kubernetes;
+#[cfg(feature = "operator")]
 pub mod limiter;
 #[cfg(feature = "operator")]
 pub mod metrics;

@@ -4,7 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::ValueHint;
 use kube::{
-    Client, Config,
+    Config,
     config::{Context, KubeConfigOptions, Kubeconfig, KubeconfigError, NamedCluster, NamedContext},
 };
 
@@ -70,8 +70,8 @@ impl Connection {
     pub async fn open(&self) -> Outcome<Session> {
         let config = self.config().await?;
         let (server, namespace) = (config.cluster_url.to_string(), config.default_namespace.clone());
-        let client = Client::try_from(config)
-            .map_err(|error| Failure::new(format!("cannot connect to {server}: {}", causes(&error))))?;
+        let client = quorate_core::kubernetes::client(&config)
+            .map_err(|error| Failure::new(format!("cannot connect to {server}: {}", causes(&*error))))?;
         Ok(Session { client, server, namespace, deadline: self.request_timeout.unwrap_or(REQUEST_TIMEOUT) })
     }
 

@@ -114,8 +114,6 @@ async fn signal() {
 }
 
 fn main() -> ExitCode {
-    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with a C compiler alone")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
     if complete::answer(Cli::command) {
         return ExitCode::SUCCESS;
     }

@@ -25,7 +25,6 @@ pub fn programs() -> Result<Vec<PathBuf>> {
 }
 
 pub async fn on_each_etcd(check: impl AsyncFn(&Path) -> Result<()>) -> Result<()> {
-    quorate_core::runtime::install_crypto_provider();
     let (programs, check) = (programs()?, &check);
     let checks = programs.iter().map(async |program| check(program).await.context(program.display().to_string()));
     try_join_all(checks).await.map(drop)

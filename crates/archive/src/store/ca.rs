@@ -1,45 +1,45 @@
 //! The CAs that a `caSecret` holds.
 
-use reqwest::Certificate;
+use quorate_net::Certificate;
 
 use crate::{Error, SecretData, secret};
 
 pub(crate) const KEY: &str = "ca.crt";
 
 pub(super) fn read(secret: &SecretData) -> Result<Vec<Certificate>, Error> {
-    let refuse = |problem: String| Error::BadKey { key: KEY, problem };
     let text = secret::text(secret, KEY)?.ok_or(Error::MissingKey { key: KEY })?;
-    // Files that were joined with `cat` keep their byte-order marks, and YAML may leave an indent.
-    let text = text
-        .replace('\u{feff}', "")
-        .split(['\r', '\n'])
-        .map(str::trim)
-        .filter(|line| !line.is_empty())
-        .collect::<Vec<_>>()
-        .join("\n");
-    let blocks = pem::parse_many(&text).map_err(|_| refuse("is not valid PEM".to_owned()))?;
-    let blocks: Vec<_> = blocks.iter().filter(|block| block.tag() == "CERTIFICATE").collect();
-    if blocks.len() != text.matches("BEGIN CERTIFICATE-").count() {
-        return Err(refuse("holds a certificate that is cut short".to_owned()));
-    }
-    if blocks.is_empty() {
-        return Err(refuse("holds no PEM block that starts with BEGIN CERTIFICATE".to_owned()));
-    }
-    let parse = |(index, block): (usize, &&pem::Pem)| {
-        // The client would only fail later, and name nothing.
-        let usable = rustls::RootCertStore::empty().add(block.contents().into()).is_ok();
-        let certificate = Certificate::from_der(block.contents()).ok().filter(|_| usable);
-        certificate.ok_or_else(|| refuse(format!("holds a damaged certificate, number {}", index + 1)))
-    };
-    blocks.iter().enumerate().map(parse).collect()
+    Certificate::read_all(text.as_bytes()).map_err(|problem| Error::BadKey { key: KEY, problem: problem.to_string() })
 }
 
 #[cfg(test)]
 mod tests {
+    use quorate_net::testing::{Made, P256};
+
     use super::*;
+    use crate::store::{Access, Provider, Store};
 
     fn count(text: &str) -> Result<usize, String> {
         read(&SecretData::from([(KEY.into(), text.into())])).map(|roots| roots.len()).map_err(|error| error.to_string())
+    }
+
+    #[tokio::test]
+    async fn a_store_may_be_its_own_ca_and_one_that_is_not_trusted_or_has_no_tls_is_named() {
+        let (own, other) = (Made::self_signed("store", "rsa:2048"), Made::self_signed("other", P256));
+        let secure = format!("127.0.0.1:{}", own.serve(None).await);
+        let plain = crate::testing::serve(axum::Router::new()).await.replace("http://", "");
+        let delete = async |endpoint: &str, ca: &Made| {
+            let keys = "[default]\naws_access_key_id = a\naws_secret_access_key = secret-key\n";
+            let [secret, ca] = [("credentials", keys), (KEY, &ca.certificate)]
+                .map(|(key, value)| Some(SecretData::from([(key.into(), value.into())])));
+            let provider = Provider::S3 { endpoint: Some(endpoint.to_owned()), force_path_style: true };
+            let store = Store::open(&provider, "bucket", &Access { secret, ca, ambient: false }).unwrap();
+            store.delete("k").await.map_err(|error| error.to_string())
+        };
+        let (trusted, unknown, no_tls) =
+            tokio::join!(delete(&secure, &own), delete(&secure, &other), delete(&plain, &own));
+        assert_eq!(trusted, Ok(()));
+        assert!(unknown.unwrap_err().contains(r#"the certificate "CN=store" is not signed by a trusted CA"#));
+        assert!(no_tls.unwrap_err().ends_with("write http:// in the endpoint"));
     }
 
     #[test]

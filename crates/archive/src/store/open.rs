@@ -94,7 +94,7 @@ impl Store {
         if roots.is_some() && bucket_url.starts_with("http://") {
             return Err(Error::Endpoint { problem: "must be HTTPS when caSecret is set".to_owned() });
         }
-        let http = wire::signing(wire::client(roots)?, signer);
+        let http = wire::signing(wire::client(roots), signer);
         let encryption = match provider {
             Provider::S3 { encryption: Some(encryption), .. } => Some((encryption.algorithm, encryption.key_id()?)),
             _ => None,

@@ -3,13 +3,13 @@
 //! `Content-MD5` is the one integrity check that every store knows. Buckets with object lock demand a check, while
 //! several S3 dialects refuse the newer checksum headers.
 
-use std::{fmt, time::Duration};
+use std::{fmt, io, time::Duration};
 
 use async_trait::async_trait;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use futures::StreamExt;
-use http::{HeaderValue, Method};
+use http::{HeaderValue, Method, header::USER_AGENT};
 use http_body_util::{BodyExt, Limited};
 use md5::{Digest, Md5};
 use object_store::{
@@ -20,7 +20,7 @@ use object_store::{
     },
 };
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use reqwest::Certificate;
+use quorate_net::{Certificate, Client, Connector, Proxies, Roots, Tls};
 
 use super::failure::describe;
 use crate::Error;
@@ -37,32 +37,59 @@ pub(super) trait Signer: Send + Sync + 'static {
     async fn sign(&self, request: &mut HttpRequest) -> Result<(), BoxError>;
 }
 
-/// A client that trusts only `roots`, or else the system's.
-pub(super) fn client(roots: Option<Vec<Certificate>>) -> Result<HttpClient, Error> {
-    install_tls_provider();
-    // A 303 would turn a write into a read that succeeds, and any redirect would carry a session token elsewhere.
-    let mut builder = reqwest::Client::builder()
-        .redirect(reqwest::redirect::Policy::none())
-        .connect_timeout(CONNECT_DEADLINE)
-        .user_agent(concat!("quorate/", env!("CARGO_PKG_VERSION")))
-        .http1_only()
-        .no_gzip();
-    if let Some(roots) = roots {
-        builder = builder.tls_certs_only(roots);
-    }
+/// A client that trusts only `roots`, or else the system's. It follows no redirect: a 303 would turn a write into a read
+/// that succeeds, and any redirect would carry a session token elsewhere.
+pub(super) fn client(roots: Option<Vec<Certificate>>) -> HttpClient {
+    let tls = Tls { roots: roots.map_or(Roots::System, Roots::Only), ..Tls::default() };
+    let connector = Connector::new(tls, CONNECT_DEADLINE).with_proxies(Proxies::from_env());
     #[cfg(test)]
-    let builder = super::tests::loopback_only(builder);
-    builder.build().map(HttpClient::new).map_err(|error| unusable(&error))
+    let connector = super::tests::loopback_only(connector);
+    HttpClient::new(Transport(Client::new(connector)))
+}
+
+struct Transport(Client<HttpRequestBody>);
+
+impl fmt::Debug for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Transport")
+    }
+}
+
+#[async_trait]
+impl HttpService for Transport {
+    async fn call(&self, mut request: HttpRequest) -> Result<HttpResponse, HttpError> {
+        let agent = HeaderValue::from_static(concat!("quorate/", env!("CARGO_PKG_VERSION")));
+        request.headers_mut().entry(USER_AGENT).or_insert(agent);
+        let response = self.0.send(request).await.map_err(with_kind)?;
+        Ok(response.map(|body| HttpResponseBody::new(body.map_err(|error| with_kind(error.into())))))
+    }
+}
+
+/// By the kind, object_store decides whether to try again.
+fn with_kind(error: BoxError) -> HttpError {
+    use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, TimedOut, UnexpectedEof};
+    let kind_of = |cause: &(dyn std::error::Error + 'static)| {
+        if let Some(cause) = cause.downcast_ref::<hyper::Error>() {
+            let was_cut = cause.is_closed() || cause.is_incomplete_message() || cause.is_body_write_aborted();
+            return was_cut.then_some(HttpErrorKind::Request);
+        }
+        match cause.downcast_ref::<io::Error>()?.kind() {
+            TimedOut => Some(HttpErrorKind::Timeout),
+            BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof => Some(HttpErrorKind::Interrupted),
+            _ => None,
+        }
+    };
+    let kind = match quorate_net::never_connected(&error) {
+        true => Some(HttpErrorKind::Connect),
+        false => {
+            std::iter::successors(Some::<&dyn std::error::Error>(&*error), |cause| cause.source()).find_map(kind_of)
+        }
+    };
+    HttpError::new_boxed(kind.unwrap_or(HttpErrorKind::Unknown), error)
 }
 
 pub(super) fn unusable(error: &(dyn std::error::Error + 'static)) -> Error {
     Error::Store { action: "set up", path: "an HTTP client".to_owned(), cause: describe(error, &[]) }
-}
-
-/// reqwest panics without a process-wide provider. One that is already installed stays.
-#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with a C compiler alone")]
-fn install_tls_provider() {
-    let _ = rustls::crypto::ring::default_provider().install_default();
 }
 
 pub(super) fn signing(inner: HttpClient, signer: Box<dyn Signer>) -> HttpClient {

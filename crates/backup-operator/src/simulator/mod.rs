@@ -42,7 +42,6 @@ fn schedule(continuous: bool) -> Value {
 /// Runs `scenario` while one process after another holds the lease. Panics if a promise was broken.
 fn simulate(seed: u64, policy: Value, faults: Faults, scenario: impl AsyncFnOnce(&Shared)) -> Shared {
     // The operator builds a client for each member's metrics, although the model answers in its place.
-    quorate_core::runtime::install_crypto_provider();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     runtime.block_on(async {
         clock::SIMULATION_START.set(Some((at(1_800_000_000), Instant::now())));

@@ -5,15 +5,19 @@ use std::{
     time::Duration,
 };
 
-use super::page;
+use quorate_core::http;
+
 use crate::names::METRICS_PORT;
+
+/// etcd's metrics take a few hundred KiB.
+const LARGEST: usize = 4 << 20;
 
 pub(super) struct Metrics(String);
 
 impl Metrics {
     pub async fn fetch(address: IpAddr, deadline: Duration) -> Option<Self> {
         let url = format!("http://{}/metrics", SocketAddr::new(address, METRICS_PORT));
-        let page = page::get(reqwest::Client::builder().tls_certs_only([]), url, deadline).await?;
+        let page = http::get(&url, None, deadline, LARGEST).await.ok()?;
         String::from_utf8(page).ok().map(Self)
     }
 

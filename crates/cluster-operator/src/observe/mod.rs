@@ -7,7 +7,6 @@ mod login;
 mod metrics_port;
 mod object;
 mod observed;
-mod page;
 pub mod pod;
 mod pod_view;
 mod probe;

@@ -5,11 +5,14 @@ use std::{
     time::Duration,
 };
 
-use quorate_core::etcd::ClientTls;
-use reqwest::{Certificate, Client, Identity};
+use quorate_core::{
+    etcd::{ClientTls, tls_of},
+    http::Pages,
+};
 
-use super::page;
 use crate::names::CLIENT_PORT;
+
+const LARGEST: usize = 4 << 10;
 
 #[derive(serde::Deserialize)]
 struct Versions {
@@ -22,15 +25,8 @@ pub(super) async fn cluster_version(
     tls: Option<&ClientTls>,
     deadline: Duration,
 ) -> Option<String> {
-    // etcd's client port takes HTTP/2 for gRPC.
-    let client = Client::builder().http1_only().resolve(host, SocketAddr::new(address, CLIENT_PORT));
-    let (scheme, client) = match tls {
-        None => ("http", client.tls_certs_only([])),
-        Some(tls) => {
-            let identity = Identity::from_pem(&[&tls.key[..], b"\n", &tls.certificate].concat()).ok()?;
-            ("https", client.tls_certs_only(Certificate::from_pem_bundle(&tls.ca).ok()?).identity(identity))
-        }
-    };
-    let page = page::get(client, format!("{scheme}://{host}:{CLIENT_PORT}/version"), deadline).await?;
+    let url = format!("{}://{host}:{CLIENT_PORT}/version", if tls.is_some() { "https" } else { "http" });
+    let pages = Pages::new(tls_of(tls).ok()?, Some(SocketAddr::new(address, CLIENT_PORT)), deadline);
+    let page = pages.get(&url, None, LARGEST).await.ok()?;
     Some(serde_json::from_slice::<Versions>(&page).ok()?.etcdcluster)
 }

@@ -1,19 +1,8 @@
 //! Checks the certificates that the user provides, before any member sees them.
 
-use std::{sync::Arc, time::Duration};
-
 use jiff::Timestamp;
 use quorate_core::secret::SecretData;
-use rustls::{
-    CertificateError, Error, RootCertStore,
-    client::{WebPkiServerVerifier, danger::ServerCertVerifier},
-    crypto::CryptoProvider,
-    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
-    server::WebPkiClientVerifier,
-    sign::CertifiedKey,
-};
-
-use x509_parser::extensions::GeneralName;
+use quorate_net::{Certificate, Fault, Refusal, Role};
 
 use super::material::{Authority, Given, Leaves, Pair};
 use crate::names::{Names, hash};
@@ -22,48 +11,27 @@ use crate::names::{Names, hash};
 struct Certificates {
     /// The field, the Secret and the key, for errors.
     place: String,
-    der: Vec<CertificateDer<'static>>,
+    all: Vec<Certificate>,
 }
 
 /// One Secret, parsed.
 pub struct Identity {
     chain: Certificates,
-    key: PrivateKeyDer<'static>,
+    /// In PEM.
+    key: String,
     ca: Certificates,
     expires: Timestamp,
 }
 
 impl Certificates {
-    fn parse(place: String, text: &[u8]) -> Result<Self, String> {
-        match CertificateDer::pem_slice_iter(without_mark(text)).collect::<Result<Vec<_>, _>>() {
-            Ok(der) if !der.is_empty() => Ok(Self { place, der }),
-            _ => Err(format!("{place} holds no certificate in PEM")),
-        }
+    fn parse(place: String, file: &[u8]) -> Result<Self, String> {
+        let all = Certificate::read_all(file).map_err(|problem| format!("{place} {problem}"))?;
+        Ok(Self { place, all })
     }
 
     fn pem(&self) -> String {
-        self.der.iter().map(|der| pem("CERTIFICATE", der)).collect()
+        self.all.iter().map(Certificate::pem).collect()
     }
-
-    fn roots(&self) -> Result<Arc<RootCertStore>, String> {
-        let mut roots = RootCertStore::empty();
-        for der in &self.der {
-            roots.add(der.clone()).map_err(|_| format!("{} holds a certificate that cannot be read", self.place))?;
-        }
-        Ok(Arc::new(roots))
-    }
-}
-
-fn provider() -> Result<Arc<CryptoProvider>, &'static str> {
-    CryptoProvider::get_default().cloned().ok_or("no cryptography is installed")
-}
-
-fn without_mark(text: &[u8]) -> &[u8] {
-    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
-}
-
-fn pem(label: &str, der: &[u8]) -> String {
-    pem::encode_config(&pem::Pem::new(label, der), pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF))
 }
 
 impl Identity {
@@ -74,83 +42,35 @@ impl Identity {
         });
         let ((chain_place, chain), (key_place, key), (ca_place, ca)) = (chain?, key?, ca?);
         let (chain, ca) = (Certificates::parse(chain_place, chain)?, Certificates::parse(ca_place, ca)?);
-        let key = PrivateKeyDer::from_pem_slice(without_mark(key))
-            .map_err(|_| format!("{key_place} holds no unencrypted private key in PEM"))?;
-        let provider = provider()?;
-        CertifiedKey::from_der(chain.der.clone(), key.clone_key(), &provider).map_err(|error| match error {
-            Error::InconsistentKeys(_) => format!("{key_place} is not the key of its certificate"),
-            Error::InvalidCertificate(cause) => format!("{} cannot be used: {cause}", chain.place),
-            error => format!("{key_place} cannot be used: {error}"),
-        })?;
-        let expiry = |der: &CertificateDer| {
-            let (_, certificate) = x509_parser::parse_x509_certificate(der).ok()?;
-            Timestamp::from_second(certificate.validity().not_after.timestamp()).ok()
-        };
-        let expires = chain.der.first().and_then(expiry).ok_or(format!("{} cannot be read", chain.place))?;
+        let own = quorate_net::Identity::new(chain.all.clone(), key);
+        let key = own.map_err(|problem| format!("{key_place} {problem}"))?.key_pem();
+        let expires = chain.all.first().and_then(|leaf| Timestamp::from_second(leaf.expires()?).ok());
+        let expires = expires.ok_or(format!("{} cannot be read", chain.place))?;
         Ok(Self { chain, key, ca, expires })
     }
 
     fn pair(&self) -> Pair {
-        let label = match self.key {
-            PrivateKeyDer::Pkcs1(_) => "RSA PRIVATE KEY",
-            PrivateKeyDer::Sec1(_) => "EC PRIVATE KEY",
-            _ => "PRIVATE KEY",
-        };
-        Pair { certificate: self.chain.pem(), key: pem(label, self.key.secret_der()) }
+        Pair { certificate: self.chain.pem(), key: self.key.clone() }
     }
 
     /// etcd holds a caller's address against its certificate by reverse lookup, which gives the name with the domain.
     fn has_full_name(&self, names: &Names) -> Result<(), String> {
         let start = format!("{}.", names.short_host("*"));
-        let is_full = |name: &GeneralName| matches!(name, GeneralName::DNSName(name) if name.starts_with(&start));
-        let leaf = self.chain.der.first().and_then(|der| x509_parser::parse_x509_certificate(der).ok());
-        let has_one = leaf.is_some_and(|(_, leaf)| {
-            leaf.subject_alternative_name()
-                .ok()
-                .flatten()
-                .is_some_and(|names| names.value.general_names.iter().any(is_full))
-        });
+        let has_one =
+            self.chain.all.iter().take(1).flat_map(Certificate::dns_names).any(|name| name.starts_with(&start));
         if has_one { Ok(()) } else { Err(format!("{} lacks the name {start}<cluster domain>", self.chain.place)) }
     }
 
-    /// As a server for `host` if one is given, and otherwise as a client.
-    fn verify(&self, ca: &Certificates, host: Option<&str>, now: Timestamp) -> Result<(), String> {
-        let now = UnixTime::since_unix_epoch(Duration::from_secs(now.as_second().unsigned_abs()));
-        let (leaf, rest) = self.chain.der.split_first().ok_or("there is no certificate")?;
-        let unusable = |error: rustls::server::VerifierBuilderError| format!("{}: {error}", ca.place);
-        let outcome = match host {
-            Some(host) => {
-                let name = ServerName::try_from(host).map_err(|_| format!("{host} is no host name"))?;
-                let verifier =
-                    WebPkiServerVerifier::builder_with_provider(ca.roots()?, provider()?).build().map_err(unusable)?;
-                verifier.verify_server_cert(leaf, rest, &name, &[], now).map(drop)
+    fn verify(&self, ca: &Certificates, role: Role, now: Timestamp) -> Result<(), String> {
+        let place = &self.chain.place;
+        quorate_net::verify(&self.chain.all, &ca.all, role, now.as_second()).map_err(|refusal| match refusal {
+            Refusal { fault: Fault::Issuer(_), .. } => format!("{place} is not signed by a CA in {}", ca.place),
+            Refusal { fault: Fault::Name(host), .. } => {
+                format!("{place} lacks the name *.{}", host.split_once('.').map_or("", |(_, domain)| domain))
             }
-            None => {
-                let verifier =
-                    WebPkiClientVerifier::builder_with_provider(ca.roots()?, provider()?).build().map_err(unusable)?;
-                verifier.verify_client_cert(leaf, rest, now).map(drop)
-            }
-        };
-        outcome.map_err(|error| format!("{} {}", self.chain.place, explain(&error, ca, host)))
-    }
-}
-
-/// rustls' own words hold the present time, which would change status in every reconcile.
-fn explain(error: &Error, ca: &Certificates, host: Option<&str>) -> String {
-    use CertificateError as E;
-    let Error::InvalidCertificate(cause) = error else { return format!("cannot be used: {error}") };
-    match cause {
-        E::Expired | E::ExpiredContext { .. } => "has expired".to_owned(),
-        E::NotValidYet | E::NotValidYetContext { .. } => "is not valid yet".to_owned(),
-        E::NotValidForName | E::NotValidForNameContext { .. } => {
-            let domain = host.and_then(|host| host.split_once('.')).map_or("", |(_, domain)| domain);
-            format!("lacks the name *.{domain}")
-        }
-        E::UnknownIssuer | E::BadSignature => format!("is not signed by a CA in {}", ca.place),
-        E::InvalidPurpose | E::InvalidPurposeContext { .. } => {
-            format!("lacks the usage \"{} auth\"", if host.is_some() { "server" } else { "client" })
-        }
-        cause => format!("cannot be used: {cause}"),
+            Refusal { fault, is_above: false, .. } => format!("{place} {fault}"),
+            above => format!("{place} cannot be used: {above}"),
+        })
     }
 }
 
@@ -178,16 +98,16 @@ pub fn check(
         .or(sides.as_ref().map(|(server, _)| server))
         .map_or(Timestamp::MAX, |certificate| certificate.expires);
     if let Some(peer) = peer {
-        peer.verify(&peer.ca, Some(peer_host), now)?;
-        peer.verify(&peer.ca, None, now)?;
+        peer.verify(&peer.ca, Role::Server(peer_host), now)?;
+        peer.verify(&peer.ca, Role::Client, now)?;
         if checks_addresses {
             peer.has_full_name(names)?;
         }
         (authority.peer.certificate, leaves.peer, leaves.expires) = (peer.ca.pem(), peer.pair(), peer.expires);
     }
     if let Some((server, client)) = sides {
-        server.verify(&client.ca, Some(&names.short_host("member")), now)?;
-        client.verify(&server.ca, None, now)?;
+        server.verify(&client.ca, Role::Server(&names.short_host("member")), now)?;
+        client.verify(&server.ca, Role::Client, now)?;
         (authority.client.certificate, authority.server_ca) = (server.ca.pem(), client.ca.pem());
         (leaves.server, leaves.client) = (server.pair(), client.pair());
         leaves.expires = leaves.expires.min(server.expires).min(client.expires);
@@ -198,7 +118,10 @@ pub fn check(
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use quorate_fuzz::{Allowance, fuzz, fuzz_text};
+    use quorate_net::testing::{KEYS, Made};
 
     use super::*;
     use crate::tls::{CertificateSpec, issue};
@@ -222,7 +145,6 @@ mod tests {
     }
 
     fn check_peer(keys: [&str; 3], values: [&str; 3], after: Duration) -> Result<Given, String> {
-        quorate_core::runtime::install_crypto_provider();
         let data = keys.into_iter().zip(values).map(|(key, value)| (key.to_owned(), value.as_bytes().to_vec()));
         let peer = Identity::parse(&SecretData::new("spec.peer", "mine", data.collect()), "peer")?;
         check(Some(peer), None, &names(), "db-a.db.ns.svc", true, Timestamp::now() + after)
@@ -243,6 +165,25 @@ mod tests {
         assert_eq!(read(LEGACY, |text| text.replace('\n', "\r\n")), clean);
         assert_eq!(read(LEGACY, |text| format!("Bag Attributes\n  subject=/O=etcd\n{text}\nthe end")), clean);
         assert_eq!(read(LEGACY, |text| format!("\u{feff}{}", text.trim_end())), clean);
+        assert_eq!(read(LEGACY, |text| format!("# Ours\n  {}", text.replace('\n', "\n  "))), clean);
+    }
+
+    #[test]
+    fn every_kind_of_key_that_etcd_takes_is_taken_as_is_a_client_with_no_extensions() {
+        for key in KEYS {
+            let ca = Made::self_signed("ca", key);
+            let secret = |made: Made| {
+                let data =
+                    LEGACY.map(str::to_owned).into_iter().zip([made.certificate, made.key, ca.certificate.clone()]);
+                let data = data.map(|(key, value)| (key, value.into_bytes())).collect();
+                Identity::parse(&SecretData::new("spec", "mine", data), "peer").unwrap()
+            };
+            let (server, client) =
+                (ca.sign("server", key, "subjectAltName=DNS:*.db.ns.svc", ""), ca.sign("me", key, "", ""));
+            let sides = Some((secret(server), secret(client.clone())));
+            let given = check(None, sides, &names(), "", true, Timestamp::now()).unwrap().leaves.client;
+            assert_eq!((given.certificate, given.key), (client.certificate, client.key));
+        }
     }
 
     #[test]
@@ -280,7 +221,7 @@ mod tests {
             fuzz_text(&[text], Allowance::USUAL, passes);
             // Damage to the text seldom gets past base64.
             let block = pem::parse(text).unwrap();
-            fuzz(&[block.contents()], Allowance::USUAL, |der| passes(&pem(block.tag(), der)));
+            fuzz(&[block.contents()], Allowance::USUAL, |der| passes(&pem::encode(&pem::Pem::new(block.tag(), der))));
         }
     }
 }

@@ -25,6 +25,7 @@ use tracing_subscriber::EnvFilter;
 
 use crate::{
     election::{self, ApiLease, Election},
+    kubernetes,
     metrics::Reconciles,
 };
 
@@ -65,20 +66,13 @@ enum Error {
     #[error("--kubeconfig: {0}")]
     Kubeconfig(#[from] kube::config::KubeconfigError),
     #[error("cannot make a Kubernetes client: {0}")]
-    Client(#[from] kube::Error),
+    Client(BoxError),
     #[error("--listen-addr: cannot listen: {0}")]
     Listen(io::Error),
     #[error("the rules that were compiled in cannot be read: {0}")]
     Rules(String),
     #[error("cannot start: {0}")]
     Start(#[from] io::Error),
-}
-
-/// Chooses the cryptography behind every TLS connection. Call it before the first one; calling again is harmless.
-pub fn install_crypto_provider() {
-    // Deprecated only for lacking post-quantum key exchange. The alternative adds a large C build.
-    #[allow(deprecated)]
-    let _already_installed = rustls::crypto::ring::default_provider().install_default();
 }
 
 /// Runs the process until SIGTERM or SIGINT, and serves `registry` beside the shared metrics.
@@ -92,7 +86,6 @@ pub fn run<F: Future<Output = ()>>(
     registry: Registry,
     term: impl Fn(Operator) -> F,
 ) -> ExitCode {
-    install_crypto_provider();
     start_logging(args.log_format);
     // The work is I/O. A thread for each core of a large node would only cost memory.
     let runtime =
@@ -214,7 +207,13 @@ async fn configure(kubeconfig: Option<&Path>) -> Result<Config, Error> {
 }
 
 fn connect(config: Config) -> Result<Client, Error> {
-    let builder = ClientBuilder::try_from(config)?.with_layer(&TimeoutLayer::new(API_DEADLINE));
+    let client = kubernetes::client(&config).map_err(Error::Client)?;
+    let send = move |request| {
+        let client = client.clone();
+        async move { client.send(request).await }
+    };
+    let builder = ClientBuilder::new(service_fn(send), config.default_namespace);
+    let builder = builder.with_layer(&TimeoutLayer::new(API_DEADLINE));
     let queued = builder.with_layer(&ConcurrencyLimitLayer::new(MAX_CONCURRENT_REQUESTS)).build();
     let namespace = queued.default_namespace().to_owned();
     // A timeout layer would not count the time that a request spends in the queue.

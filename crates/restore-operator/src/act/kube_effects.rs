@@ -100,11 +100,8 @@ impl Effects for KubeEffects<'_> {
     }
 
     async fn progress(&self, view: &RestoreView) -> Option<DonorProgress> {
-        let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(PROGRESS_DEADLINE);
-        let client = client.redirect(reqwest::redirect::Policy::none()).build().ok()?;
-        let mut answer = client.get(format!("http://{}/", view.donor.address(PROGRESS_PORT)?)).send().await.ok()?;
-        // Our containers send one chunk. Reading no more limits what anything else on that address could send.
-        serde_json::from_slice(&answer.chunk().await.ok()??).ok()
+        let url = format!("http://{}/", view.donor.address(PROGRESS_PORT)?);
+        serde_json::from_slice(&quorate_core::http::get(&url, None, PROGRESS_DEADLINE, 64 << 10).await.ok()?).ok()
     }
 
     async fn inspect(&self, view: &RestoreView) -> Result<Contents, CheckError> {

@@ -102,7 +102,7 @@ impl Plane {
 impl Running {
     /// Scrapes it, and counts the clusters that it shows as Available.
     pub async fn available(&self) -> Result<usize> {
-        let client = reqwest::Client::builder().tls_certs_only([]).timeout(Duration::from_secs(10)).build()?;
+        let client = reqwest::Client::builder().timeout(Duration::from_secs(10)).build()?;
         let page = client.get(format!("http://{OPERATOR_ADDRESS}/metrics")).send().await?.text().await?;
         Ok(page.lines().filter(|line| line.starts_with("quorate_cluster_available{") && line.ends_with(" 1")).count())
     }

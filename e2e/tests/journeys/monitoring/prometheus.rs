@@ -54,7 +54,7 @@ impl Prometheus {
             .kill_on_drop(true)
             .spawn()
             .context("starting Prometheus, which `e2e/run slow` installs")?;
-        let client = reqwest::Client::builder().tls_certs_only([]).timeout(Duration::from_secs(10)).build()?;
+        let client = reqwest::Client::builder().timeout(Duration::from_secs(10)).build()?;
         let this = Self { url: format!("http://{address}/api/v1"), client, _process: process, _folder: folder };
         this.until("up").await.with_context(|| fs::read_to_string(&log).unwrap_or_default())?;
         Ok(this)

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 use http::Method;
 use object_store::ObjectStoreExt;
-use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use quorate_net::{Connector, Proxies};
 
 use self::mock::{Dialect, Mock};
 use super::{Access, Provider, Store};
@@ -20,18 +20,11 @@ use crate::{
 };
 
 /// Resolves every name to loopback and sends other addresses to a closed port, so a test reaches only its own servers.
-pub(super) fn loopback_only(builder: reqwest::ClientBuilder) -> reqwest::ClientBuilder {
-    struct Loopback;
-    impl Resolve for Loopback {
-        fn resolve(&self, _: Name) -> Resolving {
-            let address = std::net::SocketAddr::from(([127, 0, 0, 1], 0));
-            Box::pin(async move { Ok(Box::new(std::iter::once(address)) as Addrs) })
-        }
-    }
-    let dead_end = reqwest::Proxy::custom(|url| {
-        (url.domain().is_none() && url.host_str() != Some("127.0.0.1")).then_some("http://127.0.0.1:1")
-    });
-    builder.proxy(dead_end).dns_resolver(std::sync::Arc::new(Loopback))
+pub(super) fn loopback_only(connector: Connector) -> Connector {
+    connector.with_proxies(Proxies::builder().build()).with_route(|host, port| {
+        let is_elsewhere = host != "127.0.0.1" && host.parse::<std::net::IpAddr>().is_ok();
+        Some(([127, 0, 0, 1], if is_elsewhere { 1 } else { port }).into())
+    })
 }
 
 pub(super) fn secret(pairs: &[(&str, &str)]) -> SecretData {

@@ -189,7 +189,7 @@ async fn minio_by_host_name_behind_a_private_ca() {
     aborts_only_its_keys_uploads(&store).await;
     for bundle in [None, Some(other_ca.as_str())] {
         let message = trusting("", bundle).unwrap().list("").await.unwrap_err().to_string();
-        assert!(message.contains("invalid peer certificate"), "{message}");
+        assert!(message.contains("is not signed by a trusted CA"), "{message}");
     }
     assert!(trusting("http://", Some(&ca)).err().unwrap().to_string().contains("must be HTTPS"));
 }
