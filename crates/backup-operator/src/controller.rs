@@ -12,7 +12,6 @@ use futures::{
     channel::mpsc,
     future::{AbortHandle, abortable},
 };
-use kube::CustomResourceExt;
 use prometheus_client::registry::Registry;
 use quorate_core::{
     api::EtcdBackup,
@@ -34,7 +33,7 @@ const PROGRAM: runtime::Program = runtime::Program {
     old_name: "etcd-backup-operator",
     old_port: None,
     rules: include_str!("../../../charts/backup-operator/rules.yaml"),
-    crd: EtcdBackup::crd,
+    crd: quorate_core::api::crd::<EtcdBackup>,
 };
 
 /// The backup operator's own flags.

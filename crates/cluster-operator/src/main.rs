@@ -4,7 +4,6 @@ use std::{process::ExitCode, time::Duration};
 
 use clap::Parser;
 use cluster_operator::{controller, metrics::Metrics};
-use kube::CustomResourceExt;
 use quorate_core::{
     api::{EtcdCluster, parse_duration},
     runtime::{self, Program},
@@ -15,7 +14,7 @@ const PROGRAM: Program = Program {
     old_name: "etcd-operator",
     old_port: Some(8080),
     rules: include_str!("../../../charts/cluster-operator/rules.yaml"),
-    crd: EtcdCluster::crd,
+    crd: quorate_core::api::crd::<EtcdCluster>,
 };
 
 /// Runs the etcd clusters that EtcdCluster objects describe.

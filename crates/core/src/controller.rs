@@ -1,8 +1,9 @@
 //! Runs a [`Reconciler`]: watches its kind, reads each object fresh, and keeps one object's failure from the others.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     convert::Infallible,
+    hash::{DefaultHasher, Hash, Hasher},
     panic::AssertUnwindSafe,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
@@ -11,21 +12,26 @@ use std::{
 use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::{FutureExt, StreamExt, TryStreamExt, future::ready, stream::BoxStream};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::ObjectReference;
 use kube::{
     Api, Resource, ResourceExt,
-    api::{ApiResource, DynamicObject, PartialObjectMeta, Patch, PatchParams, PostParams},
+    api::{ObjectMeta, PartialObjectMeta, Patch, PatchParams, PostParams},
     runtime::{
         Controller, Predicate, WatchStreamExt, controller::Action, predicates, reflector, reflector::ObjectRef, watcher,
     },
 };
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::{
+    Value, json,
+    value::{RawValue, to_raw_value},
+};
 use tokio::sync::Semaphore;
 use tracing::Instrument;
 
 pub use crate::watching::{Kind, ObjectKey};
 use crate::{
+    Guarded,
     api::{Condition, ConditionStatus, MANAGED_BY_ANNOTATION},
+    guarded::Unparsed,
     limiter::start_in_turn,
     ownership,
     runtime::{Operator, SCOPE_ANNOTATION, is_theirs},
@@ -69,7 +75,7 @@ pub trait Reconciler: Send + Sync + 'static {
 
 /// Reconciles every object in scope, and again whenever `triggers` names it. Dropping the future cancels all work.
 pub async fn run<R: Reconciler>(operator: Operator, reconciler: R, triggers: BoxStream<'static, ObjectKey>) {
-    let api = operator.served::<PartialObjectMeta<R::Object>>();
+    let api = operator.served::<Guarded<PartialObjectMeta<R::Object>>>();
     let driver = Arc::new(Driver {
         operator,
         reconciler,
@@ -81,7 +87,7 @@ pub async fn run<R: Reconciler>(operator: Operator, reconciler: R, triggers: Box
     let mut known = KnownObjects::default();
     let edits = watch(api, watcher::Config::default())
         .map(Ok)
-        .modify(|object| object.metadata.managed_fields = None)
+        .modify(|object| shrink(object.meta_mut()))
         .reflect(writer)
         .inspect_ok(move |event| known.deleted_by(event).iter().for_each(|key| on_delete.forget(key)))
         .inspect_ok(move |event| {
@@ -116,9 +122,18 @@ pub async fn run<R: Reconciler>(operator: Operator, reconciler: R, triggers: Box
         .await;
 }
 
+/// Keeps only what tells an edit, because the metadata of every object stays in memory.
+fn shrink(metadata: &mut ObjectMeta) {
+    let ObjectMeta { name, namespace, uid, resource_version, generation, annotations, .. } = std::mem::take(metadata);
+    let mut hash = DefaultHasher::new();
+    annotations.unwrap_or_default().hash(&mut hash);
+    let annotations = Some([(String::new(), hash.finish().to_string())].into());
+    *metadata = ObjectMeta { name, namespace, uid, resource_version, generation, annotations, ..ObjectMeta::default() };
+}
+
 /// Triggers for [`run`]: maps each change of a `K` with these labels to the object that `affected` returns.
 ///
-/// `K` need not be installed yet. Use `PartialObjectMeta<K>` where metadata is enough, and `DeserializeGuard<K>` for a
+/// `K` need not be installed yet. Use `PartialObjectMeta<K>` where metadata is enough, and `Guarded<K>` for a
 /// custom kind, so that one bad object cannot stop the watch.
 pub fn changes<K: Kind>(
     operator: &Operator,
@@ -212,8 +227,7 @@ impl<R: Reconciler> Driver<R> {
     }
 
     async fn try_reconcile(&self, key: &ObjectKey) -> Result<Next, Failure<R::Error>> {
-        let kind = ApiResource::erase::<R::Object>(&());
-        let api = Api::<DynamicObject>::namespaced_with(self.operator.client(), &key.namespace, &kind);
+        let api = Api::<Unparsed<R::Object>>::namespaced(self.operator.client(), &key.namespace);
         let Some(raw) = api.get_opt(&key.name).await? else {
             self.forget(key);
             return Ok(Next::OnChange);
@@ -235,20 +249,19 @@ impl<R: Reconciler> Driver<R> {
     async fn claim_and_reconcile(
         &self,
         key: &ObjectKey,
-        api: &Api<DynamicObject>,
-        mut raw: DynamicObject,
+        api: &Api<Unparsed<R::Object>>,
+        mut raw: Unparsed<R::Object>,
     ) -> Result<Next, Failure<R::Error>> {
-        let (me, kind) = (self.operator.install(), ApiResource::erase::<R::Object>(&()));
-        let manager = raw.data["status"]["managedBy"].as_str();
+        let (me, manager) = (self.operator.install(), raw.status_field::<String>("managedBy"));
+        let manager = manager.as_deref();
         let is_ours = manager == Some(me);
         if !self.operator.scope.admits(raw.annotations().get(SCOPE_ANNOTATION).map(String::as_str)) {
             self.forget(key);
             if is_ours {
                 // Clear `managedBy`, or the install whose scope it is in now would leave it to us.
-                set_status_field(&mut raw, "managedBy", Value::Null);
                 let message =
                     format!("{me} no longer serves this object, because of its annotation {SCOPE_ANNOTATION}");
-                self.report_unknown(api, raw.object_ref(&kind), raw, "OutOfScope", &message).await?;
+                self.report_unknown(api, &raw, None, "OutOfScope", &message).await?;
             }
             return Ok(Next::OnChange);
         }
@@ -258,7 +271,7 @@ impl<R: Reconciler> Driver<R> {
             let note = format!(
                 "{me} leaves this object to {other}. To hand it over, annotate it with {MANAGED_BY_ANNOTATION}={me}"
             );
-            self.operator.warn_once(&raw.object_ref(&kind), "ManagedElsewhere", &note).await;
+            self.operator.warn_once(&raw.object_ref(&()), "ManagedElsewhere", &note).await;
             return Ok(Next::After(RECHECK));
         }
         if let Some(old) = R::OLD_FINALIZER.filter(|old| raw.finalizers().iter().any(|finalizer| finalizer == old)) {
@@ -269,10 +282,9 @@ impl<R: Reconciler> Driver<R> {
             return Ok(Next::After(Duration::ZERO));
         }
         if !is_ours {
-            set_status_field(&mut raw, "managedBy", json!(me));
-            raw = api.replace_status(&key.name, &PostParams::default(), &raw).await?;
+            raw = set_status_fields(api, &raw, &[("managedBy", json!(me))]).await?;
         }
-        match serde_path_to_error::deserialize(json!(raw)) {
+        match raw.parse() {
             Ok(object) => {
                 let next = self.reconciler.reconcile(object).await.map_err(Failure::Reconcile)?;
                 self.operator.reconciles.set_failing(key, false);
@@ -281,7 +293,7 @@ impl<R: Reconciler> Driver<R> {
             Err(error) => {
                 self.operator.reconciles.set_failing(key, true);
                 let message = format!("{error}. Nothing is done for this object until that field is corrected.");
-                self.report_unknown(api, raw.object_ref(&kind), raw, "InvalidObject", &message).await?;
+                self.report_unknown(api, &raw, Some(me), "InvalidObject", &message).await?;
                 Ok(Next::After(RECHECK))
             }
         }
@@ -289,23 +301,21 @@ impl<R: Reconciler> Driver<R> {
 
     async fn report_unknown(
         &self,
-        api: &Api<DynamicObject>,
-        reference: ObjectReference,
-        mut raw: DynamicObject,
+        api: &Api<Unparsed<R::Object>>,
+        raw: &Unparsed<R::Object>,
+        manager: Option<&str>,
         reason: &str,
         message: &str,
     ) -> Result<(), kube::Error> {
-        let stored: Vec<Condition> =
-            serde_json::from_value(raw.data["status"]["conditions"].clone()).unwrap_or_default();
+        let stored: Vec<Condition> = raw.status_field("conditions").unwrap_or_default();
         let mut conditions = stored.clone();
         for type_ in R::CONDITIONS {
             Condition::new(type_, ConditionStatus::Unknown, reason, message).set_in(&mut conditions, Timestamp::now());
         }
         crate::health::set_stalled(&mut conditions, false, Timestamp::now());
-        if conditions != stored || raw.data["status"]["managedBy"].is_null() {
-            set_status_field(&mut raw, "conditions", json!(conditions));
-            api.replace_status(&raw.name_any(), &PostParams::default(), &raw).await?;
-            self.operator.warn(&reference, reason, message).await;
+        if conditions != stored || manager.is_none() {
+            set_status_fields(api, raw, &[("conditions", json!(conditions)), ("managedBy", json!(manager))]).await?;
+            self.operator.warn(&raw.object_ref(&()), reason, message).await;
         }
         Ok(())
     }
@@ -321,11 +331,25 @@ impl<R: Reconciler> Driver<R> {
     }
 }
 
-fn set_status_field(raw: &mut DynamicObject, field: &str, value: Value) {
-    if !raw.data["status"].is_object() {
-        raw.data["status"] = json!({});
+/// Passes the rest of status on as text, since it may be invalid. The API ignores the spec in a write of status.
+async fn set_status_fields<K: Kind>(
+    api: &Api<Unparsed<K>>,
+    object: &Unparsed<K>,
+    fields: &[(&str, Value)],
+) -> Result<Unparsed<K>, kube::Error> {
+    #[derive(Serialize)]
+    struct Update<'a> {
+        #[serde(flatten)]
+        head: Value,
+        status: BTreeMap<String, &'a RawValue>,
     }
-    raw.data["status"][field] = value;
+    let texts = fields.iter().map(|(name, value)| Ok(((*name).to_owned(), to_raw_value(value)?)));
+    let texts: Vec<_> = texts.collect::<Result<_, _>>().map_err(kube::Error::SerdeError)?;
+    let mut status = object.status_fields();
+    status.extend(texts.iter().map(|(name, text)| (name.clone(), &**text)));
+    let metadata = json!({"name": object.name_any(), "resourceVersion": object.resource_version()});
+    let head = json!({"apiVersion": K::api_version(&()), "kind": K::kind(&()), "metadata": metadata});
+    api.replace_subresource("status", &object.name_any(), &PostParams::default(), &Update { head, status }).await
 }
 
 #[cfg(test)]
@@ -334,6 +358,18 @@ mod tests {
     use watcher::Event::{Apply, Init, InitApply, InitDone};
 
     use super::*;
+
+    #[test]
+    fn what_is_kept_of_metadata_is_small_and_still_tells_an_edit() {
+        let kept = |note: &str| {
+            let many = json!({"a": note.repeat(1000)});
+            let mut metadata =
+                serde_json::from_value(json!({"name": "db", "labels": many, "annotations": many})).unwrap();
+            shrink(&mut metadata);
+            json!(metadata).to_string()
+        };
+        assert!(kept("a").len() < 100 && kept("a") == kept("a") && kept("a") != kept("b"));
+    }
 
     #[test]
     fn an_object_that_a_new_list_lacks_is_gone() {

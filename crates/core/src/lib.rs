@@ -9,12 +9,15 @@ mod cursor;
 mod election;
 #[cfg(feature = "operator")]
 pub mod etcd;
+pub mod guarded;
 pub mod health;
 #[cfg(feature = "operator")]
 pub mod http;
 pub mod kubernetes;
 #[cfg(feature = "operator")]
 pub mod limiter;
+#[cfg(feature = "operator")]
+pub mod listing;
 #[cfg(feature = "operator")]
 pub mod metrics;
 #[cfg(feature = "operator")]
@@ -30,3 +33,5 @@ pub mod secret;
 pub mod status;
 #[cfg(feature = "operator")]
 mod watching;
+
+pub use guarded::Guarded;

@@ -9,6 +9,8 @@ use kube::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 
+use crate::Guarded;
+
 /// Each write carries the resourceVersion that was last read or written, so that of an earlier lease holder fails.
 pub struct StatusWriter<K> {
     api: Api<K>,
@@ -50,11 +52,11 @@ where
         }
         match self.write(status).await {
             Err(kube::Error::Api(conflict)) if conflict.is_conflict() => {
-                let fresh = self.api.get(&self.stored.name_any()).await?;
-                if fresh.uid() != self.stored.uid() || fresh.status() != self.stored.status() {
-                    return Err(kube::Error::Api(conflict));
-                }
-                self.stored = fresh;
+                let namespace = self.stored.namespace().unwrap_or_default();
+                let api = Api::<Guarded<K>>::namespaced(self.api.clone().into_client(), &namespace);
+                let fresh = api.get(&self.stored.name_any()).await?.0.ok();
+                let is_same = |fresh: &K| fresh.uid() == self.stored.uid() && fresh.status() == self.stored.status();
+                self.stored = fresh.filter(is_same).ok_or(kube::Error::Api(conflict))?;
                 self.write(status).await
             }
             outcome => outcome,

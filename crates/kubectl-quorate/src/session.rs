@@ -3,7 +3,7 @@
 use std::{fmt::Debug, time::Duration};
 
 use k8s_openapi::NamespaceResourceScope;
-use kube::{Api, Client, Resource, api::ListParams, core::DeserializeGuard};
+use kube::{Api, Client, Resource, api::ListParams};
 use serde::de::DeserializeOwned;
 
 use crate::exit::{Failure, Outcome};
@@ -58,7 +58,7 @@ impl Session {
     }
 
     /// `None` if the kind is not installed.
-    pub async fn list<K: Kind>(&self, everywhere: bool) -> Outcome<Option<Vec<DeserializeGuard<K>>>> {
+    pub async fn list<K: Kind>(&self, everywhere: bool) -> Outcome<Option<Vec<Guarded<K>>>> {
         let client = self.client.clone();
         let api = if everywhere { Api::all(client) } else { Api::namespaced(client, &self.namespace) };
         let list = self.call(&format!("list {}s", K::kind(&())), api.list(&ListParams::default())).await?;

@@ -38,7 +38,6 @@ use std::process::ExitCode;
 pub use donor::Job;
 use donor::{AMBIENT_ENDPOINTS, Settings};
 pub use in_pod::run_job;
-use kube::CustomResourceExt;
 pub use own_image::OwnImage;
 use prometheus_client::registry::Registry;
 use quorate_core::{api::EtcdRestore, metrics::ObjectGauges, runtime};
@@ -48,7 +47,7 @@ const PROGRAM: runtime::Program = runtime::Program {
     old_name: "etcd-restore-operator",
     old_port: Some(19999),
     rules: include_str!("../../../charts/restore-operator/rules.yaml"),
-    crd: EtcdRestore::crd,
+    crd: quorate_core::api::crd::<EtcdRestore>,
 };
 
 /// What the simulator needs to run this operator's reconciles against a model. It is not a stable interface.

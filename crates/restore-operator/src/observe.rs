@@ -2,12 +2,9 @@
 
 use futures::{StreamExt, stream, stream::BoxStream};
 use k8s_openapi::api::core::v1::Pod;
-use kube::{
-    Api, Client, ResourceExt,
-    api::{ListParams, PartialObjectMeta},
-    core::DeserializeGuard,
-};
+use kube::{Api, Client, ResourceExt, api::PartialObjectMeta};
 use quorate_core::{
+    Guarded,
     api::{EtcdCluster, EtcdRestore},
     controller::{Kind, ObjectKey, changes},
     runtime::Operator,
@@ -40,17 +37,18 @@ pub async fn observe(client: &Client, restore: &EtcdRestore, id: &str) -> Result
         futures::try_join!(get(client, &donor), get(client, &donor), get(client, &donor))?;
     let Some(name) = restore.spec.cluster_name() else { return Ok(Observed { donor, ..Observed::default() }) };
 
-    let restores = Api::<DeserializeGuard<EtcdRestore>>::namespaced(client.clone(), &donor.namespace);
-    let others = (restores.list(&ListParams::default()).await?.into_iter().filter_map(|guard| guard.0.ok()))
-        .filter(|other| other.metadata.deletion_timestamp.is_none() && other.uid() != restore.uid())
-        .filter(|other| other.spec.etcd_cluster == restore.spec.etcd_cluster)
-        .collect();
+    let restores = Api::<Guarded<EtcdRestore>>::namespaced(client.clone(), &donor.namespace);
+    let others = quorate_core::listing::valid(&restores, |other| {
+        let is_another = other.metadata.deletion_timestamp.is_none() && other.uid() != restore.uid();
+        is_another && other.spec.etcd_cluster == restore.spec.etcd_cluster
+    })
+    .await?;
 
-    let clusters = Api::<DeserializeGuard<EtcdCluster>>::namespaced(client.clone(), &donor.namespace);
+    let clusters = Api::<Guarded<EtcdCluster>>::namespaced(client.clone(), &donor.namespace);
     let target = match clusters.get(name).await {
-        Ok(DeserializeGuard(Ok(cluster))) if cluster.metadata.deletion_timestamp.is_some() => Target::Missing,
-        Ok(DeserializeGuard(Ok(cluster))) => Target::Present(Box::new(cluster)),
-        Ok(DeserializeGuard(Err(invalid))) => Target::Unreadable(invalid.error),
+        Ok(Guarded(Ok(cluster))) if cluster.metadata.deletion_timestamp.is_some() => Target::Missing,
+        Ok(Guarded(Ok(cluster))) => Target::Present(Box::new(cluster)),
+        Ok(Guarded(Err(invalid))) => Target::Unreadable(invalid.error),
         Err(kube::Error::Api(status)) if status.is_not_found() => Target::Missing,
         Err(error) => return Err(error),
     };
@@ -66,7 +64,7 @@ pub fn triggers(operator: &Operator) -> BoxStream<'static, ObjectKey> {
     let pods = changes(operator, LABEL, |pod: &PartialObjectMeta<Pod>| {
         Some(ObjectKey { namespace: pod.namespace()?, name: pod.owner_references().first()?.name.clone() })
     });
-    let clusters = changes(operator, "", |cluster: &DeserializeGuard<EtcdCluster>| {
+    let clusters = changes(operator, "", |cluster: &Guarded<EtcdCluster>| {
         let cluster = cluster.0.as_ref().ok()?;
         Some(ObjectKey {
             namespace: cluster.namespace()?,

@@ -312,8 +312,9 @@ async fn prune<C: Clients>(run: &Run<'_, C>, current: &Manifest) -> Option<Findi
 /// The policy is read again, since it may have been edited during the upload. After any other edit, all is kept.
 async fn retention<C: Clients>(run: &Run<'_, C>, current: &Manifest) -> Result<Retention, Finding> {
     let (client, namespace) = (run.context.clients.kube(), run.backup.namespace().unwrap_or_default());
-    let api = Api::<EtcdBackup>::namespaced(client.clone(), &namespace);
+    let api = Api::<quorate_core::Guarded<EtcdBackup>>::namespaced(client.clone(), &namespace);
     let fresh = objects::read_optional(api.get(&run.backup.name_any())).await.ok().flatten();
+    let fresh = fresh.and_then(|fresh| fresh.0.ok());
     let others = |backup: &EtcdBackup| (backup.uid(), EtcdBackupSpec { backup_policy: None, ..backup.spec.clone() });
     let fresh = fresh.filter(|fresh| others(fresh) == others(run.backup));
     let Some((fresh, slot)) = fresh.zip(current.slot) else { return Ok(Retention::keep_all()) };

@@ -2,15 +2,14 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use kube::{
-    Api, Client,
-    api::{ApiResource, DynamicObject, ListParams},
-    core::DeserializeGuard,
-};
+use kube::{Api, Client};
 use quorate_archive::InUse;
 use quorate_core::{
+    Guarded,
     api::{ClusterId, EtcdCluster, EtcdRestore, MemberId, RestorePhase},
     etcd,
+    guarded::Unparsed,
+    listing,
     quorum::{self, Login, Member},
     reason::{Finding, Reason},
 };
@@ -35,10 +34,10 @@ pub(super) async fn cluster_source(client: &Client, namespace: &str, name: &str)
     let about = format!("spec.etcdCluster.name: EtcdCluster {name:?}");
     match read_clusters(api(client, namespace).get(name)).await? {
         None => Err(Reason::ClusterNotFound.because(format!("{about} does not exist in this namespace"))),
-        Some(DeserializeGuard(Err(invalid))) => {
+        Some(Guarded(Err(invalid))) => {
             Err(Reason::ClusterInvalid.because(format!("{about} cannot be read: {}", invalid.error)))
         }
-        Some(DeserializeGuard(Ok(cluster))) => source_of(&cluster)
+        Some(Guarded(Ok(cluster))) => source_of(&cluster)
             .ok_or_else(|| Reason::ClusterNotReady.because(format!("{about} has no voters or no certificates yet"))),
     }
 }
@@ -59,12 +58,12 @@ fn source_of(cluster: &EtcdCluster) -> Option<Source> {
 
 /// Both operators write their member to status before they read the other's, so at least one sees a clash.
 pub async fn is_defragmenting(client: &Client, namespace: &str, member: MemberId) -> Result<bool, Finding> {
-    let clusters = read_clusters(api(client, namespace).list(&ListParams::default())).await?;
-    let mut busy = clusters.into_iter().flatten().filter_map(|guard| guard.0.ok()?.status?.defragmentation);
-    Ok(busy.any(|defragmentation| defragmentation.member_id == member))
+    let busy = |cluster: Guarded<EtcdCluster>| Some(cluster.0.ok()?.status?.defragmentation?.member_id);
+    let busy = read_clusters(listing::filter_map(&api(client, namespace), busy)).await?;
+    Ok(busy.is_some_and(|busy| busy.contains(&member)))
 }
 
-fn api(client: &Client, namespace: &str) -> Api<DeserializeGuard<EtcdCluster>> {
+fn api(client: &Client, namespace: &str) -> Api<Guarded<EtcdCluster>> {
     Api::namespaced(client.clone(), namespace)
 }
 
@@ -97,9 +96,11 @@ pub(super) async fn check_owner(
     let others: BTreeSet<_> = peer_urls.filter_map(|url| cluster_of(url)).filter(|(own, _)| own != namespace).collect();
     for (namespace, name) in others.into_iter().take(MOST_CLUSTERS) {
         // Untyped, so that a cluster with a bad field is protected too.
-        let api =
-            Api::<DynamicObject>::namespaced_with(client.clone(), &namespace, &ApiResource::erase::<EtcdCluster>(&()));
-        if !read_clusters(api.get(&name)).await?.is_some_and(|found| may_be(&found.data["status"], member.cluster_id)) {
+        let api = Api::<Unparsed<EtcdCluster>>::namespaced(client.clone(), &namespace);
+        if !read_clusters(api.get(&name))
+            .await?
+            .is_some_and(|found| may_be(&found.small_fields()["status"], member.cluster_id))
+        {
             continue;
         }
         // A password proves nothing to a cluster that has authentication off.
@@ -137,11 +138,11 @@ fn may_be(status: &Value, cluster_id: ClusterId) -> bool {
 
 pub async fn snapshots_in_use(client: &Client, namespace: &str) -> Result<Vec<InUse>, Finding> {
     // Untyped, so that a restore with a bad field still keeps its snapshot.
-    let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &ApiResource::erase::<EtcdRestore>(&()));
+    let api = Api::<Unparsed<EtcdRestore>>::namespaced(client.clone(), namespace);
     let problem = "cannot tell which snapshots this namespace's EtcdRestores use";
-    let restores = read_optional(api.list(&ListParams::default())).await;
+    let restores = read_optional(listing::filter_map(&api, |restore| Some(used_by(&restore.small_fields())))).await;
     let restores = restores.map_err(|cause| Reason::RetentionFailed.because(format!("{problem}: {cause}")))?;
-    Ok(restores.into_iter().flatten().flat_map(|restore| used_by(&restore.data)).collect())
+    Ok(restores.into_iter().flatten().flatten().collect())
 }
 
 fn used_by(restore: &Value) -> Vec<InUse> {

@@ -13,8 +13,9 @@ use k8s_openapi::api::{
     networking::v1::NetworkPolicy,
     policy::v1::PodDisruptionBudget,
 };
-use kube::{Resource, ResourceExt, api::PartialObjectMeta, core::DeserializeGuard};
+use kube::{Resource, ResourceExt, api::PartialObjectMeta};
 use quorate_core::{
+    Guarded,
     api::{EtcdCluster, EtcdRestore},
     controller::{self, Kind, Next, ObjectKey, Reconciler},
     reason::condition,
@@ -47,7 +48,7 @@ const DEADLINE: Duration = Duration::from_secs(60);
 const ROUTINE_SPACING: Duration = Duration::from_millis(250);
 
 pub async fn run(operator: Operator, probe_period: Duration, metrics: metrics::Term) {
-    let restores = controller::changes(&operator, "", |restore: &DeserializeGuard<EtcdRestore>| {
+    let restores = controller::changes(&operator, "", |restore: &Guarded<EtcdRestore>| {
         let restore = restore.0.as_ref().ok()?;
         Some(ObjectKey { namespace: restore.namespace()?, name: restore.spec.cluster_name()?.to_owned() })
     });

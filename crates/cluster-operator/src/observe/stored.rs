@@ -7,7 +7,7 @@ use k8s_openapi::api::{
     networking::v1::NetworkPolicy,
     policy::v1::PodDisruptionBudget,
 };
-use kube::{Api, Client, ResourceExt, api::ListParams, core::DeserializeGuard};
+use kube::{Api, Client, ResourceExt, api::ListParams};
 use quorate_core::{api::EtcdCluster, controller::Kind};
 
 use crate::names::{Names, label};
@@ -66,8 +66,8 @@ async fn list<K: Kind>(
 
 /// All readable objects of a kind in the namespace, or none if it is not installed. `None` if the list failed.
 pub(super) async fn list_all<K: Kind>(client: &Client, names: &Names) -> Option<Vec<K>> {
-    match Api::<DeserializeGuard<K>>::namespaced(client.clone(), &names.namespace).list(&ListParams::default()).await {
-        Ok(list) => Some(list.into_iter().filter_map(|object| object.0.ok()).collect()),
+    match quorate_core::listing::valid(&Api::namespaced(client.clone(), &names.namespace), |_| true).await {
+        Ok(list) => Some(list),
         Err(kube::Error::Api(status)) if status.is_not_found() => Some(Vec::new()),
         Err(error) => {
             tracing::warn!(%error, kind = %K::kind(&()), "cannot list");

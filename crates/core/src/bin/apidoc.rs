@@ -2,8 +2,10 @@
 
 use std::fmt::{self, Write};
 
-use kube::CustomResourceExt;
-use quorate_core::api::{EtcdBackup, EtcdCluster, EtcdRestore};
+use quorate_core::{
+    api::{self, EtcdBackup, EtcdCluster, EtcdRestore, crd},
+    guarded,
+};
 use serde_json::{Value, json};
 
 const INTRODUCTION: &str = "\
@@ -33,7 +35,16 @@ const FOREIGN: [(&str, &str); 10] = [
 
 fn main() -> fmt::Result {
     let mut page = INTRODUCTION.to_owned();
-    for crd in [EtcdCluster::crd(), EtcdBackup::crd(), EtcdRestore::crd()] {
+    let text_fields = api::TEXT_FIELDS.map(|name| format!("`{name}`")).join(", ");
+    let (entries, characters, text) = (api::MOST_ENTRIES, api::LONGEST_STRING, api::LONGEST_TEXT);
+    let (values, size) = (guarded::MOST_SPEC_VALUES, guarded::MOST_SPEC_BYTES >> 10);
+    writeln!(
+        page,
+        "\nUnless its row says otherwise, a spec's list or map takes {entries} entries, and a `string` {characters} characters \
+         ({text} in {text_fields}). The API server refuses more. A whole spec may hold {values} values in {size} KiB; a \
+         larger one is reported as `InvalidObject`."
+    )?;
+    for crd in [crd::<EtcdCluster>(), crd::<EtcdBackup>(), crd::<EtcdRestore>()] {
         let (kind, root) = (&crd.spec.names.kind, &json!(crd)["spec"]["versions"][0]["schema"]["openAPIV3Schema"]);
         writeln!(page, "\n## {kind}\n\n{}", description(root))?;
         for part in ["spec", "status"] {
@@ -77,6 +88,10 @@ fn checks(path: &str, schema: &Value, rules: &mut String) -> fmt::Result {
 
 fn type_of(schema: &Value, foreign: Option<&str>) -> String {
     let bound = |key: &str| schema[key].as_f64().filter(|limit| *limit < f64::from(u32::MAX));
+    let at_most = |key: &str| match schema[key].as_i64() {
+        Some(most) if most != api::MOST_ENTRIES => format!(", at most {most}"),
+        _ => String::new(),
+    };
     if let Some(values) = schema["enum"].as_array() {
         return values
             .iter()
@@ -86,13 +101,11 @@ fn type_of(schema: &Value, foreign: Option<&str>) -> String {
             .join(", ");
     }
     match (schema["type"].as_str(), foreign) {
-        (Some("array"), _) => match bound("maxItems") {
-            Some(most) => format!("list of {}, at most {most}", type_of(&schema["items"], foreign)),
-            None => format!("list of {}", type_of(&schema["items"], foreign)),
-        },
+        (Some("array"), _) => format!("list of {}{}", type_of(&schema["items"], foreign), at_most("maxItems")),
         (_, Some(foreign)) => format!("Kubernetes' {foreign}"),
         (Some("object"), _) if schema["additionalProperties"].is_object() => {
-            format!("map of {}", type_of(&schema["additionalProperties"], None))
+            let most = at_most("maxProperties");
+            format!("map of {}{most}", type_of(&schema["additionalProperties"], None))
         }
         (Some("integer"), _) => match (bound("minimum"), bound("maximum")) {
             (Some(least), Some(most)) => format!("integer, {least} to {most}"),
@@ -100,6 +113,10 @@ fn type_of(schema: &Value, foreign: Option<&str>) -> String {
             _ => "integer".to_owned(),
         },
         _ if schema["format"] == "date-time" => "time".to_owned(),
+        (Some("string"), _) => match schema["maxLength"].as_i64() {
+            None | Some(api::LONGEST_STRING | api::LONGEST_TEXT) => "string".to_owned(),
+            Some(longest) => format!("string({longest})"),
+        },
         (Some(plain), _) => plain.to_owned(),
         (None, _) => "quantity".to_owned(),
     }

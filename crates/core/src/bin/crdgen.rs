@@ -2,15 +2,14 @@
 
 use std::{error::Error, fs, path::PathBuf};
 
-use kube::CustomResourceExt;
-use quorate_core::api::{EtcdBackup, EtcdCluster, EtcdRestore};
+use quorate_core::api::{EtcdBackup, EtcdCluster, EtcdRestore, crd};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let charts = PathBuf::from(std::env::args_os().nth(1).ok_or("usage: crdgen CHARTS_DIRECTORY")?);
     let crds = [
-        ("cluster-operator", EtcdCluster::crd()),
-        ("backup-operator", EtcdBackup::crd()),
-        ("restore-operator", EtcdRestore::crd()),
+        ("cluster-operator", crd::<EtcdCluster>()),
+        ("backup-operator", crd::<EtcdBackup>()),
+        ("restore-operator", crd::<EtcdRestore>()),
     ];
     for (chart, crd) in crds {
         let yaml = serde_saphyr::to_string(&crd)?;

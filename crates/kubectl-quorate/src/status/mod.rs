@@ -9,8 +9,7 @@ mod tests;
 
 use clap_complete::ArgValueCandidates;
 use jiff::Timestamp;
-use kube::core::DeserializeGuard;
-use quorate_core::api::EtcdCluster;
+use quorate_core::{Guarded, api::EtcdCluster};
 
 use self::{
     report::Report,
@@ -36,13 +35,13 @@ pub struct Args {
 pub async fn run(session: &Session, args: Args, format: Format) -> Outcome {
     let everywhere = args.all_namespaces;
     let clusters = match &args.name {
-        Some(name) => vec![DeserializeGuard(Ok(session.get::<EtcdCluster>(name).await?))],
+        Some(name) => vec![Guarded(Ok(session.get::<EtcdCluster>(name).await?))],
         None => session.list(everywhere).await?.ok_or_else(|| {
             Failure::new(format!("{} knows no EtcdClusters: install the cluster operator", session.server))
         })?,
     };
     let (survey, now) = (Survey::take(session, everywhere, &clusters).await, Timestamp::now());
-    let report = |guard: &DeserializeGuard<EtcdCluster>| match &guard.0 {
+    let report = |guard: &Guarded<EtcdCluster>| match &guard.0 {
         Ok(cluster) => Report::of(cluster, &survey, now),
         Err(invalid) => Report::unreadable(&invalid.metadata, &invalid.error),
     };

@@ -2,8 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use kube::{ResourceExt, core::DeserializeGuard};
-use quorate_core::api::{EtcdBackup, EtcdCluster, EtcdRestore};
+use kube::ResourceExt;
+use quorate_core::{
+    Guarded,
+    api::{EtcdBackup, EtcdCluster, EtcdRestore},
+};
 use serde::Serialize;
 
 use crate::{
@@ -52,7 +55,7 @@ impl Survey {
         matches!(install.as_ref().and_then(|install| self.pulses.get(install)), Some(Pulse::Stopped(_)))
     }
 
-    pub(super) async fn take(session: &Session, everywhere: bool, clusters: &[DeserializeGuard<EtcdCluster>]) -> Self {
+    pub(super) async fn take(session: &Session, everywhere: bool, clusters: &[Guarded<EtcdCluster>]) -> Self {
         let mut survey = Self::default();
         let (backups, restores) = tokio::join!(session.list(everywhere), session.list(everywhere));
         (survey.backups, survey.restores) = (survey.keep_parsed(backups), survey.keep_parsed(restores));
@@ -67,7 +70,7 @@ impl Survey {
         survey
     }
 
-    pub(super) fn keep_parsed<K: Kind>(&mut self, list: Outcome<Option<Vec<DeserializeGuard<K>>>>) -> Vec<K> {
+    pub(super) fn keep_parsed<K: Kind>(&mut self, list: Outcome<Option<Vec<Guarded<K>>>>) -> Vec<K> {
         let kind = K::kind(&());
         let list = list.unwrap_or_else(|failure| {
             self.read_errors.push((None, Concern::new(Severity::Warning, &kind, "Unreadable", failure.message)));

@@ -6,10 +6,10 @@ use etcd_client::{Client, GetOptions};
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{
     Api, ResourceExt,
-    api::{ListParams, Patch, PatchParams},
-    core::DeserializeGuard,
+    api::{Patch, PatchParams},
 };
 use quorate_core::{
+    Guarded,
     api::{ClusterId, EtcdBackup, EtcdBackupStatus, EtcdCluster},
     etcd::{self, Metrics},
     quorum::{self, Login},
@@ -139,13 +139,13 @@ async fn check_against_backups(client: &kube::Client, view: &RestoreView, revisi
     let Some((member, cluster)) = spec.from_member.as_ref().zip(cluster).filter(|_| !spec.accept_older_member) else {
         return Ok(());
     };
-    let api = Api::<DeserializeGuard<EtcdBackup>>::namespaced(client.clone(), &view.donor.namespace);
-    let backups = match api.list(&ListParams::default()).await {
-        Ok(list) => list.items,
+    let api = Api::<Guarded<EtcdBackup>>::namespaced(client.clone(), &view.donor.namespace);
+    let backups = match quorate_core::listing::valid(&api, |_| true).await {
+        Ok(list) => list,
         Err(kube::Error::Api(status)) if status.is_not_found() => Vec::new(),
         Err(error) => return Err(Reason::BackupInvalid.because(format!("cannot list the EtcdBackups: {error}"))),
     };
-    let backups = backups.into_iter().filter_map(|guard| guard.0.ok());
+    let backups = backups.into_iter();
     let furthest = backups
         .filter_map(|backup| Some((highest_revision(backup.status.as_ref()?, cluster)?, backup.name_any())))
         .max();

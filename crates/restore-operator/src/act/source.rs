@@ -1,11 +1,12 @@
 //! Finds the snapshot that a spec means, and the part of the change log that follows it.
 
-use kube::{Api, Client, ResourceExt, core::DeserializeGuard};
+use kube::{Api, Client, ResourceExt};
 use quorate_archive::{
     self as archive, Archive, Keys, Moment, Point,
     spec::{self, blame, open_in},
 };
 use quorate_core::{
+    Guarded,
     api::{EtcdBackup, EtcdRestore, EtcdRestoreSpec, LogPoint, PinnedReplay, ResolvedSource, RestorePoint, Store},
     reason::{Finding, Reason},
     secret::SecretData,
@@ -121,7 +122,7 @@ fn log_point(Moment { revision, time }: Moment) -> LogPoint {
 async fn read_backup(client: &Client, namespace: &str, name: &str) -> Result<EtcdBackup, Finding> {
     let field = format!("spec.etcdBackup.name: EtcdBackup {name:?}");
     let unreadable = |cause: String| Reason::BackupInvalid.because(format!("{field} cannot be read: {cause}"));
-    match Api::<DeserializeGuard<EtcdBackup>>::namespaced(client.clone(), namespace).get(name).await {
+    match Api::<Guarded<EtcdBackup>>::namespaced(client.clone(), namespace).get(name).await {
         Ok(guard) => guard.0.map_err(|invalid| unreadable(invalid.error)),
         Err(kube::Error::Api(status)) if status.is_not_found() => {
             Err(Reason::BackupNotFound.because(format!("{field} does not exist in this namespace")))

@@ -54,7 +54,7 @@ fn a_policy_is_kept_as_allow_from_says_and_a_huge_spec_stops_no_repair() {
             serde_json::from_str(&ns.kubectl(&["get", "networkpolicy/db-quorate", "--output=json"]).await?)?;
         assert_eq!(policy["spec"]["ingress"][0]["from"][3], json!({"ipBlock": {"cidr": "0.0.0.0/0"}}));
 
-        etcd.edit(json!({"pod": {"annotations": {"note": "x".repeat(800_000)}}})).await?;
+        etcd.edit(json!({"pod": {"annotations": {"note": "x".repeat(200_000)}}})).await?;
         etcd.says("SpecAccepted", "InvalidSpec", "spec.pod.annotations is too large").await?;
         etcd.delete_pod(&etcd.members().await?[0].name).await?;
         etcd.ready().await

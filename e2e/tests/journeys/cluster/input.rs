@@ -1,6 +1,6 @@
 //! Bad input is refused when it is applied, or named in a condition.
 
-use quorate_e2e::{durable, merged};
+use quorate_e2e::{Store, durable, merged};
 use serde_json::json;
 
 use super::journey;
@@ -23,6 +23,8 @@ fn what_a_schema_can_tell_is_refused_at_apply() {
             (json!({"etcd": {"extraArgs": ["debug"]}}), "spec.etcd.extraArgs"),
             (json!({"pod": {"dnsTimeoutInSecond": 5}}), "unknown field \"spec.pod.dnsTimeoutInSecond\""),
             (json!({"pod": {"labels": {"etcd_node": "a"}}}), "reserved"),
+            (json!({"pod": {"tolerations": vec![json!({}); 501]}}), "spec.pod.tolerations: Too many"),
+            (json!({"pod": {"priorityClassName": "x".repeat(4097)}}), "spec.pod.priorityClassName: Too long"),
             (json!({"TLS": {"auto": {}}}), "restore a backup of this one"),
             (tls(json!({"operatorSecret": "o"})), "must be set together"),
             (tls(json!({"member": {"peerSecret": "p"}})), "cannot be added or removed"),
@@ -37,6 +39,32 @@ fn what_a_schema_can_tell_is_refused_at_apply() {
         let refusal = ns.kubectl(&["scale", "etcdcluster/db", "--replicas=10"]).await.unwrap_err().to_string();
         assert!(refusal.contains("spec.size"), "{refusal}");
         Ok(())
+    });
+}
+
+#[test]
+fn objects_that_are_huge_within_the_limits_are_reported_and_stall_no_other() {
+    journey(async |ns| {
+        let term = json!({"matchExpressions": vec![json!({"key": "a", "operator": "Exists"}); 200]});
+        let required = json!({"nodeSelectorTerms": vec![term; 100]});
+        let pod = json!({"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}});
+        let names = ["a", "b", "c", "d", "e", "f", "g", "h"];
+        for name in names {
+            // Created, since an apply would copy it into an annotation.
+            let head = json!({"apiVersion": "etcd.database.coreos.com/v1beta2", "kind": "EtcdCluster"});
+            let rest = json!({"metadata": {"name": name}, "spec": merged(durable(1), json!({"pod": pod}))});
+            ns.objects("EtcdCluster").create(&Default::default(), &serde_json::from_value(merged(head, rest))?).await?;
+        }
+        for name in names {
+            ns.etcd(name).says("Ready", "InvalidObject", "spec.pod.affinity.nodeAffinity is too large").await?;
+        }
+        // A backup lists the clusters of its namespace.
+        let healed = ns.etcd("a");
+        healed.change(json!({"pod": {"affinity": null}})).await?;
+        let bucket = ns.bucket(Store::S3).await?;
+        ns.put("EtcdBackup", "a", bucket.backup_spec("a.db", &[healed.url()])).await?;
+        ns.succeeded("EtcdBackup", "a").await?;
+        healed.finish(healed.writer().await?).await
     });
 }
 
