@@ -1,4 +1,4 @@
-# Watch EtcdRestores. Patching is for the finalizer that keeps a donor through a switch.
+# Watch EtcdRestores. Patching is for the finalizer that keeps an offer through a switch.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdrestores]
   verbs: [get, list, watch, patch]
@@ -6,7 +6,7 @@
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdbackups]
   verbs: [get, list]
-# Write status, which also offers the staged data to the cluster operator.
+# Write status, which also offers a seed to the cluster operator.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdrestores/status]
   verbs: [update]
@@ -14,19 +14,14 @@
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdclusters]
   verbs: [get, list, watch]
-# The donor pod.
+# The pod of a drill or of a restore of keys; the progress of a seed.
 - apiGroups: [""]
   resources: [pods]
   verbs: [get, list, watch, create, delete]
-# The Service that names the donor, so that a replacement has the same address.
-- apiGroups: [""]
-  resources: [services]
-  verbs: [get, create, delete]
-# Read the Secrets that a restore names; make and remove the donor's throwaway certificates, and record beside them the
-# password that its root is given.
+# Read the Secrets that a restore names, and for a restore of keys the cluster's credentials.
 - apiGroups: [""]
   resources: [secrets]
-  verbs: [get, create, patch, delete]
+  verbs: [get]
 # See whether the install that an object's status names still exists.
 - apiGroups: [coordination.k8s.io]
   resources: [leases]

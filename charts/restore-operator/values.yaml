@@ -2,7 +2,7 @@ image:
   repository: quorate
   tag: dev
   pullPolicy: IfNotPresent
-# For the operator only. A donor takes its own from the EtcdRestore or the cluster.
+# For the operator only. A restore's pod takes its own from the EtcdRestore or the cluster.
 imagePullSecrets: []
 
 # One replica works at a time; the others stand by.

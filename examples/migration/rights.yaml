@@ -37,7 +37,7 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, list, watch, create, patch, delete]
-  # The members' checked copy of their certificates, and a donor's throwaway ones.
+  # The members' checked copy of their certificates.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get, create, patch, delete]

@@ -1,4 +1,4 @@
-{{/* Donor pods run the operator's own image. */}}
+{{/* A restore's pods run the operator's own image. */}}
 {{- define "restore-operator.args" -}}
 - {{ print "--image=" (include "quorate.image" .) | quote }}
 - --image-pull-policy={{ .Values.image.pullPolicy }}

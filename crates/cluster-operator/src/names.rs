@@ -8,8 +8,6 @@ pub const METRICS_PORT: u16 = 2381;
 
 pub const ETCD_CONTAINER: &str = "etcd";
 pub const DATA_VOLUME: &str = "etcd-data";
-pub const FETCH_CONTAINER: &str = "fetch-snapshot";
-pub const RESTORE_CONTAINER: &str = "restore-snapshot";
 pub const IMAGE_CHECK_CONTAINER: &str = "try-image";
 
 /// The readiness gate that admits a pod to the client Service.

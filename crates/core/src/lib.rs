@@ -30,6 +30,7 @@ pub mod reason;
 pub mod runtime;
 pub mod schedule;
 pub mod secret;
+pub mod seed;
 pub mod status;
 #[cfg(feature = "operator")]
 mod watching;

@@ -14,6 +14,8 @@ pub enum Error {
     Diverged(String),
     #[error("holds several databases, {0:?} and {1:?} among them. Unpack the one that you want")]
     SeveralDatabases(String, String),
+    #[error("unpacks to more than {0} bytes")]
+    TooLarge(u64),
     #[error("could not be read: {0}")]
     Read(#[source] io::Error),
     #[error("could not be written out: {0}")]

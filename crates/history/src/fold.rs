@@ -8,6 +8,7 @@ use std::{
     io::{Read, Seek, Write},
 };
 
+use crc_fast::CrcAlgorithm;
 use prost::{Message, bytes::Bytes};
 
 use crate::{
@@ -17,7 +18,7 @@ use crate::{
     schema::{self, Alarm, KeyValue, Lease, Position},
 };
 
-type Entries = BTreeMap<Vec<u8>, Vec<u8>>;
+pub(crate) type Entries = BTreeMap<Vec<u8>, Vec<u8>>;
 
 impl State {
     /// The leases of its keys whose TTL neither the snapshot nor [`note_lease`](Self::note_lease) has given.
@@ -38,8 +39,19 @@ impl State {
     /// Users, roles and members are the source's. So are its leases, beside those that keys have taken since, of which
     /// the [unknown](Self::unknown_leases) ones get `unknown_ttl` seconds.
     pub fn write(&mut self, mut file: impl Read + Write + Seek, unknown_ttl: i64) -> Result<Digest, Error> {
-        let mut writer = Writer::new(&mut file, self.values.snapshot.database.page_size()).map_err(Error::Write)?;
-        self.write_keys(&mut writer)?;
+        self.write_database(&mut file, unknown_ttl, |_, _| Ok(()))?;
+        checksum::append(file).map_err(Error::Write)
+    }
+
+    /// `edit` has the last word on each small bucket. Returns what etcd's HashKV gives for the file.
+    pub(crate) fn write_database(
+        &mut self,
+        file: impl Write + Seek,
+        unknown_ttl: i64,
+        mut edit: impl FnMut(&[u8], &mut Entries) -> Result<(), Error>,
+    ) -> Result<u32, Error> {
+        let mut writer = Writer::new(file, self.values.snapshot.database.page_size()).map_err(Error::Write)?;
+        let digest = self.write_keys(&mut writer)?;
         let mut others: BTreeSet<_> = self.values.snapshot.buckets.keys().cloned().collect();
         others.extend([schema::LEASES.to_vec(), schema::META.to_vec()]);
         others.remove(schema::KEYS);
@@ -53,14 +65,22 @@ impl State {
                 })?;
             }
             self.bring_up_to_date(&name, &mut entries, unknown_ttl);
+            edit(&name, &mut entries)?;
             entries.iter().try_for_each(|(key, value)| writer.put(key, value)).map_err(Error::Write)?;
             writer.end_bucket(&name).map_err(Error::Write)?;
         }
-        writer.finish().map_err(Error::Write)?;
-        checksum::append(file).map_err(Error::Write)
+        writer.finish().map(|()| digest).map_err(Error::Write)
     }
 
-    fn write_keys(&mut self, writer: &mut Writer<impl Write + Seek>) -> Result<(), Error> {
+    fn write_keys(&mut self, writer: &mut Writer<impl Write + Seek>) -> Result<u32, Error> {
+        let mut digest = crc_fast::Digest::new(CrcAlgorithm::Crc32Iscsi);
+        digest.update(schema::KEYS);
+        let mut put = |position: Position, record: &[u8]| {
+            let position = position.to_bytes();
+            digest.update(&position);
+            digest.update(record);
+            writer.put(&position, record).map_err(Error::Write)
+        };
         let live = self.keys.iter().map(|(name, key)| {
             (Position { revision: key.mod_revision, sub: key.sub, is_deletion: false }, &name[..], Some(key))
         });
@@ -75,13 +95,13 @@ impl State {
                 let value = self.values.read(key)?;
                 record = KeyValue { key: record.key, create_revision, mod_revision, version, value, lease };
             }
-            writer.put(&position.to_bytes(), &record.encode_to_vec()).map_err(Error::Write)?;
+            put(position, &record.encode_to_vec())?;
         }
         // etcdutl takes the revision from the last entry, and adds an empty one like this when it moves it on.
         if records.last().map_or(1, |(position, ..)| position.revision) < self.revision {
-            writer.put(&Position::start_of(self.revision).to_bytes(), &[]).map_err(Error::Write)?;
+            put(Position::start_of(self.revision), &[])?;
         }
-        writer.end_bucket(schema::KEYS).map_err(Error::Write)
+        writer.end_bucket(schema::KEYS).map(|()| digest.finalize() as u32).map_err(Error::Write)
     }
 
     fn bring_up_to_date(&self, bucket: &[u8], entries: &mut Entries, unknown_ttl: i64) {
@@ -104,7 +124,7 @@ impl State {
         }
     }
 
-    fn leases_in_use(&self) -> BTreeSet<i64> {
+    pub(crate) fn leases_in_use(&self) -> BTreeSet<i64> {
         self.keys.values().map(|key| key.lease).filter(|&id| id != 0).collect()
     }
 }

@@ -9,9 +9,11 @@ mod bolt;
 mod checksum;
 mod error;
 mod fold;
+mod glob;
 #[cfg(test)]
 #[cfg(feature = "real-etcd")]
 mod real_etcd;
+mod restore;
 mod schema;
 mod snapshot;
 mod spill;
@@ -24,6 +26,8 @@ mod unpack;
 
 pub use checksum::Digest;
 pub use error::Error;
+pub use glob::{Glob, parse_key, show_key, show_value};
+pub use restore::{Restore, Restored};
 pub use snapshot::{Change, Snapshot};
 pub use state::{Key, State};
-pub use unpack::{is_database, unpack};
+pub use unpack::{is_database, unpack, unpack_within};

@@ -10,6 +10,12 @@ pub(crate) const ALARMS: &[u8] = b"alarm";
 pub(crate) const MEMBERS: &[u8] = b"members";
 pub(crate) const REMOVED_MEMBERS: &[u8] = b"members_removed";
 
+pub(crate) const AUTH: &[u8] = b"auth";
+pub(crate) const AUTH_ENABLED: &[u8] = b"authEnabled";
+pub(crate) const AUTH_REVISION: &[u8] = b"authRevision";
+pub(crate) const USERS: &[u8] = b"authUsers";
+pub(crate) const ROOT: &[u8] = b"root";
+
 pub(crate) const CLUSTER: &[u8] = b"cluster";
 pub(crate) const CLUSTER_VERSION: &[u8] = b"clusterVersion";
 
@@ -81,6 +87,17 @@ pub(crate) struct Lease {
     pub ttl: i64,
 }
 
+/// `authpb.User`, without the option that lets it have no password.
+#[derive(Message)]
+pub(crate) struct User {
+    #[prost(bytes = "vec", tag = "1")]
+    pub name: Vec<u8>,
+    #[prost(bytes = "vec", tag = "2")]
+    pub password_hash: Vec<u8>,
+    #[prost(string, repeated, tag = "3")]
+    pub roles: Vec<String>,
+}
+
 /// `etcdserverpb.AlarmMember`, which is the key of its entry.
 #[derive(Message)]
 pub(crate) struct Alarm {
@@ -90,4 +107,5 @@ pub(crate) struct Alarm {
 
 impl Alarm {
     pub const NO_SPACE: i32 = 1;
+    pub const CORRUPT: i32 = 2;
 }

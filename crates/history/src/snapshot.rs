@@ -195,7 +195,7 @@ impl Snapshot {
         }
     }
 
-    fn get(&mut self, bucket: &[u8], key: &[u8]) -> Result<Option<Vec<u8>>, Error> {
+    pub(crate) fn get(&mut self, bucket: &[u8], key: &[u8]) -> Result<Option<Vec<u8>>, Error> {
         let mut found = None;
         self.for_each(bucket, |entry| {
             if entry.key == key {
@@ -206,7 +206,7 @@ impl Snapshot {
         Ok(found)
     }
 
-    fn names(&mut self, bucket: &[u8]) -> Result<BTreeSet<Vec<u8>>, Error> {
+    pub(crate) fn names(&mut self, bucket: &[u8]) -> Result<BTreeSet<Vec<u8>>, Error> {
         let mut names = BTreeSet::new();
         self.for_each(bucket, |entry| {
             names.insert(entry.key.to_vec());

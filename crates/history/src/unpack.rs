@@ -28,6 +28,12 @@ pub fn is_database(head: &[u8]) -> bool {
 ///
 /// It goes by content, not by names. Other files in a tar or a zip are passed over.
 pub fn unpack(packed: impl Read, scratch: &Path) -> Result<File, Error> {
+    unpack_within(packed, scratch, LARGEST)
+}
+
+/// As [`unpack`], for a folder that has room for `most` bytes.
+pub fn unpack_within(packed: impl Read, folder: &Path, most: u64) -> Result<File, Error> {
+    let scratch = Scratch { folder, most };
     let (head, packed) = peek(packed)?;
     if head.starts_with(&[0x1f, 0x8b]) {
         let (head, inner) = peek(MultiGzDecoder::new(packed))?;
@@ -36,7 +42,7 @@ pub fn unpack(packed: impl Read, scratch: &Path) -> Result<File, Error> {
     extract(&head, packed, scratch)
 }
 
-fn extract(head: &[u8], mut content: impl Read, scratch: &Path) -> Result<File, Error> {
+fn extract(head: &[u8], mut content: impl Read, scratch: Scratch) -> Result<File, Error> {
     let mut search = Search { scratch, found: None };
     if is_database(head) {
         return save(content, scratch);
@@ -60,8 +66,14 @@ fn extract(head: &[u8], mut content: impl Read, scratch: &Path) -> Result<File, 
     search.found.map(|(_, file)| file).ok_or_else(|| Error::damaged("holds no etcd database"))
 }
 
+#[derive(Clone, Copy)]
+struct Scratch<'a> {
+    folder: &'a Path,
+    most: u64,
+}
+
 struct Search<'a> {
-    scratch: &'a Path,
+    scratch: Scratch<'a>,
     found: Option<(String, File)>,
 }
 
@@ -85,8 +97,8 @@ fn peek<R: Read>(mut reader: R) -> Result<(Vec<u8>, impl Read + use<R>), Error> 
     Ok((head.clone(), Cursor::new(head).chain(reader)))
 }
 
-fn save(mut content: impl Read, scratch: &Path) -> Result<File, Error> {
-    let mut file = tempfile::tempfile_in(scratch).map_err(Error::Write)?;
+fn save(mut content: impl Read, scratch: Scratch) -> Result<File, Error> {
+    let mut file = tempfile::tempfile_in(scratch.folder).map_err(Error::Write)?;
     let (mut buffer, mut size) = (vec![0; 128 << 10], 0);
     loop {
         let length = content.read(&mut buffer).map_err(undecodable)?;
@@ -94,8 +106,8 @@ fn save(mut content: impl Read, scratch: &Path) -> Result<File, Error> {
             return file.rewind().map(|()| file).map_err(Error::Write);
         }
         size += length as u64;
-        if size > LARGEST {
-            return Err(Error::damaged(format!("unpacks to more than {} GiB", LARGEST >> 30)));
+        if size > scratch.most {
+            return Err(Error::TooLarge(scratch.most));
         }
         file.write_all(&buffer[..length]).map_err(Error::Write)?;
     }

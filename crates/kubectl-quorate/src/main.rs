@@ -50,7 +50,7 @@ enum Command {
     Status(status::Args),
     /// Take a backup now, and wait for it
     Backup(backup::Args),
-    /// Replace a cluster's data with a backup
+    /// Replace a cluster's data with a backup, or put back some keys
     Restore(restore::Args),
     /// Run your etcdctl against a cluster, with its endpoints and credentials filled in
     Etcdctl(etcdctl::Args),
@@ -68,7 +68,7 @@ impl Cli {
         match command {
             Command::Status(args) => status::run(&connection.open().await?, args, output).await,
             Command::Backup(args) => backup::run(&connection.open().await?, args, output).await,
-            Command::Restore(args) => restore::run(&connection.open().await?, args, output).await,
+            Command::Restore(args) => restore::run(&connection, args, output).await,
             Command::Etcdctl(args) => etcdctl::run(&connection.open().await?, args, output).await,
             Command::Completion(_) if connection != Connection::default() => {
                 Err(Failure::usage("this command uses no Kubernetes, so it takes none of kubectl's flags"))

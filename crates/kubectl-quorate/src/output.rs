@@ -98,6 +98,16 @@ pub fn command(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     words.into_iter().map(|word| quote(word.as_ref())).collect::<Vec<_>>().join(" ")
 }
 
+/// A key or a glob as a word of a command line, where it must not look like a flag.
+pub fn glob_argument(text: &str) -> String {
+    text.strip_prefix('-').map_or_else(|| text.to_owned(), |rest| format!("\\x2d{rest}"))
+}
+
+/// What to add when nothing has matched a glob.
+pub fn prefix_advice(glob: &str) -> String {
+    if glob.contains('*') { String::new() } else { format!(" For a prefix, write {}", command([format!("{glob}*")])) }
+}
+
 pub fn choose_colour(choice: ColorChoice) {
     if choice != ColorChoice::Auto {
         console::set_colors_enabled(choice == ColorChoice::Always);

@@ -13,8 +13,8 @@ use quorate_core::{
 
 use crate::{
     act::{KubeEffects, take_step},
-    donor::Settings,
     identity, metrics,
+    objects::Settings,
     observe::observe,
     status::StatusBuilder,
     steps,
@@ -53,7 +53,7 @@ impl Reconciler for Restores {
             Ok(id) => {
                 let observed = observe(&operator.client(), &restore, &id).await?;
                 let view = RestoreView::new(restore.clone(), id, observed, builder.now);
-                let effects = KubeEffects { operator, settings, namespace: &view.donor.namespace };
+                let effects = KubeEffects { operator, settings, namespace: &key.namespace };
                 (builder.status, next) = take_step(&view, settings, &effects).await?;
             }
         }

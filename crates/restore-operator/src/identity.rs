@@ -6,6 +6,7 @@ use quorate_core::{
     reason::{Finding, Reason},
 };
 use ring::digest::{Context, SHA256};
+use serde_json::json;
 
 /// Clusters store these for ever, so a change to how they are computed would run old restores again.
 ///
@@ -31,6 +32,9 @@ pub fn of(restore: &EtcdRestore) -> Result<String, Finding> {
     let name = restore.name_any();
     let mut parts = vec![&name, spec.cluster_name().unwrap_or_default(), kind, place, &spec.run_id];
     parts.extend(point.as_deref());
+    let keys =
+        spec.keys.as_ref().map(|keys| json!([keys.globs, keys.mode.unwrap_or_default(), keys.dry_run]).to_string());
+    parts.extend(keys.as_deref());
     Ok(hash(&parts))
 }
 
@@ -46,8 +50,6 @@ pub fn hash(parts: &[&str]) -> String {
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;
-
-    use serde_json::json;
 
     use super::*;
     use crate::testing::{restore, restore_of};
@@ -94,6 +96,10 @@ mod tests {
             json!({"etcdBackup": {"name": "a"}, "to": {"time": "2026-01-01T00:00:00Z"}}),
             json!({"etcdBackup": {"name": "a"}, "to": {"time": "2026-01-01T00:00:00.5Z"}}),
             json!({"fromMember": "a"}),
+            json!({"etcdBackup": {"name": "a"}, "keys": {"match": ["a"]}}),
+            json!({"etcdBackup": {"name": "a"}, "keys": {"match": ["b"]}}),
+            json!({"etcdBackup": {"name": "a"}, "keys": {"match": ["a"], "mode": "Exact"}}),
+            json!({"etcdBackup": {"name": "a"}, "keys": {"match": ["a"], "dryRun": true}}),
         ];
         let ids: BTreeSet<_> = specs.iter().map(|spec| of(&restore_of(spec.clone())).unwrap()).collect();
         assert_eq!(ids.len(), specs.len());

@@ -1,18 +1,15 @@
 //! Restores a backup, or a surviving member's data, into an EtcdCluster, and rehearses that.
 //!
-//! This operator stages the data in a donor, a private one-member etcd, and offers it through the EtcdRestore's
-//! status. The cluster operator clones the donor and switches over. Nothing here touches the cluster itself.
+//! For a whole restore this operator offers a container through the EtcdRestore's status. The cluster operator runs it
+//! in a seed pod and switches over. A drill, and a restore of some keys, run in a pod of this operator's own.
 //!
 //! Data flows down this list, and no module imports one below it.
 
-// What the stages share: a restore's identity, what is done to a donor's etcd, and how a donor is laid out.
+// What the stages share: a restore's identity, and what its pod is told.
+mod capacity;
 mod identity;
 
-pub mod freeze;
-pub mod leases;
-pub mod replay;
-
-mod donor;
+mod job;
 
 // The stages of a reconcile. Only the first and the last do I/O.
 mod observe;
@@ -21,11 +18,13 @@ mod view;
 
 mod steps;
 
+mod objects;
+
 mod status;
 
 mod act;
 
-// The process around them, and the one that runs in a donor's pod.
+// The process around them, and the one that runs in a restore's pod.
 mod metrics;
 
 mod controller;
@@ -35,9 +34,8 @@ mod testing;
 
 use std::process::ExitCode;
 
-pub use donor::Job;
-use donor::{AMBIENT_ENDPOINTS, Settings};
-pub use in_pod::run_job;
+pub use in_pod::{Task, run_task};
+use objects::Settings;
 pub use own_image::OwnImage;
 use prometheus_client::registry::Registry;
 use quorate_core::{api::EtcdRestore, metrics::ObjectGauges, runtime};
@@ -54,12 +52,13 @@ const PROGRAM: runtime::Program = runtime::Program {
 #[doc(hidden)]
 pub mod simulation {
     pub use crate::{
-        act::{DonorObject, Effects, Located, take_step},
-        donor::{CheckError, Contents, Donor, DonorProgress, Settings},
+        act::{Effects, take_step},
         identity::of as identity,
+        job::Progress,
+        objects::{Inputs, Settings},
         observe::{Observed, Target},
-        steps::is_final,
-        testing::{restore, restore_of, running_pod},
+        steps::{is_final, point::Unresolved},
+        testing::{restore, restore_of},
         view::RestoreView,
     };
 }
@@ -70,8 +69,7 @@ pub fn run(args: &runtime::Args, image: &OwnImage, ambient_credentials: bool) ->
     let metrics = ObjectGauges::register(&mut registry);
     runtime::run(&PROGRAM, args, registry, async |operator| {
         let (image, pull_policy) = image.find(&operator, &PROGRAM).await;
-        let ambient_endpoints = std::env::var(AMBIENT_ENDPOINTS).ok();
-        let settings = Settings { image, pull_policy, ambient_credentials, ambient_endpoints };
+        let settings = Settings::new(image, pull_policy, ambient_credentials, |name| std::env::var(name).ok());
         let (triggers, metrics) = (observe::triggers(&operator), metrics.clone());
         let restores = controller::Restores { operator: operator.clone(), settings, metrics };
         quorate_core::controller::run(operator, restores, triggers).await;

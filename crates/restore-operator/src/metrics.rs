@@ -33,7 +33,7 @@ fn of_restore(status: &EtcdRestoreStatus, requested: Option<Timestamp>) -> Serie
     all.add("quorate_restore_requested_timestamp_seconds", "When a restore was asked for.", requested);
     all.add(
         "quorate_restore_staged_bytes",
-        "How much data the donor has.",
+        "How much of the backup has been read.",
         status.progress.map(|progress| progress.bytes),
     );
     all.add(
@@ -104,7 +104,7 @@ mod tests {
     #[test]
     fn the_reference_lists_each_metric() {
         let mut done = begun_at_100();
-        done.donor_progress(544, None);
+        done.set_progress(544, None);
         done.finish(RestorePhase::Succeeded, Reason::Restored.because(""));
         let registry = shown(&[(&restore("once"), &done), (&drill("@daily"), &begun_at_100())]);
         assert_documented(&registry, include_str!("../../../docs/metrics.md"), "The restore operator");

@@ -6,15 +6,21 @@ use kube::{Api, Client, ResourceExt, api::PartialObjectMeta};
 use quorate_core::{
     Guarded,
     api::{EtcdCluster, EtcdRestore},
-    controller::{Kind, ObjectKey, changes},
+    controller::{ObjectKey, changes},
     runtime::Operator,
 };
 
-use crate::donor::{Donor, LABEL};
+use crate::identity;
+
+/// On the pod of a drill or of a restore of keys. It has none of the cluster's labels, and so is in no Service.
+pub const LABEL: &str = "etcd.database.coreos.com/donor";
 
 #[derive(Default)]
 pub struct Observed {
-    pub donor: Donor,
+    /// This operator's pod for the identity in the status.
+    pub pod: Option<Pod>,
+    /// The cluster operator's pod for this restore.
+    pub seed: Option<Pod>,
     pub others: Vec<EtcdRestore>,
     pub target: Target,
 }
@@ -32,19 +38,19 @@ pub enum Target {
 /// `id` is the identity of the current spec.
 pub async fn observe(client: &Client, restore: &EtcdRestore, id: &str) -> Result<Observed, kube::Error> {
     let recorded_id = restore.status.as_ref().and_then(|status| status.id.as_deref());
-    let mut donor = Donor::named(restore, recorded_id.unwrap_or(id));
-    (donor.pod, donor.service, donor.secret) =
-        futures::try_join!(get(client, &donor), get(client, &donor), get(client, &donor))?;
-    let Some(name) = restore.spec.cluster_name() else { return Ok(Observed { donor, ..Observed::default() }) };
+    let (client, namespace) = (client.clone(), restore.namespace().unwrap_or_default());
+    let pods = Api::<Pod>::namespaced(client.clone(), &namespace);
+    let pod = pods.get_opt(&pod_name(restore, recorded_id.unwrap_or(id))).await?;
+    let Some(name) = restore.spec.cluster_name() else { return Ok(Observed { pod, ..Observed::default() }) };
 
-    let restores = Api::<Guarded<EtcdRestore>>::namespaced(client.clone(), &donor.namespace);
+    let restores = Api::<Guarded<EtcdRestore>>::namespaced(client.clone(), &namespace);
     let others = quorate_core::listing::valid(&restores, |other| {
         let is_another = other.metadata.deletion_timestamp.is_none() && other.uid() != restore.uid();
-        is_another && other.spec.etcd_cluster == restore.spec.etcd_cluster
+        is_another && other.spec.etcd_cluster == restore.spec.etcd_cluster && !other.spec.is_dry_run()
     })
     .await?;
 
-    let clusters = Api::<Guarded<EtcdCluster>>::namespaced(client.clone(), &donor.namespace);
+    let clusters = Api::<Guarded<EtcdCluster>>::namespaced(client.clone(), &namespace);
     let target = match clusters.get(name).await {
         Ok(Guarded(Ok(cluster))) if cluster.metadata.deletion_timestamp.is_some() => Target::Missing,
         Ok(Guarded(Ok(cluster))) => Target::Present(Box::new(cluster)),
@@ -52,14 +58,23 @@ pub async fn observe(client: &Client, restore: &EtcdRestore, id: &str) -> Result
         Err(kube::Error::Api(status)) if status.is_not_found() => Target::Missing,
         Err(error) => return Err(error),
     };
-    Ok(Observed { donor, others, target })
+    let switch = if let Target::Present(cluster) = &target { cluster.status.as_ref() } else { None };
+    let seed = match switch.and_then(|status| status.restore.as_ref()) {
+        Some(switch) if !switch.is_over() && Some(&switch.uid) == restore.metadata.uid.as_ref() => {
+            pods.get_opt(&switch.seed_pod()).await?
+        }
+        _ => None,
+    };
+    Ok(Observed { pod, seed, others, target })
 }
 
-async fn get<K: Kind>(client: &Client, donor: &Donor) -> Result<Option<K>, kube::Error> {
-    Api::namespaced(client.clone(), &donor.namespace).get_opt(&donor.name).await
+pub fn pod_name(restore: &EtcdRestore, id: &str) -> String {
+    // It is also a label's value, which has at most 63 characters.
+    let readable: String = restore.name_any().replace('.', "-").chars().take(40).collect();
+    format!("donor-{readable}-{}", &identity::hash(&[&restore.uid().unwrap_or_default(), id])[..10])
 }
 
-/// Requeues a restore when its donor's pod changes, or the cluster that is applying it.
+/// Requeues a restore when its pod changes, or the cluster that is applying it.
 pub fn triggers(operator: &Operator) -> BoxStream<'static, ObjectKey> {
     let pods = changes(operator, LABEL, |pod: &PartialObjectMeta<Pod>| {
         Some(ObjectKey { namespace: pod.namespace()?, name: pod.owner_references().first()?.name.clone() })

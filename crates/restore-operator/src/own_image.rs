@@ -1,4 +1,4 @@
-//! The operator's own image, which donor pods run. A Deployment of coreos/etcd-operator has no flag that names it.
+//! The operator's own image, which a restore's pods run. A Deployment of coreos/etcd-operator has no flag that names it.
 
 use std::time::Duration;
 

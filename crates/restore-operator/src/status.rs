@@ -1,13 +1,14 @@
-//! Stage 4: what each step does to the status.
+//! Stage 5: what each step does to the status.
 
 use jiff::Timestamp;
 use quorate_core::{
-    api::{DonorOffer, DrillResult, DrillStatus, EtcdRestoreStatus, RestorePhase, StagedSnapshot, StagingProgress},
+    api::{
+        DrillResult, DrillStatus, EtcdRestoreStatus, KeysResult, RestorePhase, SeedOffer, StagedSnapshot,
+        StagingProgress,
+    },
     reason::{Finding, Reason, condition::READY},
     schedule::{Cursor, Retry},
 };
-
-use crate::donor::{Contents, Fetched};
 
 /// The status that one reconcile will write.
 pub struct StatusBuilder {
@@ -32,8 +33,8 @@ impl StatusBuilder {
     }
 
     pub fn withdraw(&mut self) {
-        (self.status.phase, self.status.donor) = (Some(RestorePhase::Staging), None);
-        self.progress(Reason::Withdrawn.because("the staged data is no longer offered to the cluster"));
+        (self.status.phase, self.status.offer) = (Some(RestorePhase::Staging), None);
+        self.progress(Reason::Withdrawn.because("the seed is no longer offered to the cluster"));
     }
 
     pub fn staging(&mut self, finding: Finding) {
@@ -41,23 +42,44 @@ impl StatusBuilder {
         self.progress(finding);
     }
 
-    pub fn offer(&mut self, offer: DonorOffer, fetched: Fetched, finding: Finding) {
-        self.staged(fetched, offer.revision);
-        self.status.held_since = Some(self.now);
-        (self.status.phase, self.status.donor, self.status.retry) = (Some(RestorePhase::Staged), Some(offer), None);
-        self.progress(finding);
+    pub fn offer(&mut self, offer: SeedOffer) {
+        (self.status.offer, self.status.snapshot) = (Some(offer), None);
+        self.set_progress(0, None);
+        self.staging(Reason::Offered.because("waiting for the cluster operator to start a seed"));
     }
 
-    fn staged(&mut self, fetched: Fetched, revision: i64) {
-        self.donor_progress(fetched.size, Some(revision));
-        self.status.snapshot = Some(StagedSnapshot { size: fetched.size, sha256: fetched.sha256, revision });
+    pub fn staged(&mut self, staged: StagedSnapshot) {
+        self.set_progress(staged.size, Some(staged.revision));
+        (self.status.phase, self.status.snapshot, self.status.retry) = (Some(RestorePhase::Staged), Some(staged), None);
     }
 
-    pub fn donor_progress(&mut self, bytes: i64, revision: Option<i64>) {
+    pub fn finish_keys(&mut self, result: KeysResult, is_dry_run: bool) {
+        let KeysResult { revision, matched, put_back, overwritten, deleted, changed_meanwhile, lease_ended } = &result;
+        let message = format!(
+            "{matched} keys match at revision {revision}. {} {} put back, {} overwritten and {} deleted; {} changed \
+             meanwhile, and the leases of {} have ended",
+            put_back.count,
+            if is_dry_run { "would be" } else { "were" },
+            overwritten.count,
+            deleted.count,
+            changed_meanwhile.count,
+            lease_ended.count
+        );
+        self.finish(
+            RestorePhase::Succeeded,
+            if is_dry_run { Reason::DryRun } else { Reason::Restored }.because(message),
+        );
+        self.status.succeeded = !is_dry_run;
+        if let Some(keys) = &mut self.status.keys {
+            keys.result = Some(result);
+        }
+    }
+
+    pub fn set_progress(&mut self, bytes: i64, revision: Option<i64>) {
         self.status.progress = Some(StagingProgress { bytes, revision, updated_at: self.now });
     }
 
-    /// A pending restore has no donor, so it blocks no other restore. A drill that cannot go on has failed.
+    /// A pending restore has no pod, so it blocks no other restore. A drill that cannot go on has failed.
     pub fn postpone(&mut self, finding: Finding) {
         if self.status.drill.is_some() {
             return self.fail(finding);
@@ -68,8 +90,9 @@ impl StatusBuilder {
 
     pub fn fail(&mut self, finding: Finding) {
         self.back_off();
-        self.status.phase = Some(RestorePhase::Pending);
+        (self.status.phase, self.status.offer) = (Some(RestorePhase::Pending), None);
         if let Some(drill) = &mut self.status.drill {
+            self.status.phase = Some(RestorePhase::Failed);
             (drill.passed, drill.running_since, drill.next_run) = (Some(false), None, None);
         }
         self.blocked(finding);
@@ -84,9 +107,9 @@ impl StatusBuilder {
         (self.status.phase, self.status.source) = (Some(RestorePhase::Staging), None);
     }
 
-    pub fn pass_drill(&mut self, fetched: Fetched, Contents { revision, keys }: Contents) {
-        self.staged(fetched, revision);
-        (self.status.phase, self.status.retry) = (Some(RestorePhase::Pending), None);
+    pub fn pass_drill(&mut self, staged: StagedSnapshot) {
+        let (revision, keys) = (staged.revision, staged.keys.unwrap_or(0));
+        self.staged(staged);
         let path = self.status.source.as_ref().map(|source| source.path.clone()).unwrap_or_default();
         let Some(drill) = &mut self.status.drill else { return };
         let started_at = drill.running_since.take().unwrap_or(self.now);
@@ -101,7 +124,7 @@ impl StatusBuilder {
     pub fn await_drill(&mut self, next: Option<Timestamp>) {
         let Some(drill) = &mut self.status.drill else { return };
         let Some(DrillResult { revision, keys, seconds, .. }) = drill.last_success else { return };
-        drill.next_run = next;
+        (self.status.phase, drill.next_run) = (Some(RestorePhase::Succeeded), next);
         self.status.reason.clear();
         let message = format!("revision {revision}, with {keys} keys, was restored in {seconds} s");
         self.ready(true, Reason::DrillPassed.because(message));
@@ -113,7 +136,7 @@ impl StatusBuilder {
 
     pub fn finish(&mut self, phase: RestorePhase, finding: Finding) {
         self.status.succeeded = phase == RestorePhase::Succeeded;
-        (self.status.phase, self.status.donor, self.status.retry) = (Some(phase), None, None);
+        (self.status.phase, self.status.offer, self.status.retry) = (Some(phase), None, None);
         self.status.survivor = None;
         self.status.reason = if self.status.succeeded { String::new() } else { finding.message.clone() };
         // AlreadyApplied is Ready too, so that a tool that applies the same manifest again and waits does not hang.

@@ -1,15 +1,24 @@
 //! Stage 2: what was read, and the questions that the later stages ask of it.
 
 use jiff::Timestamp;
-use quorate_core::api::{
-    AppliedRestore, Condition, EtcdCluster, EtcdClusterStatus, EtcdRestore, EtcdRestoreStatus, RestoreProgress,
-    Survivor,
+use k8s_openapi::api::core::v1::Pod;
+use quorate_core::{
+    api::{
+        AppliedRestore, Condition, DonorPolicy, EtcdCluster, EtcdClusterStatus, EtcdRestore, EtcdRestoreStatus,
+        EtcdVersion, PodPolicy, RestoreProgress, STAND_IN_VERSION, Survivor,
+    },
+    seed,
 };
+use serde_json::json;
 
 use crate::{
-    donor::{Donor, DonorSpec},
+    capacity::Capacity,
+    identity,
     observe::{Observed, Target},
 };
+
+/// The annotation that holds a pod's [`RestoreView::fingerprint`].
+pub const FINGERPRINT: &str = "etcd.database.coreos.com/fingerprint";
 
 #[derive(Clone)]
 pub struct RestoreView {
@@ -20,14 +29,52 @@ pub struct RestoreView {
     pub target: Target,
     /// The other restores of the same cluster.
     pub others: Vec<EtcdRestore>,
-    /// The donor of the identity in the status.
-    pub donor: Donor,
+    pub pod: Option<Pod>,
+    pub seed: Option<Pod>,
     pub now: Timestamp,
 }
 
 impl RestoreView {
-    pub fn new(restore: EtcdRestore, id: String, Observed { donor, others, target }: Observed, now: Timestamp) -> Self {
-        Self { status: restore.status.clone().unwrap_or_default(), restore, id, target, others, donor, now }
+    pub fn new(restore: EtcdRestore, id: String, observed: Observed, now: Timestamp) -> Self {
+        let Observed { pod, seed, others, target } = observed;
+        Self { status: restore.status.clone().unwrap_or_default(), restore, id, target, others, pod, seed, now }
+    }
+
+    /// Whether it writes keys into a running cluster, and so needs no seed.
+    pub fn writes_in_place(&self) -> bool {
+        let is_first = self.cluster_status().is_some_and(|status| status.awaiting_restore);
+        self.restore.spec.keys.as_ref().is_some_and(|keys| keys.dry_run || self.status.keys.is_some() || !is_first)
+    }
+
+    /// A hash of what decides the data and the pod. A pod or an offer with another is replaced.
+    ///
+    /// The operator's image is left out, so an upgrade restarts no restore.
+    pub fn fingerprint(&self) -> String {
+        let (cluster, spec) = (self.cluster(), &self.restore.spec);
+        let target = cluster.map(|cluster| (&cluster.metadata.uid, Capacity::of_cluster(cluster), &cluster.spec.auth));
+        let own = (&spec.stores, &spec.decryption_secret, &spec.donor, spec.leases, spec.accept_older_member);
+        identity::hash(&[&json!([target, own, self.status.source, self.policy(), self.version()]).to_string()])
+    }
+
+    pub fn policy(&self) -> PodPolicy {
+        let members = self.cluster().and_then(|cluster| cluster.spec.pod.clone()).unwrap_or_default();
+        seed::policy(&self.donor(), &members)
+    }
+
+    pub fn donor(&self) -> DonorPolicy {
+        self.restore.spec.donor.clone().unwrap_or_default()
+    }
+
+    /// The etcd that is to read the data.
+    pub fn version(&self) -> EtcdVersion {
+        if let Some(cluster) = self.cluster() {
+            return cluster.restored_version();
+        }
+        // This version comes from the bucket and goes into an image's tag, so it must parse.
+        let written = self.status.source.as_ref().and_then(|source| source.etcd_version.clone());
+        let written = written.filter(|version| version.release().is_some());
+        let written = written.map(|version| if version.has_learners() { version } else { STAND_IN_VERSION.into() });
+        self.donor().version.as_deref().map(EtcdVersion::from).or(written).unwrap_or_else(EtcdVersion::for_new_clusters)
     }
 
     /// Whether the status is about the current identity.
@@ -43,10 +90,6 @@ impl RestoreView {
     /// Whether a record in the cluster's status is about this object and the identity in its status.
     pub fn is_ours(&self, uid: &str, id: &str) -> bool {
         self.restore.metadata.uid.as_deref() == Some(uid) && self.status.id.as_deref() == Some(id)
-    }
-
-    pub fn donor_spec(&self) -> DonorSpec<'_> {
-        DonorSpec { spec: &self.restore.spec, source: self.status.source.as_ref(), cluster: self.cluster() }
     }
 
     pub fn cluster(&self) -> Option<&EtcdCluster> {
@@ -65,8 +108,11 @@ impl RestoreView {
     }
 
     /// The restores that the cluster has committed, oldest first.
-    pub fn applied(&self) -> &[AppliedRestore] {
-        self.cluster_status().map_or(&[], |status| &status.applied_restores)
+    pub fn applied(&self) -> impl Iterator<Item = &AppliedRestore> {
+        self.cluster_status()
+            .into_iter()
+            .flat_map(|status| &status.applied_restores)
+            .filter(|applied| !applied.abandoned)
     }
 
     /// The restore that the cluster is applying, or applied last. It may be another than this one.
@@ -88,31 +134,5 @@ impl RestoreView {
     pub fn survivor_claim(&self) -> Option<&str> {
         let request = self.status.survivor.as_ref()?;
         self.survivor().filter(|answer| answer.member == request.member)?.claim.as_deref()
-    }
-}
-
-/// The Secret with a password that the cluster operator will try, and the field that names it.
-pub fn password_secret(target: &EtcdCluster) -> Option<(&str, &'static str)> {
-    match &target.spec.auth {
-        Some(auth) => Some((&auth.root_secret, "the EtcdCluster's spec.auth.rootSecret")),
-        None => Some((target.status.as_ref()?.auth_secret.as_deref()?, "the EtcdCluster's status.authSecret")),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-    use crate::testing::cluster;
-
-    #[test]
-    fn the_password_is_the_one_asked_for_or_else_the_one_in_use() {
-        let mut target = cluster(json!({"size": 1}));
-        assert_eq!(password_secret(&target), None);
-        target.status.get_or_insert_default().auth_secret = Some("in use".into());
-        assert_eq!(password_secret(&target).unwrap().0, "in use");
-        target.spec = cluster(json!({"size": 1, "auth": {"rootSecret": "asked for"}})).spec;
-        assert_eq!(password_secret(&target).unwrap().0, "asked for");
     }
 }

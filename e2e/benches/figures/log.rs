@@ -1,4 +1,4 @@
-//! How far the change log is behind, and how fast it is replayed.
+//! How far the change log is behind.
 
 use std::{
     collections::BTreeMap,
@@ -6,11 +6,10 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt, stream};
-use quorate_archive::{Archive, Chain, Keys, Point, Replay};
-use quorate_e2e::{AgeKey, Bucket, Etcd, Journey, LocalEtcd, Store, condition, durable, eventually, holds};
-use restore_operator::replay;
+use quorate_archive::{Archive, Chain};
+use quorate_e2e::{AgeKey, Bucket, Etcd, Journey, Store, condition, durable};
 use serde_json::json;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -18,7 +17,6 @@ use crate::report::{Report, Samples, Target};
 
 const RATE: u32 = 1000;
 const SPAN: u32 = 20;
-const REVISIONS: u32 = 10_000;
 
 /// A compressed and encrypted log of a new cluster.
 async fn start(etcd: &Etcd, bucket: &Bucket, key: &AgeKey) -> Result<(Archive, Chain)> {
@@ -81,44 +79,6 @@ pub fn lag(report: &mut Report) {
         }
         report.add(&lags, &Samples::fixed("A segment's age when it is written", "s", 1.0), Target::AtMost(2.0));
         report.add(&rates, &Samples::fixed("Asked for", "a second", RATE.into()), Target::None);
-        Ok(())
-    });
-}
-
-pub fn replay(report: &mut Report) {
-    Journey::alone().run(async |ns| {
-        let (etcd, bucket) = tokio::try_join!(ns.cluster("db", durable(3)), ns.bucket(Store::S3))?;
-        let key = AgeKey::new().await?;
-        let (archive, chain) = start(&etcd, &bucket, &key).await?;
-        let (client, keys) = (etcd.client().await?, Keys::read(&[("key".to_owned(), key.private.into())].into())?);
-        let base = Archive::over(bucket.objects.clone(), &archive.resolve(None, Point::Latest).await?.path)?;
-        let file = tempfile::NamedTempFile::new()?;
-        base.download(tokio::fs::File::create(file.path()).await?, &keys, None).await?;
-        let donor = LocalEtcd::start(&LocalEtcd::usual_program()?, Some(file.path()), replay::ETCD_FLAGS).await?;
-
-        for (writers, what) in [(1, "The source, with one writer"), (16, "The source, with 16 writers")] {
-            let (mut committing, mut replaying) =
-                (Samples::new(what, "s"), Samples::new("Replaying 10,000 revisions", "s"));
-            for _ in 0..report.repeats {
-                let start = Instant::now();
-                let puts = stream::iter(0..REVISIONS).map(|number| put(&client, number)).buffer_unordered(writers);
-                let last = puts.try_fold(0, async |last, revision| Ok(revision.max(last))).await?;
-                committing.add(start.elapsed().as_secs_f64());
-                let has_all =
-                    async || holds!(chain.end_after(0).await?.is_some_and(|end| end.revision == last), "behind");
-                eventually("the log", has_all).await?;
-
-                let start = Instant::now();
-                let part = archive.resolve(None, Point::Latest).await?.replay.context("nothing to replay")?;
-                // The donor has the earlier rounds already.
-                let part = Replay { base_at_least: last - i64::from(REVISIONS), base_at_most: None, ..part };
-                replay::replay(&donor.client, &archive, &part, &keys, drop)
-                    .await
-                    .map_err(|note| anyhow!("{note:?}"))?;
-                replaying.add(start.elapsed().as_secs_f64());
-            }
-            report.add(&replaying, &committing, Target::Ratio(1.0));
-        }
         Ok(())
     });
 }

@@ -39,7 +39,6 @@ const SECTIONS: &[Section] = &[
     ("upkeep-certificates", upkeep::certificates),
     ("upkeep-nospace", upkeep::nospace),
     ("log-lag", log::lag),
-    ("log-replay", log::replay),
     ("backup-speed", backup::speed),
     ("backup-memory", backup::memory),
     ("backup-crowd", backup::crowd),

@@ -16,6 +16,7 @@ mod monitoring;
 mod placement;
 mod plugin;
 mod restore;
+mod shell;
 mod stores;
 mod testbed;
 mod versions;

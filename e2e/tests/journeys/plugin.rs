@@ -1,63 +1,11 @@
 //! `kubectl quorate`, run through kubectl.
 
 mod slow {
-    use std::{path::Path, process::Stdio};
+    use anyhow::{Context, ensure};
+    use quorate_e2e::{AgeKey, Etcd, Journey, Operator, Store, durable, eventually, merged};
+    use serde_json::json;
 
-    use anyhow::{Context, Result, ensure};
-    use quorate_e2e::{
-        AgeKey, Etcd, Journey, LocalEtcd, Namespace, Operator, PATIENCE, Store, durable, eventually, merged,
-    };
-    use serde_json::{Value, json};
-    use tempfile::TempDir;
-    use tokio::{io::AsyncWriteExt, process::Command, time::timeout};
-
-    /// Somebody's shell, in an empty folder that is also their home and holds their temporary files.
-    struct Shell<'a> {
-        ns: &'a Namespace,
-        folder: TempDir,
-    }
-
-    impl<'a> Shell<'a> {
-        fn new(ns: &'a Namespace) -> Result<Self> {
-            let folder = TempDir::new()?;
-            std::fs::create_dir(folder.path().join("tmp"))?;
-            Ok(Self { ns, folder })
-        }
-
-        /// Returns standard output, if the line ends with `code` and says `words` anywhere. `$Q` is the plugin.
-        async fn expect(&self, line: &str, input: &str, code: i32, words: &str) -> Result<String> {
-            let test = std::env::current_exe()?;
-            let built = test.parent().and_then(Path::parent).context("no target folder")?;
-            let etcd = LocalEtcd::usual_program()?.with_file_name("");
-            let mut child = Command::new("bash")
-                .args(["-c", line])
-                .env_clear()
-                .env("PATH", format!("{}:{}:{}", built.display(), etcd.display(), std::env::var("PATH")?))
-                .envs([("HOME", self.folder.path()), ("TMPDIR", &self.folder.path().join("tmp"))])
-                .env("KUBECONFIG", self.ns.testbed.state.join("kubeconfig"))
-                .env("Q", format!("kubectl quorate -n {}", self.ns.name))
-                .current_dir(&self.folder)
-                .stdin(Stdio::piped())
-                .stdout(Stdio::piped())
-                .stderr(Stdio::piped())
-                .kill_on_drop(true)
-                .spawn()?;
-            child.stdin.take().context("no pipe")?.write_all(input.as_bytes()).await?;
-            let output = timeout(PATIENCE * 2, child.wait_with_output()).await.with_context(|| line.to_owned())??;
-            let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-            let is_so = output.status.code() == Some(code) && (out.contains(words) || err.contains(words));
-            ensure!(is_so, "`{line}` should end with {code} and say {words:?}. {}:\n{out}\n{err}", output.status);
-            Ok(out)
-        }
-
-        async fn says(&self, line: &str, code: i32, words: &str) -> Result<String> {
-            self.expect(line, "", code, words).await
-        }
-
-        async fn json(&self, line: &str) -> Result<Value> {
-            Ok(serde_json::from_str(&self.says(line, 0, "").await?)?)
-        }
-    }
+    use crate::shell::Shell;
 
     #[test]
     fn a_secured_cluster_is_inspected_backed_up_and_taken_back_to_a_revision() {
@@ -118,16 +66,19 @@ mod slow {
             let [put_back, undo] = commands[..] else { anyhow::bail!("{diff}") };
             shell.says(put_back, 0, "OK").await?;
             shell.says("$Q etcdctl db -- get /data/a", 0, "in the snapshot").await?;
+            shell.answer(undo, "db", 0, "2 keys put back").await?;
+            assert_eq!(etcd.read("/data/").await?, data);
+
+            etcd.put("/data/later", "lost in the restore").await?;
             let restore = format!("$Q restore db --to-revision {good}");
             shell.says(&restore, 2, "--decryption-secret").await?;
             shell.says(&format!("{restore} --decryption-secret wrong --yes"), 3, "DecryptionFailed").await?;
-            let restore = undo.trim();
+            let restore = &format!("{restore} --decryption-secret key");
             shell.says(restore, 2, "pass --yes").await?;
             shell.says(&format!("{restore} --dry-run | kubectl create --dry-run=server -f -"), 0, "created").await?;
-            let on_a_terminal = format!("script --quiet --return --command '{restore}' /dev/null");
-            shell.expect(&on_a_terminal, "yes\n", 1, "nothing was changed").await?;
-            assert_eq!(ns.kubectl(&["get", "etcdrestores", "--output=name"]).await?, "");
-            shell.expect(&on_a_terminal, "db\n", 0, &format!("serves the data of revision {good}")).await?;
+            shell.answer(restore, "yes", 1, "would lose 1 key, change 0 and bring back 0").await?;
+            assert_eq!(ns.kubectl(&["get", "etcdrestores", "--output=name"]).await?.lines().count(), 1);
+            shell.answer(restore, "db", 0, &format!("serves the data of revision {good}")).await?;
             assert_eq!(etcd.status().await?["healthy"], 3);
             assert_eq!(etcd.read("/data/").await?, data);
 

@@ -1,4 +1,4 @@
-//! No key is lost to its lease on the way through the log and a donor.
+//! No key is lost to its lease on the way through the log.
 
 use std::collections::BTreeMap;
 
@@ -8,11 +8,9 @@ use etcd_client::{Client, LeaseGrantOptions, PutOptions, TxnOp};
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
 use quorate_archive::{Change, Encoding, Keys, Point, Revision, Segment, UNKNOWN_TTL};
-use quorate_core::reason::Reason;
 use quorate_e2e::{LocalEtcd, eventually, holds};
-use restore_operator::{freeze, leases::keep_alive};
 
-use crate::logged::{Logged, metrics, on_each_etcd, save};
+use crate::logged::{Logged, on_each_etcd};
 
 const HOUR: i64 = 3600;
 
@@ -73,46 +71,9 @@ async fn real_etcd_keeps_the_keys_of_a_lease_whose_ttl_the_log_lacks() -> Result
         ensure!(logged.catch_up().await?.is_none(), "the log ended");
         let next = logged.source.now().await?.revision + 1;
         logged.chain.append(&segment_with(next, &[7]), &Encoding::default()).await?;
-        let (mut donor, replayed) = logged.restore(Point::Latest).await?;
-        ensure!(donor.client.lease_time_to_live(7, None).await?.ttl() > UNKNOWN_TTL - HOUR, "its life is short");
-        assert_eq!(replayed.unknown_ttls, 1);
-        Ok(())
-    })
-    .await
-}
-
-/// Two donors wait with nobody renewing their leases. Once a lease expires in the later donor, it is due in the earlier
-/// one too.
-#[tokio::test(flavor = "multi_thread")]
-async fn real_etcd_expires_nothing_once_frozen_and_an_earlier_expiry_is_refused() -> Result<()> {
-    on_each_etcd(async |program| {
-        let mut frozen = LocalEtcd::start(program, None, &[freeze::ETCD_FLAG]).await?;
-        let (page, renewals) = (metrics(&mut frozen.client).await?, keep_alive(frozen.client.clone()));
-        let stage = async {
-            grant(&frozen.client, 1, 3).await?;
-            frozen.client.put("leased", "", Some(PutOptions::new().with_lease(1))).await?;
-            anyhow::Ok(freeze::freeze(&mut frozen.client).await?)
-        };
-        tokio::select! {
-            staged = stage => staged?,
-            never = renewals => match never {},
-        }
-
-        let mut late = LocalEtcd::start(program, None, &[freeze::ETCD_FLAG]).await?;
-        grant(&late.client, 1, 4).await?;
-        let late_page = metrics(&mut late.client).await?;
-        eventually("the expiry to be refused", async || {
-            let verdict = freeze::staged_revision(&mut late.client, &late_page).await?;
-            holds!(verdict.is_err_and(|finding| finding.reason == Reason::LeasesExpired), "it passes")
-        })
-        .await?;
-
-        assert_eq!(freeze::staged_revision(&mut frozen.client, &page).await?, Ok(2));
-        ensure!(freeze::is_frozen(&mut frozen.client).await? && !freeze::is_frozen(&mut late.client).await?);
-        let mut seed = LocalEtcd::start(program, Some(save(&mut frozen.client).await?.path()), &[]).await?;
-        let at_staged = etcd_client::GetOptions::new().with_revision(2);
-        assert_eq!(seed.client.get("leased", Some(at_staged)).await?.count(), 1);
-        assert_eq!(seed.client.member_list().await?.members().len(), 1);
+        let (mut restored, unknown) = logged.restore(Point::Latest).await?;
+        ensure!(restored.client.lease_time_to_live(7, None).await?.ttl() > UNKNOWN_TTL - HOUR, "its life is short");
+        assert_eq!(unknown, 1);
         Ok(())
     })
     .await

@@ -5,15 +5,15 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use backup_operator::log::End;
 use etcd_client::Client;
-use futures::future::try_join_all;
+use futures::{TryStreamExt, future::try_join_all};
 use object_store::memory::InMemory;
-use quorate_archive::{Archive, Chain, Encoding, Keys, Moment, Point};
+use quorate_archive::{Archive, Chain, Encoding, Keys, Moment, Point, UNKNOWN_TTL};
 use quorate_core::etcd::Metrics;
 use quorate_e2e::{LocalEtcd, PATIENCE};
-use restore_operator::{freeze, replay};
+use quorate_history::{Change, Snapshot, State};
 use tempfile::NamedTempFile;
 use tokio::{task::JoinSet, time::timeout};
 
@@ -74,15 +74,31 @@ impl Logged {
         Ok(tasks.join_next().await.transpose()?)
     }
 
-    /// A donor with the point.
-    pub async fn restore(&self, point: Point) -> Result<(LocalEtcd, replay::Replayed)> {
-        let (recipe, file, keys) = (self.archive.resolve(None, point).await?, NamedTempFile::new()?, Keys::default());
-        let snapshot = Archive::over(self.store.clone(), &recipe.path)?;
-        snapshot.download(tokio::fs::File::create(file.path()).await?, &keys, None).await?;
-        let flags = [replay::ETCD_FLAGS, &[freeze::ETCD_FLAG]].concat();
-        let donor = LocalEtcd::start(&self.program, Some(file.path()), &flags).await?;
-        let part = recipe.replay.context("nothing to replay")?;
-        let replayed = replay::replay(&donor.client, &self.archive, &part, &keys, drop).await;
-        Ok((donor, replayed.map_err(|finding| anyhow!(finding.message))?))
+    /// Also returns how many leases have no known TTL.
+    pub async fn restore(&self, point: Point) -> Result<(LocalEtcd, usize)> {
+        restore(&self.program, &self.store, &Keys::default(), point).await
     }
+}
+
+/// An etcd on the point, folded from the snapshot and the log in the store.
+pub async fn restore(program: &Path, store: &Arc<InMemory>, keys: &Keys, point: Point) -> Result<(LocalEtcd, usize)> {
+    let archive = Archive::over(store.clone(), "bucket/db")?;
+    let (recipe, stored, folded) = (archive.resolve(None, point).await?, NamedTempFile::new()?, NamedTempFile::new()?);
+    let sink = tokio::fs::File::create(stored.path()).await?;
+    Archive::over(store.clone(), &recipe.path)?.download(sink, keys, None).await?;
+    let snapshot = Snapshot::open(stored.reopen()?)?;
+    let start = snapshot.revision();
+    let mut state = State::at(snapshot, start, |_| true, &std::env::temp_dir())?;
+    let part = recipe.replay.context("nothing to replay")?;
+    for segment in archive.changes(&part, start, keys).try_collect::<Vec<_>>().await? {
+        segment.leases.iter().for_each(|(&id, &ttl)| state.note_lease(id, ttl));
+        for revision in &segment.revisions {
+            let changes = revision.changes.iter();
+            let changes = changes.map(|own| Change { key: &own.key, value: own.value.as_deref(), lease: own.lease });
+            state.apply(revision.number, changes)?;
+        }
+    }
+    let unknown = state.unknown_leases()?.len();
+    state.write(folded.as_file(), UNKNOWN_TTL)?;
+    Ok((LocalEtcd::start(program, Some(folded.path()), &[]).await?, unknown))
 }

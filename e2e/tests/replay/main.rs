@@ -17,10 +17,8 @@ use futures::{future::try_join_all, stream};
 use jiff::Timestamp;
 use object_store::memory::InMemory;
 use quorate_archive::{Archive, AuthVersion, Chain, Encoding, Format, Keys, Moment, Origin, Point};
-use quorate_core::reason::Reason;
 use quorate_e2e::{AgeKey, LocalEtcd, PATIENCE};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
-use restore_operator::{leases::keep_alive, replay};
 use tokio::{sync::watch, task::JoinSet, time::timeout};
 
 const ROUNDS: usize = 4;
@@ -33,8 +31,6 @@ struct State {
     revision: i64,
     /// Each key's value, in brief, with its revisions, version and lease.
     keys: BTreeMap<String, (usize, Option<u8>, [i64; 4])>,
-    compacted: i64,
-    hash: u32,
 }
 
 impl State {
@@ -45,9 +41,8 @@ impl State {
             let numbers = [entry.create_revision(), entry.mod_revision(), entry.version(), entry.lease()];
             Ok((entry.key_str()?.to_owned(), (entry.value().len(), entry.value().first().copied(), numbers)))
         });
-        let hash = client.clone().hash_kv(0).await?;
         let revision = all.header().context("no header")?.revision();
-        Ok(Self { revision, keys: keys.collect::<Result<_>>()?, compacted: hash.compact_version(), hash: hash.hash() })
+        Ok(Self { revision, keys: keys.collect::<Result<_>>()? })
     }
 }
 
@@ -169,31 +164,12 @@ fn follower(
     seen
 }
 
-async fn restore(
-    program: &Path,
-    archive: &Archive,
-    store: &Arc<InMemory>,
-    keys: &Keys,
-    expected: &State,
-) -> Result<usize> {
-    let recipe = archive.resolve(None, Point::Revision(expected.revision)).await?;
-    let file = tempfile::NamedTempFile::new()?;
-    Archive::over(store.clone(), &recipe.path)?
-        .download(tokio::fs::File::create(file.path()).await?, keys, None)
-        .await?;
-    let mut donor = LocalEtcd::start(program, Some(file.path()), replay::ETCD_FLAGS).await?;
-    let part = recipe.replay.context("nothing to replay")?;
-    tokio::select! {
-        reached = replay::replay(&donor.client, archive, &part, keys, drop) => assert_eq!(reached.map(|end| end.revision), Ok(expected.revision)),
-        never = keep_alive(donor.client.clone()) => match never {},
-    }
-    if State::of(&donor.client).await?.compacted < expected.compacted {
-        donor.client.compact(expected.compacted, Some(CompactionOptions::new().with_physical())).await?;
-    }
-    assert_eq!(&State::of(&donor.client).await?, expected, "{}", program.display());
+async fn restore(program: &Path, store: &Arc<InMemory>, keys: &Keys, expected: &State) -> Result<usize> {
+    let (mut restored, _) = logged::restore(program, store, keys, Point::Revision(expected.revision)).await?;
+    assert_eq!(&State::of(&restored.client).await?, expected, "{}", program.display());
     let mut with_their_ttl = 0;
     for (.., [.., lease]) in expected.keys.values().filter(|(.., [.., lease])| *lease != 0) {
-        let lease = donor.client.lease_time_to_live(*lease, None).await?;
+        let lease = restored.client.lease_time_to_live(*lease, None).await?;
         ensure!(lease.ttl() > 0, "a key's lease is gone");
         with_their_ttl += usize::from(lease.granted_ttl() == TTL);
     }
@@ -236,18 +212,8 @@ async fn check(program: &Path, seed: u64, key: &AgeKey) -> Result<()> {
             .await?;
     }
     let keys = Keys::read(&[("key".to_owned(), key.private.clone().into())].into())?;
-    let restores = checkpoints.iter().map(|checkpoint| restore(program, &archive, &store, &keys, checkpoint));
+    let restores = checkpoints.iter().map(|checkpoint| restore(program, &store, &keys, checkpoint));
     ensure!(try_join_all(restores).await?.iter().sum::<usize>() > 0, "no lease came back with its TTL");
-
-    // A donor that has made a revision of its own, as by the expiry of a lease, must not skip the log's.
-    let part =
-        archive.resolve(None, Point::Revision(checkpoints[0].revision)).await?.replay.context("nothing to replay")?;
-    let mut astray = LocalEtcd::start(program, None, replay::ETCD_FLAGS).await?;
-    for _ in 0..part.base_at_least {
-        astray.client.put("astray", "", None).await?;
-    }
-    let outcome = replay::replay(&astray.client, &archive, &part, &keys, drop).await;
-    ensure!(outcome.as_ref().is_err_and(|finding| finding.reason == Reason::ReplayDiverged), "{outcome:?}");
 
     // Even a compaction at the very next revision may have dropped that revision's deletions.
     followers.shutdown().await;

@@ -75,9 +75,18 @@ fn clear_unrecorded(view: &ClusterView, writes: &mut Vec<Write>) {
         VolumeState::Joining if volume.is_seed && !view.is_switching() => {
             Some(Write::DeleteVolume(volume.object.clone()))
         }
-        state if is_certain || state == VolumeState::Retired => volumes::retire(view, volume),
+        state if (is_certain && !hands_over(view)) || state == VolumeState::Retired => volumes::retire(view, volume),
         _ => None,
     }));
+}
+
+/// Whether the old volumes must stay active for now. An EtcdCluster that is created again needs some that are.
+fn hands_over(view: &ClusterView) -> bool {
+    let is_marked = |member: Member| match member.volume() {
+        Some(volume) => volume.record.state == Some(VolumeState::Active),
+        None => member.pod().is_some_and(|pod| pod.labelled),
+    };
+    view.is_switching() && !view.members().any(is_marked)
 }
 
 /// A check stays until its member runs the image, because that keeps the kubelet from removing the image.

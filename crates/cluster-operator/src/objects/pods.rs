@@ -1,11 +1,11 @@
 //! Each member's pod, its labels, and the readiness gate that admits it to the client Service.
 
-use quorate_core::api::{MemberState, RestoreProgress};
+use quorate_core::api::MemberState;
 
 use super::{volumes, write::Write};
 use crate::{
     observe::{Binding, Owner, PodState, PodView},
-    resources::NewPod,
+    resources::{NewPod, NewSeed},
     view::{Check, Cluster, ClusterView, Member},
 };
 
@@ -41,7 +41,7 @@ fn leaving(view: &ClusterView) -> Vec<String> {
 }
 
 /// `None` until the keyring holds the CAs that the member's settings trust.
-pub(super) fn create(member: Member, leaving: Vec<String>, seed: Option<RestoreProgress>) -> Option<Write> {
+pub(super) fn create(member: Member, leaving: Vec<String>, seed: Option<NewSeed>) -> Option<Write> {
     let (cluster, settings) = (member.cluster, member.assigned_settings()?);
     let trust = &settings.value.tls.trust;
     let can_mount = trust.is_empty() || cluster.keyring().is_some_and(|ring| ring.trusts.contains(trust));

@@ -1,8 +1,8 @@
-//! The volume and the pod into which a restore's data is copied.
+//! The volume and the pod into which a restore's data goes.
 
 use super::{pods, write::Write};
 use crate::{
-    resources::{ClaimRecord, VolumeState},
+    resources::{ClaimRecord, NewSeed, VolumeState},
     view::{ClusterView, SeedAction, restored_member},
 };
 
@@ -17,7 +17,16 @@ pub(super) fn keep(view: &ClusterView, writes: &mut Vec<Write>) {
             owned: view.wanted.deletes_volumes,
             is_seed: true,
         }),
-        SeedAction::CreatePod => pods::create(view.join(&member), Vec::new(), Some(restore.clone())),
+        SeedAction::CreatePod => view.offer_of(restore).and_then(|offer| {
+            let seed = NewSeed {
+                restore: restore.clone(),
+                offer: offer.seed.clone(),
+                donor: offer.donor.clone(),
+                has_password: view.seed_password().is_some(),
+                survivor_user: view.status.survivor.as_ref().and_then(|survivor| survivor.user),
+            };
+            pods::create(view.join(&member), Vec::new(), Some(seed))
+        }),
         SeedAction::DeletePod(pod) => Some(Write::DeletePod(pod.clone())),
         SeedAction::KillPod(pod) => Some(Write::KillPod(pod.clone())),
         SeedAction::Commit => None,

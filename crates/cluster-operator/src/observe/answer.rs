@@ -18,7 +18,7 @@ pub struct Answer {
     pub alarms: Vec<Alarm>,
     /// The password that it accepted, or `None` if it asked for none.
     pub login: Option<Password>,
-    /// Asked for only under a CORRUPT alarm.
+    /// Asked for only under a CORRUPT alarm, and of a seed.
     pub hash: Option<DataHash>,
     /// The minor version of the cluster as a whole. Asked for only while the spec names another than this member's.
     pub cluster_minor: Option<u64>,

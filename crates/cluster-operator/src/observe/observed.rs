@@ -39,12 +39,10 @@ pub struct Observed {
     pub client_secret: Child<()>,
     pub wanted_password: Option<Password>,
     pub auth_secret: Child<RootPasswords>,
-    /// Root's password in the donor of `status.restore`.
-    pub donor_password: Option<Password>,
     /// The EtcdBackup that reads each member. Looked for only once a defragmentation is announced.
     pub running_backups: Option<BTreeMap<MemberId, String>>,
     pub operator_namespace: String,
-    /// The namespaces of the installs that serve this namespace's EtcdBackups. `None` if those could not be listed.
+    /// The namespaces of the installs that serve this namespace's EtcdBackups and restores of keys. `None` if those could not be listed.
     pub backup_operators: Option<BTreeSet<String>>,
     pub network_policy: Child<ClientPeers>,
     pub zones: Zones,
@@ -66,8 +64,8 @@ pub struct Observed {
     /// `None` if the EtcdRestores could not be listed.
     pub offers: Option<Vec<Offer>>,
     pub survivor_restores: Option<Vec<SurvivorRestore>>,
-    /// The restores of this cluster that coreos/etcd-operator finished.
-    pub old_restores: Vec<AppliedRestore>,
+    /// The restores of this cluster that have run without this operator.
+    pub finished_restores: Vec<AppliedRestore>,
 }
 
 impl Observed {

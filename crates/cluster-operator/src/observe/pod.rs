@@ -5,12 +5,13 @@
 use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod, PodCondition};
 use kube::ResourceExt;
+use quorate_core::seed::{self, Health, Outcome};
 
 use super::{
     object::{ObjectId, Owner},
     pod_view::{Crash, PodState, PodView, SeedState},
 };
-use crate::names::{DATA_VOLUME, ETCD_CONTAINER, GATE, RESTORE_CONTAINER, annotation, label};
+use crate::names::{DATA_VOLUME, ETCD_CONTAINER, GATE, annotation, label};
 
 /// What etcd logs as it exits when it starts without the log that its identity needs.
 const DATA_GONE: &[&str] =
@@ -108,16 +109,12 @@ pub(super) fn exit(container: &ContainerStatus) -> Option<&ContainerStateTermina
 }
 
 fn seed_state(pod: &Pod) -> Option<SeedState> {
-    let spec = pod.spec.as_ref()?;
-    spec.init_containers
-        .iter()
-        .flatten()
-        .chain(&spec.containers)
-        .find(|container| container.name == RESTORE_CONTAINER)?;
-    Some(match containers(pod).find(|container| container.name == RESTORE_CONTAINER).and_then(exit) {
-        None => SeedState::Copying,
-        Some(exit) if exit.exit_code == 0 => SeedState::Done,
-        Some(_) => SeedState::Failed,
+    pod.spec.as_ref()?.init_containers.iter().flatten().find(|container| container.name == seed::container::RESTORE)?;
+    Some(match seed::health(pod) {
+        Health::Pending(_) | Health::Working => SeedState::Working,
+        Health::Done(Some(Outcome::Staged(staged))) => SeedState::Done(Some(staged)),
+        Health::Done(_) => SeedState::Done(None),
+        Health::Failed(finding) => SeedState::Failed(finding),
     })
 }
 

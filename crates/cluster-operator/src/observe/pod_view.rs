@@ -1,7 +1,10 @@
 //! What decisions may know of a pod.
 
 use jiff::Timestamp;
-use quorate_core::api::EtcdVersion;
+use quorate_core::{
+    api::{EtcdVersion, StagedSnapshot},
+    reason::Finding,
+};
 
 use super::object::{ObjectId, Owner};
 use crate::resources::RanAs;
@@ -29,7 +32,7 @@ pub struct PodView {
     /// Whether it has the labels that the Services select.
     pub labelled: bool,
     pub labelled_voter: bool,
-    /// How far its copy of a donor has come, if it makes one.
+    /// How far it has come with a restore's data, if it is a seed.
     pub seed: Option<SeedState>,
     pub state: PodState,
     /// When its etcd process started, if that is running.
@@ -48,7 +51,15 @@ pub struct PodView {
 
 impl PodView {
     pub fn is_seeding(&self) -> bool {
-        self.seed.as_ref().is_some_and(|seed| *seed != SeedState::Done)
+        self.seed.as_ref().is_some_and(|seed| !matches!(seed, SeedState::Done(_)))
+    }
+
+    pub fn seed_failure(&self) -> Option<&Finding> {
+        if let Some(SeedState::Failed(finding)) = &self.seed { Some(finding) } else { None }
+    }
+
+    pub fn staged(&self) -> Option<&StagedSnapshot> {
+        if let Some(SeedState::Done(staged)) = &self.seed { staged.as_ref() } else { None }
     }
 
     /// Whether it is known not to work, as opposed to being slow.
@@ -68,10 +79,10 @@ pub struct ImageCheck {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum SeedState {
-    Copying,
-    /// The tool left a partial data directory, so another try on the same storage cannot work.
-    Failed,
-    Done,
+    Working,
+    /// It may have left a partial data directory, so another try on the same storage cannot work.
+    Failed(Finding),
+    Done(Option<StagedSnapshot>),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

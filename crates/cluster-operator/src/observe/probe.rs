@@ -30,6 +30,8 @@ pub(super) struct Prober<'a> {
     pub dialer: Dialer<'a>,
     pub wanted_version: Option<EtcdVersion>,
     pub cluster_id: Option<ClusterId>,
+    /// The member whose restored data has yet to be proven.
+    pub seed: Option<String>,
 }
 
 #[derive(Default)]
@@ -96,7 +98,8 @@ impl Prober<'_> {
         let is_unplaced = quorum.is_err() && pod.inherited.is_some() && self.cluster_id.is_none();
         let last_known = if is_unplaced { members(&mut session.client).await.unwrap_or_default() } else { Vec::new() };
         let is_stopped = quorum.is_ok() && alarms.iter().any(|alarm| alarm.kind == AlarmKind::Corrupt);
-        let hash = if is_stopped { data_hash(&mut session.client).await } else { None };
+        let is_unproven = quorum.is_ok() && self.seed.as_ref() == Some(&pod.object.name);
+        let hash = if is_stopped || is_unproven { data_hash(&mut session.client).await } else { None };
         let changes_minor = self.wanted_version.as_ref().is_some_and(|wanted| wanted.minor() != version.minor());
         let cluster_version = if changes_minor { self.cluster_version(pod, address, is_old).await } else { None };
         let answer = Answer {
@@ -198,7 +201,7 @@ async fn quorum(client: &mut Client, is_full: bool) -> Result<Quorum, String> {
     Ok(Quorum { revision, members, has_history })
 }
 
-/// A member under a CORRUPT alarm takes no more writes, so its latest state can be compared, revision included.
+/// A seed, or a member under a CORRUPT alarm, takes no writes, so its latest state can be compared, revision included.
 async fn data_hash(client: &mut Client) -> Option<DataHash> {
     let hashed = within(HASH_DEADLINE, client.hash_kv(0)).await.ok()?;
     Some(DataHash { revision: hashed.header()?.revision(), compacted: hashed.compact_version(), hash: hashed.hash() })

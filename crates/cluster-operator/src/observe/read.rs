@@ -1,6 +1,6 @@
 //! Makes the calls of one observation, and puts their answers together.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::join_all;
 use jiff::Timestamp;
@@ -26,7 +26,7 @@ use super::{
     pod,
     pod_view::{PodState, PodView},
     probe::{Prober, Probes, position},
-    restores::{Offer, SurvivorRestore, old_restore},
+    restores::{Offer, SurvivorRestore, finished_restore},
     secrets::{self, GivenCertificates, Secrets},
     stored::{Stored, list_all},
     stranded::is_stranded,
@@ -109,13 +109,12 @@ pub async fn observe(
             |_| secrets.root.clone(),
             |secret| parent.secret(secret, &names.auth_secret(), secrets.auth_files(&secrets.root)),
         ),
-        donor_password: secrets.donor_password,
         running_backups: backups
             .as_ref()
             .filter(|_| is_defragmenting(&cluster))
             .map(|all| all.iter().filter_map(reading).collect()),
         operator_namespace: operator.namespace().to_owned(),
-        backup_operators: backups.as_ref().map(|all| all.iter().filter_map(namespace_of_operator).collect()),
+        backup_operators: backups.as_ref().map(|all| operator_namespaces(all, restores.as_deref().unwrap_or_default())),
         network_policy: child(&parent, &stored.network_policy, clients_of, |policy| {
             parent.network_policy(policy.clone(), clients_of(&policy))
         }),
@@ -131,7 +130,9 @@ pub async fn observe(
         join_list: child(&parent, &stored.join_list, entries, |list| parent.join_list(list.clone(), entries(&list))),
         budget: child(&parent, &stored.budget, |_| min_available, |budget| parent.budget(budget, min_available)),
         offers,
-        old_restores: restores.iter().flatten().filter_map(|restore| old_restore(restore, &names.cluster)).collect(),
+        finished_restores: (restores.iter().flatten())
+            .filter_map(|restore| finished_restore(restore, &cluster))
+            .collect(),
         survivor_restores,
         cluster,
     };
@@ -183,6 +184,9 @@ async fn probe(
         dialer: Dialer { names, tls: keyring.map(Keyring::client_tls), passwords: &secrets.passwords, earlier },
         wanted_version: cluster.spec.requested_version(),
         cluster_id: cluster.status.as_ref().and_then(|status| status.cluster_id),
+        seed: (cluster.status.as_ref().and_then(|status| status.restore.as_ref()))
+            .filter(|restore| restore.phase == SwitchPhase::Seeding)
+            .map(|restore| restore.member.clone()),
     };
     let probes =
         prober.probe_all(running.filter_map(|pod| Some((pod, stored.address(&pod.object.name)?))).collect()).await;
@@ -242,8 +246,12 @@ fn reading(backup: &EtcdBackup) -> Option<(MemberId, String)> {
     Some((backup.status.as_ref()?.attempt.as_ref()?.member.id, backup.name_any()))
 }
 
-fn namespace_of_operator(backup: &EtcdBackup) -> Option<String> {
-    Some(backup.status.as_ref()?.managed_by.as_ref()?.split_once('/')?.0.to_owned())
+/// Where the other operators run that dial the members.
+fn operator_namespaces(backups: &[EtcdBackup], restores: &[EtcdRestore]) -> BTreeSet<String> {
+    let backups = backups.iter().filter_map(|backup| backup.status.as_ref()?.managed_by.as_ref());
+    let restores = restores.iter().filter(|restore| restore.spec.keys.is_some());
+    let restores = restores.filter_map(|restore| restore.status.as_ref()?.managed_by.as_ref());
+    backups.chain(restores).filter_map(|install| Some(install.split_once('/')?.0.to_owned())).collect()
 }
 
 async fn claim_quotas(

@@ -1,16 +1,17 @@
 //! What EtcdRestores ask of the cluster.
 
 use kube::ResourceExt;
-use quorate_core::api::{AppliedRestore, DonorOffer, EtcdRestore, RestorePhase};
+use quorate_core::api::{AppliedRestore, DonorPolicy, EtcdCluster, EtcdRestore, RestorePhase, SeedOffer};
 
-/// An EtcdRestore whose donor waits to be cloned into this cluster.
+/// An EtcdRestore whose seed this cluster is to run.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Offer {
     pub name: String,
     pub uid: String,
     pub id: String,
-    pub donor: DonorOffer,
-    /// That withdraws the offer, unless it has been committed: then the donor is kept for as long as it is needed.
+    pub seed: SeedOffer,
+    pub donor: DonorPolicy,
+    /// That withdraws the offer, unless it has been committed: then it stays for as long as it is needed.
     pub is_deleted: bool,
     pub discards_v2_keys: bool,
 }
@@ -28,10 +29,10 @@ pub struct SurvivorRestore {
 impl Offer {
     pub fn of(restore: &EtcdRestore, cluster_uid: &str) -> Option<Self> {
         let (name, uid, id) = identity(restore)?;
-        let status = restore.status.as_ref().filter(|status| status.phase == Some(RestorePhase::Staged))?;
-        let donor = status.donor.clone().filter(|donor| donor.cluster_uid == cluster_uid)?;
+        let seed = restore.status.as_ref()?.offer.clone().filter(|offer| offer.cluster_uid == cluster_uid)?;
+        let donor = restore.spec.donor.clone().unwrap_or_default();
         let is_deleted = restore.metadata.deletion_timestamp.is_some();
-        Some(Self { name, uid, id, donor, is_deleted, discards_v2_keys: restore.spec.discard_v2_keys })
+        Some(Self { name, uid, id, seed, donor, is_deleted, discards_v2_keys: restore.spec.discard_v2_keys })
     }
 }
 
@@ -54,7 +55,16 @@ fn identity(restore: &EtcdRestore) -> Option<(String, String, String)> {
     Some((restore.name_any(), restore.uid()?, restore.status.as_ref()?.id.clone()?))
 }
 
-pub fn old_restore(restore: &EtcdRestore, cluster: &str) -> Option<AppliedRestore> {
-    let (_, uid, id) = identity(restore)?;
-    (restore.is_inherited() && restore.spec.cluster_name() == Some(cluster)).then_some(AppliedRestore { id, uid })
+/// A restore that has ended without this operator: by coreos/etcd-operator, in the running cluster, or unused.
+pub fn finished_restore(restore: &EtcdRestore, cluster: &EtcdCluster) -> Option<AppliedRestore> {
+    let ((_, uid, id), status, own) = (identity(restore)?, restore.status.as_ref()?, cluster.status.as_ref()?);
+    // A later cluster of the same name has not had them.
+    let wrote_keys =
+        status.succeeded && status.keys.as_ref().is_some_and(|keys| Some(keys.cluster_id) == own.cluster_id);
+    let abandoned = matches!(status.phase, Some(RestorePhase::Failed | RestorePhase::Superseded))
+        && status.requested_at >= cluster.creation_timestamp().map(|time| time.0)
+        && !restore.spec.is_dry_run();
+    let has_ended = wrote_keys || abandoned || (restore.is_inherited() && own.adopted);
+    let is_ours = restore.spec.cluster_name() == cluster.metadata.name.as_deref();
+    (has_ended && is_ours).then_some(AppliedRestore { id, uid, abandoned })
 }

@@ -8,6 +8,7 @@ use kube::{Api, Client};
 use quorate_core::{
     api::{EtcdCluster, EtcdVersion, TlsPolicy},
     secret::SecretData,
+    seed::volume::ROOT_FILES,
 };
 
 use crate::{
@@ -21,8 +22,8 @@ use crate::{
 };
 
 const PASSWORD_KEY: &str = "password";
-const PASSWORD_KEYS: [&str; 3] = [PASSWORD_KEY, "next-password", "restored-password"];
-const RESTORED_MEMBER_KEY: &str = "restored-member";
+const PASSWORD_KEYS: [&str; 3] = [PASSWORD_KEY, "next-password", ROOT_FILES[0]];
+const RESTORED_MEMBER_KEY: &str = ROOT_FILES[1];
 /// bcrypt's limit. A current etcd refuses a longer password, and an older one ignores the rest.
 const LONGEST_PASSWORD: usize = 72;
 
@@ -67,7 +68,6 @@ pub struct Secrets {
     pub auth_secret: Option<Secret>,
     pub root: RootPasswords,
     pub wanted_password: Option<Password>,
-    pub donor_password: Option<Password>,
     /// Indexed by [`Password`], in the order in which they are tried.
     pub passwords: Vec<String>,
 }
@@ -152,9 +152,6 @@ pub(super) async fn read(client: &Client, names: &Names, cluster: &EtcdCluster) 
             Ok(password) => secrets.want(&password, &auth.root_secret),
             Err(problem) => secrets.problem = Some(problem.to_string()),
         }
-    }
-    if let Some(restore) = restore {
-        secrets.donor_password = secrets.intern_key(&api.get_opt(&restore.donor.secret).await?, PASSWORD_KEY);
     }
     Ok(secrets)
 }

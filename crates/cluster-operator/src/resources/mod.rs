@@ -11,4 +11,5 @@ pub mod volume;
 pub use inherited::little_resources;
 pub use parent::Parent;
 pub use pod::NewPod;
+pub use seed::NewSeed;
 pub use volume::{ClaimRecord, RanAs, VolumeState};

@@ -13,12 +13,13 @@ use k8s_openapi::{
 };
 use kube::ResourceExt;
 use quorate_core::{
-    api::{EtcdVersion, MemberSettings, MemberState, MemberStatus, PodPolicy, RestoreProgress, SettingsRecord},
+    api::{EtcdVersion, MemberSettings, MemberState, MemberStatus, PodPolicy, SettingsRecord},
     pods::{self, container, mount, secret_volume},
 };
 
 use super::{
     parent::{Parent, strings},
+    seed::NewSeed,
     volume::RanAs,
 };
 use crate::{
@@ -41,8 +42,8 @@ pub struct NewPod {
     pub ran_as: Option<RanAs>,
     /// The members that are about to leave. The new pod may share a node with them.
     pub leaving: Vec<String>,
-    /// Clones this restore's donor: as a one-off pod if the member has a volume, and otherwise before etcd starts.
-    pub seed: Option<RestoreProgress>,
+    /// Makes a restore's data: as a one-off pod if the member has a volume, and otherwise before etcd starts.
+    pub seed: Option<NewSeed>,
 }
 
 impl Parent {
@@ -79,7 +80,7 @@ impl Parent {
             ]));
         }
         match seed {
-            Some(restore) => self.seeding(pod, member, &settings.value, restore),
+            Some(seed) => self.seeding(pod, member, &settings.value, seed),
             None => pod,
         }
     }

@@ -1,94 +1,92 @@
-//! Turns a member's pod into one that clones a restore's donor, with stock `etcdctl` and `etcdutl`.
+//! Turns a member's pod into a restore's seed.
 
-use k8s_openapi::api::core::v1::{Container, Pod};
+use k8s_openapi::api::core::v1::{Pod, PodSecurityContext, PodSpec};
 use kube::ResourceExt;
 use quorate_core::{
-    api::{MemberSettings, MemberStatus, RestoreProgress},
-    pods::{container, empty_dir, mount, secret_volume},
+    api::{DonorPolicy, MemberSettings, MemberStatus, PodPolicy, RestoreProgress, SeedOffer},
+    pods,
+    seed::{self, Request, Seed},
 };
 
 use super::parent::Parent;
 use crate::{
-    names::{DATA_VOLUME, FETCH_CONTAINER, RESTORE_CONTAINER, label, seed_pod},
+    names::{DATA_VOLUME, label},
     settings::flags::{DATA_DIR, DATA_MOUNT},
 };
 
-const SCRATCH: (&str, &str) = ("seed-scratch", "/var/seed");
-const DONOR_TLS: (&str, &str) = ("donor-tls", "/etc/etcdtls/donor");
+/// Without a volume the proof is the member itself, whose leases run until the old members have stopped.
+const LEAST_TTL_WITHOUT_VOLUME: i64 = 30;
+
+#[derive(Clone, Debug)]
+pub struct NewSeed {
+    pub restore: RestoreProgress,
+    pub offer: SeedOffer,
+    pub donor: DonorPolicy,
+    /// Whether the auth Secret has the password that root is to get.
+    pub has_password: bool,
+    pub survivor_user: Option<i64>,
+}
 
 impl Parent {
-    pub(super) fn seeding(
-        &self,
-        mut pod: Pod,
-        member: &MemberStatus,
-        settings: &MemberSettings,
-        restore: &RestoreProgress,
-    ) -> Pod {
+    pub(super) fn seeding(&self, mut pod: Pod, member: &MemberStatus, settings: &MemberSettings, new: &NewSeed) -> Pod {
+        let policy = seed::policy(&new.donor, &settings.pod);
+        let seed = Seed {
+            offer: &new.offer,
+            policy: &policy,
+            etcd_image: &settings.image,
+            request: Request {
+                version: settings.version.clone(),
+                revision: new.restore.revision,
+                member: member.name.clone(),
+                least_ttl: if member.has_volume { 0 } else { LEAST_TTL_WITHOUT_VOLUME },
+            },
+            peer_url: &member.peer_url,
+            token: &new.restore.token,
+            data_dir: DATA_DIR.to_owned(),
+            data: Some(pods::mount(DATA_VOLUME, DATA_MOUNT)),
+            root_secret: new.has_password.then(|| self.names.auth_secret()),
+            survivor_user: new.survivor_user,
+        };
+        pod.metadata.name = Some(new.restore.seed_pod());
+        pod.labels_mut().extend(policy.labels.clone());
         // It runs beside the old members, so it must be in no Service and clash with no anti-affinity.
         pod.labels_mut()
             .retain(|key, _| ![label::APP, label::CLUSTER, label::MEMBER, label::VOTER].contains(&key.as_str()));
+        for (key, value) in &policy.annotations {
+            pod.annotations_mut().entry(key.clone()).or_insert_with(|| value.clone());
+        }
         let spec = pod.spec.get_or_insert_default();
         spec.topology_spread_constraints = None;
         if let Some(affinity) = &mut spec.affinity {
             affinity.pod_anti_affinity = None;
         }
-        spec.volumes
-            .get_or_insert_default()
-            .extend([empty_dir(SCRATCH.0), secret_volume(DONOR_TLS.0, &restore.donor.secret)]);
-        let [fetch, unpack] = tools(member, settings, restore);
+        spec.init_containers = Some(seed.init_containers());
         if member.has_volume {
-            (spec.init_containers, spec.containers) = (Some(vec![fetch]), vec![unpack]);
-            (spec.restart_policy, spec.readiness_gates) = (Some("OnFailure".to_owned()), None);
+            spec.volumes.get_or_insert_default().retain(|volume| volume.name == DATA_VOLUME);
+            (spec.containers, spec.readiness_gates) = (seed.proof_containers(), None);
             // The switch waits for this pod to go, and an injected sidecar may ignore SIGTERM.
-            spec.termination_grace_period_seconds = Some(1);
-            pod.metadata.name = Some(seed_pod(&member.name));
-        } else {
-            spec.init_containers = Some(vec![fetch, unpack]);
+            (spec.restart_policy, spec.termination_grace_period_seconds) = (Some("Never".to_owned()), Some(1));
         }
+        spec.volumes.get_or_insert_default().extend(seed.volumes());
+        use_identity(spec, &policy, &new.donor);
         pod
     }
 }
 
-fn tools(member: &MemberStatus, settings: &MemberSettings, restore: &RestoreProgress) -> [Container; 2] {
-    let version = settings.version.restore_tool();
-    let repository = settings.image.strip_suffix(&format!(":v{}", settings.version));
-    let image = match repository {
-        _ if version == settings.version => settings.image.clone(),
-        repository => format!("{}:v{version}", repository.unwrap_or(quorate_core::api::DEFAULT_REPOSITORY)),
-    };
-    let (snapshot, tls) = (format!("{}/snapshot.db", SCRATCH.1), DONOR_TLS.1);
-    let fetch = [
-        "/usr/local/bin/etcdctl".to_owned(),
-        format!("--endpoints={}", restore.donor.endpoint),
-        format!("--cacert={tls}/ca.crt"),
-        format!("--cert={tls}/tls.crt"),
-        format!("--key={tls}/tls.key"),
-        "snapshot".to_owned(),
-        "save".to_owned(),
-        snapshot.clone(),
-    ];
-    let unpack = [
-        "/usr/local/bin/etcdutl".to_owned(),
-        "snapshot".to_owned(),
-        "restore".to_owned(),
-        snapshot,
-        format!("--data-dir={DATA_DIR}"),
-        format!("--name={}", member.name),
-        format!("--initial-cluster={}={}", member.name, member.peer_url),
-        format!("--initial-advertise-peer-urls={}", member.peer_url),
-        format!("--initial-cluster-token={}", restore.token),
-        format!("--bump-revision={}", restore.revision.saturating_sub(restore.donor.revision)),
-        "--mark-compacted".to_owned(),
-    ];
-    let scratch = mount(SCRATCH.0, SCRATCH.1);
-    [
-        Container {
-            volume_mounts: Some(vec![scratch.clone(), mount(DONOR_TLS.0, tls)]),
-            ..container(FETCH_CONTAINER, &image, fetch.into(), &settings.pod)
-        },
-        Container {
-            volume_mounts: Some(vec![scratch, mount(DATA_VOLUME, DATA_MOUNT)]),
-            ..container(RESTORE_CONTAINER, &image, unpack.into(), &settings.pod)
-        },
-    ]
+/// The node selector and the affinity stay the members', because the new volume may be tied to the seed's node.
+fn use_identity(spec: &mut PodSpec, policy: &PodPolicy, donor: &DonorPolicy) {
+    spec.tolerations.get_or_insert_default().extend(donor.tolerations.iter().flatten().cloned());
+    spec.image_pull_secrets.get_or_insert_default().extend(donor.image_pull_secrets.iter().flatten().cloned());
+    spec.priority_class_name.clone_from(&policy.priority_class_name);
+    spec.service_account_name.clone_from(&policy.service_account_name);
+    let Some(own) = donor.security_context.clone() else { return };
+    // The data must belong to the members' user.
+    let members = spec.security_context.take().unwrap_or_default();
+    for container in spec.init_containers.iter_mut().flatten().chain(&mut spec.containers) {
+        if container.volume_mounts.iter().flatten().any(|mount| mount.name == DATA_VOLUME) {
+            let context = container.security_context.get_or_insert_default();
+            context.run_as_user = context.run_as_user.or(members.run_as_user);
+        }
+    }
+    spec.security_context = Some(PodSecurityContext { fs_group: members.fs_group, ..own });
 }

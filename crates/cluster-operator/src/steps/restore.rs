@@ -1,4 +1,4 @@
-//! The steps of a restore that disrupt members. `objects` makes the copy, which disrupts none.
+//! The steps of a restore that disrupt members. `objects` makes the seed, which disrupts none.
 
 use super::{
     rollout,

@@ -147,10 +147,9 @@ pub(super) fn vanished_members(cluster: &Cluster, found: &[MemberStatus]) -> Vec
     vanished.map(record).collect()
 }
 
-/// Records the restores that coreos/etcd-operator finished, so that one which is created again does not run.
-pub(super) fn record_old_restores(cluster: &mut Cluster) {
-    // A later cluster of the same name has not had them.
-    for old in cluster.observed.old_restores.iter().filter(|_| cluster.status.adopted) {
+/// Records the restores that have run without this operator, so that one which is created again does not run.
+pub(super) fn record_finished_restores(cluster: &mut Cluster) {
+    for old in &cluster.observed.finished_restores {
         if cluster.status.applied_restores.iter().all(|applied| applied.id != old.id) {
             cluster.status.applied_restores.insert(0, old.clone());
         }

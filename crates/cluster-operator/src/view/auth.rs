@@ -49,16 +49,21 @@ impl Cluster<'_> {
         self.observed.wanted_password.or(last.filter(|_| was_on))
     }
 
-    /// Root's password in the data that a restore is copying.
+    /// Root's password in the data of the present restore. Once it is recorded, no edit of the user's Secret changes it.
     pub fn seed_password(&self) -> Option<RestoredPassword> {
-        // The password was read for the restore in the stored status, which a new one may have replaced since.
-        let stored = self.observed.cluster.status.as_ref()?.restore.as_ref()?;
-        let restore = self.status.restore.as_ref().filter(|restore| restore.member == stored.member)?;
-        let password = self.observed.donor_password.filter(|_| self.is_restoring())?;
-        Some(RestoredPassword { password, member: restore.member.clone() })
+        let member = &self.status.restore.as_ref().filter(|_| self.is_restoring())?.member;
+        let stored = self.observed.auth_secret.value();
+        let recorded = stored.and_then(|stored| stored.restored.clone()).filter(|recorded| recorded.member == *member);
+        let password = self.observed.wanted_password.or(stored.and_then(|stored| stored.password));
+        let new = password.filter(|_| self.seeding().is_some());
+        recorded.or(new.map(|password| RestoredPassword { password, member: member.clone() }))
     }
 
-    /// The user's Secret may change at any moment, so a restore is committed only with a record of its password.
+    pub(super) fn lacks_seed_password(&self) -> bool {
+        self.spec().auth.is_some() && self.seed_password().is_none()
+    }
+
+    /// The seed reads the password from the record, so that comes first.
     pub(super) fn has_recorded_seed_password(&self) -> bool {
         let recorded = self.observed.auth_secret.value().and_then(|stored| stored.restored.as_ref());
         let is_recorded = self.seed_password().is_none_or(|password| Some(&password) == recorded);

@@ -54,7 +54,7 @@ pub fn build(observed: &Observed, checks: Checks) -> Result<ClusterView<'_>, Box
     }
     cluster.status.awaiting_admission |= cluster.status.bootstrap_token.is_some() || cluster.is_switching();
     membership::follow_etcd(&mut cluster);
-    adoption::record_old_restores(&mut cluster);
+    adoption::record_finished_restores(&mut cluster);
     defaults::update(&mut cluster);
     let wanted = Wanted::resolve(&mut cluster);
     let survivor = survivor::answer(&mut cluster);

@@ -1,31 +1,41 @@
 //! Which restore the cluster takes, and with which settings.
 
 use quorate_core::api::{
-    ClusterDefaults, MemberStatus, REVISION_BUMP, RestoreProgress, SettingsRecord, SwitchPhase, quota_for,
+    ClusterDefaults, MemberStatus, REVISION_BUMP, ReplacedCluster, RestoreProgress, SettingsRecord, SwitchPhase,
+    quota_for,
 };
 
 use super::{checks::Check, cluster::Cluster, wanted::Wanted};
 use crate::{
-    names::seed_pod,
     observe::{Offer, PodState, PodView},
     settings,
 };
 
 /// Whether the restore's offer still stands. `None` if the EtcdRestores could not be listed.
 pub(super) fn stands(cluster: &Cluster, restore: &RestoreProgress) -> Option<bool> {
-    let is_same = |offer: &Offer| offer.uid == restore.uid && offer.id == restore.id && offer.donor == restore.donor;
-    let offers = cluster.observed.offers.as_ref()?;
-    Some(offers.iter().any(|offer| is_same(offer) && (cluster.is_switching() || may_be_committed(cluster, offer))))
+    cluster.observed.offers.as_ref().map(|_| cluster.offer_of(restore).is_some())
 }
 
-/// An offer of a member's data needs that member to be kept stopped for it.
+impl<'a> Cluster<'a> {
+    /// The offer that `restore` runs, if it still stands.
+    pub fn offer_of(&self, restore: &RestoreProgress) -> Option<&'a Offer> {
+        let is_same =
+            |offer: &&Offer| offer.uid == restore.uid && offer.id == restore.id && offer.seed.id == restore.offer;
+        let offer = self.observed.offers.iter().flatten().find(is_same)?;
+        (self.is_switching() || may_be_committed(self, offer)).then_some(offer)
+    }
+}
+
+/// An offer of a member's data needs that member to be kept stopped for it. One of some keys must replace no others.
 fn may_be_committed(cluster: &Cluster, offer: &Offer) -> bool {
     let is_stopped_for_it = |member: &String| {
         let survivor = cluster.status.survivor.as_ref();
         survivor.is_some_and(|survivor| survivor.uid == offer.uid && survivor.claim.as_ref() == Some(member))
     };
-    let has_survivor = offer.donor.from_member.as_ref().is_none_or(is_stopped_for_it);
-    !offer.is_deleted && cluster.checks.passes(Check::OfferNeedsSurvivor, has_survivor)
+    let has_survivor = offer.seed.from_member.as_ref().is_none_or(is_stopped_for_it);
+    !offer.is_deleted
+        && (!offer.seed.partial || cluster.status.awaiting_restore)
+        && cluster.checks.passes(Check::OfferNeedsSurvivor, has_survivor)
 }
 
 pub(super) fn drop_if_withdrawn(cluster: &mut Cluster) {
@@ -34,7 +44,7 @@ pub(super) fn drop_if_withdrawn(cluster: &mut Cluster) {
     }
 }
 
-/// Takes the next offer unless one is being copied, and begins that again if an edit calls for it.
+/// Takes the next offer unless one is being seeded, and begins that again if an edit calls for it.
 pub(super) fn take_next(cluster: &mut Cluster, wanted: &Wanted) {
     match cluster.seeding() {
         Some(restore) if is_outdated(cluster, wanted, restore) => cluster.status.restore = None,
@@ -50,14 +60,19 @@ pub(super) fn take_next(cluster: &mut Cluster, wanted: &Wanted) {
         return;
     }
     let on_volumes = cluster.observed.volumes.values().map(|volume| volume.record.revision_floor);
-    let others = [cluster.status.revision, offer.donor.revision, offer.donor.highest_revision];
+    let others = [cluster.status.revision, offer.seed.highest_revision];
     let highest = on_volumes.chain(others).fold(cluster.quorum.map_or(0, |quorum| quorum.revision), i64::max);
     cluster.status.restore = Some(RestoreProgress {
         name: offer.name.clone(),
         uid: offer.uid.clone(),
         id: offer.id.clone(),
         phase: SwitchPhase::Seeding,
-        donor: offer.donor.clone(),
+        offer: offer.seed.id.clone(),
+        from_member: offer.seed.from_member.clone(),
+        staged: None,
+        replaces: (cluster.status.cluster_id)
+            .map(|cluster_id| ReplacedCluster { cluster_id, revision: cluster.status.revision }),
+        failure: None,
         member: cluster.new_member_name("restored member"),
         has_volume: wanted.claim.is_some(),
         settings: settings.hash.clone(),
@@ -76,7 +91,7 @@ fn is_outdated(cluster: &Cluster, wanted: &Wanted, restore: &RestoreProgress) ->
     let works = |pod: &PodView| matches!(pod.state, PodState::Starting | PodState::Running | PodState::Finished);
     let record = restored_member(cluster, restore);
     let member = cluster.join(&record);
-    let is_stuck = !cluster.observed.pods.get(&seed_pod_name(restore)).is_some_and(works) || member.is_locked_out();
+    let is_stuck = !cluster.observed.pods.get(&restore.seed_pod()).is_some_and(works) || member.is_locked_out();
     wanted.has_wrong_storage(member) || (is_stuck && restore.settings != settings_for_seed(cluster, wanted).hash)
 }
 
@@ -109,9 +124,4 @@ pub fn restored_member(cluster: &Cluster, restore: &RestoreProgress) -> MemberSt
         problem: "it is starting".to_owned(),
         ..MemberStatus::default()
     }
-}
-
-/// Without a volume the member's own pod copies the data, in its init containers.
-pub(super) fn seed_pod_name(restore: &RestoreProgress) -> String {
-    if restore.has_volume { seed_pod(&restore.member) } else { restore.member.clone() }
 }

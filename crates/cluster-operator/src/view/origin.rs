@@ -150,7 +150,16 @@ fn take_back(cluster: &mut Cluster) -> Result<(), Finding> {
 
 fn volumes_in_use<'a>(cluster: &Cluster<'a>) -> Result<Vec<&'a VolumeView>, Finding> {
     let all = cluster.observed.volumes.values();
+    // A switch marks the restored volume before it retires the old ones.
     let is_active = |volume: &&VolumeView| volume.record.state == Some(VolumeState::Active);
+    let restored = all.clone().filter(|volume| is_active(volume) && volume.is_seed);
+    let restored = restored.max_by_key(|volume| volume.record.revision_floor).map(|volume| &volume.record);
+    let is_replaced = |volume: &VolumeView| {
+        restored.is_some_and(|new| {
+            new.revision_floor > volume.record.revision_floor && new.cluster_id != volume.record.cluster_id
+        })
+    };
+    let all = all.filter(|volume| !is_replaced(volume));
     let ids: BTreeSet<_> = all.clone().filter(is_active).map(|volume| volume.record.cluster_id).collect();
     if ids.len() > 1 {
         return Err(ambiguous(cluster, "the active ones belong to more than one etcd cluster"));
@@ -165,9 +174,12 @@ fn volumes_in_use<'a>(cluster: &Cluster<'a>) -> Result<Vec<&'a VolumeView>, Find
 }
 
 fn ambiguous(cluster: &Cluster, cause: &str) -> Finding {
+    let is_seed = |volume: &&VolumeView| volume.is_seed && volume.record.state == Some(VolumeState::Joining);
+    let seeds = cluster.observed.volumes.values().filter(is_seed);
+    let seeds: String = seeds.map(|seed| format!(" A restore wrote to the claim {}.", seed.object.name)).collect();
     Reason::AmbiguousData.because(format!(
         "Volume claims or pods labelled {}={} exist, but {cause}. Label the claims to use with {}=active and all \
-         others with retired, or delete them all to start an empty cluster.",
+         others with retired, or delete them all to start an empty cluster.{seeds}",
         label::PART_OF,
         cluster.names.cluster,
         label::STATE

@@ -25,7 +25,7 @@ pub struct SurvivorProgress {
 /// Sets `status.survivor`, and `cluster.survivor` if the member is to be kept stopped.
 pub(super) fn answer(cluster: &mut Cluster) -> Option<SurvivorProgress> {
     let Some(restores) = &cluster.observed.survivor_restores else {
-        // The request may still stand, and a donor may be reading the volume.
+        // The request may still stand, and a seed may be reading the volume.
         let granted = cluster.status.survivor.as_ref().filter(|survivor| survivor.claim.is_some());
         cluster.survivor = granted.map(|survivor| survivor.member.clone());
         return None;
@@ -38,7 +38,7 @@ pub(super) fn answer(cluster: &mut Cluster) -> Option<SurvivorProgress> {
         |restore: &SurvivorRestore| cluster.status.applied_restores.iter().any(|applied| applied.id == restore.id);
     let open = restores.iter().filter(|restore| !is_applied(restore) && !restore.is_deleted);
     let Some(restore) = open.min_by_key(|restore| !is_answered(restore)).filter(|_| !cluster.is_switching()) else {
-        // After the commit the volume is no member's, and a new donor may have to read it again.
+        // After the commit the volume is no member's, and a new seed may have to read it again.
         let stands = restores.iter().any(|restore| is_answered(restore) && is_applied(restore));
         cluster.status.survivor = earlier.filter(|_| stands);
         return None;
@@ -80,7 +80,7 @@ fn find_fit<'a>(cluster: &'a Cluster, asked: &Survivor) -> Result<Member<'a>, St
              what keeps them from it"
         ))
     } else if asked.claim.is_some() {
-        // Whatever has become of the claim since it was granted, the donor may hold the only copy.
+        // Whatever has become of the claim since it was granted, the seed may hold the only copy.
         Ok(member)
     } else if !member.is_active() || !member.started {
         Err(format!("{name} is not an active voter"))

@@ -255,6 +255,12 @@ impl EtcdCluster {
         format!("{scheme}://{member}.{}.{namespace}.svc:{CLIENT_PORT}", self.name_any())
     }
 
+    /// The client URLs of its voters.
+    pub fn voter_urls(&self) -> Vec<String> {
+        let members = self.status.iter().flat_map(|status| &status.members.details);
+        members.filter(|member| member.takes_clients()).map(|member| self.client_url(&member.name)).collect()
+    }
+
     /// The etcd version that members run, or that a cluster with no members yet will start with.
     pub fn running_version(&self) -> EtcdVersion {
         let status = self.status.as_ref();

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::{EtcdRestoreStatus, MissingStore, NAME_PATTERN, StorageType, Store, Stores};
 
 /// Replaces the data of an EtcdCluster with a backup, or rehearses that.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, CustomResource, KubeSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, CustomResource, KubeSchema)]
 #[kube(group = "etcd.database.coreos.com", version = "v1beta2", kind = "EtcdRestore", namespaced)]
 // Deleting a CRD deletes all its objects.
 #[kube(annotation("argocd.argoproj.io/sync-options", "Prune=false,Delete=false"))]
@@ -42,14 +42,15 @@ use super::{EtcdRestoreStatus, MissingStore, NAME_PATTERN, StorageType, Store, S
     validation = Rule::new("!has(self.to) || self.?latest.orValue(false) || has(self.etcdBackup)").message("to needs a schedule: set etcdBackup, or latest with the schedule's path"),
     validation = Rule::new("!has(self.fromMember) || !has(self.decryptionSecret)").message("fromMember reads no backup: remove decryptionSecret"),
     validation = Rule::new("!has(self.drill) || !(has(self.to) || has(self.fromMember))").message("a drill restores the newest point of a backup: remove to and fromMember"),
-    validation = Rule::new("has(self.drill) || !has(self.donor) || !(has(self.donor.version) || has(self.donor.repository) || has(self.donor.image))").message("donor.version, donor.repository and donor.image are for a drill: any other donor runs the cluster's etcd")
+    validation = Rule::new("has(self.drill) || !has(self.donor) || !(has(self.donor.version) || has(self.donor.repository) || has(self.donor.image))").message("donor.version, donor.repository and donor.image are for a drill: any other restore runs the cluster's etcd"),
+    validation = Rule::new("!has(self.keys) || !(has(self.drill) || has(self.fromMember))").message("keys needs etcdCluster and a backup: remove drill and fromMember")
 )]
 #[serde(rename_all = "camelCase")]
 pub struct EtcdRestoreSpec {
     /// The cluster whose data is replaced. It cannot be changed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub etcd_cluster: Option<ClusterReference>,
-    /// In place of `etcdCluster`: restores into a donor on a schedule, checks it, and deletes it.
+    /// In place of `etcdCluster`: restores into a throwaway pod on a schedule, and checks the data.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub drill: Option<Drill>,
     /// The kind of object store, which selects the block of that name.
@@ -74,7 +75,14 @@ pub struct EtcdRestoreSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(regex(pattern = NAME_PATTERN), length(max = 253))]
     pub decryption_secret: Option<String>,
-    /// Settings of the donor's pod. Each one that is set replaces what the donor would take from the cluster's `pod`.
+    /// Restores only these keys, into the running cluster. A cluster that waits for its first restore starts with them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keys: Option<RestoreKeys>,
+    /// `End`, the default, gives each lease of a restored cluster a new ID. Its keys last one more TTL, and its holder's
+    /// next renewal fails, so no client goes on believing in a lock that the restore took away. `Keep` keeps the IDs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub leases: Option<Leases>,
+    /// Settings of the pods that the restore runs. Each one that is set replaces the one in the cluster's `pod`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub donor: Option<DonorPolicy>,
     /// Restores over a cluster that serves the v2 API, although no backup holds its v2 keys and they are lost.
@@ -107,6 +115,10 @@ impl EtcdRestoreSpec {
         self.backup_storage_type.map(|type_| self.stores.select(type_)).transpose()
     }
 
+    pub fn is_dry_run(&self) -> bool {
+        self.keys.as_ref().is_some_and(|keys| keys.dry_run)
+    }
+
     /// `None` for a drill.
     pub fn cluster_name(&self) -> Option<&str> {
         self.etcd_cluster.as_ref().map(|cluster| cluster.name.as_str())
@@ -121,6 +133,37 @@ impl EtcdRestore {
         };
         self.status.as_ref().is_some_and(has_old_result) && self.spec.run_id.is_empty()
     }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RestoreKeys {
+    /// Globs, in which `*` stands for any bytes, `/` too. `\xNN` is one byte, `\*` a star and `\\` a backslash.
+    #[serde(rename = "match")]
+    #[schemars(length(min = 1, max = 32), inner(length(min = 1, max = 1024)))]
+    pub globs: Vec<String>,
+    /// `Missing`, the default, puts back what is gone. `Overwrite` also restores what differs. `Exact` also deletes
+    /// what is new.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mode: Option<KeysMode>,
+    /// Only counts.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum KeysMode {
+    #[default]
+    Missing,
+    Overwrite,
+    Exact,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Leases {
+    #[default]
+    End,
+    Keep,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -174,16 +217,16 @@ pub struct DonorPolicy {
     /// Annotations for the pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub annotations: Option<BTreeMap<String, String>>,
-    /// Labels that the pod's node must have.
+    /// Labels that the pod's node must have. A seed makes a member's volume, so it is placed as the members are.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node_selector: Option<BTreeMap<String, String>>,
-    /// The pod's affinity.
+    /// The pod's affinity, with the same exception.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub affinity: Option<Affinity>,
     /// The pod's tolerations.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tolerations: Option<Vec<Toleration>>,
-    /// Resources for etcd and for each step before it.
+    /// Resources for each step. A drill takes those of the cluster that its `etcdBackup` names.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resources: Option<ResourceRequirements>,
     /// Replaces the default, which runs as user and group 1000 and meets Pod Security `restricted`.

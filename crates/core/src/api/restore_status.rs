@@ -4,21 +4,22 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Condition, DonorOffer, EtcdVersion, LogPoint, SurvivorRequest, any_object};
+use super::{ClusterId, Condition, EtcdVersion, LogPoint, SeedOffer, StagedSnapshot, SurvivorRequest, any_object};
 use crate::schedule::{Cursor, Retry};
 
-// The cluster operator reads `phase`, `id`, `donor` and `survivor`, and `spec.etcdCluster.name`.
+// The cluster operator reads `phase`, `id`, `offer` and `survivor`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("default" = super::unobserved()))]
 pub struct EtcdRestoreStatus {
-    /// Whether this object replaced the cluster's data.
+    /// Whether this object restored the data.
     #[serde(default)]
     pub succeeded: bool,
     /// What keeps the restore from running.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub reason: String,
-    /// `Succeeded`, `Failed`, `AlreadyApplied` and `Superseded` are final until the identity changes.
+    /// `Succeeded`, `Failed`, `AlreadyApplied` and `Superseded` are final until the identity changes. Between runs, a
+    /// drill shows its last result.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub phase: Option<RestorePhase>,
     /// A hash of the name, cluster, source, target point and `runID`. A cluster takes each identity once.
@@ -27,42 +28,45 @@ pub struct EtcdRestoreStatus {
     /// When the object was created or, after an edit, when the operator first saw this identity.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub requested_at: Option<Timestamp>,
-    /// Since when the restore has waited without a running donor, or for the cluster to commit its offer. After an hour
+    /// Since when the restore has waited without a running pod, or for the cluster to commit its offer. After an hour
     /// it ends as `Expired`, if the cluster is serving.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub held_since: Option<Timestamp>,
     /// The identities that the cluster had taken, or that were ahead in its queue, when this one first saw it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub predecessors: Option<Vec<String>>,
-    /// What the spec's source was found to mean. Every donor of this restore is made from it.
+    /// What the spec's source was found to mean. Every try of this restore uses it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<ResolvedSource>,
-    /// How far the latest donor has come. It is updated at most every 5 s.
+    /// How far the latest try has come. It is updated at most every 5 s.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub progress: Option<StagingProgress>,
     /// A drill's schedule and results.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub drill: Option<DrillStatus>,
-    /// The object's ETag when the latest donor was created.
+    /// The object's ETag when the latest try began.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub etag: Option<String>,
     /// Why the object cannot be restored. It is not fetched again until something changes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub refusal: Option<CachedFailure>,
-    /// The object that was fetched and checked.
+    /// The data that was proven.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<StagedSnapshot>,
     /// For the newest point or a member's data: how many revisions the staged data is behind the highest that the
     /// cluster is known to have reached. Absent if the data is another cluster's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub revisions_behind: Option<i64>,
-    /// The donor that the cluster is to clone, while the phase is `Staged`.
+    /// What the cluster is to run in its seed pod.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub donor: Option<DonorOffer>,
+    pub offer: Option<SeedOffer>,
+    /// A restore of `keys` into a running cluster.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keys: Option<KeysStatus>,
     /// The member that the cluster is asked to stop, so that its volume can be copied.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub survivor: Option<SurvivorRequest>,
-    /// The back-off after a donor failed.
+    /// The back-off after a try failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry: Option<Retry>,
     /// `Ready` is True once the cluster has served this backup, or if the last drill passed. Otherwise its reason is the
@@ -88,13 +92,45 @@ pub struct CachedFailure {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct StagedSnapshot {
-    /// Its size in bytes, once decrypted and decompressed.
-    pub size: i64,
-    /// Its SHA-256 once decrypted and decompressed. Empty for a member's data.
-    pub sha256: String,
-    /// The revision of the donor's data, after any replay.
+#[serde(rename_all = "camelCase")]
+pub struct KeysStatus {
+    /// The cluster's revision before the first write. A key that others change after it is left alone. Restoring the
+    /// same keys to this revision, in the mode `Exact`, undoes the restore.
+    pub since: i64,
+    /// The ID of the cluster.
+    #[serde(rename = "clusterID")]
+    pub cluster_id: ClusterId,
+    /// What was done or, in a dry run, would be.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub result: Option<KeysResult>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct KeysResult {
+    /// The revision of the point.
     pub revision: i64,
+    /// How many keys match at the point.
+    pub matched: i64,
+    /// The keys that were gone.
+    pub put_back: KeyCount,
+    /// The keys that had another value or lease.
+    pub overwritten: KeyCount,
+    /// The keys that the point does not have.
+    pub deleted: KeyCount,
+    /// The keys that were left alone, because somebody else changed them during the restore.
+    pub changed_meanwhile: KeyCount,
+    /// The keys that were skipped, because their lease has ended.
+    pub lease_ended: KeyCount,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct KeyCount {
+    /// How many.
+    pub count: i64,
+    /// The first three, cut to 80 bytes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub examples: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -143,9 +179,9 @@ pub struct PinnedReplay {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct StagingProgress {
-    /// The bytes of the snapshot, or of the member's data, that the donor has. They end at `source.size`.
+    /// The bytes of the snapshot, or of the member's data, that have been read. They end at `source.size`.
     pub bytes: i64,
-    /// The donor's revision, once its etcd runs.
+    /// The revision that the replay of the change log has reached.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub revision: Option<i64>,
     /// When these values were measured.
@@ -176,7 +212,7 @@ pub struct DrillStatus {
 pub struct DrillResult {
     /// When it began.
     pub started_at: Timestamp,
-    /// The time from then until the donor had answered with the data, rounded up.
+    /// The time from then until etcd had answered with the data, rounded up.
     pub seconds: i64,
     /// The snapshot that it began from.
     pub path: String,

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 /// The etcd version of a new cluster that names none.
 pub const DEFAULT_VERSION: &str = "3.6.14";
-/// Stands in for an etcd that is too old for a step of a restore. It stays at 3.5, whose files 3.4 can still read.
+/// Stands in for an etcd that is too old for a drill.
 pub const STAND_IN_VERSION: &str = "3.5.30";
 
 /// A version as a spec or a member spelt it, without a leading `v`. It is empty while it is unknown.
@@ -68,18 +68,19 @@ impl EtcdVersion {
         !self.is_before(5, 11) || (self.minor() == Some(4) && !self.is_before(4, 29))
     }
 
-    pub fn has_etcdutl(&self) -> bool {
-        !self.is_before(5, 0)
+    /// The program that restores a snapshot. Some images of 3.5 have no `etcdutl`.
+    pub fn restore_tool(&self) -> &'static str {
+        if self.is_before(6, 0) { "etcdctl" } else { "etcdutl" }
+    }
+
+    /// Whether a restore can read and write its snapshots.
+    pub fn has_known_storage(&self) -> bool {
+        self.is_before(8, 0)
     }
 
     /// Whether it takes `--feature-gates`, and the flags that were `--experimental-` without that prefix.
     pub fn has_feature_gates(&self) -> bool {
         !self.is_before(6, 0)
-    }
-
-    /// The version whose `etcdutl` restores for members of this one: their own, unless that cannot bump the revision.
-    pub fn restore_tool(&self) -> Self {
-        if self.is_before(5, 10) { STAND_IN_VERSION.into() } else { self.clone() }
     }
 }
 

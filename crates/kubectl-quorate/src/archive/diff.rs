@@ -5,18 +5,19 @@ use std::collections::BTreeSet;
 use console::style;
 use kube::ResourceExt;
 use quorate_archive::Point;
-use quorate_history::State;
+use quorate_core::api::KeysMode;
+use quorate_history::{Glob, State, show_key};
 use serde::Serialize;
 
 use super::{
-    binary::{Field, Glob, key_argument, show_key},
+    binary::{Field, key_argument},
     point::{Since, To},
     reader::{Reader, Reading, blocking, snapshot_error},
 };
 use crate::{
     connection::Connection,
     exit::{Code, Failure, Outcome},
-    output::{Format, bytes, command, heading, or_dash, table},
+    output::{Format, bytes, command, count, glob_argument, heading, or_dash, prefix_advice, table},
 };
 
 #[derive(clap::Args)]
@@ -50,6 +51,8 @@ struct Difference {
     size_after: Option<usize>,
     #[serde(skip)]
     key: Vec<u8>,
+    #[serde(skip)]
+    had_lease: bool,
 }
 
 #[derive(Serialize)]
@@ -63,14 +66,15 @@ struct Report {
 pub async fn run(connection: &Connection, Args { reading, glob, since, to }: Args, format: Format) -> Outcome {
     let to = to.point();
     let from = since.point(to)?.ok_or_else(|| Failure::usage("give --from-time or --from-revision"))?;
-    let (mut reader, advice, other) = (reading.open(connection).await?, glob.advice(), glob.clone());
-    let before = reader.load(Some(from), move |key| glob.matches(key)).await?;
-    let after = reader.load(to, move |key| other.matches(key)).await?;
+    let (mut reader, advice) = (reading.open(connection).await?, prefix_advice(glob.as_str()));
+    let wanted = |glob: Glob| move |key: &[u8]| glob.matches(key);
+    let before = reader.load(Some(from), wanted(glob.clone())).await?;
+    let after = reader.load(to, wanted(glob.clone())).await?;
     let (from_revision, to_revision) = (before.0.revision(), after.0.revision());
     let report = Report { from_revision, to_revision, changes: blocking(|| compare(before, after)).await? };
     format.print(&report, |report| match report.changes.is_empty() {
         true => format!("Nothing differs between the revisions {from_revision} and {to_revision}.{advice}"),
-        false => render(report) + &undo(&reader, &reading, from, report),
+        false => render(report) + &undo(&reader, &reading, &glob, from, report),
     })?;
     Ok(Code::DONE)
 }
@@ -91,7 +95,8 @@ fn compare(mut before: (State, String), mut after: (State, String)) -> Outcome<V
             _ => continue,
         };
         let [size_before, size_after] = [old, new].map(|key| key.map(|key| key.size));
-        differences.push(Difference { change, field: Field::key(&key), size_before, size_after, key });
+        let had_lease = old.is_some_and(|old| old.lease != 0);
+        differences.push(Difference { change, field: Field::key(&key), size_before, size_after, key, had_lease });
     }
     Ok(differences)
 }
@@ -115,7 +120,7 @@ fn render(Report { from_revision, to_revision, changes }: &Report) -> String {
 }
 
 /// The ways back, the one that loses least first.
-fn undo(reader: &Reader, reading: &Reading, from: Point, report: &Report) -> String {
+fn undo(reader: &Reader, reading: &Reading, glob: &Glob, from: Point, report: &Report) -> String {
     // A revision may be in two histories, so a point that was given by time stays so.
     let (flag, point) = match from {
         Point::Time(time) => ("--to-time", time.to_string()),
@@ -139,15 +144,52 @@ fn undo(reader: &Reader, reading: &Reading, from: Point, report: &Report) -> Str
     }
     text + &match cluster {
         Some((backup, name)) => {
+            let (keys, mode) = (glob_argument(glob.as_str()), format!("{:?}", least_mode(&report.changes)));
             let restore =
-                command(["kubectl", "quorate", "restore", name, "--from", &backup.object.name_any(), flag, &point]);
+                command(["kubectl", "quorate", "restore", name, "--keys", &keys, "--mode", &mode, flag, &point]);
+            let from = backup.object.name_any();
             let secret = reading.decryption_secret().into_iter().flat_map(|secret| ["--decryption-secret", secret]);
-            let flags = command(secret.chain(backup.flags.iter().map(String::as_str)));
-            format!("To undo all of it, which also loses every other write since then:\n  {restore} {flags}")
+            let flags =
+                command(["--from", &from].into_iter().chain(secret).chain(backup.flags.iter().map(String::as_str)));
+            let but = match report.changes.iter().filter(|difference| difference.had_lease).count() {
+                0 => String::new(),
+                leased => format!(", but for up to {} whose lease has ended", count(leased, "key")),
+            };
+            format!("To undo all of it while the cluster serves{but}:\n  {restore} {flags}")
         }
         None => {
             let download = reader.command("download", &["before.db", flag, &point]);
             format!("To get a snapshot of all keys as they were:\n  {download}")
         }
+    }
+}
+
+/// The mode that undoes these differences, and touches the fewest other keys.
+fn least_mode(changes: &[Difference]) -> KeysMode {
+    match [Kind::Added, Kind::Changed].map(|kind| changes.iter().any(|difference| difference.change == kind)) {
+        [true, _] => KeysMode::Exact,
+        [_, true] => KeysMode::Overwrite,
+        _ => KeysMode::Missing,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_undo_does_no_more_than_the_differences_need() {
+        let difference = |&change: &Kind| Difference {
+            change,
+            field: Field::key(b"k"),
+            size_before: None,
+            size_after: None,
+            key: Vec::new(),
+            had_lease: false,
+        };
+        let mode = |kinds: &[Kind]| least_mode(&kinds.iter().map(difference).collect::<Vec<_>>());
+        assert_eq!(mode(&[Kind::Deleted]), KeysMode::Missing);
+        assert_eq!(mode(&[Kind::Deleted, Kind::Changed]), KeysMode::Overwrite);
+        assert_eq!(mode(&[Kind::Changed, Kind::Added]), KeysMode::Exact);
     }
 }

@@ -3,11 +3,11 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use indicatif::HumanCount;
-use quorate_history::{Change, Error};
+use quorate_history::{Change, Error, Glob, show_key};
 use serde::Serialize;
 
 use super::{
-    binary::{Field, Glob, folder, show_key},
+    binary::{Field, folder},
     point::To,
     reader::{Reading, blocking, snapshot_error},
 };

@@ -5,11 +5,11 @@ use std::{
     io::{self, IsTerminal},
 };
 
-use quorate_history::Key;
+use quorate_history::{Glob, Key, parse_key, show_key, show_value};
 use serde::Serialize;
 
 use super::{
-    binary::{Field, Glob, parse_key, show_key, show_value},
+    binary::Field,
     point::To,
     reader::{Reading, blocking_without_spinner, snapshot_error},
 };
@@ -63,7 +63,7 @@ impl Row {
 }
 
 pub async fn keys(connection: &Connection, Keys { reading, glob, to }: Keys, format: Format) -> Outcome {
-    let advice = glob.advice();
+    let advice = output::prefix_advice(glob.as_str());
     let (state, _) = reading.open(connection).await?.load(to.point(), move |key| glob.matches(key)).await?;
     blocking_without_spinner(move || {
         let line = |[revision, version, size, lease, key]: [&str; 5]| {
@@ -86,7 +86,7 @@ pub async fn keys(connection: &Connection, Keys { reading, glob, to }: Keys, for
 }
 
 pub async fn get(connection: &Connection, Get { reading, key, to }: Get, format: Format) -> Outcome {
-    let name = parse_key(&key);
+    let name = parse_key(key.as_encoded_bytes());
     let wanted = name.clone();
     let (mut state, path) = reading.open(connection).await?.load(to.point(), move |key| key == wanted).await?;
     let Some((key, value)) = state.key(&name).zip(state.value(&name).map_err(snapshot_error(&path))?) else {

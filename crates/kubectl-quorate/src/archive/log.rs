@@ -3,11 +3,11 @@
 use console::style;
 use jiff::Timestamp;
 use quorate_archive::{Listing, Moment, Point, Replay, Segment, Window};
-use quorate_history::{self as history, Change};
+use quorate_history::{self as history, Change, Glob, show_key};
 use serde::Serialize;
 
 use super::{
-    binary::{Field, Glob, prefix_argument, show_key},
+    binary::{Field, prefix_argument},
     point::{Since, To, changes},
     reader::{Reader, Reading, blocking_without_spinner, snapshot_error},
     summary::{self, Stamp, Summary},
@@ -70,7 +70,7 @@ struct Collector {
 
 pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome {
     let to = args.to.point();
-    let (from, advice) = (args.since.point(to)?, args.glob.advice());
+    let (from, advice) = (args.since.point(to)?, output::prefix_advice(args.glob.as_str()));
     let mut reader = args.reading.open(connection).await?;
     let sink = match args.summary {
         true => Sink::Summary(Summary::default()),

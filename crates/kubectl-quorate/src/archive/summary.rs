@@ -5,10 +5,10 @@ use std::{collections::BTreeMap, mem};
 use console::style;
 use indicatif::HumanCount;
 use jiff::Timestamp;
-use quorate_history::Change;
+use quorate_history::{Change, show_key};
 use serde::Serialize;
 
-use super::binary::{Field, folder, show_key};
+use super::binary::{Field, folder};
 use crate::{
     output::{count, heading, table},
     time,

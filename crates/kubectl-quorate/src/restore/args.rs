@@ -2,13 +2,14 @@
 
 use clap_complete::ArgValueCandidates;
 use jiff::Timestamp;
-use quorate_core::api::{EtcdBackup, EtcdCluster};
+use quorate_core::api::{EtcdBackup, EtcdCluster, KeysMode, Leases};
+use quorate_history::Glob;
 
 use crate::{complete, time, wait::WaitOptions};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The EtcdCluster whose data is replaced
+    /// The EtcdCluster to restore into
     #[arg(add = ArgValueCandidates::new(complete::names::<EtcdCluster>))]
     pub name: String,
     /// The EtcdBackup to restore from, which may be another cluster's [default: this cluster's one schedule]
@@ -26,6 +27,15 @@ pub struct Args {
     /// Rebuild a cluster that has lost quorum for good from this surviving member
     #[arg(long, value_name = "MEMBER", group = "point", conflicts_with_all = ["from", "decryption_secret"])]
     pub from_member: Option<String>,
+    /// Restore only these keys, while the cluster serves. `*` stands for anything, `/` too. May be repeated
+    #[arg(long, value_name = "GLOB", value_parser = Glob::parse, conflicts_with_all = ["from_member", "discard_v2_keys"])]
+    pub keys: Vec<Glob>,
+    /// What to do with those keys [default: Missing]
+    #[arg(long, requires = "keys", ignore_case = true)]
+    pub mode: Option<Mode>,
+    /// What becomes of the restored leases [default: End]
+    #[arg(long, ignore_case = true)]
+    pub leases: Option<LeaseFate>,
     /// A Secret with the private key of an encrypted backup [default: the one that its drill uses]
     #[arg(long, value_name = "SECRET")]
     pub decryption_secret: Option<String>,
@@ -46,4 +56,49 @@ pub struct Args {
     pub yes: bool,
     #[command(flatten)]
     pub waiting: WaitOptions,
+}
+
+impl Args {
+    pub fn asks(&self) -> bool {
+        !self.yes && !self.dry_run
+    }
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+#[value(rename_all = "verbatim")]
+pub enum Mode {
+    /// Put back the keys that are gone
+    Missing,
+    /// Also restore those that differ
+    Overwrite,
+    /// Also delete those that are new
+    Exact,
+}
+
+impl From<Mode> for KeysMode {
+    fn from(mode: Mode) -> Self {
+        match mode {
+            Mode::Missing => Self::Missing,
+            Mode::Overwrite => Self::Overwrite,
+            Mode::Exact => Self::Exact,
+        }
+    }
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+#[value(rename_all = "verbatim")]
+pub enum LeaseFate {
+    /// Their keys last one more TTL, and no client can renew them
+    End,
+    /// Clients can renew them, and may believe in a lock that the restore took away
+    Keep,
+}
+
+impl From<LeaseFate> for Leases {
+    fn from(fate: LeaseFate) -> Self {
+        match fate {
+            LeaseFate::End => Self::End,
+            LeaseFate::Keep => Self::Keep,
+        }
+    }
 }

@@ -1,27 +1,41 @@
-//! `restore`: writes an EtcdRestore, asks, creates it and follows it.
+//! `restore`: writes an EtcdRestore, shows what it would do, asks, creates it and follows it.
 
 mod args;
 mod follow;
+mod keys;
 mod plan;
+mod preview;
+mod reach;
 
-use std::io::{self, IsTerminal};
+use std::{
+    io::{self, IsTerminal},
+    time::Duration,
+};
 
 use console::style;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
-use kube::{ResourceExt, api::PostParams};
-use quorate_core::api::{EtcdCluster, EtcdRestore, RestorePoint};
+use kube::ResourceExt;
+use quorate_core::{
+    api::{Condition, EtcdBackup, EtcdCluster, EtcdRestore, RestorePoint},
+    reason::condition::AVAILABLE,
+};
 
 pub use self::args::Args;
-use self::plan::Plan;
+use self::{
+    plan::Plan,
+    preview::{Answer, Question},
+};
 use crate::{
+    connection::Connection,
     exit::{Code, Failure, Outcome},
-    output::{self, Format, plain, table},
+    output::{self, Format, count, plain, table},
     session::Session,
     sources, window,
 };
 
-pub async fn run(session: &Session, args: Args, format: Format) -> Outcome {
+pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome {
+    let session = &connection.open().await?;
     let cluster: EtcdCluster = session.get(&args.name).await?;
     let backup = match &args.from {
         _ if args.from_member.is_some() => None,
@@ -30,61 +44,132 @@ pub async fn run(session: &Session, args: Args, format: Format) -> Outcome {
     };
     // Other restores only supply the default decryption Secret, so permission to list them is optional.
     let others = session.readable().await.unwrap_or_default();
-    let Plan { mut restore, rows, warnings } = plan::plan(&args, &cluster, backup.as_ref(), &others, Timestamp::now())?;
+    let mut plan = plan::plan(&args, &cluster, backup.as_ref(), &others, Timestamp::now())?;
     if let Some((backup, time)) = backup.as_ref().zip(args.to_time)
         && let Some(revision) = window::idle_revision(session, backup, time).await
     {
-        restore.spec.to = Some(RestorePoint { revision: Some(revision), time: None });
+        plan.restore.spec.to = Some(RestorePoint { revision: Some(revision), time: None });
     }
-    if let Some(name) = &restore.spec.decryption_secret
+    if let Some(name) = &plan.restore.spec.decryption_secret
         && let Ok(None) = session.call("read the Secret", session.api::<Secret>().get_metadata(name)).await
     {
         return Err(session.missing("Secret", name));
     }
-    let rows = [("Kubernetes", session.server.clone())].into_iter().chain(rows);
+    let mut undo_source = None;
+    if let Some(backup) = backup.as_ref().filter(|_| plan.is_in_place) {
+        undo_source = plan.undo_source(&cluster, backup, &session.readable().await.unwrap_or_default());
+        undo_source.iter_mut().for_each(|flags| flags.extend(connection.flags(&session.namespace)));
+    }
+    let rows = [("Kubernetes", session.server.clone())].into_iter().chain(plan.rows.clone());
     output::say(table(rows.map(|(label, text)| format!("{}\t{}", style(label).for_stderr().bold(), plain(&text)))));
-    warnings.iter().for_each(|warning| output::warn(warning));
+    plan.warnings.iter().for_each(|warning| output::warn(warning));
+
+    if !args.dry_run {
+        preview::validate(session, &plan.restore).await?;
+    }
+    if let Some(backup) = &backup
+        && let Some(dry_run) = look_ahead(session, &args, &plan, (&cluster, backup)).await?
+        && let Some((asked, result)) = dry_run.spec.keys.as_ref().zip(keys::result(&dry_run))
+    {
+        if !plan.is_in_place {
+            output::say(keys::losses(result));
+        } else if keys::changes_any(result) {
+            output::say(keys::report(asked, result));
+            plan.pin(backup, &dry_run)?;
+        } else {
+            return format.print(&dry_run, |_| keys::report(asked, result)).map(|()| Code::DONE);
+        }
+    }
     if args.dry_run {
         let format = if format == Format::Text { Format::Yaml } else { format };
-        return format.print(&restore, |_| String::new()).map(|()| Code::DONE);
+        return format.print(&plan.restore, |_| String::new()).map(|()| Code::DONE);
     }
-    if !args.yes {
-        // Nobody should be asked about a restore that the API would refuse.
-        create(session, &restore, true).await?;
-        confirm(&args.name).await?;
+    if args.asks() {
+        confirm(&args.name, if args.keys.is_empty() { "replace its data" } else { "restore these keys" }).await?;
     }
-    let name = restore.name_any();
-    let undo = format!("kubectl delete etcdrestore {name} --namespace {}", session.namespace);
-    let created = create(session, &restore, false).await.inspect_err(|_| {
-        output::warn(&format!("if only the reply was lost, the restore runs all the same. To be sure: {undo}"));
-    })?;
-    output::say(format!(
-        "Created EtcdRestore {name}. It goes on if you stop waiting. Until the switch, this withdraws it:\n  {undo}"
-    ));
+    let created = start(session, &plan).await?;
+    let name = created.name_any();
     if args.waiting.no_wait {
         return format.print(&created, |_| format!("etcdrestore/{name}")).map(|()| Code::DONE);
     }
     let work = follow::to_the_end(session, &created, &cluster);
     let done = args.waiting.limit(&format!("EtcdRestore {name} goes on."), work).await?;
-    format.print(&done, |done| {
-        let revision = done.status.as_ref().and_then(|status| Some(status.snapshot.as_ref()?.revision));
-        format!("{} serves the data of revision {}, on all its members.", args.name, output::or_dash(revision))
-    })?;
+    format.print(&done, |done| summary(&args.name, done))?;
+    if let Some((asked, status)) = done.spec.keys.as_ref().zip(done.status.as_ref().and_then(|all| all.keys.as_ref()))
+        && let Some(source) = undo_source.filter(|_| status.result.as_ref().is_some_and(keys::changes_any))
+    {
+        let undo = keys::undo(&args.name, asked, status.since, &source);
+        output::say(format!("To undo it, and any later write to these keys:\n  {undo}"));
+    }
     Ok(Code::DONE)
 }
 
-async fn create(session: &Session, restore: &EtcdRestore, dry_run: bool) -> Outcome<EtcdRestore> {
-    let (api, params) = (session.api::<EtcdRestore>(), PostParams { dry_run, ..PostParams::default() });
-    let created = session.call("create the EtcdRestore", api.create(&params, restore)).await?;
-    created
-        .ok_or_else(|| Failure::new(format!("{} knows no EtcdRestores: install the restore operator", session.server)))
+/// Refuses a point that the store lacks. Returns a finished dry run, if there is somebody to show it to.
+async fn look_ahead(
+    session: &Session,
+    args: &Args,
+    plan: &Plan,
+    (cluster, backup): (&EtcdCluster, &EtcdBackup),
+) -> Outcome<Option<EtcdRestore>> {
+    let (status, point) = (cluster.status.clone().unwrap_or_default(), plan.restore.spec.to);
+    let wants_losses = args.asks() && args.keys.is_empty() && !status.awaiting_restore && io::stdin().is_terminal();
+    let serves = Condition::find(&status.conditions, AVAILABLE).is_some_and(Condition::is_true);
+    if wants_losses && !serves {
+        output::warn("the cluster does not serve, so the keys that it would lose cannot be counted");
+    }
+    let question = match point {
+        _ if args.asks() && plan.is_in_place => Question::Keys,
+        _ if wants_losses && serves => Question::Everything,
+        Some(point) if !reach::is_in_window(point, backup) => Question::Point,
+        _ => return Ok(None),
+    };
+    let patience = point.map_or(Duration::ZERO, |point| reach::patience(point, cluster, backup, Timestamp::now()));
+    let answer = preview::ask(session, &plan.restore, question, patience);
+    match (args.waiting.limit("The dry run was deleted.", answer).await, question) {
+        (Ok(Answer::Unreachable(why)), _) => return Err(Failure::bad_news(format!("nothing was changed: {why}"))),
+        (Ok(Answer::Found(_)), Question::Point) => {}
+        (Ok(Answer::Found(dry_run)), _) => return Ok(Some(*dry_run)),
+        (Err(Failure { code, message }), Question::Keys) => {
+            return Err(Failure { code, message: format!("nothing was changed: {message}") });
+        }
+        (Err(failure), Question::Everything) => {
+            output::warn(&format!("the keys that the cluster would lose cannot be counted: {failure}"));
+        }
+        (Err(failure), Question::Point) => output::warn(&format!(
+            "the point is outside the window in the status of {}, and the store was not checked: {failure}",
+            backup.name_any()
+        )),
+    }
+    Ok(None)
 }
 
-async fn confirm(cluster: &str) -> Outcome<()> {
+async fn start(session: &Session, plan: &Plan) -> Outcome<EtcdRestore> {
+    let name = plan.restore.name_any();
+    let delete = format!("kubectl delete etcdrestore {name} --namespace {}", session.namespace);
+    let created = preview::create(session, &plan.restore).await.inspect_err(|_| {
+        output::warn(&format!("if only the reply was lost, the restore runs all the same. To be sure: {delete}"));
+    })?;
+    let effect = if plan.is_in_place { "This stops it where it is" } else { "Until the switch, this withdraws it" };
+    output::say(format!("Created EtcdRestore {name}. It goes on if you stop waiting. {effect}:\n  {delete}"));
+    Ok(created)
+}
+
+fn summary(cluster: &str, done: &EtcdRestore) -> String {
+    if let Some((asked, result)) = done.spec.keys.as_ref().zip(keys::result(done)) {
+        return keys::report(asked, result);
+    }
+    let staged = done.status.as_ref().and_then(|status| status.snapshot.as_ref());
+    let some_keys = staged.and_then(|staged| staged.keys).filter(|_| done.spec.keys.is_some());
+    let data = some_keys.map_or("the data".to_owned(), |keys| count(keys, "key"));
+    let revision = output::or_dash(staged.map(|staged| staged.revision));
+    format!("{cluster} serves {data} of revision {revision}, on all its members.")
+}
+
+async fn confirm(cluster: &str, action: &str) -> Outcome<()> {
     if !io::stdin().is_terminal() {
         return Err(Failure::usage("nothing was changed: there is no terminal to ask on, so pass --yes"));
     }
-    eprint!("Type the cluster's name to replace its data: ");
+    eprint!("Type the cluster's name to {action}: ");
     let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next()?.ok()).await.ok().flatten();
     match answer {
         Some(answer) if answer.trim() == cluster => Ok(()),

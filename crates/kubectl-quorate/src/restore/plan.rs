@@ -3,19 +3,21 @@
 use jiff::Timestamp;
 use kube::ResourceExt;
 use quorate_core::api::{
-    BackupReference, ClusterReference, Condition, EtcdBackup, EtcdBackupStatus, EtcdCluster, EtcdRestore,
-    EtcdRestoreSpec, LogPoint, RestorePoint, Store, Stores,
+    BackupReference, ClusterReference, Condition, EtcdBackup, EtcdCluster, EtcdRestore, EtcdRestoreSpec, KeysMode,
+    LogPoint, RestoreKeys, RestorePoint, Store,
 };
 
 use super::args::Args;
 use crate::{
     exit::{Failure, Outcome},
-    output::{or_dash, relative},
+    output::{command, glob_argument, or_dash, relative},
     sources, time, window,
 };
 
 pub struct Plan {
     pub restore: EtcdRestore,
+    /// Whether it writes keys into the running cluster.
+    pub is_in_place: bool,
     pub rows: Vec<(&'static str, String)>,
     pub warnings: Vec<String>,
 }
@@ -27,27 +29,30 @@ pub fn plan(
     others: &[EtcdRestore],
     now: Timestamp,
 ) -> Outcome<Plan> {
+    let globs: Vec<_> = args.keys.iter().map(|glob| glob_argument(glob.as_str())).collect();
+    let keys = RestoreKeys { globs, mode: args.mode.map(Into::into), dry_run: false };
     let spec = EtcdRestoreSpec {
         etcd_cluster: Some(ClusterReference { name: cluster.name_any() }),
-        drill: None,
-        backup_storage_type: None,
-        stores: Stores::default(),
-        latest: false,
-        etcd_backup: None,
         from_member: args.from_member.clone(),
-        to: None,
         decryption_secret: args.decryption_secret.clone(),
-        donor: None,
+        keys: (!keys.globs.is_empty()).then(|| keys.clone()),
+        leases: args.leases.map(Into::into),
         discard_v2_keys: args.discard_v2_keys,
         accept_older_users: args.accept_older_users,
         accept_older_member: args.accept_older_member,
-        run_id: String::new(),
+        ..EtcdRestoreSpec::default()
     };
     // The name is part of a restore's identity, so the same command run again is another restore.
     let mut restore = EtcdRestore::new(&format!("{}-{}", cluster.name_any(), now.strftime("%Y%m%d-%H%M%S")), spec);
     restore.metadata.namespace = cluster.namespace();
     let status = cluster.status.clone().unwrap_or_default();
-    if Condition::find(&status.conditions, "V2Keys").is_some_and(Condition::is_true) && !args.discard_v2_keys {
+    let is_in_place = restore.spec.keys.is_some() && !status.awaiting_restore;
+    if is_in_place && (args.leases.is_some() || args.accept_older_users) {
+        let problem = "--keys changes no lease or user of a running cluster";
+        return Err(Failure::usage(format!("{problem}: leave out --leases and --accept-older-users")));
+    }
+    let has_v2_keys = Condition::find(&status.conditions, "V2Keys").is_some_and(Condition::is_true);
+    if has_v2_keys && !args.discard_v2_keys && !is_in_place {
         let problem = "the cluster serves the v2 API, whose keys are in no backup";
         return Err(Failure::usage(format!("{problem}. Save them first, then pass --discard-v2-keys")));
     }
@@ -55,8 +60,13 @@ pub fn plan(
         _ if status.awaiting_restore => "which has none yet".to_owned(),
         revision => format!("at revision {revision} or later"),
     };
-    let replaces = format!("all data of {}/{}, {present}", cluster.namespace().unwrap_or_default(), cluster.name_any());
-    let mut plan = Plan { restore, rows: vec![("Replaces", replaces)], warnings: Vec::new() };
+    let target = format!("{}/{}, {present}", cluster.namespace().unwrap_or_default(), cluster.name_any());
+    let rows = match &keys.globs[..] {
+        [] => vec![("Replaces", format!("all data of {target}"))],
+        globs if is_in_place => vec![("Restores", format!("the keys {} of {target}", command(globs)))],
+        globs => vec![("Replaces", format!("all data of {target}")), ("Takes", format!("only {}", command(globs)))],
+    };
+    let mut plan = Plan { restore, is_in_place, rows, warnings: Vec::new() };
     match backup {
         Some(backup) => {
             plan.backup(args, backup, now)?;
@@ -66,6 +76,17 @@ pub fn plan(
             }
         }
         None => plan.survivor(args.from_member.as_deref().unwrap_or_default(), cluster)?,
+    }
+    if is_in_place {
+        let mode = keys.mode.unwrap_or_default();
+        let effect = match mode {
+            KeysMode::Missing => "puts back the keys that are gone, and changes no other",
+            KeysMode::Overwrite => "puts back the keys that are gone, and overwrites those that differ",
+            KeysMode::Exact => "puts back the keys that are gone, overwrites those that differ, and deletes new ones",
+        };
+        plan.rows.push(("Mode", format!("{mode:?}, which {effect}")));
+        plan.rows.push(("Clients", "carry on, and see ordinary writes".to_owned()));
+        return Ok(plan);
     }
     let old = match &status.members.details[..] {
         [] => None,
@@ -81,6 +102,34 @@ pub fn plan(
 }
 
 impl Plan {
+    /// Fixes the latest point as the one that a dry run read, since more may be written before the answer.
+    pub fn pin(&mut self, backup: &EtcdBackup, dry_run: &EtcdRestore) -> Outcome<()> {
+        let (spec, source) =
+            (&mut self.restore.spec, dry_run.status.as_ref().and_then(|status| status.source.as_ref()));
+        let is_latest = spec.to.is_none() && spec.etcd_backup.is_some() && backup.spec.is_scheduled();
+        let Some(source) = source.filter(|_| is_latest) else { return Ok(()) };
+        match &source.replay {
+            Some(replay) => spec.to = Some(RestorePoint { revision: Some(replay.revision), time: None }),
+            None => name_object(spec, backup, store_of(backup)?.at(&source.path)),
+        }
+        Ok(())
+    }
+
+    /// The flags that lead to the cluster's own change log, from which a restore of keys can be undone.
+    pub fn undo_source(&mut self, cluster: &EtcdCluster, from: &EtcdBackup, all: &[EtcdBackup]) -> Option<Vec<String>> {
+        let has_log = |backup: &&EtcdBackup| {
+            sources::backs_up(backup, cluster)
+                && backup.status.as_ref().is_some_and(|status| status.continuous.is_some())
+        };
+        let Some(name) = [from].into_iter().chain(all).find(has_log).map(ResourceExt::name_any) else {
+            self.warnings.push(format!("{} has no change log, so this cannot be undone", cluster.name_any()));
+            return None;
+        };
+        let secret = self.restore.spec.decryption_secret.clone().filter(|_| name == from.name_any());
+        let secret = secret.into_iter().flat_map(|secret| ["--decryption-secret".to_owned(), secret]);
+        Some(["--from".to_owned(), name].into_iter().chain(secret).collect())
+    }
+
     fn survivor(&mut self, name: &str, cluster: &EtcdCluster) -> Outcome<()> {
         let members = cluster.status.iter().flat_map(|status| &status.members.details);
         let names: Vec<_> = members.map(|member| member.name.as_str()).collect();
@@ -94,7 +143,7 @@ impl Plan {
 
     fn backup(&mut self, args: &Args, backup: &EtcdBackup, now: Timestamp) -> Outcome<()> {
         let (name, status) = (backup.name_any(), backup.status.clone().unwrap_or_default());
-        let store = backup.spec.store().map_err(|error| Failure::new(format!("EtcdBackup {name:?}: {error}")))?;
+        let store = store_of(backup)?;
         let source = format!("EtcdBackup {name} ({} {})", store.kind(), store.bare_path());
         self.restore.spec.etcd_backup = Some(BackupReference { name: name.clone() });
         let point = match (&args.snapshot, args.to_revision, args.to_time) {
@@ -111,21 +160,16 @@ impl Plan {
             _ if !backup.spec.is_scheduled() => {
                 return Err(Failure::usage(format!("{name} is taken once, so it has no points to choose from")));
             }
-            (None, revision, time) => self.point(RestorePoint { revision, time }, &status, now)?,
+            (None, revision, time) => self.point(RestorePoint { revision, time }, now)?,
         };
-        self.rows.extend([("With", point), ("From", source), ("Loses", "everything written after that".to_owned())]);
+        self.rows.extend([("With", point), ("From", source)]);
+        self.rows.extend(args.keys.is_empty().then(|| ("Loses", "everything written after that".to_owned())));
         Ok(())
     }
 
-    fn point(&mut self, point: RestorePoint, status: &EtcdBackupStatus, now: Timestamp) -> Outcome<String> {
+    fn point(&mut self, point: RestorePoint, now: Timestamp) -> Outcome<String> {
         let RestorePoint { revision, time } = point;
         self.restore.spec.to = Some(RestorePoint { revision, time });
-        if let Some(from) = status.continuous.as_ref().and_then(|log| log.from)
-            && (revision.is_some_and(|revision| revision < from.revision) || time.is_some_and(|time| time < from.time))
-        {
-            let (revision, time) = (from.revision, time::show(from.time));
-            self.warnings.push(format!("the change log is known to begin only with revision {revision}, at {time}"));
-        }
         match time {
             Some(time) if time > now => Err(Failure::usage(format!("--to-time: {} is to come", time::show(time)))),
             Some(time) => Ok(format!("the data as of {}, {}", time::show(time), relative(time, now))),
@@ -177,6 +221,10 @@ impl Plan {
     }
 }
 
+fn store_of(backup: &EtcdBackup) -> Outcome<Store> {
+    backup.spec.store().map_err(|error| Failure::new(format!("EtcdBackup {:?}: {error}", backup.name_any())))
+}
+
 fn name_object(spec: &mut EtcdRestoreSpec, backup: &EtcdBackup, object: Store) {
     (spec.etcd_backup, spec.backup_storage_type) = (None, Some(backup.spec.storage_type));
     match object {
@@ -195,7 +243,7 @@ mod tests {
     use super::*;
     use crate::{
         Cli, Command,
-        testing::{NOW, backup, cluster, condition, drill},
+        testing::{NOW, backup, cluster, condition, drill, object},
     };
 
     fn planned(flags: &str, backup_patch: Value, others: &[EtcdRestore]) -> Outcome<Plan> {
@@ -220,6 +268,12 @@ mod tests {
             ),
             ("--snapshot bucket/old", json!({"backupStorageType": "S3", "s3": store}), "snapshot bucket/old"),
             ("--from-member db-b", json!({"fromMember": "db-b"}), "member db-b"),
+            ("--leases keep", json!({"etcdBackup": hourly, "leases": "Keep"}), "latest"),
+            (
+                "--keys /a/* --keys=-b --mode Exact",
+                json!({"etcdBackup": hourly, "keys": {"match": ["/a/*", "\\x2db"], "mode": "Exact"}}),
+                "latest",
+            ),
             ("--accept-older-users", json!({"etcdBackup": hourly, "acceptOlderUsers": true}), "latest"),
             (
                 "--from-member db-b --accept-older-member",
@@ -239,6 +293,33 @@ mod tests {
         let spec = |status| json!(planned("", json!({"status": status}), &[]).unwrap().restore.spec);
         let snapshot = spec(json!({"conditions": [], "continuous": null}));
         assert_eq!((&snapshot["s3"]["path"], &snapshot["etcdBackup"]), (&json!("bucket/db_v80"), &Value::Null));
+    }
+
+    #[test]
+    fn keys_are_restored_from_the_point_that_the_dry_run_read() {
+        let pinned = |flags: &str, replay: Value| {
+            let mut plan = planned(flags, json!({}), &[]).unwrap();
+            let status = Some(object(json!({"source": {"path": "bucket/db_v80", "replay": replay}})));
+            plan.pin(&backup(json!({})), &EtcdRestore { status, ..plan.restore.clone() }).unwrap();
+            json!(plan.restore.spec)
+        };
+        let replay = json!({"path": "bucket/db", "revision": 93, "log": {}});
+        assert_eq!(pinned("--keys a", replay.clone())["to"], json!({"revision": 93}));
+        assert_eq!(pinned("--keys a", Value::Null)["s3"]["path"], "bucket/db_v80");
+        // The log's end is not the revision of a time.
+        assert_eq!(pinned("--keys a --to-time 2027-01-15T07:30:00Z", replay)["to"]["revision"], Value::Null);
+    }
+
+    #[test]
+    fn an_undo_reads_the_targets_own_log_whatever_was_restored() {
+        let (own, db) = (backup(json!({})), cluster(json!({})));
+        let other = backup(json!({"metadata": {"name": "other"}, "spec": {"etcdCluster": {"name": "x"}}}));
+        let mut plan = planned("--keys a --to-revision 42 --decryption-secret key", json!({}), &[]).unwrap();
+        assert_eq!(plan.undo_source(&db, &own, &[]).unwrap(), ["--from", "hourly", "--decryption-secret", "key"]);
+        assert_eq!(plan.undo_source(&db, &other, &[other.clone(), own]).unwrap(), ["--from", "hourly"]);
+        assert!(plan.warnings.is_empty());
+        assert_eq!(plan.undo_source(&db, &backup(json!({"status": {"continuous": null}})), &[other]), None);
+        assert!(plan.warnings[0].contains("cannot be undone"));
     }
 
     #[test]
@@ -268,6 +349,9 @@ mod tests {
             ("--to-time 2030-01-01T00:00:00Z", json!({}), "is to come"),
             ("--to-time noon", json!({}), "how long ago"),
             ("--to-time 5m --to-revision 5", json!({}), "cannot be used with"),
+            ("--mode Exact", json!({}), "--keys"),
+            ("--keys a --leases Keep", json!({}), "changes no lease"),
+            ("--keys a --from-member db-b", json!({}), "cannot be used with"),
             ("--from-member db-z", json!({}), "db-a, db-b"),
         ] {
             let message = planned(flags, patch, &[]).err().unwrap().message;
@@ -287,6 +371,7 @@ mod tests {
         };
         assert!(planned(&[]).err().unwrap().message.contains("--discard-v2-keys"));
         assert!(planned(&["--discard-v2-keys"]).unwrap().restore.spec.discard_v2_keys);
+        assert!(planned(&["--keys", "a"]).unwrap().is_in_place);
     }
 
     #[test]
@@ -295,7 +380,6 @@ mod tests {
         assert_eq!(warnings("--to-revision 42", json!({})), "");
         assert!(warnings("", json!({})).contains("a bad one too"));
         assert!(warnings("--snapshot bucket/old", json!({})).contains("leaves out the change log"));
-        assert!(warnings("--to-revision 9", json!({})).contains("revision 10"));
         assert!(
             warnings("--to-revision 42", json!({"spec": {"etcdCluster": {"name": "x"}}})).contains("another cluster")
         );

@@ -203,10 +203,11 @@ impl Collector<'_> {
         let status = restore.status.clone().unwrap_or_default();
         // coreos/etcd-operator left a result, and no phase.
         let is_open = status.phase.map_or(!status.succeeded && status.reason.is_empty(), |phase| !phase.is_final());
-        if is_open {
+        if is_open && !restore.spec.is_dry_run() {
             let step = Condition::find(&status.conditions, "Ready")
                 .map(|ready| format!(" {}: {}", ready.reason, ready.message));
-            self.add(Warning, "RestoreUnderWay", format!("It is to replace the data.{}", step.unwrap_or_default()));
+            let what = if restore.spec.keys.is_some() { "restore some keys" } else { "replace the data" };
+            self.add(Warning, "RestoreUnderWay", format!("It is to {what}.{}", step.unwrap_or_default()));
         }
     }
 

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "the helpers are test code too")]
 
 mod past;
+mod restore;
 
 use std::{convert::Infallible, fs, path::PathBuf};
 

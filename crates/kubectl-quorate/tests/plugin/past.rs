@@ -291,7 +291,7 @@ async fn a_lone_snapshot_is_read_however_it_was_packed_and_holds_its_history() {
 }
 
 /// Serves `routes` on loopback, and returns the address.
-async fn serve(routes: Router) -> String {
+pub async fn serve(routes: Router) -> String {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(axum::serve(listener, routes).into_future());

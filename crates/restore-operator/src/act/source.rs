@@ -13,7 +13,7 @@ use quorate_core::{
 };
 use serde_json::json;
 
-use super::effects::Located;
+use crate::steps::point::Unresolved;
 
 /// A store that an EtcdRestore names, itself or through an EtcdBackup.
 pub struct Source {
@@ -38,9 +38,9 @@ impl Source {
         Ok(Self { client, namespace, ambient, store, backup })
     }
 
-    pub async fn resolve(&self, spec: &EtcdRestoreSpec) -> Result<ResolvedSource, Finding> {
+    pub async fn resolve(&self, spec: &EtcdRestoreSpec) -> Result<ResolvedSource, Unresolved> {
         if !self.backup.as_ref().map_or(spec.latest, |backup| backup.spec.is_scheduled()) {
-            return self.exact(spec).await;
+            return Ok(self.exact(spec).await?);
         }
         let point = match spec.to {
             Some(RestorePoint { revision: Some(revision), .. }) => Point::Revision(revision),
@@ -49,7 +49,9 @@ impl Source {
         };
         let name = self.backup.as_ref().map(ResourceExt::name_any);
         let owner = name.as_deref().map(|name| (self.namespace.as_str(), name));
-        let found = self.open(&self.store).await?.resolve(owner, point).await.map_err(|error| self.blame(&error))?;
+        let found = self.open(&self.store).await?.resolve(owner, point).await;
+        let found =
+            found.map_err(|error| Unresolved { finding: self.blame(&error), is_after_end: error.is_after_end() })?;
         let path = self.store.path().to_owned();
         Ok(ResolvedSource {
             path: found.path,
@@ -87,7 +89,17 @@ impl Source {
         Ok(ResolvedSource { path: self.store.path().to_owned(), etcd_version, highest_revision, ..Default::default() })
     }
 
-    pub async fn locate(&self, spec: &EtcdRestoreSpec, source: &ResolvedSource) -> Result<Located, Finding> {
+    /// The EtcdCluster that was backed up, if an EtcdBackup names it.
+    pub fn cluster_name(&self) -> Option<&str> {
+        Some(&self.backup.as_ref()?.spec.etcd_cluster.as_ref()?.name)
+    }
+
+    /// The store at the snapshot's path, and the snapshot's ETag.
+    pub async fn locate(
+        &self,
+        spec: &EtcdRestoreSpec,
+        source: &ResolvedSource,
+    ) -> Result<(Store, Option<String>), Finding> {
         if let Some(name) = &spec.decryption_secret {
             let secret = SecretData::read(&self.client, &self.namespace, name, "spec.decryptionSecret").await?;
             Keys::read(&secret.into_data()).map_err(|error| {
@@ -96,7 +108,7 @@ impl Source {
         }
         let store = self.store.clone().at(&source.path);
         let etag = self.open(&store).await?.probe().await.map_err(|error| self.blame(&error))?;
-        Ok(Located { store, etag })
+        Ok((store, etag))
     }
 
     async fn open(&self, store: &Store) -> Result<Archive, Finding> {

@@ -1,52 +1,79 @@
-//! The `donor` subcommand, which runs in a donor's pod and not in the operator.
+//! The `seed` subcommand, which runs in a restore's pod and not in the operator.
 
-mod attend;
-mod copy;
 mod fetch;
+mod globs;
+mod keys;
 mod mounts;
 mod progress;
+mod prove;
 #[cfg(test)]
 #[cfg(feature = "real-etcd")]
 mod real_etcd;
+mod stage;
+mod survivor;
 mod wal;
 
-use std::{fs, process::ExitCode};
+use std::{fs, path::Path, process::ExitCode};
 
-use quorate_core::reason::{Finding, Reason};
+use quorate_core::{
+    reason::{Finding, Reason},
+    seed::{Outcome, Request, port, volume},
+};
 
-use crate::donor::{Fetched, Job, Outcome, mount};
+use crate::job::{Job, Source, Work};
 
 const TERMINATION_LOG: &str = "/dev/termination-log";
 
-/// Writes the job's outcome as the container's termination message.
-pub fn run_job(job: &Job) -> ExitCode {
-    // Two threads, so that leases are renewed while the replay decodes a segment.
+#[derive(clap::Subcommand)]
+pub enum Task {
+    Copy,
+    Run { job: String, request: String },
+    Prove,
+}
+
+/// Writes the task's outcome as the container's termination message.
+pub fn run_task(task: &Task) -> ExitCode {
+    // The task blocks this thread on files, while the runtime's own download and report.
     let outcome = match tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build() {
-        Ok(runtime) => runtime.block_on(work(job)).map_or_else(Outcome::Failed, Outcome::Fetched),
+        Ok(runtime) => runtime.block_on(work(task)).unwrap_or_else(Outcome::Failed),
         Err(error) => Outcome::Failed(Reason::DonorFailed.because(error)),
     };
-    let message = serde_json::json!(outcome).to_string();
-    eprintln!("{message}");
-    match fs::write(TERMINATION_LOG, message) {
-        Ok(()) if matches!(outcome, Outcome::Fetched(_)) => return ExitCode::SUCCESS,
-        Ok(()) => {}
-        Err(error) => eprintln!("cannot write {TERMINATION_LOG}: {error}"),
+    // Not the log, which must show no key.
+    match (fs::write(TERMINATION_LOG, serde_json::json!(outcome).to_string()), outcome) {
+        (_, Outcome::Failed(Finding { reason, message })) => eprintln!("{reason}: {message}"),
+        (Err(error), _) => eprintln!("cannot write {TERMINATION_LOG}: {error}"),
+        (Ok(()), _) => return ExitCode::SUCCESS,
     }
     ExitCode::FAILURE
 }
 
-async fn work(job: &Job) -> Result<Fetched, Finding> {
-    let progress = progress::Progress::serve().await?;
-    match job {
-        Job::Fetch { object, capacity, version, sha256 } => {
-            fetch::fetch(object, *capacity, version, sha256.as_deref(), &progress).await
+async fn work(task: &Task) -> Result<Outcome, Finding> {
+    let (progress, scratch) = (progress::serve().await?, volume::path(volume::SCRATCH));
+    let scratch = Path::new(&scratch);
+    let (job, request): (Job, Request) = match task {
+        // The cluster operator gives members the directory `data` of their volume.
+        Task::Copy => {
+            return survivor::copy(&Path::new(&volume::path(volume::SURVIVOR)).join("data"), scratch, &progress);
         }
-        Job::Copy => {
-            // The cluster operator gives members the directory `data` of their volume.
-            let from = format!("{}/data", mount::path(mount::SURVIVOR));
-            let size = copy::copy(from.as_ref(), mount::data_dir().as_ref(), &|bytes| progress.add_bytes(bytes))?;
-            Ok(Fetched { size: size.try_into().unwrap_or(i64::MAX), sha256: String::new() })
+        Task::Prove => return prove::prove(scratch, port::PROOF).await.map(Outcome::Staged),
+        Task::Run { job, request } => serde_json::from_str(&format!("[{job},{request}]"))
+            .map_err(|error| Reason::DonorFailed.because(format!("the job is not for this release: {error}")))?,
+    };
+    let globs = globs::Globs::parse(&job.globs)?;
+    let fetched = match &job.source {
+        Source::Backup(backup) => fetch::download(backup, mounts::open_store(backup)?, scratch, &progress).await?,
+        Source::Member(backed_up) => survivor::read(scratch, port::REPLAY, backed_up.as_ref()).await?,
+    };
+    match &job.work {
+        Work::Stage { leases, capacity } => {
+            let wanted = stage::Wanted { request: &request, leases: *leases, capacity: *capacity, globs };
+            let password = mounts::root_password(&request.member)?;
+            stage::stage(fetched, wanted, password.as_deref(), scratch, &progress).await.map(Outcome::Staged)
         }
-        Job::Attend { host, log } => match attend::attend(host, log.as_ref(), &progress).await? {},
+        Work::Keys(job) => {
+            let point = fetched.replay(globs.clone(), scratch, &progress).await?;
+            let result = keys::restore(mounts::connect(job).await?, point, &globs, job).await?;
+            Ok(Outcome::Keys(Box::new(result)))
+        }
     }
 }

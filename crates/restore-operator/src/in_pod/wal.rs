@@ -61,7 +61,8 @@ struct Tail {
     offset: usize,
 }
 
-pub(super) fn commit_all(directory: &Path) -> io::Result<()> {
+/// Returns the commit index.
+pub(super) fn commit_all(directory: &Path) -> io::Result<u64> {
     let mut files = fs::read_dir(directory)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     files.retain(|path| path.extension().is_some_and(|extension| extension == "wal"));
     files.sort();
@@ -74,14 +75,18 @@ pub(super) fn commit_all(directory: &Path) -> io::Result<()> {
         (tail.entry, tail.state) = (earlier.entry, tail.state.or(earlier.state));
     }
     let state = tail.state.unwrap_or_default();
-    let Some(last) = tail.entry.filter(|last| last.index > state.commit) else { return Ok(()) };
+    let Some(last) = tail.entry.filter(|last| last.index > state.commit) else { return Ok(state.commit) };
     let data = HardState { term: state.term.max(last.term), commit: last.index, ..state }.encode_to_vec();
     let file = OpenOptions::new().write(true).open(newest)?;
     // etcd takes zeros for the end of the log, and anything else after our record for damage.
     let length = file.metadata()?.len();
     file.set_len(tail.offset as u64)?;
     file.set_len(length)?;
-    file.write_all_at(&frame(&Record { kind: STATE, checksum: crc32c(tail.checksum, &data), data }), tail.offset as u64)
+    file.write_all_at(
+        &frame(&Record { kind: STATE, checksum: crc32c(tail.checksum, &data), data }),
+        tail.offset as u64,
+    )?;
+    Ok(last.index)
 }
 
 /// A bad record ends the log only if it was torn. Cutting at any other would lose committed data silently.

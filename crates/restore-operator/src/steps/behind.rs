@@ -1,15 +1,15 @@
 //! How many of the cluster's revisions are missing from the newest backup, or from a survivor's data.
 
-use quorate_core::api::{EtcdCluster, EtcdRestoreStatus};
+use quorate_core::api::EtcdRestoreStatus;
 
 use crate::view::RestoreView;
 
 /// `None` for a chosen point, and for another cluster's data.
-pub fn revisions(view: &RestoreView, cluster: &EtcdCluster, staged: i64) -> Option<i64> {
-    let status = cluster.status.as_ref()?;
+pub fn revisions(view: &RestoreView, staged: i64) -> Option<i64> {
+    let replaced = view.own_switch()?.replaces?;
     let origin = view.status.source.as_ref().and_then(|source| source.cluster_id.clone());
-    let is_own = view.restore.spec.from_member.is_some() || origin? == status.cluster_id?.to_string();
-    is_own.then(|| status.revision.saturating_sub(staged).max(0))
+    let is_own = view.restore.spec.from_member.is_some() || origin? == replaced.cluster_id.to_string();
+    is_own.then(|| replaced.revision.saturating_sub(staged).max(0))
 }
 
 /// `None` if nothing is known to be missing.

@@ -6,10 +6,7 @@ use quorate_core::{
 };
 use serde_json::json;
 
-use crate::{
-    identity,
-    view::{RestoreView, password_secret},
-};
+use crate::{identity, view::RestoreView};
 
 /// The failures that repeat for as long as the inputs are the same.
 const REPEATABLE: [Reason; 8] = [
@@ -25,21 +22,17 @@ const REPEATABLE: [Reason; 8] = [
 
 /// A hash of what a failure depends on. `None` without an ETag, since nothing then shows that the object is the same.
 fn inputs(view: &RestoreView, etag: Option<&str>) -> Option<String> {
-    let (cluster, donor) = (view.cluster(), view.donor_spec());
-    let settings = json!([
-        view.restore.metadata.generation,
-        cluster.map(|cluster| &cluster.metadata.uid),
-        cluster.and_then(password_secret).map(|(name, _)| name),
-        donor.source.map(|source| &source.path),
-        donor.capacity().bytes,
-        donor.version(),
-    ]);
+    let password = view.cluster_status().map(|status| &status.auth_secret);
+    let settings = json!([view.restore.metadata.generation, password, view.fingerprint()]);
     Some(identity::hash(&[etag?, &settings.to_string()]))
 }
 
-/// What to store for the current donor's failure. `None` if another try may end differently.
+/// What to store for the current pod's failure. `None` if another try may end differently.
 pub fn record(view: &RestoreView, failure: &Finding) -> Option<CachedFailure> {
-    let inputs = inputs(view, view.status.etag.as_deref()).filter(|_| REPEATABLE.contains(&failure.reason))?;
+    // The room in a running cluster changes by itself.
+    let may_pass = view.status.keys.is_some() && failure.reason == Reason::QuotaTooSmall;
+    let inputs =
+        inputs(view, view.status.etag.as_deref()).filter(|_| REPEATABLE.contains(&failure.reason) && !may_pass)?;
     Some(CachedFailure { reason: failure.reason.to_string(), message: failure.message.clone(), inputs })
 }
 

@@ -1,12 +1,18 @@
-//! Drills: a donor that is checked and deleted, on a schedule.
+//! Drills: a seed that is proven and deleted, on a schedule.
 
-use quorate_core::{api::Drill, reason::Reason, schedule::Schedule};
+use kube::ResourceExt;
+use quorate_core::{
+    api::Drill,
+    reason::Reason,
+    schedule::Schedule,
+    seed::{Outcome, is_stuck},
+};
 
 use super::{
-    staging::{back_off, running_donor},
+    staging::{back_off, own_pod},
     step::Step,
 };
-use crate::{donor::is_stuck, view::RestoreView};
+use crate::view::RestoreView;
 
 pub(super) fn next(view: &RestoreView, drill: &Drill) -> Step {
     if !view.has_begun() {
@@ -20,15 +26,13 @@ pub(super) fn next(view: &RestoreView, drill: &Drill) -> Step {
         }
     };
     match &view.status.drill {
-        Some(status) if status.running_since.is_some() => match running_donor(view) {
-            Ok(fetched) => Step::FinishDrill(fetched),
-            Err(Step::WatchDonor(finding)) if view.donor.pod.as_ref().is_some_and(|pod| is_stuck(pod, view.now)) => {
-                let cause = format!("donor pod {} has not started; see its events", view.donor.name);
-                Step::FailDonor(if finding.reason == Reason::DonorPending {
-                    finding
-                } else {
-                    Reason::DonorPending.because(cause)
-                })
+        Some(status) if status.running_since.is_some() => match own_pod(view) {
+            Ok(Outcome::Staged(staged)) => Step::PassDrill(staged),
+            Ok(_) => Step::DeletePod,
+            Err(Step::Watch(finding)) if let Some(pod) = view.pod.as_ref().filter(|pod| is_stuck(pod, view.now)) => {
+                let silent =
+                    Reason::DonorPending.because(format!("pod {} has not started; see its events", pod.name_any()));
+                Step::Fail(if finding.reason == Reason::DonorPending { finding } else { silent })
             }
             Err(step) => step,
         },

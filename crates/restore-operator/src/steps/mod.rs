@@ -6,8 +6,9 @@ mod drill;
 pub mod expiry;
 pub mod order;
 pub mod point;
-pub mod staging;
+mod staging;
 mod step;
+mod survivor;
 mod switch;
 #[cfg(test)]
 mod tests;
@@ -17,52 +18,55 @@ use quorate_core::{
     api::{EtcdCluster, EtcdRestore, RestorePhase, SwitchPhase},
     reason::Reason,
 };
-pub use step::{DonorRepair, Step};
+pub use step::Step;
 
 use crate::{observe::Target, view::RestoreView};
 
-/// Keeps an EtcdRestore, and so its donor, for as long as a cluster may have no other copy of the data.
+/// Keeps an EtcdRestore, and so its offer, for as long as a cluster may have no other copy of the data.
 pub const FINALIZER: &str = "etcd.database.coreos.com/donor";
 
-/// The rules until the cluster commits. The first step wins. Without one, the data is staged and offered.
-const BEFORE_COMMIT: &[fn(&RestoreView, &EtcdCluster) -> Option<Step>] = &[
+type Rule = fn(&RestoreView, &EtcdCluster) -> Option<Step>;
+
+/// The rules until the cluster commits. The first step wins. Without one, the data is restored.
+const BEFORE_COMMIT: &[Rule] = &[
     order::already_applied,
+    order::abandoned_before,
     order::record_predecessors,
     expiry::expire,
     staging::version_too_old,
     order::superseded,
     order::wait_for_turn,
-    staging::await_survivor,
+    survivor::await_stop,
 ];
 
 pub fn next(view: &RestoreView) -> Step {
     let restore = &view.restore;
     let step = match &restore.spec.drill {
         _ if is_deleted(restore) => while_deleted(view),
-        _ if is_over(restore, &view.id) => Step::Idle,
         Some(drill) => drill::next(view, drill),
+        None if is_over(restore, &view.id) => Step::Idle,
         None => switch::after_commit(view).unwrap_or_else(|| before_commit(view)),
     };
-    let asks_for_survivor = view.status.survivor.is_some();
     match step {
-        // These steps drop the request, and the survivor would then start on a volume that the pod still mounts.
-        Step::Begin | Step::Finish(..) | Step::Postpone(_) if asks_for_survivor && view.donor.pod.is_some() => {
-            Step::DeletePod
-        }
-        Step::BackOff(_) if asks_for_survivor => Step::ReleaseSurvivor,
-        Step::Offer(_) if !has_finalizer(restore) => Step::SetFinalizer(true),
+        Step::BackOff(_) if view.status.survivor.is_some() => Step::ReleaseSurvivor,
+        Step::Offer if !has_finalizer(restore) => Step::SetFinalizer(true),
         Step::Idle | Step::Postpone(_) | Step::BackOff(_) if has_finalizer(restore) => Step::SetFinalizer(false),
         step => step,
     }
 }
 
 fn before_commit(view: &RestoreView) -> Step {
+    // The cluster operator may have read the offer before it was taken back.
+    if view.status.offer.is_none() && view.own_switch().is_some_and(|switch| switch.phase == SwitchPhase::Seeding) {
+        return Step::AwaitCluster;
+    }
     let step = match &view.target {
         _ if !view.has_begun() => Step::Begin,
-        Target::Present(cluster) => BEFORE_COMMIT
-            .iter()
-            .find_map(|rule| rule(view, cluster))
-            .unwrap_or_else(|| staging::stage_and_offer(view, cluster)),
+        // It changes nothing, so it need not wait for its turn.
+        Target::Present(_) if view.restore.spec.is_dry_run() => staging::write_keys(view),
+        Target::Present(cluster) => BEFORE_COMMIT.iter().find_map(|rule| rule(view, cluster)).unwrap_or_else(|| {
+            if view.writes_in_place() { staging::write_keys(view) } else { staging::offer_seed(view, cluster) }
+        }),
         Target::Missing => {
             let name = view.restore.spec.cluster_name().unwrap_or_default();
             let message = format!("spec.etcdCluster.name: EtcdCluster {name:?} does not exist in this namespace");
@@ -70,10 +74,14 @@ fn before_commit(view: &RestoreView) -> Step {
         }
         Target::Unreadable(cause) => cluster_unreadable(cause),
     };
-    if view.status.donor.is_some() && !matches!(step, Step::Wait(_)) { Step::Withdraw } else { step }
+    match step {
+        Step::Wait(_) | Step::Watch(_) | Step::RecordStaged(_) | Step::Fail(_) => step,
+        _ if view.status.offer.is_some() => Step::Withdraw,
+        _ => step,
+    }
 }
 
-/// The donor is garbage collected with the EtcdRestore, so the finalizer stays while the cluster depends on the donor.
+/// A restored member without a volume is seeded again if it loses its pod, so the offer stays until it serves.
 fn while_deleted(view: &RestoreView) -> Step {
     if let Target::Unreadable(cause) = &view.target {
         return cluster_unreadable(cause);
@@ -81,15 +89,13 @@ fn while_deleted(view: &RestoreView) -> Step {
     let Some(switch) = view.own_switch().filter(|switch| !switch.has_volume) else { return Step::Idle };
     match switch.phase {
         // The cluster operator may have read the offer before the deletion, and may still commit.
-        SwitchPhase::Seeding => {
-            Step::Wait(Reason::Withdrawn.because("waiting for the cluster operator to give up its copy of the donor"))
-        }
-        SwitchPhase::Committed | SwitchPhase::Switching => switch::follow(view, switch),
+        SwitchPhase::Seeding => Step::Wait(Reason::Withdrawn.because("waiting for the cluster to give up its seed")),
+        SwitchPhase::Committed | SwitchPhase::Switching => Step::FollowSwitch(switch::describe(switch)),
         _ => Step::Idle,
     }
 }
 
-/// The cluster may have committed, so the donor and the offer stay as they are.
+/// The cluster may have committed, so the offer stays as it is.
 fn cluster_unreadable(cause: &str) -> Step {
     Step::Wait(Reason::ClusterInvalid.because(format!("the EtcdCluster cannot be read: {cause}")))
 }
@@ -101,7 +107,7 @@ pub fn is_final(restore: &EtcdRestore, id: &str) -> bool {
 
 fn is_over(restore: &EtcdRestore, id: &str) -> bool {
     let status = restore.status.as_ref().filter(|status| status.id.as_deref() == Some(id));
-    status.and_then(|status| status.phase).is_some_and(RestorePhase::is_final)
+    restore.spec.drill.is_none() && status.and_then(|status| status.phase).is_some_and(RestorePhase::is_final)
 }
 
 fn is_deleted(restore: &EtcdRestore) -> bool {

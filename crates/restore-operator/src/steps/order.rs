@@ -38,6 +38,14 @@ pub(super) fn already_applied(view: &RestoreView, _: &EtcdCluster) -> Option<Ste
     })
 }
 
+/// GitOps and Velero create an object again without its status, which is no new request.
+pub(super) fn abandoned_before(view: &RestoreView, _: &EtcdCluster) -> Option<Step> {
+    view.cluster_status()?.applied_restores.iter().find(|record| record.abandoned && record.id == view.id)?;
+    let message = "the same restore has ended before without running. To run it after all, and lose the present data, \
+                   set a new spec.runID";
+    Some(Step::Finish(RestorePhase::Failed, Reason::Expired.because(message)))
+}
+
 /// Records the identities whose data this restore may replace, so that the order is known after they are deleted.
 pub(super) fn record_predecessors(view: &RestoreView, _: &EtcdCluster) -> Option<Step> {
     if view.status.predecessors.is_some() {
@@ -49,7 +57,7 @@ pub(super) fn record_predecessors(view: &RestoreView, _: &EtcdCluster) -> Option
         let summary = "waiting for the cluster operator to take up the EtcdCluster";
         return Some(Step::Wait(with_detail(Reason::ClusterPending, summary, detail)));
     }
-    let taken = view.applied().iter().map(|applied| &applied.id).chain(view.switch().map(|switch| &switch.id));
+    let taken = view.applied().map(|applied| &applied.id).chain(view.switch().map(|switch| &switch.id));
     let queued = view.others.iter().filter(|other| is_earlier(view, other)).filter_map(request).map(|(id, _)| id);
     let mut all: Vec<_> = taken.cloned().chain(queued).collect();
     all.sort();
@@ -106,8 +114,7 @@ fn later_applied_restore(view: &RestoreView) -> Option<String> {
     let named = |name: &str| format!("EtcdRestore {name:?}");
     let has_run = |other: &EtcdRestore| {
         other.status.as_ref().is_some_and(|status| {
-            status.phase == Some(RestorePhase::Succeeded)
-                || view.applied().iter().any(|applied| is_record_of(applied, other))
+            status.phase == Some(RestorePhase::Succeeded) || view.applied().any(|applied| is_record_of(applied, other))
         })
     };
     if let Some(other) = view.others.iter().find(|other| has_run(other) && !is_earlier(view, other)) {
@@ -117,7 +124,7 @@ fn later_applied_restore(view: &RestoreView) -> Option<String> {
         view.status.predecessors.iter().flatten().any(|id| *id == applied.id)
             || view.others.iter().any(|other| is_record_of(applied, other))
     };
-    let unknown = view.applied().iter().find(|applied| !is_known(applied))?;
+    let unknown = view.applied().find(|applied| !is_known(applied))?;
     let last = view.switch().filter(|switch| switch.id == unknown.id);
     Some(last.map_or_else(|| format!("the restore with identity {}", unknown.id), |switch| named(&switch.name)))
 }
@@ -125,7 +132,7 @@ fn later_applied_restore(view: &RestoreView) -> Option<String> {
 /// Whether the cluster has applied this identity, from whichever object.
 fn is_applied(view: &RestoreView, restore: &EtcdRestore) -> bool {
     let id = restore.status.as_ref().and_then(|status| status.id.as_ref());
-    view.applied().iter().any(|applied| Some(&applied.id) == id)
+    view.applied().any(|applied| Some(&applied.id) == id)
 }
 
 fn is_record_of(applied: &AppliedRestore, restore: &EtcdRestore) -> bool {

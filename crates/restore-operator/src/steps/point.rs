@@ -11,9 +11,23 @@ use crate::view::RestoreView;
 /// How long after the request the change log may take to reach the point that is asked for.
 const LOG_LAG: SignedDuration = SignedDuration::from_mins(1);
 const USUAL_LAG: SignedDuration = SignedDuration::from_secs(5);
-/// The failures that are found only by reading every manifest.
+/// The failures that are found only by reading many manifests.
 const COSTLY: [Reason; 4] =
     [Reason::PointUnreachable, Reason::UsersChanged, Reason::RevisionWentBack, Reason::SharedPath];
+
+/// Why the spec's source was not found.
+#[derive(Debug)]
+pub struct Unresolved {
+    pub finding: Finding,
+    /// The point is after the end of a change log, which may yet get there.
+    pub is_after_end: bool,
+}
+
+impl From<Finding> for Unresolved {
+    fn from(finding: Finding) -> Self {
+        Self { finding, is_after_end: false }
+    }
+}
 
 #[derive(Debug, PartialEq)]
 pub enum Verdict {
@@ -24,29 +38,32 @@ pub enum Verdict {
     Fail(Finding),
 }
 
-pub fn judge(view: &RestoreView, found: Result<ResolvedSource, Finding>) -> Verdict {
+pub fn judge(view: &RestoreView, found: Result<ResolvedSource, Unresolved>) -> Verdict {
     let asked = view.status.requested_at.unwrap_or(view.now);
     let age = view.now.duration_since(asked);
     let is_future =
         view.restore.spec.to.and_then(|to| to.time).is_some_and(|time| time.duration_since(asked) > LOG_LAG);
     let is_unreachable = |finding: &Finding| finding.reason == Reason::PointUnreachable;
-    match found.and_then(|source| check_users(view, source)) {
+    let may_come = found.as_ref().is_err_and(|error| error.is_after_end) && age <= LOG_LAG && !is_future;
+    match found.map_err(|error| error.finding).and_then(|source| check_users(view, source)) {
         Ok(_) if is_future => {
             let message = format!("spec.to.time is later than this request, which was made at {asked}");
             Verdict::Fail(Reason::PointUnreachable.because(message))
         }
         Ok(source) => Verdict::Use(source),
-        Err(finding) if is_unreachable(&finding) && (age > LOG_LAG || is_future) => Verdict::Fail(finding),
+        Err(finding) if is_unreachable(&finding) && !may_come => Verdict::Fail(finding),
         // A new request may be just ahead of the log, so it is retried soon.
         Err(finding) if COSTLY.contains(&finding.reason) && age > USUAL_LAG => Verdict::RetryLater(finding),
         Err(finding) => Verdict::RetrySoon(finding),
     }
 }
 
-/// Restoring older users would let in anyone who has been locked out since. A drill is exempt: it has no clients.
+/// Restoring older users would let in anyone who has been locked out since. A drill has no clients, and a
+/// restore into a running cluster changes no user.
 fn check_users(view: &RestoreView, source: ResolvedSource) -> Result<ResolvedSource, Finding> {
     let spec = &view.restore.spec;
-    let Some(last) = source.users_changed_after.filter(|_| !spec.accept_older_users && spec.drill.is_none()) else {
+    let is_exempt = spec.drill.is_some() || view.writes_in_place();
+    let Some(last) = source.users_changed_after.filter(|_| !spec.accept_older_users && !is_exempt) else {
         return Ok(source);
     };
     let other_way = match spec.to {

@@ -1,34 +1,19 @@
-//! The steps that lead to a running donor, which drills share, and to the offer of its data.
+//! The steps that get a pod to do the work: a seed of the cluster operator's, or one of our own.
 
+use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use quorate_core::{
-    api::{EtcdCluster, RestorePhase},
+    api::{EtcdCluster, RestoreProgress},
     reason::{Finding, Reason, condition::READY},
+    seed::{Health, Outcome, health},
 };
 
 use super::step::{Step, with_detail};
-use crate::{
-    donor::{FINGERPRINT, Fetched, Health, health},
-    view::RestoreView,
-};
+use crate::view::{FINGERPRINT, RestoreView};
 
-/// What a running donor has fetched, or else the next step towards one.
-pub(super) fn running_donor(view: &RestoreView) -> Result<Fetched, Step> {
-    let Some(pod) = &view.donor.pod else {
-        // The source is recorded before there is a pod, so that no pod has data that status does not name.
-        let is_resolved = view.status.source.is_some() || view.restore.spec.from_member.is_some();
-        return Err(back_off(view).unwrap_or(if is_resolved { Step::CreateDonor } else { Step::Resolve }));
-    };
-    if pod.annotations().get(FINGERPRINT) != Some(&view.donor_spec().fingerprint())
-        || !view.donor.has_service_and_secret()
-    {
-        return Err(Step::DeletePod);
-    }
-    match health(pod) {
-        Health::Dead(finding) => Err(Step::FailDonor(finding)),
-        Health::Starting(finding) => Err(Step::WatchDonor(finding)),
-        Health::Running(fetched) => Ok(fetched),
-    }
+pub(super) fn version_too_old(_: &RestoreView, cluster: &EtcdCluster) -> Option<Step> {
+    let message = "a restore needs etcd 3.4 or later. Raise spec.version of the EtcdCluster";
+    (!cluster.restored_version().has_learners()).then(|| Step::Postpone(Reason::VersionTooOld.because(message)))
 }
 
 pub(super) fn back_off(view: &RestoreView) -> Option<Step> {
@@ -36,66 +21,93 @@ pub(super) fn back_off(view: &RestoreView) -> Option<Step> {
     Some(Step::BackOff(retry.not_before))
 }
 
-/// `None` if the source is a backup, or the survivor's volume may be read.
-pub(super) fn await_survivor(view: &RestoreView, cluster: &EtcdCluster) -> Option<Step> {
-    let member = view.restore.spec.from_member.as_ref()?;
-    let request =
-        view.status.survivor.as_ref().filter(|request| cluster.metadata.uid.as_ref() == Some(&request.cluster_uid));
-    if request.is_some() && view.survivor_claim().is_some() {
-        return None;
+/// The source is recorded first, so that no pod has data that status does not name.
+fn once_resolved(view: &RestoreView, step: Step) -> Step {
+    let is_resolved = view.status.source.is_some() || view.restore.spec.from_member.is_some();
+    back_off(view).unwrap_or(if is_resolved { step } else { Step::Resolve })
+}
+
+pub(super) fn offer_seed(view: &RestoreView, cluster: &EtcdCluster) -> Step {
+    let offer = match &view.status.offer {
+        _ if view.pod.is_some() => return Step::DeletePod,
+        None => return once_resolved(view, Step::Offer),
+        Some(offer) if !offer.id.starts_with(&view.fingerprint()) => return Step::Withdraw,
+        Some(offer) => offer,
+    };
+    match view.own_switch().filter(|switch| switch.offer == offer.id) {
+        _ if cluster.spec.paused => Step::Wait(Reason::ClusterPaused.because("the EtcdCluster is paused")),
+        Some(switch) => follow_seed(view, switch),
+        None => Step::Wait(Reason::Offered.because("waiting for the cluster operator to start a seed")),
     }
-    // The member may have run since the copy was made.
-    if view.donor.pod.is_some() || view.status.donor.is_some() {
-        return Some(Step::DeletePod);
+}
+
+fn follow_seed(view: &RestoreView, switch: &RestoreProgress) -> Step {
+    if let Some(failure) = &switch.failure {
+        return fail(view, failure.reason.parse().unwrap_or(Reason::DonorFailed).because(&failure.message));
     }
-    let status = cluster.status.as_ref();
-    let is_current = status.is_some_and(|status| status.observed_generation == cluster.metadata.generation);
-    let refusal = view.survivor().map(|answer| &answer.refusal).filter(|text| !text.is_empty());
-    Some(match (request, refusal) {
-        _ if cluster.spec.paused => Step::Postpone(
-            Reason::ClusterPaused.because(format!("the EtcdCluster is paused, and does not stop {member}")),
-        ),
-        // Wait until the answer to an earlier request is gone, so that it is not mistaken for the new one.
-        (None, _) if view.survivor().is_some() => back_off(view).unwrap_or_else(|| {
-            Step::Wait(Reason::StoppingSurvivor.because("the cluster is closing an earlier request"))
+    let is_refused = |reason| matches!(reason, Reason::PodRefused | Reason::VolumeRefused);
+    let refusal = view.cluster_condition(READY).filter(|ready| ready.known_reason().is_some_and(is_refused));
+    match (view.seed.as_ref().map(|pod| (pod, health(pod))), refusal) {
+        (Some((_, Health::Pending(finding))), _) => Step::Watch(finding),
+        (Some((pod, Health::Working)), _) => Step::Watch(working(view, pod)),
+        (None, Some(refusal)) => Step::Wait(Reason::DonorRefused.because(&refusal.message)),
+        _ => record_staged(view, switch).unwrap_or_else(|| {
+            Step::Wait(with_detail(Reason::Seeding, "the cluster has not switched yet", &switch.message))
         }),
-        (None, _) => back_off(view).unwrap_or(Step::AskForSurvivor),
-        // This is final. Otherwise a forgotten request would roll the cluster back at its next outage.
-        (Some(_), Some(refusal)) if is_current => {
-            let message =
-                format!("spec.fromMember: {}. To try again, set a new spec.runID", refusal.trim_end_matches('.'));
-            Step::Finish(RestorePhase::Failed, Reason::SurvivorRefused.because(message))
-        }
-        (Some(_), _) => {
-            let detail = view.cluster_condition(READY).map_or("", |ready| &ready.message);
-            let summary = format!("waiting for the cluster operator to stop {member}");
-            Step::Wait(with_detail(Reason::StoppingSurvivor, &summary, detail))
-        }
-    })
+    }
 }
 
-pub(super) fn version_too_old(_: &RestoreView, cluster: &EtcdCluster) -> Option<Step> {
-    let message = "restored members need etcd 3.4 or later. Raise spec.version of the EtcdCluster";
-    (!cluster.restored_version().has_learners()).then(|| Step::Postpone(Reason::VersionTooOld.because(message)))
+pub(super) fn record_staged(view: &RestoreView, switch: &RestoreProgress) -> Option<Step> {
+    switch.staged.clone().filter(|staged| view.status.snapshot.as_ref() != Some(staged)).map(Step::RecordStaged)
 }
 
-pub(super) fn stage_and_offer(view: &RestoreView, cluster: &EtcdCluster) -> Step {
-    match running_donor(view) {
-        Ok(fetched) if view.status.donor.is_none() => Step::Offer(fetched),
-        Ok(_) => Step::Wait(offered(view, cluster)),
+pub(super) fn write_keys(view: &RestoreView) -> Step {
+    if view.status.keys.is_none() {
+        // The point is looked up first, so that a wrong one is refused even while the cluster does not serve.
+        return once_resolved(view, Step::RecordRevision);
+    }
+    match own_pod(view) {
+        Ok(Outcome::Keys(result)) => Step::FinishKeys(result),
+        Ok(_) => Step::DeletePod,
+        Err(Step::Fail(finding)) if finding.reason == Reason::Superseded => Step::superseded(&finding.message),
         Err(step) => step,
     }
 }
 
-/// The `Ready` condition while the offer stands.
-pub fn offered(view: &RestoreView, cluster: &EtcdCluster) -> Finding {
-    match view.own_switch() {
-        _ if cluster.spec.paused => Reason::ClusterPaused.because("the data is staged, but the EtcdCluster is paused"),
-        Some(switch) => with_detail(
-            Reason::Seeding,
-            "the cluster is cloning the donor, and still has its old data",
-            &switch.message,
-        ),
-        None => Reason::Offered.because("the data is staged, and waits for the cluster operator to take it"),
+/// What our own pod has reported, or else the next step towards that.
+pub(super) fn own_pod(view: &RestoreView) -> Result<Outcome, Step> {
+    let Some(pod) = &view.pod else { return Err(once_resolved(view, Step::CreatePod)) };
+    if pod.annotations().get(FINGERPRINT) != Some(&view.fingerprint()) {
+        return Err(Step::DeletePod);
     }
+    Err(match health(pod) {
+        Health::Done(Some(outcome)) => return Ok(outcome),
+        Health::Done(None) => Step::Fail(Reason::DonorFailed.because(format!("pod {} gave no result", pod.name_any()))),
+        Health::Failed(finding) => fail(view, finding),
+        Health::Pending(finding) => Step::Watch(finding),
+        Health::Working => Step::Watch(working(view, pod)),
+    })
+}
+
+fn working(view: &RestoreView, pod: &Pod) -> Finding {
+    let (reason, work) = match view.status.progress.and_then(|progress| progress.revision) {
+        _ if view.status.keys.is_some() => (Reason::RestoringKeys, "comparing the backup with the cluster"),
+        Some(_) => (Reason::Replaying, "replaying the change log, and proving the data"),
+        None => (Reason::Staging, "fetching and proving the data"),
+    };
+    reason.because(format!("pod {} is {work}", pod.name_any()))
+}
+
+fn fail(view: &RestoreView, finding: Finding) -> Step {
+    if finding.reason != Reason::DonorEvicted {
+        return Step::Fail(finding);
+    }
+    let needed = match view.status.source.as_ref().and_then(|source| source.size) {
+        Some(size) => format!("{}Mi", (size >> 19).saturating_add(128)),
+        None => "twice the size of the snapshot".to_owned(),
+    };
+    Step::Fail(finding.reason.because(format!(
+        "{} It needs up to {needed} of ephemeral storage: ask for that in spec.donor.resources",
+        finding.message
+    )))
 }

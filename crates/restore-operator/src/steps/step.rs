@@ -2,65 +2,58 @@
 
 use jiff::Timestamp;
 use quorate_core::{
-    api::RestorePhase,
+    api::{KeysResult, RestorePhase, StagedSnapshot},
     reason::{Finding, Reason},
 };
 
-use crate::donor::Fetched;
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// Delete the donor of an earlier identity, and record the current identity.
+    /// Delete the pod of an earlier identity, and record the current identity.
     Begin,
     /// Record the identities of the restores that were requested before this one.
     RecordPredecessors(Vec<String>),
     /// Ask the cluster to stop the member whose data is wanted.
     AskForSurvivor,
-    /// Let that member run again. No donor mounts its volume.
+    /// Let that member run again.
     ReleaseSurvivor,
+    /// Record the cluster's revision, before any key is written.
+    RecordRevision,
     /// Find the backup that the spec means, and record it.
     Resolve,
-    CreateDonor,
-    /// Report the progress of a donor that is starting.
-    WatchDonor(Finding),
-    /// Delete the donor's pod, and keep its Service and Secret.
+    /// Offer the cluster a seed.
+    Offer,
+    /// Take back the offer. This comes before any other change of course, because the cluster may yet commit.
+    Withdraw,
+    /// Change nothing until the cluster has given up its seed.
+    AwaitCluster,
+    /// Create the pod of a drill, or of a restore of keys.
+    CreatePod,
     DeletePod,
-    /// Delete a donor that failed, and back off.
-    FailDonor(Finding),
+    /// Report the progress of a pod that is at work.
+    Watch(Finding),
+    /// Delete the pod or take back the offer, and back off.
+    Fail(Finding),
     /// Do nothing until this time.
     BackOff(Timestamp),
     /// Add the finalizer, or remove it.
     SetFinalizer(bool),
-    /// Check the donor's data and offer it to the cluster.
-    Offer(Fetched),
-    /// Take back the offer. This comes before any change to the donor, so that no offer outlives its data.
-    Withdraw,
+    /// Record the data that the cluster has proven.
+    RecordStaged(StagedSnapshot),
     /// Change nothing, and report why.
     Wait(Finding),
-    /// Delete the donor, so that other restores of the cluster can run, and try again later.
+    /// The same, once the cluster has committed.
+    FollowSwitch(Finding),
+    /// Delete the pod, let other restores of the cluster run, and try again later.
     Postpone(Finding),
-    /// The cluster has committed. Report its progress, and keep a donor running while it may need one.
-    FollowSwitch(Finding, DonorRepair),
-    /// Delete the donor and record a final phase.
+    /// Delete the pod and record a final phase.
     Finish(RestorePhase, Finding),
+    FinishKeys(Box<KeysResult>),
     /// Nothing is left to do.
     Idle,
-    /// No drill is due until this time. Delete what is left of a donor.
+    /// No drill is due until this time. Delete what is left of the last.
     AwaitDrill(Option<Timestamp>),
     StartDrill,
-    /// Check the donor's data, and record the drill's result.
-    FinishDrill(Fetched),
-}
-
-/// How to rebuild a donor that is lost after the commit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DonorRepair {
-    Nothing,
-    DeletePod,
-    /// Create the pod without a Service, so that it is not cloned with the snapshot's own password and alarms.
-    CreatePod,
-    /// Check and prepare the data as before the offer, then create the Service.
-    Publish,
+    PassDrill(StagedSnapshot),
 }
 
 impl Step {

@@ -222,7 +222,7 @@ impl Model {
             has_volume: member.has_volume,
             labelled: !is_seed,
             labelled_voter: !is_seed && member.state == MemberState::Active,
-            seed: is_seed.then_some(SeedState::Copying),
+            seed: is_seed.then_some(SeedState::Working),
             ..PodView::default()
         };
         self.pods.insert(name, Pod { view, spec: spec.clone(), node: None, data: None, serving: false });

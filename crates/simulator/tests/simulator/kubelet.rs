@@ -6,7 +6,10 @@ use cluster_operator::{
     names::{TOKEN_KEY, join_keys},
     observe::{AlarmKind, Binding, Crash, PodState, SeedState},
 };
-use quorate_core::api::{ClusterId, MemberId};
+use quorate_core::{
+    api::{ClusterId, MemberId},
+    reason::Reason,
+};
 use rand::RngExt;
 
 use super::{
@@ -83,11 +86,11 @@ impl Model {
         } else if pod.view.state == PodState::Finished {
         } else if pod.spec.settings.value.image.starts_with(BAD_REPOSITORY) {
             self.set_state(name, PodState::Blocked("image".into()));
-        } else if pod.view.seed == Some(SeedState::Copying) {
-            self.copy_donor(name);
+        } else if pod.view.seed == Some(SeedState::Working) {
+            self.seed(name);
         } else if pod.view.state == PodState::Running {
             self.keep_running(name);
-        } else if pod.view.seed != Some(SeedState::Failed) {
+        } else if pod.view.seed_failure().is_none() {
             match self.start(name) {
                 Ok(state) => self.set_state(name, state),
                 Err(cause) => self.crash(name, cause),
@@ -121,22 +124,27 @@ impl Model {
         self.set_state(name, PodState::Starting);
     }
 
-    fn copy_donor(&mut self, name: &str) {
+    fn seed(&mut self, name: &str) {
         let spec = self.pods[name].spec.clone();
-        let restore = spec.seed.unwrap();
-        let is_offered = self.offers.iter().any(|offer| offer.donor == restore.donor);
-        if !self.donor_serves.unwrap_or(is_offered) || self.chance(0.5) {
+        let seed = spec.seed.unwrap();
+        let restore = &seed.restore;
+        if self.chance(0.5) {
             return;
         }
-        let is_spoiled = self.data(&spec.member.name).is_some() || self.chance(0.05);
-        self.update_pod(name, |pod| pod.view.seed = Some(if is_spoiled { SeedState::Failed } else { SeedState::Done }));
-        if is_spoiled {
+        let recorded = self.maintenance.auth_secret.value().and_then(|stored| stored.restored.clone());
+        let password = recorded.filter(|recorded| seed.has_password && recorded.member == spec.member.name);
+        let lacks_input = (seed.has_password && password.is_none())
+            || restore.from_member.as_ref().is_some_and(|survivor| !self.has_lasting_data(survivor));
+        if lacks_input || self.data(&spec.member.name).is_some() || self.chance(0.05) {
+            self.update_pod(name, |pod| pod.view.seed = Some(SeedState::Failed(Reason::DonorFailed.because(""))));
             return self.set_state(name, PodState::Blocked("restore".into()));
         }
-        self.require(!self.admitted.contains(name), || format!("{name} served clients, and was then copied again"));
+        self.update_pod(name, |pod| pod.view.seed = Some(SeedState::Done(None)));
+        self.require(!self.admitted.contains(name), || format!("{name} served clients, and was then seeded again"));
         let cluster = cluster_id(&restore.token);
         let mut raft = Raft::found([spec.member.peer_url], minor(&spec.settings.value.version), true);
-        (raft.revision, raft.password) = (restore.revision, self.maintenance.donor_password);
+        raft.revision = restore.revision;
+        raft.password = password.map(|recorded| recorded.password).filter(|_| self.maintenance.backup_has_auth);
         self.rafts.entry(cluster).or_insert(raft);
         let data = Data::new(cluster, MemberId(1), restore.revision);
         *self.data_slot(&spec.member.name).unwrap() = Some(data);

@@ -27,8 +27,8 @@ pub struct Maintenance {
     pub client_secret: Child<String>,
     pub wanted_password: Option<Password>,
     pub auth_secret: Child<RootPasswords>,
-    /// Root's password in the data that is offered.
-    pub donor_password: Option<Password>,
+    /// Whether the data that is offered has authentication on.
+    pub backup_has_auth: bool,
     /// Counts changes of password, each of which ends all logins.
     pub logins_ended: u64,
     pub running_backups: BTreeSet<MemberId>,

@@ -84,8 +84,6 @@ pub struct Model {
     pub zones: Zones,
     pub offers: Vec<Offer>,
     pub survivor_restores: Vec<SurvivorRestore>,
-    /// Whether the donor can be cloned, where the real restore operator runs it. Otherwise it lasts as long as its offer.
-    pub donor_serves: Option<bool>,
     pub maintenance: Maintenance,
     /// Since when each dead node has been so.
     pub dead_nodes: BTreeMap<usize, i64>,
@@ -129,7 +127,6 @@ impl Model {
             zones: Zones::default(),
             offers: Vec::new(),
             survivor_restores: Vec::new(),
-            donor_serves: None,
             maintenance: Maintenance::default(),
             dead_nodes: BTreeMap::new(),
             revived: BTreeMap::new(),

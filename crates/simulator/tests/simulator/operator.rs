@@ -131,8 +131,6 @@ impl Link {
         });
         let (cluster, now) = cluster.await;
         let pods = self.call(|_, model| views(&model.pods, |pod| &pod.view)).await;
-        let donor = cluster.status.as_ref().and_then(|status| Some(status.restore.as_ref()?.donor.clone()));
-        let has_donor = |model: &Model| model.offers.iter().any(|offer| Some(&offer.donor) == donor.as_ref());
         let observed = self.call(|_, model| Observed {
             now,
             entropy: model.random.random(),
@@ -149,7 +147,6 @@ impl Link {
             },
             wanted_password: model.maintenance.wanted_password,
             auth_secret: model.maintenance.auth_secret.clone(),
-            donor_password: model.maintenance.donor_password.filter(|_| has_donor(model)),
             running_backups: Some(
                 model.maintenance.running_backups.iter().map(|member| (*member, "hourly".into())).collect(),
             ),
@@ -173,7 +170,7 @@ impl Link {
             join_list: model.join_list.clone(),
             budget: model.budget.clone(),
             offers: Some(model.offers.clone()),
-            old_restores: Vec::new(),
+            finished_restores: Vec::new(),
             survivor_restores: Some(model.survivor_restores.clone()),
         });
         let observed = observed.await;

@@ -78,7 +78,7 @@ impl Model {
                     .is_some_and(|survivor| survivor.claim.as_ref() == Some(&pod.member.name));
                 let name = &pod.member.name;
                 self.require(!is_read || !is_current, || {
-                    format!("{name} was started while a donor may read its volume")
+                    format!("{name} was started while a seed may read its volume")
                 });
             }
             Write::Etcd { call: EtcdCall::Defragment, via } if is_informed => {

@@ -2,15 +2,16 @@
 
 use cluster_operator::observe::{Offer, SurvivorRestore};
 use quorate_core::{
-    api::{Condition, DonorOffer, EtcdClusterStatus, MemberState, SwitchPhase},
+    api::{Condition, EtcdClusterStatus, MemberState, SeedOffer, SwitchPhase},
     reason::condition::READY,
 };
 use rand::RngExt;
 
 use super::model::Model;
 
-fn offer(name: String, uid: String, id: String, donor: DonorOffer) -> Offer {
-    Offer { name, uid, id, donor, is_deleted: false, discards_v2_keys: false }
+fn offer(name: String, uid: String, id: String, from_member: Option<String>) -> Offer {
+    let seed = SeedOffer { id: uid.clone(), highest_revision: 7, from_member, ..SeedOffer::default() };
+    Offer { name, uid, id, seed, donor: Default::default(), is_deleted: false, discards_v2_keys: false }
 }
 
 impl Model {
@@ -31,10 +32,9 @@ impl Model {
     pub fn offer_restore(&mut self, id: &str) -> String {
         self.delete_restore();
         let uid = self.next_version();
-        let donor = DonorOffer { endpoint: uid.clone(), revision: 7, ..DonorOffer::default() };
         // The backup `a` was taken with authentication off.
-        self.maintenance.donor_password = self.maintenance.wanted_password.filter(|_| id != "a");
-        self.offers.push(offer("restore".into(), uid, id.into(), donor));
+        self.maintenance.backup_has_auth = id != "a";
+        self.offers.push(offer("restore".into(), uid, id.into(), None));
         format!("restore {id} is staged")
     }
 
@@ -90,22 +90,23 @@ impl Model {
         self.status().members.details.iter().any(|member| member.name == name && member.departure.is_none())
     }
 
-    /// Copies the claim that the cluster has granted. The offer then stays, whatever the cluster says later.
+    /// Offers the claim that the cluster has granted. The offer then stays, whatever the cluster says later.
     pub fn follow_survivor(&mut self) {
-        let Some(ask) = self.survivor_restores.first().filter(|_| self.offers.is_empty()).cloned() else { return };
+        let Some(ask) = self.survivor_restores.first().cloned() else { return };
         let answer = self.status().survivor.as_ref().filter(|answer| answer.uid == ask.uid);
         let Some(claim) = answer.and_then(|answer| answer.claim.clone()).filter(|_| self.chance(0.3)) else { return };
-        let Some(revision) = self.data(&claim).filter(|_| self.has_lasting_data(&claim)).map(|data| data.revision)
-        else {
-            self.log(|| format!("the donor cannot read {claim}, and the restore fails"));
+        let is_applied = self.status().applied_restores.iter().any(|applied| applied.id == ask.id);
+        if !self.has_lasting_data(&claim)
+            && (!is_applied || self.status().restore.iter().any(|restore| !restore.is_over()))
+        {
+            self.log(|| format!("no seed can read {claim}, and the restore fails"));
             self.surprises += 1;
-            return self.delete_restore();
-        };
-        self.log(|| format!("a donor has copied {claim}"));
-        let from_member = Some(ask.member);
-        let donor = DonorOffer { endpoint: ask.uid.clone(), revision, from_member, ..DonorOffer::default() };
-        self.maintenance.donor_password = self.maintenance.wanted_password;
-        self.offers.push(offer(ask.name, ask.uid, ask.id, donor));
+            self.delete_restore();
+        } else if self.offers.is_empty() {
+            self.log(|| format!("{claim} is offered"));
+            self.maintenance.backup_has_auth = true;
+            self.offers.push(offer(ask.name, ask.uid, ask.id, Some(ask.member)));
+        }
     }
 
     pub fn judge_recovery(&mut self, new: &EtcdClusterStatus, is_informed: bool) {
@@ -116,7 +117,7 @@ impl Model {
         let is_commit = |status: &EtcdClusterStatus| {
             status.restore.as_ref().is_some_and(|restore| restore.phase == SwitchPhase::Committed)
         };
-        let survivor = new.restore.as_ref().and_then(|restore| restore.donor.from_member.as_ref());
+        let survivor = new.restore.as_ref().and_then(|restore| restore.from_member.as_ref());
         if let Some(survivor) = survivor.filter(|_| is_informed && is_commit(new) && !is_commit(self.status())) {
             let voters = self.voters();
             let available = voters

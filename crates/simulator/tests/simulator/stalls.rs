@@ -202,27 +202,27 @@ fn a_switch_ends_if_the_restored_member_cannot_read_its_data() {
 }
 
 #[test]
-fn a_second_copy_of_the_donor_is_repeated_if_spoiled_and_given_up_without_a_donor() {
-    for keeps_donor in [true, false] {
+fn a_second_seed_is_repeated_if_spoiled_and_given_up_without_an_offer() {
+    for keeps_offer in [true, false] {
         let scene = Scene::settled(1, None);
         scene.model().offer_restore("a");
         scene.until(|model| model.is_in_phase(SwitchPhase::Committed));
         let name = scene.member(0);
         scene.model().pods.remove(&name);
         scene.until(|model| model.pods.contains_key(&name));
-        if keeps_donor {
-            scene.model().update_pod(&name, |pod| {
-                (pod.view.seed, pod.view.state) = (Some(SeedState::Failed), PodState::Blocked("restore".into()))
-            });
-        } else {
+        let failed = Some(SeedState::Failed(Reason::DonorFailed.because("")));
+        scene
+            .model()
+            .update_pod(&name, |pod| (pod.view.seed, pod.view.state) = (failed, PodState::Blocked("restore".into())));
+        if !keeps_offer {
             scene.model().delete_restore();
         }
-        scene.until(|model| model.is_in_phase(if keeps_donor { SwitchPhase::Done } else { SwitchPhase::Failed }));
+        scene.until(|model| model.is_in_phase(if keeps_offer { SwitchPhase::Done } else { SwitchPhase::Failed }));
     }
 }
 
 #[test]
-fn a_restored_member_without_a_volume_is_copied_again_until_clients_can_reach_it() {
+fn a_restored_member_without_a_volume_is_seeded_again_until_clients_can_reach_it() {
     let scene = Scene::settled(1, None);
     scene.model().offer_restore("a");
     scene.until(|model| model.is_in_phase(SwitchPhase::Committed));
@@ -253,6 +253,32 @@ fn a_paused_cluster_lets_go_of_a_restore_that_is_withdrawn() {
     scene.model().edit(format_args!("paused"), |spec| spec.paused = true);
     scene.model().delete_restore();
     scene.until(|model| model.status().restore.is_none());
+}
+
+#[test]
+fn a_cluster_that_is_created_again_at_any_moment_of_a_switch_ends_on_the_restored_data() {
+    for delay in 0..8 {
+        let scene = Scene::settled(3, VOLUMES);
+        scene.model().offer_restore("a");
+        scene.until(|model| model.is_in_phase(SwitchPhase::Committed));
+        for _ in 0..delay {
+            scene.until(|_| true);
+        }
+        scene.model().pods.clear();
+        scene.model().update_cluster(|cluster| cluster.status = None);
+        scene.model().surprises += 1;
+        scene.model().refresh();
+        scene.until(|model| model.reason(READY) == Some(Reason::Settled) && model.status().applied_restores.len() == 1);
+    }
+}
+
+#[test]
+fn some_keys_never_replace_a_cluster_that_has_data() {
+    let scene = Scene::settled(1, VOLUMES);
+    scene.model().offer_restore("a");
+    scene.model().offers[0].seed.partial = true;
+    scene.let_time_pass();
+    assert_eq!(scene.model().status().restore, None);
 }
 
 #[test]

@@ -69,7 +69,7 @@ fn a_cluster_with_tls_and_authentication_scales_backs_up_and_restores_and_shows_
 
         // The snapshot holds the first password.
         ns.put("EtcdRestore", "copy", bucket.restore_spec("copy", "db")).await?;
-        ns.status("EtcdRestore", "copy", "a donor", |status| status["phase"] == "Staged").await?;
+        ns.status("EtcdRestore", "copy", "an offer", |status| status["offer"].is_object()).await?;
         search_for_secrets(ns).await?;
         ns.succeeded("EtcdRestore", "copy").await?;
         etcd.settled().await?;

@@ -20,6 +20,8 @@ fn a_wrong_restore_field_is_refused_at_apply() {
             ("fromMember", json!("db-1"), "exactly one of backupStorageType"),
             ("to", json!({"revision": 5}), "to needs a schedule"),
             ("to", json!({}), "exactly one of revision and time"),
+            ("keys", json!({"match": []}), "keys.match"),
+            ("leases", json!("Forget"), "leases"),
             ("donor", json!({"version": "3.5.30"}), "are for a drill"),
             ("donor", json!({"labels": {"etcd_cluster": "db"}}), "reserved"),
             ("donor", json!({"labels": {"etcd.database.coreos.com/voter": "true"}}), "reserved"),
@@ -77,7 +79,7 @@ fn a_bad_source_is_named_leaves_the_cluster_alone_and_heals() {
         assert!(says("ObjectDamaged", "$(HOME) $$").await?["reason"].to_string().contains("checksum"));
         etcd.check(&writer.stop().await?).await?;
         assert_eq!(etcd.members().await?, members);
-        assert!(ns.get("EtcdCluster", "db").await?["status"]["restore"].is_null());
+        etcd.until("the seed to be given up", |status| status["restore"].is_null()).await?;
 
         etcd.put("/data/later", "not in the backup").await?;
         bucket.write("$(HOME) $$", good).await?;

@@ -1,7 +1,10 @@
 //! EtcdRestore, with all three operators.
 
 mod input;
+mod keys;
+mod kubernetes;
 mod page;
+mod platform;
 mod recovery;
 mod safety;
 mod slow;
@@ -19,7 +22,6 @@ use serde_json::{Value, json};
 use crate::backup::{self, BACKUP, reports};
 
 pub const RESTORE: &str = "EtcdRestore";
-const DONORS: &str = "etcd.database.coreos.com/donor";
 
 fn with_volumes(size: usize) -> Value {
     let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
@@ -36,19 +38,20 @@ pub async fn back_up(etcd: &Etcd, bucket: &Bucket, key: &str) -> Result<BTreeMap
     etcd.read("/data/").await
 }
 
-/// Waits for the restore and for the cluster to be whole again, and checks its data and that the donor is gone.
+/// Waits for the restore and for the cluster to be whole again, and checks its data and that its pods are gone.
 pub async fn check_restored(etcd: &Etcd, name: &str, expected: &BTreeMap<String, String>) -> Result<()> {
     let ns = &etcd.namespace;
     ns.succeeded(RESTORE, name).await?;
     ns.kubectl(&["wait", "etcdcluster", &etcd.name, "--for=condition=Ready", "--timeout=3m"]).await?;
     etcd.ready().await?;
     assert_eq!(&eventually("a read through the Service", async || etcd.read("/data/").await).await?, expected);
-    assert_eq!(donor_parts(ns).await?, "");
+    assert_eq!(restore_pods(ns).await?, "");
     etcd.check_agreement().await
 }
 
-async fn donor_parts(ns: &Namespace) -> Result<String> {
-    ns.kubectl(&["get", "pods,services,secrets", "--selector", DONORS, "--output=name"]).await
+async fn restore_pods(ns: &Namespace) -> Result<String> {
+    let all = ns.kubectl(&["get", "pods", "--output=name"]).await?;
+    Ok(all.lines().filter(|pod| pod.starts_with("pod/donor-") || pod.ends_with("-seed")).collect())
 }
 
 /// A client that had seen `revision` is told to start over, and is not left waiting for the next one.
@@ -159,7 +162,7 @@ fn a_restore_runs_once_and_no_revision_is_ever_reused() {
 }
 
 #[test]
-fn restores_take_turns_and_a_donor_that_dies_is_replaced() {
+fn restores_take_turns_and_a_seed_that_dies_is_replaced() {
     Journey::using([Operator::Cluster, Operator::Backup]).disturbing(Operator::Restore).run(async |ns| {
         let etcd = ns.cluster("db", with_volumes(1)).await?;
         let bucket = ns.bucket(Store::S3).await?;
@@ -170,28 +173,29 @@ fn restores_take_turns_and_a_donor_that_dies_is_replaced() {
         // A paused cluster takes no offer, which holds the first restore at that step.
         ns.edit("EtcdCluster", "db", json!({"paused": true})).await?;
         ns.put(RESTORE, "first", bucket.restore_spec("first", "db")).await?;
-        reports(ns, RESTORE, "first", "ClusterPaused", "staged").await?;
+        reports(ns, RESTORE, "first", "ClusterPaused", "paused").await?;
         ns.put(RESTORE, "second", bucket.restore_spec("second", "db")).await?;
         reports(ns, RESTORE, "second", "AnotherRestoreRunning", "\"first\"").await?;
-        assert_eq!(etcd.serving().await?, etcd.members().await?, "the donor must not be behind the Service");
 
         // Deleting a restore before the commit changes nothing, and lets the next one go ahead.
         ns.kubectl(&["delete", "etcdrestore/first", "--cascade=foreground"]).await?;
-        reports(ns, RESTORE, "second", "ClusterPaused", "staged").await?;
-        let is_second = |pod: &k8s_openapi::api::core::v1::Pod| pod.name_any().contains("second");
-        let donor = ns.pods(DONORS).await?.into_iter().find(is_second).context("no donor")?;
+        reports(ns, RESTORE, "second", "ClusterPaused", "paused").await?;
+        etcd.check(&writer.stop().await?).await?;
+        etcd.put("/data/later", "not in the backup").await?;
+        // The seed cannot start without this Secret.
+        ns.kubectl(&["delete", "secret", &bucket.secret]).await?;
+        ns.edit("EtcdCluster", "db", json!({"paused": false})).await?;
+        let seed = eventually("a seed", async || {
+            let pod = restore_pods(ns).await?;
+            ensure!(!pod.is_empty(), "there is none");
+            Ok(pod)
+        });
+        let seed = seed.await?;
+        assert_eq!(etcd.serving().await?.len(), 1, "the seed must not be behind the Service");
         let install = ns.operator(Operator::Restore);
         install.kill(&install.holder().await?).await?;
-        ns.testbed.signal(&donor, "SIGKILL").await?;
-        eventually("a new donor", async || {
-            ensure!(ns.pods(DONORS).await?.iter().any(|pod| is_second(pod) && pod.uid() != donor.uid()), "none yet");
-            Ok(())
-        })
-        .await?;
-        etcd.check(&writer.stop().await?).await?;
-
-        etcd.put("/data/later", "not in the backup").await?;
-        ns.edit("EtcdCluster", "db", json!({"paused": false})).await?;
+        ns.kubectl(&["delete", &seed, "--now", "--wait=false"]).await?;
+        bucket.create_secret().await?;
         check_restored(&etcd, "second", &data).await
     });
 }

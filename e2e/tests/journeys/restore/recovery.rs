@@ -3,10 +3,10 @@
 use anyhow::{Context, Result, ensure};
 use etcd_client::{PutOptions, WatchOptions};
 use kube::ResourceExt;
-use quorate_e2e::{Etcd, Journey, Namespace, Operator, PATIENCE, condition, durable, eventually, holds};
+use quorate_e2e::{Etcd, Journey, Namespace, Operator, PATIENCE, condition, durable, eventually, holds, merged};
 use serde_json::json;
 
-use super::{RESTORE, check_compacted, check_restored, donor_parts, page::Page, snapshots::save_by_hand};
+use super::{RESTORE, check_compacted, check_restored, restore_pods, page::Page, snapshots::save_by_hand};
 use crate::backup::reports;
 
 /// The series of one drill, as the operator serves it.
@@ -51,7 +51,10 @@ fn a_bad_delete_is_undone_from_an_encrypted_log_that_a_drill_restores_too() {
         }
         assert_eq!(seen, good + 1);
         check_compacted(&etcd, seen).await?;
-        assert_eq!(etcd.client().await?.get("/data/leased", None).await?.kvs()[0].lease(), lease);
+        let mut client = etcd.client().await?;
+        let successor = client.get("/data/leased", None).await?.kvs()[0].lease();
+        assert_eq!(client.lease_time_to_live(successor, None).await?.granted_ttl(), 3600);
+        assert_eq!(client.lease_time_to_live(lease, None).await?.ttl(), -1, "the session has ended");
         let progress = ns.get(RESTORE, "before-the-delete").await?["status"]["progress"].take();
         assert!(progress["revision"] == good && progress["bytes"].as_i64() > Some(0), "{progress}");
 
@@ -199,7 +202,7 @@ mod slow {
             };
             ns.status(RESTORE, "nightly-drill", "the next slot's result", is_later).await?;
             assert_eq!(drill_metric(ns, "failed").await?, 0.0);
-            eventually("the drill's donor to go", async || holds!(donor_parts(ns).await?.is_empty(), "it is there"))
+            eventually("the drill's pod to go", async || holds!(restore_pods(ns).await?.is_empty(), "it is there"))
                 .await?;
 
             assert!(etcd.status().await?["restore"].is_null());
@@ -209,7 +212,7 @@ mod slow {
     }
 
     #[test]
-    fn without_volumes_a_restore_that_is_deleted_in_mid_switch_keeps_its_donor() {
+    fn without_volumes_a_restore_that_is_deleted_in_mid_switch_keeps_its_offer() {
         Journey::using(Operator::ALL).run(async |ns| {
             let (page, etcd) =
                 tokio::try_join!(Page::open(ns), ns.cluster("example", json!({"size": 1, "ephemeral": true})))?;
@@ -228,13 +231,11 @@ mod slow {
                 etcd.until("the switch", |status| status["restore"]["phase"] == "Switching").await?["restore"].take();
 
             ns.kubectl(&["delete", "etcdrestore/before-the-delete", "--wait=false"]).await?;
-            let donor = ns.pods(crate::restore::DONORS).await?.pop().context("no donor")?.name_any();
-            ns.kubectl(&["delete", "pod", &donor, seed["member"].as_str().context("no member")?, "--now"]).await?;
+            ns.kubectl(&["delete", "pod", seed["member"].as_str().context("no member")?, "--now"]).await?;
             hold(json!(null)).await?;
             assert_eq!(eventually("an answer", async || etcd.read("/data/").await).await?, data);
-            eventually("the restore and its donor to go", async || {
-                ensure!(ns.objects(RESTORE).list(&Default::default()).await?.items.is_empty(), "the restore is there");
-                holds!(donor_parts(ns).await?.is_empty(), "the donor is there")
+            eventually("the restore to go", async || {
+                holds!(ns.objects(RESTORE).list(&Default::default()).await?.items.is_empty(), "it is there")
             })
             .await
         });

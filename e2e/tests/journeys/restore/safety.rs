@@ -1,12 +1,13 @@
 //! What a restore must not lose or bring back: users, passwords, and the keys of short leases.
 
-use anyhow::{Context, ensure};
+use std::time::Duration;
+
+use anyhow::ensure;
 use etcd_client::PutOptions;
-use kube::ResourceExt;
-use quorate_e2e::{Etcd, Journey, Operator, Store, durable, eventually, holds, merged};
+use quorate_e2e::{Etcd, Journey, Operator, Store, durable, eventually, merged};
 use serde_json::json;
 
-use super::{DONORS, RESTORE, check_restored, page::Page, snapshots::save_by_hand};
+use super::{RESTORE, check_restored, page::Page, snapshots::save_by_hand};
 use crate::backup::{BACKUP, reports};
 
 mod slow {
@@ -62,26 +63,23 @@ mod slow {
             save_by_hand(&mut client, &bucket, "leased").await?;
             ensure!(etcd.read("/data/").await?.len() == 1, "the lease ended before the snapshot");
 
-            etcd.edit(json!({"paused": true})).await?;
-            ns.put(RESTORE, "db", bucket.restore_spec("leased", "db")).await?;
-            reports(ns, RESTORE, "db", "ClusterPaused", "staged").await?;
-            // That stops its first container, which renews the leases, as on a node that is too busy.
-            let donor = ns.pods(DONORS).await?.pop().context("no donor")?;
-            ns.testbed.signal(&donor, "SIGSTOP").await?;
-            let clock = client.lease_grant(20, None).await?.id();
-            eventually("a longer lease to end", async || {
-                holds!(client.lease_time_to_live(clock, None).await?.ttl() < 0, "it lives")
-            })
-            .await?;
-            assert_eq!(ns.pods(DONORS).await?.pop().and_then(|pod| pod.uid()), donor.uid());
-
-            etcd.edit(json!({"paused": null})).await?;
+            // An old pod that does not go holds the cluster in its switch, with the proven data on a volume.
+            let old = format!("pod/{}", etcd.members().await?[0].name);
+            let hold = async |finalizers| {
+                let patch = json!({"metadata": {"finalizers": finalizers}}).to_string();
+                ns.kubectl(&["patch", &old, "--type=merge", "--patch", &patch]).await
+            };
+            hold(json!(["quorate.test/hold"])).await?;
+            ns.put(RESTORE, "db", merged(bucket.restore_spec("leased", "db"), json!({"leases": "Keep"}))).await?;
+            etcd.until("the switch", |status| status["restore"]["phase"] == "Switching").await?;
+            tokio::time::sleep(Duration::from_secs(20)).await;
+            hold(json!(null)).await?;
             let restored = eventually("the restored data", async || {
                 let found = etcd.client().await?.get("/data/leased", None).await?;
                 ensure!(found.header().is_some_and(|header| header.revision() > 1_000_000), "it has the old data");
-                Ok(found.count())
+                Ok(found.kvs().first().map(|pair| pair.lease()))
             });
-            assert_eq!(restored.await?, 1);
+            assert_eq!(restored.await?, Some(lease));
             ns.succeeded(RESTORE, "db").await.map(drop)
         });
     }

@@ -52,15 +52,15 @@ fn a_snapshot_that_would_cripple_the_cluster_is_refused_or_mended() {
         save_under_alarm(&source, AlarmType::Corrupt, &bucket, "corrupt").await?;
 
         ns.put(RESTORE, "db", bucket.restore_spec("auth", "db")).await?;
-        reports(ns, RESTORE, "db", "QuotaTooSmall", "500000").await?;
-        // With the quota raised the same object is looked at again, and has another fault.
-        etcd.change(json!({"etcd": null})).await?;
         reports(ns, RESTORE, "db", "AuthEnabled", "authentication").await?;
         ns.put(RESTORE, "db", bucket.restore_spec("corrupt", "db")).await?;
         reports(ns, RESTORE, "db", "CorruptAlarm", "CORRUPT").await?;
-        assert!(ns.get("EtcdCluster", "db").await?["status"]["restore"].is_null());
+        etcd.until("the seed to be given up", |status| status["restore"].is_null()).await?;
 
         ns.put(RESTORE, "db", bucket.restore_spec("full", "db")).await?;
+        reports(ns, RESTORE, "db", "QuotaTooSmall", "500000").await?;
+        // With the quota raised the same object is looked at again.
+        ns.edit("EtcdCluster", "db", json!({"etcd": null})).await?;
         // It ends with a write, which a NOSPACE alarm would refuse.
         check_restored(&etcd, "db", &data).await
     });

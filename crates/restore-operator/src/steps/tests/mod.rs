@@ -1,26 +1,29 @@
 mod drill;
+mod keys;
 mod survivor;
 
 use RestorePhase::*;
 use SwitchPhase::{Committed, Done, Seeding, Switching};
-use k8s_openapi::api::core::v1::{Secret, Service};
+use k8s_openapi::api::core::v1::Pod;
 use quorate_core::{
     api::{
-        AppliedRestore, ClusterId, Condition, DonorOffer, EtcdClusterStatus, EtcdRestoreStatus, ResolvedSource,
-        RestoreProgress,
+        AppliedRestore, ClusterId, Condition, EtcdClusterStatus, EtcdRestoreStatus, ReplacedCluster, ResolvedSource,
+        RestoreProgress, SeedFailure, SeedOffer, StagedSnapshot,
     },
     schedule::Retry,
+    seed::Outcome,
 };
-use serde_json::{from_value, json};
+use serde_json::{Value, from_value, json};
 
-use super::{switch::MAX_REBUILDS, *};
+use super::{point::Unresolved, *};
 use crate::{
-    donor::Donor,
     identity,
-    testing::{at, cluster, restore, running_pod},
+    observe::Observed,
+    testing::{at, cluster, restore},
+    view::FINGERPRINT,
 };
 
-/// A restore in `phase`, with the donor and the offer that go with that phase.
+/// A restore in `phase`, with the offer that goes with that phase.
 fn view(phase: RestorePhase) -> RestoreView {
     view_of(restore("r"), phase)
 }
@@ -28,19 +31,29 @@ fn view(phase: RestorePhase) -> RestoreView {
 fn view_of(mut restore: EtcdRestore, phase: RestorePhase) -> RestoreView {
     let id = identity::of(&restore).unwrap();
     let source = restore.spec.from_member.is_none().then(ResolvedSource::default);
-    let status = EtcdRestoreStatus { id: Some(id.clone()), source, ..status(phase, 10) };
-    restore.status = Some(status.clone());
+    restore.status = Some(EtcdRestoreStatus { id: Some(id.clone()), source, ..status(phase, 10) });
+    let is_seeded = restore.spec.drill.is_none() && restore.spec.keys.is_none();
     let target = match restore.spec.drill {
         Some(_) => Target::Missing,
         None => Target::Present(Box::new(cluster(json!({"size": 3})))),
     };
-    let donor = Donor::named(&restore, &id);
-    let mut view = RestoreView { restore, status, id, target, others: Vec::new(), donor, now: at(100) };
-    if matches!(phase, Staging | Staged) {
-        view.donor.pod = Some(running_pod(&view.donor_spec().fingerprint()));
-        (view.donor.service, view.donor.secret) = (Some(Service::default()), Some(Secret::default()));
+    let mut view = RestoreView::new(restore, id, Observed { target, ..Observed::default() }, at(100));
+    if is_seeded && matches!(phase, Staging | Staged) {
+        view.status.offer = Some(SeedOffer { id: view.fingerprint(), ..SeedOffer::default() });
     }
     view
+}
+
+/// A pod whose job is in this state.
+fn pod(view: &RestoreView, state: Value) -> Option<Pod> {
+    let metadata = json!({"name": "p", "creationTimestamp": at(0), "annotations": {FINGERPRINT: view.fingerprint()}});
+    let status = json!({"containerStatuses": [{"name": "fetch", "state": state}]});
+    from_value(json!({"metadata": metadata, "spec": {"containers": [{"name": "fetch"}]}, "status": status})).unwrap()
+}
+
+fn reporting(outcome: Outcome) -> impl FnOnce(&mut RestoreView) {
+    let code = i32::from(matches!(outcome, Outcome::Failed(_)));
+    move |view| view.pod = pod(view, json!({"terminated": {"exitCode": code, "message": json!(outcome).to_string()}}))
 }
 
 fn status(phase: RestorePhase, requested: i64) -> EtcdRestoreStatus {
@@ -49,7 +62,6 @@ fn status(phase: RestorePhase, requested: i64) -> EtcdRestoreStatus {
         requested_at: Some(at(requested)),
         id: Some("other".into()),
         predecessors: Some(Vec::new()),
-        donor: (phase == Staged).then(DonorOffer::default),
         observed_generation: Some(1),
         ..Default::default()
     }
@@ -71,7 +83,7 @@ impl RestoreView {
 
     fn taken(mut self, uid: &str, phase: SwitchPhase) -> Self {
         let progress = json!({
-            "name": uid, "uid": uid, "id": self.id, "phase": phase, "donor": DonorOffer::default(),
+            "name": uid, "uid": uid, "id": self.id, "phase": phase, "offer": self.fingerprint(),
             "member": "m", "token": "t", "revision": 1,
         });
         self.cluster_status_mut().restore = Some(from_value(progress).unwrap());
@@ -84,7 +96,11 @@ impl RestoreView {
     }
 
     fn with_applied(mut self, id: &str, uid: &str) -> Self {
-        self.cluster_status_mut().applied_restores.push(AppliedRestore { id: id.into(), uid: uid.into() });
+        self.cluster_status_mut().applied_restores.push(AppliedRestore {
+            id: id.into(),
+            uid: uid.into(),
+            abandoned: false,
+        });
         self
     }
 
@@ -116,19 +132,13 @@ impl RestoreView {
         match self.next_at(100) {
             Step::Finish(phase, _) => format!("Finish {phase:?}"),
             Step::Postpone(finding) => format!("Postpone {}", finding.reason),
-            Step::FailDonor(finding) => format!("FailDonor {}", finding.reason),
+            Step::Fail(finding) => format!("Fail {}", finding.reason),
             Step::Wait(finding) => format!("Wait {}", finding.reason),
-            Step::FollowSwitch(_, repair) => format!("FollowSwitch {repair:?}"),
-            Step::Offer(_) => "Offer".to_owned(),
-            Step::FinishDrill(_) => "FinishDrill".to_owned(),
-            Step::BackOff(_) => "BackOff".to_owned(),
-            other => format!("{other:?}"),
+            Step::Watch(finding) => format!("Watch {}", finding.reason),
+            Step::SetFinalizer(is_set) => format!("SetFinalizer({is_set})"),
+            other => format!("{other:?}").split('(').next().unwrap().to_owned(),
         }
     }
-}
-
-fn kill_donor(view: &mut RestoreView) {
-    view.donor.pod.as_mut().unwrap().status.as_mut().unwrap().phase = Some("Failed".into());
 }
 
 fn add_finalizer(view: &mut RestoreView) {
@@ -139,47 +149,68 @@ fn make_available(view: &mut RestoreView) {
     view.cluster_status_mut().conditions = vec![Condition::new("Available", true, "", "")];
 }
 
+/// The step of a restore that may run.
+const RUNS: &str = "SetFinalizer(true)";
+
 #[test]
-fn a_restore_goes_from_staging_to_success() {
+fn a_restore_goes_from_its_offer_to_success() {
     assert_eq!(view(Pending).with(|view| view.status.id = None).step(), "Begin");
     assert_eq!(view(Pending).with(|view| view.status.source = None).step(), "Resolve");
-    assert_eq!(view(Pending).step(), "CreateDonor");
-    assert_eq!(view(Staging).step(), "SetFinalizer(true)");
-    assert_eq!(view(Staging).with(add_finalizer).step(), "Offer");
-    assert_eq!(view(Staged).step(), "Wait Offered");
-    assert_eq!(view(Staged).taken("r", Seeding).step(), "Wait Seeding");
-    assert_eq!(view(Staged).taken("r", Switching).with(make_available).step(), "FollowSwitch Nothing");
-    assert_eq!(view(Staged).taken("r", Done).step(), "FollowSwitch Nothing");
+    assert_eq!(view(Pending).step(), RUNS);
+    assert_eq!(view(Pending).with(add_finalizer).step(), "Offer");
+    assert_eq!(view(Staging).step(), "Wait Offered");
+    let seeding = view(Staging).taken("r", Seeding);
+    assert_eq!(seeding.step(), "Wait Seeding");
+    assert_eq!(seeding.with(|view| view.seed = pod(view, json!({"running": {}}))).step(), "Watch Staging");
+    let proven = |view: &mut RestoreView| view.switch_mut().staged = Some(StagedSnapshot::default());
+    assert_eq!(view(Staging).taken("r", Done).with(proven).with(make_available).step(), "RecordStaged");
+    assert_eq!(view(Staged).taken("r", Switching).with(make_available).step(), "FollowSwitch");
+    assert_eq!(view(Staged).taken("r", Done).step(), "FollowSwitch");
     assert_eq!(view(Staged).taken("r", Done).with(make_available).step(), "Finish Succeeded");
 }
 
 #[test]
-fn an_offer_is_withdrawn_before_anything_happens_to_its_donor() {
-    type Change = fn(&mut RestoreView);
-    let changes: [(Change, &str); 7] = [
-        (kill_donor, "FailDonor DonorFailed"),
-        (|view| view.donor.pod = None, "CreateDonor"),
-        (|view| view.donor.secret = None, "DeletePod"),
-        (|view| view.id = "edited".into(), "Begin"),
-        (|view| view.target().metadata.uid = Some("recreated".into()), "DeletePod"),
-        (|view| view.target().spec.version = Some("3.7.1".into()), "DeletePod"),
-        (|view| view.target = Target::Missing, "Postpone ClusterNotFound"),
+fn nothing_changes_course_until_the_cluster_has_given_up_its_seed() {
+    let changes: [fn(&mut RestoreView); 3] = [
+        |view| view.id = "edited".into(),
+        |view| view.target().spec.version = Some("3.7.1".into()),
+        |view| view.restore.spec.leases = from_value(json!("Keep")).unwrap(),
     ];
-    for (change, then) in changes {
-        assert_eq!(view(Staged).taken("r", Seeding).with(change).step(), "Withdraw", "{then}");
-        assert_eq!(view(Staging).with(change).step(), then);
+    for change in changes {
+        let changed = view(Staging).taken("r", Seeding).with(change);
+        assert_eq!(changed.step(), "Withdraw");
+        assert_eq!(changed.with(|view| view.status.offer = None).step(), "AwaitCluster");
     }
+    assert_eq!(view(Staging).with(|view| view.target = Target::Missing).step(), "Withdraw");
+}
+
+#[test]
+fn a_seed_that_was_evicted_says_how_much_room_it_needs() {
+    let mut view = view(Staging).with(|view| view.status.source.as_mut().unwrap().size = Some(1 << 30));
+    view.status.offer.as_mut().unwrap().id = view.fingerprint();
+    let failure = SeedFailure { time: at(0), reason: "DonorEvicted".into(), message: "evicted.".into() };
+    let mut view = view.taken("r", Seeding).with(|view| view.switch_mut().failure = Some(failure));
+    assert!(matches!(view.next_at(100), Step::Fail(finding) if finding.message.contains("up to 2176Mi")));
+    view.switch_mut().offer = "an earlier one".into();
+    assert_eq!(view.step(), "Wait Offered");
 }
 
 #[test]
 fn after_the_commit_the_way_is_only_forward() {
     let committed = |phase| view(phase).taken("r", Committed);
-    assert_eq!(committed(Staged).with(|view| view.id = "edited".into()).step(), "FollowSwitch Nothing");
-    assert_eq!(committed(Staged).with(kill_donor).step(), "FollowSwitch DeletePod");
-    assert_eq!(committed(Staged).with(|view| view.donor.service = None).step(), "FollowSwitch Publish");
-    assert_eq!(committed(Pending).step(), "FollowSwitch CreatePod", "committed just as the offer was withdrawn");
+    assert_eq!(committed(Staged).with(|view| view.id = "edited".into()).step(), "FollowSwitch");
+    assert_eq!(committed(Pending).step(), "FollowSwitch", "committed just as the offer was withdrawn");
     let unreadable = committed(Staged).with(|view| view.target = Target::Unreadable("".into()));
     assert_eq!(unreadable.step(), "Wait ClusterInvalid");
+}
+
+#[test]
+fn a_restore_that_ended_unused_does_not_run_when_it_is_created_again() {
+    let mut again = view(Pending).with_applied(&view(Pending).id, "former");
+    again.cluster_status_mut().applied_restores[0].abandoned = true;
+    assert_eq!(again.step(), "Finish Failed");
+    again.cluster_status_mut().applied_restores[0].id = "another".into();
+    assert_eq!(again.step(), RUNS);
 }
 
 #[test]
@@ -199,12 +230,11 @@ fn an_identity_is_applied_once() {
 fn one_restore_runs_at_a_time_and_a_stuck_one_blocks_nobody() {
     const WAITS: &str = "Postpone AnotherRestoreRunning";
     assert_eq!(view(Pending).with_other(Staging, 20).step(), WAITS);
-    assert_eq!(view(Staging).with_other(Staging, 5).step(), WAITS);
-    assert_eq!(view(Staging).with_other(Staging, 20).with(add_finalizer).step(), "Offer");
-    assert_eq!(view(Staging).with_other(Staged, 20).step(), WAITS);
+    assert_eq!(view(Staging).with_other(Staging, 5).step(), "Withdraw");
+    assert_eq!(view(Staging).with_other(Staging, 20).step(), "Wait Offered");
     assert_eq!(view(Staged).with_other(Staged, 5).taken("r", Seeding).step(), "Wait Seeding");
     assert_eq!(view(Pending).taken("a deleted restore", Switching).step(), WAITS);
-    assert_eq!(view(Pending).with_other(Pending, 5).step(), "CreateDonor");
+    assert_eq!(view(Pending).with_other(Pending, 5).step(), RUNS);
 }
 
 #[test]
@@ -213,20 +243,20 @@ fn a_switch_that_ended_badly_is_reported_and_lets_the_next_restore_in() {
     let lost = view(Staged).taken("r", Done).with(|view| view.switch_mut().message = "lost".into());
     assert_eq!(lost.step(), "Finish Failed");
     let next = view(Pending).with_other(Staged, 5).taken("second", Done).with_applied("other", "second");
-    assert_eq!(next.step(), "CreateDonor");
+    assert_eq!(next.step(), RUNS);
 }
 
 #[test]
 fn a_restore_never_undoes_a_later_one() {
     assert_eq!(view(Pending).with_other(Succeeded, 20).step(), "Finish Superseded");
-    assert_eq!(view(Pending).with_other(Succeeded, 5).step(), "CreateDonor");
+    assert_eq!(view(Pending).with_other(Succeeded, 5).step(), RUNS);
 }
 
 #[test]
 fn an_edit_cuts_the_back_off_short() {
     let failed = || view(Pending).with(|view| view.status.retry = Some(Retry::after_failure(None, at(100))));
     assert_eq!(failed().step(), "BackOff");
-    assert_eq!(failed().with(|view| view.restore.metadata.generation = Some(2)).step(), "CreateDonor");
+    assert_eq!(failed().with(|view| view.restore.metadata.generation = Some(2)).step(), RUNS);
 }
 
 #[test]
@@ -247,13 +277,13 @@ fn the_order_of_requests_outlives_their_objects() {
         |view: RestoreView| view.with_applied("other", "second").with(|view| view.others.clear()).step();
     assert_eq!(run_and_delete(view(Pending).queued()), "Finish Superseded");
     assert_eq!(run_and_delete(view(Pending).with_other(Pending, 20).queued()), "Finish Superseded");
-    assert_eq!(run_and_delete(view(Pending).with_other(Staging, 5).queued()), "CreateDonor");
-    assert_eq!(view(Pending).with_applied("old", "gone").queued().step(), "CreateDonor");
+    assert_eq!(run_and_delete(view(Pending).with_other(Staging, 5).queued()), RUNS);
+    assert_eq!(view(Pending).with_applied("old", "gone").queued().step(), RUNS);
 }
 
 #[test]
 fn a_request_that_was_not_seen_yet_counts_from_its_creation() {
-    for (second, expected) in [(5, "CreateDonor"), (20, "Finish Superseded")] {
+    for (second, expected) in [(5, RUNS), (20, "Finish Superseded")] {
         let mut other = restore("second");
         other.metadata.creation_timestamp = from_value(json!(at(second))).unwrap();
         let id = identity::of(&other).unwrap();
@@ -278,26 +308,6 @@ fn a_restore_whose_data_was_replaced_has_not_succeeded() {
 }
 
 #[test]
-fn a_donor_that_dies_during_the_switch_is_rebuilt_or_its_offer_withdrawn() {
-    let dead = |phase| view(phase).taken("r", Switching).with(kill_donor);
-    let on_volume = dead(Staged).with(|view| view.switch_mut().has_volume = true);
-    assert_eq!(on_volume.step(), "FollowSwitch Nothing");
-    assert!(matches!(dead(Staged).next_at(100), Step::FollowSwitch(ready, _) if ready.message.contains("has ended")));
-
-    let replace_object = |view: &mut RestoreView| {
-        let outcome = r#"{"failed":{"reason":"ObjectChanged","message":""}}"#;
-        let fetch = json!([{"name": "fetch", "state": {"terminated": {"exitCode": 1, "message": outcome}}}]);
-        view.donor.pod.as_mut().unwrap().status = from_value(json!({"initContainerStatuses": fetch})).unwrap();
-    };
-    assert_eq!(dead(Staged).with(replace_object).step(), "Withdraw");
-    let tried_often =
-        |view: &mut RestoreView| view.status.retry = Some(Retry { failures: MAX_REBUILDS, not_before: at(0) });
-    assert_eq!(dead(Staged).with(tried_often).step(), "Withdraw");
-    assert_eq!(dead(Staging).with(replace_object).step(), "FollowSwitch Nothing");
-    assert_eq!(dead(Staged).with(|view| view.id = "edited".into()).step(), "FollowSwitch DeletePod");
-}
-
-#[test]
 fn a_deleted_restore_stays_while_the_cluster_may_have_no_other_copy() {
     let deleted = |view: RestoreView| {
         view.with(add_finalizer)
@@ -306,8 +316,7 @@ fn a_deleted_restore_stays_while_the_cluster_may_have_no_other_copy() {
     let at_phase = |phase| deleted(view(Staged).taken("r", phase));
     assert_eq!(deleted(view(Staged)).step(), "SetFinalizer(false)");
     assert_eq!(at_phase(Seeding).step(), "Wait Withdrawn");
-    assert_eq!(at_phase(Committed).step(), "FollowSwitch Nothing");
-    assert_eq!(at_phase(Switching).with(|view| view.donor.pod = None).step(), "FollowSwitch CreatePod");
+    assert_eq!(at_phase(Committed).step(), "FollowSwitch");
     assert_eq!(at_phase(Done).step(), "SetFinalizer(false)");
     let on_volume = |view: &mut RestoreView| view.switch_mut().has_volume = true;
     assert_eq!(at_phase(Switching).with(on_volume).step(), "SetFinalizer(false)");
@@ -321,7 +330,11 @@ fn a_deleted_restore_stays_while_the_cluster_may_have_no_other_copy() {
 #[test]
 fn a_point_that_the_log_does_not_reach_within_a_minute_is_given_up() {
     use point::Verdict::{Fail, RetryLater, RetrySoon, Use};
-    let judged = |reason: Reason, now| point::judge(&view(Pending).at(now), Err(reason.because("")));
+    let judged = |reason: Reason, now| {
+        point::judge(&view(Pending).at(now), Err(Unresolved { finding: reason.because(""), is_after_end: true }))
+    };
+    let too_early = Err(Reason::PointUnreachable.because("").into());
+    assert!(matches!(point::judge(&view(Pending).at(10), too_early), Fail(_)));
     assert!(matches!(judged(Reason::PointUnreachable, 15), RetrySoon(_)));
     assert!(matches!(judged(Reason::PointUnreachable, 70), RetryLater(_)));
     assert!(matches!(judged(Reason::PointUnreachable, 71), Fail(_)));
@@ -357,7 +370,7 @@ fn is_expiry(step: &Step) -> bool {
     matches!(step, Step::Finish(Failed, finding) if finding.reason == Reason::Expired)
 }
 
-/// With a donor that has been created, for a cluster that serves.
+/// With an offer that has been made, for a cluster that serves.
 fn begun(phase: RestorePhase) -> RestoreView {
     let progress = from_value(json!({"bytes": 0, "updatedAt": at(10)})).unwrap();
     view(phase).with(make_available).with(|view| view.status.progress = progress)
@@ -375,29 +388,19 @@ fn an_offer_that_is_not_committed_within_an_hour_is_withdrawn_and_expires() {
     let mut offered = begun(Staged).taken("r", Seeding);
     assert!(matches!([100, 3700].map(|second| timed_step(&mut offered, second)), [Step::Wait(_), Step::Wait(_)]));
     assert_eq!(timed_step(&mut offered, 3701), Step::Withdraw);
-    offered.status.donor = None;
+    (offered.status.offer, offered.cluster_status_mut().restore) = (None, None);
     assert!(is_expiry(&timed_step(&mut offered, 3702)));
 }
 
 #[test]
-fn a_long_download_is_no_wait_unless_donors_keep_failing_or_cannot_start() {
-    let with_pod = |status: serde_json::Value| {
-        let mut view = begun(Staging);
-        let pod = view.donor.pod.as_mut().unwrap();
-        (pod.status, pod.metadata.creation_timestamp) =
-            (from_value(status).unwrap(), from_value(json!(at(0))).unwrap());
-        view
-    };
-    let downloading = || with_pod(json!({"initContainerStatuses": [{"name": "fetch", "state": {"running": {}}}]}));
-    let expires = |mut view: RestoreView| [400, 4001].iter().any(|&second| is_expiry(&timed_step(&mut view, second)));
-
-    let mut evicted = downloading().with(|view| view.status.held_since = Some(at(10)));
-    assert!([400, 4001].iter().all(|&second| matches!(timed_step(&mut evicted, second), Step::WatchDonor(_))));
-    evicted.donor.pod = None;
-    assert_eq!(timed_step(&mut evicted, 4002), Step::CreateDonor);
-
-    assert!(expires(with_pod(json!({}))), "it cannot start");
-    assert!(expires(downloading().with(|view| view.status.retry = Some(Retry { failures: 3, not_before: at(0) }))));
+fn a_long_download_is_no_wait_unless_seeds_keep_failing_or_cannot_start() {
+    let seeding = |state| begun(Staging).taken("r", Seeding).with(|view| view.seed = pod(view, state));
+    let expires =
+        |mut view: RestoreView| [400, 4001].iter().any(|&second| timed_step(&mut view, second) == Step::Withdraw);
+    assert!(!expires(seeding(json!({"running": {}}))));
+    assert!(expires(seeding(json!({"waiting": {}}))));
+    let failed_often = |view: &mut RestoreView| view.status.retry = Some(Retry { failures: 3, not_before: at(0) });
+    assert!(expires(seeding(json!({"running": {}})).with(failed_often)));
 }
 
 #[test]
@@ -412,9 +415,9 @@ fn a_restore_that_is_applied_again_is_not_ready_while_the_cluster_is_down() {
 fn the_newest_point_says_how_far_it_is_behind_its_own_cluster() {
     let behind = |source: serde_json::Value| {
         let mut view = view(Staged).taken("r", Done).with(make_available);
-        (view.cluster_status_mut().revision, view.cluster_status_mut().cluster_id) = (50, Some(ClusterId(0xc1)));
+        view.switch_mut().replaces = Some(ReplacedCluster { cluster_id: ClusterId(0xc1), revision: 50 });
         view.status.source = from_value(source).unwrap();
-        view.status.revisions_behind = behind::revisions(&view, view.cluster().unwrap(), 42);
+        view.status.revisions_behind = behind::revisions(&view, 42);
         let Step::Finish(Succeeded, finding) = view.next_at(100) else { panic!("it did not succeed") };
         (view.status.revisions_behind, finding.message.contains("lacks at least 8 revisions"))
     };

@@ -32,9 +32,7 @@ fn a_survivor_is_copied_only_while_the_cluster_keeps_it_stopped_for_this_request
     assert_eq!(unasked(Pending).step(), "AskForSurvivor");
     assert_eq!(unasked(Pending).with(answer(Some("db-1"), "")).step(), "Wait StoppingSurvivor");
     assert_eq!(asked(Pending).with(answer(None, "")).step(), "Wait StoppingSurvivor");
-    assert_eq!(stopped(Pending).step(), "CreateDonor");
-    assert_eq!(stopped(Staging).with(add_finalizer).step(), "Offer");
-    assert_eq!(stopped(Staging).with(answer(None, "")).step(), "DeletePod");
+    assert_eq!(stopped(Pending).with(add_finalizer).step(), "Offer");
     assert_eq!(stopped(Staged).with(answer(None, "")).step(), "Withdraw");
     let for_another =
         |view: &mut RestoreView| view.cluster_status_mut().survivor.as_mut().unwrap().uid = "second".into();
@@ -50,19 +48,7 @@ fn a_refusal_is_final_unless_the_cluster_is_only_paused() {
 }
 
 #[test]
-fn the_request_outlasts_the_pod_that_mounts_the_volume() {
-    let done = || stopped(Staged).taken("r", Done).with(make_available);
-    assert_eq!(done().step(), "DeletePod");
-    assert_eq!(done().with(|view| view.donor.pod = None).step(), "Finish Succeeded");
-    assert_eq!(stopped(Staging).with(|view| view.id = "edited".into()).step(), "DeletePod");
-    assert_eq!(stopped(Staging).with_other(Succeeded, 20).step(), "DeletePod");
+fn the_survivor_runs_again_while_a_failed_seed_backs_off() {
     let failed = stopped(Pending).with(|view| view.status.retry = Some(Retry::after_failure(None, at(100))));
     assert_eq!(failed.step(), "ReleaseSurvivor");
-}
-
-#[test]
-fn a_lost_donor_is_rebuilt_from_the_survivor_for_as_long_as_that_is_stopped() {
-    let lost = || stopped(Staged).taken("r", Switching).with(|view| view.donor.pod = None);
-    assert_eq!(lost().step(), "FollowSwitch CreatePod");
-    assert_eq!(lost().with(answer(None, "")).step(), "Withdraw");
 }

@@ -27,7 +27,7 @@ enum Fault {
     ClusterOperatorCrashes,
     RestoreOperatorCrashes,
     Deleted,
-    /// And at the commit, if it comes to one, the restored member and the donor both lose their pods.
+    /// And at the commit, if it comes to one, the restored member loses its pod.
     DeletedAndPodsLost,
 }
 
@@ -68,7 +68,6 @@ impl Run {
         self.steps += 1;
         if self.steps.is_multiple_of(STEPS_PER_TICK) {
             self.scene.model().tick();
-            self.restorer.tick();
         }
         self.scene.model().require(self.steps < MAX_STEPS, || "the restore never ended".into());
         self.scene.check();
@@ -106,8 +105,7 @@ impl Run {
         else {
             return false;
         };
-        self.restorer.change("FAULT the restored member and the donor lose their pods", |objects, model| {
-            objects.pod = None;
+        self.restorer.change("FAULT the restored member loses its pod", |_, model| {
             model.pods.remove(&restore.member);
             model.surprises += 1;
             model.refresh();
@@ -133,16 +131,14 @@ impl Run {
     }
 
     fn leftover(&self, model: &Model, is_new: bool) -> Option<String> {
-        let (objects, status, voters) = (self.restorer.objects.borrow(), model.status(), model.voters());
-        let has_donor = objects.pod.is_some() || objects.service.is_some() || objects.secret.is_some();
+        let (status, voters) = (model.status(), model.voters());
         let is_retired = |name: &&String| {
             self.old_voters.contains(name) && model.volumes[*name].view.record.state == Some(VolumeState::Retired)
         };
         let volumes = model.volumes.keys().filter(|name| !(is_new && is_retired(name)));
         let extra = model.pods.keys().chain(volumes).find(|name| !voters.contains(name));
         let is_down = |name: &&String| model.keeps_data(name) && !model.is_up(name);
-        (has_donor.then(|| "the donor".to_owned()))
-            .or(status.survivor.as_ref().map(|_| "status.survivor".to_owned()))
+        (status.survivor.as_ref().map(|_| "status.survivor".to_owned()))
             .or(status
                 .restore
                 .as_ref()

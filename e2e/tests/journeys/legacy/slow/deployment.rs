@@ -71,7 +71,7 @@ fn an_old_deployment_runs_with_only_its_image_changed() {
             }
             kubectl(&["replace", "--filename=charts/restore-operator/crd.yaml"]).await?;
 
-            // The donor runs the image that the restore operator found in its own pod.
+            // The seed runs the image that the restore operator found in its own pod.
             crate::cluster::back_up_and_restore(&ns.cluster("db", durable(1)).await?).await?;
             let restarts = "--output=jsonpath={.items[*].status.containerStatuses[*].restartCount}";
             assert_eq!(ns.kubectl(&["get", "pods", "--selector=name=etcd-operator", restarts]).await?, "0 0 0");

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 /// The limit when nothing else sets one. It is four times the largest size that etcd advises.
 const FALLBACK: u64 = 32 << 30;
-/// A donor's etcd starts with two preallocated WAL files of 64 MB beside its database.
-const DONOR_WAL: u64 = 128_000_000;
+/// A drill's etcd starts with two preallocated WAL files of 64 MB beside its database.
+const FIRST_WAL: u64 = 128_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Capacity {
@@ -24,22 +24,25 @@ enum Bound {
     /// A quota that follows the size of the volume.
     QuotaOfVolume,
     Volume,
-    Donor,
+    Scratch,
 }
 
 impl Capacity {
-    /// `donor` holds the resources of the donor's pod, which keeps both the snapshot and its unpacked copy.
-    pub fn of(target: Option<&EtcdCluster>, donor: Option<&ResourceRequirements>) -> Self {
-        let scratch = donor.and_then(|resources| parse_bytes(resources.limits.as_ref()?.get("ephemeral-storage")?));
-        let quota =
-            if target.is_some_and(EtcdCluster::quota_follows_volume) { Bound::QuotaOfVolume } else { Bound::Quota };
+    /// For the object as it is stored, with all its history. The pod keeps it beside the database that it becomes.
+    pub fn of_pod(resources: Option<&ResourceRequirements>) -> Self {
+        let scratch = resources.and_then(|resources| parse_bytes(resources.limits.as_ref()?.get("ephemeral-storage")?));
+        Self { bytes: scratch.map_or(FALLBACK, |bytes| beside_wal(bytes, FIRST_WAL) / 2), bound: Bound::Scratch }
+    }
+
+    /// For the database without its history.
+    pub fn of_cluster(target: &EtcdCluster) -> Option<Self> {
+        let quota = if target.quota_follows_volume() { Bound::QuotaOfVolume } else { Bound::Quota };
         let bounds = [
-            (target.and_then(EtcdCluster::quota).and_then(|bytes| bytes.try_into().ok()), quota),
-            (target.and_then(EtcdCluster::volume_size).map(|bytes| beside_wal(bytes, WAL_RESERVE)), Bound::Volume),
-            (scratch.map(|bytes| beside_wal(bytes, DONOR_WAL) / 2), Bound::Donor),
+            (target.quota().and_then(|bytes| bytes.try_into().ok()), quota),
+            (target.volume_size().map(|bytes| beside_wal(bytes, WAL_RESERVE)), Bound::Volume),
         ];
         let known = bounds.into_iter().filter_map(|(bytes, bound)| Some(Self { bytes: bytes?, bound }));
-        known.min_by_key(|capacity| capacity.bytes).unwrap_or(Self { bytes: FALLBACK, bound: Bound::Donor })
+        known.min_by_key(|capacity| capacity.bytes)
     }
 
     pub fn holds(&self, size: i64) -> bool {
@@ -64,9 +67,9 @@ impl Capacity {
                 "beside etcd's WAL a new volume has room for",
                 "the storage request in the EtcdCluster's spec.pod.persistentVolumeClaimSpec",
             ),
-            Bound::Donor => (
+            Bound::Scratch => (
                 Reason::TooLarge,
-                "the donor has room for",
+                "the restore's pod has room for",
                 "spec.donor.resources.limits.ephemeral-storage to more than twice the database",
             ),
         };
@@ -82,26 +85,25 @@ fn beside_wal(bytes: u64, wal: u64) -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{from_value, json};
+    use serde_json::json;
 
     use super::*;
     use crate::testing::cluster;
 
     #[test]
-    fn the_tightest_bound_is_the_one_that_is_named() {
-        for (claim, scratch, bytes, reason) in [
-            ("8Gi", "20Gi", 2 << 30, Reason::QuotaTooSmall),
-            ("2Gi", "20Gi", 1536 << 20, Reason::VolumeTooSmall),
-            ("8Gi", "1128M", 500_000_000, Reason::TooLarge),
+    fn the_smallest_bound_is_named() {
+        let volume = |size| json!({"persistentVolumeClaimSpec": {"resources": {"requests": {"storage": size}}}});
+        for (spec, bytes, reason) in [
+            (json!({"size": 1}), 2 << 30, Reason::QuotaTooSmall),
+            (json!({"size": 1, "etcd": {"quota": "4Gi"}, "pod": volume("2Gi")}), 1536 << 20, Reason::VolumeTooSmall),
         ] {
-            let pod = json!({"persistentVolumeClaimSpec": {"resources": {"requests": {"storage": claim}}}});
-            let donor = from_value(json!({"limits": {"ephemeral-storage": scratch}})).unwrap();
-            let capacity =
-                Capacity::of(Some(&cluster(json!({"size": 1, "pod": pod, "etcd": {"quota": "2Gi"}}))), Some(&donor));
+            let capacity = Capacity::of_cluster(&cluster(spec)).unwrap();
             assert_eq!((capacity.bytes, capacity.too_large(None).reason), (bytes, reason));
         }
-        let by_default = Capacity::of(Some(&cluster(json!({"size": 1}))), None).too_large(None);
-        assert!(by_default.message.contains("storage request"), "{by_default:?}");
-        assert_eq!(Capacity::of(None, None).bytes, FALLBACK);
+        let limited = serde_json::from_value(json!({"limits": {"ephemeral-storage": "2128M"}})).unwrap();
+        assert_eq!(
+            [Some(&limited), None].map(|resources| Capacity::of_pod(resources).bytes),
+            [1_000_000_000, FALLBACK]
+        );
     }
 }

@@ -1,0 +1,39 @@
+use quorate_core::api::KeysStatus;
+
+use super::*;
+use crate::testing::restore_of;
+
+fn keys(dry_run: bool) -> RestoreView {
+    let keys = json!({"match": ["a/*"], "dryRun": dry_run});
+    view_of(restore_of(json!({"etcdCluster": {"name": "db"}, "etcdBackup": {"name": "b"}, "keys": keys})), Pending)
+}
+
+fn begin(view: &mut RestoreView) {
+    view.status.keys = Some(KeysStatus { since: 9, cluster_id: ClusterId(1), result: None });
+}
+
+#[test]
+fn keys_are_written_by_a_pod_once_the_revision_is_recorded() {
+    assert_eq!(keys(false).with(|view| view.status.source = None).step(), "Resolve");
+    assert_eq!(keys(false).step(), "RecordRevision");
+    assert_eq!(keys(false).with(begin).step(), "CreatePod");
+    assert_eq!(keys(false).with(begin).with(reporting(Outcome::Keys(Box::default()))).step(), "FinishKeys");
+    let replaced = Outcome::Failed(Reason::Superseded.because(""));
+    assert_eq!(keys(false).with(begin).with(reporting(replaced)).step(), "Finish Superseded");
+}
+
+#[test]
+fn only_a_cluster_without_data_is_offered_some_keys_as_all_its_data() {
+    let first = |view: &mut RestoreView| view.cluster_status_mut().awaiting_restore = true;
+    assert_eq!(keys(false).with(first).with(add_finalizer).step(), "Offer");
+    assert_eq!(keys(true).with(first).with(add_finalizer).step(), "RecordRevision");
+    assert_eq!(keys(false).with(|view| view.status.offer = Some(SeedOffer::default())).step(), "Withdraw");
+}
+
+#[test]
+fn keys_run_once_and_in_turn_but_a_dry_run_waits_for_nothing() {
+    let applied = |dry_run| keys(dry_run).with_applied(&keys(dry_run).id, "former");
+    assert_eq!([false, true].map(|dry_run| applied(dry_run).step()), ["Finish AlreadyApplied", "RecordRevision"]);
+    let queued = [false, true].map(|dry_run| keys(dry_run).with_other(Staging, 5).step());
+    assert_eq!(queued, ["Postpone AnotherRestoreRunning", "RecordRevision"]);
+}
