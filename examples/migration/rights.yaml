@@ -29,9 +29,9 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [get, list, watch, create, patch, delete]
-  # See that a restored cluster will have room for its volumes.
+  # See that a restored cluster will have room for its volumes and its seed.
   - apiGroups: [""]
-    resources: [resourcequotas]
+    resources: [resourcequotas, limitranges]
     verbs: [list]
   # The join list.
   - apiGroups: [""]

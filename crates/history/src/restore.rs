@@ -17,8 +17,10 @@ use crate::{
 pub struct Restore {
     /// The revision at which etcd is to start, with all earlier ones compacted. It must not be below the state's.
     pub revision: i64,
-    /// Gives each lease a new ID, so that its holder cannot renew it, and at least this TTL in seconds.
-    pub end_leases: Option<i64>,
+    /// Gives each lease a new ID, so that its holder cannot renew it.
+    pub ends_leases: bool,
+    /// The shortest TTL that a lease gets, in seconds.
+    pub least_ttl: i64,
     /// The TTL of the [unknown](State::unknown_leases) leases.
     pub unknown_ttl: i64,
     /// A bcrypt hash to take the place of root's.
@@ -60,10 +62,18 @@ impl State {
             self.revision = restore.revision;
             self.deletions.clear();
         }
-        let ended = restore.end_leases.map(|least| self.end_leases(least, restore.unknown_ttl)).transpose()?;
+        let ended = restore.ends_leases.then(|| self.end_leases(restore.unknown_ttl)).transpose()?;
         let digest = self.write_database(file, restore.unknown_ttl, |bucket, entries| {
             match (bucket, &ended, &restore.root_password_hash) {
-                (schema::LEASES, Some(ended), _) => entries.clone_from(ended),
+                (schema::LEASES, ended, _) => {
+                    ended.iter().for_each(|ended| entries.clone_from(ended));
+                    for stored in entries.values_mut() {
+                        let lease = read_lease(stored)?;
+                        if lease.ttl < restore.least_ttl {
+                            *stored = Lease { ttl: restore.least_ttl, ..lease }.encode_to_vec();
+                        }
+                    }
+                }
                 (schema::USERS, _, Some(hash)) => {
                     let user = User { password_hash: hash.clone().into(), ..root(entries.get(schema::ROOT))? };
                     entries.insert(schema::ROOT.to_vec(), user.encode_to_vec());
@@ -82,10 +92,10 @@ impl State {
     }
 
     /// Moves each key to a new lease. Returns the bucket of those leases.
-    fn end_leases(&mut self, least_ttl: i64, unknown_ttl: i64) -> Result<Entries, Error> {
+    fn end_leases(&mut self, unknown_ttl: i64) -> Result<Entries, Error> {
         let mut ttls = HashMap::new();
         self.values.snapshot.for_each(schema::LEASES, |entry| {
-            let lease = Lease::decode(entry.value).map_err(|_| Error::damaged("has a lease that cannot be read"))?;
+            let lease = read_lease(entry.value)?;
             ttls.insert(lease.id, lease.ttl);
             Ok::<_, Error>(())
         })?;
@@ -98,11 +108,15 @@ impl State {
             key.lease = *new.get(&key.lease).ok_or_else(|| Error::damaged("has a revision that is too high"))?;
         }
         let entry = |(old, &id): (&i64, &i64)| {
-            let ttl = ttls.get(old).copied().unwrap_or(unknown_ttl).max(least_ttl);
+            let ttl = ttls.get(old).copied().unwrap_or(unknown_ttl);
             (id.to_be_bytes().to_vec(), Lease { id, ttl }.encode_to_vec())
         };
         Ok(new.iter().map(entry).collect())
     }
+}
+
+fn read_lease(stored: &[u8]) -> Result<Lease, Error> {
+    Lease::decode(stored).map_err(|_| Error::damaged("has a lease that cannot be read"))
 }
 
 fn root(stored: Option<&Vec<u8>>) -> Result<User, Error> {

@@ -66,5 +66,5 @@ pub fn finished_restore(restore: &EtcdRestore, cluster: &EtcdCluster) -> Option<
         && !restore.spec.is_dry_run();
     let has_ended = wrote_keys || abandoned || (restore.is_inherited() && own.adopted);
     let is_ours = restore.spec.cluster_name() == cluster.metadata.name.as_deref();
-    (has_ended && is_ours).then_some(AppliedRestore { id, uid, abandoned })
+    (has_ended && is_ours).then_some(AppliedRestore { id, uid, abandoned, keys: wrote_keys })
 }

@@ -5,7 +5,7 @@ use kube::ResourceExt;
 use quorate_core::{
     api::{DonorPolicy, MemberSettings, MemberStatus, PodPolicy, RestoreProgress, SeedOffer},
     pods,
-    seed::{self, Request, Seed},
+    seed::{self, Request, Seed, container},
 };
 
 use super::parent::Parent;
@@ -54,6 +54,11 @@ impl Parent {
             .retain(|key, _| ![label::APP, label::CLUSTER, label::MEMBER, label::VOTER].contains(&key.as_str()));
         for (key, value) in &policy.annotations {
             pod.annotations_mut().entry(key.clone()).or_insert_with(|| value.clone());
+        }
+        // These webhooks would give the store's identity to etcd too, and without a volume it goes on to serve.
+        for (key, separator) in [("eks.amazonaws.com/skip-containers", ","), ("azure.workload.identity/skip-containers", ";")] {
+            let stock = [container::PROOF, container::RESTORE, container::REPLAY].join(separator);
+            pod.annotations_mut().entry(key.to_owned()).or_insert(stock);
         }
         let spec = pod.spec.get_or_insert_default();
         spec.topology_spread_constraints = None;

@@ -131,6 +131,12 @@ fn failure(member: Member, pod: &PodView, restore: &RestoreProgress) -> Option<F
     let found = member.probe().and_then(|answer| answer.hash).filter(|hash| hash.revision <= restore.revision);
     match &pod.state {
         _ if pod.terminating_since.is_some() => None,
+        // A class that binds at once may have put the new volume out of the survivor's reach. Another may be luckier.
+        PodState::Unschedulable { message, .. }
+            if restore.from_member.is_some() && message.to_lowercase().replace("'s", "").contains("volume node affinity") =>
+        {
+            Some(Reason::DonorPending.because(format!("pod {name} cannot start: {message}")))
+        }
         _ if pod.is_seeding() || restore.has_volume => pod.seed_failure().cloned(),
         _ if has_lost_keys(member.cluster, restore) => {
             Some(Reason::LeasesExpired.because(format!("leases ran out in pod {name} before the commit")))

@@ -205,4 +205,7 @@ pub struct AppliedRestore {
     /// Whether it ended without running. It must not run either if its object is created again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub abandoned: bool,
+    /// Whether it wrote some keys into the running cluster.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keys: bool,
 }

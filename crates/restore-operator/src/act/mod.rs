@@ -68,7 +68,7 @@ impl<E: Effects> Actor<'_, E> {
         use Step::*;
         let (view, now) = (self.view, self.builder.now);
         // A pod with a result stays until the next reconcile, so that a crash in between does not repeat its work.
-        if let (Some(pod), Begin | Finish(..) | Postpone(_) | AwaitDrill(_) | Fail(_) | DeletePod) = (&view.pod, &step)
+        if let (Some(pod), Begin | Finish(..) | Postpone(_) | AwaitDrill(_) | Fail(_) | DeletePod | SetFinalizer(false)) = (&view.pod, &step)
         {
             self.effects.delete(pod).await?;
         }
@@ -95,13 +95,7 @@ impl<E: Effects> Actor<'_, E> {
             Wait(finding) | FollowSwitch(finding) => self.builder.progress(finding),
             Postpone(finding) => self.builder.postpone(finding),
             Finish(phase, finding) => self.builder.finish(phase, finding),
-            FinishKeys(result) => {
-                self.builder.finish_keys(*result, view.restore.spec.is_dry_run());
-                // The status is final, so there is no next reconcile. A repeat would change nothing.
-                if let Some(pod) = &view.pod {
-                    self.effects.delete(pod).await?;
-                }
-            }
+            FinishKeys(result) => self.builder.finish_keys(*result, view.restore.spec.is_dry_run()),
             Idle => return Ok(Next::OnChange),
             StartDrill => self.builder.start_drill(),
             PassDrill(staged) => self.builder.pass_drill(staged),

@@ -78,9 +78,12 @@ impl Fetched {
                 Some(digest) => digest.sha256,
                 None => snapshot.check_pages().map(|()| String::new())?,
             };
-            Ok((snapshot, size, sha256))
+            Ok((snapshot.has_corrupt_alarm()?, snapshot, size, sha256))
         };
-        let (snapshot, size, sha256) = check().map_err(|error| explain(&name, &error))?;
+        let (is_corrupt, snapshot, size, sha256) = check().map_err(|error| explain(&name, &error))?;
+        if is_corrupt {
+            return Err(Reason::CorruptAlarm.because("the data was stored under a CORRUPT alarm; use another source"));
+        }
         Ok(Self { snapshot, name, size, sha256, log: None })
     }
 

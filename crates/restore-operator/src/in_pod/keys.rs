@@ -3,16 +3,16 @@
 //! The point is compared with the cluster as it was when the restore began, and each write requires that its key has
 //! not changed since. So no other client's write is lost, and a second run has the same plan and the same result.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::{HashMap, HashSet}, time::Duration};
 
-use etcd_client::{Client, Compare, CompareOp, GetOptions, KeyValue, KvClient, PutOptions, Txn, TxnOp, TxnOpResponse};
+use etcd_client::{Client, Compare, CompareOp, GetOptions, KeyValue, KvClient, PutOptions, Txn, TxnOp, TxnOpResponse, WatchFilterType, WatchOptions};
 use quorate_core::{
     api::{KeyCount, KeysMode, KeysResult},
     etcd,
     reason::{Finding, Reason},
 };
 use quorate_history::{State, show_key};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{fetch::explain, globs::Globs};
 use crate::job::KeysJob;
@@ -23,6 +23,8 @@ const BATCH_BYTES: usize = 512 << 10;
 const PAGE: i64 = 1000;
 const LARGEST_ANSWER: usize = 128 << 20;
 const DEADLINE: Duration = Duration::from_secs(30);
+/// etcd brings a new watch up to date every 100 ms.
+const WATCH_SYNC: Duration = Duration::from_millis(300);
 const EXAMPLES: usize = 3;
 /// The kubelet keeps 4 KiB of a termination message.
 const EXAMPLE_BYTES: usize = 80;
@@ -42,6 +44,8 @@ struct Run<'a> {
     job: &'a KeysJob,
     /// The revision to read at, or 0 once that has been compacted.
     revision: i64,
+    /// The latest revision that etcd has answered with.
+    present: i64,
     live_leases: HashMap<i64, bool>,
     result: KeysResult,
 }
@@ -49,11 +53,14 @@ struct Run<'a> {
 pub(super) async fn restore(client: Client, point: State, globs: &Globs, job: &KeysJob) -> Result<KeysResult, Finding> {
     let result = KeysResult { revision: point.revision(), matched: point.keys().len() as i64, ..KeysResult::default() };
     let kv = client.kv_client().max_decoding_message_size(LARGEST_ANSWER);
-    let mut run = Run { client, kv, point, job, revision: job.since, live_leases: HashMap::new(), result };
+    let mut run = Run { client, kv, point, job, revision: job.since, present: job.since, live_leases: HashMap::new(), result };
     let all = run.point.keys().map(|(name, _)| Write { name: name.to_vec(), read_at: 0 }).collect();
     let mut writes = Vec::new();
     for batch in run.batches(all) {
         writes.extend(run.compare(batch).await?);
+    }
+    for prefix in globs.prefixes() {
+        writes = run.without_deleted_meanwhile(prefix, writes).await?;
     }
     for prefix in globs.prefixes().into_iter().filter(|_| job.mode == KeysMode::Exact) {
         writes.extend(run.find_new(prefix, globs).await?);
@@ -94,6 +101,7 @@ impl Run<'_> {
     async fn call(&mut self, operations: Vec<TxnOp>) -> Result<Vec<TxnOpResponse>, etcd::Error> {
         let start = Instant::now();
         let answer = etcd::within(DEADLINE, self.kv.txn(Txn::new().and_then(operations))).await?;
+        self.present = answer.header().map_or(self.present, |header| header.revision());
         sleep(start.elapsed()).await;
         Ok(answer.op_responses())
     }
@@ -138,6 +146,55 @@ impl Run<'_> {
         Ok(writes)
     }
 
+    /// No comparison tells a key that is still absent from one that has been written and deleted again. A watch does,
+    /// as far back as etcd has not compacted.
+    async fn without_deleted_meanwhile(&mut self, prefix: Vec<u8>, writes: Vec<Write>) -> Result<Vec<Write>, Finding> {
+        let mut from = self.job.since + 1;
+        let mut deleted = HashSet::new();
+        let mut watcher = self.client.watch_client().max_decoding_message_size(LARGEST_ANSWER);
+        let collect = async {
+            'watch: loop {
+                let options = WatchOptions::new().with_prefix().with_filters([WatchFilterType::NoPut]);
+                let mut watch = watcher.watch(prefix.clone(), Some(options.with_start_revision(from))).await?;
+                loop {
+                    let Ok(answer) = timeout(WATCH_SYNC, watch.message()).await else {
+                        watch.request_progress().await?;
+                        continue;
+                    };
+                    match answer? {
+                        Some(answer) if answer.compact_revision() > from => {
+                            from = answer.compact_revision();
+                            continue 'watch;
+                        }
+                        Some(answer) if answer.canceled() => return Ok(Some(answer.cancel_reason().to_owned())),
+                        Some(answer) if answer.created() => {
+                            // etcd reports no progress on a watch that starts in the future.
+                            if answer.header().is_some_and(|header| header.revision() < from) {
+                                return Ok(None);
+                            }
+                        }
+                        Some(answer) => {
+                            let keys = answer.events().iter().filter_map(|event| event.kv());
+                            deleted.extend(keys.clone().map(|key| key.key().to_vec()));
+                            // Progress is reported only once the watch has caught up.
+                            if keys.map(KeyValue::mod_revision).max().is_none_or(|last| last >= self.present) {
+                                return Ok(None);
+                            }
+                        }
+                        None => return Ok(Some("it closed the watch".to_owned())),
+                    }
+                }
+            }
+        };
+        if let Some(refusal) = etcd::within(DEADLINE, collect).await.map_err(failed)? {
+            return Err(failed(refusal));
+        }
+        let (gone, kept): (Vec<_>, _) =
+            writes.into_iter().partition(|write| write.read_at == 0 && deleted.contains(&write.name));
+        gone.iter().for_each(|write| add(&mut self.result.changed_meanwhile, &write.name));
+        Ok(kept)
+    }
+
     /// The matching keys that the point does not have.
     async fn find_new(&mut self, prefix: Vec<u8>, globs: &Globs) -> Result<Vec<Write>, Finding> {
         let last = prefix.iter().rposition(|&byte| byte < 0xff);
@@ -179,10 +236,19 @@ impl Run<'_> {
     async fn check_room(&mut self, writes: &[Write]) -> Result<(), Finding> {
         let Some(quota) = self.job.quota.filter(|_| !writes.is_empty()) else { return Ok(()) };
         let status = etcd::within(DEADLINE, self.client.status()).await.map_err(failed)?;
-        // Each write takes a record, in pages that are not full.
-        let needed = writes.iter().map(|write| (self.size(write) as i64 + 64) * 3 / 2).sum::<i64>();
+        let mut needed = 0;
+        for batch in self.batches(writes.to_vec()) {
+            let get = |write: &Write| TxnOp::get(write.name.clone(), Some(GetOptions::new().with_keys_only()));
+            let answers = self.call(batch.iter().map(get).collect()).await.map_err(failed)?;
+            for (write, live) in batch.iter().zip(answers.into_iter().map(found)) {
+                // What an earlier run has written takes no more room. The rest goes into pages that are not full.
+                if live.first().map_or(0, KeyValue::mod_revision) == write.read_at {
+                    needed += (self.size(write) as i64 + 64) * 3 / 2;
+                }
+            }
+        }
         let used = status.raft_used_db_size();
-        if status.db_size().max(used + needed) < quota {
+        if needed == 0 || status.db_size().max(used + needed) < quota {
             return Ok(());
         }
         Err(Reason::QuotaTooSmall.because(format!(

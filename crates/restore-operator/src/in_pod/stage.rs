@@ -44,9 +44,6 @@ pub(super) async fn stage(
     let unwritable = |error| fail(history::Error::Write(error));
     let written = fetched.snapshot.cluster_version().map_err(fail)?.map(|text| EtcdVersion::from(text.as_str()));
     check_version(written.as_ref(), &request.version)?;
-    if fetched.snapshot.has_corrupt_alarm().map_err(fail)? {
-        return Err(Reason::CorruptAlarm.because("the data was stored under a CORRUPT alarm; use another source"));
-    }
     // A drill has no clients, and so needs no password.
     let stored_hash = fetched.snapshot.root_password_hash().map_err(fail)?.filter(|_| !request.member.is_empty());
     if stored_hash.is_some() && password.is_none() {
@@ -56,7 +53,7 @@ pub(super) async fn stage(
     let (size, sha256) = (fetched.size.try_into().unwrap_or(i64::MAX), fetched.sha256.clone());
     let mut staged =
         StagedSnapshot { size, sha256, revision: fetched.snapshot.revision(), ..StagedSnapshot::default() };
-    let file = File::create_new(scratch.join(volume::DATABASE)).map_err(unwritable)?;
+    let file = File::create(scratch.join(volume::DATABASE)).map_err(unwritable)?;
     if written.is_some_and(|version| !version.has_known_storage()) && fetched.log.is_none() && wanted.globs.is_all() {
         let ends_leases = wanted.leases == Leases::End && !request.member.is_empty();
         let is_same =
@@ -76,7 +73,8 @@ pub(super) async fn stage(
         let is_ours_to_bump = request.version.has_known_storage();
         let restore = Restore {
             revision: if is_ours_to_bump { staged.starts_at } else { staged.revision },
-            end_leases: (wanted.leases == Leases::End).then_some(request.least_ttl),
+            ends_leases: wanted.leases == Leases::End,
+ least_ttl: request.least_ttl,
             unknown_ttl: UNKNOWN_TTL,
             root_password_hash: stored_hash.and(password).map(hash).transpose()?,
         };

@@ -50,6 +50,8 @@ pub fn next(view: &RestoreView) -> Step {
     match step {
         Step::BackOff(_) if view.status.survivor.is_some() => Step::ReleaseSurvivor,
         Step::Offer if !has_finalizer(restore) => Step::SetFinalizer(true),
+        // With it there is a reconcile after the final status, which deletes the pod.
+        Step::CreatePod if restore.spec.drill.is_none() && !has_finalizer(restore) => Step::SetFinalizer(true),
         Step::Idle | Step::Postpone(_) | Step::BackOff(_) if has_finalizer(restore) => Step::SetFinalizer(false),
         step => step,
     }

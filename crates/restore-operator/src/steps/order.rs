@@ -112,8 +112,10 @@ fn is_earlier(view: &RestoreView, other: &EtcdRestore) -> bool {
 /// Names a restore that has been applied and is not known to have been requested before this one.
 fn later_applied_restore(view: &RestoreView) -> Option<String> {
     let named = |name: &str| format!("EtcdRestore {name:?}");
+    // Two tenants' keys have nothing to do with each other.
+    let conflicts = |wrote_in_place: bool| !(wrote_in_place && view.writes_in_place());
     let has_run = |other: &EtcdRestore| {
-        other.status.as_ref().is_some_and(|status| {
+        other.status.as_ref().filter(|status| conflicts(status.keys.is_some())).is_some_and(|status| {
             status.phase == Some(RestorePhase::Succeeded) || view.applied().any(|applied| is_record_of(applied, other))
         })
     };
@@ -124,7 +126,7 @@ fn later_applied_restore(view: &RestoreView) -> Option<String> {
         view.status.predecessors.iter().flatten().any(|id| *id == applied.id)
             || view.others.iter().any(|other| is_record_of(applied, other))
     };
-    let unknown = view.applied().find(|applied| !is_known(applied))?;
+    let unknown = view.applied().find(|applied| conflicts(applied.keys) && !is_known(applied))?;
     let last = view.switch().filter(|switch| switch.id == unknown.id);
     Some(last.map_or_else(|| format!("the restore with identity {}", unknown.id), |switch| named(&switch.name)))
 }

@@ -125,6 +125,30 @@ async fn install(ns: &Namespace, charts: &Path, tag: &str) -> Result<()> {
     try_join_all(Operator::ALL.map(install)).await.map(drop)
 }
 
+/// The pause holds the restore where the release has staged its data, and the cluster has not taken it.
+async fn begin_restore(ns: &Namespace, bucket: &Bucket) -> Result<Etcd> {
+    let etcd = ns.cluster("midway", json!({"size": 1, "version": ETCD})).await?;
+    back_up(&etcd, bucket, "midway-backup").await?;
+    etcd.put("/later", "").await?;
+    ns.kubectl(&["patch", "etcdcluster/midway", "--type=merge", r#"--patch={"spec": {"paused": true}}"#]).await?;
+    ns.put(RESTORE, "midway", bucket.restore_spec("midway-backup", "midway")).await?;
+    ns.status(RESTORE, "midway", "the data to be staged", |status| status["phase"] == "Staged").await?;
+    Ok(etcd)
+}
+
+async fn finish_restore(etcd: &Etcd) -> Result<()> {
+    let ns = &etcd.namespace;
+    ensure!(etcd.read("/later").await?.len() == 1, "the upgrade replaced a paused cluster's data");
+    ns.kubectl(&["patch", "etcdcluster/midway", "--type=merge", r#"--patch={"spec": {"paused": false}}"#]).await?;
+    ns.succeeded(RESTORE, "midway").await?;
+    etcd.settled().await?;
+    let all = eventually("a read", async || etcd.read("/").await).await?;
+    ensure!(all.contains_key("/data/0") && !all.contains_key("/later"), "midway came back with {:?}", all.keys());
+    let pods = ns.kubectl(&["get", "pods", "--output=name"]).await?;
+    ensure!(!pods.contains("donor-midway"), "the release's pod is left: {pods}");
+    Ok(())
+}
+
 /// Takes a cluster back to a revision. It must have what was written up to there, and nothing later.
 async fn check_restores(schedule: &Schedule, revision: i64, written: &Written) -> Result<()> {
     let (etcd, ns, name) = (&schedule.etcd, &schedule.etcd.namespace, &schedule.etcd.name);
@@ -156,6 +180,7 @@ fn an_upgrade_under_writers_restarts_nothing_and_keeps_every_point() {
 
         let workload = Workload::create(ns).await?;
         record::save(&workload, &folder.join("written")).await?;
+        let midway = begin_restore(ns, &workload.bucket).await?;
         let before = workload.fixed().await?;
         let schedules = [&workload.plain, &workload.secure];
         let writers = try_join_all(schedules.map(|schedule| schedule.etcd.writer())).await?;
@@ -176,6 +201,7 @@ fn an_upgrade_under_writers_restarts_nothing_and_keeps_every_point() {
             assert_eq!(&after[what], before, "the upgrade changed {what}");
         }
         let status = workload.plain.etcd.status().await?;
+        finish_restore(&midway).await?;
 
         ns.kubectl(&["delete", "etcdrestore/drill"]).await?;
         try_join_all([0, 1].map(|index| check_restores(schedules[index], points[index], &written[index]))).await?;

@@ -67,6 +67,8 @@ async fn each_mode_writes_its_part_spares_other_writes_and_gives_the_same_result
             assert_eq!(contents(&mut accident.live).await, wanted.into_iter().flatten().collect::<Vec<_>>());
 
             assert_eq!(accident.restore().await.unwrap(), result);
+            accident.live.delete("t/gone", None).await.unwrap();
+            assert_eq!(accident.restore().await.unwrap().put_back.count, 0, "a client has deleted it since");
             let revision = accident.live.put("t/gone", "later", None).await.unwrap().header().unwrap().revision();
             accident.live.compact(revision, None).await.unwrap();
             assert_eq!(accident.restore().await.unwrap().changed_meanwhile.examples, ["t/gone", "t/raced"]);
@@ -102,6 +104,8 @@ async fn a_dry_run_or_a_full_quota_writes_nothing_and_many_large_keys_pass_etcds
     assert_eq!((counts(&planned), contents(&mut accident.live).await), ([1201, 2, 1201, 0, 1], untouched));
     accident.job.quota = Some(64 << 20);
     assert_eq!(accident.restore().await.unwrap(), planned);
+    accident.job.quota = Some(8 << 20);
+    assert_eq!(accident.restore().await.unwrap(), planned, "what is written needs no more room");
     assert_eq!(
         accident.live.delete("t/many/", Some(DeleteOptions::new().with_prefix())).await.unwrap().deleted(),
         1200

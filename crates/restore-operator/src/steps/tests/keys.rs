@@ -16,7 +16,8 @@ fn begin(view: &mut RestoreView) {
 fn keys_are_written_by_a_pod_once_the_revision_is_recorded() {
     assert_eq!(keys(false).with(|view| view.status.source = None).step(), "Resolve");
     assert_eq!(keys(false).step(), "RecordRevision");
-    assert_eq!(keys(false).with(begin).step(), "CreatePod");
+    assert!(matches!(keys(false).with(begin).next_at(0), Step::SetFinalizer(true)));
+    assert_eq!(keys(false).with(begin).with(add_finalizer).step(), "CreatePod");
     assert_eq!(keys(false).with(begin).with(reporting(Outcome::Keys(Box::default()))).step(), "FinishKeys");
     let replaced = Outcome::Failed(Reason::Superseded.because(""));
     assert_eq!(keys(false).with(begin).with(reporting(replaced)).step(), "Finish Superseded");
@@ -36,4 +37,17 @@ fn keys_run_once_and_in_turn_but_a_dry_run_waits_for_nothing() {
     assert_eq!([false, true].map(|dry_run| applied(dry_run).step()), ["Finish AlreadyApplied", "RecordRevision"]);
     let queued = [false, true].map(|dry_run| keys(dry_run).with_other(Staging, 5).step());
     assert_eq!(queued, ["Postpone AnotherRestoreRunning", "RecordRevision"]);
+}
+
+#[test]
+fn a_later_restore_of_keys_supersedes_only_a_whole_restore() {
+    let later = |keys| {
+        move |view: &mut RestoreView| {
+            let record = AppliedRestore { id: "later".into(), keys, ..AppliedRestore::default() };
+            view.cluster_status_mut().applied_restores.push(record);
+        }
+    };
+    assert_eq!(keys(false).with(later(true)).step(), "RecordRevision");
+    assert_eq!(keys(false).with(later(false)).step(), "Finish Superseded");
+    assert_eq!(view_of(restore("first"), Pending).with(later(true)).step(), "Finish Superseded");
 }

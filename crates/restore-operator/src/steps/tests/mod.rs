@@ -99,7 +99,7 @@ impl RestoreView {
         self.cluster_status_mut().applied_restores.push(AppliedRestore {
             id: id.into(),
             uid: uid.into(),
-            abandoned: false,
+            ..AppliedRestore::default()
         });
         self
     }
