@@ -14,6 +14,10 @@
 - apiGroups: [""]
   resources: [namespaces]
   verbs: [get]
+# Ask for the least that a seed's prover is allowed. Without this it asks for as much as a member.
+- apiGroups: [""]
+  resources: [limitranges]
+  verbs: [list]
 {{- end }}
 
 {{- define "restore-operator.notes" -}}

@@ -10,7 +10,7 @@ use quorate_core::{
 
 use super::parent::Parent;
 use crate::{
-    names::{DATA_VOLUME, label},
+    names::{DATA_VOLUME, ETCD_CONTAINER, label},
     settings::flags::{DATA_DIR, DATA_MOUNT},
 };
 
@@ -57,7 +57,7 @@ impl Parent {
         }
         // These webhooks would give the store's identity to etcd too, and without a volume it goes on to serve.
         for (key, separator) in [("eks.amazonaws.com/skip-containers", ","), ("azure.workload.identity/skip-containers", ";")] {
-            let stock = [container::PROOF, container::RESTORE, container::REPLAY].join(separator);
+            let stock = [ETCD_CONTAINER, container::PROOF, container::RESTORE, container::REPLAY].join(separator);
             pod.annotations_mut().entry(key.to_owned()).or_insert(stock);
         }
         let spec = pod.spec.get_or_insert_default();
