@@ -13,7 +13,8 @@ use crate::{
     secret::{self, SecretData},
 };
 
-#[cfg(all(test, feature = "real-etcd"))]
+#[cfg(test)]
+#[cfg(feature = "real-etcd")]
 mod real_etcd;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);

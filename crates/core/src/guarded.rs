@@ -291,7 +291,7 @@ mod tests {
 
     #[test]
     fn an_object_at_the_limit_is_read_and_a_bad_field_is_named_without_its_column() {
-        let read = |object: String| serde_json::from_str::<Guarded<EtcdCluster>>(&object).unwrap().0;
+        let read = |object: String| serde_json::from_str::<Guarded<EtcdCluster>>(&object).unwrap().0.map_err(Box::new);
         read(cluster("spec", "pod", json!({"tolerations": vec![json!({}); MOST_SPEC_VALUES - 4]}))).unwrap();
         let error = read(cluster("spec", "size", "three".into())).unwrap_err().error;
         assert!(error.starts_with("spec.size: invalid type") && !error.contains("column"), "{error}");

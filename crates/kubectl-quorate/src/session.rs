@@ -4,6 +4,7 @@ use std::{fmt::Debug, time::Duration};
 
 use k8s_openapi::NamespaceResourceScope;
 use kube::{Api, Client, Resource, api::ListParams};
+use quorate_core::Guarded;
 use serde::de::DeserializeOwned;
 
 use crate::exit::{Failure, Outcome};

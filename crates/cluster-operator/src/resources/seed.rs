@@ -56,7 +56,9 @@ impl Parent {
             pod.annotations_mut().entry(key.clone()).or_insert_with(|| value.clone());
         }
         // These webhooks would give the store's identity to etcd too, and without a volume it goes on to serve.
-        for (key, separator) in [("eks.amazonaws.com/skip-containers", ","), ("azure.workload.identity/skip-containers", ";")] {
+        for (key, separator) in
+            [("eks.amazonaws.com/skip-containers", ","), ("azure.workload.identity/skip-containers", ";")]
+        {
             let stock = [ETCD_CONTAINER, container::PROOF, container::RESTORE, container::REPLAY].join(separator);
             pod.annotations_mut().entry(key.to_owned()).or_insert(stock);
         }

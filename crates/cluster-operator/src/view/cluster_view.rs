@@ -91,7 +91,11 @@ fn commit(cluster: &mut Cluster) -> Option<()> {
     let status = &mut cluster.status;
     let restore = status.restore.as_mut()?;
     restore.phase = SwitchPhase::Committed;
-    status.applied_restores.push(AppliedRestore { id: restore.id.clone(), uid: restore.uid.clone(), ..Default::default() });
+    status.applied_restores.push(AppliedRestore {
+        id: restore.id.clone(),
+        uid: restore.uid.clone(),
+        ..Default::default()
+    });
     status.members.details = vec![member];
     (status.revision_dropped, status.corruption_explained, status.defragmentation) = (false, false, None);
     (status.cluster_id, status.bootstrap_token) = (None, None);

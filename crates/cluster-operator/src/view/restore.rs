@@ -133,7 +133,8 @@ fn failure(member: Member, pod: &PodView, restore: &RestoreProgress) -> Option<F
         _ if pod.terminating_since.is_some() => None,
         // A class that binds at once may have put the new volume out of the survivor's reach. Another may be luckier.
         PodState::Unschedulable { message, .. }
-            if restore.from_member.is_some() && message.to_lowercase().replace("'s", "").contains("volume node affinity") =>
+            if restore.from_member.is_some()
+                && message.to_lowercase().replace("'s", "").contains("volume node affinity") =>
         {
             Some(Reason::DonorPending.because(format!("pod {name} cannot start: {message}")))
         }

@@ -6,13 +6,13 @@ use k8s_openapi::api::core::v1::{LimitRange, Pod};
 use kube::{
     Api, Resource, ResourceExt,
     api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions},
-    core::DeserializeGuard,
 };
 use quorate_core::{
+    Guarded,
     api::{ClusterId, EtcdBackup, EtcdBackupStatus, EtcdCluster, EtcdRestore, KeysStatus, PodPolicy, ResolvedSource},
     controller::Kind,
     etcd::ClientTls,
-    http, pods,
+    http, listing, pods,
     quorum::{self, Login, WithoutQuorum},
     reason::{Finding, Reason},
     runtime::Operator,
@@ -53,13 +53,13 @@ impl KubeEffects<'_> {
 
     /// The highest revision of this cluster that an EtcdBackup holds. A partitioned member may be behind it.
     async fn backed_up(&self, cluster: ClusterId) -> Result<Option<(i64, String)>, Finding> {
-        let backups = match self.api::<DeserializeGuard<EtcdBackup>>().list(&ListParams::default()).await {
-            Ok(list) => list.items,
+        let backups = match listing::valid(&self.api::<Guarded<EtcdBackup>>(), |_| true).await {
+            Ok(backups) => backups,
             Err(kube::Error::Api(status)) if status.is_not_found() => Vec::new(),
             Err(error) => return Err(Reason::BackupInvalid.because(format!("cannot list the EtcdBackups: {error}"))),
         };
-        let backups = backups.into_iter().filter_map(|guard| guard.0.ok());
         Ok(backups
+            .iter()
             .filter_map(|backup| Some((highest_revision(backup.status.as_ref()?, cluster)?, backup.name_any())))
             .max())
     }
@@ -119,7 +119,7 @@ impl Effects for KubeEffects<'_> {
             let (store, etag) = source.locate(spec, resolved).await?;
             (inputs.store, inputs.etag) = (Some(store), etag);
             if let Some(name) = source.cluster_name().filter(|_| spec.drill.is_some()) {
-                let cluster = self.api::<DeserializeGuard<EtcdCluster>>().get(name).await.ok();
+                let cluster = self.api::<Guarded<EtcdCluster>>().get(name).await.ok();
                 inputs.member_resources = cluster.and_then(|guard| guard.0.ok()?.spec.pod?.resources);
             }
         } else if let Some(cluster) = view.cluster_status().and_then(|status| status.cluster_id)

@@ -68,7 +68,10 @@ impl<E: Effects> Actor<'_, E> {
         use Step::*;
         let (view, now) = (self.view, self.builder.now);
         // A pod with a result stays until the next reconcile, so that a crash in between does not repeat its work.
-        if let (Some(pod), Begin | Finish(..) | Postpone(_) | AwaitDrill(_) | Fail(_) | DeletePod | SetFinalizer(false)) = (&view.pod, &step)
+        if let (
+            Some(pod),
+            Begin | Finish(..) | Postpone(_) | AwaitDrill(_) | Fail(_) | DeletePod | SetFinalizer(false),
+        ) = (&view.pod, &step)
         {
             self.effects.delete(pod).await?;
         }

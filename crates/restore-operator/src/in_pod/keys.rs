@@ -3,9 +3,15 @@
 //! The point is compared with the cluster as it was when the restore began, and each write requires that its key has
 //! not changed since. So no other client's write is lost, and a second run has the same plan and the same result.
 
-use std::{collections::{HashMap, HashSet}, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
-use etcd_client::{Client, Compare, CompareOp, GetOptions, KeyValue, KvClient, PutOptions, Txn, TxnOp, TxnOpResponse, WatchFilterType, WatchOptions};
+use etcd_client::{
+    Client, Compare, CompareOp, GetOptions, KeyValue, KvClient, PutOptions, Txn, TxnOp, TxnOpResponse, WatchFilterType,
+    WatchOptions,
+};
 use quorate_core::{
     api::{KeyCount, KeysMode, KeysResult},
     etcd,
@@ -53,7 +59,8 @@ struct Run<'a> {
 pub(super) async fn restore(client: Client, point: State, globs: &Globs, job: &KeysJob) -> Result<KeysResult, Finding> {
     let result = KeysResult { revision: point.revision(), matched: point.keys().len() as i64, ..KeysResult::default() };
     let kv = client.kv_client().max_decoding_message_size(LARGEST_ANSWER);
-    let mut run = Run { client, kv, point, job, revision: job.since, present: job.since, live_leases: HashMap::new(), result };
+    let mut run =
+        Run { client, kv, point, job, revision: job.since, present: job.since, live_leases: HashMap::new(), result };
     let all = run.point.keys().map(|(name, _)| Write { name: name.to_vec(), read_at: 0 }).collect();
     let mut writes = Vec::new();
     for batch in run.batches(all) {

@@ -74,7 +74,7 @@ pub(super) async fn stage(
         let restore = Restore {
             revision: if is_ours_to_bump { staged.starts_at } else { staged.revision },
             ends_leases: wanted.leases == Leases::End,
- least_ttl: request.least_ttl,
+            least_ttl: request.least_ttl,
             unknown_ttl: UNKNOWN_TTL,
             root_password_hash: stored_hash.and(password).map(hash).transpose()?,
         };

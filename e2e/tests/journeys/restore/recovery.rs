@@ -2,11 +2,10 @@
 
 use anyhow::{Context, Result, ensure};
 use etcd_client::{PutOptions, WatchOptions};
-use kube::ResourceExt;
-use quorate_e2e::{Etcd, Journey, Namespace, Operator, PATIENCE, condition, durable, eventually, holds, merged};
+use quorate_e2e::{Etcd, Journey, Namespace, Operator, PATIENCE, condition, durable, eventually, holds};
 use serde_json::json;
 
-use super::{RESTORE, check_compacted, check_restored, restore_pods, page::Page, snapshots::save_by_hand};
+use super::{RESTORE, check_compacted, check_restored, page::Page, restore_pods, snapshots::save_by_hand};
 use crate::backup::reports;
 
 /// The series of one drill, as the operator serves it.
