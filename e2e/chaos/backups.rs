@@ -2,6 +2,7 @@
 
 use std::{
     cell::RefCell,
+    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     convert::Infallible,
     path::PathBuf,
@@ -124,7 +125,7 @@ impl Backups {
 
         let keys = self.bucket.keys().await?;
         let mut manifests = BTreeMap::new();
-        for key in keys.iter().filter(|key| key.ends_with(".json")) {
+        for key in keys.iter().filter(|key| key.contains(".manifests/")) {
             let manifest: Manifest = serde_json::from_slice(&self.bucket.read(key).await?)?;
             let slot = manifest.slot.with_context(|| format!("{key} has no slot"))?;
             ensure!(manifests.insert(slot, manifest).is_none(), "the slot {slot} has two manifests");
@@ -165,14 +166,23 @@ impl Backups {
     /// Within a chain each segment begins where the one before ends. Returns how many there are.
     async fn check_log(&self, keys: &[String], written: &Written) -> Result<usize> {
         let segments: Vec<_> = keys.iter().filter(|key| key.ends_with(".seg")).collect();
-        let mut chains = BTreeMap::new();
+        let mut ranges = Vec::new();
         for key in &segments {
             let object = self.bucket.read(key).await?;
             let header: Value = serde_json::from_slice(object.split(|&byte| byte == b'\n').next().context("empty")?)?;
             let [first, last] = ["first", "last"].map(|end| header[end]["revision"].as_i64().unwrap_or_default());
-            let (_, end) = chains.entry(key.rsplit_once('/').context("no folder")?.0).or_insert((first - 1, first - 1));
-            ensure!(*end + 1 == first, "{key} follows revision {end}");
-            *end = last;
+            let folder = key.rsplit_once('/').context("no folder")?.0.trim_end_matches("/merged");
+            ranges.push((folder, first, Reverse(last), key));
+        }
+        ranges.sort();
+        let (mut chains, mut merged_to) = (BTreeMap::new(), 0);
+        for (folder, first, Reverse(last), key) in ranges {
+            // A merge that was stopped leaves its parts.
+            if last > merged_to {
+                let (_, end) = chains.entry(folder).or_insert((first - 1, first - 1));
+                ensure!(*end + 1 == first, "{key} follows revision {end}");
+                (*end, merged_to) = (last, if key.contains("/merged/") { last } else { merged_to });
+            }
         }
         // No fault lasts the hour for which etcd keeps its history, so no gap is excused.
         ensure!(chains.len() == usize::from(self.is_continuous), "the log has the chains {chains:?}");

@@ -68,7 +68,7 @@ impl LocalEtcd {
             .stderr(std::fs::File::create(&log)?)
             .kill_on_drop(true)
             .spawn()?;
-        let mut client = Client::connect([clients], None).await?;
+        let mut client = quorate_core::etcd::connect(&clients, None).await?;
         let answers = eventually("etcd to answer", async || Ok(client.get("health", None).await?)).await;
         answers.with_context(|| std::fs::read_to_string(&log).unwrap_or_default())?;
         Ok(Self { client, _process: process, _data: data })

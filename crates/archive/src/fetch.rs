@@ -15,8 +15,9 @@ pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 
 /// For small objects.
 pub(crate) async fn read_whole(store: &Store, key: &str, limit: usize) -> Result<Vec<u8>, Error> {
-    let mut body = store.call("read", key, STALL, store.client.get(&store.path(key)?)).await?.into_stream();
-    let mut whole = Vec::new();
+    let response = store.call("read", key, STALL, store.client.get(&store.path(key)?)).await?;
+    let (mut whole, mut body) =
+        (Vec::with_capacity(response.meta.size.min(limit as u64) as usize), response.into_stream());
     while let Some(chunk) = store.call("read", key, STALL, async { body.next().await.transpose() }).await? {
         if whole.len() + chunk.len() > limit {
             return Err(Error::TooLarge { path: store.show(key), limit: limit as u64 });

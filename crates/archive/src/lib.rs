@@ -46,7 +46,7 @@ pub use encode::{Encoding, Format};
 pub use error::Error;
 pub use fetch::Progress;
 pub use lineage::is_restored_past;
-pub use log::{Chain, Change, Replay, Revision, Segment, UNKNOWN_TTL};
+pub use log::{Chain, Change, Merger, Replay, Revision, Sealed, Segment, UNKNOWN_TTL, Writer};
 pub use manifest::{AuthVersion, Manifest, Origin};
 pub use names::chain_name;
 pub use occupant::{Reservation, Room};

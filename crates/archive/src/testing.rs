@@ -83,7 +83,8 @@ pub fn encodings() -> [Encoding; 4] {
 /// Each revision is seen at the second of the same number.
 pub fn segment(numbers: RangeInclusive<i64>) -> Segment {
     let changes = vec![Change { key: "key".into(), value: Some("value".into()), lease: 0 }];
-    let revision = |number| Revision { number, seen_at: number * 1000, changes: changes.clone(), is_caught_up: false };
+    let revision =
+        |number| Revision { number, seen_at: number * 1000, changes: changes.clone(), ..Revision::default() };
     Segment { revisions: numbers.map(revision).collect(), leases: Default::default() }
 }
 

@@ -11,7 +11,7 @@ pub(crate) fn parse<T: DeserializeOwned>(json: &[u8], known: u64) -> Result<T, S
     }
     let invalid = |error| format!("cannot be parsed: {error}");
     match serde_json::from_slice::<Version>(json).map_err(invalid)?.format_version {
-        version if version == known => serde_json::from_slice(json).map_err(invalid),
-        other => Err(format!("has formatVersion {other}, and this release reads only {known}")),
+        version if (1..=known).contains(&version) => serde_json::from_slice(json).map_err(invalid),
+        other => Err(format!("has formatVersion {other}, and this release reads only up to {known}")),
     }
 }

@@ -16,6 +16,8 @@ use quorate_core::{
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
+pub const DEFAULT_FLUSH_INTERVAL: Duration = Duration::from_secs(1);
+const LONGEST_FLUSH_INTERVAL: Duration = Duration::from_hours(1);
 const SHORTEST_DEFAULT_WINDOW: Duration = Duration::from_hours(24);
 /// The longest that an hour, a day, a week and a month can be.
 const TIER_HOURS: [u64; 4] = [1, 24, 7 * 24, 31 * 24];
@@ -37,6 +39,13 @@ pub fn schedule(policy: &BackupPolicy) -> Result<Option<Schedule>, Finding> {
     };
     let schedule = Schedule::parse(expression, policy.time_zone.as_deref());
     schedule.map(Some).map_err(|error| Reason::InvalidSpec.because(format!("spec.backupPolicy.{error}")))
+}
+
+pub fn flush_interval(spec: &EtcdBackupSpec) -> Result<Duration, Finding> {
+    let Some(typed) = policy(spec).flush_interval else { return Ok(DEFAULT_FLUSH_INTERVAL) };
+    let interval = parse_duration(&typed).ok();
+    let interval = interval.filter(|interval| (DEFAULT_FLUSH_INTERVAL..=LONGEST_FLUSH_INTERVAL).contains(interval));
+    interval.ok_or_else(|| Reason::InvalidSpec.because("spec.backupPolicy.flushInterval must be from 1s to 1h"))
 }
 
 /// The schedule in words. It changes when the slots do.

@@ -27,6 +27,8 @@ pub struct State {
     pub(crate) deletions: Vec<(Position, Box<[u8]>)>,
     pub(crate) ttls: HashMap<i64, i64>,
     wanted: Filter,
+    /// How many changes of the last revision have been applied, unless that came with the snapshot.
+    applied: Option<i64>,
     /// The bytes of the spill that a key still refers to.
     spilled: u64,
 }
@@ -93,7 +95,16 @@ impl State {
             Ok(())
         })?;
         let values = Values { snapshot, spill: Spill::new(scratch) };
-        Ok(Self { values, keys, revision, deletions, ttls: HashMap::new(), wanted: Box::new(wanted), spilled: 0 })
+        Ok(Self {
+            values,
+            keys,
+            revision,
+            deletions,
+            ttls: HashMap::new(),
+            wanted: Box::new(wanted),
+            applied: None,
+            spilled: 0,
+        })
     }
 
     pub fn revision(&self) -> i64 {
@@ -113,14 +124,19 @@ impl State {
         self.keys.get(name).map(|key| Ok(self.values.read(key)?.into())).transpose()
     }
 
-    /// Takes it to the next revision, which `revision` must be.
+    /// Takes it to the next revision, which `revision` must be, or adds a further piece of the one applied last.
     pub fn apply<'a>(&mut self, revision: i64, changes: impl IntoIterator<Item = Change<'a>>) -> Result<(), Error> {
-        if self.revision.checked_add(1) != Some(revision) || revision == i64::MAX {
-            return Err(Error::Diverged(format!("revision {revision} does not follow {}", self.revision)));
-        }
-        self.revision = revision;
-        self.deletions.clear();
-        for (sub, change) in (0..).zip(changes) {
+        let start = match self.applied {
+            Some(applied) if revision == self.revision => applied,
+            _ if self.revision.checked_add(1) == Some(revision) && revision != i64::MAX => {
+                self.deletions.clear();
+                0
+            }
+            _ => return Err(Error::Diverged(format!("revision {revision} does not follow {}", self.revision))),
+        };
+        (self.revision, self.applied) = (revision, Some(start));
+        for (sub, change) in (start..).zip(changes) {
+            self.applied = Some(sub + 1);
             if change.key.is_empty() {
                 return Err(Error::Diverged(format!("revision {revision} changes an empty key")));
             }

@@ -42,6 +42,16 @@ fn refusal<T>(outcome: Result<T, Error>) -> String {
 }
 
 #[test]
+fn a_revision_in_pieces_folds_as_the_whole_one_does() {
+    let changes = [put("x", "1"), delete("b"), put("y", "2"), delete("c")];
+    let [mut whole, mut pieced] = [(); 2].map(|()| latest(&sample()).unwrap());
+    assert!(refusal(pieced.apply(13, changes)).contains("13 does not follow 13"));
+    whole.apply(14, changes).unwrap();
+    [&changes[..2], &changes[2..], &[]].iter().for_each(|piece| pieced.apply(14, piece.iter().copied()).unwrap());
+    assert!(written(&mut pieced).unwrap() == written(&mut whole).unwrap());
+}
+
+#[test]
 fn a_fuzzed_database_is_refused_or_folds_into_one_that_opens() {
     let sample = sample();
     let read = |file: &[u8]| {

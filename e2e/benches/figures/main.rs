@@ -4,9 +4,12 @@ mod backup;
 mod bucket;
 mod cluster;
 mod cost;
+mod counted;
 mod fleet;
+mod history;
 mod lease;
 mod log;
+mod logs;
 mod process;
 mod report;
 mod restore;
@@ -39,6 +42,10 @@ const SECTIONS: &[Section] = &[
     ("upkeep-certificates", upkeep::certificates),
     ("upkeep-nospace", upkeep::nospace),
     ("log-lag", log::lag),
+    ("log-crowd", logs::crowd),
+    ("history-fold", history::fold),
+    ("history-1gb", history::large),
+    ("history-day", history::day),
     ("backup-speed", backup::speed),
     ("backup-memory", backup::memory),
     ("backup-crowd", backup::crowd),

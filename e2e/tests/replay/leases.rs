@@ -25,7 +25,7 @@ fn put_on(lease: i64) -> TxnOp {
 fn segment_with(number: i64, leases: &[i64]) -> Segment {
     let change = |&lease: &i64| Change { key: format!("leased/{lease}").into(), value: Some(Vec::new()), lease };
     let (seen_at, changes) = (Timestamp::now().as_millisecond(), leases.iter().map(change).collect());
-    Segment { revisions: vec![Revision { number, seen_at, changes, is_caught_up: false }], ..Segment::default() }
+    Segment { revisions: vec![Revision { number, seen_at, changes, ..Revision::default() }], ..Segment::default() }
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -2,15 +2,15 @@
 //!
 //! Run with `e2e/run conformance`, which sets `ETCD_PROGRAMS`. `REPLAY_SEED` plays other histories.
 
-mod large;
 mod leases;
 mod logged;
+mod pace;
 mod users;
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use backup_operator::log::{End, Progress, follow};
+use backup_operator::log::{Budget, End, Progress, Target, follow};
 use bytes::Bytes;
 use etcd_client::{Client, CompactionOptions, DeleteOptions, GetOptions, PutOptions, Txn, TxnOp};
 use futures::{future::try_join_all, stream};
@@ -152,10 +152,11 @@ fn follower(
     start: Moment,
 ) -> watch::Receiver<Progress> {
     let (progress, seen) = watch::channel(Progress::at(start, start.time));
-    let (client, chain, encoding) = (client.clone(), chain.clone(), encoding.clone());
+    let (client, flush_interval) = (client.clone(), Duration::from_secs(1));
+    let target = Target { chain: chain.clone(), encoding: encoding.clone(), flush_interval, budget: Budget::default() };
     tasks.spawn(async move {
         loop {
-            match follow(&client, &[], &chain, &encoding, &progress).await {
+            match follow(&client, &[], &target, &progress, |_| {}).await {
                 End::Overtaken => {}
                 end => return end,
             }

@@ -1,6 +1,9 @@
 //! Lists the snapshots and restorable windows in a folder of a bucket.
 
-use std::collections::{BTreeSet, HashMap};
+use std::{
+    collections::{BTreeSet, HashMap},
+    ops::RangeInclusive,
+};
 
 use futures::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
@@ -10,6 +13,7 @@ use super::{entry::Entry, index::MOST_BACKUPS};
 use crate::{
     Access, Archive, Chain, Error, Manifest, Moment, Provider, Replay,
     location::Location,
+    log::Runs,
     names::{self, ONE_SHOT_MANIFEST},
     store::Store,
 };
@@ -41,7 +45,7 @@ pub struct Listed {
     pub missing: bool,
 }
 
-/// A range of a schedule's change log that has a snapshot to start from. The segments inside it are not checked.
+/// A range of a schedule's change log that has a snapshot to start from. The content of its segments is not checked.
 #[derive(Debug, Serialize)]
 pub struct Window {
     /// The schedule's `<bucket>/<key>`.
@@ -49,6 +53,10 @@ pub struct Window {
     pub schedule: String,
     pub from: Moment,
     pub to: Moment,
+    /// The revisions that are missing after `to`, if its chain goes on beyond them.
+    pub lacks: Option<RangeInclusive<i64>>,
+    /// False if its chain has too many segments that are not merged to look for gaps between them.
+    pub checked: bool,
     /// Its chain's folder.
     #[serde(skip)]
     folder: String,
@@ -132,26 +140,33 @@ impl Prefix {
 
 impl Archive {
     async fn windows(&self, entries: &[Entry]) -> Result<Vec<Window>, Error> {
-        let mut extents = HashMap::new();
+        let mut chains = HashMap::new();
         for folder in entries.iter().filter_map(|entry| self.chain_folder(entry)).collect::<BTreeSet<_>>() {
-            match Chain::new(self.store.clone(), folder.clone()).extent().await {
-                Err(Error::Archived { .. }) => {}
-                extent => drop(extents.insert(folder, extent?)),
-            }
+            let runs = match Chain::new(self.store.clone(), folder.clone()).runs().await {
+                Err(Error::Archived { .. }) => Runs::default(),
+                runs => runs?,
+            };
+            chains.insert(folder, runs);
         }
-        let mut windows: Vec<(Option<String>, Window)> = Vec::new();
+        let mut windows = Vec::<Window>::new();
         for entry in entries {
-            let ends = entry.manifest.origin.at_most.zip(self.log_end(entry, entries, &extents));
-            let (Some((from, to)), chain) = (ends, self.chain_folder(entry)) else { continue };
-            match windows.iter_mut().rfind(|(of, earlier)| *of == chain && from.revision <= earlier.to.revision) {
-                Some((_, earlier)) if earlier.to.revision <= to.revision => earlier.to = to,
+            let (origin, Some(folder)) = (&entry.manifest.origin, self.chain_folder(entry)) else { continue };
+            let Runs { extents, is_checked } = &chains[&folder];
+            let (begun, later) = extents.split_at(extents.partition_point(|(first, _)| first - 1 <= origin.revision));
+            let extent = HashMap::from([(folder.clone(), begun.last().copied())]);
+            let Some((from, to)) = origin.at_most.zip(self.log_end(entry, entries, &extent)) else { continue };
+            // Before the first run, retention has trimmed the chain.
+            let lacks = later.first().filter(|_| !begun.is_empty()).map(|(first, _)| to.revision + 1..=first - 1);
+            match windows.iter_mut().rfind(|earlier| earlier.folder == folder && from.revision <= earlier.to.revision) {
+                Some(earlier) if earlier.to.revision <= to.revision => (earlier.to, earlier.lacks) = (to, lacks),
                 Some(_) => {}
                 None => {
-                    let (schedule, folder) = (entry.owner.clone(), chain.clone().unwrap_or_default());
-                    windows.push((chain, Window { path: self.path(), schedule, from, to, folder }));
+                    let (path, schedule) = (self.path(), entry.owner.clone());
+                    windows.push(Window { path, schedule, from, to, lacks, checked: *is_checked, folder });
                 }
             }
         }
-        Ok(windows.into_iter().map(|(_, window)| window).filter(|window| window.from != window.to).collect())
+        windows.retain(|window| window.from != window.to || window.lacks.is_some());
+        Ok(windows)
     }
 }

@@ -15,6 +15,8 @@ use crate::{
 };
 
 const FORMAT_VERSION: u64 = 1;
+/// A reader that does not know of pieces would take the last one for the whole revision.
+const FORMAT_VERSION_WITH_PIECES: u64 = 2;
 /// The header ends within this many bytes.
 pub(crate) const HEADER_LIMIT: usize = 1024;
 /// Two bytes of input can decode to a revision or a change of about fifty bytes. To bound memory, their counts are
@@ -25,7 +27,7 @@ const MAX_CHANGES: usize = 1 << 21;
 /// The TTL in seconds, ten years, for a lease that [`Segment::leases`] lacks. A shorter guess could delete its keys early.
 pub const UNKNOWN_TTL: i64 = 315_360_000;
 
-/// Whole revisions, in order and with none missing.
+/// Revisions, in order and with none missing, or one piece of a very large revision.
 #[derive(Clone, PartialEq, Message)]
 pub struct Segment {
     #[prost(message, repeated, tag = "1")]
@@ -48,6 +50,12 @@ pub struct Revision {
     /// It was read from history after an outage, and may be much older than `seen_at`.
     #[prost(bool, tag = "4")]
     pub is_caught_up: bool,
+    /// More of its changes follow, under the same number.
+    #[prost(bool, tag = "5")]
+    pub is_unfinished: bool,
+    /// If it was caught up, a time at which etcd did not have it yet, or 0.
+    #[prost(int64, tag = "6")]
+    pub committed_after: i64,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -95,16 +103,48 @@ pub(crate) struct Header {
     format_version: u64,
     pub first: Moment,
     pub last: Moment,
-    /// Of all that follows the header's line.
+    /// Of all that follows the header's line. A merged object has none, since each of its segments has.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     sha256: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pieces: Option<Pieces>,
+}
+
+/// The objects that hold the earlier changes of a segment's first revision.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Pieces {
+    pub id: u32,
+    pub count: u32,
 }
 
 impl Header {
+    pub fn of(first: Moment, last: Moment) -> Self {
+        Self { format_version: FORMAT_VERSION, first, last, sha256: String::new(), pieces: None }
+    }
+
+    pub fn to_line(&self) -> Result<Vec<u8>, Error> {
+        let mut line = serde_json::to_vec(self).map_err(|error| Error::Encode(error.into()))?;
+        line.push(b'\n');
+        Ok(line)
+    }
+
     /// Also returns the rest of the object.
     pub fn parse<'a>(path: &str, object: &'a [u8]) -> Result<(Self, &'a [u8]), Error> {
         let end = object.iter().take(HEADER_LIMIT).position(|&byte| byte == b'\n');
         let (line, rest) = object.split_at(end.ok_or_else(|| damaged(path, "has no header"))? + 1);
-        Ok((versioned::parse(line, FORMAT_VERSION).map_err(|problem| damaged(path, &problem))?, rest))
+        Ok((versioned::parse(line, FORMAT_VERSION_WITH_PIECES).map_err(|problem| damaged(path, &problem))?, rest))
+    }
+
+    /// Like [`parse`](Self::parse), for a whole segment.
+    pub fn verify<'a>(path: &str, object: &'a [u8]) -> Result<(Self, &'a [u8]), Error> {
+        let (header, body) = Self::parse(path, object)?;
+        if hex::encode(digest(&SHA256, body)) != header.sha256 {
+            return Err(damaged(path, "does not match its SHA-256 checksum"));
+        }
+        if header.pieces.is_some() != (header.format_version == FORMAT_VERSION_WITH_PIECES) {
+            return Err(damaged(path, "has the wrong formatVersion"));
+        }
+        Ok((header, body))
     }
 }
 
@@ -113,25 +153,36 @@ impl Segment {
     pub const LIMIT: usize = 64 << 20;
 
     /// `None` if it is empty.
-    pub(crate) fn to_object(&self, encoding: &Encoding) -> Result<Option<Bytes>, Error> {
+    pub(crate) fn to_object(&self, encoding: &Encoding, pieces: Option<Pieces>) -> Result<Option<Bytes>, Error> {
         let (Some(first), Some(last)) = (self.revisions.first(), self.revisions.last()) else { return Ok(None) };
         let (mut encoder, plain) = (encoding.encoder()?, self.encode_to_vec());
         // Refuse an oversized segment now, so that a restore does not fail on it later.
         check_size(&format!("the segment from revision {}", first.number), &plain)?;
         let body = [encoder.push(plain.into())?, encoder.finish()?].concat();
+        let format_version = if pieces.is_some() { FORMAT_VERSION_WITH_PIECES } else { FORMAT_VERSION };
         let sha256 = hex::encode(digest(&SHA256, &body));
-        let header = Header { format_version: FORMAT_VERSION, first: first.moment(), last: last.moment(), sha256 };
-        let mut object = serde_json::to_vec(&header).map_err(|error| Error::Encode(error.into()))?;
-        object.push(b'\n');
-        object.extend(body);
-        Ok(Some(object.into()))
+        let header = Header { format_version, first: first.moment(), last: last.moment(), sha256, pieces };
+        Ok(Some([header.to_line()?, body].concat().into()))
     }
 
     pub(crate) fn from_object(path: &str, object: &[u8], keys: &Keys) -> Result<Self, Error> {
-        let (header, body) = Header::parse(path, object)?;
-        if hex::encode(digest(&SHA256, body)) != header.sha256 {
-            return Err(damaged(path, "does not match its SHA-256 checksum"));
+        let segment = Self::open(path, object, keys)?;
+        match segment.revisions.iter().find(|revision| revision.is_unfinished) {
+            Some(revision) => Err(damaged(path, &format!("holds only a piece of revision {}", revision.number))),
+            None => Ok(segment),
         }
+    }
+
+    pub(crate) fn piece_from_object(path: &str, revision: i64, object: &[u8], keys: &Keys) -> Result<Self, Error> {
+        let piece = Self::open(path, object, keys)?;
+        match &piece.revisions[..] {
+            [only] if only.number == revision && only.is_unfinished => Ok(piece),
+            _ => Err(damaged(path, &format!("is no piece of revision {revision}"))),
+        }
+    }
+
+    fn open(path: &str, object: &[u8], keys: &Keys) -> Result<Self, Error> {
+        let (header, body) = Header::verify(path, object)?;
         let mut plain = Vec::new();
         let mut bounded = decoded(path, body, keys)?.take(Self::LIMIT as u64 + 1);
         bounded.read_to_end(&mut plain).map_err(|error| undecodable(path, &error))?;
@@ -156,7 +207,7 @@ fn check_size(path: &str, plain: &[u8]) -> Result<(), Error> {
     within(merged.revisions.changes.len(), MAX_CHANGES, "changes")
 }
 
-fn damaged(path: &str, problem: &str) -> Error {
+pub(super) fn damaged(path: &str, problem: &str) -> Error {
     Error::Damaged { path: path.to_owned(), problem: problem.to_owned() }
 }
 
@@ -177,15 +228,15 @@ mod tests {
             |key: &str, value: Option<&str>, lease| Change { key: key.into(), value: value.map(Into::into), lease };
         let changes = vec![change("k", Some("v"), 5), change("d", None, 0), change("e", Some(""), 0)];
         let expected = Segment {
-            revisions: vec![Revision { number: 7, seen_at: 1000, changes, is_caught_up: false }],
+            revisions: vec![Revision { number: 7, seen_at: 1000, changes, ..Revision::default() }],
             leases: [(5, 5)].into(),
         };
         assert_eq!(Segment::from_object("p", &object, &Keys::default()).unwrap(), expected);
-        assert_eq!(expected.to_object(&Encoding::default()).unwrap().unwrap(), object);
+        assert_eq!(expected.to_object(&Encoding::default(), None).unwrap().unwrap(), object);
 
-        let newer = [header.replace("\"formatVersion\":1", "\"formatVersion\":2").as_bytes(), &body].concat();
+        let newer = [header.replace("\"formatVersion\":1", "\"formatVersion\":3").as_bytes(), &body].concat();
         assert!(
-            Segment::from_object("p", &newer, &Keys::default()).unwrap_err().to_string().contains("formatVersion 2")
+            Segment::from_object("p", &newer, &Keys::default()).unwrap_err().to_string().contains("formatVersion 3")
         );
     }
 
@@ -193,7 +244,7 @@ mod tests {
     fn the_range_needs_no_key_and_no_damage_passes_for_other_revisions() {
         let (written, keys) = (segment(3..=5), private_keys());
         for encoding in encodings() {
-            let object = written.to_object(&encoding).unwrap().unwrap();
+            let object = written.to_object(&encoding, None).unwrap().unwrap();
             assert_eq!(Header::parse("p", &object).unwrap().0.last.revision, 5);
             assert_eq!(Segment::from_object("p", &object, &keys).unwrap(), written);
             assert_eq!(Segment::from_object("p", &object, &Keys::default()).is_err(), encoding.format().encrypted);

@@ -9,7 +9,7 @@
 use futures::{TryStreamExt, future::ready};
 use jiff::Timestamp;
 
-use super::Chain;
+use super::chain::Chain;
 use crate::{AuthVersion, Error, Moment, Origin, Point, location::file_name};
 
 impl Chain {

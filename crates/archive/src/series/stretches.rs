@@ -54,7 +54,7 @@ impl Series {
             } else if snapshots.present.contains(slot) {
                 let extent = extents.get(chain).copied();
                 let end = origin.log_end(extent).unwrap_or(from);
-                let first_segment = extent.map(|(first, _)| self.chain(chain).key(first));
+                let first_segment = if extent.is_some() { self.chain(chain).first_key().await? } else { None };
                 let keys = [key, self.manifest_key(*slot)].into_iter().chain(first_segment).collect();
                 let to = Moment { time: end.time.max(from.time), ..end };
                 stretches.push(Stretch { chain: chain.clone(), from, to, keys });

@@ -29,7 +29,7 @@ use backon::{ExponentialBuilder, Retryable};
 use bytes::Bytes;
 use http::Method;
 use object_store::{
-    GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
+    GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig,
     client::{HttpClient, HttpRequestBody},
     list::PaginatedListStore,
     path::Path,
@@ -132,15 +132,20 @@ impl Store {
     /// On a store without a conditional write, two writers at once can both succeed, as can one that may not read.
     /// If the answer to a write is lost, `false` may refer to this call's own object.
     pub async fn create(&self, key: &str, content: impl Into<Bytes>) -> Result<bool, Error> {
-        let (path, content) = (self.path(key)?, content.into());
         // Some stores accept the condition and ignore it, as OSS does in a bucket with versions.
-        match self.call("read", key, STALL, self.client.head(&path)).await {
+        match self.call("read", key, STALL, self.client.head(&self.path(key)?)).await {
             Ok(_) => return Ok(false),
             Err(Error::MissingObject { .. } | Error::Denied { .. }) => {}
             Err(error) => return Err(error),
         }
-        let deadline = if content.len() > 64 << 10 { WRITE_DEADLINE } else { STALL };
-        let put = |mode: PutMode| self.client.put_opts(&path, content.clone().into(), mode.into());
+        self.create_unseen(key, content.into().into()).await
+    }
+
+    /// Like [`create`](Self::create), in one request. A store that lacks or ignores the condition replaces the object.
+    pub async fn create_unseen(&self, key: &str, content: PutPayload) -> Result<bool, Error> {
+        let path = self.path(key)?;
+        let deadline = if content.content_length() > 64 << 10 { WRITE_DEADLINE } else { STALL };
+        let put = |mode: PutMode| self.client.put_opts(&path, content.clone(), mode.into());
         let dialect = self.remote.as_ref().filter(|remote| remote.api == Api::S3);
         let write = async {
             if !dialect.is_some_and(|remote| remote.unconditional.load(Ordering::Relaxed)) {

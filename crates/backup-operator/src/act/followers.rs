@@ -27,14 +27,12 @@ use tracing::Instrument;
 use super::clients::Clients;
 use crate::{
     clock,
-    log::{End, Health, Progress, Report, UsersAt, follow, users},
+    log::{Budget, End, Health, Progress, REPORT_AFTER, Report, Target, UsersAt, follow, keep_merged, users},
     metrics::{LogGauges, Metrics},
     settings,
     view::log::other_cluster,
 };
 
-/// A change of etcd's leader, or one lost request, is over sooner than this and is not worth a condition.
-const REPORT_AFTER: Duration = Duration::from_secs(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// How connecting fails while a restore replaces the members.
 const WHILE_RESTORING: [Reason; 3] = [Reason::ClusterNotReady, Reason::EtcdUnavailable, Reason::NoQuorum];
@@ -44,6 +42,7 @@ const LONGEST_RESTORE: Duration = Duration::from_mins(5);
 pub struct Followers<C> {
     clients: Arc<C>,
     metrics: Metrics,
+    budget: Budget,
     /// Triggers a reconcile of an object whose follower has something new to report.
     trigger: UnboundedSender<ObjectKey>,
     tasks: Mutex<HashMap<ObjectKey, Task<C>>>,
@@ -54,7 +53,7 @@ type Task<C> = (Arc<Follower<C>>, AbortOnDropHandle<()>);
 
 impl<C: Clients> Followers<C> {
     pub fn new(clients: Arc<C>, metrics: Metrics, trigger: UnboundedSender<ObjectKey>) -> Self {
-        Self { clients, metrics, trigger, tasks: Mutex::default() }
+        Self { clients, metrics, budget: Budget::default(), trigger, tasks: Mutex::default() }
     }
 
     pub fn report(&self, key: &ObjectKey) -> Option<Report> {
@@ -74,19 +73,22 @@ impl<C: Clients> Followers<C> {
         if earlier.is_some_and(|earlier| earlier.backup.metadata.generation == backup.metadata.generation) {
             return;
         }
+        let flush_interval = settings::flush_interval(&backup.spec).unwrap_or_default();
+        let grace = flush_interval.saturating_sub(settings::DEFAULT_FLUSH_INTERVAL);
         // After a restart the lag goes on from what status says, so that a log that is stuck never looks fresh.
-        let behind_since = log
-            .filter(|log| log.lag_seconds > 0)
-            .and_then(|log| log.figures_time?.checked_sub(Duration::from_secs(log.lag_seconds.unsigned_abs())).ok());
+        let behind_since = log.filter(|log| log.lag_seconds > 0).and_then(|log| {
+            log.figures_time?.checked_sub(Duration::from_secs(log.lag_seconds.unsigned_abs()) + grace).ok()
+        });
         let stored = Moment { revision: chain.stored.revision, time: chain.stored.time };
         let users = chain.users.seen.map(|version| UsersAt { version: AuthVersion(version), at: stored });
         let afresh = Progress { users, ..Progress::at(stored, behind_since.unwrap_or_else(clock::now)) };
         let start = earlier.map_or(afresh, |earlier| Progress { is_following: false, ..*earlier.progress.borrow() });
         let follower = Arc::new(Follower {
             clients: self.clients.clone(),
+            budget: self.budget.clone(),
             backup: backup.clone(),
             chain,
-            progress: watch::Sender::new(start),
+            progress: watch::Sender::new(Progress { grace, ..start }),
             health: watch::Sender::new(Health::Starting),
             trigger: self.trigger.clone(),
         });
@@ -106,6 +108,7 @@ impl<C: Clients> Followers<C> {
 
 struct Follower<C> {
     clients: Arc<C>,
+    budget: Budget,
     backup: EtcdBackup,
     chain: LogChain,
     progress: watch::Sender<Progress>,
@@ -166,6 +169,7 @@ impl<C: Clients> Follower<C> {
     async fn connect_and_follow(&self) -> Result<Option<Health>, Finding> {
         let (spec, namespace) = (&self.backup.spec, self.backup.namespace().unwrap_or_default());
         let (store, encoding) = (settings::store(spec)?, settings::encoding(spec)?);
+        let flush_interval = settings::flush_interval(spec)?;
         let archive = self.clients.open(&self.backup, &store).await?;
         let selection = self.clients.select(&self.backup, WithoutQuorum::Refuse).await?;
         let others: Vec<_> = selection.members.iter().skip(1).map(|member| member.client.clone()).collect();
@@ -179,10 +183,13 @@ impl<C: Clients> Follower<C> {
         let chain = archive.series(&namespace, &self.backup.name_any()).chain(&self.chain.name);
         let watch_failed = |error| Reason::WatchFailed.because(format!("{}: {error}", member.endpoint));
         let page = etcd::Metrics::of(&member.endpoint, member.tls.as_ref(), None).map_err(watch_failed)?;
-        let users = users::watch(&member.client, &page, &chain, &self.progress, || self.trigger_reconcile());
+        let target = Target { chain, encoding, flush_interval, budget: self.budget.clone() };
+        let failing = |error: &_| self.set_health(Health::Failing(spec::blame(&store, error)));
+        let users = users::watch(&member.client, &page, &target.chain, &self.progress, || self.trigger_reconcile());
         let end = tokio::select! {
             biased;
-            end = follow(&member.client, &others, &chain, &encoding, &self.progress) => end,
+            end = follow(&member.client, &others, &target, &self.progress, failing) => end,
+            never = keep_merged(&target, &self.progress) => match never {},
             never = users => match never {},
         };
         match end {

@@ -3,28 +3,24 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use etcd_client::{Client, GetOptions, ResponseHeader, WatchOptions, WatchResponse};
-use futures::{StreamExt, stream::BoxStream};
+use bytes::Bytes;
+use etcd_client::{Client, GetOptions, ResponseHeader, WatchOptions};
+use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use quorate_archive::AuthVersion;
 use quorate_core::{
     etcd::{self, Metrics},
     quorum,
 };
 
-use super::assemble::LARGEST_REVISION;
-
 pub(super) const CALL_DEADLINE: Duration = Duration::from_secs(5);
-const COUNT_DEADLINE: Duration = Duration::from_secs(15);
-/// A decoded response takes up to twenty times its size, so a larger one is asked for in fragments.
-const LARGEST_RESPONSE: usize = 8 << 20;
 
-pub type Events = BoxStream<'static, Result<WatchResponse, etcd_client::Error>>;
+/// The gRPC messages of a watch, in chunks of any size.
+pub type Events = BoxStream<'static, Result<Bytes, etcd::Error>>;
 
 /// One member of etcd, or the simulator's model of it.
 #[async_trait]
 pub trait Connection: Clone + Send + Sync + 'static {
     async fn linearizable_read(&self, deadline: Duration) -> Result<ResponseHeader, etcd::Error>;
-    async fn count_keys(&self, revision: i64) -> Result<i64, etcd::Error>;
     async fn watch_all(&self, from_revision: i64, in_fragments: bool) -> Result<Events, etcd::Error>;
     /// The TTL of the lease that `key` was written with, or `None` if the lease has ended.
     async fn granted_ttl(&self, lease: i64, key: Vec<u8>) -> Result<Option<i64>, etcd::Error>;
@@ -38,17 +34,10 @@ impl Connection for Client {
         etcd::linearizable_read(&mut self.clone(), deadline).await
     }
 
-    async fn count_keys(&self, revision: i64) -> Result<i64, etcd::Error> {
-        let options = GetOptions::new().with_all_keys().with_count_only().with_revision(revision);
-        Ok(etcd::within(COUNT_DEADLINE, self.kv_client().get("", Some(options))).await?.count())
-    }
-
     async fn watch_all(&self, from_revision: i64, in_fragments: bool) -> Result<Events, etcd::Error> {
         let options = WatchOptions::new().with_all_keys().with_start_revision(from_revision);
-        let (options, limit) =
-            if in_fragments { (options.with_fragment(), LARGEST_REVISION) } else { (options, LARGEST_RESPONSE) };
-        let mut watcher = self.watch_client().max_decoding_message_size(limit);
-        Ok(etcd::within(CALL_DEADLINE, watcher.watch("", Some(options))).await?.boxed())
+        let options = if in_fragments { options.with_fragment() } else { options };
+        Ok(etcd::within(CALL_DEADLINE, etcd::raw_watch(self, options)).await?.err_into().boxed())
     }
 
     async fn granted_ttl(&self, lease: i64, key: Vec<u8>) -> Result<Option<i64>, etcd::Error> {

@@ -13,6 +13,8 @@ use crate::clock;
 
 /// After a shorter break, the time at which a revision is seen still counts as the time of its commit.
 pub(super) const OUTAGE: Duration = Duration::from_secs(10);
+/// A change of etcd's leader, or one lost request, is over sooner than this and is not worth a condition.
+pub const REPORT_AFTER: Duration = Duration::from_secs(10);
 /// A log that is further behind than this is reported as failing.
 const LONGEST_LAG: Duration = Duration::from_secs(15);
 
@@ -24,6 +26,12 @@ pub struct Progress {
     pub wanted: i64,
     /// The store has all that was committed before this. `None` while it has everything.
     pub behind_since: Option<Timestamp>,
+    /// How much later than by default revisions are meant to be stored. It does not count as lag.
+    pub grace: Duration,
+    /// The last time at which etcd was seen to have no more than the store.
+    pub quiet: Option<Moment>,
+    /// How many this process has stored.
+    pub segments: u64,
     /// Whether this connection has shown that it works, by storing a segment or finding nothing to store.
     pub is_following: bool,
     /// Until this process has followed, it cannot know when the one before it stopped.
@@ -40,6 +48,9 @@ impl Progress {
             stored,
             wanted: stored.revision,
             behind_since: Some(behind_since),
+            grace: Duration::ZERO,
+            quiet: None,
+            segments: 0,
             is_following: false,
             has_followed: false,
             timeouts: 0,
@@ -48,15 +59,31 @@ impl Progress {
     }
 
     pub fn lag(&self, now: Timestamp) -> Duration {
-        self.behind_since.map_or(Duration::ZERO, |since| until(now, since))
+        self.behind_since.map_or(Duration::ZERO, |since| until(now, since).saturating_sub(self.grace))
+    }
+
+    pub(super) fn quiet_at_end(&self) -> Option<Moment> {
+        self.quiet.filter(|at| at.revision == self.stored.revision)
     }
 
     pub(super) fn missing_since(&self) -> Option<Timestamp> {
-        if self.has_followed { self.behind_since } else { Some(self.stored.time) }
+        let since = if self.has_followed { self.behind_since? } else { self.stored.time };
+        Some(self.quiet_at_end().map_or(since, |at| at.time.max(since)))
     }
 
-    pub(super) fn is_after_an_outage(&self, now: Timestamp) -> bool {
-        self.missing_since().is_some_and(|since| until(now, since) > OUTAGE)
+    /// After a read with quorum.
+    pub(super) fn see(&mut self, present: Moment) {
+        self.want(present.revision);
+        if present.revision == self.stored.revision {
+            self.quiet = Some(present);
+        }
+    }
+
+    /// After a segment has been written, which completes all that was committed by `current_at`.
+    pub(super) fn store(&mut self, last: Moment, current_at: Timestamp) {
+        (self.stored, self.is_following, self.has_followed) = (last, true, true);
+        self.behind_since = self.behind_since.max(Some(current_at)).filter(|_| last.revision < self.wanted);
+        self.segments += 1;
     }
 
     pub(super) fn want(&mut self, revision: i64) {

@@ -5,7 +5,7 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use bytes::Bytes;
 use etcd_client::{
-    ResponseHeader, WatchResponse,
+    ResponseHeader,
     proto::{PbEvent, PbKeyValue, PbResponseHeader, PbWatchResponse},
 };
 use futures::{
@@ -18,6 +18,7 @@ use object_store::{
     CopyOptions, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta, ObjectStore, PutMultipartOptions,
     PutOptions, PutPayload, PutResult, Result, memory::InMemory, path::Path,
 };
+use prost::Message;
 use quorate_archive::{Archive, AuthVersion, Moment};
 use quorate_core::{
     api::{ClusterId, EtcdBackup, MemberId, Store},
@@ -130,23 +131,29 @@ impl Process {
     }
 
     /// The next response of a watch that has yet to deliver `next`, and the revision after it.
-    async fn watch_response(self, next: i64) -> Result<Option<(WatchResponse, i64)>, etcd_client::Error> {
+    async fn watch_response(self, next: i64, in_fragments: bool) -> Result<Option<(Bytes, i64)>, etcd::Error> {
         let mut revision = self.world.lock().etcd.revision.subscribe();
         revision.wait_for(|revision| *revision >= next).await.map(drop).unwrap();
-        let header = self.header().await.map_err(|error| etcd_client::Error::WatchError(error.to_string()))?;
-        let (compacted, last) = (self.world.lock().etcd.compacted, header.revision.min(next + 5));
+        let header = self.header().await?;
+        let etcd = &mut self.world.lock().etcd;
+        let (compacted, last) = (etcd.compacted, header.revision.min(next + 5));
+        if !in_fragments && etcd.needs_fragments.is_some_and(|revision| (next..=last).contains(&revision)) {
+            return Err(etcd::Error::Failed("trying to send message larger than max".into()));
+        }
         let mut response = PbWatchResponse { header: Some(header), ..Default::default() };
         if next < compacted {
             response.compact_revision = compacted;
         } else {
             let pair = |mod_revision: i64| {
-                let value = mod_revision.to_be_bytes().into();
+                let value = [&mod_revision.to_be_bytes()[..], &vec![0; etcd.padding]].concat();
                 PbKeyValue { key: "key".into(), value, mod_revision, ..Default::default() }
             };
             response.events =
                 (next..=last).map(|number| PbEvent { kv: Some(pair(number)), ..Default::default() }).collect();
         }
-        Ok(Some((WatchResponse(response), last + 1)))
+        let message = response.encode_to_vec();
+        etcd.sent += message.len();
+        Ok(Some(([&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat().into(), last + 1)))
     }
 
     fn store_is_up(&self) -> Result<()> {
@@ -169,14 +176,11 @@ impl Connection for Process {
         self.header().await.map(ResponseHeader)
     }
 
-    async fn count_keys(&self, _: i64) -> Result<i64, etcd::Error> {
-        Ok(1)
-    }
-
-    async fn watch_all(&self, from_revision: i64, _: bool) -> Result<Events, etcd::Error> {
+    async fn watch_all(&self, from_revision: i64, in_fragments: bool) -> Result<Events, etcd::Error> {
+        self.world.lock().etcd.watches.push(in_fragments);
         self.header().await?;
         let process = self.clone();
-        Ok(stream::try_unfold(from_revision, move |next| process.clone().watch_response(next)).boxed())
+        Ok(stream::try_unfold(from_revision, move |next| process.clone().watch_response(next, in_fragments)).boxed())
     }
 
     async fn granted_ttl(&self, _: i64, _: Vec<u8>) -> Result<Option<i64>, etcd::Error> {

@@ -37,6 +37,9 @@ pub struct Promises {
     /// The first and the last revision of each segment, by chain.
     segments: BTreeMap<String, BTreeMap<i64, i64>>,
 
+    /// The chain, and the first and the last revision, of each merged object by its key.
+    merged: BTreeMap<String, (String, i64, i64)>,
+
     /// The first backup that each slot ever had.
     slots: BTreeMap<Timestamp, Manifest>,
     /// The revisions that were restorable until retention took them.
@@ -49,6 +52,13 @@ pub struct Promises {
 fn segment_key(key: &str) -> Option<(&str, i64)> {
     let (folder, first) = key.strip_suffix(".seg")?.rsplit_once('/')?;
     Some((folder.rsplit_once('/')?.1, first.parse().ok()?))
+}
+
+fn merged_key(key: &str) -> Option<(String, i64, i64)> {
+    let (folder, name) = key.split_once("/merged/")?;
+    let mut numbers = name.split('-').map(|number| number.parse().unwrap());
+    let (last, first) = (numbers.next()?, numbers.next()?);
+    Some((folder.rsplit_once('/')?.1.to_owned(), first, last))
 }
 
 fn covers(ranges: &[RangeInclusive<i64>], revision: i64) -> bool {
@@ -77,7 +87,10 @@ impl Promises {
     fn restorable(&self) -> Vec<RangeInclusive<i64>> {
         let range = |manifest: &Manifest| {
             let (origin, mut end) = (&manifest.origin, manifest.origin.revision);
-            for (&first, &last) in self.segments.get(origin.chain.as_ref()?).into_iter().flatten() {
+            let chain = origin.chain.as_ref()?;
+            let loose = self.segments.get(chain).into_iter().flatten().map(|(&first, &last)| (first, last));
+            let merged = self.merged.values().filter(|(of, ..)| of == chain).map(|&(_, first, last)| (first, last));
+            for (first, last) in loose.chain(merged).collect::<BTreeSet<_>>() {
                 if first <= end + 1 {
                     end = end.max(last);
                 }
@@ -102,6 +115,8 @@ impl Promises {
                 segments.insert(first, last);
             }
             self.check(is_new, || format!("log: {key} was replaced"));
+        } else if let Some(merged) = merged_key(key) {
+            self.merged.insert(key.to_owned(), merged);
         } else if key.starts_with("db.manifests/") {
             let manifest: Manifest = serde_json::from_slice(content).unwrap();
             self.slots.entry(manifest.slot.unwrap()).or_insert_with(|| manifest.clone());
@@ -117,6 +132,7 @@ impl Promises {
         let backup = self.backups().find(|manifest| manifest.object == key).cloned();
         self.manifests.remove(key);
         self.snapshots.remove(key);
+        self.merged.remove(key);
         if let Some((chain, first)) = segment_key(key) {
             self.segments.entry(chain.to_owned()).or_default().remove(&first);
         }

@@ -1,23 +1,14 @@
 //! What single runs do, one case at a time.
 
 use object_store::PutMode;
-use quorate_archive::{Archive, Encoding, Moment, Revision, Segment};
 use serde_json::json;
-use tokio::{
-    sync::watch,
-    time::{sleep, timeout},
-};
+use tokio::time::sleep;
 
 use super::{
-    process::Process,
     schedule, seconds, simulate, work,
     world::{Fault, Faults, Shared},
 };
-use crate::{
-    clock,
-    log::{End, Progress, follow},
-    testing::at,
-};
+use crate::testing::at;
 
 const ALL_FAULTS: [Fault; 7] = [
     Fault::Refused,
@@ -120,27 +111,5 @@ fn retention_spares_the_snapshot_that_a_restore_names() {
         world.lock().restores.clear();
         work(world, 60).await;
         assert!(world.lock().read(path.trim_start_matches("bucket/")).is_none());
-    });
-}
-
-#[test]
-fn a_follower_that_wakes_up_behind_a_trimmed_log_goes_on_from_its_real_end() {
-    simulate(1, json!({}), Faults::None, async |world| {
-        let bucket = world.lock().bucket.clone();
-        let (chain, plain) =
-            (Archive::over(bucket, "bucket/db").unwrap().series("ns", "b").chain("c"), Encoding::default());
-        let progress = watch::Sender::new(Progress::at(Moment { revision: 1, time: clock::now() }, clock::now()));
-        let process = Process::new(world.clone());
-        let successor = async {
-            sleep(seconds(200)).await;
-            // Its segments for revisions 2 to 4 have been trimmed, and it has yet to store 6.
-            let revisions = vec![Revision { number: 5, ..Revision::default() }];
-            chain.append(&Segment { revisions, ..Segment::default() }, &plain).await.unwrap();
-            (2..=6).for_each(|_| world.lock().etcd.commit());
-        };
-        let (end, ()) =
-            tokio::join!(timeout(seconds(210), follow(&process, &[], &chain, &plain, &progress)), successor);
-        assert_eq!(progress.borrow().stored.revision, 5, "a restore ends with the segment that begins last");
-        assert!(matches!(end, Ok(End::Overtaken)));
     });
 }

@@ -91,6 +91,13 @@ pub struct Etcd {
     pub down_until: Instant,
     /// So many of the next snapshots break off.
     pub broken_snapshots: u32,
+    /// How many bytes a watch gets after each value.
+    pub padding: usize,
+    /// A response with this revision is too large to send whole.
+    pub needs_fragments: Option<i64>,
+    /// Whether each watch asked for fragments, and the bytes that they all have read.
+    pub watches: Vec<bool>,
+    pub sent: usize,
 }
 
 impl Etcd {
@@ -146,7 +153,18 @@ impl World {
             modified: BTreeMap::new(),
             store_down_until: now,
             has_write_only_keys: false,
-            etcd: Etcd { cluster_id: 0xc, revision, compacted: 0, commits, down_until: now, broken_snapshots: 0 },
+            etcd: Etcd {
+                cluster_id: 0xc,
+                revision,
+                compacted: 0,
+                commits,
+                down_until: now,
+                broken_snapshots: 0,
+                padding: 0,
+                needs_fragments: None,
+                watches: Vec::new(),
+                sent: 0,
+            },
         }
     }
 

@@ -90,7 +90,9 @@ impl EtcdBackupSpec {
     validation = Rule::new("!has(self.retention) || !has(self.maxBackups) || self.maxBackups == 0").message("set only one of retention and maxBackups"),
     validation = Rule::new("!has(self.retention) || (has(self.retention.hourly) && self.retention.hourly > 0) || (has(self.retention.daily) && self.retention.daily > 0) || (has(self.retention.weekly) && self.retention.weekly > 0) || (has(self.retention.monthly) && self.retention.monthly > 0)").message("retention needs a tier above 0"),
     validation = Rule::new("!(has(self.retention) || (has(self.continuous) && self.continuous)) || has(self.schedule) || (has(self.backupIntervalInSecond) && self.backupIntervalInSecond > 0)").message("retention and continuous need schedule or backupIntervalInSecond"),
-    validation = Rule::new("!has(self.window) || (has(self.continuous) && self.continuous)").message("window needs continuous")
+    validation = Rule::new("!has(self.window) || (has(self.continuous) && self.continuous)").message("window needs continuous"),
+    validation = Rule::new("!has(self.flushInterval) || (has(self.continuous) && self.continuous)").message("flushInterval needs continuous"),
+    validation = Rule::new("!has(self.flushInterval) || (duration(self.flushInterval) >= duration('1s') && duration(self.flushInterval) <= duration('1h'))").message("flushInterval must be from 1s to 1h")
 )]
 #[serde(rename_all = "camelCase")]
 pub struct BackupPolicy {
@@ -123,6 +125,11 @@ pub struct BackupPolicy {
     /// Also stores each change between the snapshots, so that any moment can be restored.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub continuous: bool,
+    /// How long a change may wait before it is stored, and so the most data at risk: from `1s`, the default, to `1h`.
+    /// A longer one saves requests.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = DURATION_PATTERN), length(max = 21))]
+    pub flush_interval: Option<String>,
     /// How far back every point can be restored, such as `72h`. Time in which a backup is overdue does not count.
     /// The default is the time that `maxBackups` or the finest tier spans, and at least 24 hours. Without either, it
     /// has no end.

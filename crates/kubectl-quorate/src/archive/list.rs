@@ -37,13 +37,25 @@ fn render(listing: &Listing) -> String {
     let head = heading(&["TAKEN", "REVISION", "SIZE", "ETCD", "SCHEDULE", "SNAPSHOT", ""]);
     let mut text = table([head].into_iter().chain(listing.snapshots.iter().map(snapshot)));
     if !listing.windows.is_empty() {
-        let head = heading(&["CHANGE LOG", "SCHEDULE", "FROM", "TO"]);
-        let row = |Window { path, schedule, from, to, .. }: &Window| {
-            format!("{}\t{}\t{from}\t{to}", plain(path), plain(schedule))
+        let head = heading(&["CHANGE LOG", "SCHEDULE", "FROM", "TO", ""]);
+        let row = |window @ Window { path, schedule, from, to, checked, .. }: &Window| {
+            let remark = match gap_after(window) {
+                Some(gap) => style(format!("then {gap}")).red().to_string(),
+                None if *checked => String::new(),
+                None => style("not checked for gaps").dim().to_string(),
+            };
+            format!("{}\t{}\t{from}\t{to}\t{remark}", plain(path), plain(schedule))
         };
         text = format!("{text}\n{}", table([head].into_iter().chain(listing.windows.iter().map(row))));
     }
     text
+}
+
+pub fn gap_after(window: &Window) -> Option<String> {
+    Some(match window.lacks.clone()?.into_inner() {
+        (first, last) if first == last => format!("lacks revision {first}"),
+        (first, last) => format!("lacks revisions {first} to {last}"),
+    })
 }
 
 fn snapshot(listed: &Listed) -> String {

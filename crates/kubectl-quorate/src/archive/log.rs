@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::{
     binary::{Field, prefix_argument},
+    list::gap_after,
     point::{Since, To, changes},
     reader::{Reader, Reading, blocking_without_spinner, snapshot_error},
     summary::{self, Stamp, Summary},
@@ -176,6 +177,7 @@ async fn read_schedule(reader: &Reader, collector: &mut Collector) -> Outcome<Ve
             let schedule = plain(&window.schedule);
             output::say(format!("The log of {schedule} runs from {} to {}.", show(window.from), show(window.to)));
             collector.follow(reader, &window.replay(), after).await?;
+            gaps.extend(gap_after(window).map(|gap| format!("the log of {schedule} {gap}")));
         }
     }
     if !listing.windows.iter().any(|window| collector.overlaps(window.from, window.to)) {

@@ -10,7 +10,7 @@ use super::reader::{Reader, blocking, snapshot_error};
 use crate::{
     exit::{Failure, Outcome},
     output::{self, Progress, plain, relative},
-    time, window,
+    time,
 };
 
 #[derive(clap::Args)]
@@ -138,16 +138,8 @@ impl Reader {
         if is_lone && !may_be_both {
             return self.choose_in_lone(point).await;
         }
-        let mut wanted = point.unwrap_or(Point::Latest);
-        let mut resolved = self.resolve(wanted).await;
-        if let (Err(Unresolved::Archive(Error::Unreachable { .. })), Point::Time(time), Some(backup)) =
-            (&resolved, wanted, &self.place.backup)
-            && let Some(revision) = window::idle_revision(&backup.session, &backup.object, time).await
-        {
-            wanted = Point::Revision(revision);
-            resolved = self.resolve(wanted).await;
-        }
-        let Recipe { path, replay, possibly_stale, users_changed_after, .. } = match resolved {
+        let wanted = point.unwrap_or(Point::Latest);
+        let Recipe { path, replay, possibly_stale, users_changed_after, .. } = match self.resolve(wanted).await {
             Ok(recipe) => recipe,
             Err(Unresolved::Archive(Error::NoBackup { .. } | Error::Denied { .. })) if is_lone => {
                 return self.choose_in_lone(point).await;

@@ -31,7 +31,7 @@ use crate::{
     exit::{Code, Failure, Outcome},
     output::{self, Format, count, plain, table},
     session::Session,
-    sources, window,
+    sources,
 };
 
 pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome {
@@ -45,11 +45,6 @@ pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome
     // Other restores only supply the default decryption Secret, so permission to list them is optional.
     let others = session.readable().await.unwrap_or_default();
     let mut plan = plan::plan(&args, &cluster, backup.as_ref(), &others, Timestamp::now())?;
-    if let Some((backup, time)) = backup.as_ref().zip(args.to_time)
-        && let Some(revision) = window::idle_revision(session, backup, time).await
-    {
-        plan.restore.spec.to = Some(RestorePoint { revision: Some(revision), time: None });
-    }
     if let Some(name) = &plan.restore.spec.decryption_secret
         && let Ok(None) = session.call("read the Secret", session.api::<Secret>().get_metadata(name)).await
     {

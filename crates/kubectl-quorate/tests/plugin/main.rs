@@ -105,7 +105,7 @@ impl Home {
         for numbers in [11..=20, 21..=22, 23..=24] {
             let changes = vec![Change { key: "k".into(), value: None, lease: 0 }];
             let revision =
-                |number| Revision { number, seen_at: number * 1000, changes: changes.clone(), is_caught_up: false };
+                |number| Revision { number, seen_at: number * 1000, changes: changes.clone(), ..Revision::default() };
             let segment = Segment { revisions: numbers.map(revision).collect(), leases: Default::default() };
             series.chain("c").append(&segment, &self.encrypted).await.unwrap();
         }

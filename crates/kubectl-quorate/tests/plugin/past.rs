@@ -53,7 +53,7 @@ impl Home {
                 lease: change.lease,
             };
             let changes = revisions()[number as usize - 2].iter().map(change).collect();
-            let revisions = vec![Revision { number, seen_at: time(number) * 1000, changes, is_caught_up: false }];
+            let revisions = vec![Revision { number, seen_at: time(number) * 1000, changes, ..Revision::default() }];
             series.chain(name).append(&Segment { revisions, leases: [(7, 30)].into() }, &self.encrypted).await.unwrap();
         }
     }
@@ -104,6 +104,8 @@ async fn a_download_of_the_latest_point_includes_the_log() {
     home.run("archive download bucket/db 9.db -i key.txt --to-revision 9").await.is(1, "after the last point");
     fs::remove_file(home.path("bucket/db.log/ns/hourly/c/00000000000000000006.seg")).unwrap();
     home.run("archive download bucket/db 9.db -i key.txt --latest").await.is(3, "lacks revision 6");
+    home.run("archive list bucket/db").await.is(0, "then lacks revision 6");
+    home.run("archive log bucket/db -i key.txt").await.is(0, "the log of ns/hourly lacks revision 6");
     assert_eq!(home.names(""), ["3.db", "5.db", "6.db", "8.db", "bucket", "key.txt", "tmp"]);
 }
 

@@ -4,6 +4,8 @@ mod slow {
     use std::time::Duration;
 
     use anyhow::{Context, Result, ensure};
+    use jiff::Timestamp;
+    use quorate_archive::{Archive, Point};
     use quorate_e2e::{
         Bucket, Etcd, Journey, Namespace, Operator, Store, condition, durable, eventually, holds, throughout,
     };
@@ -22,14 +24,18 @@ mod slow {
         ns.status(BACKUP, "log", reason, |status| condition(status, "Continuous")["reason"] == reason).await
     }
 
-    /// Each segment's first and last revision, from its plain header.
+    /// Each object's first and last revision, from its plain header, in order. Those that have been merged are left out.
     async fn ranges(bucket: &Bucket) -> Result<Vec<[i64; 2]>> {
-        let mut ranges = Vec::new();
+        let (mut ranges, mut merged) = (Vec::new(), Vec::new());
         for key in bucket.keys().await?.iter().filter(|key| key.ends_with(".seg")) {
             let object = bucket.read(key).await?;
             let header: Value = serde_json::from_slice(object.split(|&byte| byte == b'\n').next().context("empty")?)?;
-            ranges.push(["first", "last"].map(|end| header[end]["revision"].as_i64().unwrap_or_default()));
+            let range = ["first", "last"].map(|end| header[end]["revision"].as_i64().unwrap_or_default());
+            merged.extend(key.contains("/merged/").then_some(range));
+            ranges.push(range);
         }
+        ranges.retain(|own| !merged.iter().any(|whole| whole != own && whole[0] <= own[0] && own[1] <= whole[1]));
+        ranges.sort_unstable();
         Ok(ranges)
     }
 
@@ -65,6 +71,13 @@ mod slow {
             let ranges = logged(&etcd, &bucket).await?;
             assert_eq!(json!(ranges[0][0] - 1), first["etcdRevision"]);
             assert!(ranges.windows(2).all(|pair| pair[0][1] + 1 == pair[1][0]), "{ranges:?}");
+            for _ in 0..18 {
+                logged(&etcd, &bucket).await?;
+            }
+            let is_merged = async || holds!(bucket.keys().await?.iter().any(|key| key.contains("/merged/")), "none");
+            eventually("a merged object", is_merged).await?;
+            let ranges = logged(&etcd, &bucket).await?;
+            assert!(ranges.windows(2).all(|pair| pair[0][1] + 1 == pair[1][0]), "{ranges:?}");
             let last = ranges[ranges.len() - 1][1];
             let status =
                 ns.status(BACKUP, "log", "the window", |status| status["continuous"]["to"]["revision"] == last).await?;
@@ -85,6 +98,9 @@ mod slow {
             let keys = bucket.keys().await?;
             throughout(Duration::from_secs(5), "no new object", async || holds!(bucket.keys().await? == keys, "more"))
                 .await?;
+
+            let (archive, now) = (Archive::over(bucket.objects.clone(), "bucket/db")?, Timestamp::now());
+            eventually("the quiet time", async || Ok(archive.resolve(None, Point::Time(now)).await?)).await?;
 
             // An edit makes it connect again, with keys that the store refuses.
             let shut_out = async |timeout: i64| {
@@ -113,7 +129,7 @@ mod slow {
             logged(&etcd, &bucket).await?;
             let log = run_now(ns, "log", "1").await?["continuous"].take();
             assert!(log["gaps"][0].is_object() && log["from"]["revision"].as_i64() < Some(reached), "{log:#}");
-            assert!(ranges(&bucket).await?.iter().any(|[_, last]| *last == reached));
+            assert!(logged(&etcd, &bucket).await?.iter().any(|[_, last]| *last == reached));
             Ok(())
         });
     }

@@ -1,0 +1,42 @@
+//! Deletes the part of a chain that no snapshot needs.
+
+use futures::{Stream, StreamExt, TryStreamExt, future::ready};
+
+use super::chain::Chain;
+use crate::Error;
+
+const CONCURRENT_REQUESTS: usize = 8;
+
+impl Chain {
+    /// Deletes the objects that a snapshot at `revision` does not need, or all of them for `None`. Returns how many of
+    /// them were segments, loose or merged.
+    pub(crate) async fn trim(&self, revision: Option<i64>) -> Result<usize, Error> {
+        // The object that begins here holds the next revision, or is the chain's last.
+        let mut kept = i64::MAX;
+        if let Some(revision) = revision {
+            let next = revision.saturating_add(1);
+            let loose = self.loose_around(next).await?;
+            let merged: Vec<_> = self.merged(revision).take(1).try_collect().await?;
+            let starts = loose.into_iter().chain(merged).map(|part| part.first);
+            kept = starts.filter(|&first| first <= next).max().unwrap_or(0);
+        }
+        let up_to = revision.unwrap_or(i64::MAX);
+        let merged = self.merged(0).try_take_while(|part| ready(Ok(part.last <= up_to)));
+        let count = self.delete_all(merged.chain(self.loose(0, kept - 1)).map_ok(|part| self.key(part))).await?;
+
+        let folder = format!("{}/pieces", self.folder);
+        let needed = format!("{folder}/{:020}", up_to.saturating_add(1));
+        let pieces = self.store.objects(&folder, None).map_ok(|object| object.key);
+        self.delete_all(pieces.try_take_while(|key| ready(Ok(*key < needed)))).await?;
+        self.trim_auth_changes(revision).await?;
+        if revision.is_none() && self.store.head(&self.quiet_key()).await?.is_some() {
+            self.store.delete(&self.quiet_key()).await?;
+        }
+        Ok(count)
+    }
+
+    async fn delete_all(&self, keys: impl Stream<Item = Result<String, Error>>) -> Result<usize, Error> {
+        let deletes = keys.map_ok(|key| async move { self.store.delete(&key).await });
+        deletes.try_buffered(CONCURRENT_REQUESTS).try_fold(0, |count, ()| ready(Ok(count + 1))).await
+    }
+}
