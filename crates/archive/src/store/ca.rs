@@ -31,7 +31,8 @@ mod tests {
             let keys = "[default]\naws_access_key_id = a\naws_secret_access_key = secret-key\n";
             let [secret, ca] = [("credentials", keys), (KEY, &ca.certificate)]
                 .map(|(key, value)| Some(SecretData::from([(key.into(), value.into())])));
-            let provider = Provider::S3 { endpoint: Some(endpoint.to_owned()), force_path_style: true, encryption: None };
+            let provider =
+                Provider::S3 { endpoint: Some(endpoint.to_owned()), force_path_style: true, encryption: None };
             let store = Store::open(&provider, "bucket", &Access { secret, ca, ambient: false }).unwrap();
             store.delete("k").await.map_err(|error| error.to_string())
         };
