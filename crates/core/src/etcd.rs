@@ -8,11 +8,13 @@ use quorate_net::{BoxError, Certificate, Connector, Identity, Roots, Tls};
 use tonic::transport::Endpoint;
 use tower::{ServiceExt, util::BoxCloneSyncService};
 
+pub use self::raw_watch::raw_watch;
 use crate::{
     http::Pages,
     secret::{self, SecretData},
 };
 
+mod raw_watch;
 #[cfg(test)]
 #[cfg(feature = "real-etcd")]
 mod real_etcd;
@@ -90,12 +92,15 @@ fn channel(endpoint: &str, tls: Option<&ClientTls>, server_name: Option<&str>) -
     let url = url(endpoint, tls.is_some())?;
     let tls = Tls { server_name: server_name.map(str::to_owned), http2: true, ..tls_of(tls)? };
     let connector = Connector::new(tls, CONNECT_DEADLINE);
-    let channel = Endpoint::from(url)
+    let endpoint = Endpoint::from(url)
         // etcd closes connections that ping while idle, or less than 5 s apart.
         .http2_keep_alive_interval(Duration::from_secs(10))
         .keep_alive_timeout(Duration::from_secs(10))
-        .keep_alive_while_idle(false)
-        .connect_with_connector_lazy(connector.clone());
+        .keep_alive_while_idle(false);
+    let dialer = connector.clone();
+    let channel = raw_watch::routed(move |window| {
+        endpoint.clone().initial_stream_window_size(window).connect_with_connector_lazy(dialer.clone())
+    });
     let channel = channel.map_err(move |error| connector.rejection().map_or_else(|| error.into(), BoxError::from));
     Ok(Channel::Custom(BoxCloneSyncService::new(channel)))
 }

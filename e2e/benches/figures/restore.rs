@@ -134,7 +134,7 @@ impl Subject {
         let revision = |number: i64| {
             let key = format!("/logged/{}", number % LOGGED_KEYS).into_bytes();
             let changes = vec![Change { key, value: Some(value(number)), lease: 0 }];
-            Revision { number, seen_at, changes, is_caught_up: false }
+            Revision { number, seen_at, changes, ..Revision::default() }
         };
         for first in (end + 1..=end + REVISIONS).step_by(SEGMENT as usize) {
             let segment = Segment { revisions: (first..first + SEGMENT).map(revision).collect(), ..Segment::default() };

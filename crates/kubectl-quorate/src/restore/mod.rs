@@ -17,7 +17,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use quorate_core::{
-    api::{Condition, EtcdBackup, EtcdCluster, EtcdRestore, RestorePoint},
+    api::{Condition, EtcdBackup, EtcdCluster, EtcdRestore},
     reason::condition::AVAILABLE,
 };
 
