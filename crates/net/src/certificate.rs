@@ -46,7 +46,7 @@ impl Certificate {
 
     /// All the certificates of a PEM file. There is at least one.
     pub fn read_all(file: &[u8]) -> Result<Vec<Self>, Unusable> {
-        let text = clean(file);
+        let text = clean_pem(file);
         let mut blocks = pem::parse_many(&text).map_err(|_| Unusable::NotPem)?;
         blocks.retain(|block| block.tag() == "CERTIFICATE");
         if blocks.len() != text.matches("BEGIN CERTIFICATE-").count() {
@@ -84,7 +84,7 @@ pub struct Identity {
 impl Identity {
     /// `chain` starts with the key's own certificate. The error is about the key's file.
     pub fn new(chain: Vec<Certificate>, key_file: &[u8]) -> Result<Self, Unusable> {
-        let blocks = pem::parse_many(clean(key_file)).map_err(|_| Unusable::NoKey)?;
+        let blocks = pem::parse_many(clean_pem(key_file)).map_err(|_| Unusable::NoKey)?;
         let key_block = blocks.into_iter().find(|block| block.tag().ends_with("PRIVATE KEY")).ok_or(Unusable::NoKey)?;
         let key = PKey::private_key_from_der(key_block.contents()).map_err(|_| Unusable::NoKey)?;
         if !is_known_to_go(&key) {
@@ -118,8 +118,8 @@ impl Identity {
 }
 
 /// Drops comments and indents, and the byte order marks that files keep when they are joined with `cat`.
-fn clean(file: &[u8]) -> String {
-    let text = String::from_utf8_lossy(file).replace('\u{feff}', "");
+pub fn clean_pem(file: &[u8]) -> String {
+    let text = encoding_rs::UTF_8.decode(file).0.replace('\u{feff}', "");
     let lines = text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
     lines.flat_map(|line| [line, "\n"]).collect()
 }

@@ -13,7 +13,7 @@ mod tests;
 mod tls;
 mod verify;
 
-pub use certificate::{Certificate, Identity, Unusable};
+pub use certificate::{Certificate, Identity, Unusable, clean_pem};
 pub use client::{Client, never_connected};
 pub use connector::{Connector, Proxies};
 pub use tls::{Roots, Tls};

@@ -213,6 +213,8 @@ fn files_as_people_save_them_read_like_clean_ones() {
         assert_eq!(identity.chain().iter().map(Certificate::pem).collect::<String>(), made.certificate);
         assert_eq!(identity.key_pem(), made.key);
     }
+    let utf16: Vec<_> = format!("\u{feff}{}", made.key).encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(Identity::new(certificates(&made), &utf16).unwrap().key_pem(), made.key);
     let problem = |made: &Made, key: &str| Identity::new(certificates(made), key.as_bytes()).err();
     assert_eq!(problem(&made, &other.key), Some(Unusable::OtherKey));
     assert_eq!(problem(&made, &made.certificate), Some(Unusable::NoKey));

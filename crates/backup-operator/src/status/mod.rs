@@ -342,6 +342,7 @@ mod tests {
         let reasons = |status: &EtcdBackupStatus| {
             [READY, WAITING].map(|type_| Condition::find(&status.conditions, type_).and_then(Condition::known_reason))
         };
+        plan(&backup, &mut status, at(0));
         queued(&mut status, at(0));
         assert_eq!(reasons(&status), [Some(Reason::Queued); 2]);
         succeeded(&mut status, success(None, 0), &BackupPolicy::default(), at(1));

@@ -124,8 +124,8 @@ async fn certificate(
     let name = name.ok_or_else(|| Failure::new(format!("{} has no certificates yet", args.name)))?;
     let secret = read(session, &name, "the client certificate").await?;
     let save = |(flag, key): (&'static str, String)| {
-        let content = secret.require(&key)?;
-        let file = NamedTempFile::new().and_then(|mut file| file.write_all(content).map(|()| file));
+        let content = quorate_net::clean_pem(secret.require(&key)?);
+        let file = NamedTempFile::new().and_then(|mut file| file.write_all(content.as_bytes()).map(|()| file));
         Ok((flag, file.map_err(|error| Failure::new(format!("cannot write a temporary file: {error}")))?))
     };
     FLAGS.into_iter().zip(secret.tls_keys("etcd-client")).map(save).collect()
