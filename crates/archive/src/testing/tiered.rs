@@ -58,7 +58,7 @@ impl fmt::Display for Tiered {
 impl ObjectStore for Tiered {
     async fn get_opts(&self, location: &Path, options: GetOptions) -> Result<GetResult> {
         let (key, is_read) = (location.as_ref(), !options.head);
-        self.manifests_read.fetch_add(usize::from(is_read && key.ends_with(".json")), Ordering::Relaxed);
+        self.manifests_read.fetch_add(usize::from(is_read && key.contains(".manifests/")), Ordering::Relaxed);
         let found = self.objects.get_opts(location, options).await?;
         if is_read && self.rule.lock().unwrap().as_ref().is_some_and(|is_archived| is_archived(key)) {
             let source = "status code: 403 Forbidden: <Error><Code>InvalidObjectState</Code></Error>".into();
