@@ -2,6 +2,9 @@
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
   name: etcdbackups.etcd.database.coreos.com
 spec:
   group: etcd.database.coreos.com
@@ -76,6 +79,7 @@ spec:
                     description: >-
                       The account's blob service URL, in place of the one that `cloud` implies.
                       Without a scheme it is HTTPS.
+                    maxLength: 4096
                     nullable: true
                     type: string
                   path:
@@ -117,6 +121,15 @@ spec:
                       Also stores each change between the snapshots, so that any moment can be
                       restored.
                     type: boolean
+                  flushInterval:
+                    description: |-
+                      How long a change may wait before it is stored, and so the most data at risk: from `1s`, the default, to `1h`.
+                      A longer one saves requests.
+                    maxLength: 21
+                    nullable: true
+                    pattern: >-
+                      ^([0-9]{1,6}h([0-9]{1,6}m)?([0-9]{1,6}s)?|[0-9]{1,6}m([0-9]{1,6}s)?|[0-9]{1,6}s)$
+                    type: string
                   maxBackups:
                     description: |-
                       Above 0, the number of this schedule's own backups to keep. Otherwise all are kept. Those that `window` or a
@@ -160,9 +173,7 @@ spec:
                         type: integer
                     type: object
                   schedule:
-                    description: >-
-                      Backs up at once, and then by this cron expression of five fields, or one such
-                      as `@daily`.
+                    description: "Backs up at once, and then by this schedule, as a CronJob takes it: `30 2 * * *`, `@daily` or `@every 6h`."
                     maxLength: 256
                     minLength: 1
                     nullable: true
@@ -190,6 +201,7 @@ spec:
                       How far back every point can be restored, such as `72h`. Time in which a backup is overdue does not count.
                       The default is the time that `maxBackups` or the finest tier spans, and at least 24 hours. Without either, it
                       has no end.
+                    maxLength: 4096
                     nullable: true
                     pattern: >-
                       ^([0-9]{1,6}h([0-9]{1,6}m)?([0-9]{1,6}s)?|[0-9]{1,6}m([0-9]{1,6}s)?|[0-9]{1,6}s)$
@@ -208,6 +220,10 @@ spec:
                   rule: "!(has(self.retention) || (has(self.continuous) && self.continuous)) || has(self.schedule) || (has(self.backupIntervalInSecond) && self.backupIntervalInSecond > 0)"
                 - message: window needs continuous
                   rule: "!has(self.window) || (has(self.continuous) && self.continuous)"
+                - message: flushInterval needs continuous
+                  rule: "!has(self.flushInterval) || (has(self.continuous) && self.continuous)"
+                - message: flushInterval must be from 1s to 1h
+                  rule: "!has(self.flushInterval) || (duration(self.flushInterval) >= duration('1s') && duration(self.flushInterval) <= duration('1h'))"
               clientTLSSecret:
                 description: |-
                   A Secret of this namespace with `etcd-client.crt`, `etcd-client.key` and `etcd-client-ca.crt`, or with
@@ -283,6 +299,7 @@ spec:
                     description: >-
                       The address of the XML API, in place of `https://storage.googleapis.com`.
                       Without a scheme it is HTTPS.
+                    maxLength: 4096
                     nullable: true
                     type: string
                   gcpSecret:
@@ -320,6 +337,7 @@ spec:
                     description: >-
                       The region's address, by default `https://oss-cn-hangzhou.aliyuncs.com`.
                       Without a scheme it is HTTPS.
+                    maxLength: 4096
                     nullable: true
                     type: string
                   ossSecret:
@@ -360,6 +378,7 @@ spec:
                     type: string
                   endpoint:
                     description: The address of a store other than AWS. Without a scheme it is HTTPS.
+                    maxLength: 4096
                     nullable: true
                     type: string
                   forcePathStyle:
@@ -423,6 +442,8 @@ spec:
             - message: "etcdCluster brings its own credentials: remove clientTLSSecret and authSecret"
               rule: "!has(self.etcdCluster) || !(has(self.clientTLSSecret) || has(self.authSecret))"
           status:
+            default:
+              observedGeneration: -1
             nullable: true
             properties:
               Reason:
@@ -990,7 +1011,9 @@ spec:
                 nullable: true
                 type: string
               observedGeneration:
-                description: The generation of the spec that this status describes.
+                description: >-
+                  The generation of the spec that this status describes, or -1 until an operator
+                  has seen the object.
                 format: int64
                 nullable: true
                 type: integer

@@ -2,6 +2,9 @@
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
   name: etcdclusters.etcd.database.coreos.com
 spec:
   group: etcd.database.coreos.com
@@ -64,6 +67,7 @@ spec:
                         description: >-
                           How long each certificate is valid, from `1m` on. Defaults to `8760h`, a year.
                           The CAs last ten times as long.
+                        maxLength: 4096
                         nullable: true
                         pattern: >-
                           ^([0-9]{1,6}h([0-9]{1,6}m)?([0-9]{1,6}s)?|[0-9]{1,6}m([0-9]{1,6}s)?|[0-9]{1,6}s)$
@@ -81,15 +85,18 @@ spec:
                         properties:
                           peerSecret:
                             description: "Turns on mutual TLS between members: `peer.crt`, `peer.key` and `peer-ca.crt`."
+                            maxLength: 4096
                             nullable: true
                             type: string
                           serverSecret:
                             description: "Turns on mutual TLS for clients: `server.crt`, `server.key` and `server-ca.crt`."
+                            maxLength: 4096
                             nullable: true
                             type: string
                         type: object
                       operatorSecret:
                         description: "The operator's client certificate: `etcd-client.crt`, `etcd-client.key` and `etcd-client-ca.crt`."
+                        maxLength: 4096
                         nullable: true
                         type: string
                     type: object
@@ -120,6 +127,7 @@ spec:
                           description: >-
                             cidr is a string representing the IPBlock Valid examples are "192.168.1.0/24"
                             or "2001:db8::/64"
+                          maxLength: 4096
                           type: string
                         except:
                           description: >-
@@ -127,7 +135,9 @@ spec:
                             examples are "192.168.1.0/24" or "2001:db8::/64" Except values will be rejected
                             if they are outside the cidr range
                           items:
+                            maxLength: 4096
                             type: string
+                          maxItems: 500
                           type: array
                       required:
                       - cidr
@@ -149,11 +159,13 @@ spec:
                             properties:
                               key:
                                 description: key is the label key that the selector applies to.
+                                maxLength: 4096
                                 type: string
                               operator:
                                 description: >-
                                   operator represents a key's relationship to a set of values. Valid operators
                                   are In, NotIn, Exists and DoesNotExist.
+                                maxLength: 4096
                                 type: string
                               values:
                                 description: >-
@@ -161,21 +173,26 @@ spec:
                                   array must be non-empty. If the operator is Exists or DoesNotExist, the values
                                   array must be empty. This array is replaced during a strategic merge patch.
                                 items:
+                                  maxLength: 4096
                                   type: string
+                                maxItems: 500
                                 type: array
                             required:
                             - key
                             - operator
                             type: object
+                          maxItems: 500
                           type: array
                         matchLabels:
                           additionalProperties:
+                            maxLength: 4096
                             type: string
                           description: >-
                             matchLabels is a map of {key,value} pairs. A single {key,value} in the
                             matchLabels map is equivalent to an element of matchExpressions, whose key field is
                             "key", the operator is "In", and the values array contains only "value". The
                             requirements are ANDed.
+                          maxProperties: 500
                           type: object
                       type: object
                     podSelector:
@@ -195,11 +212,13 @@ spec:
                             properties:
                               key:
                                 description: key is the label key that the selector applies to.
+                                maxLength: 4096
                                 type: string
                               operator:
                                 description: >-
                                   operator represents a key's relationship to a set of values. Valid operators
                                   are In, NotIn, Exists and DoesNotExist.
+                                maxLength: 4096
                                 type: string
                               values:
                                 description: >-
@@ -207,21 +226,26 @@ spec:
                                   array must be non-empty. If the operator is Exists or DoesNotExist, the values
                                   array must be empty. This array is replaced during a strategic merge patch.
                                 items:
+                                  maxLength: 4096
                                   type: string
+                                maxItems: 500
                                 type: array
                             required:
                             - key
                             - operator
                             type: object
+                          maxItems: 500
                           type: array
                         matchLabels:
                           additionalProperties:
+                            maxLength: 4096
                             type: string
                           description: >-
                             matchLabels is a map of {key,value} pairs. A single {key,value} in the
                             matchLabels map is equivalent to an element of matchExpressions, whose key field is
                             "key", the operator is "In", and the values array contains only "value". The
                             requirements are ANDed.
+                          maxProperties: 500
                           type: object
                       type: object
                   type: object
@@ -236,6 +260,7 @@ spec:
                     description: >-
                       A Secret whose key `password` is the password of etcd's user `root`, of at most
                       72 bytes. A change is followed.
+                    maxLength: 4096
                     minLength: 1
                     type: string
                 required:
@@ -259,12 +284,13 @@ spec:
                 nullable: true
                 properties:
                   schedule:
-                    description: A cron expression of five fields, or a name such as `@weekly`.
+                    description: A schedule as a CronJob takes it, such as `30 2 * * 0` or `@weekly`.
                     maxLength: 200
                     minLength: 1
                     type: string
                   timeZone:
                     description: A zone of the IANA database, such as `Europe/Berlin`. Defaults to UTC.
+                    maxLength: 4096
                     nullable: true
                     type: string
                 required:
@@ -284,6 +310,7 @@ spec:
                     description: >-
                       How long the history of keys is kept. Defaults to `1h`. `0s` keeps all of it,
                       until the quota is full.
+                    maxLength: 4096
                     nullable: true
                     pattern: >-
                       ^([0-9]{1,6}h([0-9]{1,6}m)?([0-9]{1,6}s)?|[0-9]{1,6}m([0-9]{1,6}s)?|[0-9]{1,6}s)$
@@ -293,6 +320,7 @@ spec:
                       Flags for etcd, each as `--name` or `--name=value`. They win over all other
                       settings.
                     items:
+                      maxLength: 262144
                       pattern: ^--[a-z0-9][a-z0-9-]*(=.*)?$
                       type: string
                     maxItems: 100
@@ -301,6 +329,7 @@ spec:
                     description: |-
                       The size at which a member's database raises the NOSPACE alarm. Unset, it follows the size of the volumes, up to
                       8Gi, and is 2Gi by default.
+                    maxLength: 4096
                     nullable: true
                     x-kubernetes-int-or-string: true
                 type: object
@@ -308,6 +337,7 @@ spec:
                 description: >-
                   The whole image reference, in place of `repository`. `version` must say which
                   etcd it holds.
+                maxLength: 4096
                 nullable: true
                 type: string
               paused:
@@ -368,11 +398,13 @@ spec:
                                         properties:
                                           key:
                                             description: The label key that the selector applies to.
+                                            maxLength: 4096
                                             type: string
                                           operator:
                                             description: >-
                                               Represents a key's relationship to a set of values. Valid operators are In,
                                               NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                            maxLength: 4096
                                             type: string
                                           values:
                                             description: >-
@@ -382,12 +414,15 @@ spec:
                                               element, which will be interpreted as an integer. This array is replaced during a
                                               strategic merge patch.
                                             items:
+                                              maxLength: 4096
                                               type: string
+                                            maxItems: 500
                                             type: array
                                         required:
                                         - key
                                         - operator
                                         type: object
+                                      maxItems: 500
                                       type: array
                                     matchFields:
                                       description: A list of node selector requirements by node's fields.
@@ -398,11 +433,13 @@ spec:
                                         properties:
                                           key:
                                             description: The label key that the selector applies to.
+                                            maxLength: 4096
                                             type: string
                                           operator:
                                             description: >-
                                               Represents a key's relationship to a set of values. Valid operators are In,
                                               NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                            maxLength: 4096
                                             type: string
                                           values:
                                             description: >-
@@ -412,12 +449,15 @@ spec:
                                               element, which will be interpreted as an integer. This array is replaced during a
                                               strategic merge patch.
                                             items:
+                                              maxLength: 4096
                                               type: string
+                                            maxItems: 500
                                             type: array
                                         required:
                                         - key
                                         - operator
                                         type: object
+                                      maxItems: 500
                                       type: array
                                   type: object
                                 weight:
@@ -430,6 +470,7 @@ spec:
                               - preference
                               - weight
                               type: object
+                            maxItems: 500
                             type: array
                           requiredDuringSchedulingIgnoredDuringExecution:
                             description: >-
@@ -456,11 +497,13 @@ spec:
                                         properties:
                                           key:
                                             description: The label key that the selector applies to.
+                                            maxLength: 4096
                                             type: string
                                           operator:
                                             description: >-
                                               Represents a key's relationship to a set of values. Valid operators are In,
                                               NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                            maxLength: 4096
                                             type: string
                                           values:
                                             description: >-
@@ -470,12 +513,15 @@ spec:
                                               element, which will be interpreted as an integer. This array is replaced during a
                                               strategic merge patch.
                                             items:
+                                              maxLength: 4096
                                               type: string
+                                            maxItems: 500
                                             type: array
                                         required:
                                         - key
                                         - operator
                                         type: object
+                                      maxItems: 500
                                       type: array
                                     matchFields:
                                       description: A list of node selector requirements by node's fields.
@@ -486,11 +532,13 @@ spec:
                                         properties:
                                           key:
                                             description: The label key that the selector applies to.
+                                            maxLength: 4096
                                             type: string
                                           operator:
                                             description: >-
                                               Represents a key's relationship to a set of values. Valid operators are In,
                                               NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                            maxLength: 4096
                                             type: string
                                           values:
                                             description: >-
@@ -500,14 +548,18 @@ spec:
                                               element, which will be interpreted as an integer. This array is replaced during a
                                               strategic merge patch.
                                             items:
+                                              maxLength: 4096
                                               type: string
+                                            maxItems: 500
                                             type: array
                                         required:
                                         - key
                                         - operator
                                         type: object
+                                      maxItems: 500
                                       type: array
                                   type: object
+                                maxItems: 500
                                 type: array
                             required:
                             - nodeSelectorTerms
@@ -552,11 +604,13 @@ spec:
                                             properties:
                                               key:
                                                 description: key is the label key that the selector applies to.
+                                                maxLength: 4096
                                                 type: string
                                               operator:
                                                 description: >-
                                                   operator represents a key's relationship to a set of values. Valid operators
                                                   are In, NotIn, Exists and DoesNotExist.
+                                                maxLength: 4096
                                                 type: string
                                               values:
                                                 description: >-
@@ -564,21 +618,26 @@ spec:
                                                   array must be non-empty. If the operator is Exists or DoesNotExist, the values
                                                   array must be empty. This array is replaced during a strategic merge patch.
                                                 items:
+                                                  maxLength: 4096
                                                   type: string
+                                                maxItems: 500
                                                 type: array
                                             required:
                                             - key
                                             - operator
                                             type: object
+                                          maxItems: 500
                                           type: array
                                         matchLabels:
                                           additionalProperties:
+                                            maxLength: 4096
                                             type: string
                                           description: >-
                                             matchLabels is a map of {key,value} pairs. A single {key,value} in the
                                             matchLabels map is equivalent to an element of matchExpressions, whose key field is
                                             "key", the operator is "In", and the values array contains only "value". The
                                             requirements are ANDed.
+                                          maxProperties: 500
                                           type: object
                                       type: object
                                     matchLabelKeys:
@@ -592,7 +651,9 @@ spec:
                                         exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
                                         set when labelSelector isn't set.
                                       items:
+                                        maxLength: 4096
                                         type: string
+                                      maxItems: 500
                                       type: array
                                     mismatchLabelKeys:
                                       description: >-
@@ -605,7 +666,9 @@ spec:
                                         forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
                                         cannot be set when labelSelector isn't set.
                                       items:
+                                        maxLength: 4096
                                         type: string
+                                      maxItems: 500
                                       type: array
                                     namespaceSelector:
                                       description: >-
@@ -625,11 +688,13 @@ spec:
                                             properties:
                                               key:
                                                 description: key is the label key that the selector applies to.
+                                                maxLength: 4096
                                                 type: string
                                               operator:
                                                 description: >-
                                                   operator represents a key's relationship to a set of values. Valid operators
                                                   are In, NotIn, Exists and DoesNotExist.
+                                                maxLength: 4096
                                                 type: string
                                               values:
                                                 description: >-
@@ -637,21 +702,26 @@ spec:
                                                   array must be non-empty. If the operator is Exists or DoesNotExist, the values
                                                   array must be empty. This array is replaced during a strategic merge patch.
                                                 items:
+                                                  maxLength: 4096
                                                   type: string
+                                                maxItems: 500
                                                 type: array
                                             required:
                                             - key
                                             - operator
                                             type: object
+                                          maxItems: 500
                                           type: array
                                         matchLabels:
                                           additionalProperties:
+                                            maxLength: 4096
                                             type: string
                                           description: >-
                                             matchLabels is a map of {key,value} pairs. A single {key,value} in the
                                             matchLabels map is equivalent to an element of matchExpressions, whose key field is
                                             "key", the operator is "In", and the values array contains only "value". The
                                             requirements are ANDed.
+                                          maxProperties: 500
                                           type: object
                                       type: object
                                     namespaces:
@@ -661,7 +731,9 @@ spec:
                                         ones selected by namespaceSelector. null or empty namespaces list and null
                                         namespaceSelector means "this pod's namespace".
                                       items:
+                                        maxLength: 4096
                                         type: string
+                                      maxItems: 500
                                       type: array
                                     topologyKey:
                                       description: >-
@@ -670,6 +742,7 @@ spec:
                                         co-located is defined as running on a node whose value of the label with key topologyKey
                                         matches that of any node on which any of the selected pods is running. Empty
                                         topologyKey is not allowed.
+                                      maxLength: 4096
                                       type: string
                                   required:
                                   - topologyKey
@@ -684,6 +757,7 @@ spec:
                               - podAffinityTerm
                               - weight
                               type: object
+                            maxItems: 500
                             type: array
                           requiredDuringSchedulingIgnoredDuringExecution:
                             description: >-
@@ -717,11 +791,13 @@ spec:
                                         properties:
                                           key:
                                             description: key is the label key that the selector applies to.
+                                            maxLength: 4096
                                             type: string
                                           operator:
                                             description: >-
                                               operator represents a key's relationship to a set of values. Valid operators
                                               are In, NotIn, Exists and DoesNotExist.
+                                            maxLength: 4096
                                             type: string
                                           values:
                                             description: >-
@@ -729,21 +805,26 @@ spec:
                                               array must be non-empty. If the operator is Exists or DoesNotExist, the values
                                               array must be empty. This array is replaced during a strategic merge patch.
                                             items:
+                                              maxLength: 4096
                                               type: string
+                                            maxItems: 500
                                             type: array
                                         required:
                                         - key
                                         - operator
                                         type: object
+                                      maxItems: 500
                                       type: array
                                     matchLabels:
                                       additionalProperties:
+                                        maxLength: 4096
                                         type: string
                                       description: >-
                                         matchLabels is a map of {key,value} pairs. A single {key,value} in the
                                         matchLabels map is equivalent to an element of matchExpressions, whose key field is
                                         "key", the operator is "In", and the values array contains only "value". The
                                         requirements are ANDed.
+                                      maxProperties: 500
                                       type: object
                                   type: object
                                 matchLabelKeys:
@@ -757,7 +838,9 @@ spec:
                                     exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
                                     set when labelSelector isn't set.
                                   items:
+                                    maxLength: 4096
                                     type: string
+                                  maxItems: 500
                                   type: array
                                 mismatchLabelKeys:
                                   description: >-
@@ -770,7 +853,9 @@ spec:
                                     forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
                                     cannot be set when labelSelector isn't set.
                                   items:
+                                    maxLength: 4096
                                     type: string
+                                  maxItems: 500
                                   type: array
                                 namespaceSelector:
                                   description: >-
@@ -790,11 +875,13 @@ spec:
                                         properties:
                                           key:
                                             description: key is the label key that the selector applies to.
+                                            maxLength: 4096
                                             type: string
                                           operator:
                                             description: >-
                                               operator represents a key's relationship to a set of values. Valid operators
                                               are In, NotIn, Exists and DoesNotExist.
+                                            maxLength: 4096
                                             type: string
                                           values:
                                             description: >-
@@ -802,21 +889,26 @@ spec:
                                               array must be non-empty. If the operator is Exists or DoesNotExist, the values
                                               array must be empty. This array is replaced during a strategic merge patch.
                                             items:
+                                              maxLength: 4096
                                               type: string
+                                            maxItems: 500
                                             type: array
                                         required:
                                         - key
                                         - operator
                                         type: object
+                                      maxItems: 500
                                       type: array
                                     matchLabels:
                                       additionalProperties:
+                                        maxLength: 4096
                                         type: string
                                       description: >-
                                         matchLabels is a map of {key,value} pairs. A single {key,value} in the
                                         matchLabels map is equivalent to an element of matchExpressions, whose key field is
                                         "key", the operator is "In", and the values array contains only "value". The
                                         requirements are ANDed.
+                                      maxProperties: 500
                                       type: object
                                   type: object
                                 namespaces:
@@ -826,7 +918,9 @@ spec:
                                     ones selected by namespaceSelector. null or empty namespaces list and null
                                     namespaceSelector means "this pod's namespace".
                                   items:
+                                    maxLength: 4096
                                     type: string
+                                  maxItems: 500
                                   type: array
                                 topologyKey:
                                   description: >-
@@ -835,10 +929,12 @@ spec:
                                     co-located is defined as running on a node whose value of the label with key topologyKey
                                     matches that of any node on which any of the selected pods is running. Empty
                                     topologyKey is not allowed.
+                                  maxLength: 4096
                                   type: string
                               required:
                               - topologyKey
                               type: object
+                            maxItems: 500
                             type: array
                         type: object
                       podAntiAffinity:
@@ -880,11 +976,13 @@ spec:
                                             properties:
                                               key:
                                                 description: key is the label key that the selector applies to.
+                                                maxLength: 4096
                                                 type: string
                                               operator:
                                                 description: >-
                                                   operator represents a key's relationship to a set of values. Valid operators
                                                   are In, NotIn, Exists and DoesNotExist.
+                                                maxLength: 4096
                                                 type: string
                                               values:
                                                 description: >-
@@ -892,21 +990,26 @@ spec:
                                                   array must be non-empty. If the operator is Exists or DoesNotExist, the values
                                                   array must be empty. This array is replaced during a strategic merge patch.
                                                 items:
+                                                  maxLength: 4096
                                                   type: string
+                                                maxItems: 500
                                                 type: array
                                             required:
                                             - key
                                             - operator
                                             type: object
+                                          maxItems: 500
                                           type: array
                                         matchLabels:
                                           additionalProperties:
+                                            maxLength: 4096
                                             type: string
                                           description: >-
                                             matchLabels is a map of {key,value} pairs. A single {key,value} in the
                                             matchLabels map is equivalent to an element of matchExpressions, whose key field is
                                             "key", the operator is "In", and the values array contains only "value". The
                                             requirements are ANDed.
+                                          maxProperties: 500
                                           type: object
                                       type: object
                                     matchLabelKeys:
@@ -920,7 +1023,9 @@ spec:
                                         exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
                                         set when labelSelector isn't set.
                                       items:
+                                        maxLength: 4096
                                         type: string
+                                      maxItems: 500
                                       type: array
                                     mismatchLabelKeys:
                                       description: >-
@@ -933,7 +1038,9 @@ spec:
                                         forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
                                         cannot be set when labelSelector isn't set.
                                       items:
+                                        maxLength: 4096
                                         type: string
+                                      maxItems: 500
                                       type: array
                                     namespaceSelector:
                                       description: >-
@@ -953,11 +1060,13 @@ spec:
                                             properties:
                                               key:
                                                 description: key is the label key that the selector applies to.
+                                                maxLength: 4096
                                                 type: string
                                               operator:
                                                 description: >-
                                                   operator represents a key's relationship to a set of values. Valid operators
                                                   are In, NotIn, Exists and DoesNotExist.
+                                                maxLength: 4096
                                                 type: string
                                               values:
                                                 description: >-
@@ -965,21 +1074,26 @@ spec:
                                                   array must be non-empty. If the operator is Exists or DoesNotExist, the values
                                                   array must be empty. This array is replaced during a strategic merge patch.
                                                 items:
+                                                  maxLength: 4096
                                                   type: string
+                                                maxItems: 500
                                                 type: array
                                             required:
                                             - key
                                             - operator
                                             type: object
+                                          maxItems: 500
                                           type: array
                                         matchLabels:
                                           additionalProperties:
+                                            maxLength: 4096
                                             type: string
                                           description: >-
                                             matchLabels is a map of {key,value} pairs. A single {key,value} in the
                                             matchLabels map is equivalent to an element of matchExpressions, whose key field is
                                             "key", the operator is "In", and the values array contains only "value". The
                                             requirements are ANDed.
+                                          maxProperties: 500
                                           type: object
                                       type: object
                                     namespaces:
@@ -989,7 +1103,9 @@ spec:
                                         ones selected by namespaceSelector. null or empty namespaces list and null
                                         namespaceSelector means "this pod's namespace".
                                       items:
+                                        maxLength: 4096
                                         type: string
+                                      maxItems: 500
                                       type: array
                                     topologyKey:
                                       description: >-
@@ -998,6 +1114,7 @@ spec:
                                         co-located is defined as running on a node whose value of the label with key topologyKey
                                         matches that of any node on which any of the selected pods is running. Empty
                                         topologyKey is not allowed.
+                                      maxLength: 4096
                                       type: string
                                   required:
                                   - topologyKey
@@ -1012,6 +1129,7 @@ spec:
                               - podAffinityTerm
                               - weight
                               type: object
+                            maxItems: 500
                             type: array
                           requiredDuringSchedulingIgnoredDuringExecution:
                             description: >-
@@ -1046,11 +1164,13 @@ spec:
                                         properties:
                                           key:
                                             description: key is the label key that the selector applies to.
+                                            maxLength: 4096
                                             type: string
                                           operator:
                                             description: >-
                                               operator represents a key's relationship to a set of values. Valid operators
                                               are In, NotIn, Exists and DoesNotExist.
+                                            maxLength: 4096
                                             type: string
                                           values:
                                             description: >-
@@ -1058,21 +1178,26 @@ spec:
                                               array must be non-empty. If the operator is Exists or DoesNotExist, the values
                                               array must be empty. This array is replaced during a strategic merge patch.
                                             items:
+                                              maxLength: 4096
                                               type: string
+                                            maxItems: 500
                                             type: array
                                         required:
                                         - key
                                         - operator
                                         type: object
+                                      maxItems: 500
                                       type: array
                                     matchLabels:
                                       additionalProperties:
+                                        maxLength: 4096
                                         type: string
                                       description: >-
                                         matchLabels is a map of {key,value} pairs. A single {key,value} in the
                                         matchLabels map is equivalent to an element of matchExpressions, whose key field is
                                         "key", the operator is "In", and the values array contains only "value". The
                                         requirements are ANDed.
+                                      maxProperties: 500
                                       type: object
                                   type: object
                                 matchLabelKeys:
@@ -1086,7 +1211,9 @@ spec:
                                     exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
                                     set when labelSelector isn't set.
                                   items:
+                                    maxLength: 4096
                                     type: string
+                                  maxItems: 500
                                   type: array
                                 mismatchLabelKeys:
                                   description: >-
@@ -1099,7 +1226,9 @@ spec:
                                     forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
                                     cannot be set when labelSelector isn't set.
                                   items:
+                                    maxLength: 4096
                                     type: string
+                                  maxItems: 500
                                   type: array
                                 namespaceSelector:
                                   description: >-
@@ -1119,11 +1248,13 @@ spec:
                                         properties:
                                           key:
                                             description: key is the label key that the selector applies to.
+                                            maxLength: 4096
                                             type: string
                                           operator:
                                             description: >-
                                               operator represents a key's relationship to a set of values. Valid operators
                                               are In, NotIn, Exists and DoesNotExist.
+                                            maxLength: 4096
                                             type: string
                                           values:
                                             description: >-
@@ -1131,21 +1262,26 @@ spec:
                                               array must be non-empty. If the operator is Exists or DoesNotExist, the values
                                               array must be empty. This array is replaced during a strategic merge patch.
                                             items:
+                                              maxLength: 4096
                                               type: string
+                                            maxItems: 500
                                             type: array
                                         required:
                                         - key
                                         - operator
                                         type: object
+                                      maxItems: 500
                                       type: array
                                     matchLabels:
                                       additionalProperties:
+                                        maxLength: 4096
                                         type: string
                                       description: >-
                                         matchLabels is a map of {key,value} pairs. A single {key,value} in the
                                         matchLabels map is equivalent to an element of matchExpressions, whose key field is
                                         "key", the operator is "In", and the values array contains only "value". The
                                         requirements are ANDed.
+                                      maxProperties: 500
                                       type: object
                                   type: object
                                 namespaces:
@@ -1155,7 +1291,9 @@ spec:
                                     ones selected by namespaceSelector. null or empty namespaces list and null
                                     namespaceSelector means "this pod's namespace".
                                   items:
+                                    maxLength: 4096
                                     type: string
+                                  maxItems: 500
                                   type: array
                                 topologyKey:
                                   description: >-
@@ -1164,17 +1302,21 @@ spec:
                                     co-located is defined as running on a node whose value of the label with key topologyKey
                                     matches that of any node on which any of the selected pods is running. Empty
                                     topologyKey is not allowed.
+                                  maxLength: 4096
                                   type: string
                               required:
                               - topologyKey
                               type: object
+                            maxItems: 500
                             type: array
                         type: object
                     type: object
                   annotations:
                     additionalProperties:
+                      maxLength: 262144
                       type: string
                     description: Annotations for the pods. `etcd.version` is reserved.
+                    maxProperties: 500
                     type: object
                   antiAffinity:
                     description: Never run two members on one node. Has no effect where `affinity` is set.
@@ -1183,6 +1325,7 @@ spec:
                     description: >-
                       Adds an init container with this image, which waits until the member's own name
                       resolves. etcd does not need it.
+                    maxLength: 4096
                     nullable: true
                     type: string
                   containerSecurityContext:
@@ -1205,6 +1348,7 @@ spec:
                               localhostProfile indicates a profile loaded on the node that should be used.
                               The profile must be preconfigured on the node to work. Must match the loaded name
                               of the profile. Must be set if and only if type is "Localhost".
+                            maxLength: 4096
                             type: string
                           type:
                             description: |-
@@ -1212,6 +1356,7 @@ spec:
                                 Localhost - a profile pre-loaded on the node.
                                 RuntimeDefault - the container runtime's default profile.
                                 Unconfined - no AppArmor enforcement.
+                            maxLength: 4096
                             type: string
                         required:
                         - type
@@ -1225,12 +1370,16 @@ spec:
                           add:
                             description: Added capabilities
                             items:
+                              maxLength: 4096
                               type: string
+                            maxItems: 500
                             type: array
                           drop:
                             description: Removed capabilities
                             items:
+                              maxLength: 4096
                               type: string
+                            maxItems: 500
                             type: array
                         type: object
                       privileged:
@@ -1245,6 +1394,7 @@ spec:
                           value is Default which uses the container runtime defaults for readonly paths
                           and masked paths. This requires the ProcMountType feature flag to be enabled. Note
                           that this field cannot be set when spec.os.name is windows.
+                        maxLength: 4096
                         type: string
                       readOnlyRootFilesystem:
                         description: >-
@@ -1287,15 +1437,19 @@ spec:
                         properties:
                           level:
                             description: Level is SELinux level label that applies to the container.
+                            maxLength: 4096
                             type: string
                           role:
                             description: Role is a SELinux role label that applies to the container.
+                            maxLength: 4096
                             type: string
                           type:
                             description: Type is a SELinux type label that applies to the container.
+                            maxLength: 4096
                             type: string
                           user:
                             description: User is a SELinux user label that applies to the container.
+                            maxLength: 4096
                             type: string
                         type: object
                       seccompProfile:
@@ -1310,12 +1464,14 @@ spec:
                               used. The profile must be preconfigured on the node to work. Must be a descending
                               path, relative to the kubelet's configured seccomp profile location. Must be set
                               if type is "Localhost". Must NOT be set for any other type.
+                            maxLength: 4096
                             type: string
                           type:
                             description: |-
                               type indicates which kind of seccomp profile will be applied. Valid options are:
 
                               Localhost - a profile defined in a file on the node should be used. RuntimeDefault - the container runtime default profile should be used. Unconfined - no profile should be applied.
+                            maxLength: 4096
                             type: string
                         required:
                         - type
@@ -1332,9 +1488,11 @@ spec:
                               GMSACredentialSpec is where the GMSA admission webhook
                               (https://github.com/kubernetes-sigs/windows-gmsa) inlines the contents of the GMSA credential spec named
                               by the GMSACredentialSpecName field.
+                            maxLength: 4096
                             type: string
                           gmsaCredentialSpecName:
                             description: GMSACredentialSpecName is the name of the GMSA credential spec to use.
+                            maxLength: 4096
                             type: string
                           hostProcess:
                             description: >-
@@ -1350,6 +1508,7 @@ spec:
                               Defaults to the user specified in image metadata if unspecified. May also be set in
                               PodSecurityContext. If set in both SecurityContext and PodSecurityContext, the value
                               specified in SecurityContext takes precedence.
+                            maxLength: 4096
                             type: string
                         type: object
                     type: object
@@ -1362,9 +1521,11 @@ spec:
                       properties:
                         name:
                           description: Name of the environment variable. Must be a C_IDENTIFIER.
+                          maxLength: 262144
                           type: string
                         value:
                           description: "Variable references $(VAR_NAME) are expanded using the previously defined environment variables in the container and any service environment variables. If a variable cannot be resolved, the reference in the input string will be unchanged. Double $$ are reduced to a single $, which allows for escaping the $(VAR_NAME) syntax: i.e. \"$$(VAR_NAME)\" will produce the string literal \"$(VAR_NAME)\". Escaped references will never be expanded, regardless of whether the variable exists or not. Defaults to \"\"."
+                          maxLength: 262144
                           type: string
                         valueFrom:
                           description: >-
@@ -1376,9 +1537,11 @@ spec:
                               properties:
                                 key:
                                   description: The key to select.
+                                  maxLength: 262144
                                   type: string
                                 name:
                                   description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                  maxLength: 262144
                                   type: string
                                 optional:
                                   description: Specify whether the ConfigMap or its key must be defined
@@ -1392,9 +1555,11 @@ spec:
                               properties:
                                 apiVersion:
                                   description: Version of the schema the FieldPath is written in terms of, defaults to "v1".
+                                  maxLength: 262144
                                   type: string
                                 fieldPath:
                                   description: Path of the field to select in the specified API version.
+                                  maxLength: 262144
                                   type: string
                               required:
                               - fieldPath
@@ -1404,13 +1569,16 @@ spec:
                               properties:
                                 containerName:
                                   description: "Container name: required for volumes, optional for env vars"
+                                  maxLength: 262144
                                   type: string
                                 divisor:
                                   description: Specifies the output format of the exposed resources, defaults to "1"
+                                  maxLength: 262144
                                   nullable: true
                                   x-kubernetes-int-or-string: true
                                 resource:
                                   description: "Required: resource to select"
+                                  maxLength: 262144
                                   type: string
                               required:
                               - resource
@@ -1420,9 +1588,11 @@ spec:
                               properties:
                                 key:
                                   description: The key of the secret to select from.  Must be a valid secret key.
+                                  maxLength: 262144
                                   type: string
                                 name:
                                   description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                  maxLength: 262144
                                   type: string
                                 optional:
                                   description: Specify whether the Secret or its key must be defined
@@ -1435,6 +1605,7 @@ spec:
                       required:
                       - name
                       type: object
+                    maxItems: 500
                     type: array
                   imagePullSecrets:
                     description: Secrets for pulling the images.
@@ -1445,13 +1616,16 @@ spec:
                       properties:
                         name:
                           description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                          maxLength: 4096
                           type: string
                       required:
                       - name
                       type: object
+                    maxItems: 500
                     type: array
                   labels:
                     additionalProperties:
+                      maxLength: 4096
                       type: string
                     description: Labels for the pods. `app` and keys that start with `etcd_` are reserved.
                     maxProperties: 200
@@ -1461,8 +1635,10 @@ spec:
                       rule: self.all(key, key != 'app' && !key.startsWith('etcd_'))
                   nodeSelector:
                     additionalProperties:
+                      maxLength: 4096
                       type: string
                     description: Labels that a node must have to run a member.
+                    maxProperties: 500
                     type: object
                   persistentVolumeClaimSpec:
                     description: >-
@@ -1473,7 +1649,9 @@ spec:
                       accessModes:
                         description: "accessModes contains the desired access modes the volume should have. More info: https://kubernetes.io/docs/concepts/storage/persistent-volumes#access-modes-1"
                         items:
+                          maxLength: 4096
                           type: string
+                        maxItems: 500
                         type: array
                       dataSource:
                         description: "dataSource field can be used to specify either: * An existing VolumeSnapshot object (snapshot.storage.k8s.io/VolumeSnapshot) * An existing PVC (PersistentVolumeClaim) If the provisioner or an external controller can support the specified data source, it will create a new volume based on the contents of the specified data source. When the AnyVolumeDataSource feature gate is enabled, dataSource contents will be copied to dataSourceRef, and dataSourceRef contents will be copied to dataSource when dataSourceRef.namespace is not specified. If the namespace is specified, then dataSourceRef will not be copied to dataSource."
@@ -1483,12 +1661,15 @@ spec:
                               APIGroup is the group for the resource being referenced. If APIGroup is not
                               specified, the specified Kind must be in the core API group. For any other
                               third-party types, APIGroup is required.
+                            maxLength: 4096
                             type: string
                           kind:
                             description: Kind is the type of resource being referenced
+                            maxLength: 4096
                             type: string
                           name:
                             description: Name is the name of resource being referenced
+                            maxLength: 4096
                             type: string
                         required:
                         - kind
@@ -1510,12 +1691,15 @@ spec:
                               APIGroup is the group for the resource being referenced. If APIGroup is not
                               specified, the specified Kind must be in the core API group. For any other
                               third-party types, APIGroup is required.
+                            maxLength: 4096
                             type: string
                           kind:
                             description: Kind is the type of resource being referenced
+                            maxLength: 4096
                             type: string
                           name:
                             description: Name is the name of resource being referenced
+                            maxLength: 4096
                             type: string
                           namespace:
                             description: >-
@@ -1524,6 +1708,7 @@ spec:
                               in the referent namespace to allow that namespace's owner to accept the reference.
                               See the ReferenceGrant documentation for details. (Alpha) This field requires
                               the CrossNamespaceVolumeDataSource feature gate to be enabled.
+                            maxLength: 4096
                             type: string
                         required:
                         - kind
@@ -1572,8 +1757,10 @@ spec:
                                 Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
 
                                 This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                              maxLength: 4096
                               x-kubernetes-int-or-string: true
                             description: "Limits describes the maximum amount of compute resources allowed. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                            maxProperties: 500
                             type: object
                           requests:
                             additionalProperties:
@@ -1615,8 +1802,10 @@ spec:
                                 Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
 
                                 This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                              maxLength: 4096
                               x-kubernetes-int-or-string: true
                             description: "Requests describes the minimum amount of compute resources required. If Requests is omitted for a container, it defaults to Limits if that is explicitly specified, otherwise to an implementation-defined value. Requests cannot exceed Limits. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                            maxProperties: 500
                             type: object
                         type: object
                       selector:
@@ -1633,11 +1822,13 @@ spec:
                               properties:
                                 key:
                                   description: key is the label key that the selector applies to.
+                                  maxLength: 4096
                                   type: string
                                 operator:
                                   description: >-
                                     operator represents a key's relationship to a set of values. Valid operators
                                     are In, NotIn, Exists and DoesNotExist.
+                                  maxLength: 4096
                                   type: string
                                 values:
                                   description: >-
@@ -1645,40 +1836,50 @@ spec:
                                     array must be non-empty. If the operator is Exists or DoesNotExist, the values
                                     array must be empty. This array is replaced during a strategic merge patch.
                                   items:
+                                    maxLength: 4096
                                     type: string
+                                  maxItems: 500
                                   type: array
                               required:
                               - key
                               - operator
                               type: object
+                            maxItems: 500
                             type: array
                           matchLabels:
                             additionalProperties:
+                              maxLength: 4096
                               type: string
                             description: >-
                               matchLabels is a map of {key,value} pairs. A single {key,value} in the
                               matchLabels map is equivalent to an element of matchExpressions, whose key field is
                               "key", the operator is "In", and the values array contains only "value". The
                               requirements are ANDed.
+                            maxProperties: 500
                             type: object
                         type: object
                       storageClassName:
                         description: "storageClassName is the name of the StorageClass required by the claim. More info: https://kubernetes.io/docs/concepts/storage/persistent-volumes#class-1"
+                        maxLength: 4096
                         type: string
                       volumeAttributesClassName:
                         description: "volumeAttributesClassName may be used to set the VolumeAttributesClass used by this claim. If specified, the CSI driver will create or update the volume with the attributes defined in the corresponding VolumeAttributesClass. This has a different purpose than storageClassName, it can be changed after the claim is created. An empty string value means that no VolumeAttributesClass will be applied to the claim but it's not allowed to reset this field to empty string once it is set. If unspecified and the PersistentVolumeClaim is unbound, the default VolumeAttributesClass will be set by the persistentvolume controller if it exists. If the resource referred to by volumeAttributesClass does not exist, this PersistentVolumeClaim will be set to a Pending state, as reflected by the modifyVolumeStatus field, until such as a resource exists. More info: https://kubernetes.io/docs/concepts/storage/volume-attributes-classes/ (Beta) Using this field requires the VolumeAttributesClass feature gate to be enabled (off by default)."
+                        maxLength: 4096
                         type: string
                       volumeMode:
                         description: >-
                           volumeMode defines what type of volume is required by the claim. Value of
                           Filesystem is implied when not included in claim spec.
+                        maxLength: 4096
                         type: string
                       volumeName:
                         description: volumeName is the binding reference to the PersistentVolume backing this claim.
+                        maxLength: 4096
                         type: string
                     type: object
                   priorityClassName:
                     description: The pods' priority class.
+                    maxLength: 4096
                     nullable: true
                     type: string
                   resources:
@@ -1699,16 +1900,19 @@ spec:
                               description: >-
                                 Name must match the name of one entry in pod.spec.resourceClaims of the Pod
                                 where this field is used. It makes that resource available inside a container.
+                              maxLength: 4096
                               type: string
                             request:
                               description: >-
                                 Request is the name chosen for a request in the referenced claim. If empty,
                                 everything from the claim is made available, otherwise only the result of this
                                 request.
+                              maxLength: 4096
                               type: string
                           required:
                           - name
                           type: object
+                        maxItems: 500
                         type: array
                       limits:
                         additionalProperties:
@@ -1750,8 +1954,10 @@ spec:
                             Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
 
                             This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                          maxLength: 4096
                           x-kubernetes-int-or-string: true
                         description: "Limits describes the maximum amount of compute resources allowed. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                        maxProperties: 500
                         type: object
                       requests:
                         additionalProperties:
@@ -1793,8 +1999,10 @@ spec:
                             Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
 
                             This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                          maxLength: 4096
                           x-kubernetes-int-or-string: true
                         description: "Requests describes the minimum amount of compute resources required. If Requests is omitted for a container, it defaults to Limits if that is explicitly specified, otherwise to an implementation-defined value. Requests cannot exceed Limits. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                        maxProperties: 500
                         type: object
                     type: object
                   securityContext:
@@ -1813,6 +2021,7 @@ spec:
                               localhostProfile indicates a profile loaded on the node that should be used.
                               The profile must be preconfigured on the node to work. Must match the loaded name
                               of the profile. Must be set if and only if type is "Localhost".
+                            maxLength: 4096
                             type: string
                           type:
                             description: |-
@@ -1820,6 +2029,7 @@ spec:
                                 Localhost - a profile pre-loaded on the node.
                                 RuntimeDefault - the container runtime's default profile.
                                 Unconfined - no AppArmor enforcement.
+                            maxLength: 4096
                             type: string
                         required:
                         - type
@@ -1835,6 +2045,7 @@ spec:
                         type: integer
                       fsGroupChangePolicy:
                         description: "fsGroupChangePolicy defines behavior of changing ownership and permission of the volume before being exposed inside Pod. This field will only apply to volume types which support fsGroup based ownership(and permissions). It will have no effect on ephemeral volume types such as: secret, configmaps and emptydir. Valid values are \"OnRootMismatch\" and \"Always\". If not specified, \"Always\" is used. Note that this field cannot be set when spec.os.name is windows."
+                        maxLength: 4096
                         type: string
                       runAsGroup:
                         description: >-
@@ -1875,6 +2086,7 @@ spec:
                           This field affects only Pods that have SELinux label set, either in PodSecurityContext or in SecurityContext of all containers.
 
                           All Pods that use the same volume should use the same seLinuxChangePolicy, otherwise some pods can get stuck in ContainerCreating state. Note that this field cannot be set when spec.os.name is windows.
+                        maxLength: 4096
                         type: string
                       seLinuxOptions:
                         description: >-
@@ -1886,15 +2098,19 @@ spec:
                         properties:
                           level:
                             description: Level is SELinux level label that applies to the container.
+                            maxLength: 4096
                             type: string
                           role:
                             description: Role is a SELinux role label that applies to the container.
+                            maxLength: 4096
                             type: string
                           type:
                             description: Type is a SELinux type label that applies to the container.
+                            maxLength: 4096
                             type: string
                           user:
                             description: User is a SELinux user label that applies to the container.
+                            maxLength: 4096
                             type: string
                         type: object
                       seccompProfile:
@@ -1908,12 +2124,14 @@ spec:
                               used. The profile must be preconfigured on the node to work. Must be a descending
                               path, relative to the kubelet's configured seccomp profile location. Must be set
                               if type is "Localhost". Must NOT be set for any other type.
+                            maxLength: 4096
                             type: string
                           type:
                             description: |-
                               type indicates which kind of seccomp profile will be applied. Valid options are:
 
                               Localhost - a profile defined in a file on the node should be used. RuntimeDefault - the container runtime default profile should be used. Unconfined - no profile should be applied.
+                            maxLength: 4096
                             type: string
                         required:
                         - type
@@ -1931,6 +2149,7 @@ spec:
                         items:
                           format: int64
                           type: integer
+                        maxItems: 500
                         type: array
                       supplementalGroupsPolicy:
                         description: >-
@@ -1939,6 +2158,7 @@ spec:
                           (Alpha) Using the field requires the SupplementalGroupsPolicy feature gate to be
                           enabled and the container runtime must implement support for this feature. Note that
                           this field cannot be set when spec.os.name is windows.
+                        maxLength: 4096
                         type: string
                       sysctls:
                         description: >-
@@ -1950,14 +2170,17 @@ spec:
                           properties:
                             name:
                               description: Name of a property to set
+                              maxLength: 4096
                               type: string
                             value:
                               description: Value of a property to set
+                              maxLength: 4096
                               type: string
                           required:
                           - name
                           - value
                           type: object
+                        maxItems: 500
                         type: array
                       windowsOptions:
                         description: >-
@@ -1971,9 +2194,11 @@ spec:
                               GMSACredentialSpec is where the GMSA admission webhook
                               (https://github.com/kubernetes-sigs/windows-gmsa) inlines the contents of the GMSA credential spec named
                               by the GMSACredentialSpecName field.
+                            maxLength: 4096
                             type: string
                           gmsaCredentialSpecName:
                             description: GMSACredentialSpecName is the name of the GMSA credential spec to use.
+                            maxLength: 4096
                             type: string
                           hostProcess:
                             description: >-
@@ -1989,11 +2214,13 @@ spec:
                               Defaults to the user specified in image metadata if unspecified. May also be set in
                               PodSecurityContext. If set in both SecurityContext and PodSecurityContext, the value
                               specified in SecurityContext takes precedence.
+                            maxLength: 4096
                             type: string
                         type: object
                     type: object
                   serviceAccountName:
                     description: The pods' service account. Its token is not mounted.
+                    maxLength: 4096
                     nullable: true
                     type: string
                   tolerations:
@@ -2007,18 +2234,21 @@ spec:
                           description: >-
                             Effect indicates the taint effect to match. Empty means match all taint
                             effects. When specified, allowed values are NoSchedule, PreferNoSchedule and NoExecute.
+                          maxLength: 4096
                           type: string
                         key:
                           description: >-
                             Key is the taint key that the toleration applies to. Empty means match all
                             taint keys. If the key is empty, operator must be Exists; this combination means to
                             match all values and all keys.
+                          maxLength: 4096
                           type: string
                         operator:
                           description: >-
                             Operator represents a key's relationship to the value. Valid operators are
                             Exists and Equal. Defaults to Equal. Exists is equivalent to wildcard for value, so
                             that a pod can tolerate all taints of a particular category.
+                          maxLength: 4096
                           type: string
                         tolerationSeconds:
                           description: >-
@@ -2032,8 +2262,10 @@ spec:
                           description: >-
                             Value is the taint value the toleration matches to. If the operator is Exists,
                             the value should be empty, otherwise just a regular string.
+                          maxLength: 4096
                           type: string
                       type: object
+                    maxItems: 500
                     type: array
                   topologySpreadConstraints:
                     description: >-
@@ -2061,11 +2293,13 @@ spec:
                                 properties:
                                   key:
                                     description: key is the label key that the selector applies to.
+                                    maxLength: 4096
                                     type: string
                                   operator:
                                     description: >-
                                       operator represents a key's relationship to a set of values. Valid operators
                                       are In, NotIn, Exists and DoesNotExist.
+                                    maxLength: 4096
                                     type: string
                                   values:
                                     description: >-
@@ -2073,21 +2307,26 @@ spec:
                                       array must be non-empty. If the operator is Exists or DoesNotExist, the values
                                       array must be empty. This array is replaced during a strategic merge patch.
                                     items:
+                                      maxLength: 4096
                                       type: string
+                                    maxItems: 500
                                     type: array
                                 required:
                                 - key
                                 - operator
                                 type: object
+                              maxItems: 500
                               type: array
                             matchLabels:
                               additionalProperties:
+                                maxLength: 4096
                                 type: string
                               description: >-
                                 matchLabels is a map of {key,value} pairs. A single {key,value} in the
                                 matchLabels map is equivalent to an element of matchExpressions, whose key field is
                                 "key", the operator is "In", and the values array contains only "value". The
                                 requirements are ANDed.
+                              maxProperties: 500
                               type: object
                           type: object
                         matchLabelKeys:
@@ -2096,7 +2335,9 @@ spec:
 
                             This is a beta field and requires the MatchLabelKeysInPodTopologySpread feature gate to be enabled (enabled by default).
                           items:
+                            maxLength: 4096
                             type: string
+                          maxItems: 500
                           type: array
                         maxSkew:
                           description: "MaxSkew describes the degree to which pods may be unevenly distributed. When `whenUnsatisfiable=DoNotSchedule`, it is the maximum permitted difference between the number of matching pods in the target topology and the global minimum. The global minimum is the minimum number of matching pods in an eligible domain or zero if the number of eligible domains is less than MinDomains. For example, in a 3-zone cluster, MaxSkew is set to 1, and pods with the same labelSelector spread as 2/2/1: In this case, the global minimum is 1. | zone1 | zone2 | zone3 | |  P P  |  P P  |   P   | - if MaxSkew is 1, incoming pod can only be scheduled to zone3 to become 2/2/2; scheduling it onto zone1(zone2) would make the ActualSkew(3-1) on zone1(zone2) violate MaxSkew(1). - if MaxSkew is 2, incoming pod can be scheduled onto any zone. When `whenUnsatisfiable=ScheduleAnyway`, it is used to give higher precedence to topologies that satisfy it. It's a required field. Default value is 1 and 0 is not allowed."
@@ -2114,12 +2355,14 @@ spec:
                             NodeAffinityPolicy indicates how we will treat Pod's nodeAffinity/nodeSelector when calculating pod topology spread skew. Options are: - Honor: only nodes matching nodeAffinity/nodeSelector are included in the calculations. - Ignore: nodeAffinity/nodeSelector are ignored. All nodes are included in the calculations.
 
                             If this value is nil, the behavior is equivalent to the Honor policy.
+                          maxLength: 4096
                           type: string
                         nodeTaintsPolicy:
                           description: |-
                             NodeTaintsPolicy indicates how we will treat node taints when calculating pod topology spread skew. Options are: - Honor: nodes without taints, along with tainted nodes for which the incoming pod has a toleration, are included. - Ignore: node taints are ignored. All nodes are included.
 
                             If this value is nil, the behavior is equivalent to the Ignore policy.
+                          maxLength: 4096
                           type: string
                         topologyKey:
                           description: >-
@@ -2131,6 +2374,7 @@ spec:
                             nodeAffinityPolicy and nodeTaintsPolicy. e.g. If TopologyKey is "kubernetes.io/hostname", each
                             Node is a domain of that topology. And, if TopologyKey is
                             "topology.kubernetes.io/zone", each zone is a domain of that topology. It's a required field.
+                          maxLength: 4096
                           type: string
                         whenUnsatisfiable:
                           description: |-
@@ -2138,12 +2382,14 @@ spec:
                               but giving higher precedence to topologies that would help reduce the
                               skew.
                             A constraint is considered "Unsatisfiable" for an incoming pod if and only if every possible node assignment for that pod would violate "MaxSkew" on some topology. For example, in a 3-zone cluster, MaxSkew is set to 1, and pods with the same labelSelector spread as 3/1/1: | zone1 | zone2 | zone3 | | P P P |   P   |   P   | If WhenUnsatisfiable is set to DoNotSchedule, incoming pod can only be scheduled to zone2(zone3) to become 3/2/1(3/1/2) as ActualSkew(2-1) on zone2(zone3) satisfies MaxSkew(1). In other words, the cluster can still be imbalanced, but scheduler won't make it *more* imbalanced. It's a required field.
+                          maxLength: 4096
                           type: string
                       required:
                       - maxSkew
                       - topologyKey
                       - whenUnsatisfiable
                       type: object
+                    maxItems: 500
                     nullable: true
                     type: array
                 type: object
@@ -2151,14 +2397,16 @@ spec:
                 description: >-
                   How long a member's node may be dead before the member is replaced. Defaults to
                   `10m`.
+                maxLength: 4096
                 nullable: true
                 pattern: >-
                   ^([0-9]{1,6}h([0-9]{1,6}m)?([0-9]{1,6}s)?|[0-9]{1,6}m([0-9]{1,6}s)?|[0-9]{1,6}s)$
                 type: string
               repository:
-                description: >-
-                  The image repository. The image is `<repository>:v<version>`. Defaults to
-                  `quay.io/coreos/etcd`.
+                description: |-
+                  The image repository. The image is `<repository>:v<version>`. Defaults to `quay.io/coreos/etcd`.
+                  With `registry.k8s.io/etcd`, a version such as `3.5.21-0` is the whole tag.
+                maxLength: 4096
                 nullable: true
                 type: string
               size:
@@ -2171,8 +2419,9 @@ spec:
                 type: integer
               version:
                 description: |-
-                  The etcd version: 3.4.0 or later, unless the cluster was adopted on an older one. Unset, a new cluster takes the
+                  The etcd version: 3.4.16 or later, unless the cluster was adopted on an older one. Unset, a new cluster takes the
                   operator's default and keeps it.
+                maxLength: 4096
                 nullable: true
                 pattern: ^(v*[0-9]+\.[0-9]+\.[0-9]+([-+][0-9A-Za-z.+-]+)?)?$
                 type: string
@@ -2188,6 +2437,8 @@ spec:
             - size
             type: object
           status:
+            default:
+              observedGeneration: -1
             nullable: true
             properties:
               TLS:
@@ -2218,11 +2469,19 @@ spec:
               appliedRestores:
                 description: The restores that this cluster has taken.
                 items:
-                  description: A restore that a cluster has committed, and will not take again.
+                  description: A restore that a cluster has had, and will not take again.
                   properties:
+                    abandoned:
+                      description: >-
+                        Whether it ended without running. It must not run either if its object is
+                        created again.
+                      type: boolean
                     id:
                       description: The restore's identity.
                       type: string
+                    keys:
+                      description: Whether it wrote some keys into the running cluster.
+                      type: boolean
                     uid:
                       description: The UID of the EtcdRestore that applied it.
                       type: string
@@ -2523,7 +2782,9 @@ spec:
                     type: array
                 type: object
               observedGeneration:
-                description: The generation of the spec that this status describes.
+                description: >-
+                  The generation of the spec that this status describes, or -1 until an operator
+                  has seen the object.
                 format: int64
                 nullable: true
                 type: integer
@@ -2538,46 +2799,29 @@ spec:
                 description: The restore that this cluster is taking, or took last.
                 nullable: true
                 properties:
-                  donor:
-                    description: The donor that is cloned.
+                  failure:
+                    description: Why the seed failed. Another is tried after 30 s, if the offer still stands.
+                    nullable: true
                     properties:
-                      clusterUID:
-                        description: The UID of the EtcdCluster that the offer is for.
+                      message:
+                        description: Its message.
                         type: string
-                      endpoint:
-                        description: The donor's client URL, as pods of this namespace reach it.
+                      reason:
+                        description: A reason for the EtcdRestore's `Ready` condition.
                         type: string
-                      fromMember:
-                        description: >-
-                          The member whose data the donor holds. Such an offer is committed only while
-                          the cluster has no quorum.
-                        nullable: true
-                        type: string
-                      highestRevision:
-                        default: 0
-                        description: The highest revision that the archive knows this data's cluster to have reached.
-                        format: int64
-                        type: integer
-                      podUID:
-                        description: >-
-                          The UID of the pod that was checked. A later pod has the same address, and may
-                          have been cloned unchecked.
-                        type: string
-                      revision:
-                        description: The revision of the donor's data.
-                        format: int64
-                        type: integer
-                      secret:
-                        description: >-
-                          The Secret with the client certificate for the donor, under `tls.crt`,
-                          `tls.key` and `ca.crt`.
+                      time:
+                        description: When it was seen.
+                        format: date-time
                         type: string
                     required:
-                    - clusterUID
-                    - endpoint
-                    - revision
-                    - secret
+                    - message
+                    - reason
+                    - time
                     type: object
+                  fromMember:
+                    description: The member whose volume is read.
+                    nullable: true
+                    type: string
                   hasVolume:
                     default: false
                     description: Whether that member's data is on a volume.
@@ -2594,6 +2838,10 @@ spec:
                   name:
                     description: The name of the EtcdRestore.
                     type: string
+                  offer:
+                    default: ""
+                    description: The ID of the offer that is run.
+                    type: string
                   phase:
                     description: |-
                       Until `Committed` the old data serves and the restore can be withdrawn. From then on it ends as `Done`,
@@ -2608,8 +2856,24 @@ spec:
                   reachable:
                     description: >-
                       Whether clients may have reached the member. Until then one without a volume is
-                      copied again if its pod is lost.
+                      seeded again if its pod is lost.
                     type: boolean
+                  replaces:
+                    description: The cluster that it replaces, as it was when the seed began.
+                    nullable: true
+                    properties:
+                      clusterID:
+                        description: Its ID.
+                        pattern: ^[0-9a-f]{1,16}$
+                        type: string
+                      revision:
+                        description: The highest revision that `status.revision` showed.
+                        format: int64
+                        type: integer
+                    required:
+                    - clusterID
+                    - revision
+                    type: object
                   revision:
                     description: The revision at which the restored cluster starts.
                     format: int64
@@ -2618,6 +2882,50 @@ spec:
                     default: ""
                     description: The hash of the entry in `status.settings` that the member is to run.
                     type: string
+                  staged:
+                    description: The data, once it has been proven.
+                    nullable: true
+                    properties:
+                      digest:
+                        description: What etcd's HashKV must answer. Absent in the same case.
+                        format: int64
+                        nullable: true
+                        type: integer
+                      keys:
+                        description: The number of keys. Absent for a storage version that is restored unread.
+                        format: int64
+                        nullable: true
+                        type: integer
+                      revision:
+                        description: The revision of the point.
+                        format: int64
+                        type: integer
+                      sha256:
+                        description: >-
+                          That object's SHA-256 then. Empty for a member's data, and for a database
+                          without etcd's checksum.
+                        type: string
+                      size:
+                        description: >-
+                          The size in bytes of the object that it was made from, once decrypted and
+                          unpacked.
+                        format: int64
+                        type: integer
+                      startsAt:
+                        default: 0
+                        description: The revision at which the restored cluster starts.
+                        format: int64
+                        type: integer
+                      unknownTTLs:
+                        default: 0
+                        description: The number of leases whose TTL the change log lacks.
+                        format: int64
+                        type: integer
+                    required:
+                    - revision
+                    - sha256
+                    - size
+                    type: object
                   token:
                     description: The restored cluster's token.
                     type: string
@@ -2625,7 +2933,6 @@ spec:
                     description: The UID of the EtcdRestore.
                     type: string
                 required:
-                - donor
                 - id
                 - member
                 - name

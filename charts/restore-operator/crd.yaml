@@ -2,6 +2,9 @@
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
   name: etcdrestores.etcd.database.coreos.com
 spec:
   group: etcd.database.coreos.com
@@ -60,6 +63,7 @@ spec:
                     description: >-
                       The account's blob service URL, in place of the one that `cloud` implies.
                       Without a scheme it is HTTPS.
+                    maxLength: 4096
                     nullable: true
                     type: string
                   path:
@@ -103,12 +107,12 @@ spec:
                 type: boolean
               donor:
                 description: >-
-                  Settings of the donor's pod. Each one that is set replaces what the donor would
-                  take from the cluster's `pod`.
+                  Settings of the pods that the restore runs. Each one that is set replaces the
+                  one in the cluster's `pod`.
                 nullable: true
                 properties:
                   affinity:
-                    description: The pod's affinity.
+                    description: The pod's affinity, with the same exception.
                     nullable: true
                     properties:
                       nodeAffinity:
@@ -142,11 +146,13 @@ spec:
                                         properties:
                                           key:
                                             description: The label key that the selector applies to.
+                                            maxLength: 4096
                                             type: string
                                           operator:
                                             description: >-
                                               Represents a key's relationship to a set of values. Valid operators are In,
                                               NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                            maxLength: 4096
                                             type: string
                                           values:
                                             description: >-
@@ -156,12 +162,15 @@ spec:
                                               element, which will be interpreted as an integer. This array is replaced during a
                                               strategic merge patch.
                                             items:
+                                              maxLength: 4096
                                               type: string
+                                            maxItems: 500
                                             type: array
                                         required:
                                         - key
                                         - operator
                                         type: object
+                                      maxItems: 500
                                       type: array
                                     matchFields:
                                       description: A list of node selector requirements by node's fields.
@@ -172,11 +181,13 @@ spec:
                                         properties:
                                           key:
                                             description: The label key that the selector applies to.
+                                            maxLength: 4096
                                             type: string
                                           operator:
                                             description: >-
                                               Represents a key's relationship to a set of values. Valid operators are In,
                                               NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                            maxLength: 4096
                                             type: string
                                           values:
                                             description: >-
@@ -186,12 +197,15 @@ spec:
                                               element, which will be interpreted as an integer. This array is replaced during a
                                               strategic merge patch.
                                             items:
+                                              maxLength: 4096
                                               type: string
+                                            maxItems: 500
                                             type: array
                                         required:
                                         - key
                                         - operator
                                         type: object
+                                      maxItems: 500
                                       type: array
                                   type: object
                                 weight:
@@ -204,6 +218,7 @@ spec:
                               - preference
                               - weight
                               type: object
+                            maxItems: 500
                             type: array
                           requiredDuringSchedulingIgnoredDuringExecution:
                             description: >-
@@ -230,11 +245,13 @@ spec:
                                         properties:
                                           key:
                                             description: The label key that the selector applies to.
+                                            maxLength: 4096
                                             type: string
                                           operator:
                                             description: >-
                                               Represents a key's relationship to a set of values. Valid operators are In,
                                               NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                            maxLength: 4096
                                             type: string
                                           values:
                                             description: >-
@@ -244,12 +261,15 @@ spec:
                                               element, which will be interpreted as an integer. This array is replaced during a
                                               strategic merge patch.
                                             items:
+                                              maxLength: 4096
                                               type: string
+                                            maxItems: 500
                                             type: array
                                         required:
                                         - key
                                         - operator
                                         type: object
+                                      maxItems: 500
                                       type: array
                                     matchFields:
                                       description: A list of node selector requirements by node's fields.
@@ -260,11 +280,13 @@ spec:
                                         properties:
                                           key:
                                             description: The label key that the selector applies to.
+                                            maxLength: 4096
                                             type: string
                                           operator:
                                             description: >-
                                               Represents a key's relationship to a set of values. Valid operators are In,
                                               NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                            maxLength: 4096
                                             type: string
                                           values:
                                             description: >-
@@ -274,14 +296,18 @@ spec:
                                               element, which will be interpreted as an integer. This array is replaced during a
                                               strategic merge patch.
                                             items:
+                                              maxLength: 4096
                                               type: string
+                                            maxItems: 500
                                             type: array
                                         required:
                                         - key
                                         - operator
                                         type: object
+                                      maxItems: 500
                                       type: array
                                   type: object
+                                maxItems: 500
                                 type: array
                             required:
                             - nodeSelectorTerms
@@ -326,11 +352,13 @@ spec:
                                             properties:
                                               key:
                                                 description: key is the label key that the selector applies to.
+                                                maxLength: 4096
                                                 type: string
                                               operator:
                                                 description: >-
                                                   operator represents a key's relationship to a set of values. Valid operators
                                                   are In, NotIn, Exists and DoesNotExist.
+                                                maxLength: 4096
                                                 type: string
                                               values:
                                                 description: >-
@@ -338,21 +366,26 @@ spec:
                                                   array must be non-empty. If the operator is Exists or DoesNotExist, the values
                                                   array must be empty. This array is replaced during a strategic merge patch.
                                                 items:
+                                                  maxLength: 4096
                                                   type: string
+                                                maxItems: 500
                                                 type: array
                                             required:
                                             - key
                                             - operator
                                             type: object
+                                          maxItems: 500
                                           type: array
                                         matchLabels:
                                           additionalProperties:
+                                            maxLength: 4096
                                             type: string
                                           description: >-
                                             matchLabels is a map of {key,value} pairs. A single {key,value} in the
                                             matchLabels map is equivalent to an element of matchExpressions, whose key field is
                                             "key", the operator is "In", and the values array contains only "value". The
                                             requirements are ANDed.
+                                          maxProperties: 500
                                           type: object
                                       type: object
                                     matchLabelKeys:
@@ -366,7 +399,9 @@ spec:
                                         exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
                                         set when labelSelector isn't set.
                                       items:
+                                        maxLength: 4096
                                         type: string
+                                      maxItems: 500
                                       type: array
                                     mismatchLabelKeys:
                                       description: >-
@@ -379,7 +414,9 @@ spec:
                                         forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
                                         cannot be set when labelSelector isn't set.
                                       items:
+                                        maxLength: 4096
                                         type: string
+                                      maxItems: 500
                                       type: array
                                     namespaceSelector:
                                       description: >-
@@ -399,11 +436,13 @@ spec:
                                             properties:
                                               key:
                                                 description: key is the label key that the selector applies to.
+                                                maxLength: 4096
                                                 type: string
                                               operator:
                                                 description: >-
                                                   operator represents a key's relationship to a set of values. Valid operators
                                                   are In, NotIn, Exists and DoesNotExist.
+                                                maxLength: 4096
                                                 type: string
                                               values:
                                                 description: >-
@@ -411,21 +450,26 @@ spec:
                                                   array must be non-empty. If the operator is Exists or DoesNotExist, the values
                                                   array must be empty. This array is replaced during a strategic merge patch.
                                                 items:
+                                                  maxLength: 4096
                                                   type: string
+                                                maxItems: 500
                                                 type: array
                                             required:
                                             - key
                                             - operator
                                             type: object
+                                          maxItems: 500
                                           type: array
                                         matchLabels:
                                           additionalProperties:
+                                            maxLength: 4096
                                             type: string
                                           description: >-
                                             matchLabels is a map of {key,value} pairs. A single {key,value} in the
                                             matchLabels map is equivalent to an element of matchExpressions, whose key field is
                                             "key", the operator is "In", and the values array contains only "value". The
                                             requirements are ANDed.
+                                          maxProperties: 500
                                           type: object
                                       type: object
                                     namespaces:
@@ -435,7 +479,9 @@ spec:
                                         ones selected by namespaceSelector. null or empty namespaces list and null
                                         namespaceSelector means "this pod's namespace".
                                       items:
+                                        maxLength: 4096
                                         type: string
+                                      maxItems: 500
                                       type: array
                                     topologyKey:
                                       description: >-
@@ -444,6 +490,7 @@ spec:
                                         co-located is defined as running on a node whose value of the label with key topologyKey
                                         matches that of any node on which any of the selected pods is running. Empty
                                         topologyKey is not allowed.
+                                      maxLength: 4096
                                       type: string
                                   required:
                                   - topologyKey
@@ -458,6 +505,7 @@ spec:
                               - podAffinityTerm
                               - weight
                               type: object
+                            maxItems: 500
                             type: array
                           requiredDuringSchedulingIgnoredDuringExecution:
                             description: >-
@@ -491,11 +539,13 @@ spec:
                                         properties:
                                           key:
                                             description: key is the label key that the selector applies to.
+                                            maxLength: 4096
                                             type: string
                                           operator:
                                             description: >-
                                               operator represents a key's relationship to a set of values. Valid operators
                                               are In, NotIn, Exists and DoesNotExist.
+                                            maxLength: 4096
                                             type: string
                                           values:
                                             description: >-
@@ -503,21 +553,26 @@ spec:
                                               array must be non-empty. If the operator is Exists or DoesNotExist, the values
                                               array must be empty. This array is replaced during a strategic merge patch.
                                             items:
+                                              maxLength: 4096
                                               type: string
+                                            maxItems: 500
                                             type: array
                                         required:
                                         - key
                                         - operator
                                         type: object
+                                      maxItems: 500
                                       type: array
                                     matchLabels:
                                       additionalProperties:
+                                        maxLength: 4096
                                         type: string
                                       description: >-
                                         matchLabels is a map of {key,value} pairs. A single {key,value} in the
                                         matchLabels map is equivalent to an element of matchExpressions, whose key field is
                                         "key", the operator is "In", and the values array contains only "value". The
                                         requirements are ANDed.
+                                      maxProperties: 500
                                       type: object
                                   type: object
                                 matchLabelKeys:
@@ -531,7 +586,9 @@ spec:
                                     exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
                                     set when labelSelector isn't set.
                                   items:
+                                    maxLength: 4096
                                     type: string
+                                  maxItems: 500
                                   type: array
                                 mismatchLabelKeys:
                                   description: >-
@@ -544,7 +601,9 @@ spec:
                                     forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
                                     cannot be set when labelSelector isn't set.
                                   items:
+                                    maxLength: 4096
                                     type: string
+                                  maxItems: 500
                                   type: array
                                 namespaceSelector:
                                   description: >-
@@ -564,11 +623,13 @@ spec:
                                         properties:
                                           key:
                                             description: key is the label key that the selector applies to.
+                                            maxLength: 4096
                                             type: string
                                           operator:
                                             description: >-
                                               operator represents a key's relationship to a set of values. Valid operators
                                               are In, NotIn, Exists and DoesNotExist.
+                                            maxLength: 4096
                                             type: string
                                           values:
                                             description: >-
@@ -576,21 +637,26 @@ spec:
                                               array must be non-empty. If the operator is Exists or DoesNotExist, the values
                                               array must be empty. This array is replaced during a strategic merge patch.
                                             items:
+                                              maxLength: 4096
                                               type: string
+                                            maxItems: 500
                                             type: array
                                         required:
                                         - key
                                         - operator
                                         type: object
+                                      maxItems: 500
                                       type: array
                                     matchLabels:
                                       additionalProperties:
+                                        maxLength: 4096
                                         type: string
                                       description: >-
                                         matchLabels is a map of {key,value} pairs. A single {key,value} in the
                                         matchLabels map is equivalent to an element of matchExpressions, whose key field is
                                         "key", the operator is "In", and the values array contains only "value". The
                                         requirements are ANDed.
+                                      maxProperties: 500
                                       type: object
                                   type: object
                                 namespaces:
@@ -600,7 +666,9 @@ spec:
                                     ones selected by namespaceSelector. null or empty namespaces list and null
                                     namespaceSelector means "this pod's namespace".
                                   items:
+                                    maxLength: 4096
                                     type: string
+                                  maxItems: 500
                                   type: array
                                 topologyKey:
                                   description: >-
@@ -609,10 +677,12 @@ spec:
                                     co-located is defined as running on a node whose value of the label with key topologyKey
                                     matches that of any node on which any of the selected pods is running. Empty
                                     topologyKey is not allowed.
+                                  maxLength: 4096
                                   type: string
                               required:
                               - topologyKey
                               type: object
+                            maxItems: 500
                             type: array
                         type: object
                       podAntiAffinity:
@@ -654,11 +724,13 @@ spec:
                                             properties:
                                               key:
                                                 description: key is the label key that the selector applies to.
+                                                maxLength: 4096
                                                 type: string
                                               operator:
                                                 description: >-
                                                   operator represents a key's relationship to a set of values. Valid operators
                                                   are In, NotIn, Exists and DoesNotExist.
+                                                maxLength: 4096
                                                 type: string
                                               values:
                                                 description: >-
@@ -666,21 +738,26 @@ spec:
                                                   array must be non-empty. If the operator is Exists or DoesNotExist, the values
                                                   array must be empty. This array is replaced during a strategic merge patch.
                                                 items:
+                                                  maxLength: 4096
                                                   type: string
+                                                maxItems: 500
                                                 type: array
                                             required:
                                             - key
                                             - operator
                                             type: object
+                                          maxItems: 500
                                           type: array
                                         matchLabels:
                                           additionalProperties:
+                                            maxLength: 4096
                                             type: string
                                           description: >-
                                             matchLabels is a map of {key,value} pairs. A single {key,value} in the
                                             matchLabels map is equivalent to an element of matchExpressions, whose key field is
                                             "key", the operator is "In", and the values array contains only "value". The
                                             requirements are ANDed.
+                                          maxProperties: 500
                                           type: object
                                       type: object
                                     matchLabelKeys:
@@ -694,7 +771,9 @@ spec:
                                         exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
                                         set when labelSelector isn't set.
                                       items:
+                                        maxLength: 4096
                                         type: string
+                                      maxItems: 500
                                       type: array
                                     mismatchLabelKeys:
                                       description: >-
@@ -707,7 +786,9 @@ spec:
                                         forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
                                         cannot be set when labelSelector isn't set.
                                       items:
+                                        maxLength: 4096
                                         type: string
+                                      maxItems: 500
                                       type: array
                                     namespaceSelector:
                                       description: >-
@@ -727,11 +808,13 @@ spec:
                                             properties:
                                               key:
                                                 description: key is the label key that the selector applies to.
+                                                maxLength: 4096
                                                 type: string
                                               operator:
                                                 description: >-
                                                   operator represents a key's relationship to a set of values. Valid operators
                                                   are In, NotIn, Exists and DoesNotExist.
+                                                maxLength: 4096
                                                 type: string
                                               values:
                                                 description: >-
@@ -739,21 +822,26 @@ spec:
                                                   array must be non-empty. If the operator is Exists or DoesNotExist, the values
                                                   array must be empty. This array is replaced during a strategic merge patch.
                                                 items:
+                                                  maxLength: 4096
                                                   type: string
+                                                maxItems: 500
                                                 type: array
                                             required:
                                             - key
                                             - operator
                                             type: object
+                                          maxItems: 500
                                           type: array
                                         matchLabels:
                                           additionalProperties:
+                                            maxLength: 4096
                                             type: string
                                           description: >-
                                             matchLabels is a map of {key,value} pairs. A single {key,value} in the
                                             matchLabels map is equivalent to an element of matchExpressions, whose key field is
                                             "key", the operator is "In", and the values array contains only "value". The
                                             requirements are ANDed.
+                                          maxProperties: 500
                                           type: object
                                       type: object
                                     namespaces:
@@ -763,7 +851,9 @@ spec:
                                         ones selected by namespaceSelector. null or empty namespaces list and null
                                         namespaceSelector means "this pod's namespace".
                                       items:
+                                        maxLength: 4096
                                         type: string
+                                      maxItems: 500
                                       type: array
                                     topologyKey:
                                       description: >-
@@ -772,6 +862,7 @@ spec:
                                         co-located is defined as running on a node whose value of the label with key topologyKey
                                         matches that of any node on which any of the selected pods is running. Empty
                                         topologyKey is not allowed.
+                                      maxLength: 4096
                                       type: string
                                   required:
                                   - topologyKey
@@ -786,6 +877,7 @@ spec:
                               - podAffinityTerm
                               - weight
                               type: object
+                            maxItems: 500
                             type: array
                           requiredDuringSchedulingIgnoredDuringExecution:
                             description: >-
@@ -820,11 +912,13 @@ spec:
                                         properties:
                                           key:
                                             description: key is the label key that the selector applies to.
+                                            maxLength: 4096
                                             type: string
                                           operator:
                                             description: >-
                                               operator represents a key's relationship to a set of values. Valid operators
                                               are In, NotIn, Exists and DoesNotExist.
+                                            maxLength: 4096
                                             type: string
                                           values:
                                             description: >-
@@ -832,21 +926,26 @@ spec:
                                               array must be non-empty. If the operator is Exists or DoesNotExist, the values
                                               array must be empty. This array is replaced during a strategic merge patch.
                                             items:
+                                              maxLength: 4096
                                               type: string
+                                            maxItems: 500
                                             type: array
                                         required:
                                         - key
                                         - operator
                                         type: object
+                                      maxItems: 500
                                       type: array
                                     matchLabels:
                                       additionalProperties:
+                                        maxLength: 4096
                                         type: string
                                       description: >-
                                         matchLabels is a map of {key,value} pairs. A single {key,value} in the
                                         matchLabels map is equivalent to an element of matchExpressions, whose key field is
                                         "key", the operator is "In", and the values array contains only "value". The
                                         requirements are ANDed.
+                                      maxProperties: 500
                                       type: object
                                   type: object
                                 matchLabelKeys:
@@ -860,7 +959,9 @@ spec:
                                     exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
                                     set when labelSelector isn't set.
                                   items:
+                                    maxLength: 4096
                                     type: string
+                                  maxItems: 500
                                   type: array
                                 mismatchLabelKeys:
                                   description: >-
@@ -873,7 +974,9 @@ spec:
                                     forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
                                     cannot be set when labelSelector isn't set.
                                   items:
+                                    maxLength: 4096
                                     type: string
+                                  maxItems: 500
                                   type: array
                                 namespaceSelector:
                                   description: >-
@@ -893,11 +996,13 @@ spec:
                                         properties:
                                           key:
                                             description: key is the label key that the selector applies to.
+                                            maxLength: 4096
                                             type: string
                                           operator:
                                             description: >-
                                               operator represents a key's relationship to a set of values. Valid operators
                                               are In, NotIn, Exists and DoesNotExist.
+                                            maxLength: 4096
                                             type: string
                                           values:
                                             description: >-
@@ -905,21 +1010,26 @@ spec:
                                               array must be non-empty. If the operator is Exists or DoesNotExist, the values
                                               array must be empty. This array is replaced during a strategic merge patch.
                                             items:
+                                              maxLength: 4096
                                               type: string
+                                            maxItems: 500
                                             type: array
                                         required:
                                         - key
                                         - operator
                                         type: object
+                                      maxItems: 500
                                       type: array
                                     matchLabels:
                                       additionalProperties:
+                                        maxLength: 4096
                                         type: string
                                       description: >-
                                         matchLabels is a map of {key,value} pairs. A single {key,value} in the
                                         matchLabels map is equivalent to an element of matchExpressions, whose key field is
                                         "key", the operator is "In", and the values array contains only "value". The
                                         requirements are ANDed.
+                                      maxProperties: 500
                                       type: object
                                   type: object
                                 namespaces:
@@ -929,7 +1039,9 @@ spec:
                                     ones selected by namespaceSelector. null or empty namespaces list and null
                                     namespaceSelector means "this pod's namespace".
                                   items:
+                                    maxLength: 4096
                                     type: string
+                                  maxItems: 500
                                   type: array
                                 topologyKey:
                                   description: >-
@@ -938,17 +1050,21 @@ spec:
                                     co-located is defined as running on a node whose value of the label with key topologyKey
                                     matches that of any node on which any of the selected pods is running. Empty
                                     topologyKey is not allowed.
+                                  maxLength: 4096
                                   type: string
                               required:
                               - topologyKey
                               type: object
+                            maxItems: 500
                             type: array
                         type: object
                     type: object
                   annotations:
                     additionalProperties:
+                      maxLength: 262144
                       type: string
                     description: Annotations for the pod.
+                    maxProperties: 500
                     nullable: true
                     type: object
                   containerSecurityContext:
@@ -971,6 +1087,7 @@ spec:
                               localhostProfile indicates a profile loaded on the node that should be used.
                               The profile must be preconfigured on the node to work. Must match the loaded name
                               of the profile. Must be set if and only if type is "Localhost".
+                            maxLength: 4096
                             type: string
                           type:
                             description: |-
@@ -978,6 +1095,7 @@ spec:
                                 Localhost - a profile pre-loaded on the node.
                                 RuntimeDefault - the container runtime's default profile.
                                 Unconfined - no AppArmor enforcement.
+                            maxLength: 4096
                             type: string
                         required:
                         - type
@@ -991,12 +1109,16 @@ spec:
                           add:
                             description: Added capabilities
                             items:
+                              maxLength: 4096
                               type: string
+                            maxItems: 500
                             type: array
                           drop:
                             description: Removed capabilities
                             items:
+                              maxLength: 4096
                               type: string
+                            maxItems: 500
                             type: array
                         type: object
                       privileged:
@@ -1011,6 +1133,7 @@ spec:
                           value is Default which uses the container runtime defaults for readonly paths
                           and masked paths. This requires the ProcMountType feature flag to be enabled. Note
                           that this field cannot be set when spec.os.name is windows.
+                        maxLength: 4096
                         type: string
                       readOnlyRootFilesystem:
                         description: >-
@@ -1053,15 +1176,19 @@ spec:
                         properties:
                           level:
                             description: Level is SELinux level label that applies to the container.
+                            maxLength: 4096
                             type: string
                           role:
                             description: Role is a SELinux role label that applies to the container.
+                            maxLength: 4096
                             type: string
                           type:
                             description: Type is a SELinux type label that applies to the container.
+                            maxLength: 4096
                             type: string
                           user:
                             description: User is a SELinux user label that applies to the container.
+                            maxLength: 4096
                             type: string
                         type: object
                       seccompProfile:
@@ -1076,12 +1203,14 @@ spec:
                               used. The profile must be preconfigured on the node to work. Must be a descending
                               path, relative to the kubelet's configured seccomp profile location. Must be set
                               if type is "Localhost". Must NOT be set for any other type.
+                            maxLength: 4096
                             type: string
                           type:
                             description: |-
                               type indicates which kind of seccomp profile will be applied. Valid options are:
 
                               Localhost - a profile defined in a file on the node should be used. RuntimeDefault - the container runtime default profile should be used. Unconfined - no profile should be applied.
+                            maxLength: 4096
                             type: string
                         required:
                         - type
@@ -1098,9 +1227,11 @@ spec:
                               GMSACredentialSpec is where the GMSA admission webhook
                               (https://github.com/kubernetes-sigs/windows-gmsa) inlines the contents of the GMSA credential spec named
                               by the GMSACredentialSpecName field.
+                            maxLength: 4096
                             type: string
                           gmsaCredentialSpecName:
                             description: GMSACredentialSpecName is the name of the GMSA credential spec to use.
+                            maxLength: 4096
                             type: string
                           hostProcess:
                             description: >-
@@ -1116,6 +1247,7 @@ spec:
                               Defaults to the user specified in image metadata if unspecified. May also be set in
                               PodSecurityContext. If set in both SecurityContext and PodSecurityContext, the value
                               specified in SecurityContext takes precedence.
+                            maxLength: 4096
                             type: string
                         type: object
                     type: object
@@ -1123,6 +1255,7 @@ spec:
                     description: >-
                       A drill's whole image reference, in place of `repository`. `version` must say
                       which etcd it holds.
+                    maxLength: 4096
                     nullable: true
                     type: string
                   imagePullSecrets:
@@ -1134,14 +1267,17 @@ spec:
                       properties:
                         name:
                           description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                          maxLength: 4096
                           type: string
                       required:
                       - name
                       type: object
+                    maxItems: 500
                     nullable: true
                     type: array
                   labels:
                     additionalProperties:
+                      maxLength: 4096
                       type: string
                     description: >-
                       Labels for the pod. Keys that start with `etcd_` or `etcd.database.coreos.com/`
@@ -1155,22 +1291,1078 @@ spec:
                         !key.startsWith('etcd.database.coreos.com/'))
                   nodeSelector:
                     additionalProperties:
+                      maxLength: 4096
                       type: string
-                    description: Labels that the pod's node must have.
+                    description: >-
+                      Labels that the pod's node must have. A seed makes a member's volume, so it is
+                      placed as the members are.
+                    maxProperties: 500
                     nullable: true
                     type: object
                   priorityClassName:
                     description: The pod's priority class.
+                    maxLength: 4096
                     nullable: true
                     type: string
                   repository:
                     description: >-
                       A drill's image repository. The image is `<repository>:v<version>`. Defaults to
                       `quay.io/coreos/etcd`.
+                    maxLength: 4096
                     nullable: true
                     type: string
                   resources:
-                    description: Resources for etcd and for each step before it.
+                    description: >-
+                      Resources for each step. A drill takes those of the cluster that its
+                      `etcdBackup` names.
+                    nullable: true
+                    properties:
+                      claims:
+                        description: |-
+                          Claims lists the names of resources, defined in spec.resourceClaims, that are used by this container.
+
+                          This is an alpha field and requires enabling the DynamicResourceAllocation feature gate.
+
+                          This field is immutable. It can only be set for containers.
+                        items:
+                          description: ResourceClaim references one entry in PodSpec.ResourceClaims.
+                          properties:
+                            name:
+                              description: >-
+                                Name must match the name of one entry in pod.spec.resourceClaims of the Pod
+                                where this field is used. It makes that resource available inside a container.
+                              maxLength: 4096
+                              type: string
+                            request:
+                              description: >-
+                                Request is the name chosen for a request in the referenced claim. If empty,
+                                everything from the claim is made available, otherwise only the result of this
+                                request.
+                              maxLength: 4096
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        maxItems: 500
+                        type: array
+                      limits:
+                        additionalProperties:
+                          description: |-
+                            Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
+
+                            The serialization format is:
+
+                            ``` <quantity>        ::= <signedNumber><suffix>
+
+                            	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
+
+                            <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
+
+                            	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
+
+                            <decimalSI>       ::= m | "" | k | M | G | T | P | E
+
+                            	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
+
+                            <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
+
+                            No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
+
+                            When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
+
+                            Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
+
+                            - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
+
+                            The sign will be omitted unless the number is negative.
+
+                            Examples:
+
+                            - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
+
+                            Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
+
+                            Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
+
+                            This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                          maxLength: 4096
+                          x-kubernetes-int-or-string: true
+                        description: "Limits describes the maximum amount of compute resources allowed. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                        maxProperties: 500
+                        type: object
+                      requests:
+                        additionalProperties:
+                          description: |-
+                            Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
+
+                            The serialization format is:
+
+                            ``` <quantity>        ::= <signedNumber><suffix>
+
+                            	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
+
+                            <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
+
+                            	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
+
+                            <decimalSI>       ::= m | "" | k | M | G | T | P | E
+
+                            	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
+
+                            <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
+
+                            No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
+
+                            When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
+
+                            Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
+
+                            - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
+
+                            The sign will be omitted unless the number is negative.
+
+                            Examples:
+
+                            - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
+
+                            Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
+
+                            Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
+
+                            This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                          maxLength: 4096
+                          x-kubernetes-int-or-string: true
+                        description: "Requests describes the minimum amount of compute resources required. If Requests is omitted for a container, it defaults to Limits if that is explicitly specified, otherwise to an implementation-defined value. Requests cannot exceed Limits. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                        maxProperties: 500
+                        type: object
+                    type: object
+                  securityContext:
+                    description: >-
+                      Replaces the default, which runs as user and group 1000 and meets Pod Security
+                      `restricted`.
+                    nullable: true
+                    properties:
+                      appArmorProfile:
+                        description: >-
+                          appArmorProfile is the AppArmor options to use by the containers in this pod.
+                          Note that this field cannot be set when spec.os.name is windows.
+                        properties:
+                          localhostProfile:
+                            description: >-
+                              localhostProfile indicates a profile loaded on the node that should be used.
+                              The profile must be preconfigured on the node to work. Must match the loaded name
+                              of the profile. Must be set if and only if type is "Localhost".
+                            maxLength: 4096
+                            type: string
+                          type:
+                            description: |-
+                              type indicates which kind of AppArmor profile will be applied. Valid options are:
+                                Localhost - a profile pre-loaded on the node.
+                                RuntimeDefault - the container runtime's default profile.
+                                Unconfined - no AppArmor enforcement.
+                            maxLength: 4096
+                            type: string
+                        required:
+                        - type
+                        type: object
+                      fsGroup:
+                        description: |-
+                          A special supplemental group that applies to all containers in a pod. Some volume types allow the Kubelet to change the ownership of that volume to be owned by the pod:
+
+                          1. The owning GID will be the FSGroup 2. The setgid bit is set (new files created in the volume will be owned by FSGroup) 3. The permission bits are OR'd with rw-rw----
+
+                          If unset, the Kubelet will not modify the ownership and permissions of any volume. Note that this field cannot be set when spec.os.name is windows.
+                        format: int64
+                        type: integer
+                      fsGroupChangePolicy:
+                        description: "fsGroupChangePolicy defines behavior of changing ownership and permission of the volume before being exposed inside Pod. This field will only apply to volume types which support fsGroup based ownership(and permissions). It will have no effect on ephemeral volume types such as: secret, configmaps and emptydir. Valid values are \"OnRootMismatch\" and \"Always\". If not specified, \"Always\" is used. Note that this field cannot be set when spec.os.name is windows."
+                        maxLength: 4096
+                        type: string
+                      runAsGroup:
+                        description: >-
+                          The GID to run the entrypoint of the container process. Uses runtime default if
+                          unset. May also be set in SecurityContext.  If set in both SecurityContext and
+                          PodSecurityContext, the value specified in SecurityContext takes precedence for
+                          that container. Note that this field cannot be set when spec.os.name is windows.
+                        format: int64
+                        type: integer
+                      runAsNonRoot:
+                        description: >-
+                          Indicates that the container must run as a non-root user. If true, the Kubelet
+                          will validate the image at runtime to ensure that it does not run as UID 0 (root)
+                          and fail to start the container if it does. If unset or false, no such
+                          validation will be performed. May also be set in SecurityContext.  If set in both
+                          SecurityContext and PodSecurityContext, the value specified in SecurityContext takes
+                          precedence.
+                        type: boolean
+                      runAsUser:
+                        description: >-
+                          The UID to run the entrypoint of the container process. Defaults to user
+                          specified in image metadata if unspecified. May also be set in SecurityContext.  If set
+                          in both SecurityContext and PodSecurityContext, the value specified in
+                          SecurityContext takes precedence for that container. Note that this field cannot be set
+                          when spec.os.name is windows.
+                        format: int64
+                        type: integer
+                      seLinuxChangePolicy:
+                        description: |-
+                          seLinuxChangePolicy defines how the container's SELinux label is applied to all volumes used by the Pod. It has no effect on nodes that do not support SELinux or to volumes does not support SELinux. Valid values are "MountOption" and "Recursive".
+
+                          "Recursive" means relabeling of all files on all Pod volumes by the container runtime. This may be slow for large volumes, but allows mixing privileged and unprivileged Pods sharing the same volume on the same node.
+
+                          "MountOption" mounts all eligible Pod volumes with `-o context` mount option. This requires all Pods that share the same volume to use the same SELinux label. It is not possible to share the same volume among privileged and unprivileged Pods. Eligible volumes are in-tree FibreChannel and iSCSI volumes, and all CSI volumes whose CSI driver announces SELinux support by setting spec.seLinuxMount: true in their CSIDriver instance. Other volumes are always re-labelled recursively. "MountOption" value is allowed only when SELinuxMount feature gate is enabled.
+
+                          If not specified and SELinuxMount feature gate is enabled, "MountOption" is used. If not specified and SELinuxMount feature gate is disabled, "MountOption" is used for ReadWriteOncePod volumes and "Recursive" for all other volumes.
+
+                          This field affects only Pods that have SELinux label set, either in PodSecurityContext or in SecurityContext of all containers.
+
+                          All Pods that use the same volume should use the same seLinuxChangePolicy, otherwise some pods can get stuck in ContainerCreating state. Note that this field cannot be set when spec.os.name is windows.
+                        maxLength: 4096
+                        type: string
+                      seLinuxOptions:
+                        description: >-
+                          The SELinux context to be applied to all containers. If unspecified, the
+                          container runtime will allocate a random SELinux context for each container.  May also
+                          be set in SecurityContext.  If set in both SecurityContext and
+                          PodSecurityContext, the value specified in SecurityContext takes precedence for that container.
+                          Note that this field cannot be set when spec.os.name is windows.
+                        properties:
+                          level:
+                            description: Level is SELinux level label that applies to the container.
+                            maxLength: 4096
+                            type: string
+                          role:
+                            description: Role is a SELinux role label that applies to the container.
+                            maxLength: 4096
+                            type: string
+                          type:
+                            description: Type is a SELinux type label that applies to the container.
+                            maxLength: 4096
+                            type: string
+                          user:
+                            description: User is a SELinux user label that applies to the container.
+                            maxLength: 4096
+                            type: string
+                        type: object
+                      seccompProfile:
+                        description: >-
+                          The seccomp options to use by the containers in this pod. Note that this field
+                          cannot be set when spec.os.name is windows.
+                        properties:
+                          localhostProfile:
+                            description: >-
+                              localhostProfile indicates a profile defined in a file on the node should be
+                              used. The profile must be preconfigured on the node to work. Must be a descending
+                              path, relative to the kubelet's configured seccomp profile location. Must be set
+                              if type is "Localhost". Must NOT be set for any other type.
+                            maxLength: 4096
+                            type: string
+                          type:
+                            description: |-
+                              type indicates which kind of seccomp profile will be applied. Valid options are:
+
+                              Localhost - a profile defined in a file on the node should be used. RuntimeDefault - the container runtime default profile should be used. Unconfined - no profile should be applied.
+                            maxLength: 4096
+                            type: string
+                        required:
+                        - type
+                        type: object
+                      supplementalGroups:
+                        description: >-
+                          A list of groups applied to the first process run in each container, in
+                          addition to the container's primary GID and fsGroup (if specified).  If the
+                          SupplementalGroupsPolicy feature is enabled, the supplementalGroupsPolicy field determines
+                          whether these are in addition to or instead of any group memberships defined in the
+                          container image. If unspecified, no additional groups are added, though group
+                          memberships defined in the container image may still be used, depending on the
+                          supplementalGroupsPolicy field. Note that this field cannot be set when spec.os.name
+                          is windows.
+                        items:
+                          format: int64
+                          type: integer
+                        maxItems: 500
+                        type: array
+                      supplementalGroupsPolicy:
+                        description: >-
+                          Defines how supplemental groups of the first container processes are
+                          calculated. Valid values are "Merge" and "Strict". If not specified, "Merge" is used.
+                          (Alpha) Using the field requires the SupplementalGroupsPolicy feature gate to be
+                          enabled and the container runtime must implement support for this feature. Note that
+                          this field cannot be set when spec.os.name is windows.
+                        maxLength: 4096
+                        type: string
+                      sysctls:
+                        description: >-
+                          Sysctls hold a list of namespaced sysctls used for the pod. Pods with
+                          unsupported sysctls (by the container runtime) might fail to launch. Note that this field
+                          cannot be set when spec.os.name is windows.
+                        items:
+                          description: Sysctl defines a kernel parameter to be set
+                          properties:
+                            name:
+                              description: Name of a property to set
+                              maxLength: 4096
+                              type: string
+                            value:
+                              description: Value of a property to set
+                              maxLength: 4096
+                              type: string
+                          required:
+                          - name
+                          - value
+                          type: object
+                        maxItems: 500
+                        type: array
+                      windowsOptions:
+                        description: >-
+                          The Windows specific settings applied to all containers. If unspecified, the
+                          options within a container's SecurityContext will be used. If set in both
+                          SecurityContext and PodSecurityContext, the value specified in SecurityContext takes
+                          precedence. Note that this field cannot be set when spec.os.name is linux.
+                        properties:
+                          gmsaCredentialSpec:
+                            description: >-
+                              GMSACredentialSpec is where the GMSA admission webhook
+                              (https://github.com/kubernetes-sigs/windows-gmsa) inlines the contents of the GMSA credential spec named
+                              by the GMSACredentialSpecName field.
+                            maxLength: 4096
+                            type: string
+                          gmsaCredentialSpecName:
+                            description: GMSACredentialSpecName is the name of the GMSA credential spec to use.
+                            maxLength: 4096
+                            type: string
+                          hostProcess:
+                            description: >-
+                              HostProcess determines if a container should be run as a 'Host Process'
+                              container. All of a Pod's containers must have the same effective HostProcess value (it
+                              is not allowed to have a mix of HostProcess containers and non-HostProcess
+                              containers). In addition, if HostProcess is true then HostNetwork must also be set to
+                              true.
+                            type: boolean
+                          runAsUserName:
+                            description: >-
+                              The UserName in Windows to run the entrypoint of the container process.
+                              Defaults to the user specified in image metadata if unspecified. May also be set in
+                              PodSecurityContext. If set in both SecurityContext and PodSecurityContext, the value
+                              specified in SecurityContext takes precedence.
+                            maxLength: 4096
+                            type: string
+                        type: object
+                    type: object
+                  serviceAccountName:
+                    description: The pod's service account. Its token is not mounted.
+                    maxLength: 4096
+                    nullable: true
+                    type: string
+                  tolerations:
+                    description: The pod's tolerations.
+                    items:
+                      description: >-
+                        The pod this Toleration is attached to tolerates any taint that matches the
+                        triple <key,value,effect> using the matching operator <operator>.
+                      properties:
+                        effect:
+                          description: >-
+                            Effect indicates the taint effect to match. Empty means match all taint
+                            effects. When specified, allowed values are NoSchedule, PreferNoSchedule and NoExecute.
+                          maxLength: 4096
+                          type: string
+                        key:
+                          description: >-
+                            Key is the taint key that the toleration applies to. Empty means match all
+                            taint keys. If the key is empty, operator must be Exists; this combination means to
+                            match all values and all keys.
+                          maxLength: 4096
+                          type: string
+                        operator:
+                          description: >-
+                            Operator represents a key's relationship to the value. Valid operators are
+                            Exists and Equal. Defaults to Equal. Exists is equivalent to wildcard for value, so
+                            that a pod can tolerate all taints of a particular category.
+                          maxLength: 4096
+                          type: string
+                        tolerationSeconds:
+                          description: >-
+                            TolerationSeconds represents the period of time the toleration (which must be
+                            of effect NoExecute, otherwise this field is ignored) tolerates the taint. By
+                            default, it is not set, which means tolerate the taint forever (do not evict). Zero
+                            and negative values will be treated as 0 (evict immediately) by the system.
+                          format: int64
+                          type: integer
+                        value:
+                          description: >-
+                            Value is the taint value the toleration matches to. If the operator is Exists,
+                            the value should be empty, otherwise just a regular string.
+                          maxLength: 4096
+                          type: string
+                      type: object
+                    maxItems: 500
+                    nullable: true
+                    type: array
+                  version:
+                    description: >-
+                      A drill's etcd version. Defaults to the one in a schedule's manifest, or else
+                      to the operator's default.
+                    maxLength: 4096
+                    nullable: true
+                    pattern: ^v?[0-9]+\.[0-9]+\.[0-9]+(-[0-9A-Za-z.-]+)?$
+                    type: string
+                type: object
+              drill:
+                description: "In place of `etcdCluster`: restores into a throwaway pod on a schedule, and checks the data."
+                nullable: true
+                properties:
+                  schedule:
+                    description: >-
+                      A cron expression of five fields, or a name such as `@daily`. A new drill also
+                      runs at once.
+                    maxLength: 200
+                    minLength: 1
+                    type: string
+                  timeZone:
+                    description: A zone of the IANA database, such as `Europe/Berlin`. Defaults to UTC.
+                    maxLength: 4096
+                    nullable: true
+                    type: string
+                required:
+                - schedule
+                type: object
+              etcdBackup:
+                description: "In place of a store: the EtcdBackup whose store, Secrets and path are used."
+                nullable: true
+                properties:
+                  name:
+                    description: The name of an EtcdBackup in this namespace.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                required:
+                - name
+                type: object
+              etcdCluster:
+                description: The cluster whose data is replaced. It cannot be changed.
+                nullable: true
+                properties:
+                  name:
+                    description: The name of an EtcdCluster in this namespace.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                required:
+                - name
+                type: object
+              fromMember:
+                description: "In place of a backup: the surviving member of a cluster that has lost its quorum for good."
+                maxLength: 253
+                nullable: true
+                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                type: string
+              gcs:
+                description: Google Cloud Storage.
+                nullable: true
+                properties:
+                  caSecret:
+                    description: >-
+                      A Secret of this namespace whose `ca.crt` holds the only CAs to trust for this
+                      store.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                    type: string
+                  endpoint:
+                    description: >-
+                      The address of the XML API, in place of `https://storage.googleapis.com`.
+                      Without a scheme it is HTTPS.
+                    maxLength: 4096
+                    nullable: true
+                    type: string
+                  gcpSecret:
+                    description: |-
+                      A Secret of this namespace with `access-token` or `credentials.json`; the token wins.
+                      May be left out only if the operator runs with `--ambient-credentials`.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                    type: string
+                  path:
+                    description: "`<bucket>/<key>`. The bucket must exist."
+                    maxLength: 900
+                    pattern: ^((s3|gs|oss)://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
+                    type: string
+                required:
+                - path
+                type: object
+              keys:
+                description: >-
+                  Restores only these keys, into the running cluster. A cluster that waits for
+                  its first restore starts with them.
+                nullable: true
+                properties:
+                  dryRun:
+                    description: Only counts.
+                    type: boolean
+                  match:
+                    description: >-
+                      Globs, in which `*` stands for any bytes, `/` too. `\xNN` is one byte, `\*` a
+                      star and `\\` a backslash.
+                    items:
+                      maxLength: 1024
+                      minLength: 1
+                      type: string
+                    maxItems: 32
+                    minItems: 1
+                    type: array
+                  mode:
+                    description: |-
+                      `Missing`, the default, puts back what is gone. `Overwrite` also restores what differs. `Exact` also deletes
+                      what is new.
+                    enum:
+                    - Missing
+                    - Overwrite
+                    - Exact
+                    - null
+                    nullable: true
+                    type: string
+                required:
+                - match
+                type: object
+              latest:
+                description: >-
+                  The store's `path` is a schedule's, not an object's. Without `to`, its newest
+                  point is restored.
+                type: boolean
+              leases:
+                description: |-
+                  `End`, the default, gives each lease of a restored cluster a new ID. Its keys last one more TTL, and its holder's
+                  next renewal fails, so no client goes on believing in a lock that the restore took away. `Keep` keeps the IDs.
+                enum:
+                - End
+                - Keep
+                - null
+                nullable: true
+                type: string
+              oss:
+                description: Alibaba Cloud Object Storage Service.
+                nullable: true
+                properties:
+                  caSecret:
+                    description: >-
+                      A Secret of this namespace whose `ca.crt` holds the only CAs to trust for this
+                      store.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                    type: string
+                  customDomain:
+                    description: "`endpoint` is a domain that is bound to the bucket. The Secret then needs a key `region`."
+                    type: boolean
+                  endpoint:
+                    description: >-
+                      The region's address, by default `https://oss-cn-hangzhou.aliyuncs.com`.
+                      Without a scheme it is HTTPS.
+                    maxLength: 4096
+                    nullable: true
+                    type: string
+                  ossSecret:
+                    description: |-
+                      A Secret of this namespace with `accessKeyID` and `accessKeySecret`.
+                      May be left out only if the operator runs with `--ambient-credentials`.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                    type: string
+                  path:
+                    description: "`<bucket>/<key>`. The bucket must exist."
+                    maxLength: 900
+                    pattern: ^((s3|gs|oss)://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
+                    type: string
+                required:
+                - path
+                type: object
+              runID:
+                description: >-
+                  Any text. A cluster takes the same restore only once; a new value here makes it
+                  another.
+                maxLength: 253
+                type: string
+              s3:
+                description: S3, or a store that speaks its protocol.
+                nullable: true
+                properties:
+                  awsSecret:
+                    description: |-
+                      A Secret of this namespace with the AWS shared files `credentials` and, for the region, `config`.
+                      May be left out only if the operator runs with `--ambient-credentials`.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                    type: string
+                  caSecret:
+                    description: >-
+                      A Secret of this namespace whose `ca.crt` holds the only CAs to trust for this
+                      store.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                    type: string
+                  endpoint:
+                    description: The address of a store other than AWS. Without a scheme it is HTTPS.
+                    maxLength: 4096
+                    nullable: true
+                    type: string
+                  forcePathStyle:
+                    description: >-
+                      Puts the bucket in the URL's path instead of its host name, as most self-hosted
+                      stores need.
+                    type: boolean
+                  path:
+                    description: "`<bucket>/<key>`. The bucket must exist."
+                    maxLength: 900
+                    pattern: ^((s3|gs|oss)://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
+                    type: string
+                  serverSideEncryption:
+                    description: >-
+                      Asks the store to encrypt each object, as a bucket's policy may demand. Reading
+                      needs no setting.
+                    nullable: true
+                    properties:
+                      keyID:
+                        description: >-
+                          The KMS key, spelt as the bucket's policy spells it. By default the store
+                          chooses. Not for `AES256`.
+                        maxLength: 2048
+                        nullable: true
+                        type: string
+                      type:
+                        description: The value of the header `x-amz-server-side-encryption`.
+                        enum:
+                        - AES256
+                        - aws:kms
+                        - aws:kms:dsse
+                        type: string
+                    required:
+                    - type
+                    type: object
+                required:
+                - path
+                type: object
+              to:
+                description: The point of a schedule to restore.
+                nullable: true
+                properties:
+                  revision:
+                    description: The last revision to keep.
+                    format: int64
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  time:
+                    description: Keeps what had been written by this time, such as `2026-03-01T12:00:00Z`.
+                    format: date-time
+                    maxLength: 4096
+                    nullable: true
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - message: set exactly one of revision and time
+                  rule: has(self.revision) != has(self.time)
+            type: object
+            x-kubernetes-validations:
+            - message: backupStorageType S3 needs s3, and s3 needs backupStorageType
+              rule: "has(self.backupStorageType) ? self.backupStorageType != 'S3' || has(self.s3) : !has(self.s3)"
+            - message: backupStorageType ABS needs abs, and abs needs backupStorageType
+              rule: "has(self.backupStorageType) ? self.backupStorageType != 'ABS' || has(self.abs) : !has(self.abs)"
+            - message: backupStorageType GCS needs gcs, and gcs needs backupStorageType
+              rule: "has(self.backupStorageType) ? self.backupStorageType != 'GCS' || has(self.gcs) : !has(self.gcs)"
+            - message: backupStorageType OSS needs oss, and oss needs backupStorageType
+              rule: "has(self.backupStorageType) ? self.backupStorageType != 'OSS' || has(self.oss) : !has(self.oss)"
+            - message: set exactly one of etcdCluster and drill
+              rule: has(self.etcdCluster) != has(self.drill)
+            - message: "etcdCluster.name cannot be changed: create another EtcdRestore"
+              rule: "has(self.etcdCluster) ? has(oldSelf.etcdCluster) && self.etcdCluster.name == oldSelf.etcdCluster.name : !has(oldSelf.etcdCluster)"
+            - message: set exactly one of backupStorageType, etcdBackup and fromMember
+              rule: "[has(self.backupStorageType), has(self.etcdBackup), has(self.fromMember)].exists_one(given, given)"
+            - message: latest describes the path of a store, so it needs backupStorageType
+              rule: "!self.?latest.orValue(false) || has(self.backupStorageType)"
+            - message: "to needs a schedule: set etcdBackup, or latest with the schedule's path"
+              rule: "!has(self.to) || self.?latest.orValue(false) || has(self.etcdBackup)"
+            - message: "fromMember reads no backup: remove decryptionSecret"
+              rule: "!has(self.fromMember) || !has(self.decryptionSecret)"
+            - message: "a drill restores the newest point of a backup: remove to and fromMember"
+              rule: "!has(self.drill) || !(has(self.to) || has(self.fromMember))"
+            - message: "donor.version, donor.repository and donor.image are for a drill: any other restore runs the cluster's etcd"
+              rule: >-
+                has(self.drill) || !has(self.donor) || !(has(self.donor.version) ||
+                has(self.donor.repository) || has(self.donor.image))
+            - message: "keys needs etcdCluster and a backup: remove drill and fromMember"
+              rule: "!has(self.keys) || !(has(self.drill) || has(self.fromMember))"
+          status:
+            default:
+              observedGeneration: -1
+            nullable: true
+            properties:
+              conditions:
+                description: |-
+                  `Ready` is True once the cluster has served this backup, or if the last drill passed. Otherwise its reason is the
+                  step or the obstacle.
+                items:
+                  description: One aspect of an object's present state.
+                  properties:
+                    lastTransitionTime:
+                      description: When `status` last changed (RFC 3339).
+                      type: string
+                    lastUpdateTime:
+                      description: When `status`, `reason` or `message` last changed (RFC 3339).
+                      type: string
+                    message:
+                      description: What happened, and what to do about it.
+                      type: string
+                    reason:
+                      description: The cause, as one word that the docs explain.
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: The aspect that this condition describes.
+                      type: string
+                  required:
+                  - status
+                  - type
+                  type: object
+                type: array
+              drill:
+                description: A drill's schedule and results.
+                nullable: true
+                properties:
+                  lastSuccess:
+                    description: The latest drill that passed.
+                    nullable: true
+                    properties:
+                      keys:
+                        description: The number of keys at that revision.
+                        format: int64
+                        type: integer
+                      path:
+                        description: The snapshot that it began from.
+                        type: string
+                      revision:
+                        description: The revision that it reached.
+                        format: int64
+                        type: integer
+                      seconds:
+                        description: The time from then until etcd had answered with the data, rounded up.
+                        format: int64
+                        type: integer
+                      startedAt:
+                        description: When it began.
+                        format: date-time
+                        type: string
+                    required:
+                    - keys
+                    - path
+                    - revision
+                    - seconds
+                    - startedAt
+                    type: object
+                  nextRun:
+                    description: When the next drill is due. Absent while one runs or is tried again.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  passed:
+                    description: Whether the latest drill passed. The `Ready` condition says why one did not.
+                    nullable: true
+                    type: boolean
+                  runningSince:
+                    description: When the drill that is under way began.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  schedule:
+                    description: How far the schedule has come.
+                    properties:
+                      anchor:
+                        description: "The first slot: when the operator first saw the schedule."
+                        format: date-time
+                        type: string
+                      lastSlot:
+                        description: The latest slot whose run succeeded.
+                        format: date-time
+                        nullable: true
+                        type: string
+                    required:
+                    - anchor
+                    type: object
+                required:
+                - schedule
+                type: object
+              etag:
+                description: The object's ETag when the latest try began.
+                nullable: true
+                type: string
+              heldSince:
+                description: |-
+                  Since when the restore has waited without a running pod, or for the cluster to commit its offer. After an hour
+                  it ends as `Expired`, if the cluster is serving.
+                format: date-time
+                nullable: true
+                type: string
+              id:
+                description: >-
+                  A hash of the name, cluster, source, target point and `runID`. A cluster takes
+                  each identity once.
+                nullable: true
+                type: string
+              keys:
+                description: A restore of `keys` into a running cluster.
+                nullable: true
+                properties:
+                  clusterID:
+                    description: The ID of the cluster.
+                    pattern: ^[0-9a-f]{1,16}$
+                    type: string
+                  result:
+                    description: What was done or, in a dry run, would be.
+                    nullable: true
+                    properties:
+                      changedMeanwhile:
+                        description: >-
+                          The keys that were left alone, because somebody else changed them during the
+                          restore.
+                        properties:
+                          count:
+                            description: How many.
+                            format: int64
+                            type: integer
+                          examples:
+                            description: The first three, cut to 80 bytes.
+                            items:
+                              type: string
+                            type: array
+                        required:
+                        - count
+                        type: object
+                      deleted:
+                        description: The keys that the point does not have.
+                        properties:
+                          count:
+                            description: How many.
+                            format: int64
+                            type: integer
+                          examples:
+                            description: The first three, cut to 80 bytes.
+                            items:
+                              type: string
+                            type: array
+                        required:
+                        - count
+                        type: object
+                      leaseEnded:
+                        description: The keys that were skipped, because their lease has ended.
+                        properties:
+                          count:
+                            description: How many.
+                            format: int64
+                            type: integer
+                          examples:
+                            description: The first three, cut to 80 bytes.
+                            items:
+                              type: string
+                            type: array
+                        required:
+                        - count
+                        type: object
+                      matched:
+                        description: How many keys match at the point.
+                        format: int64
+                        type: integer
+                      overwritten:
+                        description: The keys that had another value or lease.
+                        properties:
+                          count:
+                            description: How many.
+                            format: int64
+                            type: integer
+                          examples:
+                            description: The first three, cut to 80 bytes.
+                            items:
+                              type: string
+                            type: array
+                        required:
+                        - count
+                        type: object
+                      putBack:
+                        description: The keys that were gone.
+                        properties:
+                          count:
+                            description: How many.
+                            format: int64
+                            type: integer
+                          examples:
+                            description: The first three, cut to 80 bytes.
+                            items:
+                              type: string
+                            type: array
+                        required:
+                        - count
+                        type: object
+                      revision:
+                        description: The revision of the point.
+                        format: int64
+                        type: integer
+                    required:
+                    - changedMeanwhile
+                    - deleted
+                    - leaseEnded
+                    - matched
+                    - overwritten
+                    - putBack
+                    - revision
+                    type: object
+                  since:
+                    description: |-
+                      The cluster's revision before the first write. A key that others change after it is left alone. Restoring the
+                      same keys to this revision, in the mode `Exact`, undoes the restore.
+                    format: int64
+                    type: integer
+                required:
+                - clusterID
+                - since
+                type: object
+              managedBy:
+                description: The install that manages this object, as `<namespace>/<lease name>`.
+                nullable: true
+                type: string
+              observedGeneration:
+                description: >-
+                  The generation of the spec that this status describes, or -1 until an operator
+                  has seen the object.
+                format: int64
+                nullable: true
+                type: integer
+              offer:
+                description: What the cluster is to run in its seed pod.
+                nullable: true
+                properties:
+                  clusterUID:
+                    description: The UID of the EtcdCluster that the offer is for.
+                    type: string
+                  env:
+                    description: The restore operator's settings for reaching stores.
+                    items:
+                      description: EnvVar represents an environment variable present in a Container.
+                      properties:
+                        name:
+                          description: Name of the environment variable. Must be a C_IDENTIFIER.
+                          type: string
+                        value:
+                          description: "Variable references $(VAR_NAME) are expanded using the previously defined environment variables in the container and any service environment variables. If a variable cannot be resolved, the reference in the input string will be unchanged. Double $$ are reduced to a single $, which allows for escaping the $(VAR_NAME) syntax: i.e. \"$$(VAR_NAME)\" will produce the string literal \"$(VAR_NAME)\". Escaped references will never be expanded, regardless of whether the variable exists or not. Defaults to \"\"."
+                          type: string
+                        valueFrom:
+                          description: >-
+                            Source for the environment variable's value. Cannot be used if value is not
+                            empty.
+                          properties:
+                            configMapKeyRef:
+                              description: Selects a key of a ConfigMap.
+                              properties:
+                                key:
+                                  description: The key to select.
+                                  type: string
+                                name:
+                                  description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                  type: string
+                                optional:
+                                  description: Specify whether the ConfigMap or its key must be defined
+                                  type: boolean
+                              required:
+                              - key
+                              - name
+                              type: object
+                            fieldRef:
+                              description: "Selects a field of the pod: supports metadata.name, metadata.namespace, `metadata.labels['<KEY>']`, `metadata.annotations['<KEY>']`, spec.nodeName, spec.serviceAccountName, status.hostIP, status.podIP, status.podIPs."
+                              properties:
+                                apiVersion:
+                                  description: Version of the schema the FieldPath is written in terms of, defaults to "v1".
+                                  type: string
+                                fieldPath:
+                                  description: Path of the field to select in the specified API version.
+                                  type: string
+                              required:
+                              - fieldPath
+                              type: object
+                            resourceFieldRef:
+                              description: "Selects a resource of the container: only resources limits and requests (limits.cpu, limits.memory, limits.ephemeral-storage, requests.cpu, requests.memory and requests.ephemeral-storage) are currently supported."
+                              properties:
+                                containerName:
+                                  description: "Container name: required for volumes, optional for env vars"
+                                  type: string
+                                divisor:
+                                  description: Specifies the output format of the exposed resources, defaults to "1"
+                                  nullable: true
+                                  x-kubernetes-int-or-string: true
+                                resource:
+                                  description: "Required: resource to select"
+                                  type: string
+                              required:
+                              - resource
+                              type: object
+                            secretKeyRef:
+                              description: Selects a key of a secret in the pod's namespace
+                              properties:
+                                key:
+                                  description: The key of the secret to select from.  Must be a valid secret key.
+                                  type: string
+                                name:
+                                  description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                  type: string
+                                optional:
+                                  description: Specify whether the Secret or its key must be defined
+                                  type: boolean
+                              required:
+                              - key
+                              - name
+                              type: object
+                          type: object
+                      required:
+                      - name
+                      type: object
+                    type: array
+                  fromMember:
+                    description: >-
+                      The member whose volume is read. Such an offer is committed only while the
+                      cluster has no quorum.
+                    nullable: true
+                    type: string
+                  highestRevision:
+                    default: 0
+                    description: The highest revision that the archive knows this data's cluster to have reached.
+                    format: int64
+                    type: integer
+                  id:
+                    description: Differs for each offer.
+                    type: string
+                  image:
+                    description: The restore operator's image.
+                    type: string
+                  imagePullPolicy:
+                    description: Its pull policy.
+                    type: string
+                  job:
+                    description: The container's argument, which only that image understands.
+                    type: string
+                  partial:
+                    description: >-
+                      Whether it holds only some keys. Such an offer is taken only by a cluster that
+                      has no data yet.
+                    type: boolean
+                  proverResources:
+                    description: "The resources of the container that checks etcd's answers: the least that the namespace allows."
                     nullable: true
                     properties:
                       claims:
@@ -1285,662 +2477,22 @@ spec:
                         description: "Requests describes the minimum amount of compute resources required. If Requests is omitted for a container, it defaults to Limits if that is explicitly specified, otherwise to an implementation-defined value. Requests cannot exceed Limits. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
                         type: object
                     type: object
-                  securityContext:
-                    description: >-
-                      Replaces the default, which runs as user and group 1000 and meets Pod Security
-                      `restricted`.
-                    nullable: true
-                    properties:
-                      appArmorProfile:
-                        description: >-
-                          appArmorProfile is the AppArmor options to use by the containers in this pod.
-                          Note that this field cannot be set when spec.os.name is windows.
-                        properties:
-                          localhostProfile:
-                            description: >-
-                              localhostProfile indicates a profile loaded on the node that should be used.
-                              The profile must be preconfigured on the node to work. Must match the loaded name
-                              of the profile. Must be set if and only if type is "Localhost".
-                            type: string
-                          type:
-                            description: |-
-                              type indicates which kind of AppArmor profile will be applied. Valid options are:
-                                Localhost - a profile pre-loaded on the node.
-                                RuntimeDefault - the container runtime's default profile.
-                                Unconfined - no AppArmor enforcement.
-                            type: string
-                        required:
-                        - type
-                        type: object
-                      fsGroup:
-                        description: |-
-                          A special supplemental group that applies to all containers in a pod. Some volume types allow the Kubelet to change the ownership of that volume to be owned by the pod:
-
-                          1. The owning GID will be the FSGroup 2. The setgid bit is set (new files created in the volume will be owned by FSGroup) 3. The permission bits are OR'd with rw-rw----
-
-                          If unset, the Kubelet will not modify the ownership and permissions of any volume. Note that this field cannot be set when spec.os.name is windows.
-                        format: int64
-                        type: integer
-                      fsGroupChangePolicy:
-                        description: "fsGroupChangePolicy defines behavior of changing ownership and permission of the volume before being exposed inside Pod. This field will only apply to volume types which support fsGroup based ownership(and permissions). It will have no effect on ephemeral volume types such as: secret, configmaps and emptydir. Valid values are \"OnRootMismatch\" and \"Always\". If not specified, \"Always\" is used. Note that this field cannot be set when spec.os.name is windows."
-                        type: string
-                      runAsGroup:
-                        description: >-
-                          The GID to run the entrypoint of the container process. Uses runtime default if
-                          unset. May also be set in SecurityContext.  If set in both SecurityContext and
-                          PodSecurityContext, the value specified in SecurityContext takes precedence for
-                          that container. Note that this field cannot be set when spec.os.name is windows.
-                        format: int64
-                        type: integer
-                      runAsNonRoot:
-                        description: >-
-                          Indicates that the container must run as a non-root user. If true, the Kubelet
-                          will validate the image at runtime to ensure that it does not run as UID 0 (root)
-                          and fail to start the container if it does. If unset or false, no such
-                          validation will be performed. May also be set in SecurityContext.  If set in both
-                          SecurityContext and PodSecurityContext, the value specified in SecurityContext takes
-                          precedence.
-                        type: boolean
-                      runAsUser:
-                        description: >-
-                          The UID to run the entrypoint of the container process. Defaults to user
-                          specified in image metadata if unspecified. May also be set in SecurityContext.  If set
-                          in both SecurityContext and PodSecurityContext, the value specified in
-                          SecurityContext takes precedence for that container. Note that this field cannot be set
-                          when spec.os.name is windows.
-                        format: int64
-                        type: integer
-                      seLinuxChangePolicy:
-                        description: |-
-                          seLinuxChangePolicy defines how the container's SELinux label is applied to all volumes used by the Pod. It has no effect on nodes that do not support SELinux or to volumes does not support SELinux. Valid values are "MountOption" and "Recursive".
-
-                          "Recursive" means relabeling of all files on all Pod volumes by the container runtime. This may be slow for large volumes, but allows mixing privileged and unprivileged Pods sharing the same volume on the same node.
-
-                          "MountOption" mounts all eligible Pod volumes with `-o context` mount option. This requires all Pods that share the same volume to use the same SELinux label. It is not possible to share the same volume among privileged and unprivileged Pods. Eligible volumes are in-tree FibreChannel and iSCSI volumes, and all CSI volumes whose CSI driver announces SELinux support by setting spec.seLinuxMount: true in their CSIDriver instance. Other volumes are always re-labelled recursively. "MountOption" value is allowed only when SELinuxMount feature gate is enabled.
-
-                          If not specified and SELinuxMount feature gate is enabled, "MountOption" is used. If not specified and SELinuxMount feature gate is disabled, "MountOption" is used for ReadWriteOncePod volumes and "Recursive" for all other volumes.
-
-                          This field affects only Pods that have SELinux label set, either in PodSecurityContext or in SecurityContext of all containers.
-
-                          All Pods that use the same volume should use the same seLinuxChangePolicy, otherwise some pods can get stuck in ContainerCreating state. Note that this field cannot be set when spec.os.name is windows.
-                        type: string
-                      seLinuxOptions:
-                        description: >-
-                          The SELinux context to be applied to all containers. If unspecified, the
-                          container runtime will allocate a random SELinux context for each container.  May also
-                          be set in SecurityContext.  If set in both SecurityContext and
-                          PodSecurityContext, the value specified in SecurityContext takes precedence for that container.
-                          Note that this field cannot be set when spec.os.name is windows.
-                        properties:
-                          level:
-                            description: Level is SELinux level label that applies to the container.
-                            type: string
-                          role:
-                            description: Role is a SELinux role label that applies to the container.
-                            type: string
-                          type:
-                            description: Type is a SELinux type label that applies to the container.
-                            type: string
-                          user:
-                            description: User is a SELinux user label that applies to the container.
-                            type: string
-                        type: object
-                      seccompProfile:
-                        description: >-
-                          The seccomp options to use by the containers in this pod. Note that this field
-                          cannot be set when spec.os.name is windows.
-                        properties:
-                          localhostProfile:
-                            description: >-
-                              localhostProfile indicates a profile defined in a file on the node should be
-                              used. The profile must be preconfigured on the node to work. Must be a descending
-                              path, relative to the kubelet's configured seccomp profile location. Must be set
-                              if type is "Localhost". Must NOT be set for any other type.
-                            type: string
-                          type:
-                            description: |-
-                              type indicates which kind of seccomp profile will be applied. Valid options are:
-
-                              Localhost - a profile defined in a file on the node should be used. RuntimeDefault - the container runtime default profile should be used. Unconfined - no profile should be applied.
-                            type: string
-                        required:
-                        - type
-                        type: object
-                      supplementalGroups:
-                        description: >-
-                          A list of groups applied to the first process run in each container, in
-                          addition to the container's primary GID and fsGroup (if specified).  If the
-                          SupplementalGroupsPolicy feature is enabled, the supplementalGroupsPolicy field determines
-                          whether these are in addition to or instead of any group memberships defined in the
-                          container image. If unspecified, no additional groups are added, though group
-                          memberships defined in the container image may still be used, depending on the
-                          supplementalGroupsPolicy field. Note that this field cannot be set when spec.os.name
-                          is windows.
-                        items:
-                          format: int64
-                          type: integer
-                        type: array
-                      supplementalGroupsPolicy:
-                        description: >-
-                          Defines how supplemental groups of the first container processes are
-                          calculated. Valid values are "Merge" and "Strict". If not specified, "Merge" is used.
-                          (Alpha) Using the field requires the SupplementalGroupsPolicy feature gate to be
-                          enabled and the container runtime must implement support for this feature. Note that
-                          this field cannot be set when spec.os.name is windows.
-                        type: string
-                      sysctls:
-                        description: >-
-                          Sysctls hold a list of namespaced sysctls used for the pod. Pods with
-                          unsupported sysctls (by the container runtime) might fail to launch. Note that this field
-                          cannot be set when spec.os.name is windows.
-                        items:
-                          description: Sysctl defines a kernel parameter to be set
-                          properties:
-                            name:
-                              description: Name of a property to set
-                              type: string
-                            value:
-                              description: Value of a property to set
-                              type: string
-                          required:
-                          - name
-                          - value
-                          type: object
-                        type: array
-                      windowsOptions:
-                        description: >-
-                          The Windows specific settings applied to all containers. If unspecified, the
-                          options within a container's SecurityContext will be used. If set in both
-                          SecurityContext and PodSecurityContext, the value specified in SecurityContext takes
-                          precedence. Note that this field cannot be set when spec.os.name is linux.
-                        properties:
-                          gmsaCredentialSpec:
-                            description: >-
-                              GMSACredentialSpec is where the GMSA admission webhook
-                              (https://github.com/kubernetes-sigs/windows-gmsa) inlines the contents of the GMSA credential spec named
-                              by the GMSACredentialSpecName field.
-                            type: string
-                          gmsaCredentialSpecName:
-                            description: GMSACredentialSpecName is the name of the GMSA credential spec to use.
-                            type: string
-                          hostProcess:
-                            description: >-
-                              HostProcess determines if a container should be run as a 'Host Process'
-                              container. All of a Pod's containers must have the same effective HostProcess value (it
-                              is not allowed to have a mix of HostProcess containers and non-HostProcess
-                              containers). In addition, if HostProcess is true then HostNetwork must also be set to
-                              true.
-                            type: boolean
-                          runAsUserName:
-                            description: >-
-                              The UserName in Windows to run the entrypoint of the container process.
-                              Defaults to the user specified in image metadata if unspecified. May also be set in
-                              PodSecurityContext. If set in both SecurityContext and PodSecurityContext, the value
-                              specified in SecurityContext takes precedence.
-                            type: string
-                        type: object
+                  secrets:
+                    additionalProperties:
+                      type: string
+                    description: The Secrets that the container reads, by the name of their volume.
                     type: object
-                  serviceAccountName:
-                    description: The pod's service account. Its token is not mounted.
-                    nullable: true
-                    type: string
-                  tolerations:
-                    description: The pod's tolerations.
-                    items:
-                      description: >-
-                        The pod this Toleration is attached to tolerates any taint that matches the
-                        triple <key,value,effect> using the matching operator <operator>.
-                      properties:
-                        effect:
-                          description: >-
-                            Effect indicates the taint effect to match. Empty means match all taint
-                            effects. When specified, allowed values are NoSchedule, PreferNoSchedule and NoExecute.
-                          type: string
-                        key:
-                          description: >-
-                            Key is the taint key that the toleration applies to. Empty means match all
-                            taint keys. If the key is empty, operator must be Exists; this combination means to
-                            match all values and all keys.
-                          type: string
-                        operator:
-                          description: >-
-                            Operator represents a key's relationship to the value. Valid operators are
-                            Exists and Equal. Defaults to Equal. Exists is equivalent to wildcard for value, so
-                            that a pod can tolerate all taints of a particular category.
-                          type: string
-                        tolerationSeconds:
-                          description: >-
-                            TolerationSeconds represents the period of time the toleration (which must be
-                            of effect NoExecute, otherwise this field is ignored) tolerates the taint. By
-                            default, it is not set, which means tolerate the taint forever (do not evict). Zero
-                            and negative values will be treated as 0 (evict immediately) by the system.
-                          format: int64
-                          type: integer
-                        value:
-                          description: >-
-                            Value is the taint value the toleration matches to. If the operator is Exists,
-                            the value should be empty, otherwise just a regular string.
-                          type: string
-                      type: object
-                    nullable: true
-                    type: array
-                  version:
-                    description: >-
-                      A drill's etcd version. Defaults to the one in a schedule's manifest, or else
-                      to the operator's default.
-                    nullable: true
-                    pattern: ^v?[0-9]+\.[0-9]+\.[0-9]+(-[0-9A-Za-z.-]+)?$
-                    type: string
-                type: object
-              drill:
-                description: "In place of `etcdCluster`: restores into a donor on a schedule, checks it, and deletes it."
-                nullable: true
-                properties:
-                  schedule:
-                    description: >-
-                      A cron expression of five fields, or a name such as `@daily`. A new drill also
-                      runs at once.
-                    maxLength: 200
-                    minLength: 1
-                    type: string
-                  timeZone:
-                    description: A zone of the IANA database, such as `Europe/Berlin`. Defaults to UTC.
-                    nullable: true
-                    type: string
-                required:
-                - schedule
-                type: object
-              etcdBackup:
-                description: "In place of a store: the EtcdBackup whose store, Secrets and path are used."
-                nullable: true
-                properties:
-                  name:
-                    description: The name of an EtcdBackup in this namespace.
-                    maxLength: 253
-                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
-                    type: string
-                required:
-                - name
-                type: object
-              etcdCluster:
-                description: The cluster whose data is replaced. It cannot be changed.
-                nullable: true
-                properties:
-                  name:
-                    description: The name of an EtcdCluster in this namespace.
-                    maxLength: 253
-                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
-                    type: string
-                required:
-                - name
-                type: object
-              fromMember:
-                description: "In place of a backup: the surviving member of a cluster that has lost its quorum for good."
-                maxLength: 253
-                nullable: true
-                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
-                type: string
-              gcs:
-                description: Google Cloud Storage.
-                nullable: true
-                properties:
-                  caSecret:
-                    description: >-
-                      A Secret of this namespace whose `ca.crt` holds the only CAs to trust for this
-                      store.
-                    maxLength: 253
-                    nullable: true
-                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
-                    type: string
-                  endpoint:
-                    description: >-
-                      The address of the XML API, in place of `https://storage.googleapis.com`.
-                      Without a scheme it is HTTPS.
-                    nullable: true
-                    type: string
-                  gcpSecret:
-                    description: |-
-                      A Secret of this namespace with `access-token` or `credentials.json`; the token wins.
-                      May be left out only if the operator runs with `--ambient-credentials`.
-                    maxLength: 253
-                    nullable: true
-                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
-                    type: string
-                  path:
-                    description: "`<bucket>/<key>`. The bucket must exist."
-                    maxLength: 900
-                    pattern: ^((s3|gs|oss)://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
-                    type: string
-                required:
-                - path
-                type: object
-              latest:
-                description: >-
-                  The store's `path` is a schedule's, not an object's. Without `to`, its newest
-                  point is restored.
-                type: boolean
-              oss:
-                description: Alibaba Cloud Object Storage Service.
-                nullable: true
-                properties:
-                  caSecret:
-                    description: >-
-                      A Secret of this namespace whose `ca.crt` holds the only CAs to trust for this
-                      store.
-                    maxLength: 253
-                    nullable: true
-                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
-                    type: string
-                  customDomain:
-                    description: "`endpoint` is a domain that is bound to the bucket. The Secret then needs a key `region`."
-                    type: boolean
-                  endpoint:
-                    description: >-
-                      The region's address, by default `https://oss-cn-hangzhou.aliyuncs.com`.
-                      Without a scheme it is HTTPS.
-                    nullable: true
-                    type: string
-                  ossSecret:
-                    description: |-
-                      A Secret of this namespace with `accessKeyID` and `accessKeySecret`.
-                      May be left out only if the operator runs with `--ambient-credentials`.
-                    maxLength: 253
-                    nullable: true
-                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
-                    type: string
-                  path:
-                    description: "`<bucket>/<key>`. The bucket must exist."
-                    maxLength: 900
-                    pattern: ^((s3|gs|oss)://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
-                    type: string
-                required:
-                - path
-                type: object
-              runID:
-                description: >-
-                  Any text. A cluster takes the same restore only once; a new value here makes it
-                  another.
-                maxLength: 253
-                type: string
-              s3:
-                description: S3, or a store that speaks its protocol.
-                nullable: true
-                properties:
-                  awsSecret:
-                    description: |-
-                      A Secret of this namespace with the AWS shared files `credentials` and, for the region, `config`.
-                      May be left out only if the operator runs with `--ambient-credentials`.
-                    maxLength: 253
-                    nullable: true
-                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
-                    type: string
-                  caSecret:
-                    description: >-
-                      A Secret of this namespace whose `ca.crt` holds the only CAs to trust for this
-                      store.
-                    maxLength: 253
-                    nullable: true
-                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
-                    type: string
-                  endpoint:
-                    description: The address of a store other than AWS. Without a scheme it is HTTPS.
-                    nullable: true
-                    type: string
-                  forcePathStyle:
-                    description: >-
-                      Puts the bucket in the URL's path instead of its host name, as most self-hosted
-                      stores need.
-                    type: boolean
-                  path:
-                    description: "`<bucket>/<key>`. The bucket must exist."
-                    maxLength: 900
-                    pattern: ^((s3|gs|oss)://)?[A-Za-z0-9][A-Za-z0-9._-]*/[^/].*$
-                    type: string
-                  serverSideEncryption:
-                    description: >-
-                      Asks the store to encrypt each object, as a bucket's policy may demand. Reading
-                      needs no setting.
-                    nullable: true
-                    properties:
-                      keyID:
-                        description: >-
-                          The KMS key, spelt as the bucket's policy spells it. By default the store
-                          chooses. Not for `AES256`.
-                        maxLength: 2048
-                        nullable: true
-                        type: string
-                      type:
-                        description: The value of the header `x-amz-server-side-encryption`.
-                        enum:
-                        - AES256
-                        - aws:kms
-                        - aws:kms:dsse
-                        type: string
-                    required:
-                    - type
-                    type: object
-                required:
-                - path
-                type: object
-              to:
-                description: The point of a schedule to restore.
-                nullable: true
-                properties:
-                  revision:
-                    description: The last revision to keep.
-                    format: int64
-                    minimum: 1.0
-                    nullable: true
-                    type: integer
-                  time:
-                    description: Keeps what had been written by this time, such as `2026-03-01T12:00:00Z`.
-                    format: date-time
-                    nullable: true
-                    type: string
-                type: object
-                x-kubernetes-validations:
-                - message: set exactly one of revision and time
-                  rule: has(self.revision) != has(self.time)
-            type: object
-            x-kubernetes-validations:
-            - message: backupStorageType S3 needs s3, and s3 needs backupStorageType
-              rule: "has(self.backupStorageType) ? self.backupStorageType != 'S3' || has(self.s3) : !has(self.s3)"
-            - message: backupStorageType ABS needs abs, and abs needs backupStorageType
-              rule: "has(self.backupStorageType) ? self.backupStorageType != 'ABS' || has(self.abs) : !has(self.abs)"
-            - message: backupStorageType GCS needs gcs, and gcs needs backupStorageType
-              rule: "has(self.backupStorageType) ? self.backupStorageType != 'GCS' || has(self.gcs) : !has(self.gcs)"
-            - message: backupStorageType OSS needs oss, and oss needs backupStorageType
-              rule: "has(self.backupStorageType) ? self.backupStorageType != 'OSS' || has(self.oss) : !has(self.oss)"
-            - message: set exactly one of etcdCluster and drill
-              rule: has(self.etcdCluster) != has(self.drill)
-            - message: "etcdCluster.name cannot be changed: create another EtcdRestore"
-              rule: "has(self.etcdCluster) ? has(oldSelf.etcdCluster) && self.etcdCluster.name == oldSelf.etcdCluster.name : !has(oldSelf.etcdCluster)"
-            - message: set exactly one of backupStorageType, etcdBackup and fromMember
-              rule: "[has(self.backupStorageType), has(self.etcdBackup), has(self.fromMember)].exists_one(given, given)"
-            - message: latest describes the path of a store, so it needs backupStorageType
-              rule: "!self.?latest.orValue(false) || has(self.backupStorageType)"
-            - message: "to needs a schedule: set etcdBackup, or latest with the schedule's path"
-              rule: "!has(self.to) || self.?latest.orValue(false) || has(self.etcdBackup)"
-            - message: "fromMember reads no backup: remove decryptionSecret"
-              rule: "!has(self.fromMember) || !has(self.decryptionSecret)"
-            - message: "a drill restores the newest point of a backup: remove to and fromMember"
-              rule: "!has(self.drill) || !(has(self.to) || has(self.fromMember))"
-            - message: "donor.version, donor.repository and donor.image are for a drill: any other donor runs the cluster's etcd"
-              rule: >-
-                has(self.drill) || !has(self.donor) || !(has(self.donor.version) ||
-                has(self.donor.repository) || has(self.donor.image))
-          status:
-            nullable: true
-            properties:
-              conditions:
-                description: |-
-                  `Ready` is True once the cluster has served this backup, or if the last drill passed. Otherwise its reason is the
-                  step or the obstacle.
-                items:
-                  description: One aspect of an object's present state.
-                  properties:
-                    lastTransitionTime:
-                      description: When `status` last changed (RFC 3339).
-                      type: string
-                    lastUpdateTime:
-                      description: When `status`, `reason` or `message` last changed (RFC 3339).
-                      type: string
-                    message:
-                      description: What happened, and what to do about it.
-                      type: string
-                    reason:
-                      description: The cause, as one word that the docs explain.
-                      type: string
-                    status:
-                      description: Whether it holds.
-                      enum:
-                      - "True"
-                      - "False"
-                      - Unknown
-                      type: string
-                    type:
-                      description: The aspect that this condition describes.
-                      type: string
-                  required:
-                  - status
-                  - type
-                  type: object
-                type: array
-              donor:
-                description: The donor that the cluster is to clone, while the phase is `Staged`.
-                nullable: true
-                properties:
-                  clusterUID:
-                    description: The UID of the EtcdCluster that the offer is for.
-                    type: string
-                  endpoint:
-                    description: The donor's client URL, as pods of this namespace reach it.
-                    type: string
-                  fromMember:
-                    description: >-
-                      The member whose data the donor holds. Such an offer is committed only while
-                      the cluster has no quorum.
-                    nullable: true
-                    type: string
-                  highestRevision:
-                    default: 0
-                    description: The highest revision that the archive knows this data's cluster to have reached.
-                    format: int64
-                    type: integer
-                  podUID:
-                    description: >-
-                      The UID of the pod that was checked. A later pod has the same address, and may
-                      have been cloned unchecked.
-                    type: string
-                  revision:
-                    description: The revision of the donor's data.
-                    format: int64
-                    type: integer
-                  secret:
-                    description: >-
-                      The Secret with the client certificate for the donor, under `tls.crt`,
-                      `tls.key` and `ca.crt`.
-                    type: string
                 required:
                 - clusterUID
-                - endpoint
-                - revision
-                - secret
+                - id
+                - image
+                - imagePullPolicy
+                - job
                 type: object
-              drill:
-                description: A drill's schedule and results.
-                nullable: true
-                properties:
-                  lastSuccess:
-                    description: The latest drill that passed.
-                    nullable: true
-                    properties:
-                      keys:
-                        description: The number of keys at that revision.
-                        format: int64
-                        type: integer
-                      path:
-                        description: The snapshot that it began from.
-                        type: string
-                      revision:
-                        description: The revision that it reached.
-                        format: int64
-                        type: integer
-                      seconds:
-                        description: The time from then until the donor had answered with the data, rounded up.
-                        format: int64
-                        type: integer
-                      startedAt:
-                        description: When it began.
-                        format: date-time
-                        type: string
-                    required:
-                    - keys
-                    - path
-                    - revision
-                    - seconds
-                    - startedAt
-                    type: object
-                  nextRun:
-                    description: When the next drill is due. Absent while one runs or is tried again.
-                    format: date-time
-                    nullable: true
-                    type: string
-                  passed:
-                    description: Whether the latest drill passed. The `Ready` condition says why one did not.
-                    nullable: true
-                    type: boolean
-                  runningSince:
-                    description: When the drill that is under way began.
-                    format: date-time
-                    nullable: true
-                    type: string
-                  schedule:
-                    description: How far the schedule has come.
-                    properties:
-                      anchor:
-                        description: "The first slot: when the operator first saw the schedule."
-                        format: date-time
-                        type: string
-                      lastSlot:
-                        description: The latest slot whose run succeeded.
-                        format: date-time
-                        nullable: true
-                        type: string
-                    required:
-                    - anchor
-                    type: object
-                required:
-                - schedule
-                type: object
-              etag:
-                description: The object's ETag when the latest donor was created.
-                nullable: true
-                type: string
-              heldSince:
-                description: |-
-                  Since when the restore has waited without a running donor, or for the cluster to commit its offer. After an hour
-                  it ends as `Expired`, if the cluster is serving.
-                format: date-time
-                nullable: true
-                type: string
-              id:
-                description: >-
-                  A hash of the name, cluster, source, target point and `runID`. A cluster takes
-                  each identity once.
-                nullable: true
-                type: string
-              managedBy:
-                description: The install that manages this object, as `<namespace>/<lease name>`.
-                nullable: true
-                type: string
-              observedGeneration:
-                description: The generation of the spec that this status describes.
-                format: int64
-                nullable: true
-                type: integer
               phase:
-                description: "`Succeeded`, `Failed`, `AlreadyApplied` and `Superseded` are final until the identity changes."
+                description: |-
+                  `Succeeded`, `Failed`, `AlreadyApplied` and `Superseded` are final until the identity changes. Between runs, a
+                  drill shows its last result.
                 enum:
                 - Pending
                 - Staging
@@ -1961,17 +2513,17 @@ spec:
                 nullable: true
                 type: array
               progress:
-                description: How far the latest donor has come. It is updated at most every 5 s.
+                description: How far the latest try has come. It is updated at most every 5 s.
                 nullable: true
                 properties:
                   bytes:
                     description: >-
-                      The bytes of the snapshot, or of the member's data, that the donor has. They
+                      The bytes of the snapshot, or of the member's data, that have been read. They
                       end at `source.size`.
                     format: int64
                     type: integer
                   revision:
-                    description: The donor's revision, once its etcd runs.
+                    description: The revision that the replay of the change log has reached.
                     format: int64
                     nullable: true
                     type: integer
@@ -2014,7 +2566,7 @@ spec:
                 nullable: true
                 type: string
               retry:
-                description: The back-off after a donor failed.
+                description: The back-off after a try failed.
                 nullable: true
                 properties:
                   failures:
@@ -2039,18 +2591,42 @@ spec:
                 nullable: true
                 type: integer
               snapshot:
-                description: The object that was fetched and checked.
+                description: The data that was proven.
                 nullable: true
                 properties:
+                  digest:
+                    description: What etcd's HashKV must answer. Absent in the same case.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  keys:
+                    description: The number of keys. Absent for a storage version that is restored unread.
+                    format: int64
+                    nullable: true
+                    type: integer
                   revision:
-                    description: The revision of the donor's data, after any replay.
+                    description: The revision of the point.
                     format: int64
                     type: integer
                   sha256:
-                    description: Its SHA-256 once decrypted and decompressed. Empty for a member's data.
+                    description: >-
+                      That object's SHA-256 then. Empty for a member's data, and for a database
+                      without etcd's checksum.
                     type: string
                   size:
-                    description: Its size in bytes, once decrypted and decompressed.
+                    description: >-
+                      The size in bytes of the object that it was made from, once decrypted and
+                      unpacked.
+                    format: int64
+                    type: integer
+                  startsAt:
+                    default: 0
+                    description: The revision at which the restored cluster starts.
+                    format: int64
+                    type: integer
+                  unknownTTLs:
+                    default: 0
+                    description: The number of leases whose TTL the change log lacks.
                     format: int64
                     type: integer
                 required:
@@ -2059,9 +2635,7 @@ spec:
                 - size
                 type: object
               source:
-                description: >-
-                  What the spec's source was found to mean. Every donor of this restore is made
-                  from it.
+                description: What the spec's source was found to mean. Every try of this restore uses it.
                 nullable: true
                 properties:
                   clusterID:
@@ -2151,7 +2725,7 @@ spec:
                 type: object
               succeeded:
                 default: false
-                description: Whether this object replaced the cluster's data.
+                description: Whether this object restored the data.
                 type: boolean
               survivor:
                 description: The member that the cluster is asked to stop, so that its volume can be copied.
