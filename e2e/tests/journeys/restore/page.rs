@@ -36,6 +36,7 @@ impl Page {
     /// The page's object of this name.
     pub fn object(&self, name: &str) -> Result<Value> {
         let page = std::fs::read_to_string(repository().join("docs/disaster-recovery.md"))?;
+        let page = page + "```yaml\n" + &std::fs::read_to_string(repository().join("examples/retired.yaml"))?;
         let page = page.replace("my-bucket", &self.bucket.name).replace("age1yourpublickey", &self.recipient);
         let page = page.replace(DEFAULT_VERSION, chosen_etcd());
         let blocks = page.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next());
