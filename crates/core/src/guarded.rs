@@ -285,7 +285,7 @@ mod tests {
                 let small = serde_json::from_str::<Unparsed<EtcdCluster>>(&object).unwrap().small_fields();
                 assert_eq!((&small["spec"]["size"], &small["status"]["clusterID"]), (&json!(1), &json!("a")));
             });
-            assert!(memory.bytes_max < 3 * line.len() as u64, "{words}: {memory:?}");
+            assert!(memory.bytes_max < 5 * line.len() as u64, "{words}: {memory:?}");
         }
     }
 

@@ -122,7 +122,7 @@ impl Connector {
         // Shared among a name's addresses, so that a silent one leaves time for the next.
         tcp.set_connect_timeout(Some(self.deadline));
         let io = tcp.oneshot(format!("http://{address}").parse()?).await?.into_inner();
-        Ok(Stream { io: Box::new(io), server: server(url), tls: None, is_forwarded: false })
+        Ok(Stream { io: Box::new(io), server: server(url), tls: None, is_forwarded: false, has_answered: false })
     }
 
     async fn secure(&self, stream: Stream, url: &Uri, name: &str) -> io::Result<Stream> {
@@ -131,7 +131,13 @@ impl Connector {
         }
         let server = server(url);
         let io = Box::new(self.tls.handshake(stream.io, name, &server).await?);
-        Ok(Stream { io, server, tls: Some((self.tls.clone(), self.rejection.clone())), is_forwarded: false })
+        Ok(Stream {
+            io,
+            server,
+            tls: Some((self.tls.clone(), self.rejection.clone())),
+            is_forwarded: false,
+            has_answered: false,
+        })
     }
 }
 

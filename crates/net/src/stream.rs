@@ -37,11 +37,16 @@ pub struct Stream {
     pub(crate) tls: Option<(Arc<Tls>, Rejection)>,
     /// Whether it leads to a proxy that passes plain requests on.
     pub(crate) is_forwarded: bool,
+    /// Whether the server has sent anything since the handshake.
+    pub(crate) has_answered: bool,
 }
 
 impl Stream {
     /// In TLS 1.3 the server judges the client's certificate after the client's handshake has ended.
     fn explain(&self, error: io::Error) -> io::Error {
+        if matches!(error.kind(), io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe) {
+            self.note_hang_up();
+        }
         let cause = error.get_ref().and_then(|cause| cause.downcast_ref::<ssl::Error>());
         let (Some(cause), Some((tls, rejection))) = (cause, &self.tls) else { return error };
         if let Some(sentence) = tls.rejection(cause, &self.server) {
@@ -50,9 +55,23 @@ impl Stream {
         }
         match cause.ssl_error().map(reason).as_deref() {
             None | Some("unexpected eof while reading") => {
+                self.note_hang_up();
                 io::Error::new(io::ErrorKind::UnexpectedEof, format!("{} closed the connection", self.server))
             }
             Some(reason) => io::Error::other(format!("TLS with {} failed: {reason}", self.server)),
+        }
+    }
+
+    /// The reset that follows an alert can destroy it.
+    fn note_hang_up(&self) {
+        if let Some((tls, rejection)) = &self.tls
+            && tls.identity.is_some()
+            && !self.has_answered
+            && rejection.get().is_none()
+        {
+            let (server, certificate) = (&self.server, tls.own_certificate());
+            rejection
+                .set(Some(format!("{server} hung up after the TLS handshake, and may have refused {certificate}")));
         }
     }
 
@@ -60,13 +79,20 @@ impl Stream {
     fn explain_write(&mut self, error: io::Error, cx: &mut Context<'_>) -> io::Error {
         let Some(rejection) = self.tls.as_ref().map(|(_, rejection)| rejection.clone()) else { return error };
         let _ = Pin::new(&mut *self).poll_read(cx, &mut ReadBuf::new(&mut [0]));
-        rejection.get().map_or_else(|| self.explain(error), io::Error::other)
+        let error = self.explain(error);
+        rejection.get().map_or(error, io::Error::other)
     }
 }
 
 impl AsyncRead for Stream {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_read(cx, buffer).map_err(|error| self.explain(error))
+        let before = buffer.filled().len();
+        let read = Pin::new(&mut self.io).poll_read(cx, buffer);
+        self.has_answered |= buffer.filled().len() > before;
+        if matches!(read, Poll::Ready(Ok(()))) {
+            self.note_hang_up();
+        }
+        read.map_err(|error| self.explain(error))
     }
 }
 

@@ -99,7 +99,7 @@ async fn what_go_refuses_is_refused_in_a_sentence_that_names_the_certificate() {
         (leaf(P256, "subjectAltName=DNS:other", ""), "lacks localhost among"),
         (leaf(P256, &format!("{LOOPBACK}\n{for_clients}"), ""), r#"lacks the usage "server auth""#),
         (leaf(P256, LOOPBACK, "-sha1"), "is signed with SHA-1 or MD5"),
-        (leaf("ed448", LOOPBACK, ""), "has a key that is not RSA of 1024 bits"),
+        (below(root.sign("above", "ec -pkeyopt ec_paramgen_curve:secp256k1", CA, "")), "has a key that is not RSA"),
         (Made::self_signed("other", P256), r#"is not signed by a trusted CA; its issuer is "CN=other""#),
         (Made::self_signed("root", P256).sign("localhost", P256, LOOPBACK, ""), "is not signed by a trusted CA"),
         (below(root.sign_expired("above", CA)), r#"the CA certificate "CN=above" has expired"#),

@@ -148,7 +148,7 @@ impl Tls {
         })
     }
 
-    fn own_certificate(&self) -> String {
+    pub(crate) fn own_certificate(&self) -> String {
         let leaf = self.identity.as_ref().and_then(|identity| identity.chain.first());
         format!("the client certificate {:?}", leaf.map(|leaf| show(leaf.x509.subject_name())).unwrap_or_default())
     }
