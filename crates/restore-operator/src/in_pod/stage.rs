@@ -53,7 +53,9 @@ pub(super) async fn stage(
     let (size, sha256) = (fetched.size.try_into().unwrap_or(i64::MAX), fetched.sha256.clone());
     let mut staged =
         StagedSnapshot { size, sha256, revision: fetched.snapshot.revision(), ..StagedSnapshot::default() };
-    let file = File::create(scratch.join(volume::DATABASE)).map_err(unwritable)?;
+    // Without a volume the kubelet restarts this container, which then finds its own file.
+    let file = File::options().read(true).write(true).create(true).truncate(true).open(scratch.join(volume::DATABASE));
+    let file = file.map_err(unwritable)?;
     if written.is_some_and(|version| !version.has_known_storage()) && fetched.log.is_none() && wanted.globs.is_all() {
         let ends_leases = wanted.leases == Leases::End && !request.member.is_empty();
         let is_same =
