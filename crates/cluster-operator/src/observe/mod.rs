@@ -26,7 +26,7 @@ pub use object::{Child, ObjectId, Owner};
 pub use observed::Observed;
 pub use pod_view::{Crash, ImageCheck, PodState, PodView, SeedState};
 pub use read::{Sources, observe};
-pub use restores::{Offer, SurvivorRestore};
+pub use restores::{Offer, SurvivorRestore, finished_restore};
 pub use secrets::{GivenCertificates, Password, RestoredPassword, RootPasswords};
 pub use volume::{Binding, VolumeView};
 pub use zones::{ZoneCache, Zones};

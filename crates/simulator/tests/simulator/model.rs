@@ -84,6 +84,7 @@ pub struct Model {
     pub zones: Zones,
     pub offers: Vec<Offer>,
     pub survivor_restores: Vec<SurvivorRestore>,
+    pub finished_restores: Vec<quorate_core::api::AppliedRestore>,
     pub maintenance: Maintenance,
     /// Since when each dead node has been so.
     pub dead_nodes: BTreeMap<usize, i64>,
@@ -127,6 +128,7 @@ impl Model {
             zones: Zones::default(),
             offers: Vec::new(),
             survivor_restores: Vec::new(),
+            finished_restores: Vec::new(),
             maintenance: Maintenance::default(),
             dead_nodes: BTreeMap::new(),
             revived: BTreeMap::new(),

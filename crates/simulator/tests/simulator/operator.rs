@@ -170,7 +170,7 @@ impl Link {
             join_list: model.join_list.clone(),
             budget: model.budget.clone(),
             offers: Some(model.offers.clone()),
-            finished_restores: Vec::new(),
+            finished_restores: model.finished_restores.clone(),
             survivor_restores: Some(model.survivor_restores.clone()),
         });
         let observed = observed.await;

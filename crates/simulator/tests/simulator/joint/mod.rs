@@ -229,3 +229,25 @@ fn a_recovery_ends_on_the_survivors_data_or_with_the_survivor_as_it_was() {
     };
     try_every_step(scenario, &[Fault::Deleted]);
 }
+
+#[test]
+fn a_restore_of_keys_runs_one_pod_and_is_recorded_whichever_operator_crashes() {
+    let scenario = || {
+        let spec = json!({"etcdCluster": {"name": "db"}, "etcdBackup": {"name": "b"}, "keys": {"match": ["a/*"]}});
+        (Scene::settled(2, VOLUMES), restore_of(spec))
+    };
+    let mut undisturbed = Run::new(scenario);
+    undisturbed.finish(false);
+    for fault in [Fault::ClusterOperatorCrashes, Fault::RestoreOperatorCrashes] {
+        for at in 0..undisturbed.steps {
+            let mut run = Run::new(scenario);
+            (0..at).for_each(|_| run.step());
+            run.inject(fault);
+            assert!(!run.finish(false), "the cluster was replaced");
+            (0..40).for_each(|_| run.step());
+            let (objects, model) = (run.restorer.objects.borrow(), run.scene.model());
+            let records: Vec<_> = model.status().applied_restores.iter().map(|applied| applied.keys).collect();
+            assert_eq!((objects.pods_run, &objects.pod, records), (1, &None, vec![true]), "{fault:?} at step {at}");
+        }
+    }
+}

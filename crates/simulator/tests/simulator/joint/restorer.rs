@@ -2,16 +2,18 @@
 
 use std::{cell::RefCell, convert::Infallible, rc::Rc};
 
-use cluster_operator::observe::{Offer, SurvivorRestore};
+use cluster_operator::observe::{Offer, SurvivorRestore, finished_restore};
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Time};
 use kube::ResourceExt;
 use quorate_core::{
     api::{EtcdCluster, EtcdRestore, KeysStatus, PodPolicy, ResolvedSource},
     reason::Finding,
+    seed::{Outcome, container},
 };
 use restore_operator::simulation::{
     Effects, Inputs, Observed, Progress, RestoreView, Settings, Target, Unresolved, identity, is_final, take_step,
 };
+use serde_json::json;
 
 use crate::{
     model::Model,
@@ -23,6 +25,9 @@ pub const CLUSTER_UID: &str = "db";
 #[derive(Default)]
 pub struct Objects {
     pub restore: Option<EtcdRestore>,
+    /// The pod of a restore of keys. It has done its work as soon as it exists.
+    pub pod: Option<Pod>,
+    pub pods_run: u32,
     pub writes: u64,
 }
 
@@ -44,6 +49,8 @@ impl Restorer {
         model.offers = objects.restore.iter().filter_map(|restore| Offer::of(restore, CLUSTER_UID)).collect();
         model.survivor_restores =
             objects.restore.iter().filter_map(|restore| SurvivorRestore::of(restore, CLUSTER_UID)).collect();
+        model.finished_restores =
+            objects.restore.iter().filter_map(|restore| finished_restore(restore, &model.cluster)).collect();
     }
 
     pub fn delete_restore(&self) {
@@ -74,7 +81,8 @@ impl Restorer {
         let id = identity(&restore).ok().filter(|id| !is_final(&restore, id))?;
         next_step().await;
         let target = Target::Present(Box::new(self.model.borrow().cluster.clone()));
-        Some(RestoreView::new(restore, id, Observed { target, ..Observed::default() }, self.model.borrow().now()))
+        let pod = self.objects.borrow().pod.clone();
+        Some(RestoreView::new(restore, id, Observed { target, pod, ..Observed::default() }, self.model.borrow().now()))
     }
 
     async fn write(&self, what: &str, change: impl FnOnce(&mut Objects, &mut Model)) {
@@ -100,12 +108,22 @@ impl Restorer {
 impl Effects for Restorer {
     type Error = Infallible;
 
-    async fn create(&self, _: Pod, _: &PodPolicy) -> Result<(), String> {
-        panic!("a whole restore runs no pod of the restore operator's")
+    async fn create(&self, mut pod: Pod, _: &PodPolicy) -> Result<(), String> {
+        let exit = json!({"exitCode": 0, "message": json!(Outcome::Keys(Box::default())).to_string()});
+        let job = json!({"name": container::FETCH, "state": {"terminated": exit}});
+        pod.status = serde_json::from_value(json!({"containerStatuses": [job]})).unwrap();
+        self.write("create the pod", |objects, _| {
+            let status = objects.restore.as_ref().and_then(|restore| restore.status.as_ref());
+            assert!(status.is_some_and(|status| status.keys.is_some()), "the revision to undo to is not recorded");
+            objects.pods_run += u32::from(objects.pod.replace(pod).is_none());
+        })
+        .await;
+        Ok(())
     }
 
     async fn delete(&self, _: &Pod) -> Result<(), Infallible> {
-        panic!("the seed is the cluster operator's to delete")
+        self.write("delete the pod", |objects, _| objects.pod = None).await;
+        Ok(())
     }
 
     async fn set_finalizers(&self, restore: &EtcdRestore, finalizers: Vec<String>) -> Result<(), Infallible> {
@@ -125,8 +143,9 @@ impl Effects for Restorer {
         Ok(Inputs { store: view.restore.spec.store().unwrap(), ..Inputs::default() })
     }
 
-    async fn revision(&self, _: &EtcdCluster) -> Result<KeysStatus, Finding> {
-        panic!("a whole restore does not ask the cluster")
+    async fn revision(&self, cluster: &EtcdCluster) -> Result<KeysStatus, Finding> {
+        let cluster_id = cluster.status.as_ref().and_then(|status| status.cluster_id).unwrap();
+        Ok(KeysStatus { since: 1, cluster_id, result: None })
     }
 
     async fn progress(&self, _: &Pod) -> Option<Progress> {
