@@ -94,7 +94,9 @@ fn check_objects<K: CustomResourceExt + DeserializeOwned + Serialize>(kind: &str
         let read = json!(serde_json::from_value::<K>(served)?);
         for part in ["spec", "status"] {
             assert!(stored[part].is_object());
-            let lost = lost(part, &stored[part], &read[part]);
+            let mut lost = lost(part, &stored[part], &read[part]);
+            // It says how to reach a pod that was deleted when its restore ended.
+            lost.retain(|field| !field.starts_with("status.restore.donor."));
             assert!(lost.is_empty(), "{kind} {}: {lost:#?}", stored["metadata"]["name"]);
         }
     }

@@ -1,7 +1,7 @@
 //! What seeds have found in the planner, each as a script: any change to the model gives a seed another meaning.
 
 use cluster_operator::{
-    observe::{Crash, PodState, SeedState},
+    observe::{Crash, PodState, SeedState, VolumeView},
     resources::VolumeState,
 };
 use quorate_core::{
@@ -260,7 +260,9 @@ fn a_cluster_that_is_created_again_at_any_moment_of_a_switch_ends_on_the_restore
     for delay in 0..8 {
         let scene = Scene::settled(3, VOLUMES);
         scene.model().offer_restore("a");
-        scene.until(|model| model.is_in_phase(SwitchPhase::Committed));
+        // Before that, it takes back the old volumes and then the offer again.
+        let is_marked = |view: &VolumeView| view.is_seed && view.record.state == Some(VolumeState::Active);
+        scene.until(|model| model.volumes.values().any(|volume| is_marked(&volume.view)));
         for _ in 0..delay {
             scene.until(|_| true);
         }
