@@ -35,6 +35,10 @@ impl Cron {
         if expression.contains("TZ=") {
             return Err(invalid("name the zone in timeZone".to_owned()));
         }
+        // croner takes an empty list, and then searches thousands of years for a match, which takes minutes.
+        if expression.split_whitespace().any(|field| field.trim_matches(',').is_empty()) {
+            return Err(invalid("a field lists no value".to_owned()));
+        }
         let parser = CronParser::builder().seconds(Seconds::Disallowed).year(Year::Disallowed).build();
         let pattern = parser.parse(&cron_job::translate(expression)).map_err(|error| invalid(error.to_string()))?;
         let cron = Self { pattern, zone: time_zone(zone)? };
@@ -170,6 +174,7 @@ mod tests {
         ] {
             assert!(Cron::new(expression, None).unwrap_err().to_string().starts_with("schedule"), "{expression}");
         }
+        assert!(Cron::new("0 , * * *", None).unwrap_err().to_string().ends_with("a field lists no value"));
         assert!(Cron::new("@daily", Some("Mars/Olympus")).unwrap_err().to_string().starts_with("timeZone"));
     }
 
