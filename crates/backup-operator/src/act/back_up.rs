@@ -216,6 +216,10 @@ async fn record<C: Clients>(
     let status = &mut reconcile.status;
     if let Some(slot) = run.slot {
         attempt.unscheduled = view::is_unscheduled(&run.policy, status, slot);
+        // An attempt that was given up while the store was down may have served the schedule's slot after all.
+        for earlier in view::leftovers_for(&run.policy, status, slot) {
+            attempt.unscheduled |= matches!(recover(run, &earlier).await, Ok(Some(_)));
+        }
         attempt.schedule_age = view::schedule_age(&run.policy, status, slot);
     }
     if let Some(log) = status.continuous.as_mut().filter(|_| !attempt.possibly_stale) {

@@ -132,8 +132,10 @@ impl Process {
 
     /// The next response of a watch that has yet to deliver `next`, and the revision after it.
     async fn watch_response(self, next: i64, in_fragments: bool) -> Result<Option<(Bytes, i64)>, etcd::Error> {
-        let mut revision = self.world.lock().etcd.revision.subscribe();
-        revision.wait_for(|revision| *revision >= next).await.map(drop).unwrap();
+        let committed = self.world.lock().etcd.committed.clone();
+        while self.world.lock().etcd.revision() < next {
+            committed.notified().await;
+        }
         let header = self.header().await?;
         let etcd = &mut self.world.lock().etcd;
         let (compacted, last) = (etcd.compacted, header.revision.min(next + 5));

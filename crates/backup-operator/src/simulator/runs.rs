@@ -1,6 +1,9 @@
 //! What single runs do, one case at a time.
 
+use std::time::Duration;
+
 use object_store::PutMode;
+use quorate_archive::Manifest;
 use serde_json::json;
 use tokio::time::sleep;
 
@@ -111,5 +114,29 @@ fn retention_spares_the_snapshot_that_a_restore_names() {
         world.lock().restores.clear();
         work(world, 60).await;
         assert!(world.lock().read(path.trim_start_matches("bucket/")).is_none());
+    });
+}
+
+#[test]
+fn a_request_that_follows_a_backup_of_unknown_outcome_is_not_a_second_one_for_its_slot() {
+    // The status, the snapshot and then the manifest are written.
+    simulate(1, schedule(false), Faults::None, async |world| {
+        sleep(seconds(50)).await;
+        world.lock().faults = Faults::At(2, Fault::CrashAfter);
+        while world.lock().writes < 3 {
+            sleep(Duration::from_millis(10)).await;
+        }
+        {
+            let mut world = world.lock();
+            world.store_down_until = world.begin_outage("the store", 15);
+        }
+        sleep(seconds(2)).await;
+        world.lock().request();
+        sleep(seconds(50)).await;
+        let world = world.lock();
+        let keys = world.modified.keys().filter(|key| key.as_ref().starts_with("db.manifests/"));
+        let manifests = keys.map(|key| serde_json::from_slice::<Manifest>(&world.read(key.as_ref()).unwrap()).unwrap());
+        let unscheduled: Vec<_> = manifests.map(|manifest| manifest.origin.unscheduled).collect();
+        assert_eq!(unscheduled, [false, false, true], "{}", world.trace.join("\n"));
     });
 }

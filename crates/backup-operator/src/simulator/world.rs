@@ -20,7 +20,7 @@ use quorate_core::{
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use ring::digest::{SHA256, digest};
 use serde_json::Value;
-use tokio::{sync::watch, time::Instant};
+use tokio::{sync::Notify, time::Instant};
 
 use super::promises::Promises;
 use crate::{clock, testing};
@@ -85,7 +85,9 @@ pub struct World {
 /// Revision `n` writes the value `n` to one key, so a restore can be checked by its revision alone.
 pub struct Etcd {
     pub cluster_id: u64,
-    pub revision: watch::Sender<i64>,
+    revision: i64,
+    /// It wakes the watches in a fixed order, as a `watch` channel would not.
+    pub committed: Arc<Notify>,
     pub compacted: i64,
     pub commits: BTreeMap<i64, Timestamp>,
     pub down_until: Instant,
@@ -102,7 +104,7 @@ pub struct Etcd {
 
 impl Etcd {
     pub fn revision(&self) -> i64 {
-        *self.revision.borrow()
+        self.revision
     }
 
     pub fn commit(&mut self) {
@@ -122,7 +124,8 @@ impl Etcd {
     }
 
     fn advance(&mut self, by: i64) {
-        self.revision.send_modify(|revision| *revision += by);
+        self.revision += by;
+        self.committed.notify_waiters();
         self.commits.insert(self.revision(), clock::now());
     }
 
@@ -137,7 +140,6 @@ impl World {
     pub fn new(seed: u64, policy: Value, faults: Faults) -> Self {
         let (mut backup, now) = (testing::backup(policy), Instant::now());
         (backup.metadata.namespace, backup.metadata.resource_version) = (Some("ns".into()), Some("1".into()));
-        let (revision, commits) = (watch::Sender::new(1), [(1, clock::now())].into());
         Self {
             rng: SmallRng::seed_from_u64(seed),
             faults,
@@ -155,9 +157,10 @@ impl World {
             has_write_only_keys: false,
             etcd: Etcd {
                 cluster_id: 0xc,
-                revision,
+                revision: 1,
+                committed: Arc::default(),
                 compacted: 0,
-                commits,
+                commits: [(1, clock::now())].into(),
                 down_until: now,
                 broken_snapshots: 0,
                 padding: 0,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kube::ResourceExt;
 use quorate_core::{
-    api::{BackupPolicy, BackupRequest, EtcdBackup, EtcdBackupStatus, RUN_NOW_ANNOTATION},
+    api::{BackupAttempt, BackupPolicy, BackupRequest, EtcdBackup, EtcdBackupStatus, RUN_NOW_ANNOTATION},
     reason::Finding,
     schedule::{Cursor, Schedule, whole_second},
 };
@@ -120,6 +120,15 @@ pub fn is_unscheduled(policy: &BackupPolicy, status: &EtcdBackupStatus, slot: Ti
     // Without either of these, the run is for a slot of the schedule as it was before an edit.
     let has_other_cause = status.request.is_some() || log::snapshot_wanted_at(status, policy).is_some();
     policy.suspend || has_new_encoding || (has_other_cause && schedule.due(cursor, slot).is_none())
+}
+
+/// The scheduled attempts that were given up, and that were for the same slot of the schedule as a run for `slot`.
+pub fn leftovers_for(policy: &BackupPolicy, status: &EtcdBackupStatus, slot: Timestamp) -> Vec<BackupAttempt> {
+    let (Ok(Some(schedule)), Some(cursor)) = (settings::schedule(policy), &status.schedule) else { return Vec::new() };
+    let Some(due) = schedule.due(cursor, slot) else { return Vec::new() };
+    let is_for_it =
+        |attempt: &&BackupAttempt| !attempt.unscheduled && attempt.slot.is_some_and(|own| due <= own && own < slot);
+    status.leftovers.iter().filter(is_for_it).cloned().collect()
 }
 
 /// For how many seconds the schedule has run by `slot`, less the time in which a backup was overdue.
