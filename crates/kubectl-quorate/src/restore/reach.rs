@@ -5,13 +5,13 @@
 use std::{cmp::Ordering, time::Duration};
 
 use jiff::{SignedDuration, Timestamp};
-use quorate_core::api::{EtcdBackup, EtcdCluster, LogPoint, RestorePoint};
+use quorate_core::api::{EtcdBackup, EtcdCluster, LogPoint, RestorePoint, parse_duration};
 
 /// About as many revisions as etcd can commit in the minute by which status trails.
 const UNREPORTED_REVISIONS: i64 = 1_000_000;
 const RECENT: SignedDuration = SignedDuration::from_mins(2);
 /// Long enough for the operator to look at the store three times.
-const FLUSH: Duration = Duration::from_secs(8);
+const LOOKUPS: Duration = Duration::from_secs(8);
 
 /// Whether the change log is known to hold the point.
 pub fn is_in_window(point: RestorePoint, backup: &EtcdBackup) -> bool {
@@ -30,11 +30,15 @@ pub fn is_in_window(point: RestorePoint, backup: &EtcdBackup) -> bool {
 pub fn patience(point: RestorePoint, cluster: &EtcdCluster, backup: &EtcdBackup, now: Timestamp) -> Duration {
     let logged = backup.status.as_ref().and_then(|status| status.continuous.as_ref()?.to).map_or(0, |to| to.revision);
     let highest = cluster.status.as_ref().map_or(0, |status| status.revision).max(logged);
+    let flush =
+        backup.spec.backup_policy.as_ref().and_then(|policy| parse_duration(policy.flush_interval.as_ref()?).ok());
     match (point.revision, point.time) {
-        // It has been written, so the operator's own limit applies.
+        // The log is bound to get there, so the operator's own limit applies.
         (Some(revision), _) if revision <= highest => Duration::MAX,
-        (Some(revision), _) if revision - highest <= UNREPORTED_REVISIONS => FLUSH,
-        (_, Some(time)) if now.duration_since(time) <= RECENT => FLUSH,
+        (_, Some(time)) if now.duration_since(time) <= RECENT => Duration::MAX,
+        (Some(revision), _) if revision - highest <= UNREPORTED_REVISIONS => {
+            LOOKUPS.saturating_add(flush.unwrap_or_default())
+        }
         _ => Duration::ZERO,
     }
 }
@@ -60,12 +64,13 @@ mod tests {
 
     #[test]
     fn the_log_is_waited_for_only_if_the_point_may_be_on_its_way() {
-        let (cluster, backup) = (cluster(json!({"status": {"revision": 95}})), backup(json!({})));
+        let cluster = cluster(json!({"status": {"revision": 95}}));
+        let backup = backup(json!({"spec": {"backupPolicy": {"flushInterval": "20s"}}}));
         for (point, expected) in [
             (json!({"revision": 95}), Duration::MAX),
-            (json!({"revision": 96}), FLUSH),
+            (json!({"revision": 96}), LOOKUPS + Duration::from_secs(20)),
             (json!({"revision": i64::MAX}), Duration::ZERO),
-            (json!({"time": ago(5)}), FLUSH),
+            (json!({"time": ago(5)}), Duration::MAX),
             (json!({"time": ago(600)}), Duration::ZERO),
         ] {
             assert_eq!(patience(object(point.clone()), &cluster, &backup, NOW), expected, "{point}");

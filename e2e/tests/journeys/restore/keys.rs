@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use etcd_client::{DeleteOptions, GetOptions, Txn, TxnOp, WatchOptions};
-use quorate_e2e::{Etcd, Journey, Namespace, Operator, PATIENCE, durable, merged};
+use quorate_e2e::{Etcd, Journey, Operator, PATIENCE};
 use serde_json::json;
 use tokio::time::timeout;
 
@@ -17,12 +17,7 @@ const TRANSACTION: usize = 128;
 fn one_tenants_keys_are_restored_undone_resumed_and_moved_to_a_new_cluster() {
     Journey::using(Operator::ALL).run(async |ns| {
         let (page, shell) = (Page::open(ns).await?, Shell::new(ns)?);
-        ns.secret("root", &[("password", "correct-horse")]).await?;
-        let secured = json!({"TLS": {"auto": {}}, "auth": {"rootSecret": "root"}});
-        ns.put("EtcdCluster", "example", merged(durable(1), secured.clone())).await?;
-        let etcd = secured_etcd(ns, "example");
-        etcd.until("authentication", |status| status["authSecret"].is_string()).await?;
-        etcd.settled().await?;
+        let etcd = page.example(1).await?;
         etcd.put("/a/gone", "in the snapshot").await?;
         page.back_up().await?;
         let pods = etcd.incarnations().await?;
@@ -52,8 +47,8 @@ fn one_tenants_keys_are_restored_undone_resumed_and_moved_to_a_new_cluster() {
         killed_halfway_and_run_once(&etcd).await?;
         assert_eq!(etcd.incarnations().await?, pods);
 
-        page.apply_with("staging", secured).await?;
-        let staging = secured_etcd(ns, "staging");
+        page.apply("staging").await?;
+        let staging = ns.secure_etcd("staging").await?;
         staging.says("Available", "AwaitingRestore", "").await?;
         let first = restore.replace("example", "staging --from hourly --yes");
         shell.says(&first, 0, &format!("serves 2 keys of revision {good}")).await?;
@@ -61,10 +56,6 @@ fn one_tenants_keys_are_restored_undone_resumed_and_moved_to_a_new_cluster() {
         assert_eq!(staging.read("/").await?, tenant);
         Ok(())
     });
-}
-
-fn secured_etcd(ns: &Namespace, name: &str) -> Etcd {
-    Etcd { password: Some("correct-horse".into()), ..ns.auto_tls_etcd(name) }
 }
 
 async fn killed_halfway_and_run_once(etcd: &Etcd) -> Result<()> {
