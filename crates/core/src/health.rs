@@ -41,10 +41,8 @@ fn stalls(reason: Reason) -> bool {
         RolloutStuck,
         UpgradeNeeded,
         VersionHeld,
-        VolumeFull,
         VolumeShrinkRefused,
         // An EtcdBackup or an EtcdRestore.
-        AccessDenied,
         AuthEnabled,
         CorruptAlarm,
         DecryptionFailed,
@@ -55,7 +53,6 @@ fn stalls(reason: Reason) -> bool {
         ObjectDamaged,
         PathOccupied,
         SecretInvalid,
-        SecretKeyMissing,
         SharedPath,
         Superseded,
         UsersChanged,

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{
     Capabilities, Container, EmptyDirVolumeSource, Namespace, Pod, PodSecurityContext, PodSpec, SeccompProfile,
     SecretVolumeSource, SecurityContext, Volume, VolumeMount,
 };
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client, ResourceExt, api::PostParams};
 
 use crate::api::PodPolicy;
 
@@ -45,17 +45,29 @@ pub fn restricted_pod() -> PodSecurityContext {
 
 /// Puts the user and group that OpenShift has assigned to the namespace in place of our default ones.
 ///
-/// An account that may not read the namespace leaves the pod as it is.
+/// Where the default ones are admitted they stay, since data may belong to them. So they do if the namespace may not be
+/// read.
 pub async fn assign_user(
     client: &Client,
     namespace: &str,
     policy: &PodPolicy,
     pod: &mut Pod,
 ) -> Result<(), kube::Error> {
+    let as_it_is = pod.clone();
     let Some(context) = default_context(policy, pod) else { return Ok(()) };
-    match Api::<Namespace>::all(client.clone()).get_metadata(namespace).await {
-        Ok(namespace) => take_range(context, namespace.annotations()),
-        Err(kube::Error::Api(status)) if status.is_forbidden() => {}
+    let annotations = match Api::<Namespace>::all(client.clone()).get_metadata(namespace).await {
+        Ok(namespace) if namespace.annotations().contains_key(USER_RANGE) => namespace.annotations().clone(),
+        Ok(_) => return Ok(()),
+        Err(kube::Error::Api(status)) if status.is_forbidden() => return Ok(()),
+        Err(error) => return Err(error),
+    };
+    let dry_run = PostParams { dry_run: true, ..PostParams::default() };
+    match Api::namespaced(client.clone(), namespace).create(&dry_run, &as_it_is).await {
+        Ok(_) => {}
+        Err(kube::Error::Api(status)) if status.is_forbidden() || status.is_invalid() => {
+            take_range(context, &annotations)
+        }
+        Err(kube::Error::Api(status)) if status.is_already_exists() => {}
         Err(error) => return Err(error),
     }
     Ok(())

@@ -334,7 +334,10 @@ async fn a_revision_in_pieces_comes_back_whole_or_not_at_all() {
     store.delete(pieces().await.iter().find(|key| key.ends_with("-1.piece")).unwrap()).await.unwrap();
     assert!(replayed(&store, 1, 3, None).await.unwrap_err().contains("lacks the piece"));
     chain.trim(Some(3)).await.unwrap();
-    assert_eq!((pieces().await, replayed(&store, 3, 4, None).await), (vec![], Ok(vec![4])));
+    assert!(!pieces().await.is_empty(), "the merged object still names them");
+    assert_eq!(replayed(&store, 3, 4, None).await, Ok(vec![4]));
+    chain.trim(Some(19)).await.unwrap();
+    assert_eq!(pieces().await, [""; 0]);
 }
 
 #[tokio::test]

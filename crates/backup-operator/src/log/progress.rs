@@ -26,6 +26,8 @@ pub struct Progress {
     pub wanted: i64,
     /// The store has all that was committed before this. `None` while it has everything.
     pub behind_since: Option<Timestamp>,
+    /// The last segment completed all that was committed by then. The lag may be noticed only later.
+    pub complete_at: Timestamp,
     /// How much later than by default revisions are meant to be stored. It does not count as lag.
     pub grace: Duration,
     /// The last time at which etcd was seen to have no more than the store.
@@ -48,6 +50,7 @@ impl Progress {
             stored,
             wanted: stored.revision,
             behind_since: Some(behind_since),
+            complete_at: stored.time,
             grace: Duration::ZERO,
             quiet: None,
             segments: 0,
@@ -67,7 +70,7 @@ impl Progress {
     }
 
     pub(super) fn missing_since(&self) -> Option<Timestamp> {
-        let since = if self.has_followed { self.behind_since? } else { self.stored.time };
+        let since = if self.has_followed { self.behind_since?.min(self.complete_at) } else { self.stored.time };
         Some(self.quiet_at_end().map_or(since, |at| at.time.max(since)))
     }
 
@@ -83,6 +86,7 @@ impl Progress {
     pub(super) fn store(&mut self, last: Moment, current_at: Timestamp) {
         (self.stored, self.is_following, self.has_followed) = (last, true, true);
         self.behind_since = self.behind_since.max(Some(current_at)).filter(|_| last.revision < self.wanted);
+        self.complete_at = self.complete_at.max(current_at);
         self.segments += 1;
     }
 

@@ -8,7 +8,10 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use quorate_core::{
     api::{BackupAttempt, BackupPolicy, BackupRequest, EtcdBackup, EtcdBackupStatus, RUN_NOW_ANNOTATION},
-    reason::Finding,
+    reason::{
+        Finding,
+        condition::{READY, STALLED},
+    },
     schedule::{Cursor, Schedule, whole_second},
 };
 
@@ -43,6 +46,10 @@ pub fn build(observed: &Observed) -> BackupView {
     let next_slot = schedule.map(|schedule| Some(advance_schedule(&schedule?, &policy, &mut status, now)));
     if !is_inherited {
         status.observed_generation = backup.metadata.generation;
+        // Flux and Helm would take the old failure for that of the edit that mends it.
+        if is_edited && status.conditions.iter().any(|condition| condition.type_ == STALLED) {
+            status.conditions.retain(|condition| ![READY, STALLED].contains(&condition.type_.as_str()));
+        }
         if next_slot.is_ok() {
             status.cadence = settings::cadence(&policy);
         }
