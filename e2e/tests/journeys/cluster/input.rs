@@ -45,10 +45,11 @@ fn what_a_schema_can_tell_is_refused_at_apply() {
 #[test]
 fn objects_that_are_huge_within_the_limits_are_reported_and_stall_no_other() {
     journey(async |ns| {
-        let term = json!({"matchExpressions": vec![json!({"key": "a", "operator": "Exists"}); 200]});
-        let required = json!({"nodeSelectorTerms": vec![term; 100]});
+        // Just over our limit: the API server needs seconds for each write of a much larger one.
+        let term = json!({"matchExpressions": vec![json!({"key": "a", "operator": "Exists"}); 60]});
+        let required = json!({"nodeSelectorTerms": vec![term; 30]});
         let pod = json!({"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}});
-        let names = ["a", "b", "c", "d", "e", "f", "g", "h"];
+        let names = ["a", "b", "c"];
         for name in names {
             // Created, since an apply would copy it into an annotation.
             let head = json!({"apiVersion": "etcd.database.coreos.com/v1beta2", "kind": "EtcdCluster"});
