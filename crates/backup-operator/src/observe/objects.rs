@@ -46,8 +46,7 @@ fn source_of(cluster: &EtcdCluster) -> Option<Source> {
     let status = cluster.status.as_ref()?;
     let tls_secret =
         if cluster.spec.secures_clients() { Some(status.tls.as_ref()?.operator_secret.clone()?) } else { None };
-    let voters = status.members.details.iter().filter(|member| member.takes_clients());
-    let endpoints: Vec<_> = voters.map(|member| cluster.client_url(&member.name)).collect();
+    let endpoints = cluster.voter_urls();
     (!endpoints.is_empty()).then(|| Source {
         field: "spec.etcdCluster",
         endpoints,
