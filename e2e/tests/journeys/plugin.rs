@@ -2,7 +2,7 @@
 
 mod slow {
     use anyhow::{Context, ensure};
-    use quorate_e2e::{AgeKey, Etcd, Journey, Operator, Store, durable, eventually, merged};
+    use quorate_e2e::{AgeKey, Etcd, Journey, Operator, Store, durable, eventually, holds, merged};
     use serde_json::json;
 
     use crate::shell::Shell;
@@ -77,7 +77,11 @@ mod slow {
             shell.says(restore, 2, "pass --yes").await?;
             shell.says(&format!("{restore} --dry-run | kubectl create --dry-run=server -f -"), 0, "created").await?;
             shell.answer(restore, "yes", 1, "would lose 1 key, change 0 and bring back 0").await?;
-            assert_eq!(ns.kubectl(&["get", "etcdrestores", "--output=name"]).await?.lines().count(), 1);
+            eventually("the dry runs to go", async || {
+                let left = ns.kubectl(&["get", "etcdrestores", "--output=name"]).await?;
+                holds!(left.lines().count() == 1, "there are {left}")
+            })
+            .await?;
             shell.answer(restore, "db", 0, &format!("serves the data of revision {good}")).await?;
             assert_eq!(etcd.status().await?["healthy"], 3);
             assert_eq!(etcd.read("/data/").await?, data);

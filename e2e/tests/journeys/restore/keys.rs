@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use etcd_client::{DeleteOptions, GetOptions, Txn, TxnOp, WatchOptions};
-use quorate_e2e::{Etcd, Journey, Operator, PATIENCE};
+use quorate_e2e::{Etcd, Journey, Operator, PATIENCE, eventually, holds};
 use serde_json::json;
 use tokio::time::timeout;
 
@@ -34,7 +34,11 @@ fn one_tenants_keys_are_restored_undone_resumed_and_moved_to_a_new_cluster() {
         shell.says(&format!("{restore} --to-revision 99999999 --dry-run"), 3, "after the last point").await?;
         let restore = format!("{restore} --keys '/a/*' --mode Exact --to-revision {good}");
         shell.answer(&restore, "no", 1, "1 key to overwrite").await?;
-        assert_eq!(ns.kubectl(&["get", "etcdrestores", "--output=name"]).await?, "");
+        eventually("the dry runs to go", async || {
+            let left = ns.kubectl(&["get", "etcdrestores", "--output=name"]).await?;
+            holds!(left.is_empty(), "there are {left}")
+        })
+        .await?;
         assert_eq!(etcd.read("/").await?, accident);
 
         let said = shell.answer(&restore, "example", 0, "1 key deleted").await?;
@@ -74,8 +78,12 @@ async fn killed_halfway_and_run_once(etcd: &Etcd) -> Result<()> {
     });
     ns.put(RESTORE, "many", spec.clone()).await?;
     while timeout(PATIENCE, watch.message()).await??.context("the watch ended")?.events().is_empty() {}
-    let pod = ns.pods("etcd.database.coreos.com/donor").await?.pop().context("no pod")?;
-    ns.testbed.signal(&pod, "SIGKILL").await?;
+    // The pod's status may not name its container yet.
+    eventually("the pod to be killed", async || {
+        let pod = ns.pods("etcd.database.coreos.com/donor").await?.pop().context("no pod")?;
+        ns.testbed.signal(&pod, "SIGKILL").await
+    })
+    .await?;
     let count = async || {
         let options = GetOptions::new().with_prefix().with_count_only();
         anyhow::Ok(etcd.client().await?.get("/many/", Some(options)).await?.count() as usize)
