@@ -132,7 +132,7 @@ fn each_kind_of_key_with_chains_and_bundles_serves_members_and_backups() {
 
 #[test]
 fn the_manuals_client_connects() {
-    journey(async |ns| {
+    Journey::using([Operator::Cluster]).run(async |ns| {
         let etcd = ns.secure_etcd("example").await?;
         etcd.apply(json!({}), merged(durable(1), json!({"TLS": {"auto": {}}, "auth": {"rootSecret": "example-root"}})))
             .await?;
