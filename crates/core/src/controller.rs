@@ -313,8 +313,13 @@ impl<R: Reconciler> Driver<R> {
             Condition::new(type_, ConditionStatus::Unknown, reason, message).set_in(&mut conditions, Timestamp::now());
         }
         crate::health::set_stalled(&mut conditions, false, Timestamp::now());
-        if conditions != stored || manager.is_none() {
-            set_status_fields(api, raw, &[("conditions", json!(conditions)), ("managedBy", json!(manager))]).await?;
+        // An object of coreos/etcd-operator's is known by having none, so it gets none.
+        let observed = raw.status_field::<i64>("observedGeneration");
+        let current = observed.and(manager.and(raw.meta().generation).or(observed));
+        if conditions != stored || manager.is_none() || current != observed {
+            let mut fields = vec![("conditions", json!(conditions)), ("managedBy", json!(manager))];
+            fields.extend(current.map(|generation| ("observedGeneration", json!(generation))));
+            set_status_fields(api, raw, &fields).await?;
             self.operator.warn(&raw.object_ref(&()), reason, message).await;
         }
         Ok(())

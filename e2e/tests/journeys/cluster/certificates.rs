@@ -3,7 +3,8 @@
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use quorate_e2e::{
-    Authority, Etcd, Identity, Journey, Operator, Store, durable, eventually, holds, merged, repository, throughout,
+    Authority, Etcd, Identity, Journey, Operator, Store, condition, durable, eventually, holds, merged, repository,
+    throughout,
 };
 use serde_json::{Value, json};
 use tokio::process::Command;
@@ -29,8 +30,10 @@ fn certificates_renew_with_no_restart_and_come_back_after_an_outage_past_their_e
         etcd.apply_for(&operator, short_lived()).await?;
         let first = expiry(&etcd.settled().await?).context("no expiry")?;
         let (writer, pods) = (etcd.writer().await?, etcd.incarnations().await?);
-        let second =
-            expiry(&etcd.until("a renewal", |status| expiry(status) > Some(first)).await?).context("no expiry")?;
+        // Status has the new expiry before the members have the certificate.
+        let is_renewed =
+            |status: &Value| expiry(status) > Some(first) && condition(status, "Ready")["status"] == "True";
+        let second = expiry(&etcd.until("a renewal", is_renewed).await?).context("no expiry")?;
 
         operator.scale(0).await?;
         wait_until_after(first).await?;
