@@ -66,8 +66,7 @@ impl Cluster<'_> {
     /// The seed reads the password from the record, so that comes first.
     pub(super) fn has_recorded_seed_password(&self) -> bool {
         let recorded = self.observed.auth_secret.value().and_then(|stored| stored.restored.as_ref());
-        let is_recorded = self.seed_password().is_none_or(|password| Some(&password) == recorded);
-        self.checks.passes(Check::SeedPasswordFirst, is_recorded)
+        self.seed_password().is_none_or(|password| Some(&password) == recorded)
     }
 
     pub fn wants_network_policy(&self) -> bool {

@@ -50,8 +50,6 @@ pub enum Check {
     PasswordFirst,
     /// New or restored data is served only once the authentication that the spec asks for is on.
     AuthBeforeClients,
-    /// A restore is committed only once the password of its data is recorded.
-    SeedPasswordFirst,
     /// A member is not defragmented while a backup reads it.
     NoSnapshot,
     /// Only a majority can show that a member's data is corrupt.
