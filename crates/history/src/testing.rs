@@ -51,6 +51,8 @@ impl<W: Write + Seek> Builder<W> {
         self.writer.end_bucket(schema::MEMBERS)?;
         self.writer.put(schema::CLUSTER_VERSION, version.as_bytes())?;
         self.writer.end_bucket(schema::CLUSTER)?;
+        // etcdutl exits without it.
+        self.writer.end_bucket(schema::META)?;
         self.writer.finish()
     }
 }
