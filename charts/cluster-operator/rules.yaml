@@ -1,7 +1,7 @@
-# Watch EtcdClusters. The operator never edits a spec.
+# Watch EtcdClusters. The operator never edits a spec: the patch is for a finalizer, while joined to another etcd.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdclusters]
-  verbs: [get, list, watch]
+  verbs: [get, list, watch, patch]
 # Write status, which also records each intended step before it is taken.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdclusters/status]
@@ -51,6 +51,10 @@
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdbackups]
   verbs: [list]
+# See whether a member of the etcd that a cluster joined is stopped, before removing it.
+- apiGroups: [apps]
+  resources: [statefulsets]
+  verbs: [get]
 # See whether the install that an object's status names still exists.
 - apiGroups: [coordination.k8s.io]
   resources: [leases]

@@ -33,6 +33,10 @@ rules:
   - apiGroups: [""]
     resources: [resourcequotas, limitranges]
     verbs: [list]
+  # See whether a member of the etcd that a cluster joined is stopped.
+  - apiGroups: [apps]
+    resources: [statefulsets]
+    verbs: [get]
   # The join list.
   - apiGroups: [""]
     resources: [configmaps]
