@@ -13,8 +13,9 @@ pub mod guarded;
 pub mod health;
 #[cfg(feature = "operator")]
 pub mod http;
-pub mod kubernetes;
 #[cfg(feature = "operator")]
+pub mod kit;
+pub mod kubernetes;
 pub mod limiter;
 #[cfg(feature = "operator")]
 pub mod listing;

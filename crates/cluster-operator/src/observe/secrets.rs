@@ -146,10 +146,10 @@ pub(super) async fn read(client: &Client, names: &Names, cluster: &EtcdCluster) 
     if spec.auth.is_some() || may_have_auth || restore.is_some() {
         secrets.read_auth_secret(api.get_opt(&names.auth_secret()).await?);
     }
-    if let Some(auth) = &spec.auth {
-        let secret = SecretData::read(client, &names.namespace, &auth.root_secret, "spec.auth.rootSecret").await;
+    if let Some(name) = spec.auth.as_ref().and_then(|auth| auth.root_secret.as_ref()) {
+        let secret = SecretData::read(client, &names.namespace, name, "spec.auth.rootSecret").await;
         match secret.and_then(|secret| secret.password()) {
-            Ok(password) => secrets.want(&password, &auth.root_secret),
+            Ok(password) => secrets.want(&password, name),
             Err(problem) => secrets.problem = Some(problem.to_string()),
         }
     }

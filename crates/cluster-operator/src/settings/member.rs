@@ -25,7 +25,13 @@ pub fn from_spec(
         image: spec.image_for(version),
         pod: spec.pod.clone().unwrap_or_default(),
         etcd: spec.etcd.clone().unwrap_or_default(),
-        tls: TlsSettings { peers, clients, trust: String::new() },
+        tls: TlsSettings {
+            peers,
+            clients,
+            trust: String::new(),
+            server_only: clients && !spec.requires_client_certificates(),
+        },
+        tokens: None,
     };
     if let Some(quota) = defaults.quota.filter(|quota| *quota != DEFAULT_QUOTA && !spec.sets_quota()) {
         value.etcd.quota = Some(Quantity(quota.to_string()));

@@ -48,6 +48,7 @@ fn version_of(member: Member<'_>) -> Option<&EtcdVersion> {
 fn report_credentials(view: &ClusterView, status: &mut EtcdClusterStatus) {
     status.tls = view.keyring().map(|ring| TlsStatus {
         operator_secret: view.spec().secures_clients().then(|| view.names.keyring()),
+        authority: ring.installed.clone(),
         certificates_expire: ring.expires,
         ca_expires: ring.authority_expires,
     });

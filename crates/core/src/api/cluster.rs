@@ -5,7 +5,10 @@ use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{DURATION_PATTERN, EtcdClusterStatus, EtcdSettings, EtcdVersion, PodPolicy};
+use super::{
+    AuthPolicy, ClientCertificates, ClusterDefaults, DURATION_PATTERN, EtcdClusterStatus, EtcdSettings, EtcdVersion,
+    JoinPolicy, NAME_PATTERN, PodPolicy, RecoveryPolicy, ServicePolicy, UserPolicy,
+};
 
 pub const DEFAULT_REPOSITORY: &str = "quay.io/coreos/etcd";
 pub const CLIENT_PORT: u16 = 2379;
@@ -26,6 +29,10 @@ pub const CLIENT_PORT: u16 = 2379;
     validation = Rule::new("oldSelf.hasValue() || self.metadata.name.matches('^[a-z]([-a-z0-9]{0,50}[a-z0-9])?$')").optional_old_self(true).message("metadata.name must start with a letter, hold only lower-case letters, digits and '-', and be at most 52 characters long"),
     validation = Rule::new("!(self.spec.?ephemeral.orValue(false) && self.spec.?pod.?persistentVolumeClaimSpec.hasValue())").message("spec.ephemeral is true, and spec.pod.persistentVolumeClaimSpec asks for volumes: remove one"),
     validation = Rule::new("!has(self.spec.allowFrom) || self.spec.allowFrom.all(peer, has(peer.ipBlock) != (has(peer.namespaceSelector) || has(peer.podSelector)))").message("each entry of spec.allowFrom needs either an ipBlock, or a namespaceSelector or podSelector"),
+    validation = Rule::new("self.spec.size != 0 || !self.spec.?ephemeral.orValue(false)").message("spec.size: 0 stops the members, which would lose their data with spec.ephemeral"),
+    validation = Rule::new("self.spec.?TLS.?auto.?clientCertificates.orValue('') != 'Optional' || has(self.spec.auth)").message("spec.TLS.auto.clientCertificates: Optional would let anybody in without spec.auth"),
+    validation = Rule::new("!(self.spec.?bootstrap.?restore.orValue(false) && self.spec.?bootstrap.?join.hasValue())").message("spec.bootstrap: set restore or join, not both"),
+    validation = Rule::new("oldSelf.?status.?join.?phase.orValue('') != 'Joined' || !oldSelf.spec.?bootstrap.?join.hasValue() || self.spec.?bootstrap.?join.hasValue()").message("spec.bootstrap.join must stay while the source has members: set takeOver, or spec.size: 0 to go back"),
     validation = tls_is_fixed("peerSecret"),
     validation = tls_is_fixed("serverSecret"),
     printcolumn = r#"{"name":"Size","type":"integer","jsonPath":".spec.size"}"#,
@@ -39,8 +46,9 @@ pub const CLIENT_PORT: u16 = 2379;
 )]
 #[serde(rename_all = "camelCase")]
 pub struct EtcdClusterSpec {
-    /// The number of voting members. Odd numbers tolerate the most failures for their cost.
-    #[schemars(range(min = 1, max = 9))]
+    /// The number of voting members. Odd numbers tolerate the most failures for their cost. 0 stops the members, and
+    /// keeps their volumes.
+    #[schemars(range(min = 0, max = 9))]
     pub size: i32,
     /// The image repository. The image is `<repository>:v<version>`. Defaults to `quay.io/coreos/etcd`.
     /// With `registry.k8s.io/etcd`, a version such as `3.5.21-0` is the whole tag.
@@ -75,6 +83,12 @@ pub struct EtcdClusterSpec {
     /// Turns on etcd's authentication. Removing this leaves it on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auth: Option<AuthPolicy>,
+    /// Settings of the client Service.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service: Option<ServicePolicy>,
+    /// Puts the cluster's CAs, token key and passwords in its backups, encrypted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recovery: Option<RecoveryPolicy>,
     /// Defragments on a schedule, as well as whenever enough space can be won back.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub defragment: Option<DefragmentPolicy>,
@@ -98,6 +112,9 @@ pub struct BootstrapPolicy {
     /// Starts no member until an EtcdRestore supplies the data, so that no client sees an empty etcd.
     #[serde(default)]
     pub restore: bool,
+    /// A running etcd that the members join, with no downtime. It has no effect once that one's own members are out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub join: Option<JoinPolicy>,
 }
 
 /// Forbids turning TLS on or off, since all members and clients would have to change scheme at the same moment.
@@ -123,14 +140,6 @@ pub enum VolumeRetention {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct AuthPolicy {
-    /// A Secret whose key `password` is the password of etcd's user `root`, of at most 72 bytes. A change is followed.
-    #[schemars(length(min = 1))]
-    pub root_secret: String,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
 pub struct DefragmentPolicy {
     /// A schedule as a CronJob takes it, such as `30 2 * * 0` or `@weekly`.
     #[schemars(length(min = 1, max = 200))]
@@ -141,11 +150,24 @@ pub struct DefragmentPolicy {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct AutoTls {
     /// How long each certificate is valid, from `1m` on. Defaults to `8760h`, a year. The CAs last ten times as long.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(regex(pattern = DURATION_PATTERN))]
     pub lifetime: Option<String>,
+    /// More DNS names and IP addresses for the servers' certificate. A load balancer's are added anyway.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 50), inner(length(max = 253)))]
+    pub extra_names: Vec<String>,
+    /// A Secret whose key `ca.crt` holds more CAs whose clients are let in. With `auth`, such a certificate logs in as
+    /// the user in its common name, even `root`.
+    #[serde(rename = "clientCASecret", skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = NAME_PATTERN), length(max = 253))]
+    pub client_ca_secret: Option<String>,
+    /// With `Optional`, clients are not asked for a certificate, and `auth` is needed. Defaults to `Required`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub client_certificates: Option<ClientCertificates>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -211,6 +233,30 @@ impl EtcdClusterSpec {
 
     pub fn bootstraps_from_restore(&self) -> bool {
         self.bootstrap.as_ref().is_some_and(|bootstrap| bootstrap.restore)
+    }
+
+    pub fn join(&self) -> Option<&JoinPolicy> {
+        self.bootstrap.as_ref()?.join.as_ref()
+    }
+
+    pub fn users(&self) -> &[UserPolicy] {
+        self.auth.as_ref().map_or(&[], |auth| &auth.users)
+    }
+
+    pub fn auto_tls(&self) -> Option<&AutoTls> {
+        self.tls.as_ref()?.auto.as_ref()
+    }
+
+    pub fn requires_client_certificates(&self) -> bool {
+        let asked = self.auto_tls().and_then(|auto| auto.client_certificates);
+        self.secures_clients() && asked != Some(ClientCertificates::Optional)
+    }
+
+    /// Whether a NetworkPolicy keeps strangers out. etcd's authentication does not cover raft messages, so only
+    /// certificates on both ports make that needless.
+    pub fn wants_network_policy(&self, defaults: &ClusterDefaults) -> bool {
+        let has_open_port = !self.secures_peers() || !self.requires_client_certificates();
+        self.allow_from.is_some() || (defaults.network_policy && has_open_port)
     }
 
     pub fn secures_peers(&self) -> bool {

@@ -5,8 +5,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AppliedRestore, ClusterId, Condition, EtcdSettings, EtcdVersion, MemberId, PodPolicy, RestoreProgress, Survivor,
-    any_object,
+    AppliedRestore, ClusterId, Condition, EtcdSettings, EtcdVersion, Hibernation, JoinStatus, MemberId, PodPolicy,
+    RecoveryStatus, RestoreProgress, Survivor, any_object,
 };
 use crate::schedule::Cursor;
 
@@ -56,6 +56,15 @@ pub struct EtcdClusterStatus {
     /// The version being rolled out, if any.
     #[serde(default)]
     pub target_version: EtcdVersion,
+    /// The versions that are still to come on the way to `spec.version`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub upgrade: Option<UpgradeStatus>,
+    /// Set while `spec.size` is 0, and until the members are back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hibernation: Option<Hibernation>,
+    /// How far `spec.bootstrap.join` has come.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub join: Option<JoinStatus>,
     /// While an upgrade to 3.7 is prepared: the raft index that every member must have a snapshot past.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub upgrade_log_index: Option<i64>,
@@ -95,6 +104,12 @@ pub struct EtcdClusterStatus {
     /// While authentication is on, the operator's Secret whose key `password` is root's present one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auth_secret: Option<String>,
+    /// The users for which the operator keeps a Secret `<cluster>-user-<name>`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub users: Vec<String>,
+    /// The encrypted Secrets that `spec.recovery` asks for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recovery: Option<RecoveryStatus>,
     /// The member that is being defragmented, or is about to be. Backups keep away from it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub defragmentation: Option<Defragmentation>,
@@ -118,6 +133,16 @@ pub struct EtcdClusterStatus {
     pub applied_restores: Vec<AppliedRestore>,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct UpgradeStatus {
+    /// The versions, in their order.
+    pub plan: Vec<EtcdVersion>,
+    /// The next minor version waits for a backup that began at or after this time. Schedules take one when they see it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backup_after: Option<Timestamp>,
+}
+
 /// They are resolved when a cluster is created. One that was adopted, or already ran, has what it ran with.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
@@ -129,6 +154,12 @@ pub struct ClusterDefaults {
     /// The quota in bytes, which follows the size of the volumes. If absent, it is etcd's 2Gi.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub quota: Option<i64>,
+    /// Whether tokens are JWT unless `spec.auth.tokens` says otherwise.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub jwt: bool,
+    /// Whether history is compacted only on request, as in a cluster that joined another etcd.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_history: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -255,6 +286,16 @@ pub struct MemberSettings {
     pub etcd: EtcdSettings,
     #[serde(default, rename = "TLS")]
     pub tls: TlsSettings,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<TokenSettings>,
+}
+
+/// JWT tokens.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TokenSettings {
+    /// A hash of the public key. etcd reads the key only at start.
+    pub key: String,
+    pub seconds: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -263,6 +304,9 @@ pub struct TlsSettings {
     pub clients: bool,
     /// The IDs of the CAs that it trusts, joined by `-`.
     pub trust: String,
+    /// Whether clients are not asked for a certificate.
+    #[serde(default, rename = "serverOnly", skip_serializing_if = "std::ops::Not::not")]
+    pub server_only: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -271,6 +315,9 @@ pub struct TlsStatus {
     /// The operator's Secret with a client certificate that the members accept now.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub operator_secret: Option<String>,
+    /// Identifies the CAs that signed the certificates in use.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub authority: String,
     /// When the first of the certificates expires.
     pub certificates_expire: Timestamp,
     /// When the cluster's own CAs expire.

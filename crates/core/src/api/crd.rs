@@ -10,7 +10,9 @@ pub const MOST_ENTRIES: i64 = 500;
 pub const LONGEST_STRING: i64 = 4096;
 /// The limit of these fields, which may hold a whole file. Kubernetes gives a pod's annotations as much.
 pub const LONGEST_TEXT: i64 = 256 << 10;
-pub const TEXT_FIELDS: [&str; 3] = ["annotations", "etcdEnv", "extraArgs"];
+pub const TEXT_FIELDS: [&str; 4] = ["annotations", "etcdEnv", "extraArgs", "sidecars"];
+/// With Kubernetes' descriptions of these, the CRD would not fit the annotation that `kubectl apply` keeps it in.
+const UNDESCRIBED_FIELDS: [&str; 2] = ["sidecars", "volumes"];
 
 /// Use this in place of `K::crd()`. Kubernetes' own types, such as `Toleration`, come with no limits.
 pub fn crd<K: CustomResourceExt>() -> CustomResourceDefinition {
@@ -37,6 +39,18 @@ fn limit(schema: &mut JSONSchemaProps, longest: i64) {
     }
     for (name, field) in schema.properties.iter_mut().flatten() {
         limit(field, if TEXT_FIELDS.contains(&name.as_str()) { LONGEST_TEXT } else { longest });
+        if UNDESCRIBED_FIELDS.contains(&name.as_str()) {
+            drop_inner_descriptions(field);
+        }
+    }
+}
+
+fn drop_inner_descriptions(schema: &mut JSONSchemaProps) {
+    let item =
+        if let Some(JSONSchemaPropsOrArray::Schema(item)) = &mut schema.items { Some(&mut **item) } else { None };
+    for inner in schema.properties.iter_mut().flat_map(|fields| fields.values_mut()).chain(item) {
+        inner.description = None;
+        drop_inner_descriptions(inner);
     }
 }
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{
-    Affinity, EnvVar, LocalObjectReference, PersistentVolumeClaimSpec, PodSecurityContext, ResourceRequirements,
-    SecurityContext, Toleration, TopologySpreadConstraint,
+    Affinity, Container, EnvVar, LocalObjectReference, PersistentVolumeClaimSpec, PodSecurityContext,
+    ResourceRequirements, SecurityContext, Toleration, TopologySpreadConstraint, Volume, VolumeMount,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::KubeSchema;
@@ -65,6 +65,24 @@ pub struct PodPolicy {
     /// Each member's volume claim. By default it has the default class, and twice the quota and 1Gi more.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub persistent_volume_claim_spec: Option<PersistentVolumeClaimSpec>,
+    /// Labels for the volume claims. `app` and keys that start with `etcd_` are reserved. A change restarts nothing.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub claim_labels: BTreeMap<String, String>,
+    /// Annotations for the volume claims. A change restarts nothing.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub claim_annotations: BTreeMap<String, String>,
+    /// More containers. A member is in the client Service only while they are ready.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 10))]
+    pub sidecars: Vec<Container>,
+    /// More volumes, for `volumeMounts` and `sidecars`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 20))]
+    pub volumes: Vec<Volume>,
+    /// Where the etcd container mounts them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 20))]
+    pub volume_mounts: Vec<VolumeMount>,
     /// Replaces the default, which runs as user and group 1000 and meets Pod Security `restricted`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub security_context: Option<PodSecurityContext>,

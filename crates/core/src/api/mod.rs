@@ -1,5 +1,6 @@
 //! The `etcd.database.coreos.com/v1beta2` API. The CRDs in the charts are generated from these types.
 
+mod access;
 mod backup;
 mod backup_status;
 mod cluster;
@@ -7,6 +8,8 @@ mod cluster_status;
 mod condition;
 mod crd;
 mod handover;
+mod hibernation;
+mod join;
 mod member_policy;
 mod restore;
 mod restore_status;
@@ -15,6 +18,7 @@ mod storage;
 mod store;
 mod version;
 
+pub use access::*;
 pub use backup::*;
 pub use backup_status::*;
 pub use cluster::*;
@@ -22,6 +26,8 @@ pub use cluster_status::*;
 pub use condition::*;
 pub use crd::*;
 pub use handover::*;
+pub use hibernation::*;
+pub use join::*;
 pub use member_policy::*;
 pub use restore::*;
 pub use restore_status::*;
@@ -34,6 +40,8 @@ pub use version::*;
 pub const MANAGED_BY_ANNOTATION: &str = "etcd.database.coreos.com/managed-by";
 /// A new value replaces the CAs of an EtcdCluster with `TLS.auto`.
 pub const ROTATE_CA_ANNOTATION: &str = "etcd.database.coreos.com/rotate-ca";
+/// A new value replaces the key that signs an EtcdCluster's JWT tokens.
+pub const ROTATE_TOKEN_KEY_ANNOTATION: &str = "etcd.database.coreos.com/rotate-token-key";
 /// A new value makes an EtcdBackup take a backup now.
 pub const RUN_NOW_ANNOTATION: &str = "etcd.database.coreos.com/run-now";
 

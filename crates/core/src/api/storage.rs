@@ -60,7 +60,7 @@ impl EtcdClusterSpec {
 impl ClusterDefaults {
     /// The defaults of a cluster that has no data yet.
     pub fn for_new(spec: &EtcdClusterSpec) -> Self {
-        let defaults = Self { ephemeral: false, network_policy: true, quota: None };
+        let defaults = Self { ephemeral: false, network_policy: true, quota: None, jwt: true, keeps_history: false };
         Self { quota: Some(spec.volume_size(&defaults).map_or(DEFAULT_QUOTA, quota_for)), ..defaults }
     }
 }

@@ -189,7 +189,7 @@ fn no_client_is_admitted_while_the_policy_cannot_be_made() {
 #[test]
 fn no_client_is_admitted_before_authentication_whatever_status_has_said_meanwhile() {
     let scene = Scene::shortest();
-    scene.set(|spec| spec.auth = Some(AuthPolicy { root_secret: "root".into() }));
+    scene.set(|spec| spec.auth = Some(AuthPolicy { root_secret: Some("root".into()), ..AuthPolicy::default() }));
     scene.until(Model::has_quorum);
     // An outage, so that Available gives another reason than a new cluster's.
     let now = scene.model().clock;

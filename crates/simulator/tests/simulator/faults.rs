@@ -30,7 +30,7 @@ impl Model {
     }
 
     pub fn set_bootstrap(&mut self, restore: bool) {
-        let policy = restore.then_some(BootstrapPolicy { restore });
+        let policy = restore.then_some(BootstrapPolicy { restore, join: None });
         self.edit(format_args!("bootstrap.restore {restore}"), |spec| spec.bootstrap = policy);
     }
 

@@ -78,7 +78,9 @@ impl Model {
     }
 
     pub fn ask_for_password(&mut self, password: Password) {
-        self.edit(format_args!("{password:?}"), |spec| spec.auth = Some(AuthPolicy { root_secret: "root".into() }));
+        self.edit(format_args!("{password:?}"), |spec| {
+            spec.auth = Some(AuthPolicy { root_secret: Some("root".into()), ..AuthPolicy::default() })
+        });
         self.maintenance.wanted_password = Some(password);
     }
 
