@@ -171,7 +171,10 @@ impl<'a> Member<'a> {
     /// Whether it was taken back from its volume a moment ago, and has not had the time to start.
     fn is_starting_for_the_first_time(self) -> bool {
         let is_starting = |pod: &PodView| match pod.state {
-            PodState::Starting => self.cluster.since(pod.created) < START_TIME,
+            // The scheduler also refuses a pod whose restored claim has yet to be bound, or whose node has yet to start.
+            PodState::Starting | PodState::Unschedulable { stranded: false, .. } => {
+                self.cluster.since(pod.created) < START_TIME
+            }
             PodState::Running => {
                 let started = pod.running_since.filter(|_| !pod.has_exited).unwrap_or(pod.created);
                 self.cluster.since(started) < RESTART_TIME

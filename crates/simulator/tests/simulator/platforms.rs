@@ -68,3 +68,19 @@ fn an_early_3_4_is_refused_unless_the_cluster_runs_it() {
 
     Scene::new(3, VOLUMES).inherited("3.4.13").until_ready_is(Reason::Settled);
 }
+
+#[test]
+fn a_cluster_that_is_created_again_has_not_lost_quorum_while_its_pod_waits_for_a_node() {
+    let scene = Scene::settled(1, VOLUMES);
+    scene.let_time_pass();
+    assert_ne!(scene.model().recreate_cluster(), "nothing");
+    scene.model().pods.clear();
+    scene.until(|model| !model.pods.is_empty());
+    let (name, message) = (scene.member(0), "pod has unbound immediate PersistentVolumeClaims".into());
+    scene.model().update_pod(&name, |pod| pod.view.state = PodState::Unschedulable { message, stranded: false });
+    scene.reconcile();
+    scene.assert_says(READY, Reason::Bootstrapping, "unbound");
+    scene.model().clock += START_TIME.as_secs().cast_signed();
+    scene.reconcile();
+    scene.assert_says(READY, Reason::QuorumLost, "unbound");
+}
