@@ -56,11 +56,16 @@ impl Journey {
     pub fn run(self, test: impl AsyncFnOnce(&Namespace) -> Result<()>) {
         let (_turn, start) = (Turn::wait(self.needs.clone()), Instant::now());
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+        let name = std::thread::current().name().unwrap_or_default().to_owned();
         if let Err(error) = runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(self.frame(test))) {
-            panic!("{error:?}");
+            let words = format!("{error:#}");
+            let line = format!("FAILED {name}: {:.3000}", words.split_whitespace().collect::<Vec<_>>().join(" "));
+            // Once now and once at the very end, with no backtrace after it, so that a log that is cut still has it.
+            let _ = writeln!(std::io::stderr(), "{line}");
+            println!("{error:?}\n{line}");
+            std::panic::resume_unwind(Box::new(line));
         }
         // Bypasses the runner's output capture. The runner's own timing would include the wait for the turn.
-        let name = std::thread::current().name().unwrap_or_default().to_owned();
         let _ = writeln!(std::io::stderr(), "{:4} s  {name}", start.elapsed().as_secs());
     }
 
@@ -76,7 +81,10 @@ impl Journey {
             }
         }
         let outcome = AssertUnwindSafe(test(&namespace)).catch_unwind().await;
-        let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("the test panicked, see above")));
+        let outcome = outcome.unwrap_or_else(|panic| {
+            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            Err(anyhow!("the test panicked: {}", message.unwrap_or_default()))
+        });
 
         // The API must answer for the dump, and the dump must see the operators' pods before they are replaced.
         if self.needs.alone {

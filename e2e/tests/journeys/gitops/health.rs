@@ -23,13 +23,13 @@ pub async fn becomes(ns: &Namespace, kind: &str, name: &str, reason: &str, expec
         let object = ns.get(kind, name).await?;
         let verdicts = judge(&object).await?;
         if verdicts != expected && (verdicts[0] == FAILED[0] || verdicts[1] == FAILED[1]) {
-            gave_up = Some(object.clone());
+            gave_up = Some(object["status"]["conditions"].clone());
         }
         let has_reason = condition(&object["status"], "Ready")["reason"] == reason;
         holds!(verdicts == expected && has_reason, "{verdicts:?}: {:#}", object["status"])
     })
     .await?;
-    ensure!(gave_up.is_none(), "on the way it counted as failed: {:#}", gave_up.unwrap_or_default());
+    ensure!(gave_up.is_none(), "on the way {kind} {name} counted as failed: {:#}", gave_up.unwrap_or_default());
     Ok(())
 }
 
