@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use etcd_client::{Channel, Client, GetOptions, ResponseHeader};
+use etcd_client::{Channel, Client, ConnectOptions, GetOptions, ResponseHeader};
 use http::Uri;
 use quorate_net::{BoxError, Certificate, Connector, Identity, Roots, Tls};
 use tonic::transport::Endpoint;
@@ -22,6 +22,8 @@ mod real_etcd;
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
 const METRICS_DEADLINE: Duration = Duration::from_secs(5);
 const LARGEST_METRICS: usize = 4 << 20;
+/// While users keep changing, a token can be stale again by the time that it is used.
+const MOST_LOGINS: usize = 20;
 
 /// A failed call. After either kind, a call that changes something may still have taken effect.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -80,7 +82,9 @@ pub fn tls_of(tls: Option<&ClientTls>) -> Result<Tls, Error> {
 
 /// Makes a client for one endpoint. It connects at its first call; give each call a deadline with [`within`].
 pub async fn connect(endpoint: &str, tls: Option<&ClientTls>) -> Result<Client, Error> {
-    Ok(Client::from_channel(channel(endpoint, tls, None)?, None).await?)
+    // Calls that find the token expired at the same time then share one login.
+    let options = ConnectOptions::new().with_auto_token_refresh(true);
+    Ok(Client::from_channel(channel(endpoint, tls, None)?, Some(options)).await?)
 }
 
 /// Like [`connect`], for an endpoint given by address whose certificate holds `server_name`.
@@ -125,9 +129,37 @@ pub async fn within<T>(
     tokio::time::timeout(deadline, call).await.map_err(|_| Error::Timeout(deadline))?.map_err(Error::from)
 }
 
+/// Whether etcd refused a call only because its token has expired, or is older than a change of any user or role.
+pub fn is_stale_token(error: &str) -> bool {
+    error.contains("invalid auth token") || error.contains("revision of auth store is old")
+}
+
+/// Like [`within`], and logs in again whenever the token is stale. A call that was refused for that had no effect.
+///
+/// etcd-client's own refresh knows nothing of changed users, or of a refusal in a stream.
+pub async fn logged_in<T, Call: Future<Output = Result<T, etcd_client::Error>>>(
+    client: &Client,
+    deadline: Duration,
+    call: impl Fn(Client) -> Call,
+) -> Result<T, Error> {
+    let calls = async {
+        for _ in 0..MOST_LOGINS {
+            match call(client.clone()).await {
+                Err(error) if is_stale_token(&error.to_string()) => {}
+                outcome => return outcome,
+            }
+            client.refresh_token().await?;
+        }
+        call(client.clone()).await
+    };
+    within(deadline, Box::pin(calls)).await
+}
+
 /// A linearizable read. An answer proves that the member has quorum and is current, which Status does not.
 pub async fn linearizable_read(client: &mut Client, deadline: Duration) -> Result<ResponseHeader, Error> {
-    let mut response = within(deadline, client.get("health", Some(GetOptions::new().with_count_only()))).await?;
+    let read =
+        |mut client: Client| async move { client.get("health", Some(GetOptions::new().with_count_only())).await };
+    let mut response = logged_in(client, deadline, read).await?;
     response.take_header().ok_or_else(|| Error::Failed("the answer had no header".to_owned()))
 }
 

@@ -5,6 +5,7 @@
 mod leases;
 mod logged;
 mod pace;
+mod tokens;
 mod users;
 
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};

@@ -163,8 +163,8 @@ impl<'a, C: Connection> Collector<'a, C> {
     /// Ends without an error only once it is past `fragments_until`.
     async fn watch(&self, cluster_id: u64, present: Moment, fragments_until: Option<i64>) -> Result<(), End> {
         // From one revision earlier than is needed: a compaction at a revision may already have taken its deletions.
-        let events = self.client.watch_all(self.backlog.received(), fragments_until.is_some()).await;
-        let mut responses = Responses::of(events.map_err(End::Etcd)?);
+        let open = || self.client.watch_all(self.backlog.received(), fragments_until.is_some());
+        let mut responses = Responses::of(open().await.map_err(End::Etcd)?);
         self.note(present);
         loop {
             let response = self.receive(&mut responses, cluster_id).await?;
@@ -172,6 +172,12 @@ impl<'a, C: Connection> Collector<'a, C> {
                 let (compacted, received) = (response.compact_revision, self.backlog.received());
                 let cause = format!("etcd compacted up to revision {compacted} while the log was at {received}");
                 return Err(End::Broken(cause));
+            }
+            // etcd looks at the token only when a watch begins. The read logs in again.
+            if response.canceled && etcd::is_stale_token(&response.cancel_reason) {
+                self.present().await?;
+                responses = Responses::of(open().await.map_err(End::Etcd)?);
+                continue;
             }
             if response.canceled {
                 let cause = format!("etcd cancelled the watch: {}", response.cancel_reason);

@@ -41,13 +41,15 @@ impl Connection for Client {
     }
 
     async fn granted_ttl(&self, lease: i64, key: Vec<u8>) -> Result<Option<i64>, etcd::Error> {
-        let ttl = etcd::within(CALL_DEADLINE, self.lease_client().time_to_live(lease, None)).await?.granted_ttl();
+        let ask = |mut client: Self| async move { client.lease_time_to_live(lease, None).await };
+        let ttl = etcd::logged_in(self, CALL_DEADLINE, ask).await?.granted_ttl();
         if ttl > 0 {
             return Ok(Some(ttl));
         }
         // The raft leader answers, and in etcd 3.4 it does so even before it has applied the grant.
-        let options = GetOptions::new().with_keys_only();
-        let found = etcd::within(CALL_DEADLINE, self.kv_client().get(key, Some(options))).await?;
+        let key = key.as_slice();
+        let get = |mut client: Self| async move { client.get(key, Some(GetOptions::new().with_keys_only())).await };
+        let found = etcd::logged_in(self, CALL_DEADLINE, get).await?;
         if found.kvs().iter().any(|pair| pair.lease() == lease) {
             return Err(etcd::Error::Failed(format!("lease {lease:x} has a key, and is not known to the raft leader")));
         }

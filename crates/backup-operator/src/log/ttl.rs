@@ -21,7 +21,7 @@ const MARGIN: Duration = Duration::from_secs(60);
 /// The TTL of each lease in `segment`, which holds nothing from before `earliest`. It takes as long as any member
 /// keeps answering. `earlier` is used only where etcd no longer tells, since an ID can be granted again.
 ///
-/// Fails if etcd wants a new login.
+/// Fails if etcd refuses the credentials.
 pub async fn ask<C: Connection>(
     members: &[C],
     segment: &Segment,
@@ -39,7 +39,7 @@ pub async fn ask<C: Connection>(
         while let Some(answer) = answers.next().await {
             let (id, ttl) = match answer {
                 Ok(answer) => answer,
-                Err(error) if wants_login(&error) => return Err(error),
+                Err(error) if quorum::is_refusal(&error.to_string()) => return Err(error),
                 Err(_) => break,
             };
             let left = until(clock::now(), earliest).saturating_add(MARGIN).as_secs();
@@ -54,9 +54,4 @@ pub async fn ask<C: Connection>(
     }
     ttls.extend(unknown.keys().filter_map(|id| Some((*id, *earlier.get(id)?))));
     Ok(ttls)
-}
-
-fn wants_login(error: &etcd::Error) -> bool {
-    let text = error.to_string();
-    quorum::is_refusal(&text) || text.contains("invalid auth token") || text.contains("revision of auth store is old")
 }

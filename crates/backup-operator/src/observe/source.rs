@@ -150,11 +150,14 @@ pub struct Snapshot {
     pub chunks: BoxStream<'static, Result<Bytes, etcd::Error>>,
 }
 
-pub async fn snapshot(mut client: Client, cluster_id: ClusterId) -> Result<Snapshot, etcd::Error> {
-    let mut messages = etcd::within(FIRST_CHUNK_DEADLINE, client.snapshot()).await?;
-    let first = etcd::within(FIRST_CHUNK_DEADLINE, messages.message()).await?;
+pub async fn snapshot(client: Client, cluster_id: ClusterId) -> Result<Snapshot, etcd::Error> {
+    let begin = |mut client: Client| async move {
+        let mut messages = client.snapshot().await?;
+        Ok((messages.message().await?, messages))
+    };
+    let (first, messages) = etcd::logged_in(&client, FIRST_CHUNK_DEADLINE, begin).await?;
     // etcd has fixed the snapshot's content by the time that it sends any of it.
-    let status = etcd::within(CALL_DEADLINE, client.status()).await?;
+    let status = etcd::logged_in(&client, CALL_DEADLINE, |mut client| async move { client.status().await }).await?;
     let header = status.header().ok_or_else(|| etcd::Error::Failed("the answer had no header".to_owned()))?;
     // The client connects again by itself, and the address may lead elsewhere by now.
     if header.cluster_id() != cluster_id.0 {

@@ -9,7 +9,7 @@ use std::{
 };
 
 use etcd_client::{
-    Client, Compare, CompareOp, GetOptions, KeyValue, KvClient, PutOptions, Txn, TxnOp, TxnOpResponse, WatchFilterType,
+    Client, Compare, CompareOp, GetOptions, KeyValue, PutOptions, Txn, TxnOp, TxnOpResponse, WatchFilterType,
     WatchOptions,
 };
 use quorate_core::{
@@ -45,7 +45,6 @@ struct Write {
 
 struct Run<'a> {
     client: Client,
-    kv: KvClient,
     point: State,
     job: &'a KeysJob,
     /// The revision to read at, or 0 once that has been compacted.
@@ -58,9 +57,8 @@ struct Run<'a> {
 
 pub(super) async fn restore(client: Client, point: State, globs: &Globs, job: &KeysJob) -> Result<KeysResult, Finding> {
     let result = KeysResult { revision: point.revision(), matched: point.keys().len() as i64, ..KeysResult::default() };
-    let kv = client.kv_client().max_decoding_message_size(LARGEST_ANSWER);
     let mut run =
-        Run { client, kv, point, job, revision: job.since, present: job.since, live_leases: HashMap::new(), result };
+        Run { client, point, job, revision: job.since, present: job.since, live_leases: HashMap::new(), result };
     let all = run.point.keys().map(|(name, _)| Write { name: name.to_vec(), read_at: 0 }).collect();
     let mut writes = Vec::new();
     for batch in run.batches(all) {
@@ -107,7 +105,11 @@ impl Run<'_> {
     /// Then waits for as long again, so that other clients have at least half of etcd's time.
     async fn call(&mut self, operations: Vec<TxnOp>) -> Result<Vec<TxnOpResponse>, etcd::Error> {
         let start = Instant::now();
-        let answer = etcd::within(DEADLINE, self.kv.txn(Txn::new().and_then(operations))).await?;
+        let txn = &Txn::new().and_then(operations);
+        let send = |client: Client| async move {
+            client.kv_client().max_decoding_message_size(LARGEST_ANSWER).txn(txn.clone()).await
+        };
+        let answer = etcd::logged_in(&self.client, DEADLINE, send).await?;
         self.present = answer.header().map_or(self.present, |header| header.revision());
         sleep(start.elapsed()).await;
         Ok(answer.op_responses())
@@ -173,6 +175,10 @@ impl Run<'_> {
                             from = answer.compact_revision();
                             continue 'watch;
                         }
+                        Some(answer) if etcd::is_stale_token(answer.cancel_reason()) => {
+                            self.client.refresh_token().await?;
+                            continue 'watch;
+                        }
                         Some(answer) if answer.canceled() => return Ok(Some(answer.cancel_reason().to_owned())),
                         Some(answer) if answer.created() => {
                             // etcd reports no progress on a watch that starts in the future.
@@ -228,7 +234,8 @@ impl Run<'_> {
         for write in writes {
             let lease = self.point.key(&write.name).map_or(0, |key| key.lease);
             if lease != 0 && !self.live_leases.contains_key(&lease) {
-                let left = etcd::within(DEADLINE, self.client.lease_time_to_live(lease, None)).await.map_err(failed)?;
+                let ask = |mut client: Client| async move { client.lease_time_to_live(lease, None).await };
+                let left = etcd::logged_in(&self.client, DEADLINE, ask).await.map_err(failed)?;
                 self.live_leases.insert(lease, left.granted_ttl() > 0 && left.ttl() >= 0);
             }
             if self.live_leases.get(&lease) == Some(&false) {
@@ -242,7 +249,8 @@ impl Run<'_> {
 
     async fn check_room(&mut self, writes: &[Write]) -> Result<(), Finding> {
         let Some(quota) = self.job.quota.filter(|_| !writes.is_empty()) else { return Ok(()) };
-        let status = etcd::within(DEADLINE, self.client.status()).await.map_err(failed)?;
+        let ask = |mut client: Client| async move { client.status().await };
+        let status = etcd::logged_in(&self.client, DEADLINE, ask).await.map_err(failed)?;
         let mut needed = 0;
         for batch in self.batches(writes.to_vec()) {
             let get = |write: &Write| TxnOp::get(write.name.clone(), Some(GetOptions::new().with_keys_only()));

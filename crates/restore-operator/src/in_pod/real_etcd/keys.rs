@@ -22,7 +22,11 @@ impl Accident {
     async fn new(program: &Path, mode: KeysMode) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let (a, b) = (folder.path().join("a"), folder.path().join("b"));
-        let ((one, mut live), (other, mut before)) = tokio::join!(alone(program, &a), alone(program, &b));
+        let key = folder.path().join("token.pem");
+        std::fs::write(&key, include_str!("../../../../archive/src/store/tests/throwaway-rsa.pem")).unwrap();
+        let tokens = format!("--auth-token=jwt,priv-key={},sign-method=RS256,ttl=10m", key.display());
+        let flags = [tokens.as_str(), "--bcrypt-cost=4"];
+        let ((one, mut live), (other, mut before)) = tokio::join!(alone_with(program, &a, &flags), alone(program, &b));
         for client in [&mut live, &mut before] {
             for key in ["t/gone", "t/same", "t/edited", "t/raced", "other"] {
                 client.put(key, "old", None).await.unwrap();
@@ -110,4 +114,19 @@ async fn a_dry_run_or_a_full_quota_writes_nothing_and_many_large_keys_pass_etcds
         accident.live.delete("t/many/", Some(DeleteOptions::new().with_prefix())).await.unwrap().deleted(),
         1200
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_change_of_users_does_not_end_a_restore_of_keys() {
+    for program in programs() {
+        let mut accident = Accident::new(&program, KeysMode::Exact).await;
+        let live = &mut accident.live;
+        live.user_add("root", "secret", None).await.unwrap();
+        live.user_grant_role("root", "root").await.unwrap();
+        live.auth_enable().await.unwrap();
+        live.update_user(Some(("root".into(), "secret".into()))).await.unwrap();
+        live.role_add("newcomer").await.unwrap();
+        assert!(etcd::is_stale_token(&live.get("t/same", None).await.unwrap_err().to_string()));
+        assert_eq!(accident.restore().await.map(|result| counts(&result)), Ok([1, 1, 1, 1, 1]), "{program:?}");
+    }
 }

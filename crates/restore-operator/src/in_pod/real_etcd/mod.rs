@@ -50,9 +50,13 @@ fn start(program: &Path, data: &Path, [client, peer]: [u16; 2], flags: &[&str]) 
 
 /// A member on its own, new or restored.
 async fn alone(program: &Path, data: &Path) -> (Child, Client) {
+    alone_with(program, data, &[]).await
+}
+
+async fn alone_with(program: &Path, data: &Path, flags: &[&str]) -> (Child, Client) {
     let [client, peer] = free_ports();
     let list = format!("--initial-cluster=default={}", url(peer));
-    (start(program, data, [client, peer], &[&QUICK[..], &[&list]].concat()), serving(client).await)
+    (start(program, data, [client, peer], &[&QUICK[..], &[&list], flags].concat()), serving(client).await)
 }
 
 async fn serving(port: u16) -> Client {
