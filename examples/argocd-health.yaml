@@ -47,6 +47,7 @@ data:
     if not is("Ready", "True") then
       return say("Progressing", "Ready")
     end
+    if reason("Ready") == "Hibernated" then return say("Suspended", "Ready") end
     if is("Continuous", "False") then
       return say("Progressing", "Continuous")
     end

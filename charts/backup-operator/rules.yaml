@@ -11,9 +11,10 @@
   resources: [etcdrestores]
   verbs: [list]
 # Find a named cluster's members, avoid one that is being defragmented, and recognise another namespace's cluster.
+# Watch for one that hibernates, or wants a backup before an upgrade.
 - apiGroups: [etcd.database.coreos.com]
   resources: [etcdclusters]
-  verbs: [get, list]
+  verbs: [get, list, watch]
 # The store credentials, client certificate and password that a backup names, one at a time.
 - apiGroups: [""]
   resources: [secrets]

@@ -24,7 +24,10 @@ use crate::{
     act::{self, Clients, Context, Live},
     clock,
     metrics::Metrics,
-    observe::Observed,
+    observe::{
+        Observed,
+        demands::{self, Demands},
+    },
     status, steps, view,
 };
 
@@ -56,6 +59,7 @@ pub fn run(args: &runtime::Args, options: Options) -> ExitCode {
         let (trigger, triggers) = mpsc::unbounded();
         let clients = Live { operator: operator.clone(), ambient_credentials: options.ambient_credentials };
         let context = Context::new(clients, options.max_concurrent_backups, metrics.clone(), trigger);
+        let triggers = futures::stream::select(triggers, demands::triggers(&operator));
         controller::run(operator, Backups::new(context), triggers.boxed())
     })
 }
@@ -84,11 +88,12 @@ impl<C: Clients> Reconciler for Backups<C> {
             self.forget(&key);
             return Ok(Next::OnChange);
         }
-        let observed = Observed { backup, follower: self.context.followers.report(&key), now: clock::now() };
+        let demands = Demands::read(self.context.clients.kube(), &backup).await;
+        let observed = Observed { backup, follower: self.context.followers.report(&key), demands, now: clock::now() };
         let view = view::build(&observed);
         let step = steps::next(&view);
         let status = status::of(view, &step);
-        let (work, handle) = abortable(act::apply(&self.context, &observed.backup, step, status));
+        let (work, handle) = abortable(act::apply(&self.context, &observed.backup, demands, step, status));
         self.running.lock().unwrap_or_else(PoisonError::into_inner).insert(key, handle);
         work.await.unwrap_or(Ok(Next::OnChange))
     }

@@ -98,6 +98,7 @@ fn series(backup: &EtcdBackup, status: &EtcdBackupStatus) -> Series {
     let ready = Condition::find(&status.conditions, READY);
     let is_idle = policy.suspend || ready.and_then(Condition::known_reason) == Some(Reason::Inherited);
     let is_failing = !is_idle && ready.is_some_and(|ready| ready.status == ConditionStatus::False);
+    let woke = status.hibernation.and_then(|hibernation| hibernation.until).unwrap_or(Timestamp::MIN);
     let mut all = Series::default();
     all.add(
         "quorate_backup_last_success_timestamp_seconds",
@@ -107,7 +108,7 @@ fn series(backup: &EtcdBackup, status: &EtcdBackupStatus) -> Series {
     all.add(
         "quorate_backup_due_timestamp_seconds",
         "When the next backup is due, or has been since.",
-        due(backup, status).filter(|_| !is_idle),
+        due(backup, status).filter(|_| !is_idle && !status.is_hibernated()).map(|due| due.max(woke)),
     );
     all.add("quorate_backup_failing", "Whether the latest attempt or check failed.", is_failing);
     all.add("quorate_backup_degraded", "Whether the latest backup left something to look at.", holds(DEGRADED));
@@ -132,7 +133,7 @@ fn series(backup: &EtcdBackup, status: &EtcdBackupStatus) -> Series {
     all.add(
         "quorate_backup_log_following",
         "Whether the change log follows etcd.",
-        (policy.continuous && !policy.suspend).then(|| holds(CONTINUOUS)),
+        (policy.continuous && !policy.suspend && !status.is_hibernated()).then(|| holds(CONTINUOUS)),
     );
     all.add(
         "quorate_backup_log_start_timestamp_seconds",

@@ -16,6 +16,8 @@ pub enum Step {
     /// A one-shot backup has succeeded.
     Finished,
     Suspended,
+    /// The cluster is stopped. What falls due is served once it has woken.
+    Hibernated,
     /// Try the schedule's settings now, so that a mistake shows before the next slot.
     Check {
         next: Timestamp,
@@ -33,6 +35,7 @@ pub enum Step {
 const RULES: &[fn(&BackupView) -> Option<Step>] = &[
     inherited,
     invalid_schedule,
+    hibernated,
     // A request also runs a backup that is finished or suspended.
     requested,
     finished,
@@ -50,6 +53,11 @@ fn inherited(view: &BackupView) -> Option<Step> {
 
 fn invalid_schedule(view: &BackupView) -> Option<Step> {
     view.next_slot.clone().err().map(Step::Invalid)
+}
+
+fn hibernated(view: &BackupView) -> Option<Step> {
+    let has_work = view.status.request.is_some() || finished(view).or(suspended(view)).is_none();
+    (view.status.is_hibernated() && has_work).then_some(Step::Hibernated)
 }
 
 fn requested(view: &BackupView) -> Option<Step> {

@@ -5,7 +5,7 @@ use quorate_core::api::{BackupAttempt, EtcdBackup, EtcdBackupStatus};
 use serde_json::{Value, from_value, json};
 
 use crate::{
-    observe::Observed,
+    observe::{Observed, demands::Demands},
     status::{self, Success},
     steps::{self, Step},
     view,
@@ -32,7 +32,7 @@ pub fn backup(policy: Value) -> EtcdBackup {
 /// Runs the stages that do no I/O.
 pub fn plan(backup: &EtcdBackup, status: &mut EtcdBackupStatus, now: Timestamp) -> Step {
     let backup = EtcdBackup { status: Some(status.clone()), ..backup.clone() };
-    let view = view::build(&Observed { backup, follower: None, now });
+    let view = view::build(&Observed { backup, follower: None, demands: Demands::default(), now });
     let step = steps::next(&view);
     *status = status::of(view, &step);
     step

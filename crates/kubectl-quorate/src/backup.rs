@@ -44,6 +44,9 @@ enum State {
 pub async fn run(session: &Session, Args { name, waiting }: Args, format: Format) -> Outcome {
     let backup = choose(session, &name).await?;
     let (name, request) = (backup.name_any(), Timestamp::now().to_string());
+    if backup.status.as_ref().is_some_and(|status| status.is_hibernated()) {
+        return Err(Failure::new(format!("the cluster of {name} hibernates. Raise its spec.size to wake it first")));
+    }
     if let Some(install) = backup.status.as_ref().and_then(|status| status.managed_by.as_ref())
         && let Pulse::Stopped(why) = lease::pulse(session, install).await
     {
@@ -111,6 +114,7 @@ fn state(asked: &EtcdBackup, now: &EtcdBackup) -> State {
     let is_taken_up = status.request.as_ref().map(|request| &request.value) == latest;
     let ready = Condition::find(&status.conditions, "Ready").filter(|ready| ready.status == ConditionStatus::False);
     match (&status.attempt, ready) {
+        _ if status.is_hibernated() => State::Working("Waiting for the cluster to wake".into()),
         (Some(_), _) if !is_taken_up => State::Working("Waiting for a backup that is under way".into()),
         _ if !is_taken_up => State::Working("Waiting for the backup operator".into()),
         (Some(attempt), _) => State::Working(format!("Uploading a snapshot of {}", attempt.member.name)),

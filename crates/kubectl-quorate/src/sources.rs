@@ -69,6 +69,15 @@ pub fn only_schedule(backups: Vec<EtcdBackup>, cluster: &EtcdCluster) -> Outcome
     Err(Failure::usage(format!("{cluster} has no schedule. To replace the backup that {once} took, name {once}")))
 }
 
+pub fn check_awake(cluster: &EtcdCluster) -> Outcome<()> {
+    if cluster.spec.size > 0 || cluster.is_joined() {
+        return Ok(());
+    }
+    let (name, hibernation) = (cluster.name_any(), cluster.status.as_ref().and_then(|status| status.hibernation));
+    let size = hibernation.map_or(3, |hibernation| hibernation.size.max(1));
+    Err(Failure::new(format!("{name} hibernates. Wake it first: kubectl scale etcd/{name} --replicas={size}")))
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;

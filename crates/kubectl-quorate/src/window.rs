@@ -6,6 +6,7 @@ use quorate_core::api::{Condition, EtcdBackupStatus};
 pub fn is_following(status: &EtcdBackupStatus) -> bool {
     // The operator does not update `status.continuous` during an upload.
     Condition::find(&status.conditions, "Continuous").is_some_and(Condition::is_true)
+        && !status.is_hibernated()
         && status.attempt.is_none()
         && status.continuous.as_ref().is_some_and(|log| log.behind_since.is_none())
 }

@@ -215,7 +215,8 @@ async fn record<C: Clients>(
 ) -> Result<Option<BackupAttempt>, Stop> {
     let status = &mut reconcile.status;
     if let Some(slot) = run.slot {
-        attempt.unscheduled = view::is_unscheduled(&run.policy, status, slot);
+        attempt.unscheduled = view::is_unscheduled(&run.policy, status, slot)
+            || view::is_for_upgrade(&run.policy, reconcile.demands, status, slot);
         // An attempt that was given up while the store was down may have served the schedule's slot after all.
         for earlier in view::leftovers_for(&run.policy, status, slot) {
             attempt.unscheduled |= matches!(recover(run, &earlier).await, Ok(Some(_)));

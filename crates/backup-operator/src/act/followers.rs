@@ -27,15 +27,15 @@ use tracing::Instrument;
 use super::clients::Clients;
 use crate::{
     clock,
-    log::{Budget, End, Health, Progress, REPORT_AFTER, Report, Target, UsersAt, follow, keep_merged, users},
+    log::{
+        Budget, End, Health, NOT_SERVING, Progress, REPORT_AFTER, Report, Target, UsersAt, follow, keep_merged, users,
+    },
     metrics::{LogGauges, Metrics},
     settings,
     view::log::other_cluster,
 };
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-/// How connecting fails while a restore replaces the members.
-const WHILE_RESTORING: [Reason; 3] = [Reason::ClusterNotReady, Reason::EtcdUnavailable, Reason::NoQuorum];
 const PAUSE_WHILE_RESTORING: Duration = Duration::from_millis(500);
 const LONGEST_RESTORE: Duration = Duration::from_mins(5);
 
@@ -65,7 +65,8 @@ impl<C: Clients> Followers<C> {
     /// Starts, restarts or stops the follower, to match a status that has been stored.
     pub fn sync(&self, backup: &EtcdBackup, status: &EtcdBackupStatus) {
         let key = ObjectKey::of(backup);
-        let log = status.continuous.as_ref().filter(|_| !settings::policy(&backup.spec).suspend);
+        let log =
+            status.continuous.as_ref().filter(|_| !settings::policy(&backup.spec).suspend && !status.is_hibernated());
         let Some(chain) = log.and_then(|log| log.chain.clone()) else { return self.stop(&key) };
         let mut tasks = self.tasks();
         let earlier =
@@ -94,6 +95,12 @@ impl<C: Clients> Followers<C> {
         });
         let task = tokio::spawn(follower.clone().run(self.metrics.log_gauges(&key)).in_current_span());
         tasks.insert(key, (follower, AbortOnDropHandle::new(task)));
+    }
+
+    pub fn set_awaited(&self, key: &ObjectKey, is_awaited: bool) {
+        if let Some((follower, _)) = self.tasks().get(key) {
+            follower.progress.send_if_modified(|now| std::mem::replace(&mut now.is_awaited, is_awaited) != is_awaited);
+        }
     }
 
     pub fn stop(&self, key: &ObjectKey) {
@@ -153,7 +160,7 @@ impl<C: Clients> Follower<C> {
             });
             // During a restore, retry quickly: the log misses the restored cluster's writes until it has noticed.
             let may_be_restoring = failing_since.elapsed() < LONGEST_RESTORE
-                && outcome.as_ref().is_err_and(|failure| WHILE_RESTORING.contains(&failure.reason));
+                && outcome.as_ref().is_err_and(|failure| NOT_SERVING.contains(&failure.reason));
             match outcome {
                 Ok(Some(end)) => return end,
                 Ok(None) => {}

@@ -18,10 +18,18 @@ use quorate_core::{
 pub use run::Context;
 use run::{Reconcile, Run, Stop};
 
-use crate::{clock, observe::audit, settings, status, steps::Step};
+use crate::{
+    clock,
+    observe::{audit, demands::Demands},
+    settings, status,
+    steps::Step,
+    view::hibernation,
+};
 
 /// Secrets, buckets and endpoints are not watched, so only another try finds that one has been fixed.
 const RECHECK: Duration = Duration::from_secs(5);
+/// How often the log's progress is reported while the cluster waits for it.
+const WHILE_AWAITED: Duration = Duration::from_millis(500);
 /// Timers run on the monotonic clock and slots on the wall clock, which can jump.
 const LONGEST_REQUEUE: Duration = Duration::from_secs(60);
 
@@ -29,6 +37,7 @@ const LONGEST_REQUEUE: Duration = Duration::from_secs(60);
 pub async fn apply<C: Clients>(
     context: &Context<C>,
     backup: &EtcdBackup,
+    demands: Demands,
     step: Step,
     status: EtcdBackupStatus,
 ) -> Result<Next, kube::Error> {
@@ -37,12 +46,13 @@ pub async fn apply<C: Clients>(
     // Now, because an upload may take long. A new chain is not followed until it is in the stored status.
     context.followers.sync(backup, &status);
 
+    context.followers.set_awaited(&ObjectKey::of(backup), demands.log_up_to.is_some());
     let writer = StatusWriter::new(context.clients.kube(), backup.clone());
-    let reconcile = &mut Reconcile { context, backup, writer, status };
+    let reconcile = &mut Reconcile { context, backup, demands, writer, status };
     let mut next = match step {
         Step::Inherited | Step::Finished => Next::OnChange,
-        // A suspended schedule is still audited.
-        Step::Invalid(_) | Step::Suspended => Next::After(LONGEST_REQUEUE),
+        // A schedule that takes no backups is still audited.
+        Step::Invalid(_) | Step::Suspended | Step::Hibernated => Next::After(LONGEST_REQUEUE),
         Step::Wait { until } => requeue_at(until),
         Step::Check { next } => check(reconcile, next).await,
         Step::Run { slot } => back_up(reconcile, slot).await?,
@@ -52,6 +62,13 @@ pub async fn apply<C: Clients>(
         next = Next::After(Duration::ZERO);
     }
     reconcile.write_status().await?;
+    let chain = reconcile.status.continuous.as_ref().and_then(|log| log.chain.as_ref());
+    if let Next::After(delay) = &mut next
+        && chain.is_some_and(|chain| Some(chain.stored.revision) < demands.log_up_to)
+        && context.followers.report(&ObjectKey::of(backup)).is_some_and(|report| report.health.is_sound())
+    {
+        *delay = WHILE_AWAITED.min(*delay);
+    }
     context.followers.sync(backup, &reconcile.status);
     context.metrics.show(backup, &reconcile.status);
     for event in status::events(&before, &reconcile.status) {
@@ -75,6 +92,7 @@ async fn check<C: Clients>(reconcile: &mut Reconcile<'_, C>, next: Timestamp) ->
             status::show_last_success(&mut reconcile.status, clock::now());
             requeue_at(next)
         }
+        Err(finding) if hibernation::excuses(&reconcile.status, &finding, clock::now()) => Next::After(RECHECK),
         Err(finding) => {
             status::not_ready(&mut reconcile.status, &finding, clock::now());
             Next::After(RECHECK.min(until(next, clock::now())))
@@ -84,6 +102,11 @@ async fn check<C: Clients>(reconcile: &mut Reconcile<'_, C>, next: Timestamp) ->
 
 async fn back_up<C: Clients>(reconcile: &mut Reconcile<'_, C>, slot: Option<Timestamp>) -> Result<Next, kube::Error> {
     let outcome = back_up::run(reconcile, slot).await;
+    if let (Err(Stop::Failed(finding)), None) = (&outcome, &reconcile.status.attempt)
+        && hibernation::excuses(&reconcile.status, finding, clock::now())
+    {
+        return Ok(Next::After(RECHECK));
+    }
     reconcile.context.metrics.count_attempt(outcome.is_ok());
     let (policy, status) = (settings::policy(&reconcile.backup.spec), &mut reconcile.status);
     match outcome {

@@ -24,7 +24,12 @@ use tokio::time::timeout;
 use url::Url;
 
 use super::{clients::Clients, followers::Followers};
-use crate::{clock, metrics::Metrics, observe::audit::Audits, settings, status};
+use crate::{
+    clock,
+    metrics::Metrics,
+    observe::{audit::Audits, demands::Demands},
+    settings, status,
+};
 
 /// With this many, seven stores, in several namespaces, have to stall before a run for another has to wait.
 const WAITING_RUNS: usize = 90;
@@ -73,6 +78,7 @@ impl<C: Clients> Context<C> {
 pub struct Reconcile<'a, C> {
     pub context: &'a Context<C>,
     pub backup: &'a EtcdBackup,
+    pub demands: Demands,
     pub writer: StatusWriter<EtcdBackup>,
     /// What the next write of status stores.
     pub status: EtcdBackupStatus,

@@ -17,6 +17,8 @@ use super::budget::Hold;
 
 /// A segment is written early when it takes this much memory. A larger revision is written in pieces of this size.
 const SEGMENT_SIZE: usize = 2 << 20;
+/// Not zero, or each write would cost a request for as long as the cluster waits for another backup.
+const WHILE_AWAITED: Duration = Duration::from_secs(1);
 
 pub(super) struct Backlog {
     state: Mutex<State>,
@@ -34,6 +36,7 @@ struct State {
     open: Option<Entry>,
     /// What is ready does not wait for the flush interval.
     is_urgent: bool,
+    is_awaited: bool,
     is_closed: bool,
 }
 
@@ -112,6 +115,12 @@ impl Backlog {
         self.changed.notify_one();
     }
 
+    pub fn set_awaited(&self, is_awaited: bool) {
+        if std::mem::replace(&mut self.state().is_awaited, is_awaited) != is_awaited {
+            self.changed.notify_one();
+        }
+    }
+
     /// Nothing more will come. The whole revisions are still to be written.
     pub fn close(&self) {
         let mut state = self.state();
@@ -127,7 +136,8 @@ impl Backlog {
         loop {
             let wake_at = {
                 let mut state = self.state();
-                let due_at = state.ready.front().map(|oldest| oldest.received_at + flush_interval);
+                let wait = if state.is_awaited { flush_interval.min(WHILE_AWAITED) } else { flush_interval };
+                let due_at = state.ready.front().map(|oldest| oldest.received_at + wait);
                 let is_due = due_at.is_some_and(|time| time <= Instant::now()) || state.size >= SEGMENT_SIZE;
                 if (is_due || state.is_urgent || state.is_closed)
                     && let Some(batch) = state.take()

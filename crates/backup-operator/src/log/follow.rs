@@ -1,5 +1,7 @@
 //! Follows one member, and appends what it commits to a chain.
 
+use std::convert::Infallible;
+
 use quorate_archive as archive;
 use tokio::sync::watch;
 
@@ -38,6 +40,19 @@ pub async fn follow<C: Connection>(
         Ok(end)
     };
     let members: Vec<_> = [client].into_iter().chain(others).cloned().collect();
-    let outcome = tokio::try_join!(collect, store(&members, target, &backlog, progress, failing));
-    outcome.map_or_else(|end| end, |(end, ())| end)
+    let work = async { tokio::try_join!(collect, store(&members, target, &backlog, progress, failing)) };
+    tokio::select! {
+        biased;
+        outcome = work => outcome.map_or_else(|end| end, |(end, ())| end),
+        never = relay_waiting(progress, &backlog) => match never {},
+    }
+}
+
+async fn relay_waiting(progress: &watch::Sender<Progress>, backlog: &Backlog) -> Infallible {
+    let mut changes = progress.subscribe();
+    loop {
+        backlog.set_awaited(changes.borrow_and_update().is_awaited);
+        // It cannot fail while the sender is borrowed.
+        let _ = changes.changed().await;
+    }
 }

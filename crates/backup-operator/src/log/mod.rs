@@ -20,6 +20,6 @@ pub use connection::{Connection, Events};
 pub use end::End;
 pub use follow::follow;
 pub use merge::keep_merged;
-pub(crate) use progress::{Health, REPORT_AFTER, Report};
+pub(crate) use progress::{Health, NOT_SERVING, REPORT_AFTER, Report};
 pub use progress::{Progress, UsersAt};
 pub use store::Target;

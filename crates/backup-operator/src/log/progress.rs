@@ -15,6 +15,8 @@ use crate::clock;
 pub(super) const OUTAGE: Duration = Duration::from_secs(10);
 /// A change of etcd's leader, or one lost request, is over sooner than this and is not worth a condition.
 pub const REPORT_AFTER: Duration = Duration::from_secs(10);
+/// How connecting fails while a restore replaces the members, or they start again.
+pub const NOT_SERVING: [Reason; 3] = [Reason::ClusterNotReady, Reason::EtcdUnavailable, Reason::NoQuorum];
 /// A log that is further behind than this is reported as failing.
 const LONGEST_LAG: Duration = Duration::from_secs(15);
 
@@ -38,6 +40,8 @@ pub struct Progress {
     pub is_following: bool,
     /// Until this process has followed, it cannot know when the one before it stopped.
     pub has_followed: bool,
+    /// Set by the reconciler while the cluster waits for the log, to cut a long flush interval short.
+    pub is_awaited: bool,
     /// How many connections in a row have timed out without delivering a revision that etcd has.
     pub timeouts: u8,
     /// The store records each change of users up to this version.
@@ -56,6 +60,7 @@ impl Progress {
             segments: 0,
             is_following: false,
             has_followed: false,
+            is_awaited: false,
             timeouts: 0,
             users: None,
         }
@@ -118,6 +123,10 @@ pub enum Health {
 }
 
 impl Health {
+    pub fn is_sound(&self) -> bool {
+        matches!(self, Self::Starting | Self::Following)
+    }
+
     /// Of a follower whose connection works.
     pub fn of_lag(lag: Duration) -> Self {
         if lag <= LONGEST_LAG {

@@ -116,6 +116,7 @@ impl Process {
         let world = self.world.lock();
         match resource.as_str() {
             "etcdclusters" => reply(200, list(&world.clusters)),
+            "db" => reply(200, serde_json::to_vec(&world.clusters[0]).unwrap()),
             "etcdrestores" => reply(200, list(&world.restores)),
             _ => reply(200, serde_json::to_vec(&world.backup).unwrap()),
         }

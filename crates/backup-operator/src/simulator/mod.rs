@@ -4,6 +4,7 @@
 //! `promises` checks each write. `SIM_SEEDS=1000` runs more seeds, and `SIM_SEED=7` runs one and prints its writes.
 
 mod clients;
+mod demands;
 mod logs;
 mod process;
 mod promises;

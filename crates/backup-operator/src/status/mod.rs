@@ -35,10 +35,19 @@ pub enum Event {
 
 /// The status that follows from the step alone. What a check or a run comes to is added afterwards.
 pub fn of(view: BackupView, step: &Step) -> EtcdBackupStatus {
-    let BackupView { mut status, policy, log_health, now, .. } = view;
+    let BackupView { mut status, policy, log_health, next_slot, now, .. } = view;
     log::set_condition(&mut status, &policy, &log_health, now);
     // A process may have ended while it waited.
     dequeued(&mut status);
+    let reason = Condition::find(&status.conditions, READY).and_then(Condition::known_reason);
+    if reason == Some(Reason::Hibernated) && *step != Step::Hibernated {
+        if status.succeeded {
+            show_last_success(&mut status, now);
+        } else {
+            let due = Reason::Queued.because("the cluster has woken, and a backup is due");
+            due.condition(READY, ConditionStatus::Unknown).set_in(&mut status.conditions, now);
+        }
+    }
     match step {
         Step::Inherited => {
             let message = "coreos/etcd-operator finished this backup. Create a new EtcdBackup to take another";
@@ -57,6 +66,15 @@ pub fn of(view: BackupView, step: &Step) -> EtcdBackupStatus {
             // It is as its spec asks. Flux and Helm would wait for ever on anything but True.
             let suspended = Reason::Suspended.because("spec.backupPolicy.suspend is set");
             suspended.condition(READY, true).set_in(&mut status.conditions, now);
+        }
+        Step::Hibernated => {
+            (status.next_run, status.retry) = (None, None);
+            // A backup that has gone from the store is as bad as ever. A one-shot backup has yet to do its work.
+            if reason != Some(Reason::BackupMissing) {
+                let holds = if next_slot == Ok(None) { ConditionStatus::Unknown } else { ConditionStatus::True };
+                let finding = Reason::Hibernated.because("the EtcdCluster hibernates, so backups wait until it wakes");
+                finding.condition(READY, holds).set_in(&mut status.conditions, now);
+            }
         }
         Step::Check { next } | Step::Wait { until: next } => status.next_run = Some(*next),
         Step::Run { .. } => {}
@@ -180,6 +198,10 @@ pub fn succeeded(status: &mut EtcdBackupStatus, success: Success, policy: &Backu
         if let Some((live, version)) = log.chain.as_mut().filter(|live| live.name == *chain).zip(origin.auth_version) {
             users::snapshot_stored(&mut live.users, version, now);
         }
+    }
+    // The age of this backup has taken it into account. The time of the wake still excuses the log for a while.
+    if let Some(hibernation) = &mut status.hibernation {
+        hibernation.seconds = 0;
     }
     status.succeeded = true;
     status.reason.clear();

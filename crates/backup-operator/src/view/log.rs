@@ -13,6 +13,7 @@ use quorate_core::{
     schedule::{Retry, until, whole_second},
 };
 
+use super::hibernation;
 use crate::{
     log::{Health, Progress, Report, users},
     observe::audit::GAPS_SHOWN,
@@ -35,6 +36,10 @@ pub fn update(status: &mut EtcdBackupStatus, spec: &EtcdBackupSpec, report: Opti
         status.continuous = None;
         return Health::Starting;
     }
+    let is_hibernated = status.is_hibernated();
+    let is_excused = report.as_ref().is_some_and(
+        |report| matches!(&report.health, Health::Failing(failure) if hibernation::excuses(status, failure, now)),
+    );
     status.continuous.take_if(|log| log.location != location);
     let log = status.continuous.get_or_insert(ChangeLogStatus { location, ..ChangeLogStatus::default() });
     let report = report.filter(|report| log.chain.as_ref().is_some_and(|chain| chain.name == report.chain));
@@ -45,7 +50,10 @@ pub fn update(status: &mut EtcdBackupStatus, spec: &EtcdBackupSpec, report: Opti
     if let Some((chain, users)) = log.chain.as_mut().zip(report.as_ref().and_then(|report| report.progress.users)) {
         chain.users.seen = Some(users.version.0);
     }
-    let health = report.as_ref().map_or(&Health::Starting, |report| &report.health);
+    let health = match report.as_ref().map(|report| &report.health) {
+        Some(Health::Failing(_)) if is_hibernated || is_excused => &Health::Starting,
+        health => health.unwrap_or(&Health::Starting),
+    };
     let was = Condition::find(&status.conditions, CONTINUOUS);
     let has_changed = match health {
         Health::Following => was.is_none_or(|was| !was.is_true()),
@@ -53,10 +61,17 @@ pub fn update(status: &mut EtcdBackupStatus, spec: &EtcdBackupSpec, report: Opti
         Health::Broken(_) | Health::Restored => true,
         Health::Starting => false,
     };
+    let is_stopping = policy.suspend || is_hibernated;
     if let Some(report) = &report
-        && (has_changed || policy.suspend || log.figures_time.is_none_or(|time| until(now, time) >= PROGRESS_EVERY))
+        && (has_changed
+            || is_stopping
+            || report.progress.is_awaited
+            || log.figures_time.is_none_or(|time| until(now, time) >= PROGRESS_EVERY))
     {
         copy_progress(log, &report.progress, now);
+    }
+    if is_hibernated {
+        (log.lag_seconds, log.behind_since) = (0, None);
     }
     match health {
         Health::Following => log.behind_since = None,

@@ -1,5 +1,6 @@
 //! Stage 2: the stored status, brought up to date with the spec, the clock and the change log's follower.
 
+pub mod hibernation;
 pub mod log;
 
 use std::time::Duration;
@@ -15,7 +16,11 @@ use quorate_core::{
     schedule::{Cursor, Schedule, whole_second},
 };
 
-use crate::{log::Health, observe::Observed, settings};
+use crate::{
+    log::Health,
+    observe::{Observed, demands::Demands},
+    settings,
+};
 
 pub struct BackupView {
     pub now: Timestamp,
@@ -36,6 +41,7 @@ pub fn build(observed: &Observed) -> BackupView {
     let (policy, mut status) = (settings::policy(&backup.spec), backup.status.clone().unwrap_or_default());
     // Reconciles of one object never overlap, so an attempt that is still there was cut off.
     status.unfinished = status.attempt.take().or(status.unfinished);
+    hibernation::record(&mut status, &policy, observed.demands.is_hibernated, now);
     let log_health = log::update(&mut status, &backup.spec, observed.follower.clone(), now);
     let has_new_request = record_request(backup, &mut status, now);
     let is_edited = status.observed_generation != backup.metadata.generation;
@@ -43,7 +49,8 @@ pub fn build(observed: &Observed) -> BackupView {
     // Only coreos/etcd-operator leaves a result without a generation, so an inherited one is given none.
     let has_old_result = status.observed_generation.is_none() && (status.succeeded || !status.reason.is_empty());
     let is_inherited = has_old_result && matches!(schedule, Ok(None)) && status.request.is_none();
-    let next_slot = schedule.map(|schedule| Some(advance_schedule(&schedule?, &policy, &mut status, now)));
+    let next_slot =
+        schedule.map(|schedule| Some(advance_schedule(&schedule?, &policy, observed.demands, &mut status, now)));
     if !is_inherited {
         status.observed_generation = backup.metadata.generation;
         // Flux and Helm would take the old failure for that of the edit that mends it.
@@ -90,6 +97,7 @@ fn first_cursor(status: &EtcdBackupStatus, now: Timestamp) -> Cursor {
 fn advance_schedule(
     schedule: &Schedule,
     policy: &BackupPolicy,
+    demands: Demands,
     status: &mut EtcdBackupStatus,
     now: Timestamp,
 ) -> Timestamp {
@@ -109,14 +117,26 @@ fn advance_schedule(
     }
     status.schedule = Some(cursor);
     let requested = status.request.as_ref().map(|request| request.slot);
-    let for_log = log::snapshot_wanted_at(status, policy);
+    let extra = log::snapshot_wanted_at(status, policy).into_iter().chain(for_upgrade(demands, status)).min();
     status.due_slot =
         match [status.due_slot, requested, fell_due, schedule.due(&cursor, now)].into_iter().max().flatten() {
             _ if policy.suspend => requested,
-            None if !status.succeeded || for_log.is_some_and(|time| time <= now) => Some(unused_slot(status, now)),
+            None if !status.succeeded || extra.is_some_and(|time| time <= now) => Some(unused_slot(status, now)),
             due => due,
         };
-    for_log.map_or(schedule.next(&cursor), |time| time.min(schedule.next(&cursor)))
+    extra.map_or(schedule.next(&cursor), |time| time.min(schedule.next(&cursor)))
+}
+
+/// When to take the backup that an upgrade waits for. A start is recorded in whole seconds, so this is rounded up.
+fn for_upgrade(demands: Demands, status: &EtcdBackupStatus) -> Option<Timestamp> {
+    let after = demands.backup_after.filter(|after| status.last_success_date < Some(*after))?;
+    Timestamp::from_second(after.as_second() + i64::from(after.subsec_nanosecond() > 0)).ok()
+}
+
+/// Whether the run for `slot` is only for an upgrade.
+pub fn is_for_upgrade(policy: &BackupPolicy, demands: Demands, status: &EtcdBackupStatus, slot: Timestamp) -> bool {
+    let (Ok(Some(schedule)), Some(cursor)) = (settings::schedule(policy), &status.schedule) else { return false };
+    for_upgrade(demands, status).is_some() && schedule.due(cursor, slot).is_none()
 }
 
 /// Whether the run for `slot` is one that retention must not count among the schedule's own.
@@ -138,10 +158,12 @@ pub fn leftovers_for(policy: &BackupPolicy, status: &EtcdBackupStatus, slot: Tim
     status.leftovers.iter().filter(is_for_it).cloned().collect()
 }
 
-/// For how many seconds the schedule has run by `slot`, less the time in which a backup was overdue.
+/// For how many seconds the schedule has run by `slot`, less the time in which a backup was overdue or the
+/// cluster hibernated.
 pub fn schedule_age(policy: &BackupPolicy, status: &EtcdBackupStatus, slot: Timestamp) -> Option<i64> {
     let counted_until = settings::schedule(policy).ok()??.next(status.schedule.as_ref()?).min(slot);
     let Some(last) = &status.last_backup else { return Some(0) };
-    let since_last = last.slot.map_or(0, |last| counted_until.duration_since(last).as_secs().max(0));
+    let since_last = last.slot.map_or(0, |last| counted_until.duration_since(last).as_secs());
+    let since_last = since_last.saturating_sub(status.hibernation.map_or(0, |hibernation| hibernation.seconds)).max(0);
     Some(last.schedule_age.unwrap_or(0).saturating_add(since_last))
 }

@@ -45,6 +45,9 @@ pub struct EtcdBackupStatus {
     /// The change log.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub continuous: Option<ChangeLogStatus>,
+    /// The EtcdCluster's latest hibernation.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hibernation: Option<BackupHibernation>,
     /// The schedule in words.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub cadence: String,
@@ -79,6 +82,24 @@ pub struct EtcdBackupStatus {
     /// The install that manages this object, as `<namespace>/<lease name>`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub managed_by: Option<String>,
+}
+
+impl EtcdBackupStatus {
+    /// Whether it rests, because its EtcdCluster hibernates.
+    pub fn is_hibernated(&self) -> bool {
+        self.hibernation.is_some_and(|hibernation| hibernation.until.is_none())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct BackupHibernation {
+    /// When the cluster was last stopped.
+    pub since: Timestamp,
+    /// When it woke. Absent until then.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub until: Option<Timestamp>,
+    /// For how long it was stopped between the latest backup and the next slot. The window leaves that time out.
+    pub seconds: i64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -23,6 +23,7 @@ use crate::{
     exit::{Code, Failure, Outcome},
     output::Format,
     session::Session,
+    sources,
 };
 
 /// The settings that say which etcd is reached, and as whom. The user's own are for some other etcd.
@@ -61,6 +62,7 @@ pub async fn run(session: &Session, args: Args, format: Format) -> Outcome {
     }
     check_version(&args).await?;
     let cluster: EtcdCluster = session.get(&args.name).await?;
+    sources::check_awake(&cluster)?;
     let status = cluster.status.clone().unwrap_or_default();
     let members = members(&args, &status.members.details)?;
     let endpoints: Vec<_> = members.iter().map(|member| cluster.client_url(&member.name)).collect();

@@ -29,6 +29,7 @@ pub fn plan(
     others: &[EtcdRestore],
     now: Timestamp,
 ) -> Outcome<Plan> {
+    sources::check_awake(cluster)?;
     let globs: Vec<_> = args.keys.iter().map(|glob| glob_argument(glob.as_str())).collect();
     let keys = RestoreKeys { globs, mode: args.mode.map(Into::into), dry_run: false };
     let spec = EtcdRestoreSpec {

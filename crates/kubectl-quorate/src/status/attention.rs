@@ -5,7 +5,7 @@ use std::{cmp::Reverse, time::Duration};
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use quorate_core::{
-    api::{Condition, ConditionStatus, EtcdBackup, EtcdCluster, EtcdRestore, parse_duration},
+    api::{Condition, ConditionStatus, EtcdBackup, EtcdCluster, EtcdClusterStatus, EtcdRestore, parse_duration},
     reason::Reason,
 };
 
@@ -84,6 +84,12 @@ fn stopped(conditions: &[Condition]) -> Option<&Condition> {
     ready.filter(|ready| matches!(ready.known_reason(), Some(Reason::Paused | Reason::Suspended)))
 }
 
+/// Whether the members are stopped on request, or are starting again with no trouble so far.
+fn is_as_asked(status: &EtcdClusterStatus) -> bool {
+    let ready = Condition::find(&status.conditions, "Ready").and_then(Condition::known_reason);
+    status.is_hibernated() && ready.is_some_and(|reason| !reason.is_trouble())
+}
+
 impl Collector<'_> {
     /// Several conditions often give the same reason. Only the first, which is the most severe, is kept.
     fn add(&mut self, severity: Severity, reason: &str, message: impl Into<String>) {
@@ -116,7 +122,7 @@ impl Collector<'_> {
         let status = cluster.status.clone().unwrap_or_default();
         let failing = |type_| Condition::find(&status.conditions, type_).filter(|condition| !condition.is_true());
         self.operator(Critical, &status.managed_by);
-        self.condition(Critical, failing("Available"));
+        self.condition(Critical, failing("Available").filter(|_| !is_as_asked(&status)));
         let is_routine = |condition: &Condition| condition.known_reason().is_some_and(Reason::is_progress);
         for condition in ["Ready", "SpecAccepted", "Protected", "Spread", "QuotaFits"].into_iter().filter_map(failing) {
             self.condition(if is_routine(condition) { Note } else { Warning }, Some(condition));
@@ -175,7 +181,8 @@ impl Collector<'_> {
         if status.last_success_date.is_none() && !status.succeeded {
             self.add(Warning, "NoBackupYet", "It has not stored a backup yet.");
         }
-        if let Some(due) = self.late(status.due_slot.or(status.next_run)) {
+        let woke = status.hibernation.map_or(Timestamp::MIN, |hibernation| hibernation.until.unwrap_or(self.now));
+        if let Some(due) = self.late(status.due_slot.or(status.next_run).map(|due| due.max(woke))) {
             let severity = if status.attempt.is_some() { Note } else { Warning };
             self.add(severity, "Overdue", format!("The backup that was due {due} is not in the store."));
         }

@@ -2,7 +2,7 @@
 
 use console::style;
 use jiff::Timestamp;
-use quorate_core::api::{ConditionStatus, LogPoint, MemberState};
+use quorate_core::api::{ConditionStatus, HibernationPhase, LogPoint, MemberState, SourceMemberStatus};
 
 use super::{
     report::{Backup, Drill, Member, Report, Window},
@@ -13,9 +13,14 @@ use crate::output::{bytes, count, heading, or_dash, plain, relative, table};
 pub fn one(report: &Report, now: Timestamp) -> String {
     let title = format!("{}/{}", report.namespace, report.name);
     let mut parts = vec![format!("{}: {}\n", style(title).bold(), verdict(report)), table(facts(report, now))];
-    if !report.members.is_empty() {
+    if !report.members.is_empty() && !report.is_in(HibernationPhase::Stopped) {
         let head = heading(&["MEMBER", "ROLE", "NODE", "VERSION", "SPACE", "HEALTH"]);
-        parts.push(table([head].into_iter().chain(report.members.iter().map(member))));
+        parts.push(table(
+            [head]
+                .into_iter()
+                .chain(report.members.iter().map(member))
+                .chain(report.source_members.iter().map(source_member)),
+        ));
     }
     let backups = report.backups.iter().flat_map(|entry| backup(entry, now));
     parts.push(table(backups.chain(report.drills.iter().map(|entry| drill(entry, now)))));
@@ -54,6 +59,11 @@ pub fn many(reports: &[Report], everywhere: bool, now: Timestamp) -> String {
 
 fn verdict(report: &Report) -> String {
     match (report.available, report.worst()) {
+        (_, None | Some(Severity::Note)) if report.is_in(HibernationPhase::Stopped) => style("hibernated").cyan(),
+        _ if report.is_in(HibernationPhase::Stopped) => style("hibernated, and needs attention").yellow(),
+        (ConditionStatus::False, None | Some(Severity::Note)) if report.is_in(HibernationPhase::Waking) => {
+            style("waking").cyan()
+        }
         (ConditionStatus::False, _) => style("not available").red(),
         (ConditionStatus::Unknown, _) => style("not known to be available").red(),
         (_, Some(Severity::Critical)) => style("available, and needs attention now").red(),
@@ -76,12 +86,28 @@ fn facts(report: &Report, now: Timestamp) -> Vec<String> {
     });
     let authentication = if report.authentication { ", with authentication" } else { "" };
     let (version, leader) = (or_dash(Some(&report.version)), report.leader.as_deref().unwrap_or("nobody"));
-    vec![
+    let members = match report.hibernation.filter(|_| report.is_in(HibernationPhase::Stopped)) {
+        Some(stopped) => format!("{} stopped {}, and keep their volumes", stopped.size, relative(stopped.since, now)),
+        None => format!("{} of {} healthy, led by {}", report.healthy, report.size, plain(leader)),
+    };
+    let upgrade = report.upgrade.as_ref().map(|upgrade| {
+        let plan: Vec<_> = upgrade.plan.iter().map(ToString::to_string).collect();
+        fact("Upgrade", format!("to {}", plain(&plan.join(", then "))))
+    });
+    let mut facts = vec![
         fact("etcd", format!("{version}, at revision {} or later", report.revision)),
-        fact("Members", format!("{} of {} healthy, led by {}", report.healthy, report.size, plain(leader))),
+        fact("Members", members),
         fact("Clients", format!("{}{authentication}", or_dash(report.endpoint.as_ref()))),
         fact("Certificates", certificates),
-    ]
+    ];
+    facts.extend(upgrade);
+    facts
+}
+
+fn source_member(member: &SourceMemberStatus) -> String {
+    let role = if member.learner { "learner" } else { "voter" };
+    let health = if member.healthy { style("healthy").green() } else { style("unhealthy").red() };
+    format!("{}\tsource's {role}\t-\t-\t-\t{health}", or_dash(Some(&member.name)))
 }
 
 fn member(member: &Member) -> String {

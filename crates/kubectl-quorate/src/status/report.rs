@@ -4,7 +4,8 @@ use jiff::Timestamp;
 use kube::{ResourceExt, api::ObjectMeta};
 use quorate_core::api::{
     ChangeLogStatus, Condition, ConditionStatus, DrillResult, EtcdBackup, EtcdCluster, EtcdClusterStatus, EtcdRestore,
-    LogGap, LogPoint, MemberRole, MemberState, MemberStatus,
+    Hibernation, HibernationPhase, LogGap, LogPoint, MemberRole, MemberState, MemberStatus, SourceMemberStatus,
+    UpgradeStatus,
 };
 use serde::Serialize;
 
@@ -26,6 +27,10 @@ pub struct Report {
     pub endpoint: Option<String>,
     pub authentication: bool,
     pub members: Vec<Member>,
+    pub hibernation: Option<Hibernation>,
+    pub upgrade: Option<UpgradeStatus>,
+    /// The members that something else manages, in an etcd that ours have joined.
+    pub source_members: Vec<SourceMemberStatus>,
     pub certificates: Option<Certificates>,
     pub backups: Vec<Backup>,
     pub drills: Vec<Drill>,
@@ -130,6 +135,9 @@ impl Report {
             namespace,
             authentication: status.auth_secret.is_some(),
             members: members.iter().map(|member| Member::of(member, &status)).collect(),
+            hibernation: status.hibernation,
+            upgrade: status.upgrade.clone(),
+            source_members: status.join.clone().map(|join| join.members).unwrap_or_default(),
             certificates: status.tls.as_ref().map(|tls| Certificates {
                 automatic: cluster.spec.tls.as_ref().is_some_and(|tls| tls.auto.is_some()),
                 expire: tls.certificates_expire,
@@ -145,6 +153,10 @@ impl Report {
         let name = metadata.name.clone().unwrap_or_default();
         let attention = vec![Concern::new(Severity::Critical, &format!("EtcdCluster/{name}"), "InvalidObject", error)];
         Self { name, namespace: metadata.namespace.clone().unwrap_or_default(), attention, ..Self::default() }
+    }
+
+    pub fn is_in(&self, phase: HibernationPhase) -> bool {
+        self.hibernation.is_some_and(|hibernation| hibernation.phase == phase)
     }
 
     pub fn worst(&self) -> Option<Severity> {

@@ -164,3 +164,30 @@ fn backups_that_cannot_be_read_are_not_called_missing() {
     survey.backups = survey.keep_parsed(Err(Failure::new("forbidden")));
     assert_eq!(concerns(json!({}), &survey), "Warning Unreadable");
 }
+
+#[test]
+fn a_hibernated_cluster_needs_no_attention_unless_it_fails_to_wake() {
+    let patch = |phase: &str, ready: &str, reason: &str| {
+        let conditions = [condition("Available", "False", reason), condition("Ready", ready, reason)];
+        let hibernation = json!({"phase": phase, "since": ago(7200), "revision": 90, "size": 2});
+        json!({"status": {"conditions": conditions, "hibernation": hibernation}})
+    };
+    let resting = json!({"status": {"owed": ago(3600), "hibernation": {"since": ago(7200), "seconds": 0}}});
+    let survey = Survey { backups: vec![backup(resting)], ..sound() };
+    let report = Report::of(&cluster(patch("Stopped", "True", "Hibernated")), &survey, NOW);
+    let text = console::strip_ansi_codes(&render::one(&report, NOW)).into_owned();
+    assert!(text.starts_with("ns/db: hibernated\n") && text.contains("2 stopped 2h ago"), "{text}");
+    assert!(report.attention.is_empty() && !text.contains("latest write"), "{text}");
+    assert_eq!(concerns(patch("Waking", "False", "Waking"), &survey), "Note Waking");
+    assert_eq!(concerns(patch("Waking", "False", "DataLost"), &survey), "Critical DataLost");
+}
+
+#[test]
+fn an_upgrades_plan_and_the_members_of_a_source_are_shown() {
+    let source = json!({"name": "etcd-0", "id": "a", "peerURLs": [], "healthy": true});
+    let join = json!({"phase": "Joined", "version": "3.5.30", "members": [source]});
+    let status = json!({"upgrade": {"plan": ["3.5.33", "3.6.14"]}, "join": join});
+    let text = render::one(&Report::of(&cluster(json!({"status": status})), &sound(), NOW), NOW);
+    assert!(text.contains("to 3.5.33, then 3.6.14"), "{text}");
+    assert!(text.lines().any(|line| line.starts_with("etcd-0") && line.contains("source's voter")), "{text}");
+}

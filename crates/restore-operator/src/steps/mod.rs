@@ -35,6 +35,7 @@ const BEFORE_COMMIT: &[Rule] = &[
     expiry::expire,
     staging::version_too_old,
     order::superseded,
+    staging::hibernated,
     order::wait_for_turn,
     survivor::await_stop,
 ];
@@ -65,7 +66,9 @@ fn before_commit(view: &RestoreView) -> Step {
     let step = match &view.target {
         _ if !view.has_begun() => Step::Begin,
         // It changes nothing, so it need not wait for its turn.
-        Target::Present(_) if view.restore.spec.is_dry_run() => staging::write_keys(view),
+        Target::Present(cluster) if view.restore.spec.is_dry_run() => {
+            staging::hibernated(view, cluster).unwrap_or_else(|| staging::write_keys(view))
+        }
         Target::Present(cluster) => BEFORE_COMMIT.iter().find_map(|rule| rule(view, cluster)).unwrap_or_else(|| {
             if view.writes_in_place() { staging::write_keys(view) } else { staging::offer_seed(view, cluster) }
         }),

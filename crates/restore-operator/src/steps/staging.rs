@@ -16,6 +16,12 @@ pub(super) fn version_too_old(_: &RestoreView, cluster: &EtcdCluster) -> Option<
     (!cluster.restored_version().has_learners()).then(|| Step::Postpone(Reason::VersionTooOld.because(message)))
 }
 
+/// A cluster that is waking may need a restore to get there, so only its size counts.
+pub(super) fn hibernated(_: &RestoreView, cluster: &EtcdCluster) -> Option<Step> {
+    let message = "the EtcdCluster hibernates. Raise its spec.size to wake it";
+    (cluster.spec.size == 0).then(|| Step::Postpone(Reason::Hibernated.because(message)))
+}
+
 pub(super) fn back_off(view: &RestoreView) -> Option<Step> {
     let retry = view.status.retry.filter(|retry| view.now < retry.not_before && !view.is_edited())?;
     Some(Step::BackOff(retry.not_before))

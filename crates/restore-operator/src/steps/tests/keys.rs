@@ -51,3 +51,10 @@ fn a_later_restore_of_keys_supersedes_only_a_whole_restore() {
     assert_eq!(keys(false).with(later(false)).step(), "Finish Superseded");
     assert_eq!(view_of(restore("first"), Pending).with(later(true)).step(), "Finish Superseded");
 }
+
+#[test]
+fn no_restore_runs_until_a_hibernated_cluster_is_woken() {
+    for view in [keys(false), keys(true), view(Pending)] {
+        assert_eq!(view.with(|view| view.target().spec.size = 0).step(), "Postpone Hibernated");
+    }
+}
