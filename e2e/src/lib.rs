@@ -1,5 +1,6 @@
 //! The harness for tests on the testbed. Start at [`Journey`]; `docs/testing.md` says how to run them.
 
+mod application;
 mod audit;
 mod ballast;
 mod cluster;
@@ -24,6 +25,7 @@ mod version;
 mod wait;
 mod writer;
 
+pub use application::{Application, Library};
 pub use audit::{Write, check_only_holders_wrote};
 pub use cluster::{Membership, durable, member_status, merged};
 pub use command::{helm, kubectl, repository};

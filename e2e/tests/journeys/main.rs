@@ -4,6 +4,7 @@
 //! `from_release` have recipes of their own.
 
 mod adoption;
+mod applications;
 mod backup;
 mod charts;
 mod cluster;

@@ -2,10 +2,11 @@
 
 use anyhow::Result;
 use quorate_core::api::DEFAULT_VERSION;
-use quorate_e2e::{ETCD, Etcd, Journey, Operator, Store, durable, merged};
+use quorate_e2e::{ETCD, ETCD_3_4, Etcd, Journey, Operator, PATIENCE, Store, durable, holds, merged, within};
 use serde_json::{Value, json};
 
 use crate::{
+    applications::{page, schedule},
     backup::reports,
     restore::{RESTORE, back_up, check_restored},
 };
@@ -38,6 +39,31 @@ fn a_cluster_goes_from_3_5_to_3_7_and_back_to_3_6_and_loses_no_write() {
         }
         assert_eq!(etcd.stopped_since(ns.created).await?.len(), 9, "each member restarts once for each step");
         assert_eq!(etcd.membership().await?, members);
+        etcd.finish(writer).await
+    });
+}
+
+#[test]
+fn one_edit_walks_from_3_4_to_3_7_with_a_backup_before_each_minor_version() {
+    Journey::using([Operator::Cluster, Operator::Backup]).run(async |ns| {
+        let etcd = ns.cluster("example", at(ETCD_3_4, durable(3))).await?;
+        let (bucket, writer) = (schedule(ns, json!({})).await?, etcd.writer().await?);
+        page::run(ns, "Upgrades", 0).await?;
+        let plan = json!([ETCD_3_5, ETCD_3_6, ETCD_3_7]);
+        etcd.until("the plan", |status| status["upgrade"]["plan"] == plan).await?;
+        within(PATIENCE * 3, "the last version", async || {
+            let status = etcd.status().await?;
+            holds!(status["currentVersion"] == ETCD_3_7 && status["upgrade"].is_null(), "{status:#}")
+        })
+        .await?;
+        go_to(&etcd, ETCD_3_7).await?;
+        let mut backed_up = Vec::new();
+        for key in bucket.keys().await?.iter().filter(|key| key.contains(".manifests/")) {
+            backed_up.push(serde_json::from_slice::<Value>(&bucket.read(key).await?)?["etcdVersion"].take());
+        }
+        backed_up.retain(Value::is_string);
+        backed_up.sort_by_key(Value::to_string);
+        assert_eq!(backed_up, [ETCD_3_4, ETCD_3_4, ETCD_3_5, ETCD_3_6]);
         etcd.finish(writer).await
     });
 }

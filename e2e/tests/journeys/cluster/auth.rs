@@ -28,7 +28,7 @@ fn authentication_turned_on_by_hand_asks_for_credentials_and_restarts_nothing() 
         etcd.says("Available", "CredentialsNeeded", "spec.auth.rootSecret").await?;
         throughout(A_WHILE, "service", async || etcd.put("key", "value").await.map(drop)).await?;
 
-        etcd.edit(json!({"auth": {"rootSecret": "root"}})).await?;
+        etcd.edit(json!({"auth": {"rootSecret": "root", "tokens": "Simple"}})).await?;
         etcd.says("SpecAccepted", "SecretProblem", r#"Secret "root" does not exist"#).await?;
         ns.secret("root", &[("password", &format!("{}\n", PASSWORDS[0]))]).await?;
         etcd.finish(etcd.writer().await?).await?;

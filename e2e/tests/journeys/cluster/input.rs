@@ -13,7 +13,10 @@ fn what_a_schema_can_tell_is_refused_at_apply() {
         ns.put("EtcdCluster", "db", valid.clone()).await?;
         let tls = |settings| json!({"TLS": {"static": settings}});
         for (wrong, words) in [
-            (json!({"size": 0}), "spec.size"),
+            (json!({"size": -1}), "spec.size"),
+            (json!({"size": 0, "ephemeral": true}), "would lose their data"),
+            (json!({"auth": {"users": [{"name": "root"}]}}), "root has every permission"),
+            (json!({"auth": {"tokens": "Simple", "tokenLifetime": "1h"}}), "need tokens to be JWT"),
             (json!({"size": 10}), "spec.size"),
             (json!({"ephemeral": true, "pod": {"persistentVolumeClaimSpec": {}}}), "remove one"),
             (json!({"allowFrom": [{}]}), "each entry of spec.allowFrom"),

@@ -139,14 +139,15 @@ mod slow {
             let members = etcd.membership().await?;
             let is_held = async |version: &str, advice: &str| {
                 let pods = etcd.incarnations().await?;
-                etcd.edit(json!({"version": version})).await?;
+                // Without an image of the user's own, the operator would walk through the versions between.
+                etcd.edit(json!({"version": version, "image": format!("quay.io/coreos/etcd:v{version}")})).await?;
                 etcd.says("SpecAccepted", "VersionHeld", advice).await?;
                 holds!(etcd.incarnations().await? == pods, "a member restarted for {version}")
             };
 
             is_held("3.6.0", "Go to 3.5 first").await?;
             for version in [ETCD_OLDER_PATCH, ETCD] {
-                assert_eq!(etcd.change(json!({"version": version})).await?["currentVersion"], version);
+                assert_eq!(etcd.change(json!({"version": version, "image": null})).await?["currentVersion"], version);
                 for member in etcd.members().await? {
                     assert_eq!(etcd.connect(&member).await?.status().await?.version(), version);
                 }
@@ -155,7 +156,7 @@ mod slow {
             is_held("3.7.0", "3.5.32 or later").await?;
             is_held(ETCD_3_4, "no Downgrade call").await?;
 
-            assert_eq!(etcd.change(json!({"version": null})).await?["currentVersion"], ETCD);
+            assert_eq!(etcd.change(json!({"version": null, "image": null})).await?["currentVersion"], ETCD);
             assert_eq!(etcd.stopped_since(ns.created).await?.len(), 6);
             assert_eq!(etcd.membership().await?, members);
             etcd.finish(writer).await

@@ -1,6 +1,6 @@
 //! Our objects in the hands of Argo CD, Flux and Velero, whose calls are made here as their sources make them.
 
-mod health;
+pub mod health;
 
 use anyhow::{Context, Result, ensure};
 use health::{FAILED, HEALTHY, RETRYING, SUSPENDED, WAITING, becomes, judge};

@@ -4,6 +4,7 @@ use std::{
     collections::BTreeMap,
     fs::{self, File},
     net::TcpListener,
+    path::Path,
     pin::pin,
 };
 
@@ -15,7 +16,9 @@ use kube::{
     api::{ListParams, WatchEvent, WatchParams},
     runtime::{WatchStreamExt, reflector, watcher},
 };
-use quorate_e2e::{Etcd, Journey, Operator, PATIENCE, connect, durable, eventually, holds, merged, repository};
+use quorate_e2e::{
+    Etcd, Journey, Namespace, Operator, PATIENCE, connect, durable, eventually, holds, merged, repository,
+};
 use serde_json::json;
 use tokio::{
     process::{Child, Command},
@@ -35,45 +38,51 @@ struct Guest {
     processes: [Child; 2],
 }
 
+fn program(name: &str, ns: &Namespace, folder: &Path) -> Result<Command> {
+    let mut command = Command::new(name);
+    let log = format!("log/guest-{name}{}.log", folder.file_name().context("no folder")?.display());
+    command.current_dir(folder).stderr(File::create(ns.testbed.state.join(log))?).kill_on_drop(true);
+    Ok(command)
+}
+
+/// Runs a documented command line. The server has the testbed's certificates, and `guest` in `folder` is its
+/// kubeconfig.
+pub async fn api_server(ns: &Namespace, folder: &Path, command: &str) -> Result<(Client, Child)> {
+    let testbed = &ns.testbed;
+    let port = TcpListener::bind((testbed.hub, 0))?.local_addr()?.port();
+    let kubeconfig = fs::read_to_string(testbed.state.join("kubeconfig"))?.replace(":6443", &format!(":{port}"));
+    fs::write(folder.join("guest"), kubeconfig)?;
+    let files = [
+        ("tls-cert-file", "api.crt"),
+        ("tls-private-key-file", "api.key"),
+        ("client-ca-file", "ca.crt"),
+        ("service-account-key-file", "accounts.key"),
+        ("service-account-signing-key-file", "accounts.key"),
+    ];
+    let server = program("kube-apiserver", ns, folder)?
+        .args(command.replace("NAMESPACE", &ns.name).split_whitespace().skip(1))
+        .args(files.map(|(flag, file)| format!("--{flag}={}", testbed.state.join(file).display())))
+        .args(["--bind-address", "--advertise-address"].map(|flag| format!("{flag}={}", testbed.hub)))
+        .args([&format!("--secure-port={port}"), "--service-account-issuer=https://kubernetes.default.svc"])
+        .args(["--service-cluster-ip-range=10.80.0.0/16", "--endpoint-reconciler-type=none"])
+        .spawn()?;
+    let client = connect(&folder.join("guest")).await?;
+    let readyz = async || Ok(client.request_text(http::Request::get("/readyz").body(Vec::new())?).await?);
+    eventually("the API server", readyz).await?;
+    Ok((client, server))
+}
+
 impl Guest {
-    /// They have the testbed's certificates, and `guest` in the shell's folder is their kubeconfig.
     async fn start(etcd: &Etcd, shell: &Shell<'_>) -> Result<Self> {
         let (ns, folder) = (&etcd.namespace, shell.folder.path());
-        let (testbed, identity) = (&ns.testbed, etcd.identity().await?.context("no certificate")?);
-        let port = TcpListener::bind((testbed.hub, 0))?.local_addr()?.port();
-        let kubeconfig = fs::read_to_string(testbed.state.join("kubeconfig"))?.replace(":6443", &format!(":{port}"));
-        for (name, content) in [
-            ("ca.crt", identity.authority),
-            ("tls.crt", identity.certificate),
-            ("tls.key", identity.key),
-            ("guest", kubeconfig),
-        ] {
+        let identity = etcd.identity().await?.context("no certificate")?;
+        for (name, content) in
+            [("ca.crt", identity.authority), ("tls.crt", identity.certificate), ("tls.key", identity.key)]
+        {
             fs::write(folder.join(name), content)?;
         }
-        let program = |name: &str| {
-            let mut command = Command::new(name);
-            let log = File::create(testbed.state.join(format!("log/guest-{name}.log")))?;
-            command.current_dir(folder).stderr(log).kill_on_drop(true);
-            anyhow::Ok(command)
-        };
-        let files = [
-            ("tls-cert-file", "api.crt"),
-            ("tls-private-key-file", "api.key"),
-            ("client-ca-file", "ca.crt"),
-            ("service-account-key-file", "accounts.key"),
-            ("service-account-signing-key-file", "accounts.key"),
-        ];
-        let server = program("kube-apiserver")?
-            .args(documented("kube-apiserver")?.replace("NAMESPACE", &ns.name).split_whitespace().skip(1))
-            .args(files.map(|(flag, file)| format!("--{flag}={}", testbed.state.join(file).display())))
-            .args(["--bind-address", "--advertise-address"].map(|flag| format!("{flag}={}", testbed.hub)))
-            .args([&format!("--secure-port={port}"), "--service-account-issuer=https://kubernetes.default.svc"])
-            .args(["--service-cluster-ip-range=10.80.0.0/16", "--endpoint-reconciler-type=none"])
-            .spawn()?;
-        let client = connect(&folder.join("guest")).await?;
-        let readyz = async || Ok(client.request_text(http::Request::get("/readyz").body(Vec::new())?).await?);
-        eventually("the API server", readyz).await?;
-        let controllers = program("kube-controller-manager")?
+        let (client, server) = api_server(ns, folder, &documented("kube-apiserver")?).await?;
+        let controllers = program("kube-controller-manager", ns, folder)?
             .args(["--kubeconfig=guest", "--leader-elect=false", "--secure-port=0"])
             .arg("--controllers=deployment,replicaset,namespace,serviceaccount,garbagecollector")
             .spawn()?;

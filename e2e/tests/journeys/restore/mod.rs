@@ -2,7 +2,7 @@
 
 mod input;
 mod keys;
-mod kubernetes;
+pub mod kubernetes;
 mod page;
 mod platform;
 mod recovery;
