@@ -4,6 +4,7 @@ use std::{fmt::Display, path::Path, sync::Arc};
 
 use bytes::Bytes;
 use futures::Stream;
+use jiff::Timestamp;
 use object_store::{ObjectStore, ObjectStoreExt, local::LocalFileSystem};
 use tokio::io::AsyncWrite;
 
@@ -12,7 +13,7 @@ use crate::{
     download::{download, pipe},
     fetch::{Progress, fetch},
     location::Location,
-    names::ONE_SHOT_MANIFEST,
+    names::{self, ONE_SHOT_MANIFEST},
     store::{STALL, Store},
     upload::upload,
 };
@@ -67,7 +68,7 @@ impl Archive {
     ) -> Result<Saved, Error> {
         let key = self.location.object()?;
         let uploaded = upload(&self.store, key, encoding, snapshot).await?;
-        let manifest = Manifest::new(key, uploaded, None, Origin { format: encoding.format(), ..origin });
+        let manifest = Manifest::new(key, uploaded, None, origin.encoded(encoding));
         let (store, beside) = (&self.store, format!("{key}{ONE_SHOT_MANIFEST}"));
         let (path, json) = (store.path(&beside)?, manifest.to_json()?);
         let warning = store.call("write", &beside, STALL, store.client.put(&path, json.into())).await.err();
@@ -82,6 +83,20 @@ impl Archive {
     /// Fails unless the object at this path can be read, without downloading it. Returns its ETag, if it has one.
     pub async fn probe(&self) -> Result<Option<String>, Error> {
         self.store.probe(self.location.object()?).await
+    }
+
+    /// When the snapshot at this path began, and its recipients, as far as its name or a manifest beside it tells.
+    pub async fn describe(&self) -> Result<(Option<Timestamp>, Option<Vec<String>>), Error> {
+        let key = self.location.object()?;
+        if let Some((_, at)) = names::parse_snapshot(key) {
+            return Ok((Some(at.time), None));
+        }
+        match Manifest::read(&self.store, &format!("{key}{ONE_SHOT_MANIFEST}")).await {
+            Ok(Some(Manifest { origin, .. })) => Ok((Some(origin.started_at), origin.known_recipients())),
+            Err(error @ Error::Store { .. }) => Err(error),
+            // The snapshot is good without it.
+            Ok(None) | Err(_) => Ok((None, None)),
+        }
     }
 
     /// Decodes the object at this path into `sink` and checks it. After an error, discard what `sink` received.

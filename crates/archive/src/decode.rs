@@ -5,9 +5,9 @@ use std::{
     sync::Arc,
 };
 
-use crate::{Error, SecretData, secret};
+use crate::{Encoding, Error, SecretData, secret};
 
-const AGE_MAGIC: &[u8] = b"age-encryption.org/";
+pub(crate) const AGE_MAGIC: &[u8] = b"age-encryption.org/";
 const ZSTD_MAGIC: &[u8] = &[0x28, 0xb5, 0x2f, 0xfd];
 /// At least twice the size of a header with sixteen post-quantum recipients, the most that a spec allows.
 const AGE_HEADER_BYTES: u64 = 64 << 10;
@@ -37,6 +37,19 @@ impl Keys {
 
 /// The content of the object at `path`. An error while reading it means that the object is damaged.
 pub fn decoded<'a>(path: &str, object: impl BufRead + 'a, keys: &Keys) -> Result<Box<dyn Read + 'a>, Error> {
+    let damaged = |error| undecodable(path, &error);
+    match starts_with(ZSTD_MAGIC, decrypted(path, object, keys)?).map_err(damaged)? {
+        (true, plain) => Ok(Box::new(zstd::Decoder::with_buffer(plain).map_err(damaged)?)),
+        (false, plain) => Ok(Box::new(plain)),
+    }
+}
+
+/// Like [`decoded`], and leaves it compressed.
+pub(crate) fn decrypted<'a>(
+    path: &str,
+    object: impl BufRead + 'a,
+    keys: &Keys,
+) -> Result<Box<dyn BufRead + 'a>, Error> {
     let damaged = |cause: &dyn std::fmt::Display| undecodable(path, cause);
     let (is_encrypted, object) = starts_with(AGE_MAGIC, object).map_err(|error| damaged(&error))?;
     let plain: Box<dyn BufRead + 'a> = if is_encrypted {
@@ -53,10 +66,19 @@ pub fn decoded<'a>(path: &str, object: impl BufRead + 'a, keys: &Keys) -> Result
     } else {
         Box::new(object)
     };
-    match starts_with(ZSTD_MAGIC, plain).map_err(|error| damaged(&error))? {
-        (true, plain) => Ok(Box::new(zstd::Decoder::with_buffer(plain).map_err(|error| damaged(&error))?)),
-        (false, plain) => Ok(Box::new(plain)),
-    }
+    Ok(plain)
+}
+
+/// The same small object for the keys of `encoding`, compressed as it was. `keys` must open both.
+pub(crate) fn reencrypted(path: &str, object: &[u8], keys: &Keys, encoding: &Encoding) -> Result<Vec<u8>, Error> {
+    let open = |object: &[u8]| {
+        let mut plain = Vec::new();
+        decrypted(path, object, keys)?.read_to_end(&mut plain).map_err(|error| undecodable(path, &error))?;
+        Ok::<_, Error>(bytes::Bytes::from(plain))
+    };
+    let plain = open(object)?;
+    let copy = encoding.compressing(false).encode_whole(plain.clone())?;
+    if open(&copy)? == plain { Ok(copy) } else { Err(Error::Encode(io::Error::other("the copy differs"))) }
 }
 
 pub(crate) fn undecodable(path: &str, cause: &dyn std::fmt::Display) -> Error {

@@ -1,6 +1,7 @@
 //! Compresses with zstd, then encrypts with age.
 
 use std::{
+    collections::BTreeSet,
     io::{self, Write},
     mem,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -14,6 +15,15 @@ use crate::Error;
 
 /// Higher levels save little on etcd's pages, and would make the CPU the slowest part of a backup.
 const ZSTD_LEVEL: i32 = 1;
+/// A post-quantum key has 2,000 characters, and sixteen keys must fit in a segment's header.
+const KEY_ID_LENGTH: usize = 16;
+pub(crate) const MAX_RECIPIENTS: usize = 16;
+
+/// How objects name the public keys that they are encrypted to: by their last characters, sorted.
+pub fn key_ids(recipients: &[String]) -> Vec<String> {
+    let id = |key: &str| key[key.floor_char_boundary(key.len().saturating_sub(KEY_ID_LENGTH))..].to_ascii_lowercase();
+    recipients.iter().map(|key| id(key.trim())).collect::<BTreeSet<_>>().into_iter().collect()
+}
 
 /// How an object is encoded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,6 +39,7 @@ pub struct Format {
 pub struct Encoding {
     compressed: bool,
     recipients: Vec<Arc<dyn age::Recipient + Send + Sync>>,
+    pub(crate) key_ids: Vec<String>,
     /// The size that etcd has announced for the snapshot, or 0.
     pub(crate) expected_size: u64,
 }
@@ -41,8 +52,12 @@ impl Encoding {
                 problem: format!("[{index}] is not an age public key, as `age-keygen -y` prints it"),
             })
         };
+        if recipients.len() > MAX_RECIPIENTS {
+            return Err(Error::Recipients { problem: format!(" has more than {MAX_RECIPIENTS} keys") });
+        }
+        let key_ids = key_ids(recipients);
         let recipients = recipients.iter().enumerate().map(parse).collect::<Result<_, _>>()?;
-        let encoding = Self { compressed, recipients, expected_size: 0 };
+        let encoding = Self { compressed, recipients, key_ids, expected_size: 0 };
         encoding.encryptor()?;
         Ok(encoding)
     }
@@ -50,6 +65,16 @@ impl Encoding {
     /// For a snapshot of about this size, which decides how large the parts of its upload are.
     pub fn for_size(&self, expected_size: u64) -> Self {
         Self { expected_size, ..self.clone() }
+    }
+
+    pub(crate) fn compressing(&self, compressed: bool) -> Self {
+        Self { compressed, ..self.clone() }
+    }
+
+    /// For small objects.
+    pub(crate) fn encode_whole(&self, plain: Bytes) -> Result<Vec<u8>, Error> {
+        let mut encoder = self.encoder()?;
+        Ok([encoder.push(plain)?, encoder.finish()?].concat())
     }
 
     pub fn format(&self) -> Format {

@@ -70,6 +70,8 @@ pub enum Error {
     SharedPath { path: String, one: String, other: String },
     #[error("{path:?} is left as it is: {problem}. Choose another path, or move that object and its manifest away")]
     Occupied { path: String, problem: String },
+    #[error("object {path:?} changed while it was copied, and is left as it is")]
+    Changed { path: String },
     #[error("could not write the downloaded snapshot: {0}")]
     Write(#[source] std::io::Error),
 }
@@ -110,6 +112,7 @@ impl Error {
             Self::WentBack { .. } => "RevisionWentBack",
             Self::SharedPath { .. } => "SharedPath",
             Self::Occupied { .. } => "PathOccupied",
+            Self::Changed { .. } => "ObjectChanged",
             Self::Write(_) => "WriteFailed",
         }
     }

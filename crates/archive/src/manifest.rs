@@ -8,7 +8,10 @@ use futures::{
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Format, Moment, fetch::read_whole, location::file_name, store::Store, upload::Uploaded, versioned};
+use crate::{
+    Encoding, Error, Format, Moment, encode::MAX_RECIPIENTS, fetch::read_whole, location::file_name, store::Store,
+    upload::Uploaded, versioned,
+};
 
 /// Raised only for a change that an older reader would misread. Readers ignore fields that they do not know.
 const FORMAT_VERSION: u64 = 1;
@@ -69,11 +72,23 @@ pub struct Origin {
     /// Read just before a snapshot with a chain, which therefore holds at least these users, roles and passwords.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub auth_version: Option<AuthVersion>,
+    /// The [IDs](crate::key_ids) of the keys that it is encrypted to. Older manifests lack them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub recipients: Vec<String>,
     #[serde(flatten)]
     pub format: Format,
 }
 
 impl Origin {
+    pub(crate) fn encoded(self, encoding: &Encoding) -> Self {
+        Self { format: encoding.format(), recipients: encoding.key_ids.clone(), ..self }
+    }
+
+    /// `None` if it is encrypted to keys that were not recorded.
+    pub fn known_recipients(&self) -> Option<Vec<String>> {
+        (!self.format.encrypted || !self.recipients.is_empty()).then(|| self.recipients.clone())
+    }
+
     pub(crate) fn highest(&self) -> i64 {
         self.at_most.map_or(self.revision, |at_most| at_most.revision)
     }
@@ -125,6 +140,11 @@ impl Manifest {
         let texts = [&manifest.object, &manifest.sha256, etcd_version, cluster_id, member_id].into_iter().chain(chain);
         if texts.map(String::len).sum::<usize>() > MAX_TEXT_BYTES {
             return Err(format!("has more than {MAX_TEXT_BYTES} bytes of names and versions"));
+        }
+        if manifest.origin.recipients.len() > MAX_RECIPIENTS
+            || manifest.origin.recipients.iter().any(|id| id.len() > 16)
+        {
+            return Err(format!("has more than {MAX_RECIPIENTS} recipients, or one of more than 16 bytes"));
         }
         Ok(manifest)
     }

@@ -64,6 +64,11 @@ pub(crate) fn parse_manifest<'a>(key: &str, object: &'a str) -> Option<(&'a str,
     (manifest(key, owner, slot) == object).then_some((owner, slot))
 }
 
+/// Beside the manifest, so that keys which are limited to a schedule's folders can read it.
+pub(crate) fn pin(key: &str, owner: &str, slot: Timestamp) -> String {
+    format!("{}/{owner}/{}.pin", manifests(key), slot.strftime(SLOT_TIME))
+}
+
 pub(crate) fn log(key: &str, owner: &str) -> String {
     format!("{key}.log/{owner}")
 }

@@ -46,6 +46,7 @@ pub fn origin(revision: i64, second: i64) -> Origin {
         schedule_age: Some(second),
         chain: None,
         auth_version: None,
+        recipients: Vec::new(),
         format: Default::default(),
     }
 }

@@ -57,7 +57,18 @@ pub(crate) async fn upload<E: Display>(
 
 /// Copies an object through this process, since stores differ in what they can copy by themselves.
 pub(crate) async fn copy(store: &Store, from: &str, key: &str, size: u64) -> Result<(), Error> {
-    let mut upload = Upload::new(store, key, size, None);
+    copy_if(store, from, key, size, |_| std::future::ready(Ok(()))).await
+}
+
+/// Like [`copy`]. The object is replaced only if `check` passes, which is given the SHA-256 of what was read.
+pub(crate) async fn copy_if<F: Future<Output = Result<(), Error>>>(
+    store: &Store,
+    from: &str,
+    key: &str,
+    size: u64,
+    check: impl FnOnce(String) -> F,
+) -> Result<(), Error> {
+    let mut upload = Upload::new(store, key, size, Some(Context::new(&SHA256)));
     let (sender, mut chunks) = mpsc::channel(1);
     let write = async {
         while let Some(chunk) = chunks.recv().await {
@@ -66,6 +77,7 @@ pub(crate) async fn copy(store: &Store, from: &str, key: &str, size: u64) -> Res
         Ok(())
     };
     tokio::try_join!(fetch(store, from, sender, &|_, _| {}), write)?;
+    check(upload.digest.take().map(|digest| hex::encode(digest.finish())).unwrap_or_default()).await?;
     upload.complete().await
 }
 

@@ -94,7 +94,7 @@ fn span_of_slots(schedule: &Schedule, count: u32, slot: Timestamp) -> Duration {
     earliest.map_or(Duration::MAX, |earliest| (until(slot, earliest) / walked).saturating_mul(count))
 }
 
-fn recipients(spec: &EtcdBackupSpec) -> &[String] {
+pub fn recipients(spec: &EtcdBackupSpec) -> &[String] {
     spec.encryption.as_ref().map_or(&[], |encryption| &encryption.recipients)
 }
 

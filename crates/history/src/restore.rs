@@ -25,6 +25,8 @@ pub struct Restore {
     pub unknown_ttl: i64,
     /// A bcrypt hash to take the place of root's.
     pub root_password_hash: Option<String>,
+    /// Removes every role but root, and every user but a root whose password is replaced.
+    pub drops_users: bool,
 }
 
 /// What etcd must answer once it has started on the file.
@@ -64,6 +66,9 @@ impl State {
         }
         let ended = restore.ends_leases.then(|| self.end_leases(restore.unknown_ttl)).transpose()?;
         let digest = self.write_database(file, restore.unknown_ttl, |bucket, entries| {
+            if restore.drops_users && [schema::USERS, schema::ROLES].contains(&bucket) {
+                entries.retain(|name, _| name == schema::ROOT && restore.root_password_hash.is_some());
+            }
             match (bucket, &ended, &restore.root_password_hash) {
                 (schema::LEASES, ended, _) => {
                     ended.iter().for_each(|ended| entries.clone_from(ended));
@@ -75,11 +80,12 @@ impl State {
                     }
                 }
                 (schema::USERS, _, Some(hash)) => {
-                    let user = User { password_hash: hash.clone().into(), ..root(entries.get(schema::ROOT))? };
+                    let mut user = User { password_hash: hash.clone().into(), ..root(entries.get(schema::ROOT))? };
+                    user.roles.retain(|role| !restore.drops_users || role.as_bytes() == schema::ROOT);
                     entries.insert(schema::ROOT.to_vec(), user.encode_to_vec());
                 }
                 // A token that was issued for the old password names the old auth revision.
-                (schema::AUTH, _, Some(_)) => {
+                (schema::AUTH, _, hash) if hash.is_some() || restore.drops_users => {
                     let stored = entries.get(schema::AUTH_REVISION).and_then(|bytes| bytes.first_chunk().copied());
                     let next = stored.map_or(1, u64::from_be_bytes).saturating_add(1);
                     entries.insert(schema::AUTH_REVISION.to_vec(), next.to_be_bytes().to_vec());

@@ -14,6 +14,7 @@ pub(crate) const AUTH: &[u8] = b"auth";
 pub(crate) const AUTH_ENABLED: &[u8] = b"authEnabled";
 pub(crate) const AUTH_REVISION: &[u8] = b"authRevision";
 pub(crate) const USERS: &[u8] = b"authUsers";
+pub(crate) const ROLES: &[u8] = b"authRoles";
 pub(crate) const ROOT: &[u8] = b"root";
 
 pub(crate) const CLUSTER: &[u8] = b"cluster";

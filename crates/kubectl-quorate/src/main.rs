@@ -4,6 +4,7 @@ mod archive;
 mod backup;
 mod complete;
 mod connection;
+mod drill;
 mod etcdctl;
 mod exit;
 mod lease;
@@ -52,6 +53,8 @@ enum Command {
     Backup(backup::Args),
     /// Replace a cluster's data with a backup, or put back some keys
     Restore(restore::Args),
+    /// Run a drill now, and wait for its result
+    Drill(drill::Args),
     /// Run your etcdctl against a cluster, with its endpoints and credentials filled in
     Etcdctl(etcdctl::Args),
     /// Read backups and any moment of their past, with no cluster
@@ -69,6 +72,7 @@ impl Cli {
             Command::Status(args) => status::run(&connection.open().await?, args, output).await,
             Command::Backup(args) => backup::run(&connection.open().await?, args, output).await,
             Command::Restore(args) => restore::run(&connection, args, output).await,
+            Command::Drill(args) => drill::run(&connection.open().await?, args, output).await,
             Command::Etcdctl(args) => etcdctl::run(&connection.open().await?, args, output).await,
             Command::Completion(_) if connection != Connection::default() => {
                 Err(Failure::usage("this command uses no Kubernetes, so it takes none of kubectl's flags"))

@@ -2,7 +2,7 @@
 
 use std::{
     fmt::Display,
-    io::{self, Write},
+    io::{self, IsTerminal, Write},
     time::Duration,
 };
 
@@ -117,6 +117,19 @@ pub fn choose_colour(choice: ColorChoice) {
 
 pub fn say(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// Fails unless somebody types `word` on the terminal.
+pub async fn confirm(word: &str, prompt: &str) -> Outcome<()> {
+    if !io::stdin().is_terminal() {
+        return Err(Failure::usage("nothing was changed: there is no terminal to ask on, so pass --yes"));
+    }
+    eprint!("{prompt}: ");
+    let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next()?.ok()).await.ok().flatten();
+    match answer {
+        Some(answer) if answer.trim() == word => Ok(()),
+        _ => Err(Failure::new(format!("nothing was changed: the answer was not {word:?}"))),
+    }
 }
 
 pub fn warn(message: &str) {

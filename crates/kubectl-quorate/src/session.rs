@@ -2,8 +2,11 @@
 
 use std::{fmt::Debug, time::Duration};
 
-use k8s_openapi::NamespaceResourceScope;
-use kube::{Api, Client, Resource, api::ListParams};
+use k8s_openapi::{NamespaceResourceScope, api::authentication::v1::SelfSubjectReview};
+use kube::{
+    Api, Client, Resource,
+    api::{ListParams, PostParams},
+};
 use quorate_core::Guarded;
 use serde::de::DeserializeOwned;
 
@@ -52,6 +55,13 @@ impl Session {
 
     pub async fn get<K: Kind>(&self, name: &str) -> Outcome<K> {
         self.find(name).await?.ok_or_else(|| self.missing(&K::kind(&()), name))
+    }
+
+    /// Who the API server takes the caller for, if it tells.
+    pub async fn user(&self) -> Option<String> {
+        let (api, params, review) =
+            (Api::all(self.client.clone()), PostParams::default(), SelfSubjectReview::default());
+        self.call("ask who you are", api.create(&params, &review)).await.ok()??.status?.user_info?.username
     }
 
     pub fn missing(&self, kind: &str, name: &str) -> Failure {

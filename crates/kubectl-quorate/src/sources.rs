@@ -28,16 +28,12 @@ pub fn backs_up(backup: &EtcdBackup, cluster: &EtcdCluster) -> bool {
 }
 
 pub fn drills(restore: &EtcdRestore, backup: &EtcdBackup) -> bool {
-    let is_same_place = match (restore.spec.store(), backup.spec.store()) {
-        (Ok(Some(read)), Ok(written)) => {
-            (read.kind(), read.bare_path(), read.endpoint())
-                == (written.kind(), written.bare_path(), written.endpoint())
-        }
-        _ => false,
-    };
-    let is_named = restore.namespace() == backup.namespace()
-        && restore.spec.etcd_backup.as_ref().is_some_and(|named| named.name == backup.name_any());
-    restore.spec.drill.is_some() && (is_named || is_same_place)
+    restore.spec.drill.is_some() && restore.reads(backup)
+}
+
+/// The Secret with the store's keys that a drill reads the backup with, in place of the backup's own.
+pub fn drill_store_secret(restores: &[EtcdRestore], backup: &EtcdBackup) -> Option<String> {
+    restores.iter().filter(|restore| drills(restore, backup)).find_map(|drill| drill.spec.store_secret.clone())
 }
 
 /// The Secret with the private key, as a drill has shown it to open the backup.

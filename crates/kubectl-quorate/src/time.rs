@@ -20,6 +20,15 @@ pub fn parse(text: &str) -> Result<Timestamp, String> {
     parse_at(text.trim(), &Timestamp::now().to_zoned(zone))
 }
 
+/// For clap: a time to come, where a span counts from now.
+pub fn parse_future(text: &str) -> Result<Timestamp, String> {
+    let time = match text.trim().parse::<Span>().ok().filter(|_| !text.contains(':')) {
+        Some(span) => whole_second(Zoned::now().checked_add(span).map_err(|error| error.to_string())?.timestamp()),
+        None => parse(text).map_err(|_| "give a date such as 2027-03-01, or how long from now, such as 90d")?,
+    };
+    if time > Timestamp::now() { Ok(time) } else { Err(format!("{} has passed", show(time))) }
+}
+
 fn parse_at(text: &str, now: &Zoned) -> Result<Timestamp, String> {
     if let Ok(zoned) = text.parse::<Zoned>() {
         return Ok(zoned.timestamp());

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::SocketAddr,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -14,6 +14,7 @@ use hyper_util::{
     client::{
         legacy::connect::{
             HttpConnector,
+            dns::{GaiResolver, Name},
             proxy::{SocksV5, Tunnel},
         },
         proxy::matcher::Intercept,
@@ -41,17 +42,30 @@ pub struct Connector {
     deadline: Duration,
     proxies: Option<Arc<Proxies>>,
     route: Option<Arc<Route>>,
+    avoids_link_local: bool,
     rejection: Rejection,
 }
 
 impl Connector {
     /// `deadline` covers the lookup, the connection, the proxy and the handshake.
     pub fn new(tls: Tls, deadline: Duration) -> Self {
-        Self { tls: Arc::new(tls), deadline, proxies: None, route: None, rejection: Rejection::default() }
+        Self {
+            tls: Arc::new(tls),
+            deadline,
+            proxies: None,
+            route: None,
+            avoids_link_local: false,
+            rejection: Rejection::default(),
+        }
     }
 
     pub fn with_proxies(self, proxies: Proxies) -> Self {
         Self { proxies: Some(Arc::new(proxies)), ..self }
+    }
+
+    /// Leaves out the [link-local](is_link_local) addresses of a server's name. A proxy may have one.
+    pub fn avoiding_link_local(self) -> Self {
+        Self { avoids_link_local: true, ..self }
     }
 
     /// `route` gives the address to dial for a host and a port, in place of DNS.
@@ -80,14 +94,14 @@ impl Connector {
             Some(proxy) => self.through(&proxy, &url).await.map_err(|error| {
                 format!("cannot reach {} through the proxy {}: {}", server(&url), server(proxy.uri()), root(&*error))
             })?,
-            None => self.dial(&url).await?,
+            None => self.dial(&url, self.avoids_link_local).await?,
         };
         Ok(self.secure(stream, &url, self.tls.server_name.as_deref().unwrap_or(host(&url))).await?)
     }
 
     async fn through(&self, proxy: &Intercept, url: &Uri) -> Result<Stream, BoxError> {
         let address = proxy.uri();
-        let stream = self.secure(self.dial(address).await?, address, host(address)).await?;
+        let stream = self.secure(self.dial(address, false).await?, address, host(address)).await?;
         let mut stream = match address.scheme_str() {
             Some("http" | "https") if !is_https(url) => return Ok(Stream { is_forwarded: true, ..stream }),
             _ => Some(TokioIo::new(stream)),
@@ -112,10 +126,14 @@ impl Connector {
         Ok(tunnel.into_inner())
     }
 
-    async fn dial(&self, url: &Uri) -> Result<Stream, BoxError> {
+    async fn dial(&self, url: &Uri, avoids_link_local: bool) -> Result<Stream, BoxError> {
         let routed = self.route.as_ref().and_then(|route| route(host(url), port(url)));
         let address = routed.map_or_else(|| server(url), |address| address.to_string());
-        let mut tcp = HttpConnector::new();
+        let resolver = tower::service_fn(move |name: Name| async move {
+            let found = GaiResolver::new().oneshot(name).await?.collect();
+            if avoids_link_local { routable(found) } else { Ok(found) }.map(Vec::into_iter)
+        });
+        let mut tcp = HttpConnector::new_with_resolver(resolver);
         tcp.set_nodelay(true);
         tcp.set_keepalive(Some(KEEP_ALIVE));
         tcp.set_keepalive_interval(Some(KEEP_ALIVE));
@@ -160,6 +178,21 @@ impl Service<Uri> for Connector {
     }
 }
 
+/// Also true for the two addresses outside those ranges at which a cloud serves a node's credentials.
+pub fn is_link_local(address: IpAddr) -> bool {
+    const ALIBABA: Ipv4Addr = Ipv4Addr::new(100, 100, 100, 200);
+    const AWS: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254);
+    match address.to_canonical() {
+        IpAddr::V4(address) => address.is_link_local() || address == ALIBABA,
+        IpAddr::V6(address) => address.is_unicast_link_local() || address == AWS,
+    }
+}
+
+fn routable(mut addresses: Vec<SocketAddr>) -> io::Result<Vec<SocketAddr>> {
+    addresses.retain(|address| !is_link_local(address.ip()));
+    if addresses.is_empty() { Err(io::Error::other("the name has only link-local addresses")) } else { Ok(addresses) }
+}
+
 fn is_https(url: &Uri) -> bool {
     url.scheme_str() == Some("https")
 }
@@ -183,4 +216,17 @@ fn server(url: &Uri) -> String {
 
 fn root(error: &(dyn std::error::Error + 'static)) -> String {
     std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn link_local_addresses_of_a_name_are_left_out() {
+        let all = ["169.254.7.7:80", "[fe80::7]:80", "[::ffff:169.254.7.7]:80", "127.0.0.1:80"]
+            .map(|text| text.parse().unwrap());
+        assert_eq!(routable(all.to_vec()).unwrap(), all[3..]);
+        assert!(routable(all[..3].to_vec()).unwrap_err().to_string().contains("link-local"));
+    }
 }

@@ -49,6 +49,9 @@ pub enum Work {
     Stage {
         leases: Leases,
         capacity: Option<Capacity>,
+        drops_users: bool,
+        /// The globs of which a drill must find a key each.
+        expected: Vec<String>,
     },
     Keys(KeysJob),
 }

@@ -140,11 +140,12 @@ mod tests {
             value(&shown(&[(&drill(schedule), builder)]), "quorate_drill_due_timestamp_seconds", "")
         };
         let mut builder = begun_at_100();
+        let view = crate::view::RestoreView::new(drill("@hourly"), String::new(), Default::default(), at(100));
         assert_eq!(due("nonsense", &builder), Some(100.0));
-        builder.start_drill();
+        builder.start_drill(&view);
         builder.now = at(9000);
         builder.fail(Reason::BackupNotFound.because(""));
-        builder.start_drill();
+        builder.start_drill(&view);
         assert_eq!(due("@hourly", &builder), Some(100.0));
         builder.status.drill.as_mut().unwrap().schedule.complete(at(9000));
         assert_eq!(due("@hourly", &builder), Some(10800.0));

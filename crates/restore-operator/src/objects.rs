@@ -149,6 +149,8 @@ fn job(view: &RestoreView, settings: &Settings, inputs: &Inputs, policy: &PodPol
         None => Work::Stage {
             leases: spec.leases.unwrap_or_default(),
             capacity: view.cluster().and_then(Capacity::of_cluster),
+            drops_users: spec.drops_users(),
+            expected: view.expectation().keys,
         },
     };
     Job { source, globs: keys.globs, work }

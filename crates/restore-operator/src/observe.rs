@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client, ResourceExt, api::PartialObjectMeta};
 use quorate_core::{
     Guarded,
-    api::{EtcdCluster, EtcdRestore},
+    api::{EtcdBackup, EtcdCluster, EtcdRestore},
     controller::{ObjectKey, changes},
     runtime::Operator,
 };
@@ -23,6 +23,10 @@ pub struct Observed {
     pub seed: Option<Pod>,
     pub others: Vec<EtcdRestore>,
     pub target: Target,
+    /// For a drill: the EtcdBackup of this namespace whose backups it reads.
+    pub backup: Option<Box<EtcdBackup>>,
+    /// With `users: Drop`: the EtcdCluster of this namespace that was backed up, unless that is the target.
+    pub original: Option<Box<EtcdCluster>>,
 }
 
 /// The EtcdCluster that a restore names.
@@ -41,7 +45,9 @@ pub async fn observe(client: &Client, restore: &EtcdRestore, id: &str) -> Result
     let (client, namespace) = (client.clone(), restore.namespace().unwrap_or_default());
     let pods = Api::<Pod>::namespaced(client.clone(), &namespace);
     let pod = pods.get_opt(&pod_name(restore, recorded_id.unwrap_or(id))).await?;
-    let Some(name) = restore.spec.cluster_name() else { return Ok(Observed { pod, ..Observed::default() }) };
+    let Some(name) = restore.spec.cluster_name() else {
+        return Ok(Observed { pod, backup: backup_of(&client, restore).await?, ..Observed::default() });
+    };
 
     let restores = Api::<Guarded<EtcdRestore>>::namespaced(client.clone(), &namespace);
     let others = quorate_core::listing::valid(&restores, |other| {
@@ -65,7 +71,26 @@ pub async fn observe(client: &Client, restore: &EtcdRestore, id: &str) -> Result
         }
         _ => None,
     };
-    Ok(Observed { pod, seed, others, target })
+    let backup = if restore.spec.drops_users() { backup_of(&client, restore).await? } else { None };
+    let original = match backup.and_then(|backup| backup.spec.etcd_cluster).filter(|original| original.name != name) {
+        Some(original) => clusters.get_opt(&original.name).await?.and_then(|guard| guard.0.ok()).map(Box::new),
+        None => None,
+    };
+    Ok(Observed { pod, seed, others, target, backup: None, original })
+}
+
+async fn backup_of(client: &Client, restore: &EtcdRestore) -> Result<Option<Box<EtcdBackup>>, kube::Error> {
+    let backups = Api::<Guarded<EtcdBackup>>::namespaced(client.clone(), &restore.namespace().unwrap_or_default());
+    let found = match &restore.spec.etcd_backup {
+        Some(named) => backups.get(&named.name).await.map(|guard| guard.0.ok()),
+        None => quorate_core::listing::valid(&backups, |backup| restore.reads(backup))
+            .await
+            .map(|all| all.into_iter().next()),
+    };
+    match found {
+        Err(kube::Error::Api(status)) if status.is_not_found() => Ok(None),
+        found => Ok(found?.map(Box::new)),
+    }
 }
 
 pub fn pod_name(restore: &EtcdRestore, id: &str) -> String {

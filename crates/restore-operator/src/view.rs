@@ -2,10 +2,13 @@
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use quorate_archive::key_ids;
 use quorate_core::{
     api::{
-        AppliedRestore, Condition, DonorPolicy, EtcdCluster, EtcdClusterStatus, EtcdRestore, EtcdRestoreStatus,
-        EtcdVersion, PodPolicy, RestoreProgress, STAND_IN_VERSION, Survivor,
+        AppliedRestore, Condition, DonorPolicy, DrillExpectation, EtcdBackup, EtcdCluster, EtcdClusterStatus,
+        EtcdRestore, EtcdRestoreStatus, EtcdVersion, PodPolicy, RUN_NOW_ANNOTATION, RestoreProgress, STAND_IN_VERSION,
+        StoredBackup, Survivor,
     },
     seed,
 };
@@ -31,13 +34,26 @@ pub struct RestoreView {
     pub others: Vec<EtcdRestore>,
     pub pod: Option<Pod>,
     pub seed: Option<Pod>,
+    pub backup: Option<Box<EtcdBackup>>,
+    pub original: Option<Box<EtcdCluster>>,
     pub now: Timestamp,
 }
 
 impl RestoreView {
     pub fn new(restore: EtcdRestore, id: String, observed: Observed, now: Timestamp) -> Self {
-        let Observed { pod, seed, others, target } = observed;
-        Self { status: restore.status.clone().unwrap_or_default(), restore, id, target, others, pod, seed, now }
+        let Observed { pod, seed, others, target, backup, original } = observed;
+        Self {
+            status: restore.status.clone().unwrap_or_default(),
+            restore,
+            id,
+            target,
+            others,
+            pod,
+            seed,
+            backup,
+            original,
+            now,
+        }
     }
 
     /// Whether it writes keys into a running cluster, and so needs no seed.
@@ -53,7 +69,26 @@ impl RestoreView {
         let (cluster, spec) = (self.cluster(), &self.restore.spec);
         let target = cluster.map(|cluster| (&cluster.metadata.uid, Capacity::of_cluster(cluster), &cluster.spec.auth));
         let own = (&spec.stores, &spec.decryption_secret, &spec.donor, spec.leases, spec.accept_older_member);
-        identity::hash(&[&json!([target, own, self.status.source, self.policy(), self.version()]).to_string()])
+        let edits = (&spec.store_secret, spec.users, self.expectation().keys);
+        identity::hash(&[&json!([target, own, edits, self.status.source, self.policy(), self.version()]).to_string()])
+    }
+
+    pub fn expectation(&self) -> DrillExpectation {
+        self.restore.spec.drill.as_ref().and_then(|drill| drill.expect.clone()).unwrap_or_default()
+    }
+
+    /// The keys that a drill's EtcdBackup encrypts to now.
+    pub fn recipients(&self) -> Option<Vec<String>> {
+        Some(self.backup.as_ref()?.spec.encryption.as_ref().map_or_else(Vec::new, |to| key_ids(&to.recipients)))
+    }
+
+    pub fn newest_backup(&self) -> Option<&StoredBackup> {
+        self.backup.as_ref()?.status.as_ref()?.last_backup.as_ref()
+    }
+
+    /// The value of the annotation that runs a drill now.
+    pub fn request(&self) -> Option<String> {
+        self.restore.annotations().get(RUN_NOW_ANNOTATION).map(|value| value.chars().take(253).collect())
     }
 
     pub fn policy(&self) -> PodPolicy {

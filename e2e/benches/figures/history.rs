@@ -71,6 +71,7 @@ async fn back_up(archive: &Archive, file: &Path, revision: i64) -> Result<()> {
         schedule_age: None,
         chain: Some("c".into()),
         auth_version: None,
+        recipients: Vec::new(),
         format: Format::default(),
     };
     let chunks = ReaderStream::with_capacity(tokio::fs::File::open(file).await?, 1 << 20);

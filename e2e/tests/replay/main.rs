@@ -137,6 +137,7 @@ impl Source {
             schedule_age: None,
             chain: Some("chain".into()),
             auth_version: Some(self.auth_version),
+            recipients: Vec::new(),
             format: Format::default(),
         };
         archive.series("ns", "s").save(Timestamp::from_second(slot)?, origin, encoding, stream::iter(chunks)).await?;

@@ -16,6 +16,10 @@ pub struct Recipe {
     /// Its size once decoded.
     pub size: Option<u64>,
     pub etcd_version: Option<String>,
+    /// When the snapshot began.
+    pub taken_at: Timestamp,
+    /// As [`Origin::known_recipients`](crate::Origin::known_recipients).
+    pub recipients: Option<Vec<String>>,
     /// The highest revision that the store shows its cluster to have reached.
     pub highest_revision: i64,
     /// Whether the snapshot was taken without quorum.

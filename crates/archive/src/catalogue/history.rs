@@ -75,6 +75,8 @@ impl Archive {
             path,
             size: None,
             etcd_version: None,
+            taken_at: at.time,
+            recipients: None,
             highest_revision: at.revision,
             possibly_stale,
             replay: None,

@@ -20,8 +20,8 @@ use crate::{
 
 /// The objects of one folder whose keys share a prefix.
 pub struct Prefix {
-    store: Store,
-    key: String,
+    pub(crate) store: Store,
+    pub(crate) key: String,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -86,6 +86,15 @@ impl Prefix {
     /// As [`Archive::local`].
     pub fn local(path: &str) -> Result<Self, Error> {
         Archive::local(path).map(|archive| Self { store: archive.store, key: archive.location.key })
+    }
+
+    pub(crate) fn key_of<'a>(&self, listed: &'a Listed) -> &'a str {
+        listed.path.strip_prefix(&self.store.show("")).unwrap_or(&listed.path)
+    }
+
+    /// The key of the schedule that wrote it, and its `<namespace>/<name>`.
+    pub(crate) fn schedule_of<'a>(&self, listed: &'a Listed) -> Option<(&'a str, &'a str)> {
+        Some((names::parse_snapshot(self.key_of(listed))?.0, listed.schedule.as_deref()?))
     }
 
     /// An object whose manifest is damaged or archived is listed as one that has none.

@@ -120,6 +120,8 @@ impl Archive {
             latest: (point == Point::Latest).then(|| (end, origin.cluster_id.clone())),
             path: self.store.show(&names::snapshot(&self.location.key, &manifest.origin)),
             size: manifest.snapshot_size(),
+            taken_at: origin.started_at,
+            recipients: origin.known_recipients(),
             etcd_version: Some(manifest.origin.etcd_version.clone()),
             highest_revision: (0..entries.len())
                 .map(reach)

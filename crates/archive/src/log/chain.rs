@@ -113,10 +113,14 @@ impl Chain {
     }
 
     pub(super) async fn header(&self, part: Part) -> Result<Header, Error> {
-        let (store, key) = (&self.store, self.key(part));
-        let (path, range) = (store.path(&key)?, Some(GetRange::Bounded(0..HEADER_LIMIT as u64)));
+        self.header_at(&self.key(part)).await
+    }
+
+    pub(super) async fn header_at(&self, key: &str) -> Result<Header, Error> {
+        let store = &self.store;
+        let (path, range) = (store.path(key)?, Some(GetRange::Bounded(0..HEADER_LIMIT as u64)));
         let read =
             async { store.client.get_opts(&path, GetOptions { range, ..GetOptions::default() }).await?.bytes().await };
-        Ok(Header::parse(&store.show(&key), &store.call("read", &key, STALL, read).await?)?.0)
+        Ok(Header::parse(&store.show(key), &store.call("read", key, STALL, read).await?)?.0)
     }
 }

@@ -39,6 +39,8 @@ impl Segments {
 pub(super) struct Contents {
     pub first: Moment,
     pub last: Moment,
+    /// Those of its first segment. Segments for other keys are not merged with it.
+    pub recipients: Option<Vec<String>>,
     /// What follows the header of a merged object.
     chunks: Vec<Bytes>,
 }
@@ -52,8 +54,8 @@ impl Contents {
         }
         let mut whole = None::<Self>;
         while let Some(segment) = segments.next(path)? {
-            let Header { first, last, .. } = Header::verify(path, &segment)?.0;
-            let next = Self { first, last, chunks: Vec::new() };
+            let Header { first, last, recipients, .. } = Header::verify(path, &segment)?.0;
+            let next = Self { first, last, recipients, chunks: Vec::new() };
             match &mut whole {
                 Some(whole) => whole.join(next).then_some(()).ok_or_else(|| damaged(path, "has a gap"))?,
                 None => whole = Some(next),
@@ -78,6 +80,9 @@ impl Contents {
     }
 
     pub fn into_object(self) -> Result<Vec<Bytes>, Error> {
-        Ok([Header::of(self.first, self.last).to_line()?.into()].into_iter().chain(self.chunks).collect())
+        Ok([Header::of(self.first, self.last, self.recipients).to_line()?.into()]
+            .into_iter()
+            .chain(self.chunks)
+            .collect())
     }
 }

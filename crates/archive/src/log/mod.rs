@@ -13,6 +13,7 @@ mod merge;
 mod merged;
 mod quiet;
 mod read;
+mod recipients;
 mod segment;
 #[cfg(test)]
 mod tests;
@@ -24,5 +25,6 @@ pub use chain::Chain;
 pub(crate) use extent::Runs;
 pub use merge::Merger;
 pub use read::Replay;
+pub(crate) use recipients::Stored;
 pub use segment::{Change, Revision, Segment, UNKNOWN_TTL};
 pub use write::{Sealed, Writer};

@@ -108,6 +108,9 @@ pub(crate) struct Header {
     sha256: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pieces: Option<Pieces>,
+    /// The [IDs](crate::key_ids) of the keys that it is encrypted to. Older objects lack the field.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recipients: Option<Vec<String>>,
 }
 
 /// The objects that hold the earlier changes of a segment's first revision.
@@ -118,8 +121,14 @@ pub(crate) struct Pieces {
 }
 
 impl Header {
-    pub fn of(first: Moment, last: Moment) -> Self {
-        Self { format_version: FORMAT_VERSION, first, last, sha256: String::new(), pieces: None }
+    pub fn of(first: Moment, last: Moment, recipients: Option<Vec<String>>) -> Self {
+        Self { format_version: FORMAT_VERSION, first, last, sha256: String::new(), pieces: None, recipients }
+    }
+
+    /// The segment that has this header, and a body that `encoding` wrote.
+    pub fn with_body(self, body: &[u8], encoding: &Encoding) -> Result<Bytes, Error> {
+        let (sha256, recipients) = (hex::encode(digest(&SHA256, body)), Some(encoding.key_ids.clone()));
+        Ok([&Self { sha256, recipients, ..self }.to_line()?, body].concat().into())
     }
 
     pub fn to_line(&self) -> Result<Vec<u8>, Error> {
@@ -155,14 +164,13 @@ impl Segment {
     /// `None` if it is empty.
     pub(crate) fn to_object(&self, encoding: &Encoding, pieces: Option<Pieces>) -> Result<Option<Bytes>, Error> {
         let (Some(first), Some(last)) = (self.revisions.first(), self.revisions.last()) else { return Ok(None) };
-        let (mut encoder, plain) = (encoding.encoder()?, self.encode_to_vec());
+        let plain = self.encode_to_vec();
         // Refuse an oversized segment now, so that a restore does not fail on it later.
         check_size(&format!("the segment from revision {}", first.number), &plain)?;
-        let body = [encoder.push(plain.into())?, encoder.finish()?].concat();
+        let body = encoding.encode_whole(plain.into())?;
         let format_version = if pieces.is_some() { FORMAT_VERSION_WITH_PIECES } else { FORMAT_VERSION };
-        let sha256 = hex::encode(digest(&SHA256, &body));
-        let header = Header { format_version, first: first.moment(), last: last.moment(), sha256, pieces };
-        Ok(Some([header.to_line()?, body].concat().into()))
+        let header = Header { format_version, pieces, ..Header::of(first.moment(), last.moment(), None) };
+        header.with_body(&body, encoding).map(Some)
     }
 
     pub(crate) fn from_object(path: &str, object: &[u8], keys: &Keys) -> Result<Self, Error> {

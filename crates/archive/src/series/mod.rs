@@ -84,7 +84,7 @@ impl Series {
         encoding: &Encoding,
         snapshot: impl Stream<Item = Result<Bytes, E>>,
     ) -> Result<Manifest, Error> {
-        let origin = Origin { format: encoding.format(), ..origin };
+        let origin = origin.encoded(encoding);
         let key = self.key_of(&origin);
         let uploaded = upload(&self.store, &key, encoding, snapshot).await?;
         self.commit(slot, Manifest::new(&key, uploaded, Some(slot), origin)).await

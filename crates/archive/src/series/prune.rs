@@ -14,7 +14,7 @@ use crate::{
     lineage::is_restored_past,
     location::file_name,
     manifest::{MOST_READ, RECENT},
-    names,
+    names, pin,
     retention::{Backup, Verdict},
 };
 
@@ -101,8 +101,13 @@ impl Series {
             verdict.expired.binary_search(&backup.slot).is_ok() && evidence.is_none_or(|(slot, _)| *slot != backup.slot)
         };
         for backup in backups.iter().filter(is_expired) {
-            match self.delete(backup).await {
-                Ok(()) => pruned.deleted.push(self.path_of(backup.origin)),
+            match self.delete_unless_pinned(backup, current.origin.started_at).await {
+                Ok(true) => pruned.deleted.push(self.path_of(backup.origin)),
+                Ok(false) => {}
+                // A pin that cannot be read keeps its snapshot.
+                Err(error @ (Error::Damaged { .. } | Error::TooLarge { .. } | Error::Archived { .. })) => {
+                    pruned.warnings.push(error)
+                }
                 // A denial may be an object lock on this one only. After any other error, stop: each delete could time
                 // out.
                 Err(error @ Error::Denied { .. }) => pruned.warnings.push(error),
@@ -168,6 +173,17 @@ impl Series {
             }
         }
         Ok(())
+    }
+
+    /// The pin is read last, so that one which is made during the pruning counts. Returns whether the backup went.
+    async fn delete_unless_pinned(&self, backup: &Backup<'_>, now: Timestamp) -> Result<bool, Error> {
+        let key = names::pin(&self.key, &self.owner, backup.slot);
+        match pin::read(&self.store, &key).await? {
+            Some(until) if now < until => return Ok(false),
+            Some(_) => self.store.delete(&key).await?,
+            None => {}
+        }
+        self.delete(backup).await.map(|()| true)
     }
 
     /// Deletes the snapshot first, because retention would never find one that has no manifest.

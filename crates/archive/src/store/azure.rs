@@ -102,7 +102,7 @@ fn identity(ambient: &Ambient) -> Result<AzureCredentialProvider, Error> {
         .with_account("unused")
         .with_container_name("unused")
         .with_authority_host(authority(ambient))
-        .with_http_connector(Connected(wire::client(None)))
+        .with_http_connector(Connected(wire::token_client()))
         .with_retry(retry());
     for (variable, key) in [
         ("AZURE_CLIENT_ID", AzureConfigKey::ClientId),

@@ -1,6 +1,6 @@
 //! The address of a store, as people type it.
 
-use url::Url;
+use url::{Host, Url};
 
 use crate::Error;
 
@@ -23,6 +23,17 @@ pub(crate) fn parse(text: Option<&str>) -> Result<Option<Url>, Error> {
     let path = url.path().trim_end_matches('/').to_owned();
     url.set_path(&path);
     Ok(Some(url))
+}
+
+/// Whoever writes a spec must not be able to send the operator's requests to its node's metadata service.
+pub(super) fn refuse_link_local(url: &Url) -> Result<(), Error> {
+    let address = match url.host() {
+        Some(Host::Ipv4(address)) => address.into(),
+        Some(Host::Ipv6(address)) => address.into(),
+        _ => return Ok(()),
+    };
+    let problem = "is a link-local or metadata address, which no store may have".to_owned();
+    if quorate_net::is_link_local(address) { Err(Error::Endpoint { problem }) } else { Ok(()) }
 }
 
 /// A store takes what follows the bucket's first mention as the key, so writes would succeed and listings fail.
@@ -83,5 +94,14 @@ mod tests {
             let message = parse(Some(typed)).unwrap_err().to_string();
             assert!(!message.contains("hunter2"), "{message}");
         }
+    }
+
+    #[test]
+    fn a_link_local_address_is_refused_however_it_is_spelt() {
+        let check = |typed| refuse_link_local(&parse(Some(typed)).unwrap().unwrap());
+        for typed in ["169.254.7.7", "http://0xa9fe0707:9000", "[fe80::7]", "http://[::ffff:169.254.7.7]/s3"] {
+            assert!(check(typed).unwrap_err().to_string().contains("link-local"), "{typed}");
+        }
+        assert!(check("127.0.0.1:9000").is_ok() && check("store.example").is_ok());
     }
 }

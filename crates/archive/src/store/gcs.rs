@@ -71,7 +71,7 @@ fn read(secret: &SecretData, oauth: &str) -> Result<(Bearer, Vec<String>), Error
                 .with_service_account_key(
                     json!({"private_key": key, "private_key_id": id, "client_email": email}).to_string(),
                 )
-                .with_http_connector(Connected(wire::client(None)))
+                .with_http_connector(Connected(wire::token_client()))
                 .build()
                 .map_err(|_| refuse("has a private_key that is not an RSA key in PEM".to_owned()))?;
             Ok((Bearer::ServiceAccount(built.credentials().clone()), Vec::new()))
@@ -99,7 +99,7 @@ fn metadata(ambient: &Ambient) -> Result<Bearer, Error> {
 
 fn fetched(request: http::Result<HttpRequest>) -> Result<Bearer, Error> {
     let request = request.map_err(|_| Error::Endpoint { problem: "in GCE_METADATA_HOST is not a host".to_owned() })?;
-    Ok(Bearer::Fetched { client: wire::client(None), request: Box::new(request), cache: Cache::new() })
+    Ok(Bearer::Fetched { client: wire::token_client(), request: Box::new(request), cache: Cache::new() })
 }
 
 #[derive(Deserialize)]

@@ -82,6 +82,7 @@ impl Store {
         let roots = access.ca.as_ref().map(ca::read).transpose()?;
         let endpoint = endpoint::parse(endpoint.as_deref())?;
         if let Some(url) = &endpoint {
+            endpoint::refuse_link_local(url)?;
             endpoint::refuse_bucket(url, bucket, matches!(provider, Provider::Azure { .. }))?;
         }
         let given = Given { bucket, endpoint, secret: access.secret.as_ref(), private_ca: roots.is_some(), ambient };
@@ -94,7 +95,7 @@ impl Store {
         if roots.is_some() && bucket_url.starts_with("http://") {
             return Err(Error::Endpoint { problem: "must be HTTPS when caSecret is set".to_owned() });
         }
-        let http = wire::signing(wire::client(roots), signer);
+        let http = wire::signing(wire::store_client(roots), signer);
         let encryption = match provider {
             Provider::S3 { encryption: Some(encryption), .. } => Some((encryption.algorithm, encryption.key_id()?)),
             _ => None,

@@ -209,7 +209,7 @@ impl Role {
             provider: required("ALIBABA_CLOUD_OIDC_PROVIDER_ARN")?,
             token_file: required("ALIBABA_CLOUD_OIDC_TOKEN_FILE")?,
             sts: sts.as_ref().map_or("https://sts.aliyuncs.com".to_owned(), endpoint::base),
-            client: wire::client(None),
+            client: wire::token_client(),
             cache: Cache::new(),
         })
     }

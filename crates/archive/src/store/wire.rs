@@ -37,11 +37,25 @@ pub(super) trait Signer: Send + Sync + 'static {
     async fn sign(&self, request: &mut HttpRequest) -> Result<(), BoxError>;
 }
 
-/// A client that trusts only `roots`, or else the system's. It follows no redirect: a 303 would turn a write into a read
-/// that succeeds, and any redirect would carry a session token elsewhere.
-pub(super) fn client(roots: Option<Vec<Certificate>>) -> HttpClient {
+/// For a store, whose address a spec gives.
+pub(super) fn store_client(roots: Option<Vec<Certificate>>) -> HttpClient {
+    over(connector(roots).avoiding_link_local())
+}
+
+/// For the services that give out tokens, which may be link-local.
+pub(super) fn token_client() -> HttpClient {
+    over(connector(None))
+}
+
+/// Trusts only `roots`, or else the system's.
+fn connector(roots: Option<Vec<Certificate>>) -> Connector {
     let tls = Tls { roots: roots.map_or(Roots::System, Roots::Only), ..Tls::default() };
-    let connector = Connector::new(tls, CONNECT_DEADLINE).with_proxies(Proxies::from_env());
+    Connector::new(tls, CONNECT_DEADLINE).with_proxies(Proxies::from_env())
+}
+
+/// It follows no redirect: a 303 would turn a write into a read that succeeds, and any redirect would carry a session
+/// token elsewhere.
+fn over(connector: Connector) -> HttpClient {
     #[cfg(test)]
     let connector = super::tests::loopback_only(connector);
     HttpClient::new(Transport(Client::new(connector)))

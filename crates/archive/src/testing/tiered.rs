@@ -24,6 +24,7 @@ pub struct Tiered {
     objects: InMemory,
     rule: Mutex<Option<Rule>>,
     manifests_read: AtomicUsize,
+    writes_left: Mutex<Option<usize>>,
 }
 
 impl Tiered {
@@ -35,6 +36,11 @@ impl Tiered {
     /// From now on, exactly these keys are archived.
     pub fn archive(&self, rule: impl Fn(&str) -> bool + Send + 'static) {
         *self.rule.lock().unwrap() = Some(Box::new(rule));
+    }
+
+    /// The writes after this many more fail. `None` ends that.
+    pub fn fail_after(&self, writes: Option<usize>) {
+        *self.writes_left.lock().unwrap() = writes;
     }
 
     pub fn manifests_read(&self) -> usize {
@@ -68,6 +74,11 @@ impl ObjectStore for Tiered {
     }
 
     async fn put_opts(&self, location: &Path, payload: PutPayload, options: PutOptions) -> Result<PutResult> {
+        if let Some(left) = self.writes_left.lock().unwrap().as_mut() {
+            *left = left
+                .checked_sub(1)
+                .ok_or_else(|| object_store::Error::Generic { store: "Tiered", source: "cut off".into() })?;
+        }
         self.objects.put_opts(location, payload, options).await
     }
 

@@ -185,6 +185,7 @@ async fn new_attempt<C: Clients>(
         etcd_version: version,
         compressed,
         encrypted,
+        recipients: archive::key_ids(settings::recipients(&run.backup.spec)),
         possibly_stale,
         unscheduled: false,
         schedule_age: None,

@@ -218,6 +218,7 @@ pub fn origin(attempt: &BackupAttempt) -> Origin {
         schedule_age: attempt.schedule_age,
         chain: attempt.chain.clone(),
         auth_version: attempt.auth_version.map(archive::AuthVersion),
+        recipients: attempt.recipients.clone(),
         format: Format { compressed: attempt.compressed, encrypted: attempt.encrypted },
     }
 }

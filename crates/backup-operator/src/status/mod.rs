@@ -109,8 +109,18 @@ impl Success {
         let size = manifest.size.try_into().unwrap_or(i64::MAX);
         let (sha256, slot, possibly_stale) = (manifest.sha256.clone(), manifest.slot, origin.possibly_stale);
         let schedule_age = origin.schedule_age;
-        let stored =
-            StoredBackup { path, size, sha256, seconds: None, slot, schedule_age, possibly_stale, member, skipped };
+        let stored = StoredBackup {
+            path,
+            size,
+            sha256,
+            recipients: origin.recipients.clone(),
+            seconds: None,
+            slot,
+            schedule_age,
+            possibly_stale,
+            member,
+            skipped,
+        };
         Self { origin: origin.clone(), stored, warning: None, not_listed: None, encoding: None }
     }
 }

@@ -91,6 +91,9 @@ fn commit(cluster: &mut Cluster) -> Option<()> {
     let status = &mut cluster.status;
     let restore = status.restore.as_mut()?;
     restore.phase = SwitchPhase::Committed;
+    if let Some(replaced) = &mut restore.replaces {
+        replaced.revision = replaced.revision.max(cluster.quorum.map_or(status.revision, |quorum| quorum.revision));
+    }
     status.applied_restores.push(AppliedRestore {
         id: restore.id.clone(),
         uid: restore.uid.clone(),

@@ -111,6 +111,9 @@ pub struct StoredBackup {
     pub size: i64,
     /// Its SHA-256, as `sha256sum` prints it.
     pub sha256: String,
+    /// The last 16 characters of each public key that it is encrypted to.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub recipients: Vec<String>,
     /// How many seconds it took, retention included, rounded up. Absent for one that was found after a crash.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub seconds: Option<i64>,
@@ -150,6 +153,9 @@ pub struct BackupAttempt {
     /// Whether it is encrypted.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub encrypted: bool,
+    /// The last 16 characters of each public key that it is encrypted to.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub recipients: Vec<String>,
     /// Whether the member has no quorum.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub possibly_stale: bool,

@@ -72,6 +72,9 @@ pub struct StagedSnapshot {
     /// The number of leases whose TTL the change log lacks.
     #[serde(rename = "unknownTTLs", default)]
     pub unknown_ttls: i64,
+    /// The positions in `drill.expect.keys` of the globs that match no key.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unmatched: Vec<i64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -79,7 +82,7 @@ pub struct ReplacedCluster {
     /// Its ID.
     #[serde(rename = "clusterID")]
     pub cluster_id: ClusterId,
-    /// The highest revision that `status.revision` showed.
+    /// The highest revision that it was seen to have.
     pub revision: i64,
 }
 
@@ -143,7 +146,7 @@ pub struct RestoreProgress {
     /// The data, once it has been proven.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub staged: Option<StagedSnapshot>,
-    /// The cluster that it replaces, as it was when the seed began.
+    /// The cluster that it replaces, as it was when the seed began, and then at the commit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replaces: Option<ReplacedCluster>,
     /// Why the seed failed. Another is tried after 30 s, if the offer still stands.

@@ -42,7 +42,9 @@ pub const MANAGED_BY_ANNOTATION: &str = "etcd.database.coreos.com/managed-by";
 pub const ROTATE_CA_ANNOTATION: &str = "etcd.database.coreos.com/rotate-ca";
 /// A new value replaces the key that signs an EtcdCluster's JWT tokens.
 pub const ROTATE_TOKEN_KEY_ANNOTATION: &str = "etcd.database.coreos.com/rotate-token-key";
-/// A new value makes an EtcdBackup take a backup now.
+/// Who asked for an EtcdRestore, in the words of whoever created it.
+pub const REQUESTED_BY_ANNOTATION: &str = "etcd.database.coreos.com/requested-by";
+/// A new value makes an EtcdBackup take a backup, or a drill run, now.
 pub const RUN_NOW_ANNOTATION: &str = "etcd.database.coreos.com/run-now";
 
 /// The schema of an object that the API server stores unchecked.

@@ -10,7 +10,7 @@ use kube::{CustomResource, KubeSchema, core::Rule};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{EtcdRestoreStatus, MissingStore, NAME_PATTERN, StorageType, Store, Stores};
+use super::{DURATION_PATTERN, EtcdBackup, EtcdRestoreStatus, MissingStore, NAME_PATTERN, StorageType, Store, Stores};
 
 /// Replaces the data of an EtcdCluster with a backup, or rehearses that.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, CustomResource, KubeSchema)]
@@ -40,6 +40,8 @@ use super::{EtcdRestoreStatus, MissingStore, NAME_PATTERN, StorageType, Store, S
     validation = Rule::new("[has(self.backupStorageType), has(self.etcdBackup), has(self.fromMember)].exists_one(given, given)").message("set exactly one of backupStorageType, etcdBackup and fromMember"),
     validation = Rule::new("!self.?latest.orValue(false) || has(self.backupStorageType)").message("latest describes the path of a store, so it needs backupStorageType"),
     validation = Rule::new("!has(self.to) || self.?latest.orValue(false) || has(self.etcdBackup)").message("to needs a schedule: set etcdBackup, or latest with the schedule's path"),
+    validation = Rule::new("!has(self.storeSecret) || has(self.etcdBackup)").message("storeSecret replaces the keys of an etcdBackup: a store's block names its own"),
+    validation = Rule::new("!has(self.users) || !has(self.drill)").message("a drill has no clients: remove users"),
     validation = Rule::new("!has(self.fromMember) || !has(self.decryptionSecret)").message("fromMember reads no backup: remove decryptionSecret"),
     validation = Rule::new("!has(self.drill) || !(has(self.to) || has(self.fromMember))").message("a drill restores the newest point of a backup: remove to and fromMember"),
     validation = Rule::new("has(self.drill) || !has(self.donor) || !(has(self.donor.version) || has(self.donor.repository) || has(self.donor.image))").message("donor.version, donor.repository and donor.image are for a drill: any other restore runs the cluster's etcd"),
@@ -75,6 +77,10 @@ pub struct EtcdRestoreSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(regex(pattern = NAME_PATTERN), length(max = 253))]
     pub decryption_secret: Option<String>,
+    /// A Secret of this namespace with the store's keys to read with, in place of those of the `etcdBackup`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = NAME_PATTERN), length(max = 253))]
+    pub store_secret: Option<String>,
     /// Restores only these keys, into the running cluster. A cluster that waits for its first restore starts with them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub keys: Option<RestoreKeys>,
@@ -82,6 +88,9 @@ pub struct EtcdRestoreSpec {
     /// next renewal fails, so no client goes on believing in a lock that the restore took away. `Keep` keeps the IDs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub leases: Option<Leases>,
+    /// `Keep`, the default, restores the backup's users and roles. `Drop` leaves only root, with the cluster's password.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub users: Option<RestoredUsers>,
     /// Settings of the pods that the restore runs. Each one that is set replaces the one in the cluster's `pod`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub donor: Option<DonorPolicy>,
@@ -119,6 +128,10 @@ impl EtcdRestoreSpec {
         self.keys.as_ref().is_some_and(|keys| keys.dry_run)
     }
 
+    pub fn drops_users(&self) -> bool {
+        self.users == Some(RestoredUsers::Drop)
+    }
+
     /// `None` for a drill.
     pub fn cluster_name(&self) -> Option<&str> {
         self.etcd_cluster.as_ref().map(|cluster| cluster.name.as_str())
@@ -126,6 +139,20 @@ impl EtcdRestoreSpec {
 }
 
 impl EtcdRestore {
+    /// Whether it reads what this EtcdBackup writes, by its name or by its path.
+    pub fn reads(&self, backup: &EtcdBackup) -> bool {
+        let is_same_place = match (self.spec.store(), backup.spec.store()) {
+            (Ok(Some(read)), Ok(written)) => {
+                (read.kind(), read.bare_path(), read.endpoint())
+                    == (written.kind(), written.bare_path(), written.endpoint())
+            }
+            _ => false,
+        };
+        let is_named = self.metadata.namespace == backup.metadata.namespace
+            && self.spec.etcd_backup.as_ref().is_some_and(|named| Some(&named.name) == backup.metadata.name.as_ref());
+        is_named || is_same_place
+    }
+
     /// Whether coreos/etcd-operator finished it. That left a result without a generation, and had no `runID`.
     pub fn is_inherited(&self) -> bool {
         let has_old_result = |status: &EtcdRestoreStatus| {
@@ -166,6 +193,13 @@ pub enum Leases {
     Keep,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum RestoredUsers {
+    #[default]
+    Keep,
+    Drop,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct BackupReference {
     /// The name of an EtcdBackup in this namespace.
@@ -194,6 +228,26 @@ pub struct Drill {
     /// A zone of the IANA database, such as `Europe/Berlin`. Defaults to UTC.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time_zone: Option<String>,
+    /// What a drill must find in order to pass.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expect: Option<DrillExpectation>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DrillExpectation {
+    /// The least number of keys.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0))]
+    pub min_keys: Option<i64>,
+    /// Keys, or globs as in `keys.match`. Each must match at least one key.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32), inner(length(min = 1, max = 1024)))]
+    pub keys: Vec<String>,
+    /// How old the newest point may be when the drill begins, such as `2h`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = DURATION_PATTERN), length(max = 21))]
+    pub max_age: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]

@@ -4,7 +4,10 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ClusterId, Condition, EtcdVersion, LogPoint, SeedOffer, StagedSnapshot, SurvivorRequest, any_object};
+use super::{
+    ClusterId, Condition, EtcdVersion, LogPoint, ReplacedCluster, SeedOffer, StagedSnapshot, SurvivorRequest,
+    any_object,
+};
 use crate::schedule::{Cursor, Retry};
 
 // The cluster operator reads `phase`, `id`, `offer` and `survivor`.
@@ -28,6 +31,12 @@ pub struct EtcdRestoreStatus {
     /// When the object was created or, after an edit, when the operator first saw this identity.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub requested_at: Option<Timestamp>,
+    /// The annotation `etcd.database.coreos.com/requested-by` that the object was created with. The plugin sets it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub requested_by: Option<String>,
+    /// The cluster whose data was replaced, as it was at the commit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replaced: Option<ReplacedCluster>,
     /// Since when the restore has waited without a running pod, or for the cluster to commit its offer. After an hour
     /// it ends as `Expired`, if the cluster is serving.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -150,6 +159,12 @@ pub struct ResolvedSource {
     /// Whether the snapshot was taken without quorum, and so may lack writes that had been acknowledged by then.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub possibly_stale: bool,
+    /// When the snapshot began, if its name or its manifest tells.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub taken_at: Option<Timestamp>,
+    /// The last 16 characters of each public key that the snapshot is encrypted to, if its manifest tells.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recipients: Option<Vec<String>>,
     /// For the newest point: its revision, and when the backup operator saw that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub latest: Option<LogPoint>,
@@ -162,6 +177,13 @@ pub struct ResolvedSource {
     /// The changes that are replayed onto the snapshot.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replay: Option<PinnedReplay>,
+}
+
+impl ResolvedSource {
+    /// For the newest point or a snapshot: when the cluster had that data.
+    pub fn data_time(&self) -> Option<Timestamp> {
+        self.latest.map(|end| end.time).or(self.taken_at)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -199,12 +221,22 @@ pub struct DrillStatus {
     /// When the drill that is under way began.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub running_since: Option<Timestamp>,
-    /// Whether the latest drill passed. The `Ready` condition says why one did not.
+    /// Whether the latest drill passed. The `Ready` condition says why one did not. Absent while no result is about the
+    /// present source and recipients.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub passed: Option<bool>,
     /// The latest drill that passed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_success: Option<DrillResult>,
+    /// The last ten runs, newest first. Tries that fail in the same way count as one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub results: Vec<DrillRun>,
+    /// The value of the annotation `etcd.database.coreos.com/run-now` when the latest drill began.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request: Option<String>,
+    /// The EtcdBackup's latest snapshot at that time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub newest_backup: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -220,6 +252,37 @@ pub struct DrillResult {
     pub revision: i64,
     /// The number of keys at that revision.
     pub keys: i64,
+    /// The time at which the cluster had that data, if the bucket tells.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub data_time: Option<Timestamp>,
+    /// The recipients that it is proof for, as in `source.recipients`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recipients: Option<Vec<String>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DrillRun {
+    /// When it began.
+    pub started_at: Timestamp,
+    /// Whether it passed.
+    pub passed: bool,
+    /// The reason that `Ready` gave.
+    pub reason: String,
+    /// Its message, cut to 512 bytes.
+    pub message: String,
+    /// The time at which the cluster had the data that was found, if the bucket tells.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub data_time: Option<Timestamp>,
+    /// The revision that it reached.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub revision: Option<i64>,
+    /// The number of keys at that revision.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keys: Option<i64>,
+    /// The value of the annotation `etcd.database.coreos.com/run-now` when it began.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -232,6 +232,16 @@ impl Store {
         self
     }
 
+    /// The same store, read with the keys of another Secret if one is given.
+    pub fn with_secret(mut self, other: Option<&str>) -> Self {
+        let (Self::S3(S3Store { aws_secret: own, .. })
+        | Self::Abs(AbsStore { abs_secret: own, .. })
+        | Self::Gcs(GcsStore { gcp_secret: own, .. })
+        | Self::Oss(OssStore { oss_secret: own, .. })) = &mut self;
+        *own = other.map(str::to_owned).or(own.take());
+        self
+    }
+
     /// The spec's field for the Secret with the store's credentials.
     pub fn secret_field(&self) -> &'static str {
         self.secret_slot().1

@@ -3,17 +3,26 @@
 use console::style;
 use quorate_archive::{Listed, Listing, Window};
 
-use super::source::Place;
+use super::{source::Place, upkeep::Upkeep};
 use crate::{
     exit::{Code, Failure, Outcome},
     output::{Format, bytes, heading, or_dash, plain, table},
 };
 
+#[derive(serde::Serialize)]
+struct Shown {
+    #[serde(flatten)]
+    listing: Listing,
+    #[serde(flatten)]
+    upkeep: Upkeep,
+}
+
 pub async fn run(place: &Place, format: Format) -> Outcome {
     let mut listing = read(place).await?;
+    let upkeep = Upkeep::read(place, &listing).await?;
     let paths = listing.snapshots.iter_mut().map(|snapshot| &mut snapshot.path);
     paths.chain(listing.windows.iter_mut().map(|window| &mut window.path)).for_each(|path| *path = place.url(path));
-    format.print(&listing, render)?;
+    format.print(&Shown { listing, upkeep }, |shown| render(&shown.listing) + &shown.upkeep.render())?;
     Ok(Code::DONE)
 }
 

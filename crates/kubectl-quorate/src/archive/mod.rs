@@ -9,10 +9,13 @@ mod du;
 mod keys;
 mod list;
 mod log;
+mod pin;
 mod point;
 mod reader;
+mod reencrypt;
 mod source;
 mod summary;
+mod upkeep;
 mod verify;
 
 use quorate_archive::Error;
@@ -41,6 +44,10 @@ pub enum Command {
     Download(download::Args),
     /// Read a snapshot whole, and exit with 0 only if it is intact
     Verify(verify::Args),
+    /// Keep a schedule's snapshot from retention until a date
+    Pin(pin::Args),
+    /// Move snapshots, change logs and kits to other keys
+    Reencrypt(reencrypt::Args),
 }
 
 pub async fn run(connection: &Connection, command: Command, format: Format) -> Outcome {
@@ -52,6 +59,8 @@ pub async fn run(connection: &Connection, command: Command, format: Format) -> O
         Command::Diff(args) => diff::run(connection, args, format).await,
         Command::Du(args) => du::run(connection, args, format).await,
         Command::Download(args) => download::run(connection, args, format).await,
+        Command::Pin(args) => pin::run(connection, args, format).await,
+        Command::Reencrypt(args) => reencrypt::run(connection, args, format).await,
         Command::Verify(args) => verify::run(connection, args, format).await,
     }
 }

@@ -215,15 +215,18 @@ impl Place {
         Ok(self.archive(&format!("{}/*", self.path.trim_end_matches('/')))?.schedules_in_folder().await?)
     }
 
-    /// What starts with its path. Other schedules are left out if SOURCE names one.
-    pub async fn listing(&self) -> Outcome<Listing> {
-        let _spinner = Progress::new();
-        let prefix = match &self.store {
+    pub fn prefix(&self) -> Outcome<Prefix> {
+        Ok(match &self.store {
             Some((provider, access)) => Prefix::open(provider, &self.path, access)?,
             None if self.is_folder() => Prefix::local(&format!("{}/", self.path.trim_end_matches('/')))?,
             None => Prefix::local(&self.path)?,
-        };
-        let mut listing = prefix.list().await?;
+        })
+    }
+
+    /// What starts with its path. Other schedules are left out if SOURCE names one.
+    pub async fn listing(&self) -> Outcome<Listing> {
+        let _spinner = Progress::new();
+        let mut listing = self.prefix()?.list().await?;
         if let Some(owner) = self.owner().map(|(namespace, name)| format!("{namespace}/{name}")) {
             listing.snapshots.retain(|listed| listed.schedule.as_ref().is_none_or(|schedule| *schedule == owner));
             listing.windows.retain(|window| window.schedule == owner);

@@ -2,7 +2,7 @@
 
 use clap_complete::ArgValueCandidates;
 use jiff::Timestamp;
-use quorate_core::api::{EtcdBackup, EtcdCluster, KeysMode, Leases};
+use quorate_core::api::{EtcdBackup, EtcdCluster, KeysMode, Leases, RestoredUsers};
 use quorate_history::Glob;
 
 use crate::{complete, time, wait::WaitOptions};
@@ -39,6 +39,12 @@ pub struct Args {
     /// A Secret with the private key of an encrypted backup [default: the one that its drill uses]
     #[arg(long, value_name = "SECRET")]
     pub decryption_secret: Option<String>,
+    /// A Secret with the store's keys, in place of the EtcdBackup's [default: the one that its drill uses]
+    #[arg(long, value_name = "SECRET", conflicts_with = "from_member")]
+    pub store_secret: Option<String>,
+    /// What becomes of the backup's users and roles [default: Keep]
+    #[arg(long, ignore_case = true)]
+    pub users: Option<UserFate>,
     /// Restore although users, roles or passwords changed after the point's snapshot. They are then the snapshot's
     #[arg(long, conflicts_with = "from_member")]
     pub accept_older_users: bool,
@@ -99,6 +105,24 @@ impl From<LeaseFate> for Leases {
         match fate {
             LeaseFate::End => Self::End,
             LeaseFate::Keep => Self::Keep,
+        }
+    }
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+#[value(rename_all = "verbatim")]
+pub enum UserFate {
+    /// They come back with their passwords
+    Keep,
+    /// Only root is left, with this cluster's password
+    Drop,
+}
+
+impl From<UserFate> for RestoredUsers {
+    fn from(fate: UserFate) -> Self {
+        match fate {
+            UserFate::Keep => Self::Keep,
+            UserFate::Drop => Self::Drop,
         }
     }
 }

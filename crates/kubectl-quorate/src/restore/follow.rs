@@ -29,6 +29,7 @@ const PERMANENT_REASONS: &[Reason] = &[
     Reason::NoBackup,
     Reason::RevisionWentBack,
     Reason::SharedPath,
+    Reason::SharedCredentials,
     Reason::ManifestUnreadable,
     Reason::DecryptionFailed,
     Reason::DonorRefused,

@@ -17,7 +17,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use quorate_core::{
-    api::{Condition, EtcdBackup, EtcdCluster, EtcdRestore},
+    api::{Condition, EtcdBackup, EtcdCluster, EtcdRestore, REQUESTED_BY_ANNOTATION, ReplacedCluster},
     reason::condition::AVAILABLE,
 };
 
@@ -51,8 +51,8 @@ pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome
         return Err(session.missing("Secret", name));
     }
     let mut undo_source = None;
-    if let Some(backup) = backup.as_ref().filter(|_| plan.is_in_place) {
-        undo_source = plan.undo_source(&cluster, backup, &session.readable().await.unwrap_or_default());
+    if !cluster.status.as_ref().is_some_and(|status| status.awaiting_restore) {
+        undo_source = plan.undo_source(&cluster, backup.as_ref(), &session.readable().await.unwrap_or_default());
         undo_source.iter_mut().for_each(|flags| flags.extend(connection.flags(&session.namespace)));
     }
     let rows = [("Kubernetes", session.server.clone())].into_iter().chain(plan.rows.clone());
@@ -82,6 +82,9 @@ pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome
     if args.asks() {
         confirm(&args.name, if args.keys.is_empty() { "replace its data" } else { "restore these keys" }).await?;
     }
+    if let Some(user) = session.user().await {
+        plan.restore.annotations_mut().insert(REQUESTED_BY_ANNOTATION.to_owned(), user);
+    }
     let created = start(session, &plan).await?;
     let name = created.name_any();
     if args.waiting.no_wait {
@@ -90,6 +93,14 @@ pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome
     let work = follow::to_the_end(session, &created, &cluster);
     let done = args.waiting.limit(&format!("EtcdRestore {name} goes on."), work).await?;
     format.print(&done, |done| summary(&args.name, done))?;
+    if let Some(ReplacedCluster { cluster_id, revision }) = done.status.as_ref().and_then(|status| status.replaced) {
+        output::say(format!("It replaced cluster {cluster_id}, at revision {revision} or later."));
+        if let Some(source) = &undo_source {
+            let words =
+                ["kubectl", "quorate", "restore", &args.name, "--history", &cluster_id.to_string()].map(String::from);
+            output::say(format!("To undo it, and any later write:\n  {}", output::command(words.iter().chain(source))));
+        }
+    }
     if let Some((asked, status)) = done.spec.keys.as_ref().zip(done.status.as_ref().and_then(|all| all.keys.as_ref()))
         && let Some(source) = undo_source.filter(|_| status.result.as_ref().is_some_and(keys::changes_any))
     {
@@ -161,13 +172,5 @@ fn summary(cluster: &str, done: &EtcdRestore) -> String {
 }
 
 async fn confirm(cluster: &str, action: &str) -> Outcome<()> {
-    if !io::stdin().is_terminal() {
-        return Err(Failure::usage("nothing was changed: there is no terminal to ask on, so pass --yes"));
-    }
-    eprint!("Type the cluster's name to {action}: ");
-    let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next()?.ok()).await.ok().flatten();
-    match answer {
-        Some(answer) if answer.trim() == cluster => Ok(()),
-        _ => Err(Failure::new(format!("nothing was changed: the answer was not {cluster:?}"))),
-    }
+    output::confirm(cluster, &format!("Type the cluster's name to {action}")).await
 }

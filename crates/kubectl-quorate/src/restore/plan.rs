@@ -38,6 +38,7 @@ pub fn plan(
         decryption_secret: args.decryption_secret.clone(),
         keys: (!keys.globs.is_empty()).then(|| keys.clone()),
         leases: args.leases.map(Into::into),
+        users: args.users.map(Into::into),
         discard_v2_keys: args.discard_v2_keys,
         accept_older_users: args.accept_older_users,
         accept_older_member: args.accept_older_member,
@@ -48,9 +49,9 @@ pub fn plan(
     restore.metadata.namespace = cluster.namespace();
     let status = cluster.status.clone().unwrap_or_default();
     let is_in_place = restore.spec.keys.is_some() && !status.awaiting_restore;
-    if is_in_place && (args.leases.is_some() || args.accept_older_users) {
+    if is_in_place && (args.leases.is_some() || args.users.is_some() || args.accept_older_users) {
         let problem = "--keys changes no lease or user of a running cluster";
-        return Err(Failure::usage(format!("{problem}: leave out --leases and --accept-older-users")));
+        return Err(Failure::usage(format!("{problem}: leave out --leases, --users and --accept-older-users")));
     }
     let has_v2_keys = Condition::find(&status.conditions, "V2Keys").is_some_and(Condition::is_true);
     if has_v2_keys && !args.discard_v2_keys && !is_in_place {
@@ -70,6 +71,8 @@ pub fn plan(
     let mut plan = Plan { restore, is_in_place, rows, warnings: Vec::new() };
     match backup {
         Some(backup) => {
+            plan.restore.spec.store_secret =
+                args.store_secret.clone().or_else(|| sources::drill_store_secret(others, backup));
             plan.backup(args, backup, now)?;
             plan.key(args, backup, others)?;
             if !sources::backs_up(backup, cluster) {
@@ -94,6 +97,9 @@ pub fn plan(
         members if members.iter().all(|member| member.has_volume) => Some("stays on its volumes, marked as retired"),
         _ => Some("is gone for good, since the members have no volumes"),
     };
+    if plan.restore.spec.drops_users() {
+        plan.rows.push(("Users", "are dropped, but for root with this cluster's password".to_owned()));
+    }
     plan.rows.extend(old.map(|fate| ("The old data", fate.to_owned())));
     plan.rows.push(("Clients", "pause once the new data is proven, and their watches start over".to_owned()));
     if cluster.spec.paused {
@@ -116,19 +122,27 @@ impl Plan {
         Ok(())
     }
 
-    /// The flags that lead to the cluster's own change log, from which a restore of keys can be undone.
-    pub fn undo_source(&mut self, cluster: &EtcdCluster, from: &EtcdBackup, all: &[EtcdBackup]) -> Option<Vec<String>> {
+    /// The flags that lead to the cluster's own change log, from which the restore can be undone.
+    pub fn undo_source(
+        &mut self,
+        cluster: &EtcdCluster,
+        from: Option<&EtcdBackup>,
+        all: &[EtcdBackup],
+    ) -> Option<Vec<String>> {
         let has_log = |backup: &&EtcdBackup| {
             sources::backs_up(backup, cluster)
                 && backup.status.as_ref().is_some_and(|status| status.continuous.is_some())
         };
-        let Some(name) = [from].into_iter().chain(all).find(has_log).map(ResourceExt::name_any) else {
-            self.warnings.push(format!("{} has no change log, so this cannot be undone", cluster.name_any()));
+        let Some(name) = from.into_iter().chain(all).find(has_log).map(ResourceExt::name_any) else {
+            self.warnings.push(format!("{} has no change log, so no restore can undo this", cluster.name_any()));
             return None;
         };
-        let secret = self.restore.spec.decryption_secret.clone().filter(|_| name == from.name_any());
-        let secret = secret.into_iter().flat_map(|secret| ["--decryption-secret".to_owned(), secret]);
-        Some(["--from".to_owned(), name].into_iter().chain(secret).collect())
+        let spec = &self.restore.spec;
+        let secrets = [("--decryption-secret", &spec.decryption_secret), ("--store-secret", &spec.store_secret)];
+        let secrets = secrets.into_iter().filter(|_| from.is_some_and(|from| name == from.name_any()));
+        let secrets: Vec<_> =
+            secrets.filter_map(|(flag, secret)| Some([flag.to_owned(), secret.clone()?])).flatten().collect();
+        Some(["--from".to_owned(), name].into_iter().chain(secrets).collect())
     }
 
     fn survivor(&mut self, name: &str, cluster: &EtcdCluster) -> Outcome<()> {
@@ -228,7 +242,7 @@ fn store_of(backup: &EtcdBackup) -> Outcome<Store> {
 
 fn name_object(spec: &mut EtcdRestoreSpec, backup: &EtcdBackup, object: Store) {
     (spec.etcd_backup, spec.backup_storage_type) = (None, Some(backup.spec.storage_type));
-    match object {
+    match object.with_secret(spec.store_secret.take().as_deref()) {
         Store::S3(block) => spec.stores.s3 = Some(block),
         Store::Abs(block) => spec.stores.abs = Some(block),
         Store::Gcs(block) => spec.stores.gcs = Some(block),
@@ -316,11 +330,11 @@ mod tests {
         let (own, db) = (backup(json!({})), cluster(json!({})));
         let other = backup(json!({"metadata": {"name": "other"}, "spec": {"etcdCluster": {"name": "x"}}}));
         let mut plan = planned("--keys a --to-revision 42 --decryption-secret key", json!({}), &[]).unwrap();
-        assert_eq!(plan.undo_source(&db, &own, &[]).unwrap(), ["--from", "hourly", "--decryption-secret", "key"]);
-        assert_eq!(plan.undo_source(&db, &other, &[other.clone(), own]).unwrap(), ["--from", "hourly"]);
+        assert_eq!(plan.undo_source(&db, Some(&own), &[]).unwrap(), ["--from", "hourly", "--decryption-secret", "key"]);
+        assert_eq!(plan.undo_source(&db, Some(&other), &[other.clone(), own]).unwrap(), ["--from", "hourly"]);
         assert!(plan.warnings.is_empty());
-        assert_eq!(plan.undo_source(&db, &backup(json!({"status": {"continuous": null}})), &[other]), None);
-        assert!(plan.warnings[0].contains("cannot be undone"));
+        assert_eq!(plan.undo_source(&db, Some(&backup(json!({"status": {"continuous": null}}))), &[other]), None);
+        assert!(plan.warnings[0].contains("no restore can undo"));
     }
 
     #[test]

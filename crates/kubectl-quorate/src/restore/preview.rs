@@ -98,8 +98,10 @@ pub async fn create(session: &Session, restore: &EtcdRestore) -> Outcome<EtcdRes
 pub async fn validate(session: &Session, restore: &EtcdRestore) -> Outcome<()> {
     let spec = post(session, restore, true).await?.spec;
     // An older CRD drops these fields. Without `keys`, even a dry run would replace all the data.
-    if (&spec.keys, spec.leases) != (&restore.spec.keys, restore.spec.leases) {
-        return Err(Failure::new("the EtcdRestore CRD lacks spec.keys and spec.leases: upgrade the restore operator"));
+    if (&spec.keys, spec.leases, spec.users) != (&restore.spec.keys, restore.spec.leases, restore.spec.users) {
+        return Err(Failure::new(
+            "the EtcdRestore CRD lacks spec.keys, spec.leases or spec.users: upgrade the restore operator",
+        ));
     }
     Ok(())
 }

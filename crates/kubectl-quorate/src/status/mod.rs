@@ -3,6 +3,7 @@
 mod attention;
 mod render;
 mod report;
+mod retired;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -45,7 +46,10 @@ pub async fn run(session: &Session, args: Args, format: Format) -> Outcome {
         Ok(cluster) => Report::of(cluster, &survey, now),
         Err(invalid) => Report::unreadable(&invalid.metadata, &invalid.error),
     };
-    let reports: Vec<_> = clusters.iter().map(report).collect();
+    let mut reports: Vec<_> = clusters.iter().map(report).collect();
+    if let (Some(_), [only]) = (&args.name, &mut reports[..]) {
+        retired::measure(session, &mut only.retired_claims).await;
+    }
     match (&args.name, &reports[..]) {
         (Some(_), [only]) => format.print(only, |report| render::one(report, now))?,
         (_, []) if format == Format::Text && everywhere => output::say("There is no EtcdCluster."),

@@ -6,6 +6,7 @@ use quorate_core::api::{ConditionStatus, HibernationPhase, LogPoint, MemberState
 
 use super::{
     report::{Backup, Drill, Member, Report, Window},
+    retired,
     survey::{Concern, Severity},
 };
 use crate::output::{bytes, count, heading, or_dash, plain, relative, table};
@@ -24,6 +25,8 @@ pub fn one(report: &Report, now: Timestamp) -> String {
     }
     let backups = report.backups.iter().flat_map(|entry| backup(entry, now));
     parts.push(table(backups.chain(report.drills.iter().map(|entry| drill(entry, now)))));
+    let retired = retired::describe(&report.retired_claims, &report.namespace).into_iter().enumerate();
+    parts.push(table(retired.map(|(index, line)| fact(if index == 0 { "Retired claims" } else { "" }, line))));
     parts.push(report.attention.iter().map(|entry| concern("", entry)).collect());
     parts.retain(|part| !part.is_empty());
     parts.join("\n")
@@ -35,7 +38,8 @@ pub fn many(reports: &[Report], everywhere: bool, now: Timestamp) -> String {
     };
     let row = |report: &Report| {
         let backup = report.backups.iter().filter_map(|backup| backup.last_success).max();
-        let drill = report.drills.iter().filter_map(|drill| Some(drill.last_success.as_ref()?.started_at)).max();
+        let proving = report.drills.iter().filter(|drill| drill.passed.is_some());
+        let drill = proving.filter_map(|drill| Some(drill.last_success.as_ref()?.started_at)).max();
         let [backup, drill] = [backup, drill].map(|time| or_dash(time.map(|time| relative(time, now))));
         let space =
             or_dash(report.members.iter().filter_map(Member::fullness).max().map(|percent| format!("{percent}%")));
@@ -173,6 +177,7 @@ fn drill(drill: &Drill, now: Timestamp) -> String {
     let result = match (drill.passed, passed) {
         (Some(false), Some(last)) => format!("{}; it last passed {last}", style("failed").red()),
         (Some(false), None) => style("failed").red().to_string(),
+        (None, Some(last)) => format!("{}; it last passed {last}", style("not proven since a change").yellow()),
         (_, Some(last)) => format!("{} {last}", style("passed").green()),
         (_, None) => "none yet".to_owned(),
     };

@@ -9,7 +9,10 @@ use quorate_core::api::{
 };
 use serde::Serialize;
 
-use super::survey::{Concern, Severity, Survey};
+use super::{
+    retired,
+    survey::{Concern, Severity, Survey},
+};
 use crate::{lease::Pulse, window};
 
 #[derive(Default, Serialize)]
@@ -34,6 +37,7 @@ pub struct Report {
     pub certificates: Option<Certificates>,
     pub backups: Vec<Backup>,
     pub drills: Vec<Drill>,
+    pub retired_claims: Vec<retired::Claim>,
     /// The worst first.
     pub attention: Vec<Concern>,
 }
@@ -145,6 +149,7 @@ impl Report {
             }),
             backups: backups.iter().map(|backup| Backup::of(backup, survey)).collect(),
             drills: drills.iter().map(|drill| Drill::of(drill)).collect(),
+            retired_claims: retired::of(cluster),
             attention: Vec::new(),
         }
     }

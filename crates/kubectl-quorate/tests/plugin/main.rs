@@ -252,3 +252,32 @@ async fn words_are_completed_for_kubectl_and_for_bash() {
     let ran = home.finish(Command::new("bash").args(["-c", script]).env_clear().env("PATH", path)).await;
     assert_eq!(ran.out, "restore\n", "{ran:?}");
 }
+
+#[tokio::test]
+async fn a_schedule_is_pinned_and_moved_to_a_new_key() {
+    let (home, other) = (Home::new(), Home::new());
+    home.schedule().await;
+    let secret = fs::read_to_string(other.path("key.txt")).unwrap();
+    #[allow(deprecated)]
+    let public = secret.parse::<age::x25519::Identity>().unwrap().to_public().to_string();
+    home.write("new.txt", secret);
+
+    home.run("archive pin bucket/db --until 2001-01-01").await.is(2, "has passed");
+    home.run("archive pin bucket/db --until 90d").await.is(0, "Retention keeps bucket/db_v20_");
+    home.run("archive list bucket/db").await.is(0, "PINNED UNTIL");
+    home.run("archive pin bucket/db --remove").await.is(2, "--snapshot");
+    home.run("archive pin bucket/db_v20 --remove").await.is(0, "not pinned");
+
+    let reencrypt = format!("archive reencrypt bucket/db --recipient {public}");
+    home.run(&format!("{reencrypt} -i key.txt --yes")).await.is(2, "no copy could be verified");
+    home.run(&format!("{reencrypt} -i key.txt -i new.txt")).await.is(2, "pass --yes");
+    home.run(&format!("{reencrypt} -i new.txt --yes")).await.is(3, "Keep the old key");
+    home.run(&format!("{reencrypt} -i key.txt -i new.txt --yes"))
+        .await
+        .is(0, "Moved 2 snapshots, 3 change log objects");
+    home.run("archive verify bucket/db --latest -i new.txt").await.is(0, "the change log to revision 24");
+    home.run("archive verify bucket/db --latest -i key.txt").await.is(1, "none of the keys fits");
+    let listing = home.run("archive list bucket/db -o json").await.json();
+    let needed = json!({"recipients": [public[public.len() - 16..]], "snapshots": 2, "newestSnapshot": at(20), "changeLog": true});
+    assert_eq!((&listing["keys"], &listing["pins"]), (&json!([needed]), &json!({})));
+}

@@ -12,7 +12,7 @@ use kube::ResourceExt;
 pub use kube_effects::KubeEffects;
 use quorate_archive::UNKNOWN_TTL;
 use quorate_core::{
-    api::{EtcdRestoreStatus, RestorePhase, StagedSnapshot, SurvivorRequest},
+    api::{EtcdRestoreStatus, REQUESTED_BY_ANNOTATION, RestorePhase, StagedSnapshot, SurvivorRequest, SwitchPhase},
     controller::Next,
     reason::{Finding, Reason},
     schedule::until,
@@ -36,6 +36,8 @@ const LATER: Next = Next::After(Duration::from_secs(10));
 const AT_ONCE: Next = Next::After(Duration::ZERO);
 /// Timers stop while the machine is suspended, and a drill's slot may be weeks away.
 const MAX_REQUEUE: Duration = Duration::from_mins(5);
+/// How soon a drill notices that its EtcdBackup has other recipients.
+const RECIPIENTS_PERIOD: Duration = Duration::from_secs(20);
 const PROGRESS_PERIOD: SignedDuration = SignedDuration::from_secs(5);
 
 /// Chooses one step and takes it. Returns the status, which the caller writes if it has changed.
@@ -51,6 +53,11 @@ pub async fn take_step<E: Effects>(
         (builder.status.observed_generation, builder.status.retry) = (view.restore.metadata.generation, None);
     }
     builder.status.held_since = expiry::held_since(view, &step);
+    if let Some(switch) = view.own_switch().filter(|switch| switch.phase != SwitchPhase::Seeding)
+        && !matches!(step, Step::SetFinalizer(_) | Step::Idle)
+    {
+        builder.status.replaced = switch.replaces;
+    }
     let mut actor = Actor { view, settings, effects, builder };
     let next = actor.act(step).await?;
     Ok((actor.builder.status, next))
@@ -70,7 +77,7 @@ impl<E: Effects> Actor<'_, E> {
         // A pod with a result stays until the next reconcile, so that a crash in between does not repeat its work.
         if let (
             Some(pod),
-            Begin | Finish(..) | Postpone(_) | AwaitDrill(_) | Fail(_) | DeletePod | SetFinalizer(false),
+            Begin | Finish(..) | Postpone(_) | AwaitDrill(_) | StartDrill | Fail(_) | DeletePod | SetFinalizer(false),
         ) = (&view.pod, &step)
         {
             self.effects.delete(pod).await?;
@@ -78,7 +85,7 @@ impl<E: Effects> Actor<'_, E> {
         let is_waiting =
             matches!(step, Postpone(_) | Wait(_) | Watch(_) | FollowSwitch(_) | AwaitCluster | Fail(_) | DeletePod);
         match step {
-            Begin => self.builder.begin(&view.id, order::created(&view.restore)),
+            Begin => self.begin(),
             RecordPredecessors(predecessors) => self.builder.status.predecessors = Some(predecessors),
             AskForSurvivor => self.ask_for_survivor(),
             ReleaseSurvivor => self.builder.status.survivor = None,
@@ -100,14 +107,24 @@ impl<E: Effects> Actor<'_, E> {
             Finish(phase, finding) => self.builder.finish(phase, finding),
             FinishKeys(result) => self.builder.finish_keys(*result, view.restore.spec.is_dry_run()),
             Idle => return Ok(Next::OnChange),
-            StartDrill => self.builder.start_drill(),
-            PassDrill(staged) => self.builder.pass_drill(staged),
+            StartDrill => self.builder.start_drill(view),
+            PassDrill(staged) => self.builder.pass_drill(staged, view),
+            FailDrill(staged, finding) => self.builder.fail_drill(*staged, finding),
             AwaitDrill(next) => {
-                self.builder.await_drill(next);
-                return Ok(Next::After(next.map_or(MAX_REQUEUE, |next| until(next, now).min(MAX_REQUEUE))));
+                self.builder.await_drill(next, view);
+                let longest = if view.backup.is_some() { RECIPIENTS_PERIOD } else { MAX_REQUEUE };
+                return Ok(Next::After(next.map_or(longest, |next| until(next, now).min(longest))));
             }
         }
         Ok(if is_waiting { REQUEUE } else { AT_ONCE })
+    }
+
+    fn begin(&mut self) {
+        let (restore, created) = (&self.view.restore, order::created(&self.view.restore));
+        self.builder.begin(&self.view.id, created);
+        // Somebody else may have made an edit.
+        let by = restore.annotations().get(REQUESTED_BY_ANNOTATION).filter(|_| created.is_some());
+        self.builder.status.requested_by = by.map(|name| name.chars().take(253).collect());
     }
 
     fn ask_for_survivor(&mut self) {
@@ -141,7 +158,7 @@ impl<E: Effects> Actor<'_, E> {
                     let message = format!("{} was taken without quorum, and may lack acknowledged writes", source.path);
                     self.effects.warn(restore, &Reason::PossiblyStale.because(message)).await;
                 }
-                self.builder.status.source = Some(source);
+                self.builder.status.source = Some(*source);
             }
             Verdict::RetrySoon(finding) => return self.postpone(finding, REQUEUE),
             Verdict::RetryLater(finding) => return self.postpone(finding, LATER),

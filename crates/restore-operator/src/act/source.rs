@@ -22,6 +22,7 @@ pub struct Source {
     ambient: bool,
     store: Store,
     backup: Option<EtcdBackup>,
+    has_own_secret: bool,
 }
 
 impl Source {
@@ -31,11 +32,11 @@ impl Source {
             (Some(store), _) => (store, None),
             (None, Some(reference)) => {
                 let backup = read_backup(&client, &namespace, &reference.name).await?;
-                (backup.spec.store()?, Some(backup))
+                (backup.spec.store()?.with_secret(restore.spec.store_secret.as_deref()), Some(backup))
             }
             (None, None) => return Err(Reason::InvalidSpec.because("the spec names no backup")),
         };
-        Ok(Self { client, namespace, ambient, store, backup })
+        Ok(Self { client, namespace, ambient, store, backup, has_own_secret: restore.spec.store_secret.is_some() })
     }
 
     pub async fn resolve(&self, spec: &EtcdRestoreSpec) -> Result<ResolvedSource, Unresolved> {
@@ -47,7 +48,8 @@ impl Source {
             Some(RestorePoint { time: Some(time), .. }) => Point::Time(time),
             _ => Point::Latest,
         };
-        let name = self.backup.as_ref().map(ResourceExt::name_any);
+        // After a disaster there is no EtcdBackup to tell its backups from the others at the path, so a drill uses none.
+        let name = self.backup.as_ref().filter(|_| spec.drill.is_none()).map(ResourceExt::name_any);
         let owner = name.as_deref().map(|name| (self.namespace.as_str(), name));
         let found = self.open(&self.store).await?.resolve(owner, point).await;
         let found =
@@ -59,6 +61,8 @@ impl Source {
             etcd_version: found.etcd_version.as_deref().map(Into::into),
             highest_revision: found.highest_revision,
             possibly_stale: found.possibly_stale,
+            taken_at: Some(found.taken_at),
+            recipients: found.recipients,
             replay: found.replay.map(|log| PinnedReplay { path, revision: log.revision, log: json!(log) }),
             latest: found.latest.as_ref().map(|(end, _)| log_point(*end)),
             cluster_id: found.latest.map(|(_, cluster_id)| cluster_id),
@@ -86,7 +90,15 @@ impl Source {
         };
         let etcd_version = status.map(|status| status.etcd_version.as_str());
         let etcd_version = etcd_version.filter(|version| !version.is_empty()).map(Into::into);
-        Ok(ResolvedSource { path: self.store.path().to_owned(), etcd_version, highest_revision, ..Default::default() })
+        let (taken_at, recipients) = archive.describe().await.map_err(|error| self.blame(&error))?;
+        Ok(ResolvedSource {
+            path: self.store.path().to_owned(),
+            etcd_version,
+            highest_revision,
+            taken_at,
+            recipients,
+            ..Default::default()
+        })
     }
 
     /// The EtcdCluster that was backed up, if an EtcdBackup names it.
@@ -123,6 +135,9 @@ impl Source {
     /// Names the EtcdBackup in a message, if the store and its fields come from one.
     fn within_backup(&self, finding: Finding) -> Finding {
         let Some(backup) = &self.backup else { return finding };
+        if let Some(rest) = finding.message.strip_prefix(self.store.secret_field()).filter(|_| self.has_own_secret) {
+            return finding.reason.because(format!("spec.storeSecret{rest}"));
+        }
         finding.reason.because(format!("EtcdBackup {:?}: {}", backup.name_any(), finding.message))
     }
 }

@@ -65,8 +65,15 @@ async fn work(task: &Task) -> Result<Outcome, Finding> {
         Source::Member(backed_up) => survivor::read(scratch, port::REPLAY, backed_up.as_ref()).await?,
     };
     match &job.work {
-        Work::Stage { leases, capacity } => {
-            let wanted = stage::Wanted { request: &request, leases: *leases, capacity: *capacity, globs };
+        Work::Stage { leases, capacity, drops_users, expected } => {
+            let wanted = stage::Wanted {
+                request: &request,
+                leases: *leases,
+                capacity: *capacity,
+                globs,
+                drops_users: *drops_users,
+                expected,
+            };
             let password = mounts::root_password(&request.member)?;
             stage::stage(fetched, wanted, password.as_deref(), scratch, &progress).await.map(Outcome::Staged)
         }

@@ -11,7 +11,7 @@ use quorate_core::{
     reason::{Finding, Reason},
     seed::{Request, volume},
 };
-use quorate_history::{self as history, Restore};
+use quorate_history::{self as history, Glob, Restore, State};
 
 use super::{
     fetch::{Fetched, explain},
@@ -30,6 +30,8 @@ pub(super) struct Wanted<'a> {
     pub leases: Leases,
     pub capacity: Option<Capacity>,
     pub globs: Globs,
+    pub drops_users: bool,
+    pub expected: &'a [String],
 }
 
 pub(super) async fn stage(
@@ -56,7 +58,9 @@ pub(super) async fn stage(
     // Without a volume the kubelet restarts this container, which then finds its own file.
     let file = File::options().read(true).write(true).create(true).truncate(true).open(scratch.join(volume::DATABASE));
     let file = file.map_err(unwritable)?;
-    if written.is_some_and(|version| !version.has_known_storage()) && fetched.log.is_none() && wanted.globs.is_all() {
+    let must_be_read =
+        fetched.log.is_some() || !wanted.globs.is_all() || wanted.drops_users || !wanted.expected.is_empty();
+    if written.is_some_and(|version| !version.has_known_storage()) && !must_be_read {
         let ends_leases = wanted.leases == Leases::End && !request.member.is_empty();
         let is_same =
             |(hash, password): (Vec<u8>, _)| bcrypt::verify(password, &String::from_utf8_lossy(&hash)).unwrap_or(false);
@@ -72,6 +76,7 @@ pub(super) async fn stage(
         let mut state = fetched.replay(wanted.globs, scratch, report).await?;
         (staged.revision, staged.unknown_ttls) = (state.revision(), state.unknown_leases().map_err(fail)?.len() as i64);
         staged.starts_at = request.revision.max(staged.revision.saturating_add(REVISION_BUMP));
+        staged.unmatched = unmatched(wanted.expected, &state)?;
         let is_ours_to_bump = request.version.has_known_storage();
         let restore = Restore {
             revision: if is_ours_to_bump { staged.starts_at } else { staged.revision },
@@ -79,6 +84,7 @@ pub(super) async fn stage(
             least_ttl: request.least_ttl,
             unknown_ttl: UNKNOWN_TTL,
             root_password_hash: stored_hash.and(password).map(hash).transpose()?,
+            drops_users: wanted.drops_users,
         };
         let restored = state.write_restored(&file, &restore).map_err(fail)?;
         (staged.keys, staged.digest) = (Some(restored.keys as i64), is_ours_to_bump.then_some(restored.digest.into()));
@@ -93,6 +99,17 @@ pub(super) async fn stage(
     }
     fs::write(scratch.join(EXPECTED), serde_json::json!(staged).to_string()).map_err(unwritable)?;
     Ok(staged)
+}
+
+/// The positions of the globs that match no key.
+fn unmatched(globs: &[String], state: &State) -> Result<Vec<i64>, Finding> {
+    let mut positions = Vec::new();
+    for (position, typed) in (0..).zip(globs) {
+        let glob = Glob::parse(typed)
+            .map_err(|error| Reason::InvalidSpec.because(format!("spec.drill.expect.keys: {error}")))?;
+        positions.extend((!state.keys().any(|(key, _)| glob.matches(key))).then_some(position));
+    }
+    Ok(positions)
 }
 
 fn hash(password: &[u8]) -> Result<String, Finding> {
@@ -127,10 +144,27 @@ mod tests {
     use super::*;
 
     async fn staged(written: &str, reader: &str) -> Result<StagedSnapshot, Reason> {
+        expecting(written, reader, &[]).await
+    }
+
+    #[tokio::test]
+    async fn the_expected_globs_that_match_no_key_are_reported() {
+        let globs = ["k", "other", "*", "k/*"].map(String::from);
+        assert_eq!(expecting("3.5.0", "3.5.0", &globs).await.unwrap().unmatched, [1, 3]);
+    }
+
+    async fn expecting(written: &str, reader: &str, expected: &[String]) -> Result<StagedSnapshot, Reason> {
         let (scratch, mut file) = (tempfile::tempdir().unwrap(), tempfile::tempfile().unwrap());
         file.write_all(&snapshot("m", written, &[vec![put("k", "v")]]).unwrap()).unwrap();
         let request = Request { version: reader.into(), revision: 5 * REVISION_BUMP, member: "m".into(), least_ttl: 0 };
-        let wanted = Wanted { request: &request, leases: Leases::End, capacity: None, globs: Globs::default() };
+        let wanted = Wanted {
+            request: &request,
+            leases: Leases::End,
+            capacity: None,
+            globs: Globs::default(),
+            drops_users: false,
+            expected,
+        };
         let fetched = Fetched::check(file, "it".into()).unwrap();
         stage(fetched, wanted, None, scratch.path(), &Report::default()).await.map_err(|finding| finding.reason)
     }

@@ -2,9 +2,9 @@
 
 use kube::ResourceExt;
 use quorate_core::{
-    api::Drill,
-    reason::Reason,
-    schedule::Schedule,
+    api::{Drill, DrillStatus, ResolvedSource, StagedSnapshot, parse_duration},
+    reason::{Finding, Reason},
+    schedule::{Schedule, until},
     seed::{Outcome, is_stuck},
 };
 
@@ -27,7 +27,10 @@ pub(super) fn next(view: &RestoreView, drill: &Drill) -> Step {
     };
     match &view.status.drill {
         Some(status) if status.running_since.is_some() => match own_pod(view) {
-            Ok(Outcome::Staged(staged)) => Step::PassDrill(staged),
+            Ok(Outcome::Staged(staged)) => match unmet(view, status, &staged) {
+                Some(finding) => Step::FailDrill(Box::new(staged), finding),
+                None => Step::PassDrill(staged),
+            },
             Ok(_) => Step::DeletePod,
             Err(Step::Watch(finding)) if let Some(pod) = view.pod.as_ref().filter(|pod| is_stuck(pod, view.now)) => {
                 let silent =
@@ -36,9 +39,52 @@ pub(super) fn next(view: &RestoreView, drill: &Drill) -> Step {
             }
             Err(step) => step,
         },
-        Some(status) if status.passed == Some(true) && schedule.due(&status.schedule, view.now).is_none() => {
+        Some(status) if view.request().is_some_and(|request| status.request != Some(request)) => Step::StartDrill,
+        // A run that found too little is over, since another try would find the same.
+        Some(status)
+            if view.status.retry.is_none()
+                && !view.is_edited()
+                && schedule.due(&status.schedule, view.now).is_none()
+                && !can_prove_new_recipients(view, status) =>
+        {
             Step::AwaitDrill(Some(schedule.next(&status.schedule)))
         }
         _ => back_off(view).unwrap_or(Step::StartDrill),
     }
+}
+
+/// Whether there is a snapshot for other recipients than the last success had, and no drill has met it yet.
+fn can_prove_new_recipients(view: &RestoreView, status: &DrillStatus) -> bool {
+    let Some((wanted, newest)) = view.recipients().zip(view.newest_backup()) else { return false };
+    let proven = status.last_success.as_ref().and_then(|success| success.recipients.as_ref());
+    proven.is_some_and(|proven| *proven != wanted)
+        && newest.recipients == wanted
+        && status.newest_backup.as_ref() != Some(&newest.path)
+}
+
+/// What `drill.expect` asks for, and the data lacks.
+fn unmet(view: &RestoreView, status: &DrillStatus, staged: &StagedSnapshot) -> Option<Finding> {
+    let (expected, mut lacks) = (view.expectation(), Vec::new());
+    match (expected.min_keys, staged.keys) {
+        (Some(least), Some(keys)) if keys < least => {
+            lacks.push(format!("minKeys is {least}, and there are {keys} keys"))
+        }
+        (Some(_), None) => lacks.push("minKeys is set, and this etcd's keys cannot be counted".to_owned()),
+        _ => {}
+    }
+    if let Some(most) = &expected.max_age {
+        let time = view.status.source.as_ref().and_then(ResolvedSource::data_time);
+        match (parse_duration(most), time) {
+            (Err(error), _) => lacks.push(format!("maxAge: {error}")),
+            (_, None) => lacks.push("maxAge is set, and the backup has no manifest to tell its age".to_owned()),
+            (Ok(limit), Some(time)) if until(status.running_since.unwrap_or(view.now), time) > limit => {
+                lacks.push(format!("maxAge is {most}, and the data is of {time:.0}"));
+            }
+            _ => {}
+        }
+    }
+    let unmatched = (0..).zip(&expected.keys).filter(|(position, _)| staged.unmatched.contains(position));
+    lacks.extend(unmatched.map(|(_, glob)| format!("no key matches {glob:?}")));
+    let message = format!("revision {} does not meet spec.drill.expect: {}", staged.revision, lacks.join("; "));
+    (!lacks.is_empty()).then(|| Reason::ExpectationFailed.because(message))
 }

@@ -12,11 +12,13 @@ mod survivor;
 mod switch;
 #[cfg(test)]
 mod tests;
+mod users;
 
 use kube::ResourceExt;
 use quorate_core::{
     api::{EtcdCluster, EtcdRestore, RestorePhase, SwitchPhase},
     reason::Reason,
+    seed::Outcome,
 };
 pub use step::Step;
 
@@ -34,6 +36,7 @@ const BEFORE_COMMIT: &[Rule] = &[
     order::record_predecessors,
     expiry::expire,
     staging::version_too_old,
+    users::refuse_drop,
     order::superseded,
     staging::hibernated,
     order::wait_for_turn,
@@ -43,6 +46,7 @@ const BEFORE_COMMIT: &[Rule] = &[
 pub fn next(view: &RestoreView) -> Step {
     let restore = &view.restore;
     let step = match &restore.spec.drill {
+        _ if order::awaits_record(view) => Step::AwaitCluster,
         _ if is_deleted(restore) => while_deleted(view),
         Some(drill) => drill::next(view, drill),
         None if is_over(restore, &view.id) => Step::Idle,
@@ -90,6 +94,14 @@ fn before_commit(view: &RestoreView) -> Step {
 fn while_deleted(view: &RestoreView) -> Step {
     if let Target::Unreadable(cause) = &view.target {
         return cluster_unreadable(cause);
+    }
+    // Keys that have all been written are recorded, so that the same object does not write them again.
+    if view.status.keys.is_some()
+        && view.has_begun()
+        && !is_over(&view.restore, &view.id)
+        && let Ok(Outcome::Keys(result)) = staging::own_pod(view)
+    {
+        return Step::FinishKeys(result);
     }
     let Some(switch) = view.own_switch().filter(|switch| !switch.has_volume) else { return Step::Idle };
     match switch.phase {

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use kube::ResourceExt;
 use quorate_core::{
-    api::{AppliedRestore, EtcdCluster, EtcdRestore, RestorePhase},
+    api::{AppliedRestore, EtcdCluster, EtcdClusterStatus, EtcdRestore, RestorePhase},
     reason::{
         Reason,
         condition::{AVAILABLE, READY},
@@ -36,6 +36,16 @@ pub(super) fn already_applied(view: &RestoreView, _: &EtcdCluster) -> Option<Ste
             Step::Finish(RestorePhase::AlreadyApplied, Reason::AlreadyApplied.because(message))
         }
     })
+}
+
+/// The cluster learns of a restore of keys from this object, so the object must outlast that.
+pub(super) fn awaits_record(view: &RestoreView) -> bool {
+    let written_to = view.status.keys.as_ref().filter(|_| view.status.succeeded).map(|keys| keys.cluster_id);
+    let is_recorded = |cluster: &EtcdClusterStatus| {
+        cluster.applied_restores.iter().any(|record| Some(&record.id) == view.status.id.as_ref())
+    };
+    written_to.is_some()
+        && view.cluster_status().is_some_and(|cluster| cluster.cluster_id == written_to && !is_recorded(cluster))
 }
 
 /// GitOps and Velero create an object again without its status, which is no new request.

@@ -31,7 +31,7 @@ impl From<Finding> for Unresolved {
 
 #[derive(Debug, PartialEq)]
 pub enum Verdict {
-    Use(ResolvedSource),
+    Use(Box<ResolvedSource>),
     RetrySoon(Finding),
     RetryLater(Finding),
     /// The restore fails. Otherwise a mistyped point would replace the cluster's data once the log reached it.
@@ -50,7 +50,7 @@ pub fn judge(view: &RestoreView, found: Result<ResolvedSource, Unresolved>) -> V
             let message = format!("spec.to.time is later than this request, which was made at {asked}");
             Verdict::Fail(Reason::PointUnreachable.because(message))
         }
-        Ok(source) => Verdict::Use(source),
+        Ok(source) => Verdict::Use(Box::new(source)),
         Err(finding) if is_unreachable(&finding) && !may_come => Verdict::Fail(finding),
         // A new request may be just ahead of the log, so it is retried soon.
         Err(finding) if COSTLY.contains(&finding.reason) && age > USUAL_LAG => Verdict::RetryLater(finding),
@@ -62,7 +62,7 @@ pub fn judge(view: &RestoreView, found: Result<ResolvedSource, Unresolved>) -> V
 /// restore into a running cluster changes no user.
 fn check_users(view: &RestoreView, source: ResolvedSource) -> Result<ResolvedSource, Finding> {
     let spec = &view.restore.spec;
-    let is_exempt = spec.drill.is_some() || view.writes_in_place();
+    let is_exempt = spec.drill.is_some() || view.writes_in_place() || spec.drops_users();
     let Some(last) = source.users_changed_after.filter(|_| !spec.accept_older_users && !is_exempt) else {
         return Ok(source);
     };

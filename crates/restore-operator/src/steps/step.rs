@@ -24,7 +24,7 @@ pub enum Step {
     Offer,
     /// Take back the offer. This comes before any other change of course, because the cluster may yet commit.
     Withdraw,
-    /// Change nothing until the cluster has given up its seed.
+    /// Change nothing until the cluster has given up its seed, or has recorded a restore of keys.
     AwaitCluster,
     /// Create the pod of a drill, or of a restore of keys.
     CreatePod,
@@ -54,6 +54,8 @@ pub enum Step {
     AwaitDrill(Option<Timestamp>),
     StartDrill,
     PassDrill(StagedSnapshot),
+    /// The data was restored, and is not what the drill expects.
+    FailDrill(Box<StagedSnapshot>, Finding),
 }
 
 impl Step {

@@ -31,7 +31,8 @@ pub(super) fn after_commit(view: &RestoreView) -> Option<Step> {
     }
     Some(match view.cluster_condition(AVAILABLE) {
         Some(available) if available.is_true() => {
-            let summary = format!("EtcdCluster {:?} serves the restored data", cluster.name_any());
+            let by = view.status.requested_by.as_ref().map(|who| format!(", as {who:?} asked")).unwrap_or_default();
+            let summary = format!("EtcdCluster {:?} serves the restored data{by}", cluster.name_any());
             let detail = behind::describe(&view.status).unwrap_or_default();
             Step::Finish(RestorePhase::Succeeded, with_detail(Reason::Restored, &summary, &detail))
         }

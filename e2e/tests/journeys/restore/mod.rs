@@ -1,5 +1,6 @@
 //! EtcdRestore, with all three operators.
 
+mod audit;
 mod input;
 mod keys;
 pub mod kubernetes;

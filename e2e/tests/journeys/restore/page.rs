@@ -1,4 +1,4 @@
-//! The YAML of `docs/disaster-recovery.md`, changed only in what a reader would have to fill in.
+//! The YAML of `docs/disaster-recovery.md` and `docs/restore.md`, changed only in what a reader would have to fill in.
 
 use anyhow::{Context, Result};
 use quorate_core::api::DEFAULT_VERSION;
@@ -36,6 +36,7 @@ impl Page {
     /// The page's object of this name.
     pub fn object(&self, name: &str) -> Result<Value> {
         let page = std::fs::read_to_string(repository().join("docs/disaster-recovery.md"))?;
+        let page = page + &std::fs::read_to_string(repository().join("docs/restore.md"))?;
         let page = page + "```yaml\n" + &std::fs::read_to_string(repository().join("examples/retired.yaml"))?;
         let page = page.replace("my-bucket", &self.bucket.name).replace("age1yourpublickey", &self.recipient);
         let page = page.replace(DEFAULT_VERSION, chosen_etcd());

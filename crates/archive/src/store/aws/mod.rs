@@ -68,7 +68,7 @@ fn identity(ambient: &Ambient) -> Result<AwsCredentialProvider, Error> {
     let mut builder = AmazonS3Builder::new()
         .with_bucket_name("unused")
         .with_config(Key::StsEndpoint, format!("https://sts.{region}.{}", domain(region)))
-        .with_http_connector(Connected(wire::client(None)))
+        .with_http_connector(Connected(wire::token_client()))
         .with_retry(retry());
     for (variable, key) in [
         ("AWS_WEB_IDENTITY_TOKEN_FILE", Key::WebIdentityTokenFile),

@@ -1,4 +1,4 @@
-use etcd_client::PutOptions;
+use etcd_client::{Permission, PutOptions};
 use quorate_core::{
     api::{Leases, PodPolicy, REVISION_BUMP, SeedOffer, StagedSnapshot},
     reason::Reason,
@@ -16,6 +16,7 @@ struct Pod {
     program: PathBuf,
     request: Request,
     ports: [u16; 6],
+    drops_users: bool,
 }
 
 impl Pod {
@@ -23,7 +24,13 @@ impl Pod {
         let shown = std::process::Command::new(program).arg("--version").output().unwrap().stdout;
         let version = String::from_utf8(shown).unwrap().split_whitespace().nth(2).unwrap().into();
         let request = Request { version, revision: 3 * REVISION_BUMP, member: "default".into(), least_ttl: 0 };
-        Self { scratch: tempfile::tempdir().unwrap(), program: program.into(), request, ports: free_ports() }
+        Self {
+            scratch: tempfile::tempdir().unwrap(),
+            program: program.into(),
+            request,
+            ports: free_ports(),
+            drops_users: false,
+        }
     }
 
     fn run(&self, name: &str) -> Child {
@@ -57,7 +64,14 @@ impl Pod {
     }
 
     async fn stage(&self, fetched: Fetched, leases: Leases, password: Option<&str>) -> Result<StagedSnapshot, Reason> {
-        let wanted = stage::Wanted { request: &self.request, leases, capacity: None, globs: Globs::default() };
+        let wanted = stage::Wanted {
+            request: &self.request,
+            leases,
+            capacity: None,
+            globs: Globs::default(),
+            drops_users: self.drops_users,
+            expected: &[],
+        };
         let (password, report) = (password.map(str::as_bytes), Report::default());
         stage::stage(fetched, wanted, password, self.scratch.path(), &report).await.map_err(|finding| finding.reason)
     }
@@ -149,5 +163,40 @@ async fn a_killed_members_files_give_every_acknowledged_write() {
             let (_etcd, mut client) = pod.restore_and_prove(&staged).await;
             assert_eq!(contents(&mut client).await.len(), 20, "{name} of {}", program.display());
         }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn dropping_users_leaves_root_with_the_targets_password_or_nobody_if_authentication_was_off() {
+    for (program, is_on) in programs().iter().flat_map(|program| [(program, true), (program, false)]) {
+        let source = tempfile::tempdir().unwrap();
+        let (_etcd, mut client) = alone(program, source.path()).await;
+        client.put("key", "value", None).await.unwrap();
+        for name in ["root", "app"] {
+            client.user_add(name, "production", None).await.unwrap();
+            client.role_add(name).await.unwrap();
+            client.user_grant_role(name, name).await.unwrap();
+        }
+        client.role_grant_permission("app", Permission::read_write("key")).await.unwrap();
+        client.user_grant_role("root", "app").await.unwrap();
+        if is_on {
+            client.auth_enable().await.unwrap();
+            client.update_user(Some(("root".into(), "production".into()))).await.unwrap();
+        }
+
+        let pod = Pod { drops_users: true, ..Pod::new(program) };
+        let staged = pod.stage(snapshot(&mut client).await, Leases::End, Some("staging")).await.unwrap();
+        let (_etcd, mut client) = pod.restore_and_prove(&staged).await;
+        if is_on {
+            for name in ["root", "app"] {
+                assert!(client.update_user(Some((name.into(), "production".into()))).await.is_err(), "{name}");
+            }
+            client.update_user(Some(("root".into(), "staging".into()))).await.unwrap();
+            assert_eq!(client.user_get("root").await.unwrap().roles(), ["root"]);
+        }
+        let left = &["root"][..usize::from(is_on)];
+        assert_eq!(client.user_list().await.unwrap().users(), left);
+        assert_eq!(client.role_list().await.unwrap().roles(), left);
+        assert_eq!(contents(&mut client).await, ["key=value"]);
     }
 }

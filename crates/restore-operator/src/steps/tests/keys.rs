@@ -58,3 +58,35 @@ fn no_restore_runs_until_a_hibernated_cluster_is_woken() {
         assert_eq!(view.with(|view| view.target().spec.size = 0).step(), "Postpone Hibernated");
     }
 }
+
+#[test]
+fn a_restore_of_keys_stays_until_the_cluster_has_recorded_it_even_if_it_is_deleted() {
+    let deleted = keys(false).with(begin).with(add_finalizer).with(|view| {
+        view.restore.metadata.deletion_timestamp = Some(k8s_openapi::apimachinery::pkg::apis::meta::v1::Time(at(99)));
+        view.cluster_status_mut().cluster_id = Some(ClusterId(1));
+    });
+    assert_eq!(deleted.next_at(100), Step::SetFinalizer(false));
+    assert_eq!(deleted.clone().with(reporting(Outcome::Keys(Box::default()))).step(), "FinishKeys");
+    let done = deleted.with(|view| view.status.succeeded = true);
+    assert_eq!(done.step(), "AwaitCluster");
+    assert_eq!(done.clone().with_applied(&done.id, "r").next_at(100), Step::SetFinalizer(false));
+    assert_eq!(done.with(|view| view.target = Target::Missing).next_at(100), Step::SetFinalizer(false));
+}
+
+#[test]
+fn users_are_not_dropped_in_place_or_into_a_cluster_that_takes_the_originals_credentials() {
+    let dropping = |view: &mut RestoreView| view.restore.spec.users = Some(quorate_core::api::RestoredUsers::Drop);
+    assert_eq!(keys(false).with(dropping).step(), "Postpone InvalidSpec");
+    for shared in [
+        json!({"size": 1, "auth": {"rootSecret": "x"}}),
+        json!({"size": 1, "auth": {"tokenKeySecret": "x"}}),
+        json!({"size": 1, "auth": {"users": [{"name": "app", "passwordSecret": "x"}]}}),
+        json!({"size": 1, "TLS": {"auto": {"clientCASecret": "x"}}}),
+    ] {
+        let copy =
+            view(Pending).with(add_finalizer).with(|view| view.original = Some(Box::new(cluster(shared.clone()))));
+        assert_eq!(copy.clone().with(dropping).step(), "Offer");
+        let sharing = copy.with(|view| *view.target() = cluster(shared));
+        assert_eq!([sharing.step(), sharing.with(dropping).step()], ["Offer", "Postpone SharedCredentials"]);
+    }
+}

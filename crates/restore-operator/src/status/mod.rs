@@ -1,11 +1,10 @@
 //! Stage 5: what each step does to the status.
 
+mod drill;
+
 use jiff::Timestamp;
 use quorate_core::{
-    api::{
-        DrillResult, DrillStatus, EtcdRestoreStatus, KeysResult, RestorePhase, SeedOffer, StagedSnapshot,
-        StagingProgress,
-    },
+    api::{DrillStatus, EtcdRestoreStatus, KeysResult, RestorePhase, SeedOffer, StagedSnapshot, StagingProgress},
     reason::{Finding, Reason, condition::READY},
     schedule::{Cursor, Retry},
 };
@@ -24,6 +23,14 @@ impl StatusBuilder {
             phase: Some(RestorePhase::Pending),
             id: Some(id.to_owned()),
             requested_at: Some(created.unwrap_or(self.now)),
+            // Another source or `runID` is tested at once, and what was proven before stays on record.
+            drill: old.drill.map(|drill| DrillStatus {
+                schedule: Cursor::new(self.now),
+                next_run: None,
+                running_since: None,
+                passed: None,
+                ..drill
+            }),
             conditions: old.conditions,
             observed_generation: old.observed_generation,
             managed_by: old.managed_by,
@@ -91,43 +98,8 @@ impl StatusBuilder {
     pub fn fail(&mut self, finding: Finding) {
         self.back_off();
         (self.status.phase, self.status.offer) = (Some(RestorePhase::Pending), None);
-        if let Some(drill) = &mut self.status.drill {
-            self.status.phase = Some(RestorePhase::Failed);
-            (drill.passed, drill.running_since, drill.next_run) = (Some(false), None, None);
-        }
+        self.record_failure(&finding, None);
         self.blocked(finding);
-    }
-
-    /// Each run looks for the newest backup afresh.
-    pub fn start_drill(&mut self) {
-        let schedule = Cursor::new(self.now);
-        let new = DrillStatus { schedule, next_run: None, running_since: None, passed: None, last_success: None };
-        let drill = self.status.drill.get_or_insert(new);
-        (drill.running_since, drill.next_run) = (Some(self.now), None);
-        (self.status.phase, self.status.source) = (Some(RestorePhase::Staging), None);
-    }
-
-    pub fn pass_drill(&mut self, staged: StagedSnapshot) {
-        let (revision, keys) = (staged.revision, staged.keys.unwrap_or(0));
-        self.staged(staged);
-        let path = self.status.source.as_ref().map(|source| source.path.clone()).unwrap_or_default();
-        let Some(drill) = &mut self.status.drill else { return };
-        let started_at = drill.running_since.take().unwrap_or(self.now);
-        // The run covers every slot up to its start.
-        drill.schedule.complete(started_at);
-        let seconds = self.now.duration_since(started_at).as_secs() + 1;
-        drill.last_success = Some(DrillResult { started_at, seconds, path, revision, keys });
-        drill.passed = Some(true);
-        self.await_drill(None);
-    }
-
-    pub fn await_drill(&mut self, next: Option<Timestamp>) {
-        let Some(drill) = &mut self.status.drill else { return };
-        let Some(DrillResult { revision, keys, seconds, .. }) = drill.last_success else { return };
-        (self.status.phase, drill.next_run) = (Some(RestorePhase::Succeeded), next);
-        self.status.reason.clear();
-        let message = format!("revision {revision}, with {keys} keys, was restored in {seconds} s");
-        self.ready(true, Reason::DrillPassed.because(message));
     }
 
     pub fn back_off(&mut self) {

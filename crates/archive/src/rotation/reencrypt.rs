@@ -1,0 +1,264 @@
+//! Moves snapshots, segments and kits to other keys.
+//!
+//! Each object keeps its name and is replaced in one write, so a reader finds the old one or the new one. What records
+//! the recipients is written last, so a run that is cut off is finished by the next.
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
+use object_store::{ObjectMeta, ObjectStoreExt};
+use serde::Serialize;
+use tokio_util::io::ReaderStream;
+
+use crate::{
+    Chain, Encoding, Error, Keys, Listed, Manifest, Prefix, Segment,
+    decode::{AGE_MAGIC, decoded, reencrypted},
+    download::download,
+    fetch::read_whole,
+    log::Stored,
+    names::{self, ONE_SHOT_MANIFEST},
+    store::{STALL, Store, WRITE_DEADLINE},
+    upload::{Uploaded, copy_if, upload},
+};
+
+/// Appended to a snapshot's key, for its copy until that has been verified.
+const STAGED: &str = ".reencrypting";
+/// A merge may copy old segments into a new object behind a pass.
+const MOST_PASSES: usize = 4;
+const CONCURRENT_OBJECTS: usize = 4;
+const BUFFER: usize = 1 << 20;
+
+/// The keys that open the objects, and those that are to.
+pub struct Rotation {
+    pub(super) keys: Keys,
+    encoding: Encoding,
+}
+
+#[derive(Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Reencrypted {
+    pub snapshots: usize,
+    pub log_objects: usize,
+    pub kits: usize,
+    /// The snapshots that are left as they are, because they are not encrypted.
+    pub unencrypted: usize,
+    /// Why an object may still need an old key.
+    pub problems: Vec<String>,
+}
+
+impl Rotation {
+    /// Fails unless `keys` open what is written for `recipients`, since no copy could be verified otherwise.
+    pub fn new(keys: Keys, recipients: &[String]) -> Result<Self, Error> {
+        let encoding = Encoding::new(false, recipients)?;
+        let sample = encoding.encode_whole(Bytes::new())?;
+        if recipients.is_empty() || decoded("", &sample[..], &keys).is_err() {
+            let problem = " include no key whose private key was given, so no copy could be verified".to_owned();
+            return Err(Error::Recipients { problem });
+        }
+        Ok(Self { keys, encoding })
+    }
+
+    pub fn key_ids(&self) -> &[String] {
+        &self.encoding.key_ids
+    }
+}
+
+impl Reencrypted {
+    /// Returns how many objects were moved. Only trouble with the store as a whole ends the run.
+    fn note(&mut self, outcome: Result<bool, Error>) -> Result<usize, Error> {
+        match outcome {
+            Ok(was_moved) => return Ok(was_moved.into()),
+            // Retention or a merge has deleted it.
+            Err(Error::MissingObject { .. }) => {}
+            Err(error @ (Error::Store { .. } | Error::Denied { action: "write", .. })) => return Err(error),
+            Err(error) => self.problems.push(error.to_string()),
+        }
+        Ok(0)
+    }
+}
+
+impl Prefix {
+    /// Moves these snapshots, their kits and their schedules' change logs. `report` is told what has been done so far.
+    pub async fn reencrypt(
+        &self,
+        snapshots: &[Listed],
+        rotation: &Rotation,
+        report: impl Fn(&Reencrypted),
+    ) -> Result<Reencrypted, Error> {
+        let (store, mut done) = (&self.store, Reencrypted::default());
+        for key in self.kit_keys(snapshots).await? {
+            done.kits += done.note(move_kit(store, &key, rotation).await)?;
+            report(&done);
+        }
+        for listed in snapshots.iter().filter(|listed| !listed.missing) {
+            match &listed.manifest {
+                Some(manifest) if !manifest.origin.format.encrypted => done.unencrypted += 1,
+                Some(manifest) if manifest.origin.recipients == rotation.key_ids() => {}
+                Some(manifest) => done.snapshots += done.note(self.move_snapshot(listed, manifest, rotation).await)?,
+                None if listed.path.ends_with(".age") => {
+                    done.problems
+                        .push(format!("{:?} has no manifest, and may be a backup that is under way", listed.path));
+                }
+                None => {}
+            }
+            report(&done);
+        }
+        self.delete_abandoned_copies(snapshots, rotation).await?;
+        for chain in self.chains(snapshots).await? {
+            move_chain(store, &chain, rotation, &mut done, &report).await?;
+        }
+        done.problems.sort();
+        done.problems.dedup();
+        Ok(done)
+    }
+
+    async fn kit_keys(&self, snapshots: &[Listed]) -> Result<Vec<String>, Error> {
+        let mut keys = Vec::new();
+        let mut schedules = std::collections::BTreeSet::new();
+        for listed in snapshots.iter().filter(|listed| listed.manifest.is_some()) {
+            match self.schedule_of(listed) {
+                Some(schedule) => drop(schedules.insert(schedule)),
+                None => keys.push(format!("{}.kit", self.key_of(listed))),
+            }
+        }
+        for (key, owner) in schedules.into_iter().filter(|(key, _)| key.starts_with(&self.key)) {
+            let kits = self.store.objects(&format!("{key}.kits/{owner}"), None);
+            keys.extend(kits.map_ok(|object| object.key).try_collect::<Vec<_>>().await?);
+        }
+        Ok(keys)
+    }
+
+    async fn move_snapshot(&self, listed: &Listed, manifest: &Manifest, rotation: &Rotation) -> Result<bool, Error> {
+        let (store, key) = (&self.store, self.key_of(listed));
+        let manifest_key = match self.schedule_of(listed).zip(manifest.slot) {
+            Some(((schedule, owner), slot)) => names::manifest(schedule, owner, slot),
+            None => format!("{key}{ONE_SHOT_MANIFEST}"),
+        };
+        let (original, staged) = (meta(store, key).await?, format!("{key}{STAGED}"));
+        let encoding = rotation.encoding.compressing(manifest.origin.format.compressed).for_size(original.size);
+        let copy = stage(store, key, &staged, &rotation.keys, &encoding).await?;
+        let check = async |sha256: String| {
+            if sha256 != copy.sha256 || Manifest::read(store, &manifest_key).await?.is_some_and(|now| now != *manifest)
+            {
+                return Err(changed(store, key));
+            }
+            check_unchanged(store, key, &original).await
+        };
+        copy_if(store, &staged, key, copy.size, check).await?;
+        if let Err(error) = download(store, key, tokio::io::sink(), &rotation.keys, None).await {
+            let Error::Damaged { path, problem } = error else { return Err(error) };
+            return Err(Error::Damaged {
+                path,
+                problem: format!("{problem}. A good copy is at {:?}", store.show(&staged)),
+            });
+        }
+        let json = Manifest::new(key, copy, manifest.slot, manifest.origin.clone().encoded(&encoding)).to_json()?;
+        store.call("write", &manifest_key, STALL, store.client.put(&store.path(&manifest_key)?, json.into())).await?;
+        store.delete(&staged).await.map(|()| true)
+    }
+
+    /// Deletes the copies that runs have left, unless one may be all that is good of its snapshot.
+    async fn delete_abandoned_copies(&self, snapshots: &[Listed], rotation: &Rotation) -> Result<(), Error> {
+        for listed in snapshots {
+            let Some(path) = listed.path.strip_suffix(STAGED) else { continue };
+            let is_moved = |original: &Listed| {
+                !original.missing
+                    && original
+                        .manifest
+                        .as_ref()
+                        .is_some_and(|manifest| manifest.origin.recipients == rotation.key_ids())
+            };
+            if snapshots.iter().filter(|original| original.path == path).all(is_moved) {
+                self.store.delete(self.key_of(listed)).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Writes the snapshot for the new keys to `staged`, and verifies it there.
+async fn stage(store: &Store, key: &str, staged: &str, keys: &Keys, encoding: &Encoding) -> Result<Uploaded, Error> {
+    let (sink, plain) = tokio::io::duplex(BUFFER);
+    let write = upload(store, staged, encoding, ReaderStream::with_capacity(plain, BUFFER));
+    // The download is polled first, so that its failure is not reported as a snapshot that is cut short.
+    let (original, copy) = tokio::try_join!(biased; download(store, key, sink, keys, None), write)?;
+    if download(store, staged, tokio::io::sink(), keys, None).await?.sha256 != original.sha256 {
+        return Err(changed(store, staged));
+    }
+    Ok(copy)
+}
+
+async fn move_chain(
+    store: &Store,
+    chain: &Chain,
+    rotation: &Rotation,
+    done: &mut Reencrypted,
+    report: &impl Fn(&Reencrypted),
+) -> Result<(), Error> {
+    let mut before = 0;
+    for _ in 0..MOST_PASSES {
+        before = done.log_objects;
+        let moves = chain.stored().map(async |stored| move_segments(store, chain, &stored?, rotation).await);
+        let mut moves = std::pin::pin!(moves.buffered(CONCURRENT_OBJECTS));
+        while let Some(outcome) = moves.next().await {
+            done.log_objects += done.note(outcome)?;
+            report(done);
+        }
+        if done.log_objects == before {
+            break;
+        }
+    }
+    if done.log_objects > before {
+        done.problems
+            .push("a change log is still written for other keys. Edit its EtcdBackup's recipients first".to_owned());
+    }
+    Ok(())
+}
+
+async fn move_segments(store: &Store, chain: &Chain, stored: &Stored, rotation: &Rotation) -> Result<bool, Error> {
+    if chain.recipients_of(stored).await?.is_some_and(|ids| ids.is_empty() || ids == rotation.key_ids()) {
+        return Ok(false);
+    }
+    let path = store.show(&stored.key);
+    replace(store, &stored.key, |object| stored.reencrypt(&path, object, &rotation.keys, &rotation.encoding)).await
+}
+
+async fn move_kit(store: &Store, key: &str, rotation: &Rotation) -> Result<bool, Error> {
+    let edit = |object: Bytes| {
+        let copy = object
+            .starts_with(AGE_MAGIC)
+            .then(|| reencrypted(&store.show(key), &object, &rotation.keys, &rotation.encoding));
+        Ok(copy.transpose()?.map(Bytes::from))
+    };
+    replace(store, key, edit).await
+}
+
+/// Replaces a small object with the verified copy that `edit` makes. If that is read back changed, the original returns.
+async fn replace(
+    store: &Store,
+    key: &str,
+    edit: impl FnOnce(Bytes) -> Result<Option<Bytes>, Error>,
+) -> Result<bool, Error> {
+    let (before, path) = (meta(store, key).await?, store.path(key)?);
+    let original = Bytes::from(read_whole(store, key, Segment::LIMIT).await?);
+    let Some(copy) = edit(original.clone())? else { return Ok(false) };
+    check_unchanged(store, key, &before).await?;
+    store.call("write", key, WRITE_DEADLINE, store.client.put(&path, copy.clone().into())).await?;
+    if read_whole(store, key, Segment::LIMIT).await? != copy {
+        store.call("write", key, WRITE_DEADLINE, store.client.put(&path, original.into())).await?;
+        return Err(changed(store, key));
+    }
+    Ok(true)
+}
+
+async fn meta(store: &Store, key: &str) -> Result<ObjectMeta, Error> {
+    store.head(key).await?.ok_or_else(|| Error::MissingObject { path: store.show(key) })
+}
+
+/// A write must neither bring back what retention has deleted, nor undo a newer backup.
+async fn check_unchanged(store: &Store, key: &str, before: &ObjectMeta) -> Result<(), Error> {
+    if meta(store, key).await? == *before { Ok(()) } else { Err(changed(store, key)) }
+}
+
+fn changed(store: &Store, key: &str) -> Error {
+    Error::Changed { path: store.show(key) }
+}

@@ -1,0 +1,78 @@
+//! `archive reencrypt`.
+
+use quorate_archive::{Error, Listed, Reencrypted, Rotation};
+
+use super::{list, reader::Reading, source::Place};
+use crate::{
+    connection::Connection,
+    exit::{Code, Failure, Outcome},
+    output::{self, Format, Progress, count, plain},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    reading: Reading,
+    /// A public key to encrypt to; may be repeated [default: the recipients of etcdbackup/NAME]
+    #[arg(long, value_name = "KEY")]
+    recipient: Vec<String>,
+    /// Do not ask
+    #[arg(short, long)]
+    yes: bool,
+}
+
+pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome {
+    let reader = args.reading.open(connection).await?;
+    let place = &reader.place;
+    let of_spec = place.backup.as_ref().and_then(|backup| backup.object.spec.encryption.as_ref());
+    let recipients = match of_spec {
+        _ if !args.recipient.is_empty() => &args.recipient,
+        Some(encryption) => &encryption.recipients,
+        None => return Err(Failure::usage("name the new public keys with --recipient")),
+    };
+    let rotation = Rotation::new(reader.keys.clone(), recipients).map_err(|error| match error {
+        Error::Recipients { .. } => Failure::usage(format!("the new {error}. Give the old and a new private key")),
+        other => other.into(),
+    })?;
+    let mut snapshots = list::read(place).await?.snapshots;
+    snapshots.retain(|listed| is_meant(place, listed));
+    let found = snapshots.iter().filter(|listed| listed.manifest.as_ref().is_some_and(|it| it.origin.format.encrypted));
+    output::say(plain(&format!(
+        "{} has {}. Afterwards they, their kits and their change logs open only with a key that ends in {}.",
+        place.url(&place.path),
+        count(found.count(), "encrypted snapshot"),
+        rotation.key_ids().join(" or ")
+    )));
+    if !args.yes {
+        output::confirm("yes", "Type yes to replace them").await?;
+    }
+    let progress = Progress::new();
+    let total = snapshots.len() as u64;
+    let report = |done: &Reencrypted| progress.count(done.snapshots as u64, total);
+    let done = place.prefix()?.reencrypt(&snapshots, &rotation, report).await;
+    drop(progress);
+    let done = done.map_err(|error| Failure::new(format!("{error}. Keep the old key, and run this again")))?;
+    done.problems.iter().for_each(|problem| output::warn(problem));
+    format.print(&done, summary)?;
+    Ok(if done.problems.is_empty() { Code::DONE } else { Code::BAD_NEWS })
+}
+
+/// Other backups' paths may start with an EtcdBackup's.
+fn is_meant(place: &Place, listed: &Listed) -> bool {
+    let is_own = |is_scheduled| if is_scheduled { listed.schedule.is_some() } else { listed.path == place.path };
+    listed.manifest.is_none() || place.backup.as_ref().is_none_or(|backup| is_own(backup.object.spec.is_scheduled()))
+}
+
+fn summary(done: &Reencrypted) -> String {
+    let [snapshots, log, kits] =
+        [(done.snapshots, "snapshot"), (done.log_objects, "change log object"), (done.kits, "kit")]
+            .map(|(number, noun)| count(number, noun));
+    let mut text = format!("Moved {snapshots}, {log} and {kits}.");
+    if done.unencrypted > 0 {
+        text += &format!(" Left {} as before.", count(done.unencrypted, "unencrypted snapshot"));
+    }
+    if !done.problems.is_empty() {
+        text += " Keep the old key: some objects were not moved.";
+    }
+    text
+}
