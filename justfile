@@ -95,7 +95,8 @@ lint: lint-packages
     if cargo tree --locked --package kubectl-quorate --edges normal,build --prefix none | grep -E '^(etcd-client|prost-build|axum) '; then echo "the plugin must build with no protoc and no process runtime" >&2; exit 1; fi
     shellcheck --external-sources --source-path=SCRIPTDIR .ci/run tools/{manifests,protoc} e2e/run e2e/alerts/run e2e/testbed/{cluster,image,tools,volume,*.sh}
     helm lint --quiet --strict charts/*
-    for chart in charts/*; do diff --recursive --exclude _operator.tpl charts/cluster-operator/templates "$chart/templates"; done
+    helm lint --quiet --strict charts/etcd-cluster --values e2e/every-cluster-value.yaml
+    for chart in charts/*-operator; do diff --recursive --exclude _operator.tpl charts/cluster-operator/templates "$chart/templates"; done
 
 # Write the CRDs and docs/api.md from the Rust types, and copy the cluster chart's shared templates to the other charts
 generate: (_build "dev")
