@@ -1,4 +1,4 @@
-# On a tag such as v0.1.0: pushes the image, and drafts a release with the packages.
+# On a tag such as v0.1.0: pushes the image for amd64 and arm64, and drafts a release with the packages.
 name: release
 
 on:
@@ -28,6 +28,16 @@ jobs:
       - uses: actions/upload-artifact@v4
         with: {name: packages, path: target/dist, if-no-files-found: error}
 
+  arm64-image:
+    runs-on: ubuntu-22.04-arm
+    steps:
+      - uses: actions/checkout@v4
+        with: {persist-credentials: false}
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile default
+      - run: e2e/run package "ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME#v}"
+      - uses: actions/upload-artifact@v4
+        with: {name: arm64-image, path: target/dist/quorate-image-*, if-no-files-found: error}
+
   plugin:
     strategy:
       matrix:
@@ -44,7 +54,7 @@ jobs:
         with: {name: "plugin-${{ matrix.runner }}", path: dist, if-no-files-found: error}
 
   publish:
-    needs: [packages, plugin]
+    needs: [packages, arm64-image, plugin]
     runs-on: ubuntu-latest
     permissions:
       contents: write
@@ -57,9 +67,16 @@ jobs:
       - uses: actions/download-artifact@v4
         with: {path: dist, merge-multiple: true}
       - run: tools/package sums dist
-      - name: Push the image
+      - name: Push each architecture's image, and a list of both under the version
+        shell: bash
         run: |
-          gunzip --stdout dist/quorate-image-*.tar.gz | docker load
+          image=ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME#v}
           docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
-          docker push "ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME#v}"
+          for architecture in amd64 arm64; do
+            gunzip --stdout dist/quorate-image-*-linux-"$architecture".tar.gz | docker load
+            test "$(docker image inspect --format '{{.Architecture}}' "$image")" = "$architecture"
+            docker tag "$image" "$image-$architecture"
+            docker push "$image-$architecture"
+          done
+          docker buildx imagetools create --tag "$image" "$image-amd64" "$image-arm64"
       - run: gh release create "$GITHUB_REF_NAME" dist/* --draft --verify-tag --generate-notes
