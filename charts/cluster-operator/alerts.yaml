@@ -77,3 +77,36 @@ QuorateClusterStatusOutOfDate:
   for: 5m
   severity: critical
   summary: "The status of etcd cluster {{ $labels.namespace }}/{{ $labels.name }} cannot be written, so nothing repairs it."
+# These three read the members' own metrics. quorate_cluster_info keeps them to the clusters of this install.
+QuorateMemberDiskSlow:
+  expr: |
+    label_replace(
+      histogram_quantile(0.99, sum by (namespace, etcd_cluster, pod, le) (rate(etcd_disk_wal_fsync_duration_seconds_bucket{etcd_cluster!=""}[5m]))),
+      "name", "$1", "etcd_cluster", "(.+)"
+    ) > $threshold and on (namespace, name) quorate_cluster_info
+  # etcd's heartbeat interval.
+  threshold: 0.1
+  for: 15m
+  severity: warning
+  summary: "Member {{ $labels.pod }} of etcd cluster {{ $labels.namespace }}/{{ $labels.name }} takes up to {{ $value | humanizeDuration }} to sync its disk."
+QuorateMemberPeersSlow:
+  expr: |
+    label_replace(
+      histogram_quantile(0.99, sum by (namespace, etcd_cluster, pod, le) (rate(etcd_network_peer_round_trip_time_seconds_bucket{etcd_cluster!=""}[5m]))),
+      "name", "$1", "etcd_cluster", "(.+)"
+    ) > $threshold and on (namespace, name) quorate_cluster_info
+  threshold: 0.15
+  for: 15m
+  severity: warning
+  summary: "Member {{ $labels.pod }} of etcd cluster {{ $labels.namespace }}/{{ $labels.name }} waits up to {{ $value | humanizeDuration }} for its peers."
+QuorateClusterLeaderUnstable:
+  expr: |
+    label_replace(
+      max by (namespace, etcd_cluster) (increase(etcd_server_leader_changes_seen_total{etcd_cluster!=""}[15m])),
+      "name", "$1", "etcd_cluster", "(.+)"
+    ) > $threshold and on (namespace, name) quorate_cluster_info
+  # Above what a rollout causes.
+  threshold: 5
+  for: 5m
+  severity: warning
+  summary: "etcd cluster {{ $labels.namespace }}/{{ $labels.name }} has changed its leader {{ $value | printf \"%.0f\" }} times in 15 minutes."

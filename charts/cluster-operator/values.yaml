@@ -78,6 +78,9 @@ monitoring:
     enabled: false
     labels: {grafana_dashboard: "1"}
 
+# Lets Kubernetes' roles view and edit read EtcdClusters, and admin also write them.
+aggregateRoles: true
+
 crds:
   # Whether this release owns the EtcdCluster CRD. Only one in a Kubernetes cluster can. Uninstalling leaves it.
   install: true

@@ -77,6 +77,10 @@ monitoring:
     # By an alert's name: {enabled, for, severity, threshold}.
     overrides: {}
 
+# Lets Kubernetes' roles view and edit read EtcdRestores, and admin also write them.
+# With ambientCredentials, admin too may only read.
+aggregateRoles: true
+
 crds:
   # Whether this release owns the EtcdRestore CRD. Only one in a Kubernetes cluster can. Uninstalling leaves it.
   install: true

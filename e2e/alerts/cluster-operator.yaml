@@ -242,3 +242,76 @@ tests:
         exp_samples:
           - {labels: '{alertname="QuorateClusterStatusOutOfDate", name="db"}', value: 1}
       - {expr: *firing, eval_time: 11m, exp_samples: []}
+
+  - name: a slow disk or peer names its member, unless it is brief or the cluster is another install's
+    interval: 1m
+    input_series:
+      - series: quorate_serving_since_timestamp_seconds{instance="a", install="ops/quorate-cluster-operator"}
+        values: 0x120
+      - series: quorate_cluster_info{namespace="ns", name="db", instance="a", cluster_id="1"}
+        values: 1x50
+      - series: etcd_disk_wal_fsync_duration_seconds_bucket{namespace="ns", etcd_cluster="db", pod="db-disk", le="0.008"}
+        values: 0x25 100+100x24
+      - series: etcd_disk_wal_fsync_duration_seconds_bucket{namespace="ns", etcd_cluster="db", pod="db-disk", le="0.512"}
+        values: 0+100x50
+      - series: etcd_disk_wal_fsync_duration_seconds_bucket{namespace="ns", etcd_cluster="db", pod="db-disk", le="+Inf"}
+        values: 0+100x50
+      - series: etcd_disk_wal_fsync_duration_seconds_bucket{namespace="ns", etcd_cluster="db", pod="db-brief", le="0.008"}
+        values: 0x5 100+100x44
+      - series: etcd_disk_wal_fsync_duration_seconds_bucket{namespace="ns", etcd_cluster="db", pod="db-brief", le="0.512"}
+        values: 0+100x50
+      - series: etcd_disk_wal_fsync_duration_seconds_bucket{namespace="ns", etcd_cluster="db", pod="db-brief", le="+Inf"}
+        values: 0+100x50
+      - series: etcd_disk_wal_fsync_duration_seconds_bucket{namespace="ns", etcd_cluster="other", pod="other-disk", le="0.008"}
+        values: 0x50
+      - series: etcd_disk_wal_fsync_duration_seconds_bucket{namespace="ns", etcd_cluster="other", pod="other-disk", le="0.512"}
+        values: 0+100x50
+      - series: etcd_disk_wal_fsync_duration_seconds_bucket{namespace="ns", etcd_cluster="other", pod="other-disk", le="+Inf"}
+        values: 0+100x50
+      - series: etcd_network_peer_round_trip_time_seconds_bucket{namespace="ns", etcd_cluster="db", pod="db-far", To="1", le="0.008"}
+        values: 0x25 100+100x24
+      - series: etcd_network_peer_round_trip_time_seconds_bucket{namespace="ns", etcd_cluster="db", pod="db-far", To="1", le="0.512"}
+        values: 0+100x50
+      - series: etcd_network_peer_round_trip_time_seconds_bucket{namespace="ns", etcd_cluster="db", pod="db-far", To="1", le="+Inf"}
+        values: 0+100x50
+      - series: etcd_network_peer_round_trip_time_seconds_bucket{namespace="ns", etcd_cluster="db", pod="db-near", To="2", le="0.008"}
+        values: 0+100x50
+      - series: etcd_network_peer_round_trip_time_seconds_bucket{namespace="ns", etcd_cluster="db", pod="db-near", To="2", le="0.512"}
+        values: 0+100x50
+      - series: etcd_network_peer_round_trip_time_seconds_bucket{namespace="ns", etcd_cluster="db", pod="db-near", To="2", le="+Inf"}
+        values: 0+100x50
+    promql_expr_test:
+      - {expr: *firing, eval_time: 14m, exp_samples: []}
+      - expr: count by (alertname, name, pod) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="QuorateMemberDiskSlow", name="db", pod="db-disk"}', value: 1}
+          - {labels: '{alertname="QuorateMemberPeersSlow", name="db", pod="db-far"}', value: 1}
+      - {expr: *firing, eval_time: 35m, exp_samples: []}
+
+  - name: a rollout's changes of leader are no trouble, and one each minute is
+    interval: 1m
+    input_series:
+      - series: quorate_serving_since_timestamp_seconds{instance="a", install="ops/quorate-cluster-operator"}
+        values: 0x120
+      - series: quorate_cluster_info{namespace="ns", name="db", instance="a", cluster_id="1"}
+        values: 1x50
+      - series: etcd_server_leader_changes_seen_total{namespace="ns", etcd_cluster="db", pod="db-a"}
+        values: 7 8 1 2x17 3+1x9 12x20
+      - series: etcd_server_leader_changes_seen_total{namespace="ns", etcd_cluster="other", pod="other-a"}
+        values: 0+1x50
+    promql_expr_test:
+      - {expr: *firing, eval_time: 12m, exp_samples: []}
+      - expr: *firing
+        eval_time: 33m
+        exp_samples:
+          - {labels: '{alertname="QuorateClusterLeaderUnstable", name="db"}', value: 1}
+      - {expr: *firing, eval_time: 45m, exp_samples: []}
+    alert_rule_test:
+      - eval_time: 33m
+        alertname: QuorateClusterLeaderUnstable
+        exp_alerts:
+          - exp_labels: {namespace: ns, name: db, etcd_cluster: db, severity: warning, install: ops/quorate-cluster-operator}
+            exp_annotations:
+              summary: etcd cluster ns/db has changed its leader 10 times in 15 minutes.
+              runbook_url: docs/troubleshooting.md#quorateclusterleaderunstable

@@ -1,4 +1,4 @@
-{{/* Every file in this folder but _operator.tpl is the same in all three charts; `just lint` checks that. */}}
+{{/* Every file in this folder but _operator.tpl is the same in all three operators' charts; `just lint` checks that. */}}
 {{/* A parent chart's definitions replace ours, so none has a name that `helm create quorate` would give. */}}
 
 {{/* Fixed, because the Lease of this name is the install's identity: one install of a chart in a namespace. */}}

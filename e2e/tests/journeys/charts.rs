@@ -39,6 +39,7 @@ fn aliased_dependencies_render_as_the_charts_do_alone() {
         // The scaffold's definitions, such as quorate.labels, replace any of the same name in its dependencies.
         helm(&["create", &path]).await?;
         quorate_e2e::stock("cp", &["-r", &repository().join("charts").to_string_lossy(), &path]).await?;
+        fs::remove_dir_all(parent.join("charts/etcd-cluster"))?;
         let every: Value = serde_saphyr::from_str(&fs::read_to_string(repository().join("e2e/every-value.yaml"))?)?;
         let (mut dependencies, mut values) = (Vec::new(), json!({}));
         for operator in Operator::ALL {
@@ -143,6 +144,36 @@ fn a_wrong_value_is_refused_by_name() {
             let value = format!("--set=monitoring.alerts.overrides.{value}");
             let refusal = render(Operator::Backup, &[&value]).await.unwrap_err().to_string();
             assert!(refusal.contains(cause), "{refusal}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn view_and_edit_may_read_our_kinds_and_admin_may_also_write_them() {
+    Journey::using(Operator::ALL).run(async |ns| {
+        let shell = crate::shell::Shell::new(ns)?;
+        for role in ["view", "edit", "admin"] {
+            ns.kubectl(&["create", "rolebinding", role, "--clusterrole", role, "--user", role]).await?;
+            for operator in Operator::ALL {
+                let ask =
+                    |what| format!("kubectl auth can-i -n {} --as {role} {what} {}", ns.name, &crd(operator)[4..]);
+                quorate_e2e::eventually("the role", async || shell.says(&ask("list"), 0, "yes").await).await?;
+                shell.says(&ask("create"), i32::from(role != "admin"), "").await?;
+                shell.says(&ask("update --subresource=status"), 1, "no").await?;
+            }
+        }
+        for (values, given) in [
+            ("--set=aggregateRoles=false", [false, false]),
+            ("--set=watch=namespace,crds.install=false", [false, false]),
+            ("--set=ambientCredentials=true", [true, false]),
+        ] {
+            let objects = render(Operator::Backup, &[values]).await?;
+            assert_eq!(
+                ["view", "admin"].map(|role| objects.contains(&format!("aggregate-to-{role}"))),
+                given,
+                "{values}"
+            );
         }
         Ok(())
     });

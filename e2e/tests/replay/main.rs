@@ -4,6 +4,7 @@
 
 mod leases;
 mod logged;
+mod metrics;
 mod pace;
 mod tokens;
 mod users;
