@@ -7,8 +7,11 @@ mod connection;
 mod drill;
 mod etcdctl;
 mod exit;
+mod forward;
+mod import;
 mod lease;
 mod output;
+mod report;
 mod restore;
 mod session;
 mod sources;
@@ -60,6 +63,10 @@ enum Command {
     /// Read backups and any moment of their past, with no cluster
     #[command(subcommand)]
     Archive(archive::Command),
+    /// Print how to move a StatefulSet's etcd to an EtcdCluster; changes nothing
+    Import(import::Args),
+    /// Write an archive for a bug report, with no Secret's value
+    Report(report::Args),
     /// Print a script that completes `kubectl-quorate` in a shell
     #[command(after_help = complete::HELP)]
     Completion(complete::Args),
@@ -74,6 +81,8 @@ impl Cli {
             Command::Restore(args) => restore::run(&connection, args, output).await,
             Command::Drill(args) => drill::run(&connection.open().await?, args, output).await,
             Command::Etcdctl(args) => etcdctl::run(&connection.open().await?, args, output).await,
+            Command::Import(args) => import::run(&connection, args, output).await,
+            Command::Report(args) => report::run(&connection.open().await?, args, output).await,
             Command::Completion(_) if connection != Connection::default() => {
                 Err(Failure::usage("this command uses no Kubernetes, so it takes none of kubectl's flags"))
             }
