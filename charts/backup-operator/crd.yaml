@@ -500,6 +500,11 @@ spec:
                   possiblyStale:
                     description: Whether the member has no quorum.
                     type: boolean
+                  recipients:
+                    description: The last 16 characters of each public key that it is encrypted to.
+                    items:
+                      type: string
+                    type: array
                   revision:
                     description: The revision that was read just before.
                     format: int64
@@ -794,6 +799,29 @@ spec:
               etcdVersion:
                 description: The version of the member that gave the latest backup.
                 type: string
+              hibernation:
+                description: The EtcdCluster's latest hibernation.
+                nullable: true
+                properties:
+                  seconds:
+                    description: >-
+                      For how long it was stopped between the latest backup and the next slot. The
+                      window leaves that time out.
+                    format: int64
+                    type: integer
+                  since:
+                    description: When the cluster was last stopped.
+                    format: date-time
+                    type: string
+                  until:
+                    description: When it woke. Absent until then.
+                    format: date-time
+                    nullable: true
+                    type: string
+                required:
+                - seconds
+                - since
+                type: object
               lastBackup:
                 description: The latest backup.
                 nullable: true
@@ -825,6 +853,11 @@ spec:
                   possiblyStale:
                     description: Whether its member had no quorum, so that newer writes may be missing.
                     type: boolean
+                  recipients:
+                    description: The last 16 characters of each public key that it is encrypted to.
+                    items:
+                      type: string
+                    type: array
                   scheduleAge:
                     description: >-
                       For how many seconds the schedule had run by this slot, less the time in which
@@ -953,6 +986,11 @@ spec:
                     possiblyStale:
                       description: Whether the member has no quorum.
                       type: boolean
+                    recipients:
+                      description: The last 16 characters of each public key that it is encrypted to.
+                      items:
+                        type: string
+                      type: array
                     revision:
                       description: The revision that was read just before.
                       format: int64
@@ -1132,6 +1170,11 @@ spec:
                   possiblyStale:
                     description: Whether the member has no quorum.
                     type: boolean
+                  recipients:
+                    description: The last 16 characters of each public key that it is encrypted to.
+                    items:
+                      type: string
+                    type: array
                   revision:
                     description: The revision that was read just before.
                     format: int64

@@ -63,6 +63,33 @@ spec:
                       Secret `<cluster>-client-tls`.
                     nullable: true
                     properties:
+                      clientCASecret:
+                        description: |-
+                          A Secret whose key `ca.crt` holds more CAs whose clients are let in. With `auth`, such a certificate logs in as
+                          the user in its common name, even `root`.
+                        maxLength: 253
+                        nullable: true
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        type: string
+                      clientCertificates:
+                        description: >-
+                          With `Optional`, clients are not asked for a certificate, and `auth` is needed.
+                          Defaults to `Required`.
+                        enum:
+                        - Required
+                        - Optional
+                        - null
+                        nullable: true
+                        type: string
+                      extraNames:
+                        description: >-
+                          More DNS names and IP addresses for the servers' certificate. A load balancer's
+                          are added anyway.
+                        items:
+                          maxLength: 253
+                          type: string
+                        maxItems: 50
+                        type: array
                       lifetime:
                         description: >-
                           How long each certificate is valid, from `1m` on. Defaults to `8760h`, a year.
@@ -257,21 +284,141 @@ spec:
                 nullable: true
                 properties:
                   rootSecret:
-                    description: >-
-                      A Secret whose key `password` is the password of etcd's user `root`, of at most
-                      72 bytes. A change is followed.
+                    description: |-
+                      A Secret whose key `password` is the password of etcd's user `root`, of at most 72 bytes. A change is followed.
+                      Unset, the operator keeps the password in the Secret `<cluster>-user-root`.
                     maxLength: 4096
                     minLength: 1
+                    nullable: true
                     type: string
-                required:
-                - rootSecret
+                  tokenKeySecret:
+                    description: >-
+                      A Secret whose key `jwt-token.pem` is the RSA key that signs JWT tokens. Unset,
+                      the operator makes one.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                  tokenLifetime:
+                    description: How long a JWT token is valid, from `10s` on. Defaults to `10m`.
+                    maxLength: 4096
+                    nullable: true
+                    pattern: >-
+                      ^([0-9]{1,6}h([0-9]{1,6}m)?([0-9]{1,6}s)?|[0-9]{1,6}m([0-9]{1,6}s)?|[0-9]{1,6}s)$
+                    type: string
+                  tokens:
+                    description: |-
+                      `JWT` tokens outlive the member that issued them. Unset, a new cluster has those, and one that already runs
+                      keeps etcd's `Simple` ones.
+                    enum:
+                    - JWT
+                    - Simple
+                    - null
+                    nullable: true
+                    type: string
+                  users:
+                    description: >-
+                      Users that the operator keeps as they are declared here. Each gets the Secret
+                      `<cluster>-user-<name>`.
+                    items:
+                      properties:
+                        certificateLogin:
+                          description: |-
+                            With `TLS.auto`: the user's certificate logs it in by itself, for clients that cannot send a password. Such a
+                            certificate does not work on etcd's HTTP gateway, and a change of password does not revoke it.
+                          type: boolean
+                        name:
+                          description: "The user's name in etcd: lower-case letters, digits, `-` and `.`."
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                          type: string
+                        passwordSecret:
+                          description: >-
+                            A Secret whose key `password` is the user's password. A change is followed.
+                            Unset, the operator makes one.
+                          maxLength: 253
+                          nullable: true
+                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                          type: string
+                        permissions:
+                          description: What the user may do.
+                          items:
+                            properties:
+                              access:
+                                description: What the user may do with them.
+                                enum:
+                                - Read
+                                - ReadWrite
+                                type: string
+                              prefix:
+                                description: The start of the keys, such as `/apisix/`. An empty one stands for all keys.
+                                maxLength: 4096
+                                type: string
+                            required:
+                            - access
+                            - prefix
+                            type: object
+                          maxItems: 20
+                          type: array
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - message: root has every permission, and its password is in spec.auth.rootSecret
+                        rule: self.name != 'root'
+                    maxItems: 100
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
                 type: object
+                x-kubernetes-validations:
+                - message: tokenKeySecret and tokenLifetime need tokens to be JWT
+                  rule: >-
+                    self.?tokens.orValue('JWT') == 'JWT' || !(has(self.tokenKeySecret) ||
+                    has(self.tokenLifetime))
               bootstrap:
                 description: >-
                   How a new cluster gets its first data. It has no effect on one that has data,
                   or finds its volumes.
                 nullable: true
                 properties:
+                  join:
+                    description: >-
+                      A running etcd that the members join, with no downtime. It has no effect once
+                      that one's own members are out.
+                    nullable: true
+                    properties:
+                      authSecret:
+                        description: A Secret whose key `password` is the password of its user `root`.
+                        maxLength: 253
+                        nullable: true
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        type: string
+                      clientTLSSecret:
+                        description: "A Secret with a client certificate for it: `tls.crt`, `tls.key` and `ca.crt`."
+                        maxLength: 253
+                        nullable: true
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        type: string
+                      endpoints:
+                        description: >-
+                          Client URLs of the running etcd, as a pod in this namespace would dial them.
+                          One is enough.
+                        items:
+                          maxLength: 4096
+                          type: string
+                        maxItems: 9
+                        minItems: 1
+                        type: array
+                      takeOver:
+                        description: >-
+                          Removes the other members, each once it has been stopped. Until then they are
+                          never touched.
+                        type: boolean
+                    required:
+                    - endpoints
+                    type: object
                   restore:
                     default: false
                     description: >-
@@ -1328,6 +1475,22 @@ spec:
                     maxLength: 4096
                     nullable: true
                     type: string
+                  claimAnnotations:
+                    additionalProperties:
+                      maxLength: 4096
+                      type: string
+                    description: Annotations for the volume claims. A change restarts nothing.
+                    maxProperties: 500
+                    type: object
+                  claimLabels:
+                    additionalProperties:
+                      maxLength: 4096
+                      type: string
+                    description: >-
+                      Labels for the volume claims. `app` and keys that start with `etcd_` are
+                      reserved. A change restarts nothing.
+                    maxProperties: 500
+                    type: object
                   containerSecurityContext:
                     description: >-
                       Replaces the containers' default, which drops all capabilities and makes the
@@ -2223,6 +2386,811 @@ spec:
                     maxLength: 4096
                     nullable: true
                     type: string
+                  sidecars:
+                    description: More containers. A member is in the client Service only while they are ready.
+                    items:
+                      properties:
+                        args:
+                          items:
+                            maxLength: 262144
+                            type: string
+                          maxItems: 500
+                          type: array
+                        command:
+                          items:
+                            maxLength: 262144
+                            type: string
+                          maxItems: 500
+                          type: array
+                        env:
+                          items:
+                            properties:
+                              name:
+                                maxLength: 262144
+                                type: string
+                              value:
+                                maxLength: 262144
+                                type: string
+                              valueFrom:
+                                properties:
+                                  configMapKeyRef:
+                                    properties:
+                                      key:
+                                        maxLength: 262144
+                                        type: string
+                                      name:
+                                        maxLength: 262144
+                                        type: string
+                                      optional:
+                                        type: boolean
+                                    required:
+                                    - key
+                                    - name
+                                    type: object
+                                  fieldRef:
+                                    properties:
+                                      apiVersion:
+                                        maxLength: 262144
+                                        type: string
+                                      fieldPath:
+                                        maxLength: 262144
+                                        type: string
+                                    required:
+                                    - fieldPath
+                                    type: object
+                                  resourceFieldRef:
+                                    properties:
+                                      containerName:
+                                        maxLength: 262144
+                                        type: string
+                                      divisor:
+                                        maxLength: 262144
+                                        nullable: true
+                                        x-kubernetes-int-or-string: true
+                                      resource:
+                                        maxLength: 262144
+                                        type: string
+                                    required:
+                                    - resource
+                                    type: object
+                                  secretKeyRef:
+                                    properties:
+                                      key:
+                                        maxLength: 262144
+                                        type: string
+                                      name:
+                                        maxLength: 262144
+                                        type: string
+                                      optional:
+                                        type: boolean
+                                    required:
+                                    - key
+                                    - name
+                                    type: object
+                                type: object
+                            required:
+                            - name
+                            type: object
+                          maxItems: 500
+                          type: array
+                        envFrom:
+                          items:
+                            properties:
+                              configMapRef:
+                                properties:
+                                  name:
+                                    maxLength: 262144
+                                    type: string
+                                  optional:
+                                    type: boolean
+                                required:
+                                - name
+                                type: object
+                              prefix:
+                                maxLength: 262144
+                                type: string
+                              secretRef:
+                                properties:
+                                  name:
+                                    maxLength: 262144
+                                    type: string
+                                  optional:
+                                    type: boolean
+                                required:
+                                - name
+                                type: object
+                            type: object
+                          maxItems: 500
+                          type: array
+                        image:
+                          maxLength: 262144
+                          type: string
+                        imagePullPolicy:
+                          maxLength: 262144
+                          type: string
+                        lifecycle:
+                          properties:
+                            postStart:
+                              properties:
+                                exec:
+                                  properties:
+                                    command:
+                                      items:
+                                        maxLength: 262144
+                                        type: string
+                                      maxItems: 500
+                                      type: array
+                                  type: object
+                                httpGet:
+                                  properties:
+                                    host:
+                                      maxLength: 262144
+                                      type: string
+                                    httpHeaders:
+                                      items:
+                                        properties:
+                                          name:
+                                            maxLength: 262144
+                                            type: string
+                                          value:
+                                            maxLength: 262144
+                                            type: string
+                                        required:
+                                        - name
+                                        - value
+                                        type: object
+                                      maxItems: 500
+                                      type: array
+                                    path:
+                                      maxLength: 262144
+                                      type: string
+                                    port:
+                                      maxLength: 262144
+                                      x-kubernetes-int-or-string: true
+                                    scheme:
+                                      maxLength: 262144
+                                      type: string
+                                  required:
+                                  - port
+                                  type: object
+                                sleep:
+                                  properties:
+                                    seconds:
+                                      format: int64
+                                      type: integer
+                                  required:
+                                  - seconds
+                                  type: object
+                                tcpSocket:
+                                  properties:
+                                    host:
+                                      maxLength: 262144
+                                      type: string
+                                    port:
+                                      maxLength: 262144
+                                      x-kubernetes-int-or-string: true
+                                  required:
+                                  - port
+                                  type: object
+                              type: object
+                            preStop:
+                              properties:
+                                exec:
+                                  properties:
+                                    command:
+                                      items:
+                                        maxLength: 262144
+                                        type: string
+                                      maxItems: 500
+                                      type: array
+                                  type: object
+                                httpGet:
+                                  properties:
+                                    host:
+                                      maxLength: 262144
+                                      type: string
+                                    httpHeaders:
+                                      items:
+                                        properties:
+                                          name:
+                                            maxLength: 262144
+                                            type: string
+                                          value:
+                                            maxLength: 262144
+                                            type: string
+                                        required:
+                                        - name
+                                        - value
+                                        type: object
+                                      maxItems: 500
+                                      type: array
+                                    path:
+                                      maxLength: 262144
+                                      type: string
+                                    port:
+                                      maxLength: 262144
+                                      x-kubernetes-int-or-string: true
+                                    scheme:
+                                      maxLength: 262144
+                                      type: string
+                                  required:
+                                  - port
+                                  type: object
+                                sleep:
+                                  properties:
+                                    seconds:
+                                      format: int64
+                                      type: integer
+                                  required:
+                                  - seconds
+                                  type: object
+                                tcpSocket:
+                                  properties:
+                                    host:
+                                      maxLength: 262144
+                                      type: string
+                                    port:
+                                      maxLength: 262144
+                                      x-kubernetes-int-or-string: true
+                                  required:
+                                  - port
+                                  type: object
+                              type: object
+                            stopSignal:
+                              maxLength: 262144
+                              type: string
+                          type: object
+                        livenessProbe:
+                          properties:
+                            exec:
+                              properties:
+                                command:
+                                  items:
+                                    maxLength: 262144
+                                    type: string
+                                  maxItems: 500
+                                  type: array
+                              type: object
+                            failureThreshold:
+                              format: int32
+                              type: integer
+                            grpc:
+                              properties:
+                                port:
+                                  format: int32
+                                  type: integer
+                                service:
+                                  maxLength: 262144
+                                  type: string
+                              required:
+                              - port
+                              type: object
+                            httpGet:
+                              properties:
+                                host:
+                                  maxLength: 262144
+                                  type: string
+                                httpHeaders:
+                                  items:
+                                    properties:
+                                      name:
+                                        maxLength: 262144
+                                        type: string
+                                      value:
+                                        maxLength: 262144
+                                        type: string
+                                    required:
+                                    - name
+                                    - value
+                                    type: object
+                                  maxItems: 500
+                                  type: array
+                                path:
+                                  maxLength: 262144
+                                  type: string
+                                port:
+                                  maxLength: 262144
+                                  x-kubernetes-int-or-string: true
+                                scheme:
+                                  maxLength: 262144
+                                  type: string
+                              required:
+                              - port
+                              type: object
+                            initialDelaySeconds:
+                              format: int32
+                              type: integer
+                            periodSeconds:
+                              format: int32
+                              type: integer
+                            successThreshold:
+                              format: int32
+                              type: integer
+                            tcpSocket:
+                              properties:
+                                host:
+                                  maxLength: 262144
+                                  type: string
+                                port:
+                                  maxLength: 262144
+                                  x-kubernetes-int-or-string: true
+                              required:
+                              - port
+                              type: object
+                            terminationGracePeriodSeconds:
+                              format: int64
+                              type: integer
+                            timeoutSeconds:
+                              format: int32
+                              type: integer
+                          type: object
+                        name:
+                          maxLength: 262144
+                          type: string
+                        ports:
+                          items:
+                            properties:
+                              containerPort:
+                                format: int32
+                                type: integer
+                              hostIP:
+                                maxLength: 262144
+                                type: string
+                              hostPort:
+                                format: int32
+                                type: integer
+                              name:
+                                maxLength: 262144
+                                type: string
+                              protocol:
+                                maxLength: 262144
+                                type: string
+                            required:
+                            - containerPort
+                            type: object
+                          maxItems: 500
+                          type: array
+                        readinessProbe:
+                          properties:
+                            exec:
+                              properties:
+                                command:
+                                  items:
+                                    maxLength: 262144
+                                    type: string
+                                  maxItems: 500
+                                  type: array
+                              type: object
+                            failureThreshold:
+                              format: int32
+                              type: integer
+                            grpc:
+                              properties:
+                                port:
+                                  format: int32
+                                  type: integer
+                                service:
+                                  maxLength: 262144
+                                  type: string
+                              required:
+                              - port
+                              type: object
+                            httpGet:
+                              properties:
+                                host:
+                                  maxLength: 262144
+                                  type: string
+                                httpHeaders:
+                                  items:
+                                    properties:
+                                      name:
+                                        maxLength: 262144
+                                        type: string
+                                      value:
+                                        maxLength: 262144
+                                        type: string
+                                    required:
+                                    - name
+                                    - value
+                                    type: object
+                                  maxItems: 500
+                                  type: array
+                                path:
+                                  maxLength: 262144
+                                  type: string
+                                port:
+                                  maxLength: 262144
+                                  x-kubernetes-int-or-string: true
+                                scheme:
+                                  maxLength: 262144
+                                  type: string
+                              required:
+                              - port
+                              type: object
+                            initialDelaySeconds:
+                              format: int32
+                              type: integer
+                            periodSeconds:
+                              format: int32
+                              type: integer
+                            successThreshold:
+                              format: int32
+                              type: integer
+                            tcpSocket:
+                              properties:
+                                host:
+                                  maxLength: 262144
+                                  type: string
+                                port:
+                                  maxLength: 262144
+                                  x-kubernetes-int-or-string: true
+                              required:
+                              - port
+                              type: object
+                            terminationGracePeriodSeconds:
+                              format: int64
+                              type: integer
+                            timeoutSeconds:
+                              format: int32
+                              type: integer
+                          type: object
+                        resizePolicy:
+                          items:
+                            properties:
+                              resourceName:
+                                maxLength: 262144
+                                type: string
+                              restartPolicy:
+                                maxLength: 262144
+                                type: string
+                            required:
+                            - resourceName
+                            - restartPolicy
+                            type: object
+                          maxItems: 500
+                          type: array
+                        resources:
+                          properties:
+                            claims:
+                              items:
+                                properties:
+                                  name:
+                                    maxLength: 262144
+                                    type: string
+                                  request:
+                                    maxLength: 262144
+                                    type: string
+                                required:
+                                - name
+                                type: object
+                              maxItems: 500
+                              type: array
+                            limits:
+                              additionalProperties:
+                                description: |-
+                                  Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
+
+                                  The serialization format is:
+
+                                  ``` <quantity>        ::= <signedNumber><suffix>
+
+                                  	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
+
+                                  <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
+
+                                  	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
+
+                                  <decimalSI>       ::= m | "" | k | M | G | T | P | E
+
+                                  	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
+
+                                  <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
+
+                                  No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
+
+                                  When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
+
+                                  Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
+
+                                  - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
+
+                                  The sign will be omitted unless the number is negative.
+
+                                  Examples:
+
+                                  - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
+
+                                  Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
+
+                                  Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
+
+                                  This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                                maxLength: 262144
+                                x-kubernetes-int-or-string: true
+                              maxProperties: 500
+                              type: object
+                            requests:
+                              additionalProperties:
+                                description: |-
+                                  Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
+
+                                  The serialization format is:
+
+                                  ``` <quantity>        ::= <signedNumber><suffix>
+
+                                  	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
+
+                                  <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
+
+                                  	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
+
+                                  <decimalSI>       ::= m | "" | k | M | G | T | P | E
+
+                                  	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
+
+                                  <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
+
+                                  No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
+
+                                  When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
+
+                                  Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
+
+                                  - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
+
+                                  The sign will be omitted unless the number is negative.
+
+                                  Examples:
+
+                                  - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
+
+                                  Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
+
+                                  Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
+
+                                  This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                                maxLength: 262144
+                                x-kubernetes-int-or-string: true
+                              maxProperties: 500
+                              type: object
+                          type: object
+                        restartPolicy:
+                          maxLength: 262144
+                          type: string
+                        securityContext:
+                          properties:
+                            allowPrivilegeEscalation:
+                              type: boolean
+                            appArmorProfile:
+                              properties:
+                                localhostProfile:
+                                  maxLength: 262144
+                                  type: string
+                                type:
+                                  maxLength: 262144
+                                  type: string
+                              required:
+                              - type
+                              type: object
+                            capabilities:
+                              properties:
+                                add:
+                                  items:
+                                    maxLength: 262144
+                                    type: string
+                                  maxItems: 500
+                                  type: array
+                                drop:
+                                  items:
+                                    maxLength: 262144
+                                    type: string
+                                  maxItems: 500
+                                  type: array
+                              type: object
+                            privileged:
+                              type: boolean
+                            procMount:
+                              maxLength: 262144
+                              type: string
+                            readOnlyRootFilesystem:
+                              type: boolean
+                            runAsGroup:
+                              format: int64
+                              type: integer
+                            runAsNonRoot:
+                              type: boolean
+                            runAsUser:
+                              format: int64
+                              type: integer
+                            seLinuxOptions:
+                              properties:
+                                level:
+                                  maxLength: 262144
+                                  type: string
+                                role:
+                                  maxLength: 262144
+                                  type: string
+                                type:
+                                  maxLength: 262144
+                                  type: string
+                                user:
+                                  maxLength: 262144
+                                  type: string
+                              type: object
+                            seccompProfile:
+                              properties:
+                                localhostProfile:
+                                  maxLength: 262144
+                                  type: string
+                                type:
+                                  maxLength: 262144
+                                  type: string
+                              required:
+                              - type
+                              type: object
+                            windowsOptions:
+                              properties:
+                                gmsaCredentialSpec:
+                                  maxLength: 262144
+                                  type: string
+                                gmsaCredentialSpecName:
+                                  maxLength: 262144
+                                  type: string
+                                hostProcess:
+                                  type: boolean
+                                runAsUserName:
+                                  maxLength: 262144
+                                  type: string
+                              type: object
+                          type: object
+                        startupProbe:
+                          properties:
+                            exec:
+                              properties:
+                                command:
+                                  items:
+                                    maxLength: 262144
+                                    type: string
+                                  maxItems: 500
+                                  type: array
+                              type: object
+                            failureThreshold:
+                              format: int32
+                              type: integer
+                            grpc:
+                              properties:
+                                port:
+                                  format: int32
+                                  type: integer
+                                service:
+                                  maxLength: 262144
+                                  type: string
+                              required:
+                              - port
+                              type: object
+                            httpGet:
+                              properties:
+                                host:
+                                  maxLength: 262144
+                                  type: string
+                                httpHeaders:
+                                  items:
+                                    properties:
+                                      name:
+                                        maxLength: 262144
+                                        type: string
+                                      value:
+                                        maxLength: 262144
+                                        type: string
+                                    required:
+                                    - name
+                                    - value
+                                    type: object
+                                  maxItems: 500
+                                  type: array
+                                path:
+                                  maxLength: 262144
+                                  type: string
+                                port:
+                                  maxLength: 262144
+                                  x-kubernetes-int-or-string: true
+                                scheme:
+                                  maxLength: 262144
+                                  type: string
+                              required:
+                              - port
+                              type: object
+                            initialDelaySeconds:
+                              format: int32
+                              type: integer
+                            periodSeconds:
+                              format: int32
+                              type: integer
+                            successThreshold:
+                              format: int32
+                              type: integer
+                            tcpSocket:
+                              properties:
+                                host:
+                                  maxLength: 262144
+                                  type: string
+                                port:
+                                  maxLength: 262144
+                                  x-kubernetes-int-or-string: true
+                              required:
+                              - port
+                              type: object
+                            terminationGracePeriodSeconds:
+                              format: int64
+                              type: integer
+                            timeoutSeconds:
+                              format: int32
+                              type: integer
+                          type: object
+                        stdin:
+                          type: boolean
+                        stdinOnce:
+                          type: boolean
+                        terminationMessagePath:
+                          maxLength: 262144
+                          type: string
+                        terminationMessagePolicy:
+                          maxLength: 262144
+                          type: string
+                        tty:
+                          type: boolean
+                        volumeDevices:
+                          items:
+                            properties:
+                              devicePath:
+                                maxLength: 262144
+                                type: string
+                              name:
+                                maxLength: 262144
+                                type: string
+                            required:
+                            - devicePath
+                            - name
+                            type: object
+                          maxItems: 500
+                          type: array
+                        volumeMounts:
+                          items:
+                            properties:
+                              mountPath:
+                                maxLength: 262144
+                                type: string
+                              mountPropagation:
+                                maxLength: 262144
+                                type: string
+                              name:
+                                maxLength: 262144
+                                type: string
+                              readOnly:
+                                type: boolean
+                              recursiveReadOnly:
+                                maxLength: 262144
+                                type: string
+                              subPath:
+                                maxLength: 262144
+                                type: string
+                              subPathExpr:
+                                maxLength: 262144
+                                type: string
+                            required:
+                            - mountPath
+                            - name
+                            type: object
+                          maxItems: 500
+                          type: array
+                        workingDir:
+                          maxLength: 262144
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    maxItems: 10
+                    type: array
                   tolerations:
                     description: The pods' tolerations.
                     items:
@@ -2392,6 +3360,1159 @@ spec:
                     maxItems: 500
                     nullable: true
                     type: array
+                  volumeMounts:
+                    description: Where the etcd container mounts them.
+                    items:
+                      description: VolumeMount describes a mounting of a Volume within a container.
+                      properties:
+                        mountPath:
+                          description: >-
+                            Path within the container at which the volume should be mounted.  Must not
+                            contain ':'.
+                          maxLength: 4096
+                          type: string
+                        mountPropagation:
+                          description: >-
+                            mountPropagation determines how mounts are propagated from the host to
+                            container and the other way around. When not set, MountPropagationNone is used. This
+                            field is beta in 1.10. When RecursiveReadOnly is set to IfPossible or to Enabled,
+                            MountPropagation must be None or unspecified (which defaults to None).
+                          maxLength: 4096
+                          type: string
+                        name:
+                          description: This must match the Name of a Volume.
+                          maxLength: 4096
+                          type: string
+                        readOnly:
+                          description: >-
+                            Mounted read-only if true, read-write otherwise (false or unspecified).
+                            Defaults to false.
+                          type: boolean
+                        recursiveReadOnly:
+                          description: |-
+                            RecursiveReadOnly specifies whether read-only mounts should be handled recursively.
+
+                            If ReadOnly is false, this field has no meaning and must be unspecified.
+
+                            If ReadOnly is true, and this field is set to Disabled, the mount is not made recursively read-only.  If this field is set to IfPossible, the mount is made recursively read-only, if it is supported by the container runtime.  If this field is set to Enabled, the mount is made recursively read-only if it is supported by the container runtime, otherwise the pod will not be started and an error will be generated to indicate the reason.
+
+                            If this field is set to IfPossible or Enabled, MountPropagation must be set to None (or be unspecified, which defaults to None).
+
+                            If this field is not specified, it is treated as an equivalent of Disabled.
+                          maxLength: 4096
+                          type: string
+                        subPath:
+                          description: >-
+                            Path within the volume from which the container's volume should be mounted.
+                            Defaults to "" (volume's root).
+                          maxLength: 4096
+                          type: string
+                        subPathExpr:
+                          description: >-
+                            Expanded path within the volume from which the container's volume should be
+                            mounted. Behaves similarly to SubPath but environment variable references
+                            $(VAR_NAME) are expanded using the container's environment. Defaults to "" (volume's root).
+                            SubPathExpr and SubPath are mutually exclusive.
+                          maxLength: 4096
+                          type: string
+                      required:
+                      - mountPath
+                      - name
+                      type: object
+                    maxItems: 20
+                    type: array
+                  volumes:
+                    description: More volumes, for `volumeMounts` and `sidecars`.
+                    items:
+                      properties:
+                        awsElasticBlockStore:
+                          properties:
+                            fsType:
+                              maxLength: 4096
+                              type: string
+                            partition:
+                              format: int32
+                              type: integer
+                            readOnly:
+                              type: boolean
+                            volumeID:
+                              maxLength: 4096
+                              type: string
+                          required:
+                          - volumeID
+                          type: object
+                        azureDisk:
+                          properties:
+                            cachingMode:
+                              maxLength: 4096
+                              type: string
+                            diskName:
+                              maxLength: 4096
+                              type: string
+                            diskURI:
+                              maxLength: 4096
+                              type: string
+                            fsType:
+                              maxLength: 4096
+                              type: string
+                            kind:
+                              maxLength: 4096
+                              type: string
+                            readOnly:
+                              type: boolean
+                          required:
+                          - diskName
+                          - diskURI
+                          type: object
+                        azureFile:
+                          properties:
+                            readOnly:
+                              type: boolean
+                            secretName:
+                              maxLength: 4096
+                              type: string
+                            shareName:
+                              maxLength: 4096
+                              type: string
+                          required:
+                          - secretName
+                          - shareName
+                          type: object
+                        cephfs:
+                          properties:
+                            monitors:
+                              items:
+                                maxLength: 4096
+                                type: string
+                              maxItems: 500
+                              type: array
+                            path:
+                              maxLength: 4096
+                              type: string
+                            readOnly:
+                              type: boolean
+                            secretFile:
+                              maxLength: 4096
+                              type: string
+                            secretRef:
+                              properties:
+                                name:
+                                  maxLength: 4096
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                            user:
+                              maxLength: 4096
+                              type: string
+                          required:
+                          - monitors
+                          type: object
+                        cinder:
+                          properties:
+                            fsType:
+                              maxLength: 4096
+                              type: string
+                            readOnly:
+                              type: boolean
+                            secretRef:
+                              properties:
+                                name:
+                                  maxLength: 4096
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                            volumeID:
+                              maxLength: 4096
+                              type: string
+                          required:
+                          - volumeID
+                          type: object
+                        configMap:
+                          properties:
+                            defaultMode:
+                              format: int32
+                              type: integer
+                            items:
+                              items:
+                                properties:
+                                  key:
+                                    maxLength: 4096
+                                    type: string
+                                  mode:
+                                    format: int32
+                                    type: integer
+                                  path:
+                                    maxLength: 4096
+                                    type: string
+                                required:
+                                - key
+                                - path
+                                type: object
+                              maxItems: 500
+                              type: array
+                            name:
+                              maxLength: 4096
+                              type: string
+                            optional:
+                              type: boolean
+                          required:
+                          - name
+                          type: object
+                        csi:
+                          properties:
+                            driver:
+                              maxLength: 4096
+                              type: string
+                            fsType:
+                              maxLength: 4096
+                              type: string
+                            nodePublishSecretRef:
+                              properties:
+                                name:
+                                  maxLength: 4096
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                            readOnly:
+                              type: boolean
+                            volumeAttributes:
+                              additionalProperties:
+                                maxLength: 4096
+                                type: string
+                              maxProperties: 500
+                              type: object
+                          required:
+                          - driver
+                          type: object
+                        downwardAPI:
+                          properties:
+                            defaultMode:
+                              format: int32
+                              type: integer
+                            items:
+                              items:
+                                properties:
+                                  fieldRef:
+                                    properties:
+                                      apiVersion:
+                                        maxLength: 4096
+                                        type: string
+                                      fieldPath:
+                                        maxLength: 4096
+                                        type: string
+                                    required:
+                                    - fieldPath
+                                    type: object
+                                  mode:
+                                    format: int32
+                                    type: integer
+                                  path:
+                                    maxLength: 4096
+                                    type: string
+                                  resourceFieldRef:
+                                    properties:
+                                      containerName:
+                                        maxLength: 4096
+                                        type: string
+                                      divisor:
+                                        maxLength: 4096
+                                        nullable: true
+                                        x-kubernetes-int-or-string: true
+                                      resource:
+                                        maxLength: 4096
+                                        type: string
+                                    required:
+                                    - resource
+                                    type: object
+                                required:
+                                - path
+                                type: object
+                              maxItems: 500
+                              type: array
+                          type: object
+                        emptyDir:
+                          properties:
+                            medium:
+                              maxLength: 4096
+                              type: string
+                            sizeLimit:
+                              maxLength: 4096
+                              nullable: true
+                              x-kubernetes-int-or-string: true
+                          type: object
+                        ephemeral:
+                          properties:
+                            volumeClaimTemplate:
+                              properties:
+                                metadata:
+                                  properties:
+                                    annotations:
+                                      additionalProperties:
+                                        maxLength: 262144
+                                        type: string
+                                      maxProperties: 500
+                                      type: object
+                                    creationTimestamp:
+                                      format: date-time
+                                      maxLength: 4096
+                                      type: string
+                                    deletionGracePeriodSeconds:
+                                      format: int64
+                                      type: integer
+                                    deletionTimestamp:
+                                      format: date-time
+                                      maxLength: 4096
+                                      type: string
+                                    finalizers:
+                                      items:
+                                        maxLength: 4096
+                                        type: string
+                                      maxItems: 500
+                                      type: array
+                                    generateName:
+                                      maxLength: 4096
+                                      type: string
+                                    generation:
+                                      format: int64
+                                      type: integer
+                                    labels:
+                                      additionalProperties:
+                                        maxLength: 4096
+                                        type: string
+                                      maxProperties: 500
+                                      type: object
+                                    managedFields:
+                                      items:
+                                        properties:
+                                          apiVersion:
+                                            maxLength: 4096
+                                            type: string
+                                          fieldsType:
+                                            maxLength: 4096
+                                            type: string
+                                          fieldsV1:
+                                            type: object
+                                          manager:
+                                            maxLength: 4096
+                                            type: string
+                                          operation:
+                                            maxLength: 4096
+                                            type: string
+                                          subresource:
+                                            maxLength: 4096
+                                            type: string
+                                          time:
+                                            format: date-time
+                                            maxLength: 4096
+                                            type: string
+                                        type: object
+                                      maxItems: 500
+                                      type: array
+                                    name:
+                                      maxLength: 4096
+                                      type: string
+                                    namespace:
+                                      maxLength: 4096
+                                      type: string
+                                    ownerReferences:
+                                      items:
+                                        properties:
+                                          apiVersion:
+                                            maxLength: 4096
+                                            type: string
+                                          blockOwnerDeletion:
+                                            type: boolean
+                                          controller:
+                                            type: boolean
+                                          kind:
+                                            maxLength: 4096
+                                            type: string
+                                          name:
+                                            maxLength: 4096
+                                            type: string
+                                          uid:
+                                            maxLength: 4096
+                                            type: string
+                                        required:
+                                        - apiVersion
+                                        - kind
+                                        - name
+                                        - uid
+                                        type: object
+                                      maxItems: 500
+                                      type: array
+                                    resourceVersion:
+                                      maxLength: 4096
+                                      type: string
+                                    selfLink:
+                                      maxLength: 4096
+                                      type: string
+                                    uid:
+                                      maxLength: 4096
+                                      type: string
+                                  type: object
+                                spec:
+                                  properties:
+                                    accessModes:
+                                      items:
+                                        maxLength: 4096
+                                        type: string
+                                      maxItems: 500
+                                      type: array
+                                    dataSource:
+                                      properties:
+                                        apiGroup:
+                                          maxLength: 4096
+                                          type: string
+                                        kind:
+                                          maxLength: 4096
+                                          type: string
+                                        name:
+                                          maxLength: 4096
+                                          type: string
+                                      required:
+                                      - kind
+                                      - name
+                                      type: object
+                                    dataSourceRef:
+                                      properties:
+                                        apiGroup:
+                                          maxLength: 4096
+                                          type: string
+                                        kind:
+                                          maxLength: 4096
+                                          type: string
+                                        name:
+                                          maxLength: 4096
+                                          type: string
+                                        namespace:
+                                          maxLength: 4096
+                                          type: string
+                                      required:
+                                      - kind
+                                      - name
+                                      type: object
+                                    resources:
+                                      properties:
+                                        limits:
+                                          additionalProperties:
+                                            description: |-
+                                              Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
+
+                                              The serialization format is:
+
+                                              ``` <quantity>        ::= <signedNumber><suffix>
+
+                                              	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
+
+                                              <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
+
+                                              	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
+
+                                              <decimalSI>       ::= m | "" | k | M | G | T | P | E
+
+                                              	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
+
+                                              <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
+
+                                              No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
+
+                                              When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
+
+                                              Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
+
+                                              - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
+
+                                              The sign will be omitted unless the number is negative.
+
+                                              Examples:
+
+                                              - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
+
+                                              Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
+
+                                              Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
+
+                                              This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                                            maxLength: 4096
+                                            x-kubernetes-int-or-string: true
+                                          maxProperties: 500
+                                          type: object
+                                        requests:
+                                          additionalProperties:
+                                            description: |-
+                                              Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
+
+                                              The serialization format is:
+
+                                              ``` <quantity>        ::= <signedNumber><suffix>
+
+                                              	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
+
+                                              <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
+
+                                              	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
+
+                                              <decimalSI>       ::= m | "" | k | M | G | T | P | E
+
+                                              	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
+
+                                              <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
+
+                                              No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
+
+                                              When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
+
+                                              Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
+
+                                              - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
+
+                                              The sign will be omitted unless the number is negative.
+
+                                              Examples:
+
+                                              - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
+
+                                              Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
+
+                                              Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
+
+                                              This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                                            maxLength: 4096
+                                            x-kubernetes-int-or-string: true
+                                          maxProperties: 500
+                                          type: object
+                                      type: object
+                                    selector:
+                                      properties:
+                                        matchExpressions:
+                                          items:
+                                            properties:
+                                              key:
+                                                maxLength: 4096
+                                                type: string
+                                              operator:
+                                                maxLength: 4096
+                                                type: string
+                                              values:
+                                                items:
+                                                  maxLength: 4096
+                                                  type: string
+                                                maxItems: 500
+                                                type: array
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          maxItems: 500
+                                          type: array
+                                        matchLabels:
+                                          additionalProperties:
+                                            maxLength: 4096
+                                            type: string
+                                          maxProperties: 500
+                                          type: object
+                                      type: object
+                                    storageClassName:
+                                      maxLength: 4096
+                                      type: string
+                                    volumeAttributesClassName:
+                                      maxLength: 4096
+                                      type: string
+                                    volumeMode:
+                                      maxLength: 4096
+                                      type: string
+                                    volumeName:
+                                      maxLength: 4096
+                                      type: string
+                                  type: object
+                              required:
+                              - spec
+                              type: object
+                          type: object
+                        fc:
+                          properties:
+                            fsType:
+                              maxLength: 4096
+                              type: string
+                            lun:
+                              format: int32
+                              type: integer
+                            readOnly:
+                              type: boolean
+                            targetWWNs:
+                              items:
+                                maxLength: 4096
+                                type: string
+                              maxItems: 500
+                              type: array
+                            wwids:
+                              items:
+                                maxLength: 4096
+                                type: string
+                              maxItems: 500
+                              type: array
+                          type: object
+                        flexVolume:
+                          properties:
+                            driver:
+                              maxLength: 4096
+                              type: string
+                            fsType:
+                              maxLength: 4096
+                              type: string
+                            options:
+                              additionalProperties:
+                                maxLength: 4096
+                                type: string
+                              maxProperties: 500
+                              type: object
+                            readOnly:
+                              type: boolean
+                            secretRef:
+                              properties:
+                                name:
+                                  maxLength: 4096
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                          required:
+                          - driver
+                          type: object
+                        flocker:
+                          properties:
+                            datasetName:
+                              maxLength: 4096
+                              type: string
+                            datasetUUID:
+                              maxLength: 4096
+                              type: string
+                          type: object
+                        gcePersistentDisk:
+                          properties:
+                            fsType:
+                              maxLength: 4096
+                              type: string
+                            partition:
+                              format: int32
+                              type: integer
+                            pdName:
+                              maxLength: 4096
+                              type: string
+                            readOnly:
+                              type: boolean
+                          required:
+                          - pdName
+                          type: object
+                        gitRepo:
+                          properties:
+                            directory:
+                              maxLength: 4096
+                              type: string
+                            repository:
+                              maxLength: 4096
+                              type: string
+                            revision:
+                              maxLength: 4096
+                              type: string
+                          required:
+                          - repository
+                          type: object
+                        glusterfs:
+                          properties:
+                            endpoints:
+                              maxLength: 4096
+                              type: string
+                            path:
+                              maxLength: 4096
+                              type: string
+                            readOnly:
+                              type: boolean
+                          required:
+                          - endpoints
+                          - path
+                          type: object
+                        hostPath:
+                          properties:
+                            path:
+                              maxLength: 4096
+                              type: string
+                            type:
+                              maxLength: 4096
+                              type: string
+                          required:
+                          - path
+                          type: object
+                        image:
+                          properties:
+                            pullPolicy:
+                              maxLength: 4096
+                              type: string
+                            reference:
+                              maxLength: 4096
+                              type: string
+                          type: object
+                        iscsi:
+                          properties:
+                            chapAuthDiscovery:
+                              type: boolean
+                            chapAuthSession:
+                              type: boolean
+                            fsType:
+                              maxLength: 4096
+                              type: string
+                            initiatorName:
+                              maxLength: 4096
+                              type: string
+                            iqn:
+                              maxLength: 4096
+                              type: string
+                            iscsiInterface:
+                              maxLength: 4096
+                              type: string
+                            lun:
+                              format: int32
+                              type: integer
+                            portals:
+                              items:
+                                maxLength: 4096
+                                type: string
+                              maxItems: 500
+                              type: array
+                            readOnly:
+                              type: boolean
+                            secretRef:
+                              properties:
+                                name:
+                                  maxLength: 4096
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                            targetPortal:
+                              maxLength: 4096
+                              type: string
+                          required:
+                          - iqn
+                          - lun
+                          - targetPortal
+                          type: object
+                        name:
+                          maxLength: 4096
+                          type: string
+                        nfs:
+                          properties:
+                            path:
+                              maxLength: 4096
+                              type: string
+                            readOnly:
+                              type: boolean
+                            server:
+                              maxLength: 4096
+                              type: string
+                          required:
+                          - path
+                          - server
+                          type: object
+                        persistentVolumeClaim:
+                          properties:
+                            claimName:
+                              maxLength: 4096
+                              type: string
+                            readOnly:
+                              type: boolean
+                          required:
+                          - claimName
+                          type: object
+                        photonPersistentDisk:
+                          properties:
+                            fsType:
+                              maxLength: 4096
+                              type: string
+                            pdID:
+                              maxLength: 4096
+                              type: string
+                          required:
+                          - pdID
+                          type: object
+                        portworxVolume:
+                          properties:
+                            fsType:
+                              maxLength: 4096
+                              type: string
+                            readOnly:
+                              type: boolean
+                            volumeID:
+                              maxLength: 4096
+                              type: string
+                          required:
+                          - volumeID
+                          type: object
+                        projected:
+                          properties:
+                            defaultMode:
+                              format: int32
+                              type: integer
+                            sources:
+                              items:
+                                properties:
+                                  clusterTrustBundle:
+                                    properties:
+                                      labelSelector:
+                                        properties:
+                                          matchExpressions:
+                                            items:
+                                              properties:
+                                                key:
+                                                  maxLength: 4096
+                                                  type: string
+                                                operator:
+                                                  maxLength: 4096
+                                                  type: string
+                                                values:
+                                                  items:
+                                                    maxLength: 4096
+                                                    type: string
+                                                  maxItems: 500
+                                                  type: array
+                                              required:
+                                              - key
+                                              - operator
+                                              type: object
+                                            maxItems: 500
+                                            type: array
+                                          matchLabels:
+                                            additionalProperties:
+                                              maxLength: 4096
+                                              type: string
+                                            maxProperties: 500
+                                            type: object
+                                        type: object
+                                      name:
+                                        maxLength: 4096
+                                        type: string
+                                      optional:
+                                        type: boolean
+                                      path:
+                                        maxLength: 4096
+                                        type: string
+                                      signerName:
+                                        maxLength: 4096
+                                        type: string
+                                    required:
+                                    - path
+                                    type: object
+                                  configMap:
+                                    properties:
+                                      items:
+                                        items:
+                                          properties:
+                                            key:
+                                              maxLength: 4096
+                                              type: string
+                                            mode:
+                                              format: int32
+                                              type: integer
+                                            path:
+                                              maxLength: 4096
+                                              type: string
+                                          required:
+                                          - key
+                                          - path
+                                          type: object
+                                        maxItems: 500
+                                        type: array
+                                      name:
+                                        maxLength: 4096
+                                        type: string
+                                      optional:
+                                        type: boolean
+                                    required:
+                                    - name
+                                    type: object
+                                  downwardAPI:
+                                    properties:
+                                      items:
+                                        items:
+                                          properties:
+                                            fieldRef:
+                                              properties:
+                                                apiVersion:
+                                                  maxLength: 4096
+                                                  type: string
+                                                fieldPath:
+                                                  maxLength: 4096
+                                                  type: string
+                                              required:
+                                              - fieldPath
+                                              type: object
+                                            mode:
+                                              format: int32
+                                              type: integer
+                                            path:
+                                              maxLength: 4096
+                                              type: string
+                                            resourceFieldRef:
+                                              properties:
+                                                containerName:
+                                                  maxLength: 4096
+                                                  type: string
+                                                divisor:
+                                                  maxLength: 4096
+                                                  nullable: true
+                                                  x-kubernetes-int-or-string: true
+                                                resource:
+                                                  maxLength: 4096
+                                                  type: string
+                                              required:
+                                              - resource
+                                              type: object
+                                          required:
+                                          - path
+                                          type: object
+                                        maxItems: 500
+                                        type: array
+                                    type: object
+                                  secret:
+                                    properties:
+                                      items:
+                                        items:
+                                          properties:
+                                            key:
+                                              maxLength: 4096
+                                              type: string
+                                            mode:
+                                              format: int32
+                                              type: integer
+                                            path:
+                                              maxLength: 4096
+                                              type: string
+                                          required:
+                                          - key
+                                          - path
+                                          type: object
+                                        maxItems: 500
+                                        type: array
+                                      name:
+                                        maxLength: 4096
+                                        type: string
+                                      optional:
+                                        type: boolean
+                                    required:
+                                    - name
+                                    type: object
+                                  serviceAccountToken:
+                                    properties:
+                                      audience:
+                                        maxLength: 4096
+                                        type: string
+                                      expirationSeconds:
+                                        format: int64
+                                        type: integer
+                                      path:
+                                        maxLength: 4096
+                                        type: string
+                                    required:
+                                    - path
+                                    type: object
+                                type: object
+                              maxItems: 500
+                              type: array
+                          type: object
+                        quobyte:
+                          properties:
+                            group:
+                              maxLength: 4096
+                              type: string
+                            readOnly:
+                              type: boolean
+                            registry:
+                              maxLength: 4096
+                              type: string
+                            tenant:
+                              maxLength: 4096
+                              type: string
+                            user:
+                              maxLength: 4096
+                              type: string
+                            volume:
+                              maxLength: 4096
+                              type: string
+                          required:
+                          - registry
+                          - volume
+                          type: object
+                        rbd:
+                          properties:
+                            fsType:
+                              maxLength: 4096
+                              type: string
+                            image:
+                              maxLength: 4096
+                              type: string
+                            keyring:
+                              maxLength: 4096
+                              type: string
+                            monitors:
+                              items:
+                                maxLength: 4096
+                                type: string
+                              maxItems: 500
+                              type: array
+                            pool:
+                              maxLength: 4096
+                              type: string
+                            readOnly:
+                              type: boolean
+                            secretRef:
+                              properties:
+                                name:
+                                  maxLength: 4096
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                            user:
+                              maxLength: 4096
+                              type: string
+                          required:
+                          - image
+                          - monitors
+                          type: object
+                        scaleIO:
+                          properties:
+                            fsType:
+                              maxLength: 4096
+                              type: string
+                            gateway:
+                              maxLength: 4096
+                              type: string
+                            protectionDomain:
+                              maxLength: 4096
+                              type: string
+                            readOnly:
+                              type: boolean
+                            secretRef:
+                              properties:
+                                name:
+                                  maxLength: 4096
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                            sslEnabled:
+                              type: boolean
+                            storageMode:
+                              maxLength: 4096
+                              type: string
+                            storagePool:
+                              maxLength: 4096
+                              type: string
+                            system:
+                              maxLength: 4096
+                              type: string
+                            volumeName:
+                              maxLength: 4096
+                              type: string
+                          required:
+                          - gateway
+                          - secretRef
+                          - system
+                          type: object
+                        secret:
+                          properties:
+                            defaultMode:
+                              format: int32
+                              type: integer
+                            items:
+                              items:
+                                properties:
+                                  key:
+                                    maxLength: 4096
+                                    type: string
+                                  mode:
+                                    format: int32
+                                    type: integer
+                                  path:
+                                    maxLength: 4096
+                                    type: string
+                                required:
+                                - key
+                                - path
+                                type: object
+                              maxItems: 500
+                              type: array
+                            optional:
+                              type: boolean
+                            secretName:
+                              maxLength: 4096
+                              type: string
+                          type: object
+                        storageos:
+                          properties:
+                            fsType:
+                              maxLength: 4096
+                              type: string
+                            readOnly:
+                              type: boolean
+                            secretRef:
+                              properties:
+                                name:
+                                  maxLength: 4096
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                            volumeName:
+                              maxLength: 4096
+                              type: string
+                            volumeNamespace:
+                              maxLength: 4096
+                              type: string
+                          type: object
+                        vsphereVolume:
+                          properties:
+                            fsType:
+                              maxLength: 4096
+                              type: string
+                            storagePolicyID:
+                              maxLength: 4096
+                              type: string
+                            storagePolicyName:
+                              maxLength: 4096
+                              type: string
+                            volumePath:
+                              maxLength: 4096
+                              type: string
+                          required:
+                          - volumePath
+                          type: object
+                      required:
+                      - name
+                      type: object
+                    maxItems: 20
+                    type: array
+                type: object
+              recovery:
+                description: Puts the cluster's CAs, token key and passwords in its backups, encrypted.
+                nullable: true
+                properties:
+                  recipients:
+                    description: |-
+                      Public keys of age. Whoever has one's private key can read the cluster's CAs, token key and passwords from its
+                      backups.
+                    items:
+                      maxLength: 4096
+                      type: string
+                    maxItems: 20
+                    minItems: 1
+                    type: array
+                required:
+                - recipients
                 type: object
               replaceAfter:
                 description: >-
@@ -2409,13 +4530,43 @@ spec:
                 maxLength: 4096
                 nullable: true
                 type: string
+              service:
+                description: Settings of the client Service.
+                nullable: true
+                properties:
+                  annotations:
+                    additionalProperties:
+                      maxLength: 262144
+                      type: string
+                    description: Annotations for the Service.
+                    maxProperties: 500
+                    type: object
+                  labels:
+                    additionalProperties:
+                      maxLength: 4096
+                      type: string
+                    description: Labels for the Service. `app` and keys that start with `etcd_` are reserved.
+                    maxProperties: 500
+                    type: object
+                  type:
+                    description: >-
+                      The Service's type. One that reaches outside needs mutual TLS with no
+                      `allowFrom`, or an `ipBlock` there.
+                    enum:
+                    - ClusterIP
+                    - NodePort
+                    - LoadBalancer
+                    - null
+                    nullable: true
+                    type: string
+                type: object
               size:
-                description: >-
-                  The number of voting members. Odd numbers tolerate the most failures for their
-                  cost.
+                description: |-
+                  The number of voting members. Odd numbers tolerate the most failures for their cost. 0 stops the members, and
+                  keeps their volumes.
                 format: int32
                 maximum: 9.0
-                minimum: 1.0
+                minimum: 0.0
                 type: integer
               version:
                 description: |-
@@ -2445,6 +4596,9 @@ spec:
                 description: The certificates that the members have.
                 nullable: true
                 properties:
+                  authority:
+                    description: Identifies the CAs that signed the certificates in use.
+                    type: string
                   caExpires:
                     description: When the cluster's own CAs expire.
                     format: date-time
@@ -2574,6 +4728,14 @@ spec:
                     default: false
                     description: Whether members have no volumes unless the spec asks for them.
                     type: boolean
+                  jwt:
+                    description: Whether tokens are JWT unless `spec.auth.tokens` says otherwise.
+                    type: boolean
+                  keepsHistory:
+                    description: >-
+                      Whether history is compacted only on request, as in a cluster that joined
+                      another etcd.
+                    type: boolean
                   networkPolicy:
                     default: false
                     description: >-
@@ -2648,6 +4810,109 @@ spec:
                 description: The number of voters that answered a linearizable read.
                 format: int32
                 type: integer
+              hibernation:
+                description: Set while `spec.size` is 0, and until the members are back.
+                nullable: true
+                properties:
+                  phase:
+                    description: "`Waiting` until the backups have caught up, then `Stopped`. `Waking` while the members start again."
+                    enum:
+                    - Waiting
+                    - Stopped
+                    - Waking
+                    type: string
+                  revision:
+                    description: The revision that each change log must have before the members stop.
+                    format: int64
+                    type: integer
+                  since:
+                    description: When the phase began.
+                    format: date-time
+                    type: string
+                  size:
+                    description: The number of voters that is kept until then.
+                    format: int32
+                    type: integer
+                required:
+                - phase
+                - revision
+                - since
+                - size
+                type: object
+              join:
+                description: How far `spec.bootstrap.join` has come.
+                nullable: true
+                properties:
+                  lastRemoved:
+                    description: The last member of ours that something else removed from etcd.
+                    nullable: true
+                    type: string
+                  members:
+                    description: The members that something else manages.
+                    items:
+                      properties:
+                        clientURL:
+                          description: The URL at which the operator asks it. Empty until it has started.
+                          type: string
+                        healthy:
+                          default: false
+                          description: Whether it answered a linearizable read.
+                          type: boolean
+                        id:
+                          description: Its ID in etcd.
+                          pattern: ^[0-9a-f]{1,16}$
+                          type: string
+                        learner:
+                          description: Whether it is a learner.
+                          type: boolean
+                        name:
+                          description: Its name in etcd.
+                          type: string
+                        peerURLs:
+                          description: The URLs at which its peers reach it.
+                          items:
+                            type: string
+                          type: array
+                        silentSince:
+                          description: Since when it has not answered at all while the others had quorum.
+                          format: date-time
+                          nullable: true
+                          type: string
+                      required:
+                      - id
+                      - name
+                      - peerURLs
+                      type: object
+                    type: array
+                  phase:
+                    description: "`Joined` while the source has members, `Left` once ours have gone back out, and `Done` once only ours remain."
+                    enum:
+                    - Joined
+                    - Left
+                    - Done
+                    type: string
+                  refusal:
+                    description: Why the first learner was taken out again. Another is tried after two minutes.
+                    nullable: true
+                    properties:
+                      message:
+                        description: The cause.
+                        type: string
+                      time:
+                        description: When it happened.
+                        format: date-time
+                        type: string
+                    required:
+                    - message
+                    - time
+                    type: object
+                  version:
+                    description: The source's version when it was checked.
+                    type: string
+                required:
+                - phase
+                - version
+                type: object
               managedBy:
                 description: The install that manages this object, as `<namespace>/<lease name>`.
                 nullable: true
@@ -2795,6 +5060,20 @@ spec:
               reason:
                 description: Why the phase is `Failed`.
                 type: string
+              recovery:
+                description: The encrypted Secrets that `spec.recovery` asks for.
+                nullable: true
+                properties:
+                  id:
+                    description: Changes whenever they do.
+                    type: string
+                  secret:
+                    description: The operator's Secret whose key `secrets.age` holds the encrypted Secrets.
+                    type: string
+                required:
+                - id
+                - secret
+                type: object
               restore:
                 description: The restore that this cluster is taking, or took last.
                 nullable: true
@@ -2859,7 +5138,9 @@ spec:
                       seeded again if its pod is lost.
                     type: boolean
                   replaces:
-                    description: The cluster that it replaces, as it was when the seed began.
+                    description: >-
+                      The cluster that it replaces, as it was when the seed began, and then at the
+                      commit.
                     nullable: true
                     properties:
                       clusterID:
@@ -2867,7 +5148,7 @@ spec:
                         pattern: ^[0-9a-f]{1,16}$
                         type: string
                       revision:
-                        description: The highest revision that `status.revision` showed.
+                        description: The highest revision that it was seen to have.
                         format: int64
                         type: integer
                     required:
@@ -2921,6 +5202,12 @@ spec:
                         description: The number of leases whose TTL the change log lacks.
                         format: int64
                         type: integer
+                      unmatched:
+                        description: The positions in `drill.expect.keys` of the globs that match no key.
+                        items:
+                          format: int64
+                          type: integer
+                        type: array
                     required:
                     - revision
                     - sha256
@@ -3021,11 +5308,38 @@ spec:
                 default: ""
                 description: The version being rolled out, if any.
                 type: string
+              upgrade:
+                description: The versions that are still to come on the way to `spec.version`.
+                nullable: true
+                properties:
+                  backupAfter:
+                    description: >-
+                      The next minor version waits for a backup that began at or after this time.
+                      Schedules take one when they see it.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  plan:
+                    description: The versions, in their order.
+                    items:
+                      description: >-
+                        A version as a spec or a member spelt it, without a leading `v`. It is empty
+                        while it is unknown.
+                      type: string
+                    type: array
+                required:
+                - plan
+                type: object
               upgradeLogIndex:
                 description: "While an upgrade to 3.7 is prepared: the raft index that every member must have a snapshot past."
                 format: int64
                 nullable: true
                 type: integer
+              users:
+                description: The users for which the operator keeps a Secret `<cluster>-user-<name>`.
+                items:
+                  type: string
+                type: array
             type: object
         required:
         - spec
@@ -3045,6 +5359,18 @@ spec:
             each entry of spec.allowFrom needs either an ipBlock, or a namespaceSelector or
             podSelector
           rule: "!has(self.spec.allowFrom) || self.spec.allowFrom.all(peer, has(peer.ipBlock) != (has(peer.namespaceSelector) || has(peer.podSelector)))"
+        - message: "spec.size: 0 stops the members, which would lose their data with spec.ephemeral"
+          rule: self.spec.size != 0 || !self.spec.?ephemeral.orValue(false)
+        - message: "spec.TLS.auto.clientCertificates: Optional would let anybody in without spec.auth"
+          rule: >-
+            self.spec.?TLS.?auto.?clientCertificates.orValue('') != 'Optional' ||
+            has(self.spec.auth)
+        - message: "spec.bootstrap: set restore or join, not both"
+          rule: "!(self.spec.?bootstrap.?restore.orValue(false) && self.spec.?bootstrap.?join.hasValue())"
+        - message: "spec.bootstrap.join must stay while the source has members: set takeOver, or spec.size: 0 to go back"
+          rule: >-
+            oldSelf.?status.?join.?phase.orValue('') != 'Joined' ||
+            !oldSelf.spec.?bootstrap.?join.hasValue() || self.spec.?bootstrap.?join.hasValue()
         - message: "spec.TLS: TLS (by auto, or by static.member.peerSecret) cannot be added or removed: create a new EtcdCluster with the TLS you want, and restore a backup of this one into it"
           rule: >-
             (self.spec.?TLS.?auto.hasValue() ||

@@ -1712,6 +1712,32 @@ spec:
                 description: "In place of `etcdCluster`: restores into a throwaway pod on a schedule, and checks the data."
                 nullable: true
                 properties:
+                  expect:
+                    description: What a drill must find in order to pass.
+                    nullable: true
+                    properties:
+                      keys:
+                        description: Keys, or globs as in `keys.match`. Each must match at least one key.
+                        items:
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                        maxItems: 32
+                        type: array
+                      maxAge:
+                        description: How old the newest point may be when the drill begins, such as `2h`.
+                        maxLength: 21
+                        nullable: true
+                        pattern: >-
+                          ^([0-9]{1,6}h([0-9]{1,6}m)?([0-9]{1,6}s)?|[0-9]{1,6}m([0-9]{1,6}s)?|[0-9]{1,6}s)$
+                        type: string
+                      minKeys:
+                        description: The least number of keys.
+                        format: int64
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
+                    type: object
                   schedule:
                     description: >-
                       A cron expression of five fields, or a name such as `@daily`. A new drill also
@@ -1946,6 +1972,14 @@ spec:
                 required:
                 - path
                 type: object
+              storeSecret:
+                description: >-
+                  A Secret of this namespace with the store's keys to read with, in place of
+                  those of the `etcdBackup`.
+                maxLength: 253
+                nullable: true
+                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                type: string
               to:
                 description: The point of a schedule to restore.
                 nullable: true
@@ -1966,6 +2000,14 @@ spec:
                 x-kubernetes-validations:
                 - message: set exactly one of revision and time
                   rule: has(self.revision) != has(self.time)
+              users:
+                description: "`Keep`, the default, restores the backup's users and roles. `Drop` leaves only root, with the cluster's password."
+                enum:
+                - Keep
+                - Drop
+                - null
+                nullable: true
+                type: string
             type: object
             x-kubernetes-validations:
             - message: backupStorageType S3 needs s3, and s3 needs backupStorageType
@@ -1986,6 +2028,10 @@ spec:
               rule: "!self.?latest.orValue(false) || has(self.backupStorageType)"
             - message: "to needs a schedule: set etcdBackup, or latest with the schedule's path"
               rule: "!has(self.to) || self.?latest.orValue(false) || has(self.etcdBackup)"
+            - message: "storeSecret replaces the keys of an etcdBackup: a store's block names its own"
+              rule: "!has(self.storeSecret) || has(self.etcdBackup)"
+            - message: "a drill has no clients: remove users"
+              rule: "!has(self.users) || !has(self.drill)"
             - message: "fromMember reads no backup: remove decryptionSecret"
               rule: "!has(self.fromMember) || !has(self.decryptionSecret)"
             - message: "a drill restores the newest point of a backup: remove to and fromMember"
@@ -2043,6 +2089,11 @@ spec:
                     description: The latest drill that passed.
                     nullable: true
                     properties:
+                      dataTime:
+                        description: The time at which the cluster had that data, if the bucket tells.
+                        format: date-time
+                        nullable: true
+                        type: string
                       keys:
                         description: The number of keys at that revision.
                         format: int64
@@ -2050,6 +2101,12 @@ spec:
                       path:
                         description: The snapshot that it began from.
                         type: string
+                      recipients:
+                        description: The recipients that it is proof for, as in `source.recipients`.
+                        items:
+                          type: string
+                        nullable: true
+                        type: array
                       revision:
                         description: The revision that it reached.
                         format: int64
@@ -2069,15 +2126,70 @@ spec:
                     - seconds
                     - startedAt
                     type: object
+                  newestBackup:
+                    description: The EtcdBackup's latest snapshot at that time.
+                    nullable: true
+                    type: string
                   nextRun:
                     description: When the next drill is due. Absent while one runs or is tried again.
                     format: date-time
                     nullable: true
                     type: string
                   passed:
-                    description: Whether the latest drill passed. The `Ready` condition says why one did not.
+                    description: |-
+                      Whether the latest drill passed. The `Ready` condition says why one did not. Absent while no result is about the
+                      present source and recipients.
                     nullable: true
                     type: boolean
+                  request:
+                    description: >-
+                      The value of the annotation `etcd.database.coreos.com/run-now` when the latest
+                      drill began.
+                    nullable: true
+                    type: string
+                  results:
+                    description: The last ten runs, newest first. Tries that fail in the same way count as one.
+                    items:
+                      properties:
+                        dataTime:
+                          description: The time at which the cluster had the data that was found, if the bucket tells.
+                          format: date-time
+                          nullable: true
+                          type: string
+                        keys:
+                          description: The number of keys at that revision.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        message:
+                          description: Its message, cut to 512 bytes.
+                          type: string
+                        passed:
+                          description: Whether it passed.
+                          type: boolean
+                        reason:
+                          description: The reason that `Ready` gave.
+                          type: string
+                        request:
+                          description: The value of the annotation `etcd.database.coreos.com/run-now` when it began.
+                          nullable: true
+                          type: string
+                        revision:
+                          description: The revision that it reached.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        startedAt:
+                          description: When it began.
+                          format: date-time
+                          type: string
+                      required:
+                      - message
+                      - passed
+                      - reason
+                      - startedAt
+                      type: object
+                    type: array
                   runningSince:
                     description: When the drill that is under way began.
                     format: date-time
@@ -2558,11 +2670,33 @@ spec:
                 - message
                 - reason
                 type: object
+              replaced:
+                description: The cluster whose data was replaced, as it was at the commit.
+                nullable: true
+                properties:
+                  clusterID:
+                    description: Its ID.
+                    pattern: ^[0-9a-f]{1,16}$
+                    type: string
+                  revision:
+                    description: The highest revision that it was seen to have.
+                    format: int64
+                    type: integer
+                required:
+                - clusterID
+                - revision
+                type: object
               requestedAt:
                 description: >-
                   When the object was created or, after an edit, when the operator first saw this
                   identity.
                 format: date-time
+                nullable: true
+                type: string
+              requestedBy:
+                description: >-
+                  The annotation `etcd.database.coreos.com/requested-by` that the object was
+                  created with. The plugin sets it.
                 nullable: true
                 type: string
               retry:
@@ -2629,6 +2763,12 @@ spec:
                     description: The number of leases whose TTL the change log lacks.
                     format: int64
                     type: integer
+                  unmatched:
+                    description: The positions in `drill.expect.keys` of the globs that match no key.
+                    items:
+                      format: int64
+                      type: integer
+                    type: array
                 required:
                 - revision
                 - sha256
@@ -2675,6 +2815,14 @@ spec:
                       Whether the snapshot was taken without quorum, and so may lack writes that had
                       been acknowledged by then.
                     type: boolean
+                  recipients:
+                    description: >-
+                      The last 16 characters of each public key that the snapshot is encrypted to, if
+                      its manifest tells.
+                    items:
+                      type: string
+                    nullable: true
+                    type: array
                   replay:
                     description: The changes that are replayed onto the snapshot.
                     nullable: true
@@ -2702,6 +2850,11 @@ spec:
                     format: int64
                     nullable: true
                     type: integer
+                  takenAt:
+                    description: When the snapshot began, if its name or its manifest tells.
+                    format: date-time
+                    nullable: true
+                    type: string
                   usersChangedAfter:
                     description: >-
                       The last point that is known to have the snapshot's users, roles and passwords,
