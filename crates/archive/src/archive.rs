@@ -56,6 +56,12 @@ impl Archive {
         Ok(Self { store: Store::new(Arc::new(files), bucket, Vec::new()), location })
     }
 
+    /// A view, for reading, of a versioned S3 bucket. It has each object as it was last written, or last written before
+    /// a time, whether or not it was deleted since.
+    pub fn including_deleted(self, before: Option<jiff::Timestamp>) -> Result<Self, Error> {
+        Ok(Self { store: self.store.including_deleted(before)?, ..self })
+    }
+
     /// Writes a snapshot to exactly this path, with an advisory manifest beside it.
     ///
     /// An object that is already there is replaced only by a verified one. Call [`make_room`](Self::make_room) first.
@@ -97,6 +103,11 @@ impl Archive {
             // The snapshot is good without it.
             Ok(None) | Err(_) => Ok((None, None)),
         }
+    }
+
+    /// Like [`probe`](Self::probe), for another `<bucket>/<key>` of the same bucket.
+    pub async fn check_present(&self, path: &str) -> Result<(), Error> {
+        self.store.probe(path.strip_prefix(&self.store.show("")).unwrap_or(path)).await.map(drop)
     }
 
     /// Decodes the object at this path into `sink` and checks it. After an error, discard what `sink` received.

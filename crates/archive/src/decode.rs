@@ -20,19 +20,32 @@ pub struct Keys(Arc<[Box<dyn age::Identity + Send + Sync>]>);
 impl Keys {
     /// Reads each value of the Secret as a file that `age-keygen` wrote. Values that hold something else are skipped.
     pub fn read(secret: &SecretData) -> Result<Self, Error> {
-        let mut identities = Vec::new();
-        let texts = secret.values().map(|bytes| secret::decode(bytes));
-        for text in texts {
-            for word in text.split(|c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '"' | '\'')) {
-                let file = age::IdentityFile::from_buffer(word.as_bytes()).ok();
-                identities.extend(file.and_then(|file| file.into_identities().ok()).into_iter().flatten());
-            }
-        }
+        let identities: Vec<_> =
+            identity_files(secret).into_iter().filter_map(|file| file.into_identities().ok()).flatten().collect();
         if identities.is_empty() {
             return Err(Error::NoPrivateKey);
         }
         Ok(Self(identities.into()))
     }
+}
+
+/// The public keys of the private ones that [`Keys::read`] finds.
+pub fn recipients_of(secret: &SecretData) -> Vec<String> {
+    let recipient = |file: age::IdentityFile<age::NoCallbacks>| {
+        let mut line = Vec::new();
+        file.write_recipients_file(&mut line).ok()?;
+        Some(String::from_utf8(line).ok()?.trim().to_owned())
+    };
+    identity_files(secret).into_iter().filter_map(recipient).collect()
+}
+
+fn identity_files(secret: &SecretData) -> Vec<age::IdentityFile<age::NoCallbacks>> {
+    let mut files = Vec::new();
+    for text in secret.values().map(|bytes| secret::decode(bytes)) {
+        let words = text.split(|c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '"' | '\''));
+        files.extend(words.filter_map(|word| age::IdentityFile::from_buffer(word.as_bytes()).ok()));
+    }
+    files
 }
 
 /// The content of the object at `path`. An error while reading it means that the object is damaged.

@@ -64,10 +64,10 @@ pub enum Error {
         .hints[1]
     )]
     WentBack { newest: String, ahead: String, hints: Box<[String; 2]> },
-    #[error(
-        "the schedules {one} and {other} back up different clusters to {path:?}. Name one's EtcdBackup: a snapshot's path leaves out the change log"
-    )]
-    SharedPath { path: String, one: String, other: String },
+    #[error("the schedules {one} and {other} back up different clusters to {path:?}. Choose a history: {histories}")]
+    SharedPath { path: String, one: String, other: String, histories: String },
+    #[error("{path:?} has no history {id:?}. It has: {histories}")]
+    NoHistory { path: String, id: String, histories: String },
     #[error("{path:?} is left as it is: {problem}. Choose another path, or move that object and its manifest away")]
     Occupied { path: String, problem: String },
     #[error("object {path:?} changed while it was copied, and is left as it is")]
@@ -104,7 +104,7 @@ impl Error {
             Self::Encode(_) => "EncodingFailed",
             Self::Encrypted { .. } => "DecryptionFailed",
             Self::TooLarge { .. } => "TooLarge",
-            Self::NoBackup { .. } => "NoBackup",
+            Self::NoBackup { .. } | Self::NoHistory { .. } => "NoBackup",
             Self::Unreachable { .. } => "PointUnreachable",
             Self::Archived { .. } => "ObjectArchived",
             Self::TooMany { .. } => "TooManyObjects",

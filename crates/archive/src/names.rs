@@ -4,6 +4,7 @@
 //! <key>_v<revision>_<YYYY-MM-DD-HH:MM:SS>[.stale][.zst][.age]    a snapshot
 //! <key>.manifests/<namespace>/<name>/<slot>.json                 its manifest, which ties it to a schedule
 //! <key>.log/<namespace>/<name>/<chain>/                          its change log
+//! <key>.kits/<namespace>/<name>/<slot>-<written>[-<CAs>].kit     a recovery kit
 //! ```
 
 use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
@@ -16,6 +17,8 @@ const SUFFIXES: [&str; 3] = [".stale", ".zst", ".age"];
 
 /// Appended to the key of a one-shot snapshot to name its manifest.
 pub(crate) const ONE_SHOT_MANIFEST: &str = ".manifest.json";
+/// The same for its recovery kit.
+pub(crate) const ONE_SHOT_KIT: &str = ".kit";
 
 pub(crate) fn snapshot(key: &str, origin: &Origin) -> String {
     let flags = [origin.possibly_stale, origin.format.compressed, origin.format.encrypted];
@@ -71,6 +74,32 @@ pub(crate) fn pin(key: &str, owner: &str, slot: Timestamp) -> String {
 
 pub(crate) fn log(key: &str, owner: &str) -> String {
     format!("{key}.log/{owner}")
+}
+
+pub(crate) fn kits(key: &str, owner: &str) -> String {
+    format!("{key}.kits/{owner}")
+}
+
+pub(crate) fn kit(key: &str, owner: &str, slot: Timestamp, written: Timestamp, authority: &str) -> String {
+    let (slot, written) = (slot.strftime(SLOT_TIME), written.strftime(SLOT_TIME));
+    format!("{}/{}.kit", kits(key, owner), format!("{slot}-{written}-{authority}").trim_end_matches('-'))
+}
+
+/// The slot, the time of writing and the CAs, if `object` is named like a schedule's kit.
+pub(crate) fn parse_kit(object: &str) -> Option<(Timestamp, Timestamp, String)> {
+    let mut words = object.rsplit('/').next()?.strip_suffix(".kit")?.splitn(3, '-');
+    let mut time = || TimeZone::UTC.to_timestamp(DateTime::strptime(SLOT_TIME, words.next()?).ok()?).ok();
+    Some((time()?, time()?, words.next().unwrap_or_default().to_owned()))
+}
+
+/// The path of the schedule, if `snapshot` is named like one of a schedule's.
+pub fn schedule_path(snapshot: &str) -> Option<&str> {
+    Some(parse_snapshot(snapshot)?.0)
+}
+
+/// When it was taken, if `snapshot` is named like one of a schedule's.
+pub fn snapshot_time(snapshot: &str) -> Option<Timestamp> {
+    Some(parse_snapshot(snapshot)?.1.time)
 }
 
 /// A name for a new chain of the change log. Names sort by when their chains began.

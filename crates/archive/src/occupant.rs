@@ -6,7 +6,7 @@ use crate::{
     Archive, Error, Manifest, Origin,
     lineage::is_restored_past,
     location::file_name,
-    names::{self, ONE_SHOT_MANIFEST},
+    names::{self, ONE_SHOT_KIT, ONE_SHOT_MANIFEST},
     store::STALL,
     upload::copy,
 };
@@ -98,6 +98,12 @@ impl Archive {
             let beside = format!("{dated}{ONE_SHOT_MANIFEST}");
             let (path, json) = (store.path(&beside)?, manifest.to_json()?);
             store.call("write", &beside, STALL, store.client.put(&path, json.into())).await?;
+        }
+        let kit = self.one_shot_kit()?;
+        match store.head(&kit).await {
+            Ok(Some(found)) => copy(store, &kit, &format!("{dated}{ONE_SHOT_KIT}"), found.size).await?,
+            Ok(None) | Err(Error::Denied { .. }) => {}
+            Err(error) => return Err(error),
         }
         Ok(Room::KeptAs(store.show(&dated)))
     }

@@ -23,8 +23,10 @@ impl Archive {
             }
             let keys = below.iter().filter_map(|path| path.strip_suffix(&names::manifests("")));
             let keys: Vec<_> = keys.map(str::to_owned).collect();
-            let is_own =
-                |path: &str, key: &str| path == names::manifests(key) || format!("{path}/") == names::log(key, "");
+            let is_own = |path: &str, key: &str| {
+                path == names::manifests(key)
+                    || [names::log(key, ""), names::kits(key, "")].contains(&format!("{path}/"))
+            };
             below.retain(|path| !keys.iter().any(|key| is_own(path, key)));
             waiting.extend(below);
             schedules.extend(keys.iter().map(|key| store.show(key)));

@@ -28,7 +28,11 @@ pub fn provider(store: &Store) -> Provider {
 
 /// Sends no request to the store.
 pub fn open(store: &Store, access: &Access) -> Result<Archive, Finding> {
-    Archive::open(&provider(store), store.path(), access).map_err(|error| blame(store, &error))
+    let archive = Archive::open(&provider(store), store.path(), access).and_then(|archive| match store {
+        Store::S3(s3) if s3.include_deleted => archive.including_deleted(s3.written_before),
+        _ => Ok(archive),
+    });
+    archive.map_err(|error| blame(store, &error))
 }
 
 /// Like [`open`], with the Secrets of `namespace`.

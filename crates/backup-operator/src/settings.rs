@@ -116,7 +116,7 @@ pub fn location_hash(spec: &EtcdBackupSpec) -> String {
     hash(&json!(store.as_ref().map(|store| (store.kind(), store.endpoint(), store.bare_path()))))
 }
 
-fn hash(value: &Value) -> String {
+pub fn hash(value: &Value) -> String {
     hex::encode(&digest(&SHA256, value.to_string().as_bytes()).as_ref()[..8])
 }
 

@@ -20,6 +20,7 @@ pub mod condition {
     pub const DEGRADED: &str = "Degraded";
     pub const CONTINUOUS: &str = "Continuous";
     pub const WAITING: &str = "Waiting";
+    pub const RECOVERABLE: &str = "Recoverable";
 }
 
 /// A message may quote a spec or an API error, and status must stay small.
@@ -151,6 +152,7 @@ pub enum Reason {
     // An EtcdBackup.
     AsExpected,
     AuthFailed,
+    AuthorityChanged,
     BackedUp,
     BackupMissing,
     BackupNotListed,
@@ -164,13 +166,17 @@ pub enum Reason {
     ForeignCluster,
     Gap,
     Inherited,
+    KitNotWritten,
+    KitStored,
     ManifestNotWritten,
     MixedClusters,
     NoQuorum,
+    PasswordWithheld,
     PossiblyStale,
     Queued,
     RetentionFailed,
     Running,
+    SecretsNotInKit,
     Starting,
     Suspended,
     TimedOut,
@@ -287,6 +293,7 @@ impl Reason {
             AsExpected,
             BackedUp,
             Following,
+            KitStored,
             DrillPassed,
             DryRun,
             Restored,

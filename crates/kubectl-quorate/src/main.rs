@@ -11,6 +11,7 @@ mod forward;
 mod import;
 mod lease;
 mod output;
+mod recover;
 mod report;
 mod restore;
 mod session;
@@ -58,6 +59,8 @@ enum Command {
     Restore(restore::Args),
     /// Run a drill now, and wait for its result
     Drill(drill::Args),
+    /// Bring back a cluster, its Secrets and its schedule from the bucket alone
+    Recover(recover::Args),
     /// Run your etcdctl against a cluster, with its endpoints and credentials filled in
     Etcdctl(etcdctl::Args),
     /// Read backups and any moment of their past, with no cluster
@@ -80,6 +83,7 @@ impl Cli {
             Command::Backup(args) => backup::run(&connection.open().await?, args, output).await,
             Command::Restore(args) => restore::run(&connection, args, output).await,
             Command::Drill(args) => drill::run(&connection.open().await?, args, output).await,
+            Command::Recover(args) => Box::pin(recover::run(&connection, args, output)).await,
             Command::Etcdctl(args) => etcdctl::run(&connection.open().await?, args, output).await,
             Command::Import(args) => import::run(&connection, args, output).await,
             Command::Report(args) => report::run(&connection.open().await?, args, output).await,

@@ -35,6 +35,8 @@ pub fn of(restore: &EtcdRestore) -> Result<String, Finding> {
     let keys =
         spec.keys.as_ref().map(|keys| json!([keys.globs, keys.mode.unwrap_or_default(), keys.dry_run]).to_string());
     parts.extend(keys.as_deref());
+    let history = spec.history.as_ref().map(|id| format!("history {id}"));
+    parts.extend(history.as_deref());
     Ok(hash(&parts))
 }
 

@@ -1,4 +1,4 @@
-//! A store that counts the requests that read from it.
+//! A store that counts its requests, and their bytes.
 
 use std::{
     fmt,
@@ -19,12 +19,30 @@ use object_store::{
 #[derive(Debug)]
 pub struct Counted {
     pub inner: Arc<dyn ObjectStore>,
-    pub requests: Arc<AtomicUsize>,
+    pub traffic: Arc<Traffic>,
+}
+
+#[derive(Debug, Default)]
+pub struct Traffic {
+    pub reads: AtomicUsize,
+    pub listings: AtomicUsize,
+    pub writes: AtomicUsize,
+    pub deletes: AtomicUsize,
+    pub bytes_read: AtomicUsize,
+    pub bytes_written: AtomicUsize,
+}
+
+impl Traffic {
+    /// The counts since the last call, in the order of the fields.
+    pub fn take(&self) -> [usize; 6] {
+        [&self.reads, &self.listings, &self.writes, &self.deletes, &self.bytes_read, &self.bytes_written]
+            .map(|count| count.swap(0, Relaxed))
+    }
 }
 
 impl Counted {
     fn counted(&self) -> &dyn ObjectStore {
-        self.requests.fetch_add(1, Relaxed);
+        self.traffic.listings.fetch_add(1, Relaxed);
         &*self.inner
     }
 }
@@ -38,7 +56,12 @@ impl fmt::Display for Counted {
 #[async_trait]
 impl ObjectStore for Counted {
     async fn get_opts(&self, key: &Path, options: GetOptions) -> Result<GetResult> {
-        self.counted().get_opts(key, options).await
+        self.traffic.reads.fetch_add(1, Relaxed);
+        let (has_body, result) = (!options.head, self.inner.get_opts(key, options).await?);
+        self.traffic
+            .bytes_read
+            .fetch_add(if has_body { (result.range.end - result.range.start) as usize } else { 0 }, Relaxed);
+        Ok(result)
     }
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
@@ -50,6 +73,8 @@ impl ObjectStore for Counted {
     }
 
     async fn put_opts(&self, key: &Path, payload: PutPayload, options: PutOptions) -> Result<PutResult> {
+        self.traffic.writes.fetch_add(1, Relaxed);
+        self.traffic.bytes_written.fetch_add(payload.content_length(), Relaxed);
         self.inner.put_opts(key, payload, options).await
     }
 
@@ -58,6 +83,8 @@ impl ObjectStore for Counted {
     }
 
     fn delete_stream(&self, keys: BoxStream<'static, Result<Path>>) -> BoxStream<'static, Result<Path>> {
+        // The archive deletes one key at a time.
+        self.traffic.deletes.fetch_add(1, Relaxed);
         self.inner.delete_stream(keys)
     }
 

@@ -6,10 +6,7 @@ use std::{
     path::Path,
     pin::pin,
     process::{Command, Stdio},
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
+    sync::Arc,
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -18,7 +15,9 @@ use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use object_store::{ObjectStore, memory::InMemory};
-use quorate_archive::{Archive, Change, Encoding, Format, Keys, Merger, Moment, Origin, Point, Revision, Segment};
+use quorate_archive::{
+    Archive, Change, Encoding, Format, Keys, Merger, Moment, Origin, Point, Revision, Segment, Writer,
+};
 use quorate_e2e::LocalEtcd;
 use quorate_history::testing::{Builder, append_checksum};
 use tempfile::TempDir;
@@ -26,7 +25,7 @@ use tokio::sync::Semaphore;
 use tokio_util::io::ReaderStream;
 
 use crate::{
-    counted::Counted,
+    counted::{Counted, Traffic},
     process::Process,
     report::{Report, Samples, Target},
 };
@@ -82,13 +81,15 @@ async fn back_up(archive: &Archive, file: &Path, revision: i64) -> Result<()> {
 async fn log(archive: &Archive, base: i64, seconds: i64, rate: i64) -> Result<()> {
     let (chain, memory) = (archive.series("ns", "s").chain("c"), Semaphore::new(Merger::MEMORY));
     let (mut merger, mut lacking) = (Merger::new(chain.clone()), 1);
+    let mut writer = Writer::new(chain, Encoding::default());
     for second in 0..seconds {
         let revision = |number| {
             let changes = vec![Change { key: key(number).into(), value: Some(vec![1; 256]), lease: 0 }];
             Revision { number: base + 1 + number, seen_at: (second + 1) * 1000, changes, ..Revision::default() }
         };
         let revisions = (second * rate..(second + 1) * rate).map(revision).collect();
-        chain.append(&Segment { revisions, ..Segment::default() }, &Encoding::default()).await?;
+        let sealed = writer.seal(&Segment { revisions, ..Segment::default() })?.context("an empty segment")?;
+        writer.write(&sealed).await?;
         lacking = if lacking == 1 { merger.run(&memory).await? } else { lacking - 1 };
     }
     Ok(())
@@ -172,13 +173,14 @@ pub fn large(report: &mut Report) {
 
 pub fn day(report: &mut Report) {
     run(async {
-        let (store, folder, requests) = (Arc::new(InMemory::new()), TempDir::new()?, Arc::new(AtomicUsize::new(0)));
-        let archive =
-            Archive::over(Arc::new(Counted { inner: store.clone(), requests: requests.clone() }), "bucket/db")?;
+        let (store, folder, traffic) = (Arc::new(InMemory::new()), TempDir::new()?, Arc::new(Traffic::default()));
+        let archive = Archive::over(Arc::new(Counted { inner: store.clone(), traffic: traffic.clone() }), "bucket/db")?;
         let file = folder.path().join("base.db");
         let base = snapshot(&file, 1, 1)?;
         back_up(&archive, &file, base).await?;
+        traffic.take();
         log(&archive, base, DAY, 10).await?;
+        let [reads, listings, writes, deletes, bytes_read, bytes_written] = traffic.take().map(|count| count as f64);
         let segments = Samples::fixed("One a second", "segments", DAY as f64);
         let kept = Samples::fixed(
             "Objects kept for a day of 10 writes a second",
@@ -187,7 +189,16 @@ pub fn day(report: &mut Report) {
         );
         report.add(&kept, &segments, Target::AtMost(4000.0));
 
-        requests.store(0, Relaxed);
+        for (what, count) in [("PUTs", writes), ("GETs and HEADs", reads), ("LISTs", listings), ("DELETEs", deletes)] {
+            report.add(&Samples::fixed(what, "requests", count), &segments, Target::None);
+        }
+        let values = Samples::fixed("The values", "MB", (DAY * 10 * 256) as f64 / 1e6);
+        let stored = store.list(None).try_fold(0, async |sum, object| Ok(sum + object.size)).await? as f64;
+        for (what, bytes) in [("Uploaded", bytes_written), ("Downloaded", bytes_read), ("Kept", stored)] {
+            report.add(&Samples::fixed(what, "MB", bytes / 1e6), &values, Target::None);
+        }
+
+        traffic.take();
         let recipe = archive.resolve(None, Point::Time(Timestamp::from_second(DAY - 1)?)).await?;
         let (replay, mut reached) = (recipe.replay.context("nothing to replay")?, base);
         let mut changes = pin!(archive.changes(&replay, base, &Keys::default()));
@@ -199,7 +210,7 @@ pub fn day(report: &mut Report) {
         let used = Samples::fixed(
             "Requests to find and fetch its last second",
             "requests",
-            (requests.load(Relaxed) + 1) as f64,
+            (traffic.take()[..2].iter().sum::<usize>() + 1) as f64,
         );
         report.add(&used, &segments, Target::AtMost(100.0));
         Ok(())

@@ -11,6 +11,7 @@ mod lease;
 mod log;
 mod logs;
 mod process;
+mod recover;
 mod report;
 mod restore;
 mod schedules;
@@ -51,6 +52,7 @@ const SECTIONS: &[Section] = &[
     ("backup-crowd", backup::crowd),
     ("restore-10mb", restore::small),
     ("restore-1gb", restore::large),
+    ("recover-1gb", recover::large),
     ("scale-thirty", cost::thirty),
 ];
 

@@ -205,7 +205,7 @@ fn value(number: i64) -> Vec<u8> {
     format!("{number:0256}").into_bytes()
 }
 
-async fn restore_by_hand(bucket: &Bucket, key: &str) -> Result<f64> {
+pub async fn restore_by_hand(bucket: &Bucket, key: &str) -> Result<f64> {
     // On the disk that holds the testbed's volumes.
     let directory = tempfile::tempdir_in(&quorate_e2e::Testbed::connect().await?.state)?;
     let command = |program: &str, args: &[&str]| {

@@ -18,6 +18,7 @@ mod legacy;
 mod monitoring;
 mod placement;
 mod plugin;
+mod recover;
 mod report;
 mod restore;
 mod shell;

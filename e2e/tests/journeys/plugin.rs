@@ -14,7 +14,7 @@ mod slow {
             ns.secret("root", &[("password", "correct-horse")]).await?;
             ns.secret("key", &[("key.txt", &key.private)]).await?;
             ns.secret("wrong", &[("key.txt", &AgeKey::new().await?.private)]).await?;
-            let secured = json!({"TLS": {"auto": {}}, "auth": {"rootSecret": "root"}});
+            let secured = json!({"TLS": {"auto": {}}, "auth": {"rootSecret": "root"}, "recovery": {"recipients": [key.public]}});
             ns.put("EtcdCluster", "db", merged(durable(3), secured)).await?;
             let etcd = Etcd { password: Some("correct-horse".into()), ..ns.auto_tls_etcd("db") };
             etcd.until("authentication", |status| status["authSecret"].is_string()).await?;

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use super::{
     entry::{Entry, Recipe},
+    histories,
     index::{Index, Inherited},
 };
 use crate::{Archive, Chain, Error, Point, lineage, names};
@@ -38,21 +39,26 @@ impl Archive {
             entries.iter().map(|entry| (&entry.owner, &entry.manifest.origin.cluster_id)).collect();
         if let Some(other) = last_of_each.into_iter().filter(|(_, id)| **id != newest.manifest.origin.cluster_id).min()
         {
-            return Err(Error::SharedPath { path: self.path(), one: other.0.clone(), other: newest.owner.clone() });
+            let (one, histories) = (other.0.clone(), histories::describe(&histories::of(entries)));
+            return Err(Error::SharedPath { path: self.path(), one, other: newest.owner.clone(), histories });
         }
         let lost =
             entries.iter().zip(lost_by_schedule(entries)).filter_map(|(entry, is_lost)| is_lost.then_some(entry));
         match lost.max_by_key(|entry| entry.manifest.origin.revision) {
-            Some(ahead) => Err(self.went_back(newest, self.path_of(ahead), self.restore_hint(ahead).await?).await),
+            Some(ahead) => {
+                let hint = self.restore_hint(ahead, entries).await?;
+                Err(self.went_back(newest, entries, self.path_of(ahead), hint).await)
+            }
             None => Ok(()),
         }
     }
 
-    pub(super) async fn check_not_below_older_objects(&self, index: &Index, newest: &Entry) -> Result<(), Error> {
+    pub(super) async fn check_not_below_older_objects(&self, index: &Index, entries: &[Entry]) -> Result<(), Error> {
+        let Some(newest) = entries.last() else { return Ok(()) };
         match &index.inherited {
             Some(Inherited { highest: (key, at), .. }) if at.revision > newest.manifest.origin.highest() => {
                 let ahead = self.store.show(key);
-                Err(self.went_back(newest, ahead.clone(), by_path(&ahead)).await)
+                Err(self.went_back(newest, entries, ahead.clone(), by_path(&ahead)).await)
             }
             _ => Ok(()),
         }
@@ -85,8 +91,8 @@ impl Archive {
         })
     }
 
-    async fn went_back(&self, newest: &Entry, ahead: String, earlier_hint: String) -> Error {
-        match self.restore_hint(newest).await {
+    async fn went_back(&self, newest: &Entry, all: &[Entry], ahead: String, earlier_hint: String) -> Error {
+        match self.restore_hint(newest, all).await {
             Ok(newest_hint) => {
                 Error::WentBack { newest: self.path_of(newest), ahead, hints: Box::new([earlier_hint, newest_hint]) }
             }
@@ -99,7 +105,7 @@ impl Archive {
     }
 
     /// Tells the user what to ask for to get this backup and the log after it. A restore by path skips the log.
-    async fn restore_hint(&self, entry: &Entry) -> Result<String, Error> {
+    async fn restore_hint(&self, entry: &Entry, all: &[Entry]) -> Result<String, Error> {
         let origin = &entry.manifest.origin;
         let extent = match self.chain_folder(entry) {
             Some(folder) => match Chain::new(self.store.clone(), folder).extent().await {
@@ -108,13 +114,15 @@ impl Archive {
             },
             None => None,
         };
-        Ok(match origin.log_end(extent).filter(|end| end.revision > origin.revision) {
+        let point = match origin.log_end(extent).filter(|end| end.revision > origin.revision) {
             Some(end) => {
                 let time = origin.at_most.map_or(end.time, |at_most| at_most.time.max(end.time));
                 format!("the time {time}, which is revision {}", end.revision)
             }
             None => by_path(&self.path_of(entry)),
-        })
+        };
+        let id = all.iter().zip(histories::ids(all)).find(|(other, _)| std::ptr::eq(*other, entry));
+        Ok(format!("{point}{}", id.map(|(_, id)| format!(", or the history {id}")).unwrap_or_default()))
     }
 }
 

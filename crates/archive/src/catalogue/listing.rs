@@ -9,12 +9,16 @@ use futures::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{entry::Entry, index::MOST_BACKUPS};
+use super::{
+    entry::Entry,
+    histories::{self, History},
+    index::MOST_BACKUPS,
+};
 use crate::{
     Access, Archive, Chain, Error, Manifest, Moment, Provider, Replay,
     location::Location,
     log::Runs,
-    names::{self, ONE_SHOT_MANIFEST},
+    names::{self, ONE_SHOT_KIT, ONE_SHOT_MANIFEST},
     store::Store,
 };
 
@@ -29,6 +33,7 @@ pub struct Listing {
     /// Oldest first, after those of unknown age.
     pub snapshots: Vec<Listed>,
     pub windows: Vec<Window>,
+    pub histories: Vec<History>,
 }
 
 /// A backup, or an object that may be one.
@@ -40,6 +45,8 @@ pub struct Listed {
     pub time: Option<Timestamp>,
     /// The `<namespace>/<name>` of the schedule that wrote it.
     pub schedule: Option<String>,
+    /// The ID of its [`History`].
+    pub history: Option<String>,
     pub manifest: Option<Manifest>,
     /// Whether only its manifest is left.
     pub missing: bool,
@@ -51,6 +58,8 @@ pub struct Window {
     /// The schedule's `<bucket>/<key>`.
     pub path: String,
     pub schedule: String,
+    /// The ID of its [`History`].
+    pub history: String,
     pub from: Moment,
     pub to: Moment,
     /// The revisions that are missing after `to`, if its chain goes on beyond them.
@@ -97,6 +106,16 @@ impl Prefix {
         Some((names::parse_snapshot(self.key_of(listed))?.0, listed.schedule.as_deref()?))
     }
 
+    /// As [`Archive::including_deleted`].
+    pub fn including_deleted(self, before: Option<Timestamp>) -> Result<Self, Error> {
+        Ok(Self { store: self.store.including_deleted(before)?, ..self })
+    }
+
+    /// Whether no key, at any depth, starts with it.
+    pub async fn is_empty(&self) -> Result<bool, Error> {
+        Ok(!self.store.has_any(&self.key).await?)
+    }
+
     /// An object whose manifest is damaged or archived is listed as one that has none.
     pub async fn list(&self) -> Result<Listing, Error> {
         let objects = self.store.beside(&self.key).take(MOST_BACKUPS + 1);
@@ -105,22 +124,47 @@ impl Prefix {
             return Err(Error::TooMany { path: self.store.show(&self.key), what: "objects", limit: MOST_BACKUPS });
         }
         keys.sort();
-        let mut unlisted: BTreeSet<_> = keys.iter().filter(|key| !key.ends_with(ONE_SHOT_MANIFEST)).cloned().collect();
+        let is_kit =
+            |key: &str| key.strip_suffix(ONE_SHOT_KIT).is_some_and(|of| keys.binary_search(&of.to_owned()).is_ok());
+        let mut unlisted: BTreeSet<_> =
+            keys.iter().filter(|key| !key.ends_with(ONE_SHOT_MANIFEST) && !is_kit(key)).cloned().collect();
         let named = keys.iter().filter_map(|key| Some(names::parse_snapshot(key)?.0));
         let mut listing = Listing::default();
         for schedule in named.chain([self.key.as_str()]).collect::<BTreeSet<_>>() {
             let location = Location { bucket: String::new(), key: schedule.to_owned() };
             let archive = Archive { store: self.store.clone(), location };
-            let mut entries = archive.entries().await?;
-            entries.retain(|entry| names::snapshot(schedule, &entry.manifest.origin).starts_with(&self.key));
-            let mut present = Vec::new();
-            for entry in entries {
+            let entries = archive.entries().await?;
+            let (ids, mut histories) = (histories::ids(&entries), histories::of(&entries));
+            let (mut present, mut present_ids) = (Vec::new(), Vec::new());
+            for (entry, id) in entries.into_iter().zip(ids) {
                 let key = names::snapshot(schedule, &entry.manifest.origin);
+                if !key.starts_with(&self.key) {
+                    continue;
+                }
+                let history = Some(id.clone());
                 let (missing, schedule) = (!unlisted.remove(&key), Some(entry.owner.clone()));
-                listing.snapshots.push(Listed { schedule, missing, ..self.listed(&key, Some(entry.manifest.clone())) });
+                listing.snapshots.push(Listed {
+                    schedule,
+                    missing,
+                    history,
+                    ..self.listed(&key, Some(entry.manifest.clone()))
+                });
                 present.extend((!missing).then_some(entry));
+                present_ids.extend((!missing).then_some(id));
             }
-            listing.windows.extend(archive.windows(&present).await?);
+            let windows = archive.windows(&present, &present_ids).await?;
+            histories.retain(|history| present_ids.contains(&history.id));
+            for history in &mut histories {
+                let own =
+                    windows.iter().filter(|window| window.history == history.id && window.schedule == history.schedule);
+                history.to = own
+                    .map(|window| window.to)
+                    .chain([history.to])
+                    .max_by_key(|to| (to.revision, to.time))
+                    .unwrap_or(history.to);
+            }
+            listing.histories.extend(histories);
+            listing.windows.extend(windows);
         }
         for key in unlisted {
             let beside = format!("{key}{ONE_SHOT_MANIFEST}");
@@ -148,7 +192,7 @@ impl Prefix {
 }
 
 impl Archive {
-    async fn windows(&self, entries: &[Entry]) -> Result<Vec<Window>, Error> {
+    async fn windows(&self, entries: &[Entry], ids: &[String]) -> Result<Vec<Window>, Error> {
         let mut chains = HashMap::new();
         for folder in entries.iter().filter_map(|entry| self.chain_folder(entry)).collect::<BTreeSet<_>>() {
             let runs = match Chain::new(self.store.clone(), folder.clone()).runs().await {
@@ -158,7 +202,7 @@ impl Archive {
             chains.insert(folder, runs);
         }
         let mut windows = Vec::<Window>::new();
-        for entry in entries {
+        for (entry, id) in entries.iter().zip(ids) {
             let (origin, Some(folder)) = (&entry.manifest.origin, self.chain_folder(entry)) else { continue };
             let Runs { extents, is_checked } = &chains[&folder];
             let (begun, later) = extents.split_at(extents.partition_point(|(first, _)| first - 1 <= origin.revision));
@@ -170,8 +214,8 @@ impl Archive {
                 Some(earlier) if earlier.to.revision <= to.revision => (earlier.to, earlier.lacks) = (to, lacks),
                 Some(_) => {}
                 None => {
-                    let (path, schedule) = (self.path(), entry.owner.clone());
-                    windows.push(Window { path, schedule, from, to, lacks, checked: *is_checked, folder });
+                    let (path, schedule, history) = (self.path(), entry.owner.clone(), id.clone());
+                    windows.push(Window { path, schedule, history, from, to, lacks, checked: *is_checked, folder });
                 }
             }
         }

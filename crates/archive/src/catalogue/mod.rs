@@ -2,6 +2,7 @@
 
 mod anchors;
 mod entry;
+mod histories;
 mod history;
 mod index;
 mod listing;
@@ -13,13 +14,16 @@ use std::collections::{BTreeSet, HashMap};
 use entry::Entry;
 pub use entry::Recipe;
 use futures::{StreamExt, TryStreamExt};
+pub use histories::History;
 use history::lost_by_schedule;
+use index::Index;
 pub use listing::{Listed, Listing, Prefix, Window};
 use sample::Sample;
 use window::Span;
 
 use crate::{
     Archive, Chain, Error, Manifest, Moment, Point, Replay,
+    location::file_name,
     manifest::{RECENT, read_each},
     names,
 };
@@ -32,11 +36,64 @@ impl Archive {
     /// Finds the snapshot and the part of the log that restore `point`. The archive must be at a schedule's path.
     /// `owner` is the schedule's namespace and name; without it, every schedule at this path is considered.
     pub async fn resolve(&self, owner: Option<(&str, &str)>, point: Point) -> Result<Recipe, Error> {
+        self.resolve_among(owner, None, point).await
+    }
+
+    /// Like [`resolve`](Self::resolve), within one [`History`]. If `owner` has none of it, any schedule's will do.
+    pub async fn resolve_among(
+        &self,
+        owner: Option<(&str, &str)>,
+        history: Option<&str>,
+        point: Point,
+    ) -> Result<Recipe, Error> {
         let owner = owner.map(|(namespace, name)| format!("{namespace}/{name}"));
-        let index = self.index(owner.as_deref()).await?;
-        match self.resolve_in(self.sample(&index, point, NEAR).await?, point).await {
+        let mut index = self.index(owner.as_deref()).await?;
+        let Some(id) = history else { return self.resolve_by(&index, None, point).await };
+        let mut all = self.histories(&index).await?;
+        if owner.is_some() && all.iter().all(|history| history.id != id) {
+            index = self.index(None).await?;
+            all = self.histories(&index).await?;
+        }
+        let chosen: Vec<_> = all.iter().filter(|history| history.id == id).cloned().collect();
+        let Some(History { cluster_id, .. }) = chosen.first() else {
+            return Err(Error::NoHistory {
+                path: self.path(),
+                id: id.to_owned(),
+                histories: histories::describe(&all),
+            });
+        };
+        index.narrow(&chosen);
+        let recipe = self.resolve_by(&index, Some(cluster_id), point).await?;
+        // Clients may have seen the revisions of this schedule's other histories.
+        let related = all.iter().filter(|other| chosen.iter().any(|history| history.schedule == other.schedule));
+        let highest_revision = related.map(|other| other.to.revision).fold(recipe.highest_revision, i64::max);
+        Ok(Recipe { highest_revision, ..recipe })
+    }
+
+    /// A sample has the first and the last backup of each history.
+    async fn histories(&self, index: &Index) -> Result<Vec<History>, Error> {
+        Ok(histories::of(&self.sample(index, Point::Revision(i64::MAX), NEAR).await?.entries))
+    }
+
+    /// The manifest and the history of a snapshot at this schedule's path, if it has a manifest.
+    pub async fn provenance(&self, snapshot: &str) -> Result<Option<(Manifest, History)>, Error> {
+        let Some((_, at)) = names::parse_snapshot(snapshot) else { return Ok(None) };
+        let index = self.index(None).await?;
+        let entries = self.sample(&index, Point::Time(at.time), NEAR).await?.entries;
+        let found = entries
+            .iter()
+            .zip(histories::ids(&entries))
+            .find(|(entry, _)| entry.manifest.object == file_name(snapshot));
+        Ok(found.and_then(|(entry, id)| {
+            let is_its = |history: &History| history.id == id && history.schedule == entry.owner;
+            Some((entry.manifest.clone(), histories::of(&entries).into_iter().find(is_its)?))
+        }))
+    }
+
+    async fn resolve_by(&self, index: &Index, cluster_id: Option<&str>, point: Point) -> Result<Recipe, Error> {
+        match self.resolve_in(self.sample(index, point, NEAR).await?.of_cluster(cluster_id), point).await {
             Err(Error::Unreachable { is_after_end: false, .. }) => {
-                self.resolve_in(self.sample(&index, point, FAR).await?, point).await
+                self.resolve_in(self.sample(index, point, FAR).await?.of_cluster(cluster_id), point).await
             }
             outcome => outcome,
         }
@@ -56,10 +113,12 @@ impl Archive {
                 sample.require_by(name.second, 1)?;
             }
         }
-        let Some(newest) = sample.entries.last() else { return self.newest_without_manifest(index, point) };
+        if sample.entries.is_empty() {
+            return self.newest_without_manifest(index, point);
+        }
         if point == Point::Latest {
             self.check_one_history(&sample.entries).await?;
-            self.check_not_below_older_objects(index, newest).await?;
+            self.check_not_below_older_objects(index, &sample.entries).await?;
         }
         // The chain's end is read for the newest backup too, to know the highest revision.
         let (mut extents, mut unreadable) = (HashMap::new(), HashMap::new());

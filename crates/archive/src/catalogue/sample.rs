@@ -25,6 +25,12 @@ pub(super) struct Sample<'a> {
 }
 
 impl Sample<'_> {
+    /// Two clusters take turns in one folder if their EtcdBackups have the same namespace and name.
+    pub fn of_cluster(mut self, id: Option<&str>) -> Self {
+        self.entries.retain(|entry| id.is_none_or(|id| entry.manifest.origin.cluster_id == id));
+        self
+    }
+
     /// Fails if a manifest from this second on was withheld.
     pub fn require_since(&mut self, second: i64) -> Result<(), Error> {
         self.withheld.split_off(&(second, "")).into_values().next_back().map_or(Ok(()), Err)

@@ -208,3 +208,33 @@ async fn the_advice_after_a_new_start_leads_to_the_last_write_before_it() {
     let segments: Vec<_> = futures::TryStreamExt::try_collect(changes).await.unwrap();
     assert_eq!(segments.last().unwrap().revisions.last().unwrap().number, 45);
 }
+
+#[tokio::test]
+async fn each_history_under_one_path_is_listed_named_in_refusals_and_restored_to_its_end() {
+    let (archive, series, _) = history().await;
+    let of = |cluster: &str, revision, second| Origin { cluster_id: cluster.into(), ..origin(revision, second) };
+    back_up(&archive.series("staging", "s"), of("c2", 7, 50)).await;
+    let refusal = resolved(&archive, Point::Latest).await.unwrap_err();
+    assert!(refusal.contains("c1 (schedule ns/s") && refusal.contains("c2 (schedule staging/s"), "{refusal}");
+    // The cluster is emptied under its old ID, while a namesake in another Kubernetes writes between its backups.
+    for second in 60..90 {
+        back_up(&series, if second % 2 == 0 { of("c1", second - 58, second) } else { of("c3", second + 100, second) })
+            .await;
+    }
+    let refusal = archive.resolve(Some(("ns", "s")), Point::Latest).await.unwrap_err().to_string();
+    assert!(refusal.contains("or the history c1.") && refusal.contains("or the history c3"), "{refusal}");
+
+    let listed = Prefix::over(archive.store.clone(), "db").list().await.unwrap().histories;
+    let spans: Vec<_> =
+        listed.iter().map(|history| (&*history.id, history.from.revision, history.to.revision)).collect();
+    assert_eq!(spans, [("c1", 10, 45), ("c2", 7, 7), ("c1-2", 2, 30), ("c3", 161, 189)]);
+    for (history, owner) in listed.iter().flat_map(|history| [(history, None), (history, Some(("ns", "s")))]) {
+        let recipe = archive.resolve_among(owner, Some(&history.id), Point::Latest).await.unwrap();
+        assert_eq!(recipe.latest.unwrap().0.revision, history.to.revision, "{}", history.id);
+        assert_eq!(archive.provenance(&recipe.path).await.unwrap().unwrap().1.last_slot, history.last_slot);
+    }
+    let earlier = archive.resolve_among(None, Some("c1"), Point::Revision(22)).await.unwrap();
+    assert_eq!((earlier.replay.unwrap().revision, earlier.highest_revision), (22, 189));
+    let unknown = archive.resolve_among(None, Some("c9"), Point::Latest).await.unwrap_err().to_string();
+    assert!(unknown.contains("no history \"c9\"") && unknown.contains("c1-2"), "{unknown}");
+}

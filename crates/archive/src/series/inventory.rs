@@ -131,7 +131,7 @@ impl Series {
         }
     }
 
-    fn manifest_folder(&self) -> String {
+    pub(super) fn manifest_folder(&self) -> String {
         format!("{}/{}", names::manifests(&self.key), self.owner)
     }
 }

@@ -1,6 +1,8 @@
 //! The backups of one schedule.
 
 mod inventory;
+mod kits;
+mod neighbours;
 mod prune;
 mod stretches;
 
@@ -9,6 +11,8 @@ use std::fmt::Display;
 use bytes::Bytes;
 use futures::Stream;
 use jiff::Timestamp;
+pub use kits::KitName;
+pub use neighbours::Neighbour;
 pub use prune::{Pruned, Trimmed};
 pub use stretches::Stretch;
 

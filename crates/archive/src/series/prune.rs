@@ -55,6 +55,10 @@ impl Series {
         let Some(slot) = current.slot else { return pruned };
         let most = if retention.keeps_all() && !self.reads_all { RECENT } else { MOST_READ };
         let mut inventory = self.inventory(most, &mut pruned.warnings).await;
+        // With nothing to delete, keys that may only write lack nothing.
+        pruned
+            .warnings
+            .retain(|error| !(retention.keeps_all() && matches!(error, Error::Denied { action: "list", .. })));
         let archived = std::mem::take(&mut inventory.archived);
         let manifests = &inventory.manifests;
         let (mut snapshots, mut extents) = (None, Extents::new());
@@ -116,6 +120,11 @@ impl Series {
                     break;
                 }
             }
+        }
+        if !pruned.deleted.is_empty()
+            && let Err(error) = self.prune_kits(slot).await
+        {
+            pruned.warnings.push(error);
         }
         pruned
     }

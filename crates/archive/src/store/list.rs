@@ -55,6 +55,12 @@ impl Store {
         objects(pages, move |key| key.strip_prefix(&start).is_some_and(|rest| !rest.contains('/')))
     }
 
+    /// Whether any key starts with `start`.
+    pub async fn has_any(&self, start: &str) -> Result<bool, Error> {
+        let pages = self.pages(Query { prefix: start.to_owned(), after: None, is_recursive: true });
+        pages.try_any(|page| ready(!page.objects.is_empty())).await
+    }
+
     /// The whole path of each folder in `folder`, without a slash at its end.
     pub fn folders(&self, folder: &str) -> Listing<String> {
         let pages = self.pages(Query { prefix: inside(folder), after: None, is_recursive: false });

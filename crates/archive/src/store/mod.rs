@@ -15,6 +15,7 @@ mod target;
 mod tests;
 mod token;
 mod unfinished;
+mod versions;
 mod wire;
 
 use std::{

@@ -142,7 +142,8 @@ impl HttpService for Wire {
         if let Err(error) = self.signer.sign(&mut request).await {
             return Err(failed(format!("no token could be had: {}", describe(error.as_ref(), &[])).into()));
         }
-        let reads_object = request.method() == Method::GET && request.uri().query().is_none();
+        let names_object = request.uri().query().is_none_or(|query| query.starts_with("versionId="));
+        let reads_object = request.method() == Method::GET && names_object;
         let response = self.inner.execute(request).await?;
         if reads_object && response.status().is_success() {
             return Ok(response);

@@ -16,6 +16,7 @@ use tokio::time::{Instant, timeout};
 
 use super::{
     clients::Clients,
+    kit,
     run::{Reconcile, Run, Stop, origin, server},
 };
 use crate::{
@@ -48,6 +49,8 @@ pub async fn run<C: Clients>(reconcile: &mut Reconcile<'_, C>, slot: Option<Time
     {
         success.not_listed = Some(run.explain(&error));
     }
+    // Before retention, which deletes the kits of the snapshots that it deletes.
+    Box::pin(kit::store(run, &success.stored, status)).await;
     success.warning = if slot.is_some() { prune(run, &manifest).await } else { warning };
     Ok(success)
 }

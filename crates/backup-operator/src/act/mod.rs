@@ -3,6 +3,7 @@
 mod back_up;
 mod clients;
 mod followers;
+mod kit;
 mod run;
 
 use std::time::Duration;
@@ -49,6 +50,7 @@ pub async fn apply<C: Clients>(
     context.followers.set_awaited(&ObjectKey::of(backup), demands.log_up_to.is_some());
     let writer = StatusWriter::new(context.clients.kube(), backup.clone());
     let reconcile = &mut Reconcile { context, backup, demands, writer, status };
+    let keeps_kit = matches!(step, Step::Wait { .. } | Step::Check { .. } | Step::Hibernated);
     let mut next = match step {
         Step::Inherited | Step::Finished => Next::OnChange,
         // A schedule that takes no backups is still audited.
@@ -57,6 +59,13 @@ pub async fn apply<C: Clients>(
         Step::Check { next } => check(reconcile, next).await,
         Step::Run { slot } => back_up(reconcile, slot).await?,
     };
+    // Boxed, so that an idle schedule's reconcile stays small.
+    if keeps_kit
+        && !Box::pin(kit::refresh(reconcile)).await
+        && let Next::After(pause) = &mut next
+    {
+        *pause = RECHECK.min(*pause);
+    }
     refresh_log(reconcile);
     if audit(reconcile, &before).await? {
         next = Next::After(Duration::ZERO);
@@ -134,6 +143,10 @@ async fn audit<C: Clients>(reconcile: &mut Reconcile<'_, C>, before: &EtcdBackup
     }
     let read = async {
         let run = Run::open(reconcile, Some(slot)).await.map_err(|finding| finding.message)?;
+        match Box::pin(neighbours(&run, slot)).await {
+            Ok(neighbours) => status::shares_path(&mut reconcile.status, &neighbours, clock::now()),
+            Err(error) => tracing::debug!(%error, "cannot check who else writes to the path"),
+        }
         audit::read(&run.series, slot, &reconcile.status, &known).await.map_err(|error| error.to_string())
     };
     let read = read.await.inspect_err(|cause| tracing::debug!(cause, "cannot check what the store holds"));
@@ -142,6 +155,21 @@ async fn audit<C: Clients>(reconcile: &mut Reconcile<'_, C>, before: &EtcdBackup
     context.audits.remember(backup, contents.stretches);
     refresh_log(reconcile);
     Ok(needs_backup)
+}
+
+async fn neighbours<C: Clients>(
+    run: &Run<'_, C>,
+    slot: Timestamp,
+) -> Result<Vec<quorate_archive::Neighbour>, quorate_archive::Error> {
+    let mut found = run.series.neighbours(slot).await?;
+    // After a restore, another schedule of the same cluster may have been the first to back it up.
+    if !found.is_empty()
+        && let Ok(selection) = run.select().await
+    {
+        let is_ours = |id: &str| selection.members.iter().any(|member| member.cluster_id.to_string() == id);
+        found.retain(|other| !is_ours(&other.newest.cluster_id));
+    }
+    Ok(found)
 }
 
 /// The follower goes on while a reconcile waits for I/O.

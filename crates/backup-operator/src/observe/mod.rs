@@ -4,7 +4,9 @@
 
 pub mod audit;
 pub mod demands;
+pub mod kit;
 pub mod objects;
+mod password;
 pub mod source;
 
 use jiff::Timestamp;

@@ -62,7 +62,7 @@ pub async fn is_defragmenting(client: &Client, namespace: &str, member: MemberId
     Ok(busy.is_some_and(|busy| busy.contains(&member)))
 }
 
-fn api(client: &Client, namespace: &str) -> Api<Guarded<EtcdCluster>> {
+pub(super) fn api(client: &Client, namespace: &str) -> Api<Guarded<EtcdCluster>> {
     Api::namespaced(client.clone(), namespace)
 }
 
@@ -76,7 +76,9 @@ pub async fn read_optional<T>(request: impl Future<Output = Result<T, kube::Erro
     }
 }
 
-async fn read_clusters<T>(request: impl Future<Output = Result<T, kube::Error>>) -> Result<Option<T>, Finding> {
+pub(super) async fn read_clusters<T>(
+    request: impl Future<Output = Result<T, kube::Error>>,
+) -> Result<Option<T>, Finding> {
     let unreadable = |cause| Reason::ClusterUnreadable.because(format!("cannot read EtcdClusters: {cause}"));
     read_optional(request).await.map_err(unreadable)
 }

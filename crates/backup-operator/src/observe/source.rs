@@ -83,6 +83,9 @@ pub async fn select(
             Source { endpoints: typed.endpoints.into_iter().map(|url| qualified(url, &namespace)).collect(), ..typed }
         }
     };
+    if let Some(secret) = &backup.spec.auth_secret {
+        super::password::check_destination(client, &namespace, secret, &source.endpoints).await?;
+    }
     let (tls, login) = source.credentials(client, &namespace).await?;
     let selection = quorum::select(&source.endpoints, tls.as_ref(), login.as_ref(), without_quorum).await;
     let selection = selection.map_err(|error| source.explain(&error, login.as_ref()))?;

@@ -1,9 +1,10 @@
 //! Stage 4: what each step and each outcome does to status, and the events that follow from it.
 
+pub mod kit;
 pub mod log;
 
 use jiff::Timestamp;
-use quorate_archive::{Manifest, Origin, Pruned, Trimmed};
+use quorate_archive::{Manifest, Neighbour, Origin, Pruned, Trimmed};
 use quorate_core::{
     api::{
         BackupAttempt, BackupFailure, BackupPolicy, ClusterId, Condition, ConditionStatus, EtcdBackupStatus, MemberId,
@@ -11,7 +12,7 @@ use quorate_core::{
     },
     reason::{
         Finding, Reason,
-        condition::{CONTINUOUS, DEGRADED, READY, WAITING},
+        condition::{CONTINUOUS, DEGRADED, READY, RECOVERABLE, WAITING},
     },
     schedule::{Retry, whole_second},
 };
@@ -231,6 +232,8 @@ pub fn succeeded(status: &mut EtcdBackupStatus, success: Success, policy: &Backu
     }
     match finding {
         Some(finding) => finding.condition(DEGRADED, true),
+        // The audit that follows says whether the path is still shared.
+        None if degraded_by(status) == Some(Reason::SharedPath) => return,
         None => Reason::AsExpected.because("").condition(DEGRADED, false),
     }
     .set_in(&mut status.conditions, now);
@@ -308,8 +311,26 @@ pub fn audited(status: &mut EtcdBackupStatus, contents: &Contents, policy: &Back
     true
 }
 
+/// Any other warning goes first.
+pub fn shares_path(status: &mut EtcdBackupStatus, neighbours: &[Neighbour], now: Timestamp) {
+    if !matches!(degraded_by(status), None | Some(Reason::AsExpected | Reason::SharedPath)) {
+        return;
+    }
+    match neighbours.first() {
+None => Reason::AsExpected.because("").condition(DEGRADED, false),
+Some(Neighbour { schedule, newest }) => Reason::SharedPath.because(format!(
+"the schedule {schedule} backs up another cluster, {}, to the same path, so a restore from the path has to \
+ choose a history. Give each its own path, and move or delete the backups that are left behind", newest.cluster_id
+)).condition(DEGRADED, true),
+}.set_in(&mut status.conditions, now);
+}
+
+fn degraded_by(status: &EtcdBackupStatus) -> Option<Reason> {
+    Condition::find(&status.conditions, DEGRADED).and_then(Condition::known_reason)
+}
+
 pub fn revision_went_back(status: &EtcdBackupStatus) -> bool {
-    Condition::find(&status.conditions, DEGRADED).and_then(Condition::known_reason) == Some(Reason::RevisionWentBack)
+    degraded_by(status) == Some(Reason::RevisionWentBack)
 }
 
 /// An event for a new backup, for each new gap, and for each condition that has a new bad reason.
@@ -329,7 +350,7 @@ pub fn events(before: &EtcdBackupStatus, after: &EtcdBackupStatus) -> Vec<Event>
             events.push(Event::Warning("ChangeLogGap".into(), note));
         }
     }
-    for (type_, bad) in [(READY, false), (DEGRADED, true), (CONTINUOUS, false)] {
+    for (type_, bad) in [(READY, false), (DEGRADED, true), (CONTINUOUS, false), (RECOVERABLE, false)] {
         let [old, new] = [before, after].map(|status| Condition::find(&status.conditions, type_));
         let new = new.filter(|new| new.status == bad.into() && old.is_none_or(|old| old.reason != new.reason));
         events.extend(new.map(|new| Event::Warning(new.reason.clone(), new.message.clone())));

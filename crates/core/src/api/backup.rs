@@ -33,6 +33,7 @@ use super::{
     validation = Rule::new("self.storageType != 'ABS' || has(self.abs)").message("storageType ABS needs abs"),
     validation = Rule::new("self.storageType != 'GCS' || has(self.gcs)").message("storageType GCS needs gcs"),
     validation = Rule::new("self.storageType != 'OSS' || has(self.oss)").message("storageType OSS needs oss"),
+    validation = Rule::new("!has(self.s3) || !(has(self.s3.includeDeleted) || has(self.s3.writtenBefore))").message("s3.includeDeleted and s3.writtenBefore are for an EtcdRestore"),
     validation = Rule::new("has(self.etcdCluster) != has(self.etcdEndpoints)").message("set exactly one of etcdCluster and etcdEndpoints"),
     validation = Rule::new("!has(self.etcdCluster) || !(has(self.clientTLSSecret) || has(self.authSecret))").message("etcdCluster brings its own credentials: remove clientTLSSecret and authSecret")
 )]

@@ -48,6 +48,9 @@ pub struct EtcdBackupStatus {
     /// The EtcdCluster's latest hibernation.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hibernation: Option<BackupHibernation>,
+    /// The latest recovery kit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kit: Option<StoredKit>,
     /// The schedule in words.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub cadence: String,
@@ -74,6 +77,7 @@ pub struct EtcdBackupStatus {
     pub retry: Option<Retry>,
     /// `Ready` is True if the latest attempt succeeded. `Degraded` is True if it succeeded with a warning.
     /// `Continuous` is True while the change log follows etcd. `Waiting` is there while a backup waits for its turn.
+    /// `Recoverable` is True if the recovery kit brings back a cluster that its clients recognise.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// The generation of the spec that this status describes, or -1 until an operator has seen the object.
@@ -302,4 +306,25 @@ pub struct LogUsers {
     /// How many snapshots their changes have caused recently, and when the next may be taken.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause: Option<Retry>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct StoredKit {
+    /// Its key in the bucket.
+    pub key: String,
+    /// A hash of what it holds, and of the snapshot that it belongs to.
+    pub hash: String,
+    /// The UID of its EtcdCluster.
+    #[serde(rename = "clusterUID")]
+    pub cluster_uid: String,
+    /// The `status.recovery.id` of the encrypted Secrets in it. Absent if it has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secrets: Option<String>,
+    /// A hash of the cluster's `status.TLS.authority`, with `TLS.auto`.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub authority: String,
+    /// When the cluster was found to have been created again under other CAs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub authority_changed_at: Option<Timestamp>,
 }

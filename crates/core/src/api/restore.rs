@@ -42,6 +42,8 @@ use super::{DURATION_PATTERN, EtcdBackup, EtcdRestoreStatus, MissingStore, NAME_
     validation = Rule::new("!has(self.to) || self.?latest.orValue(false) || has(self.etcdBackup)").message("to needs a schedule: set etcdBackup, or latest with the schedule's path"),
     validation = Rule::new("!has(self.storeSecret) || has(self.etcdBackup)").message("storeSecret replaces the keys of an etcdBackup: a store's block names its own"),
     validation = Rule::new("!has(self.users) || !has(self.drill)").message("a drill has no clients: remove users"),
+    validation = Rule::new("!has(self.history) || self.?latest.orValue(false) || has(self.etcdBackup)").message("history needs a schedule: set etcdBackup, or latest with the schedule's path"),
+    validation = Rule::new("!self.?s3.?writtenBefore.hasValue() || self.?s3.?includeDeleted.orValue(false)").message("s3.writtenBefore needs s3.includeDeleted"),
     validation = Rule::new("!has(self.fromMember) || !has(self.decryptionSecret)").message("fromMember reads no backup: remove decryptionSecret"),
     validation = Rule::new("!has(self.drill) || !(has(self.to) || has(self.fromMember))").message("a drill restores the newest point of a backup: remove to and fromMember"),
     validation = Rule::new("has(self.drill) || !has(self.donor) || !(has(self.donor.version) || has(self.donor.repository) || has(self.donor.image))").message("donor.version, donor.repository and donor.image are for a drill: any other restore runs the cluster's etcd"),
@@ -73,6 +75,11 @@ pub struct EtcdRestoreSpec {
     /// The point of a schedule to restore.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub to: Option<RestorePoint>,
+    /// One of the histories under the schedule's path, by the ID that `kubectl quorate archive list` shows. Without `to`,
+    /// its end is restored.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 64))]
+    pub history: Option<String>,
     /// A Secret of this namespace with age identities, under any keys.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(regex(pattern = NAME_PATTERN), length(max = 253))]

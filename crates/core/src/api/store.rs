@@ -43,6 +43,12 @@ pub struct S3Store {
     /// Asks the store to encrypt each object, as a bucket's policy may demand. Reading needs no setting.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub server_side_encryption: Option<ServerSideEncryption>,
+    /// For an EtcdRestore from a versioned bucket: reads each object as it was last written, even if it was deleted since.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub include_deleted: bool,
+    /// With `includeDeleted`: ignores what was written from this time on, such as an intruder's versions.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub written_before: Option<jiff::Timestamp>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

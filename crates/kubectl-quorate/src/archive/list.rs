@@ -1,7 +1,7 @@
 //! `archive list`.
 
 use console::style;
-use quorate_archive::{Listed, Listing, Window};
+use quorate_archive::{History, Listed, Listing, Window};
 
 use super::{source::Place, upkeep::Upkeep};
 use crate::{
@@ -56,6 +56,13 @@ fn render(listing: &Listing) -> String {
             format!("{}\t{}\t{from}\t{to}\t{remark}", plain(path), plain(schedule))
         };
         text = format!("{text}\n{}", table([head].into_iter().chain(listing.windows.iter().map(row))));
+    }
+    if !listing.histories.is_empty() {
+        let head = heading(&["HISTORY", "SCHEDULE", "CLUSTER", "FROM", "TO"]);
+        let row = |History { id, schedule, cluster_id, from, to, .. }: &History| {
+            format!("{}\t{}\t{}\t{from}\t{to}", plain(id), plain(schedule), plain(cluster_id))
+        };
+        text = format!("{text}\n{}", table([head].into_iter().chain(listing.histories.iter().map(row))));
     }
     text
 }

@@ -10,10 +10,10 @@ mod keys;
 mod list;
 mod log;
 mod pin;
-mod point;
-mod reader;
+pub mod point;
+pub mod reader;
 mod reencrypt;
-mod source;
+pub mod source;
 mod summary;
 mod upkeep;
 mod verify;
@@ -75,8 +75,10 @@ impl From<Error> for Failure {
             Error::BadKey { key: "ca.crt", problem } => Self::new(format!("--ca-file {problem}")),
             Error::MissingKey { key: "ca.crt" } => Self::new("--ca-file is empty"),
             Error::BadKey { .. } | Error::MissingKey { .. } => Self::new(format!("the store's credentials: {error}")),
-            Error::WentBack { .. } => Self::new(format!("{error}. Give a time as --to-time, and a path as SOURCE")),
-            Error::SharedPath { .. } => Self::new(format!("{error}. Give it as etcdbackup/NAME")),
+            Error::WentBack { .. } => {
+                Self::new(format!("{error}. Give a time as --to-time, a history as --history, and a path as SOURCE"))
+            }
+            Error::SharedPath { .. } => Self::new(format!("{error}. Give it as --history")),
             _ => Self::new(error.to_string()),
         }
     }

@@ -102,7 +102,7 @@ impl Reader {
     /// Whether SOURCE is one snapshot, and not a schedule. A folder becomes the one schedule in it.
     pub async fn is_lone(&mut self) -> Outcome<bool> {
         if let Some(backup) = &self.place.backup {
-            return Ok(!backup.object.spec.is_scheduled());
+            return Ok(!backup.object.spec.is_scheduled() && self.place.history.is_none());
         }
         if self.place.is_folder() {
             let paths = self.place.schedules().await?;
@@ -117,6 +117,9 @@ impl Reader {
                     return Err(Failure::usage(format!("name one of the schedules {}", urls.join(", "))));
                 }
             }
+            return Ok(false);
+        }
+        if self.place.history.is_some() {
             return Ok(false);
         }
         if self.place.is_local() {
@@ -161,7 +164,7 @@ impl Reader {
         let (archive, owner) = (self.place.archive(&self.place.path).map_err(Unresolved::Place)?, self.place.owner());
         let _spinner = Progress::new();
         let owner = owner.as_ref().map(|(namespace, name)| (namespace.as_str(), name.as_str()));
-        archive.resolve(owner, point).await.map_err(Unresolved::Archive)
+        archive.resolve_among(owner, self.place.history.as_deref(), point).await.map_err(Unresolved::Archive)
     }
 
     pub async fn choose_in_lone(&self, point: Option<Point>) -> Outcome<Chosen> {

@@ -1,10 +1,12 @@
 //! From an object to a snapshot that has been decrypted, unpacked and verified.
 
 use std::{
+    collections::BTreeMap,
     env,
     fs::{self, File},
     io::{self, BufReader, Read, Seek},
     path::PathBuf,
+    sync::{Mutex, PoisonError},
 };
 
 use futures::TryStreamExt;
@@ -37,6 +39,8 @@ pub struct Reading {
     /// Do not keep a downloaded snapshot for the next commands, or use one that was kept
     #[arg(long)]
     no_cache: bool,
+    #[arg(skip)]
+    files: Mutex<BTreeMap<PathBuf, Vec<u8>>>,
 }
 
 pub struct Reader {
@@ -71,10 +75,32 @@ impl Reading {
         self.decryption_secret.as_ref()
     }
 
+    pub fn names_backup(&self) -> bool {
+        self.source.backup_name().is_some()
+    }
+
+    /// The files of --identity, under keys that a Secret can have.
+    pub fn identities(&self) -> Outcome<SecretData> {
+        self.identity
+            .iter()
+            .enumerate()
+            .map(|(index, path)| Ok((format!("key-{index}.txt"), self.read_identity(path)?)))
+            .collect()
+    }
+
+    /// A pipe, as from a password manager, can be read only once.
+    fn read_identity(&self, path: &PathBuf) -> Outcome<Vec<u8>> {
+        let mut files = self.files.lock().unwrap_or_else(PoisonError::into_inner);
+        if !files.contains_key(path) {
+            files.insert(path.clone(), read(path)?);
+        }
+        Ok(files[path].clone())
+    }
+
     async fn keys(&self, place: &Place) -> Outcome<Keys> {
         let mut files = SecretData::new();
         for path in &self.identity {
-            let file = SecretData::from([(path.display().to_string(), read(path)?)]);
+            let file = SecretData::from([(path.display().to_string(), self.read_identity(path)?)]);
             Keys::read(&file).map_err(|_| {
                 let path = path.display();
                 Failure::new(format!("--identity: {path} has no private key, which starts with AGE-SECRET-KEY-"))
@@ -122,6 +148,11 @@ impl Reader {
         };
         let file = self.last.insert(opened).file.try_clone().map_err(|error| unreadable(path, &error))?;
         Snapshot::open(file).map_err(snapshot_error(path))
+    }
+
+    /// The size of the last [`snapshot`](Self::snapshot), decoded.
+    pub fn last_size(&self) -> Option<u64> {
+        Some(self.last.as_ref()?.file.metadata().ok()?.len())
     }
 
     pub async fn open(&self, path: &str, is_backup: bool) -> Outcome<Opened> {

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::ValueHint;
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use quorate_archive::{Access, Archive, Listing, Prefix, Provider, SecretData, spec};
@@ -12,8 +13,9 @@ use super::credentials::{self, Environment, read};
 use crate::{
     connection::Connection,
     exit::{Failure, Outcome},
-    output::Progress,
+    output::{self, Progress},
     session::Session,
+    time,
 };
 
 #[derive(clap::Args)]
@@ -33,6 +35,15 @@ pub struct Source {
     /// The only CAs to trust for the store
     #[arg(long, value_name = "FILE")]
     ca_file: Option<PathBuf>,
+    /// Only this one of the histories under the path, by the ID that `archive list` shows
+    #[arg(long, value_name = "ID")]
+    history: Option<String>,
+    /// In a versioned S3 bucket, also read the objects that have been deleted [default: if all have been]
+    #[arg(long)]
+    include_deleted: bool,
+    /// The same, and ignore what was written from this time on, such as an intruder's versions
+    #[arg(long, value_name = "TIME", value_parser = time::parse)]
+    written_before: Option<Timestamp>,
 }
 
 pub struct Place {
@@ -42,9 +53,17 @@ pub struct Place {
     scheme: String,
     store: Option<(Provider, Access)>,
     pub backup: Option<Backup>,
+    pub history: Option<String>,
+    pub deleted: Option<Deleted>,
     /// SOURCE, and the flags that another command needs to reach it.
     pub typed: String,
     pub flags: Vec<String>,
+}
+
+/// Reads behind the delete markers of a versioned bucket.
+#[derive(Clone, Copy)]
+pub struct Deleted {
+    pub before: Option<Timestamp>,
 }
 
 /// The EtcdBackup that SOURCE names.
@@ -56,9 +75,12 @@ pub struct Backup {
 }
 
 impl Source {
+    pub fn backup_name(&self) -> Option<&str> {
+        ["etcdbackup/", "etcdbackups/"].iter().find_map(|kind| self.source.strip_prefix(kind))
+    }
+
     pub async fn place(&self, connection: &Connection) -> Outcome<Place> {
-        let name = ["etcdbackup/", "etcdbackups/"].iter().find_map(|kind| self.source.strip_prefix(kind));
-        let mut place = match name {
+        let mut place = match self.backup_name() {
             Some(name) => self.of_backup(connection, name).await?,
             None if *connection != Connection::default() => {
                 return Err(Failure::usage("this SOURCE needs no Kubernetes: kubectl's flags are for etcdbackup/NAME"));
@@ -78,13 +100,38 @@ impl Source {
         place.flags.extend(self.endpoint.iter().flat_map(|endpoint| ["--endpoint".to_owned(), endpoint.clone()]));
         place.flags.extend(self.virtual_hosted.then(|| "--virtual-hosted".to_owned()));
         place.flags.extend(self.custom_domain.then(|| "--custom-domain".to_owned()));
+        place.history.clone_from(&self.history);
+        place.flags.extend(self.history.iter().flat_map(|id| ["--history".to_owned(), id.clone()]));
+        if self.include_deleted || self.written_before.is_some() {
+            if place.scheme != "s3://" {
+                return Err(Failure::usage("--include-deleted and --written-before are for s3:// only"));
+            }
+            place.deleted = Some(Deleted { before: self.written_before });
+            place.flags.push(
+                self.written_before.map_or("--include-deleted".to_owned(), |time| format!("--written-before={time}")),
+            );
+        } else if place.scheme == "s3://" && place.is_all_deleted().await.unwrap_or(false) {
+            output::warn(
+                "every object at this path has been deleted, so they are read from behind their delete markers",
+            );
+            place.deleted = Some(Deleted { before: None });
+        }
         Ok(place)
     }
 
     fn of_url(&self) -> Outcome<Place> {
         let (scheme, path) = self.source.split_once("://").unwrap_or(("file", &self.source));
         let (path, typed) = (path.to_owned(), self.source.clone());
-        let local = Place { path, scheme: String::new(), store: None, backup: None, typed, flags: Vec::new() };
+        let local = Place {
+            path,
+            scheme: String::new(),
+            store: None,
+            backup: None,
+            history: None,
+            deleted: None,
+            typed,
+            flags: Vec::new(),
+        };
         match scheme {
             "file" if self.endpoint.is_some() || self.ca_file.is_some() => {
                 Err(Failure::usage("--endpoint and --ca-file need a store's URL, such as s3://BUCKET/KEY"))
@@ -155,6 +202,8 @@ impl Source {
             typed: self.source.clone(),
             flags: flags.clone(),
             backup: Some(Backup { session, object, flags }),
+            history: None,
+            deleted: None,
         })
     }
 }
@@ -175,6 +224,17 @@ pub async fn read_secret(session: &Session, name: &str) -> Outcome<SecretData> {
 }
 
 impl Place {
+    pub fn store(&self) -> Option<&(Provider, Access)> {
+        self.store.as_ref()
+    }
+
+    /// It fails for keys that may not list versions. The command itself reports any other trouble.
+    async fn is_all_deleted(&self) -> Outcome<bool> {
+        let Some((provider, access)) = &self.store else { return Ok(false) };
+        let prefix = Prefix::open(provider, &self.path, access)?;
+        Ok(prefix.is_empty().await? && !prefix.including_deleted(None)?.is_empty().await?)
+    }
+
     pub fn is_local(&self) -> bool {
         self.store.is_none()
     }
@@ -203,9 +263,13 @@ impl Place {
     }
 
     pub fn archive(&self, path: &str) -> Outcome<Archive> {
-        Ok(match &self.store {
+        let archive = match &self.store {
             Some((provider, access)) => Archive::open(provider, path, access)?,
             None => Archive::local(path)?,
+        };
+        Ok(match self.deleted {
+            Some(Deleted { before }) => archive.including_deleted(before)?,
+            None => archive,
         })
     }
 
@@ -216,10 +280,14 @@ impl Place {
     }
 
     pub fn prefix(&self) -> Outcome<Prefix> {
-        Ok(match &self.store {
+        let prefix = match &self.store {
             Some((provider, access)) => Prefix::open(provider, &self.path, access)?,
             None if self.is_folder() => Prefix::local(&format!("{}/", self.path.trim_end_matches('/')))?,
             None => Prefix::local(&self.path)?,
+        };
+        Ok(match self.deleted {
+            Some(Deleted { before }) => prefix.including_deleted(before)?,
+            None => prefix,
         })
     }
 
@@ -227,9 +295,20 @@ impl Place {
     pub async fn listing(&self) -> Outcome<Listing> {
         let _spinner = Progress::new();
         let mut listing = self.prefix()?.list().await?;
-        if let Some(owner) = self.owner().map(|(namespace, name)| format!("{namespace}/{name}")) {
+        if let Some(id) = &self.history {
+            if listing.histories.iter().all(|history| history.id != *id) {
+                let problem = format!("{} has no history {id:?}", self.url(&self.path));
+                return Err(Failure::new(format!(
+                    "{problem}. `archive list` without --history shows those that it has"
+                )));
+            }
+            listing.snapshots.retain(|listed| listed.history.as_ref() == Some(id));
+            listing.windows.retain(|window| window.history == *id);
+            listing.histories.retain(|history| history.id == *id);
+        } else if let Some(owner) = self.owner().map(|(namespace, name)| format!("{namespace}/{name}")) {
             listing.snapshots.retain(|listed| listed.schedule.as_ref().is_none_or(|schedule| *schedule == owner));
             listing.windows.retain(|window| window.schedule == owner);
+            listing.histories.retain(|history| history.schedule == owner);
         }
         Ok(listing)
     }

@@ -21,6 +21,9 @@ pub struct Args {
     /// Keep what had been written up to this revision
     #[arg(long, value_name = "REVISION", value_parser = clap::value_parser!(i64).range(1..), group = "point")]
     pub to_revision: Option<i64>,
+    /// One of the histories under that EtcdBackup's path, by the ID that `archive list` shows. The default point is its end
+    #[arg(long, value_name = "ID", conflicts_with_all = ["snapshot", "from_member"])]
+    pub history: Option<String>,
     /// Restore one snapshot in that EtcdBackup's store, and no change log
     #[arg(long, value_name = "BUCKET/KEY", group = "point")]
     pub snapshot: Option<String>,

@@ -1,7 +1,7 @@
 //! `restore`: writes an EtcdRestore, shows what it would do, asks, creates it and follows it.
 
 mod args;
-mod follow;
+pub mod follow;
 mod keys;
 mod plan;
 mod preview;
@@ -171,6 +171,6 @@ fn summary(cluster: &str, done: &EtcdRestore) -> String {
     format!("{cluster} serves {data} of revision {revision}, on all its members.")
 }
 
-async fn confirm(cluster: &str, action: &str) -> Outcome<()> {
+pub async fn confirm(cluster: &str, action: &str) -> Outcome<()> {
     output::confirm(cluster, &format!("Type the cluster's name to {action}")).await
 }

@@ -35,6 +35,7 @@ pub fn plan(
     let spec = EtcdRestoreSpec {
         etcd_cluster: Some(ClusterReference { name: cluster.name_any() }),
         from_member: args.from_member.clone(),
+        history: args.history.clone(),
         decryption_secret: args.decryption_secret.clone(),
         keys: (!keys.globs.is_empty()).then(|| keys.clone()),
         leases: args.leases.map(Into::into),
@@ -171,13 +172,15 @@ impl Plan {
                 }
                 format!("the snapshot {path}")
             }
-            (None, None, None) => self.latest(backup, store, now),
+            (None, None, None) if args.history.is_none() => self.latest(backup, store, now),
             _ if !backup.spec.is_scheduled() => {
                 return Err(Failure::usage(format!("{name} is taken once, so it has no points to choose from")));
             }
+            (None, None, None) => "the end of the history".to_owned(),
             (None, revision, time) => self.point(RestorePoint { revision, time }, now)?,
         };
         self.rows.extend([("With", point), ("From", source)]);
+        self.rows.extend(args.history.clone().map(|id| ("History", id)));
         self.rows.extend(args.keys.is_empty().then(|| ("Loses", "everything written after that".to_owned())));
         Ok(())
     }
@@ -242,6 +245,7 @@ fn store_of(backup: &EtcdBackup) -> Outcome<Store> {
 
 fn name_object(spec: &mut EtcdRestoreSpec, backup: &EtcdBackup, object: Store) {
     (spec.etcd_backup, spec.backup_storage_type) = (None, Some(backup.spec.storage_type));
+    spec.history = None;
     match object.with_secret(spec.store_secret.take().as_deref()) {
         Store::S3(block) => spec.stores.s3 = Some(block),
         Store::Abs(block) => spec.stores.abs = Some(block),

@@ -103,6 +103,9 @@ pub async fn validate(session: &Session, restore: &EtcdRestore) -> Outcome<()> {
             "the EtcdRestore CRD lacks spec.keys, spec.leases or spec.users: upgrade the restore operator",
         ));
     }
+    if spec.history != restore.spec.history {
+        return Err(Failure::new("the EtcdRestore CRD lacks spec.history: upgrade the restore operator"));
+    }
     Ok(())
 }
 

@@ -178,6 +178,7 @@ impl Collector<'_> {
         self.condition(Warning, find("Ready", ConditionStatus::False).or(stopped(&status.conditions)));
         self.condition(Warning, find("Degraded", ConditionStatus::True));
         self.condition(Warning, find("Continuous", ConditionStatus::False));
+        self.condition(Warning, find("Recoverable", ConditionStatus::False));
         if status.last_success_date.is_none() && !status.succeeded {
             self.add(Warning, "NoBackupYet", "It has not stored a backup yet.");
         }

@@ -281,3 +281,22 @@ async fn a_schedule_is_pinned_and_moved_to_a_new_key() {
     let needed = json!({"recipients": [public[public.len() - 16..]], "snapshots": 2, "newestSnapshot": at(20), "changeLog": true});
     assert_eq!((&listing["keys"], &listing["pins"]), (&json!([needed]), &json!({})));
 }
+
+#[tokio::test]
+async fn a_forgotten_schedule_on_the_same_path_is_listed_and_a_history_can_be_chosen() {
+    let home = Home::new();
+    home.schedule().await;
+    let staging = Origin { cluster_id: "c2".into(), chain: None, ..origin(30) };
+    home.archive("bucket/db")
+        .series("staging", "forgotten")
+        .save(at(30), staging, &home.encrypted, once(snapshot(30)))
+        .await
+        .unwrap();
+    home.run("archive verify bucket/db --latest -i key.txt").await.is(1, "c1 (schedule ns/hourly").is(1, "--history");
+    home.run("archive verify bucket/db --latest -i key.txt --history c1").await.is(0, "change log to revision 24");
+    home.run("archive list bucket/db").await.is(0, "HISTORY").is(0, "staging/forgotten");
+    let only = home.run("archive list bucket/db --history c1 -o json").await.json();
+    assert_eq!((only["snapshots"].as_array().unwrap().len(), &only["histories"][0]["to"]["revision"]), (2, &json!(24)));
+    home.run("archive list bucket/db --history c9").await.is(1, "no history");
+    home.run("archive list bucket/db --include-deleted").await.is(2, "s3:// only");
+}

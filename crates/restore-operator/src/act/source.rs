@@ -51,7 +51,7 @@ impl Source {
         // After a disaster there is no EtcdBackup to tell its backups from the others at the path, so a drill uses none.
         let name = self.backup.as_ref().filter(|_| spec.drill.is_none()).map(ResourceExt::name_any);
         let owner = name.as_deref().map(|name| (self.namespace.as_str(), name));
-        let found = self.open(&self.store).await?.resolve(owner, point).await;
+        let found = self.open(&self.store).await?.resolve_among(owner, spec.history.as_deref(), point).await;
         let found =
             found.map_err(|error| Unresolved { finding: self.blame(&error), is_after_end: error.is_after_end() })?;
         let path = self.store.path().to_owned();
@@ -72,8 +72,8 @@ impl Source {
 
     async fn exact(&self, spec: &EtcdRestoreSpec) -> Result<ResolvedSource, Finding> {
         let status = self.backup.as_ref().and_then(|backup| backup.status.as_ref());
-        if self.backup.is_some() && spec.to.is_some() {
-            let message = "it is taken once, and spec.to needs a schedule";
+        if self.backup.is_some() && (spec.to.is_some() || spec.history.is_some()) {
+            let message = "it is taken once, and spec.to needs a schedule, as does spec.history";
             return Err(self.within_backup(Reason::InvalidSpec.because(message)));
         }
         // Until then the path may hold an older object.

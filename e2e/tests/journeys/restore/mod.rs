@@ -4,7 +4,7 @@ mod audit;
 mod input;
 mod keys;
 pub mod kubernetes;
-mod page;
+pub mod page;
 mod platform;
 mod recovery;
 mod safety;

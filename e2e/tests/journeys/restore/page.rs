@@ -10,15 +10,20 @@ use crate::backup::BACKUP;
 pub struct Page {
     ns: Namespace,
     pub bucket: Bucket,
-    recipient: String,
+    pub recipient: String,
 }
 
 impl Page {
     /// Creates the bucket, and the Secrets that the page takes for granted.
     pub async fn open(ns: &Namespace) -> Result<Self> {
+        Bucket::named(ns, Store::S3, &ns.name)?.create().await?;
+        Self::in_existing_bucket(ns).await
+    }
+
+    /// The bucket is named after the namespace.
+    pub async fn in_existing_bucket(ns: &Namespace) -> Result<Self> {
         let mut bucket = Bucket::named(ns, Store::S3, &ns.name)?;
         bucket.secret = "aws".into();
-        bucket.create().await?;
         bucket.create_secret().await?;
         ns.secure_etcd("example").await?;
         Ok(Self { ns: ns.clone(), bucket, recipient: new_key(ns, "backup-key").await? })

@@ -125,7 +125,65 @@ async fn minio_also_with_object_lock_and_a_write_only_key() {
         blind.series("ns", "s").check_listed(crate::testing::at(1)).await.unwrap();
         assert_eq!(read(&reader, "blind/manifest").await.unwrap(), "first");
         assert!(read(&reader, "blind/db").await.unwrap() == large());
+        let (series, origin) = (blind.series("ns", "s"), crate::testing::origin(1, 1));
+        let saved =
+            series.save(origin.started_at, origin, &crate::Encoding::default(), chunks(snapshot(512))).await.unwrap();
+        assert!(series.prune(&saved, &crate::Retention::keep_all()).await.warnings.is_empty());
+        assert_eq!(series.prune(&saved, &crate::testing::keeping(1, 0)).await.warnings[0].reason(), "AccessDenied");
     }
+    shows_what_was_deleted_or_overwritten(&open(&provider, "locked")).await;
+}
+
+async fn shows_what_was_deleted_or_overwritten(store: &Store) {
+    use futures::TryStreamExt;
+
+    use crate::testing::write;
+
+    send(store, "gone/db", large()).await.unwrap();
+    // More versions than the first look takes, and a key that starts with another.
+    for content in ["old"; 10].into_iter().chain(["last"]) {
+        write(store, "gone/a b&c/k", content.into()).await;
+    }
+    write(store, "gone/a b&c/k2", "other".into()).await;
+    let written = store.head("gone/a b&c/k2").await.unwrap().unwrap().last_modified.timestamp();
+    let before = jiff::Timestamp::from_second(written + 1).unwrap();
+    tokio::time::sleep(
+        Duration::try_from(before.duration_since(jiff::Timestamp::now())).unwrap_or_default()
+            + Duration::from_millis(20),
+    )
+    .await;
+    for _ in 0..10 {
+        write(store, "gone/a b&c/k", "forged".into()).await;
+    }
+    write(store, "gone/new", "forged".into()).await;
+    let all = ["gone/a b&c/k", "gone/a b&c/k2", "gone/db", "gone/new"];
+    for key in all {
+        store.delete(key).await.unwrap();
+    }
+    assert!(!store.has_any("gone").await.unwrap());
+
+    let view = store.clone().including_deleted(None).unwrap();
+    assert_eq!(view.list("gone").await.unwrap(), all);
+    assert_eq!(listed(view.objects("gone", Some(all[0]))).await.unwrap(), all[1..]);
+    assert_eq!(view.folders("gone").try_collect::<Vec<_>>().await.unwrap(), ["gone/a b&c"]);
+    assert!(read(&view, "gone/db").await.unwrap() == large());
+    assert_eq!(read(&view, all[0]).await.unwrap(), "forged");
+    assert!(view.head("gone/d").await.unwrap().is_none() && view.delete("gone/db").await.is_err());
+
+    let earlier = store.clone().including_deleted(Some(before)).unwrap();
+    assert_eq!(earlier.list("gone").await.unwrap(), all[..3]);
+    assert_eq!(read(&earlier, all[0]).await.unwrap(), "last");
+    let (mut keys, mut page_token) = (Vec::new(), None);
+    loop {
+        let options = object_store::list::PaginatedListOptions { page_token, max_keys: Some(3), ..Default::default() };
+        let page = earlier.remote.as_ref().unwrap().pages.list_paginated(Some("gone/"), options).await.unwrap();
+        keys.extend(page.result.objects.into_iter().map(|object| object.location.to_string()));
+        page_token = page.page_token;
+        if page_token.is_none() {
+            break;
+        }
+    }
+    assert_eq!(keys, all[..3], "a key whose versions span pages is listed once");
 }
 
 #[tokio::test]

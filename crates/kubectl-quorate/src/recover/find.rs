@@ -1,0 +1,169 @@
+//! What the bucket tells: the point, and the kit or else what the snapshot shows.
+
+use jiff::Timestamp;
+use quorate_archive::{Error, History, Kit, Manifest, Moment, Point, Recipe, schedule_path};
+use quorate_core::kit::{FORMAT_VERSION, Secrets};
+
+use crate::{
+    archive::{
+        reader::{Reader, snapshot_error},
+        source::{Deleted, Place},
+    },
+    exit::{Failure, Outcome},
+    output::{self, Progress},
+};
+
+pub struct Found {
+    /// Whether SOURCE is one snapshot, and not a schedule's path.
+    pub is_lone: bool,
+    pub snapshot: String,
+    pub point: Point,
+    pub revision: i64,
+    /// Unknown for a snapshot that has no manifest and no time in its name.
+    pub time: Option<Timestamp>,
+    pub users_changed_after: Option<Moment>,
+    pub provenance: Option<(Manifest, History)>,
+    pub contents: Contents,
+}
+
+pub enum Contents {
+    Kit(Box<Kit>, Option<Secrets>),
+    /// Read from the snapshot itself.
+    Bare {
+        version: Option<String>,
+        has_auth: bool,
+        size: u64,
+    },
+}
+
+pub async fn find(reader: &mut Reader, point: Option<Point>) -> Outcome<Found> {
+    let is_lone = reader.is_lone().await?;
+    let (wanted, spinner) = (point.unwrap_or(Point::Latest), Progress::new());
+    let recipe = match is_lone {
+        true if wanted != Point::Latest => {
+            return Err(Failure::usage("SOURCE is one snapshot: to choose a point, name its schedule's path"));
+        }
+        true => None,
+        false => Some(resolve(&mut reader.place, wanted).await?),
+    };
+    let snapshot = recipe.as_ref().map_or(&reader.place.path, |recipe| &recipe.path).clone();
+    let provenance = match schedule_path(&snapshot) {
+        Some(path) => reader.place.archive(path)?.provenance(&snapshot).await?,
+        None => None,
+    };
+    let kit = kit(reader, &snapshot, provenance.as_ref().map(|(_, history)| history)).await?;
+    drop(spinner);
+    if is_lone && provenance.as_ref().is_some_and(|(manifest, _)| manifest.origin.chain.is_some()) {
+        output::warn("one snapshot leaves out the change log after it. For that, name its schedule's path");
+    }
+    if recipe.as_ref().is_some_and(|recipe| recipe.possibly_stale) {
+        output::warn("this snapshot was taken without quorum, and may lack writes");
+    }
+
+    let mut own = provenance.as_ref().map(|(manifest, _)| (manifest.origin.revision, Some(manifest.origin.started_at)));
+    let contents = match kit {
+        Some(contents) => {
+            // A one-shot's kit is written as soon as its snapshot is.
+            if let (None, Contents::Kit(kit, _)) = (own, &contents) {
+                own = Some((reader.snapshot(&snapshot, true).await?.revision(), Some(kit.written_at)));
+            }
+            contents
+        }
+        None => {
+            output::say("The backup has no recovery kit, so its snapshot is read.");
+            let (mut read, fail) = (reader.snapshot(&snapshot, provenance.is_some()).await?, snapshot_error(&snapshot));
+            own = own.or(Some((read.revision(), quorate_archive::snapshot_time(&snapshot))));
+            let size = reader.last_size().unwrap_or(0);
+            let has_auth = read.root_password_hash().map_err(&fail)?.is_some();
+            Contents::Bare { version: read.cluster_version().map_err(&fail)?, has_auth, size }
+        }
+    };
+    let (mut revision, mut time) = own.unwrap_or_default();
+    match &recipe {
+        Some(Recipe { latest: Some((end, _)), .. }) => (revision, time) = (end.revision, Some(end.time)),
+        // Only the log tells which revision a time means, and the reverse.
+        Some(Recipe { replay: Some(replay), .. }) => {
+            let note = |segment: &quorate_archive::Segment| {
+                if let Some(last) = segment.revisions.last() {
+                    (revision, time) = (last.number, Some(last.moment().time));
+                }
+                Ok(true)
+            };
+            reader.segments((replay, replay.base_at_least), &Progress::new(), note).await?;
+        }
+        _ => {}
+    }
+    let users_changed_after = recipe.and_then(|recipe| recipe.users_changed_after);
+    Ok(Found { is_lone, snapshot, point: wanted, revision, time, users_changed_after, provenance, contents })
+}
+
+/// An intruder may have deleted only the newest objects, so what lies behind delete markers is always considered.
+async fn resolve(place: &mut Place, point: Point) -> Outcome<Recipe> {
+    let (archive, history) = (place.archive(&place.path)?, place.history.clone());
+    let resolve = async |archive: &quorate_archive::Archive| {
+        let recipe = archive.resolve_among(None, history.as_deref(), point).await?;
+        archive.check_present(&recipe.path).await.map(|()| recipe)
+    };
+    let visible = resolve(&archive).await;
+    let is_settled = match &visible {
+        Ok(_) => point != Point::Latest,
+        Err(error) => matches!(error, Error::SharedPath { .. } | Error::WentBack { .. } | Error::Store { .. }),
+    };
+    // The store may keep no versions, and the keys need not be able to read them.
+    if !is_settled
+        && place.deleted.is_none()
+        && let Ok(view) = archive.including_deleted(None)
+        && let Ok(hidden) = resolve(&view).await
+    {
+        let end = |recipe: &Recipe| recipe.latest.as_ref().map(|(end, _)| (end.revision, end.time));
+        let is_later = |visible: &Recipe| {
+            end(visible).zip(end(&hidden)).is_none_or(|(visible, hidden)| visible.0 < hidden.0 && visible.1 <= hidden.1)
+        };
+        if visible.as_ref().ok().is_none_or(is_later) {
+            output::warn("objects of this point have been deleted, and are read from behind their delete markers");
+            place.deleted = Some(Deleted { before: None });
+            return Ok(hidden);
+        }
+    }
+    Ok(visible?)
+}
+
+/// The last kit of the history, whatever the point: clients hold the newest certificates and passwords.
+async fn kit(reader: &mut Reader, snapshot: &str, history: Option<&History>) -> Outcome<Option<Contents>> {
+    let mut archive = reader.place.archive(schedule_path(snapshot).unwrap_or(snapshot))?;
+    let key = match history.and_then(|history| Some((history.schedule.split_once('/')?, history))) {
+        Some(((namespace, name), history)) => {
+            let last = async |archive: &quorate_archive::Archive| {
+                let kits = archive.series(namespace, name).kits().await?;
+                Ok::<_, Error>(kits.into_iter().rfind(|kit| kit.slot <= history.last_slot))
+            };
+            let mut found = last(&archive).await?;
+            if reader.place.deleted.is_none()
+                && let Ok(view) = archive.clone().including_deleted(None)
+                && let Ok(hidden) = last(&view).await
+                && hidden > found
+            {
+                (archive, found) = (view, hidden);
+            }
+            found.map(|kit| kit.key)
+        }
+        None if schedule_path(snapshot).is_some() => None,
+        None => Some(archive.one_shot_kit()?),
+    };
+    let Some(key) = key else { return Ok(None) };
+    let Some(kit) = archive.read_kit(&key, &reader.keys).await? else { return Ok(None) };
+    let json = kit.open_secrets(&key, &reader.keys).map_err(|error| match error {
+        Error::Encrypted { .. } => Failure::new(format!(
+            "the Secrets in {key:?} are encrypted to the EtcdCluster's recovery.recipients: name the private key of one \
+             with --identity, which may be repeated"
+        )),
+        error => error.into(),
+    })?;
+    // The parser's own message may quote a value.
+    let unreadable = || Failure::bad_news(format!("the Secrets in {key:?} are damaged, or from a later release"));
+    let parse = |json: Vec<u8>| {
+        let secrets = serde_json::from_slice::<Secrets>(&json).ok();
+        secrets.filter(|secrets| secrets.format_version == FORMAT_VERSION).ok_or_else(unreadable)
+    };
+    Ok(Some(Contents::Kit(Box::new(kit), json.map(parse).transpose()?)))
+}
