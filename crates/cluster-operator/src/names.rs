@@ -1,12 +1,14 @@
 //! Names, addresses, labels and annotations. Stored objects carry them, so none may change.
 
 pub use quorate_core::api::CLIENT_PORT;
+use quorate_core::api::MemberId;
 use serde::Serialize;
 
 pub const PEER_PORT: u16 = 2380;
 pub const METRICS_PORT: u16 = 2381;
 
 pub const ETCD_CONTAINER: &str = "etcd";
+pub const DNS_CHECK_CONTAINER: &str = "check-dns";
 pub const DATA_VOLUME: &str = "etcd-data";
 pub const IMAGE_CHECK_CONTAINER: &str = "try-image";
 
@@ -54,6 +56,10 @@ pub mod annotation {
     pub const RAN_AS: &str = "etcd.database.coreos.com/ran-as";
     /// On a pod whose image was changed: how often etcd had restarted until then.
     pub const RESTARTS: &str = "etcd.database.coreos.com/restarts-before-image";
+    /// On a pod: the names of the containers that come from `pod.sidecars`, joined by commas.
+    pub const SIDECARS: &str = "etcd.database.coreos.com/sidecars";
+    /// On a Service or a claim: what the spec has set there, so that it goes when it leaves the spec.
+    pub const FROM_SPEC: &str = "etcd.database.coreos.com/from-spec";
 }
 
 /// The names that belong to one EtcdCluster.
@@ -82,6 +88,18 @@ impl Names {
 
     pub fn auth_secret(&self) -> String {
         format!("{}-quorate-auth", self.cluster)
+    }
+
+    pub fn token_secret(&self) -> String {
+        format!("{}-quorate-token", self.cluster)
+    }
+
+    pub fn kit_secret(&self) -> String {
+        format!("{}-quorate-kit", self.cluster)
+    }
+
+    pub fn user_secret(&self, user: &str) -> String {
+        format!("{}-user-{user}", self.cluster)
     }
 
     /// The Secret in which `TLS.auto` publishes a client certificate.
@@ -135,6 +153,33 @@ pub fn hash(value: &impl Serialize) -> String {
 /// The ID of a set of CAs starts with `a` if the operator made them, and with `s` if they are the user's.
 pub fn is_own_authority(id: &str) -> bool {
     id.starts_with('a')
+}
+
+/// The ID of the CAs in `clientCASecret` starts with `c`. They vouch for no peer.
+pub fn is_client_authority(id: &str) -> bool {
+    id.starts_with('c')
+}
+
+pub const ROOT: &str = "root";
+/// A user is ours if it has the role of this prefix and its own name. So the data itself says which users we made.
+pub const ROLE_PREFIX: &str = "quorate:";
+
+pub fn role_of(user: &str) -> String {
+    [ROLE_PREFIX, user].concat()
+}
+
+/// What a call to a member of a joined source goes by, in place of a pod's name.
+pub fn source_member(id: MemberId) -> String {
+    format!("source/{id}")
+}
+
+/// The pod and the namespace that a host name stands for, if it has the form of a StatefulSet's.
+pub fn pod_at<'a>(host: &'a str, own_namespace: &'a str) -> Option<(&'a str, &'a str)> {
+    match host.split('.').collect::<Vec<_>>()[..] {
+        [pod, _] => Some((pod, own_namespace)),
+        [pod, _, namespace] | [pod, _, namespace, "svc", ..] => Some((pod, namespace)),
+        _ => None,
+    }
 }
 
 pub fn seed_pod(member: &str) -> String {

@@ -10,15 +10,15 @@ use quorate_core::etcd::{self, within};
 
 use super::error::WriteError;
 use crate::{
+    names::ROOT,
     objects::EtcdCall,
     observe::{AlarmKind, Password},
 };
 
-const DEADLINE: Duration = Duration::from_secs(5);
+pub(super) const DEADLINE: Duration = Duration::from_secs(5);
 /// Few enough to fit the deadline on a slow disk, and to leave room for clients.
 const PADDING_IN_A_CALL: u64 = 1000;
 const PADDING_AT_ONCE: usize = 32;
-const ROOT: &str = "root";
 
 pub async fn make(client: Client, call: &EtcdCall, passwords: &[String]) -> Result<(), WriteError> {
     match within(DEADLINE, send(client, call, passwords)).await {

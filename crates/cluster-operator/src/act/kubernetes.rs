@@ -12,7 +12,7 @@ use kube::{
     api::{DeleteParams, EvictParams, Patch, PatchParams, PostParams, Preconditions},
 };
 use quorate_core::{
-    api::{EtcdCluster, EtcdClusterStatus, PodPolicy},
+    api::{EtcdCluster, EtcdClusterStatus, LEAVE_FINALIZER, PodPolicy},
     controller::Kind,
     pods,
     runtime::Operator,
@@ -22,14 +22,17 @@ use quorate_core::{
 use serde::Serialize;
 use serde_json::json;
 
-use super::{apply::Writer, error::WriteError, etcd};
+use super::{apply::Writer, error::WriteError, etcd, secrets as contents, users};
 use crate::{
     names::{GATE, annotation},
     objects::{ChildContent, Write},
     observe::{ObjectId, Sources},
     resources::{little_resources, volume::set_size},
     status::Event,
-    tls::keyring::{Keyring, Source},
+    tls::{
+        KeyringStep,
+        keyring::{Keyring, Source},
+    },
 };
 
 impl From<kube::Error> for WriteError {
@@ -81,7 +84,7 @@ impl ApiWriter<'_> {
     }
 
     async fn perform(&self, write: &Write) -> Result<(), WriteError> {
-        let (Sources { parent, stored, secrets, sessions }, pods) = (self.sources, self.api::<Pod>());
+        let (Sources { parent, stored, secrets, sessions, .. }, pods) = (self.sources, self.api::<Pod>());
         let volume = |id: &ObjectId| stored.volumes.get(&id.name).cloned().ok_or(WriteError::Stale);
         match write {
             Write::Child { content, over } => self.write_child(content, over.as_ref()).await,
@@ -99,6 +102,23 @@ impl ApiWriter<'_> {
             }
             Write::DeleteVolume(id) => self.delete::<PersistentVolumeClaim>(id).await,
             Write::DeleteNetworkPolicy(id) => self.delete::<NetworkPolicy>(id).await,
+            Write::DeleteSecret(id) => self.delete::<Secret>(id).await,
+            Write::Finalizer(is_wanted) => {
+                let cluster = self.status.stored();
+                let others = cluster.finalizers().iter().map(String::as_str).filter(|name| *name != LEAVE_FINALIZER);
+                let finalizers: Vec<_> = others.chain(is_wanted.then_some(LEAVE_FINALIZER)).collect();
+                let patch =
+                    json!({"metadata": {"resourceVersion": cluster.resource_version(), "finalizers": finalizers}});
+                Ok(self
+                    .api::<EtcdCluster>()
+                    .patch(&cluster.name_any(), &PatchParams::default(), &Patch::Merge(patch))
+                    .await
+                    .map(drop)?)
+            }
+            Write::User { via, name, calls } => {
+                let password = secrets.users.get(name).and_then(|user| user.published());
+                users::change(sessions.get(via).ok_or(WriteError::Stale)?.client.clone(), name, calls, password).await
+            }
             Write::CreatePod(pod) => self.create_pod(parent.pod(pod), &pod.settings.value.pod).await,
             Write::LabelPod { pod: id, voter } => {
                 let pod = stored.pods.get(&id.name).ok_or(WriteError::Stale)?;
@@ -164,7 +184,11 @@ impl ApiWriter<'_> {
                     trusts.clone(),
                     whole_second(Timestamp::now()),
                 );
-                let files = ring.map_err(|error| WriteError::Failed(error.to_string()))?.files();
+                let mut ring = ring.map_err(|error| WriteError::Failed(error.to_string()))?;
+                if *step == KeyringStep::TrustClients {
+                    ring = ring.trusting_clients(secrets.client_authority.as_ref());
+                }
+                let files = ring.files();
                 secret(&secrets.keyring_secret, parent.names.keyring(), files).await
             }
             ChildContent::ClientSecret => {
@@ -173,6 +197,18 @@ impl ApiWriter<'_> {
             }
             ChildContent::AuthSecret(passwords) => {
                 secret(&secrets.auth_secret, parent.names.auth_secret(), secrets.auth_files(passwords)).await
+            }
+            ChildContent::TokenKey => {
+                secret(&secrets.token.stored, parent.names.token_secret(), contents::token_key(secrets).await?).await
+            }
+            ChildContent::Kit => {
+                secret(&secrets.kit.stored, parent.names.kit_secret(), contents::kit(secrets, self.status.stored())?)
+                    .await
+            }
+            ChildContent::UserSecret(user) => {
+                let files = contents::user(secrets, self.status.stored(), user)?;
+                let old = secrets.users.get(user).and_then(|user| user.stored.as_ref());
+                self.apply(over.zip(old), |old| parent.user_secret(old, user, files.clone())).await
             }
             ChildContent::ClientService => {
                 self.apply(over.zip(stored.client_service.as_ref()), |old| parent.client_service(old)).await

@@ -4,6 +4,8 @@ mod apply;
 mod error;
 pub mod etcd;
 mod kubernetes;
+mod secrets;
+mod users;
 
 pub use apply::{Requeue, Writer, apply};
 pub use error::WriteError;

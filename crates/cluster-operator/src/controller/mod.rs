@@ -16,7 +16,7 @@ use k8s_openapi::api::{
 use kube::{Resource, ResourceExt, api::PartialObjectMeta};
 use quorate_core::{
     Guarded,
-    api::{EtcdCluster, EtcdRestore},
+    api::{EtcdCluster, EtcdRestore, LEAVE_FINALIZER},
     controller::{self, Kind, Next, ObjectKey, Reconciler},
     reason::condition,
     runtime::Operator,
@@ -29,8 +29,8 @@ use tracing::Instrument;
 use crate::{
     act::{ApiWriter, Requeue, WriteError, apply},
     metrics::{self, Readings},
-    names::{METRICS_PORT, Names, label},
-    observe::{SESSION_LIFE, Session, Sources, ZoneCache, observe},
+    names::{METRICS_PORT, label},
+    observe::{KnownUsers, SESSION_LIFE, Session, Sources, ZoneCache, observe},
     plan::{idle_time, plan},
     resources::Parent,
     status::set_ready,
@@ -84,10 +84,11 @@ struct Clusters {
     zones: ZoneCache,
 }
 
-/// It only saves work: losing it costs one login for each member, and a few writes.
+/// It only saves work: losing it costs one login for each member and user, and a few writes.
 #[derive(Default)]
 struct Memory {
     sessions: BTreeMap<String, Session>,
+    users: Option<KnownUsers>,
     repeats: Repeats,
     health_watch: Option<AbortOnDropHandle<()>>,
     /// Whether an event has said that status cannot be written.
@@ -124,15 +125,13 @@ impl Reconciler for Clusters {
 
     async fn reconcile(&self, mut cluster: EtcdCluster) -> Result<Next, Error> {
         let key = ObjectKey::of(&cluster);
-        let owner = cluster.controller_owner_ref(&()).filter(|_| cluster.metadata.deletion_timestamp.is_none());
-        let Some(mut owner) = owner else {
+        let has_to_leave = cluster.finalizers().iter().any(|name| name == LEAVE_FINALIZER);
+        let Some(parent) =
+            Parent::of(&cluster).filter(|_| cluster.metadata.deletion_timestamp.is_none() || has_to_leave)
+        else {
             self.metrics.forget(&key);
             return Ok(Next::OnChange);
         };
-        // A foreground deletion then waits for the pods.
-        owner.block_owner_deletion = Some(true);
-        let names = Names { cluster: key.name.clone(), namespace: key.namespace.clone() };
-        let parent = Parent { names, owner, volumes: Vec::new() };
         let mut memory = self.memory().remove(&key).unwrap_or_default();
         memory.health_watch = None;
 
@@ -169,7 +168,9 @@ impl Clusters {
         readings: &mut Option<Readings>,
     ) -> Result<Duration, Error> {
         let (operator, sessions) = (&self.operator, std::mem::take(&mut memory.sessions));
-        let (observed, sources) = observe(operator, &self.zones, cluster.clone(), parent, sessions).await?;
+        let (observed, sources) =
+            observe(operator, &self.zones, cluster.clone(), parent, sessions, memory.users.take()).await?;
+        memory.users.clone_from(&sources.users);
         let plan = plan(&observed, Checks::default());
         let writes = plan.writes.iter().map(ToString::to_string).collect();
         // If status cannot be written, the metrics are the only place for it.

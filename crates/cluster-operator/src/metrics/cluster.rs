@@ -45,6 +45,13 @@ pub(super) fn state(status: &EtcdClusterStatus) -> Option<Reason> {
 
 pub(super) fn series(spec: &EtcdClusterSpec, status: &EtcdClusterStatus, readings: &Readings) -> Series {
     let mut all = Series::default();
+    // With no series of its health, no alert fires for a cluster that is stopped on request.
+    let is_hibernated =
+        (status.is_hibernated() || state(status) == Some(Reason::Hibernated)) && status.phase != "Failed";
+    all.add("quorate_cluster_hibernated", "Whether spec.size 0 has stopped the members.", is_hibernated);
+    if is_hibernated {
+        return all;
+    }
     add_health(&mut all, spec, status);
     add_certificates(&mut all, spec, status);
     for member in &status.members.details {

@@ -9,7 +9,7 @@ pub(super) fn clear_no_space(view: &ClusterView, writes: &mut Vec<Write>) {
         return;
     };
     let has_sound_data = !view.status.revision_dropped && !view.has_alarm(AlarmKind::Corrupt) && !view.is_switching();
-    if !has_sound_data || !view.majority_is_healthy() || !view.has_learners() {
+    if !has_sound_data || !view.majority_is_healthy() || !view.has_learners() || view.is_joined() {
         return;
     }
     let call = if view.voters().all(|voter| !voter.healthy || !voter.fills_its_quota()) {

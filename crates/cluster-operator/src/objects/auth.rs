@@ -18,7 +18,9 @@ pub(super) fn keep(cluster: &Cluster, writes: &mut Vec<Write>) -> Option<Finding
     let (secret, login, wanted) = (&cluster.observed.auth_secret, cluster.login(), cluster.wanted_password());
     let stored = secret.value().cloned().unwrap_or_default();
     let passwords = to_record(cluster, login, &stored);
-    let is_needed = passwords.restored.is_some() || (wanted.is_some() && login != Login::Unknown);
+    let is_needed = passwords.restored.is_some()
+        || (wanted.is_some() && login != Login::Unknown)
+        || (cluster.is_joined() && login.password().is_some());
     if !is_needed && secret.value().is_none() {
         return None;
     }

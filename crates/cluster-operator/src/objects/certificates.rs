@@ -18,7 +18,7 @@ use super::{
 use crate::{
     names::{host_of, is_own_authority},
     observe::{Child, GivenCertificates},
-    settings,
+    settings::{self, access},
     tls::{CertificateSpec, DEFAULT_LIFETIME, KeyringStep, KeyringView, Stage},
     view::{Check, Cluster, Member, certificate_lifetime, elapsed},
 };
@@ -35,7 +35,7 @@ enum Source<'a> {
 }
 
 pub(super) fn preparing() -> Finding {
-    Reason::Bootstrapping.because("Preparing the certificates.")
+    Reason::Bootstrapping.because("Preparing the certificates and keys.")
 }
 
 /// Says why there is no keyring, or which step of a rotation is under way.
@@ -71,6 +71,9 @@ pub(super) fn keep(cluster: &Cluster, writes: &mut Vec<Write>) -> Option<Finding
         Child::Present { object, value: ring, intact, .. } => {
             let is_tidy = *intact && ring.trusts.iter().all(|trust| trusts.contains(trust) || *trust == ring.trust());
             let step = source.as_ref().and_then(|source| next_step(cluster, ring, source));
+            let clients = &observed.credentials.client_authority;
+            let is_known = clients.is_some() || spec.auto_tls().is_none_or(|auto| auto.client_ca_secret.is_none());
+            let step = step.or((is_known && ring.client_authority != *clients).then_some(KeyringStep::TrustClients));
             (step.or((!is_tidy).then_some(KeyringStep::Tidy)), Some(object.clone()))
         }
     };
@@ -101,10 +104,18 @@ fn certificate_spec(cluster: &Cluster, lifetime: Duration) -> CertificateSpec {
     let domains: BTreeSet<_> = domains.chain(["", ".cluster.local"]).collect();
     let service = format!("{}.{}", names.client_service(), names.namespace);
     let nearby = [names.client_service(), service.clone(), "localhost".into(), "127.0.0.1".into(), "::1".into()];
+    let extra = cluster.spec().auto_tls().into_iter().flat_map(|auto| &auto.extra_names);
+    let extra: BTreeSet<_> =
+        extra.chain(&cluster.observed.load_balancer).filter(|host| access::is_host(host)).cloned().collect();
     CertificateSpec {
         lifetime,
         member_hosts: domains.iter().map(|domain| format!("*{suffix}{domain}")).collect(),
-        service_hosts: domains.iter().map(|domain| format!("{service}.svc{domain}")).chain(nearby).collect(),
+        service_hosts: domains
+            .iter()
+            .map(|domain| format!("{service}.svc{domain}"))
+            .chain(nearby)
+            .chain(extra)
+            .collect(),
         request: cluster.observed.cluster.annotations().get(ROTATE_CA_ANNOTATION).cloned(),
     }
 }
@@ -135,7 +146,8 @@ fn next_step(cluster: &Cluster, ring: &KeyringView, source: &Source) -> Option<K
         // Nobody can connect any more, so there is nothing to keep working.
         _ if needs_new_ca && has_expired => Some(KeyringStep::Start),
         _ if needs_renewal => Some(KeyringStep::Renew),
-        Stage::Steady => needs_new_ca.then_some(KeyringStep::Introduce),
+        // A joined source would not trust another CA.
+        Stage::Steady => (needs_new_ca && !cluster.is_joined()).then_some(KeyringStep::Introduce),
         Stage::Introducing(_) if !needs_new_ca => Some(KeyringStep::Settle),
         Stage::Introducing(next) if !is_wanted(next) => Some(KeyringStep::Introduce),
         Stage::Introducing(next) => {
@@ -154,8 +166,12 @@ fn everyone_trusts(cluster: &Cluster, authority: &str, source: &Source) -> bool 
             && trusts(&member.settings)
             && member.healthy_on.as_deref().is_none_or(trusts)
     };
-    let clients_were_told = matches!(source, Source::Given(_))
-        || matches!(cluster.observed.client_secret, Child::Present { intact: true, .. });
+    let mut users = cluster.observed.credentials.user_secrets.values();
+    let clients_were_told = (matches!(source, Source::Given(_))
+        || matches!(cluster.observed.client_secret, Child::Present { intact: true, .. }))
+        && !users.any(|user| {
+            user.is_wanted && user.has_password && matches!(user.secret, Child::Present { intact: false, .. })
+        });
     cluster
         .checks
         .passes(Check::TrustFirst, cluster.members().all(is_ready) && clients_were_told && !cluster.is_restoring())

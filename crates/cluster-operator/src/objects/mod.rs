@@ -9,7 +9,7 @@ use quorate_core::{
 
 use crate::{
     steps::Step,
-    view::{ClusterView, Obstacle, Unstarted},
+    view::{Cluster, ClusterView, Obstacle, Unstarted},
 };
 
 mod alarms;
@@ -19,13 +19,15 @@ mod child;
 mod cleanup;
 mod network_policy;
 mod pods;
+mod secrets;
 mod seed;
 mod services;
 mod step;
+mod users;
 mod volumes;
 mod write;
 
-pub use write::{ChildContent, EtcdCall, Write};
+pub use write::{ChildContent, EtcdCall, UserCall, Write};
 
 #[derive(Default)]
 pub struct Objects {
@@ -34,8 +36,10 @@ pub struct Objects {
     pub departed: Vec<String>,
     /// An object of the cluster's whose name something else has taken.
     pub name_taken: Option<Finding>,
+    pub secrets: Option<Finding>,
     pub certificates: Option<Finding>,
     pub auth: Option<Finding>,
+    pub users: Option<Finding>,
 }
 
 /// `view` has the step's intents recorded.
@@ -52,12 +56,19 @@ pub fn plan(view: &ClusterView, step: &Step) -> Objects {
     alarms::clear_no_space(view, writes);
     objects.certificates = certificates::keep(view, writes);
     objects.auth = auth::keep(view, writes);
+    objects.secrets = secrets::keep(view, writes).or(secrets::keep_kit(view, writes));
+    objects.users = users::keep(view, writes);
     objects.name_taken = services::keep(view, writes).or(network_policy::keep(view, writes));
-    for member in view.members().filter(|member| !cleanup::has_left(*member) && pods::may_start(*member)) {
-        volumes::keep(view, member, writes);
-        pods::keep(view, member, writes);
+    for member in view.members().filter(|member| !cleanup::has_left(*member)) {
+        if pods::may_start(member) {
+            volumes::keep(view, member, writes);
+            pods::keep(view, member, writes);
+        } else if view.is_stopped() {
+            volumes::keep(view, member, writes);
+        }
     }
     objects.departed = cleanup::clean_up(view, writes);
+    keep_finalizer(view, writes);
     objects
 }
 
@@ -66,7 +77,9 @@ pub fn plan_start(Unstarted { cluster, obstacle }: &Unstarted) -> (Vec<Write>, F
     let mut writes = Vec::new();
     let finding = match obstacle {
         Obstacle::Waiting(finding) => finding.clone(),
-        Obstacle::NoCertificates => certificates::keep(cluster, &mut writes).unwrap_or_else(certificates::preparing),
+        Obstacle::NoSecrets => secrets::keep(cluster, &mut writes)
+            .or(certificates::keep(cluster, &mut writes))
+            .unwrap_or_else(certificates::preparing),
         Obstacle::Adoption(adoption) => {
             let owned = cluster.spec().volume_retention == Some(VolumeRetention::Delete);
             writes.extend(adoption.pods.iter().cloned().map(|(pod, settings)| Write::SetPodSettings {
@@ -80,5 +93,18 @@ pub fn plan_start(Unstarted { cluster, obstacle }: &Unstarted) -> (Vec<Write>, F
                 .because("Marking the pods and volume claims of coreos/etcd-operator. Nothing is restarted.")
         }
     };
+    keep_finalizer(cluster, &mut writes);
     (writes, finding)
+}
+
+/// It goes only once the cluster's objects have their owner again, or a deletion would leave them behind.
+fn keep_finalizer(cluster: &Cluster, writes: &mut Vec<Write>) {
+    let sets_owner = |write: &Write| {
+        matches!(write, Write::Child { over: Some(_), .. } | Write::LabelPod { .. } | Write::LabelVolume { .. })
+    };
+    if cluster.is_joined() {
+        writes.extend((!cluster.has_finalizer() && !cluster.is_deleted()).then_some(Write::Finalizer(true)));
+    } else if cluster.has_finalizer() && !cluster.observed.cluster.is_joined() && !writes.iter().any(sets_owner) {
+        writes.push(Write::Finalizer(false));
+    }
 }

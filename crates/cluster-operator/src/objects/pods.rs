@@ -51,6 +51,7 @@ pub(super) fn create(member: Member, leaving: Vec<String>, seed: Option<NewSeed>
             settings: settings.clone(),
             certificates: current_certificates(cluster).to_owned(),
             adopted: cluster.status.adopted,
+            keeps_history: cluster.status.adopted || cluster.defaults().keeps_history,
             ran_as: member.volume().and_then(|volume| volume.record.ran_as),
             leaving,
             seed,
@@ -80,7 +81,10 @@ fn correct(view: &ClusterView, member: Member, pod: &PodView) -> Option<Write> {
     {
         // A restored member joins the Services only once status says that clients may have reached it.
         None
-    } else if !pod.labelled || pod.labelled_voter != voter || pod.owner != Owner::ThisCluster {
+    } else if !pod.labelled
+        || pod.labelled_voter != voter
+        || (pod.owner == Owner::ThisCluster) == view.observed.cluster.is_joined()
+    {
         Some(Write::LabelPod { pod: pod.object.clone(), voter })
     } else if let Some(open) = gate(member, pod).filter(|open| *open != pod.gate_open) {
         Some(Write::Gate { pod: pod.object.clone(), open })

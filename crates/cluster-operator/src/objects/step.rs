@@ -17,17 +17,19 @@ pub(super) fn carry_out(view: &ClusterView, step: &Step, writes: &mut Vec<Write>
             settings: Box::new(settings.value.clone()),
         },
     }));
-    writes.extend(step.disruption.as_ref().and_then(|disruption| match disruption {
-        Disruption::EvictPod(pod) => Some(Write::EvictPod(pod.clone())),
-        Disruption::DeletePod(pod) => Some(Write::DeletePod(pod.clone())),
+    let Some(disruption) = &step.disruption else { return };
+    writes.push(match disruption {
+        Disruption::EvictPod(pod) => Write::EvictPod(pod.clone()),
+        Disruption::DeletePod(pod) => Write::DeletePod(pod.clone()),
         Disruption::ChangeImage(pod) => {
-            Some(Write::SetPodSettings { pod: pod.clone(), settings: Box::new(settings.clone()), changes_image: true })
+            Write::SetPodSettings { pod: pod.clone(), settings: Box::new(settings.clone()), changes_image: true }
         }
-        Disruption::RemoveMember { via, id } => Some(Write::Etcd { via: via.clone(), call: EtcdCall::Remove(*id) }),
-        Disruption::Defragment { member } => Some(Write::Etcd { via: member.clone(), call: EtcdCall::Defragment }),
+        Disruption::RemoveMember { via, id } => Write::Etcd { via: via.clone(), call: EtcdCall::Remove(*id) },
+        Disruption::Defragment { member } => Write::Etcd { via: member.clone(), call: EtcdCall::Defragment },
+        Disruption::Hibernate(pods) => return writes.extend(pods.iter().cloned().map(Write::DeletePod)),
         // The old members have no records any more, so `cleanup` stops their pods.
-        Disruption::SwitchToRestoredData => None,
-    }));
+        Disruption::SwitchToRestoredData => return,
+    });
 }
 
 fn etcd_call(call: &Call) -> EtcdCall {

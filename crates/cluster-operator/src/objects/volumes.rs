@@ -28,8 +28,10 @@ pub(super) fn keep(view: &ClusterView, member: Member, writes: &mut Vec<Write>) 
         |bytes| bytes > volume.requested_bytes || (bytes < volume.requested_bytes && bytes > volume.capacity_bytes);
     let larger = wanted.claim.as_ref().filter(|claim| can_grow && needs_request(claim.bytes));
     let growth = larger.map(|claim| Write::GrowVolume { volume: volume.object.clone(), bytes: claim.bytes });
-    // Both writes would carry the same resourceVersion, so only one can succeed.
-    writes.extend(relabel(view, volume, record).or(growth));
+    // These writes would carry the same resourceVersion, so only one can succeed.
+    let metadata =
+        Write::LabelVolume { volume: volume.object.clone(), record: record.clone(), owned: wanted.deletes_volumes };
+    writes.extend(relabel(view, volume, record).or(growth).or(volume.has_other_metadata.then_some(metadata)));
 }
 
 /// Whether the member may be given empty storage: etcd expects it, and it has never held anything.

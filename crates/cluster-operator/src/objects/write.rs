@@ -16,7 +16,7 @@ use quorate_core::{
 use crate::{
     observe::{Alarm, ObjectId, Password, RootPasswords},
     resources::{ClaimRecord, NewPod, network_policy::ClientPeers},
-    settings::ClaimTemplate,
+    settings::{ClaimTemplate, access::Grant},
     tls::{CertificateSpec, KeyringStep},
 };
 
@@ -46,6 +46,9 @@ pub enum Write {
     },
     DeleteVolume(ObjectId),
     DeleteNetworkPolicy(ObjectId),
+    DeleteSecret(ObjectId),
+    /// Puts the finalizer of a joined cluster on the EtcdCluster, or takes it off.
+    Finalizer(bool),
     CreatePod(Box<NewPod>),
     /// Makes the cluster the pod's owner, and gives it a member's labels.
     LabelPod {
@@ -85,6 +88,12 @@ pub enum Write {
         via: String,
         call: EtcdCall,
     },
+    /// Calls about one user, in their order. One that lands late is undone by the next reconcile.
+    User {
+        via: String,
+        name: String,
+        calls: Vec<UserCall>,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -102,6 +111,23 @@ pub enum ChildContent {
     },
     ClientSecret,
     AuthSecret(RootPasswords),
+    TokenKey,
+    UserSecret(String),
+    Kit,
+}
+
+/// The role is the user's own, and the password that of its Secret.
+#[derive(Clone, Debug, PartialEq)]
+pub enum UserCall {
+    AddRole,
+    Grant(Grant),
+    Revoke(Grant),
+    AddUser,
+    SetPassword,
+    GrantRole,
+    RevokeRole(String),
+    DeleteUser,
+    DeleteRole,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -132,7 +158,7 @@ impl Write {
             Self::CreatePod(_) | Self::CreateImageCheck { .. } => Reason::PodRefused,
             Self::CreateVolume { .. } => Reason::VolumeRefused,
             Self::GrowVolume { .. } => Reason::VolumeGrowthRefused,
-            Self::Etcd { .. } => Reason::EtcdCallFailed,
+            Self::Etcd { .. } | Self::User { .. } => Reason::EtcdCallFailed,
             _ => Reason::WriteRefused,
         }
     }
@@ -151,6 +177,14 @@ impl fmt::Display for Write {
             Self::Child { content: ChildContent::ClientSecret, .. } => write!(f, "publish the client certificate"),
             Self::Child { content: ChildContent::AuthSecret(_), .. } => write!(f, "record root's password"),
             Self::Child { content: ChildContent::NetworkPolicy(_), .. } => write!(f, "write the NetworkPolicy"),
+            Self::Child { content: ChildContent::TokenKey, .. } => write!(f, "write the token key"),
+            Self::Child { content: ChildContent::UserSecret(user), .. } => write!(f, "write the Secret of user {user}"),
+            Self::Child { content: ChildContent::Kit, .. } => write!(f, "encrypt the Secrets for the recovery kit"),
+            Self::DeleteSecret(secret) => write!(f, "delete Secret {}", secret.name),
+            Self::Finalizer(true) => write!(f, "add the finalizer"),
+            Self::Finalizer(false) => write!(f, "remove the finalizer"),
+            Self::User { name, calls, .. } if calls.contains(&UserCall::DeleteRole) => write!(f, "remove user {name}"),
+            Self::User { name, .. } => write!(f, "set up user {name}"),
             Self::DeleteNetworkPolicy(_) => write!(f, "delete the NetworkPolicy"),
             Self::RefreshPod { pod, .. } => write!(f, "refresh the certificates of {}", pod.name),
             Self::AllowEviction(pod) => write!(f, "mark pod {} as safe to evict", pod.name),

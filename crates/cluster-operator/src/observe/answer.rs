@@ -87,7 +87,11 @@ pub struct Quorum {
 #[derive(Clone, Debug, PartialEq)]
 pub struct EtcdMember {
     pub id: MemberId,
+    pub name: String,
     pub peer_url: String,
+    /// Ours have only one.
+    pub more_peer_urls: Vec<String>,
+    pub client_urls: Vec<String>,
     pub is_learner: bool,
     /// It has published its client URL through raft, so it has a log.
     pub started: bool,

@@ -14,7 +14,7 @@ use quorate_core::{
 use tokio::time::Instant;
 
 use super::{pod_view::PodView, secrets::Password};
-use crate::names::{CLIENT_PORT, Names};
+use crate::names::{CLIENT_PORT, Names, ROOT};
 
 /// Longer than an election with etcd's default timeout, so that a change of leader is not taken for an outage.
 pub(super) const DEADLINE: Duration = Duration::from_secs(3);
@@ -29,7 +29,7 @@ pub struct Session {
     pub login: Option<Password>,
     /// It refused the login as a learner does.
     pub is_learner: bool,
-    /// The pod's resourceVersion and all known passwords. A change to either ends the session.
+    /// The pod's resourceVersion or the URL, and all known passwords. A change to either ends the session.
     valid_for: (String, Vec<String>),
     opened: Instant,
 }
@@ -39,33 +39,56 @@ pub(super) struct Dialer<'a> {
     pub tls: Option<ClientTls>,
     pub passwords: &'a [String],
     /// The logins that worked in the last reconcile.
-    pub earlier: BTreeMap<String, Session>,
+    pub earlier: &'a BTreeMap<String, Session>,
+}
+
+impl Session {
+    /// With several passwords a change is under way, and only a fresh login tells which one holds.
+    pub(super) fn is_valid(&self, target: &str, passwords: &[String]) -> bool {
+        let (for_target, for_passwords) = &self.valid_for;
+        for_target == target
+            && for_passwords == passwords
+            && self.opened.elapsed() < SESSION_LIFE
+            && passwords.len() == 1
+    }
 }
 
 impl Dialer<'_> {
-    pub async fn session(&self, pod: &PodView, address: IpAddr) -> Result<Session, etcd::Error> {
-        let (name, valid_for) = (&pod.object.name, (pod.object.resource_version.clone(), self.passwords.to_vec()));
-        // With several passwords a change is under way, and only a fresh login tells which one holds.
-        let is_valid = |session: &&Session| {
-            session.valid_for == valid_for && session.opened.elapsed() < SESSION_LIFE && self.passwords.len() == 1
-        };
-        if let Some(session) = self.earlier.get(name).filter(is_valid) {
-            return Ok(session.clone());
-        }
+    pub fn earlier_session(&self, pod: &PodView) -> Option<Session> {
+        let earlier = self.earlier.get(&pod.object.name);
+        earlier.filter(|session| session.is_valid(&pod.object.resource_version, self.passwords)).cloned()
+    }
+
+    pub async fn new_session(&self, pod: &PodView, address: IpAddr) -> Result<Session, etcd::Error> {
         let scheme = if self.tls.is_some() { "https" } else { "http" };
         let endpoint = format!("{scheme}://{}", SocketAddr::new(address, CLIENT_PORT));
-        let mut client = etcd::connect_as(&endpoint, self.tls.as_ref(), &self.names.short_host(name)).await?;
-        let (mut login, mut is_learner) = (None, false);
-        for (index, password) in self.passwords.iter().enumerate() {
-            match within(DEADLINE, client.update_user(Some(("root".to_owned(), password.clone())))).await {
-                Ok(()) => login = Some(Password(index)),
-                Err(error) if is_refusal(&error.to_string()) => continue,
-                Err(error) if error.to_string().contains("for learner") => is_learner = true,
-                Err(error) if error.to_string().contains("is not enabled") => {}
-                Err(error) => return Err(error),
-            }
-            break;
-        }
-        Ok(Session { client, login, is_learner, valid_for, opened: Instant::now() })
+        let client = etcd::connect_as(&endpoint, self.tls.as_ref(), &self.names.short_host(&pod.object.name)).await?;
+        log_in(client, &pod.object.resource_version, self.passwords).await
     }
+}
+
+pub(super) async fn log_in(mut client: Client, target: &str, passwords: &[String]) -> Result<Session, etcd::Error> {
+    let (mut login, mut is_learner) = (None, false);
+    for (index, password) in passwords.iter().enumerate() {
+        match within(DEADLINE, client.update_user(Some((ROOT.to_owned(), password.clone())))).await {
+            Ok(()) => login = Some(Password(index)),
+            Err(error) if is_refusal(&error.to_string()) => continue,
+            Err(error) if error.to_string().contains("for learner") => is_learner = true,
+            Err(error) if error.to_string().contains("is not enabled") => {}
+            Err(error) => return Err(error),
+        }
+        break;
+    }
+    Ok(Session {
+        client,
+        login,
+        is_learner,
+        valid_for: (target.to_owned(), passwords.to_vec()),
+        opened: Instant::now(),
+    })
+}
+
+/// A JWT token ends with its lifetime, and with any change of a user or a role.
+pub(super) fn is_stale_token(error: &str) -> bool {
+    error.contains("invalid auth token") || error.contains("revision of auth store is old")
 }

@@ -10,14 +10,17 @@ use quorate_core::http;
 use crate::names::METRICS_PORT;
 
 /// etcd's metrics take a few hundred KiB.
-const LARGEST: usize = 4 << 20;
+pub(super) const LARGEST: usize = 4 << 20;
 
 pub(super) struct Metrics(String);
 
 impl Metrics {
     pub async fn fetch(address: IpAddr, deadline: Duration) -> Option<Self> {
         let url = format!("http://{}/metrics", SocketAddr::new(address, METRICS_PORT));
-        let page = http::get(&url, None, deadline, LARGEST).await.ok()?;
+        Self::of(http::get(&url, None, deadline, LARGEST).await.ok()?)
+    }
+
+    pub fn of(page: Vec<u8>) -> Option<Self> {
         String::from_utf8(page).ok().map(Self)
     }
 

@@ -1,9 +1,13 @@
 //! Stage 1: reads a cluster's objects and asks its members. Nothing that a decision rests on comes from a cache.
 
 mod answer;
+mod backups;
 mod claim_quotas;
+mod credentials;
 mod inherited;
+mod kit;
 mod login;
+mod manager;
 mod metrics_port;
 mod object;
 mod observed;
@@ -12,21 +16,32 @@ mod pod_view;
 mod probe;
 mod read;
 mod restores;
+mod secret_cache;
 mod secrets;
+mod source;
+mod source_address;
 mod stored;
 mod stranded;
+mod token_secret;
+mod user_secrets;
+mod users;
 mod version_page;
 mod volume;
 mod zones;
 
 pub use answer::{Alarm, AlarmKind, Answer, DataHash, EtcdMember, Position, Quorum};
+pub use backups::BackupView;
 pub use claim_quotas::ClaimQuota;
+pub use credentials::{Credentials, UserSecretView};
 pub use login::{SESSION_LIFE, Session};
+pub use manager::Manager;
 pub use object::{Child, ObjectId, Owner};
 pub use observed::Observed;
-pub use pod_view::{Crash, ImageCheck, PodState, PodView, SeedState};
+pub use pod_view::{Crash, ImageCheck, PodState, PodView, SeedState, UnreadySidecar};
 pub use read::{Sources, observe};
 pub use restores::{Offer, SurvivorRestore, finished_restore};
-pub use secrets::{GivenCertificates, Password, RestoredPassword, RootPasswords};
+pub use secrets::{GivenCertificates, Password, RestoredPassword, RootPasswords, Secrets};
+pub use source::{Source, client_url};
+pub use users::{EtcdUser, EtcdUsers, KnownUsers};
 pub use volume::{Binding, VolumeView};
 pub use zones::{ZoneCache, Zones};

@@ -11,11 +11,14 @@ use quorate_core::{
 
 use super::{
     answer::{Answer, Position},
+    backups::BackupView,
     claim_quotas::ClaimQuota,
+    credentials::Credentials,
     object::Child,
     pod_view::{ImageCheck, PodView},
     restores::{Offer, SurvivorRestore},
     secrets::{GivenCertificates, Password, RootPasswords},
+    source::Source,
     volume::VolumeView,
     zones::Zones,
 };
@@ -39,6 +42,13 @@ pub struct Observed {
     pub client_secret: Child<()>,
     pub wanted_password: Option<Password>,
     pub auth_secret: Child<RootPasswords>,
+    pub credentials: Credentials,
+    /// The etcd that `bootstrap.join` names, before the join and until its members are out.
+    pub source: Option<Source>,
+    /// Looked for only when something waits for them, and `None` if that failed.
+    pub backups: Option<Vec<BackupView>>,
+    /// The names and addresses of the client Service's load balancer.
+    pub load_balancer: Vec<String>,
     /// The EtcdBackup that reads each member. Looked for only once a defragmentation is announced.
     pub running_backups: Option<BTreeMap<MemberId, String>>,
     pub operator_namespace: String,

@@ -9,7 +9,7 @@ use quorate_core::seed::{self, Health, Outcome};
 
 use super::{
     object::{ObjectId, Owner},
-    pod_view::{Crash, PodState, PodView, SeedState},
+    pod_view::{Crash, PodState, PodView, SeedState, UnreadySidecar},
 };
 use crate::names::{DATA_VOLUME, ETCD_CONTAINER, GATE, annotation, label};
 
@@ -69,6 +69,7 @@ pub fn view(pod: &Pod, owner: Owner) -> PodView {
             .is_some_and(|log| log.contains(DISK_FULL)),
         has_exited: etcd(pod).and_then(last_exit).is_some(),
         is_silent_on_eviction: !pod.annotations().contains_key(annotation::SAFE_TO_EVICT),
+        unready_sidecar: unready_sidecar(pod),
         gate_open: is_true(GATE),
         ready: is_true("Ready"),
     }
@@ -108,6 +109,18 @@ pub(super) fn exit(container: &ContainerStatus) -> Option<&ContainerStateTermina
     last_exit(container).filter(|_| !is_running(container))
 }
 
+fn is_sidecar(pod: &Pod, container: &ContainerStatus) -> bool {
+    pod.annotations().get(annotation::SIDECARS).is_some_and(|names| names.split(',').any(|name| name == container.name))
+}
+
+fn unready_sidecar(pod: &Pod) -> Option<UnreadySidecar> {
+    let sidecar = containers(pod).find(|container| is_sidecar(pod, container) && !container.ready)?;
+    let (name, obstacle) = (&sidecar.name, obstacle(sidecar));
+    let has_failed = obstacle.is_some() || sidecar.restart_count > 0;
+    let cause = obstacle.map(|obstacle| format!(" ({obstacle})")).unwrap_or_default();
+    Some(UnreadySidecar { message: format!("its sidecar {name} is not ready{cause}"), has_failed })
+}
+
 fn seed_state(pod: &Pod) -> Option<SeedState> {
     pod.spec.as_ref()?.init_containers.iter().flatten().find(|container| container.name == seed::container::RESTORE)?;
     Some(match seed::health(pod) {
@@ -133,7 +146,8 @@ fn state(pod: &Pod) -> PodState {
     if etcd.is_some_and(is_running) {
         return PodState::Running;
     }
-    if let Some(blocked) = containers(pod).find_map(obstacle) {
+    // A sidecar does not keep etcd from starting, and must not hide why it exited.
+    if let Some(blocked) = containers(pod).filter(|container| !is_sidecar(pod, container)).find_map(obstacle) {
         return PodState::Blocked(blocked);
     }
     match etcd.and_then(|etcd| exit(etcd).map(|exit| (etcd, exit))) {

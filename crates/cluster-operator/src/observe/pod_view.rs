@@ -45,6 +45,8 @@ pub struct PodView {
     pub has_exited: bool,
     /// Whether it does not tell the cluster autoscaler if it may be evicted.
     pub is_silent_on_eviction: bool,
+    /// A container from `pod.sidecars` that keeps it from being ready.
+    pub unready_sidecar: Option<UnreadySidecar>,
     pub gate_open: bool,
     pub ready: bool,
 }
@@ -66,6 +68,13 @@ impl PodView {
     pub fn is_broken(&self) -> bool {
         matches!(self.state, PodState::Blocked(_) | PodState::Crashing { .. })
     }
+}
+
+#[derive(Clone, Debug)]
+pub struct UnreadySidecar {
+    pub message: String,
+    /// Whether it is known not to work, as opposed to being slow.
+    pub has_failed: bool,
 }
 
 /// A pod that shows whether a node can run an image.

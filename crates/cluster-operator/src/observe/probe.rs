@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use super::{
     answer::{Alarm, AlarmKind, Answer, DataHash, EtcdMember, Position, Quorum},
-    login::{DEADLINE, Dialer, Session},
+    login::{DEADLINE, Dialer, Session, is_stale_token},
     metrics_port::Metrics,
     pod_view::PodView,
     version_page::cluster_version,
@@ -62,7 +62,7 @@ impl Prober<'_> {
 
     async fn probe(&self, pod: &PodView, address: IpAddr) -> Result<(Answer, Session), String> {
         let host = host_of(&pod.peer_url);
-        match self.ask(pod, address).await {
+        match self.log_in_and_ask(pod, address).await {
             Ok((mut answer, session)) => {
                 let has_domain = host != self.dialer.names.short_host(&pod.object.name);
                 answer.unresolved = (answer.is_learner && has_domain && !resolves(host).await).then(|| host.to_owned());
@@ -76,48 +76,41 @@ impl Prober<'_> {
         }
     }
 
-    async fn ask(&self, pod: &PodView, address: IpAddr) -> Result<(Answer, Session), etcd::Error> {
-        let mut session = self.dialer.session(pod, address).await?;
-        let status = match within(DEADLINE, session.client.status()).await {
+    async fn log_in_and_ask(&self, pod: &PodView, address: IpAddr) -> Result<(Answer, Session), etcd::Error> {
+        if let Some(session) = self.dialer.earlier_session(pod) {
+            match self.ask(pod, address, session).await {
+                Ok((Answer { quorum: Err(error), .. }, _)) | Err(etcd::Error::Failed(error))
+                    if is_stale_token(&error) => {}
+                outcome => return outcome,
+            }
+        }
+        self.ask(pod, address, self.dialer.new_session(pod, address).await?).await
+    }
+
+    async fn ask(
+        &self,
+        pod: &PodView,
+        address: IpAddr,
+        mut session: Session,
+    ) -> Result<(Answer, Session), etcd::Error> {
+        let mut answer = match answer(&mut session).await {
             // Nobody can log in at a learner, and some versions refuse Status to those who have not.
             Err(error) if session.is_learner && is_refusal(&error.to_string()) => {
                 return Ok((self.learner(address).await.ok_or(error)?, session));
             }
-            status => status?,
+            answer => answer?,
         };
-        let header = status.header().ok_or_else(|| etcd::Error::Failed("the answer had no header".to_owned()))?;
-        let version = EtcdVersion::from(status.version());
-        let is_old = !version.has_learners();
-        let mut alarms = alarms(&status);
-        let is_full = alarms.iter().any(|alarm| alarm.kind == AlarmKind::NoSpace);
-        let quorum =
-            if status.is_learner() { Err(LEARNER.to_owned()) } else { quorum(&mut session.client, is_full).await };
-        if is_old && quorum.is_ok() {
-            alarms = listed_alarms(&mut session.client).await?;
+        if answer.quorum.is_err() && pod.inherited.is_some() && self.cluster_id.is_none() {
+            answer.last_known = members(&mut session.client).await.unwrap_or_default();
         }
-        let is_unplaced = quorum.is_err() && pod.inherited.is_some() && self.cluster_id.is_none();
-        let last_known = if is_unplaced { members(&mut session.client).await.unwrap_or_default() } else { Vec::new() };
-        let is_stopped = quorum.is_ok() && alarms.iter().any(|alarm| alarm.kind == AlarmKind::Corrupt);
-        let is_unproven = quorum.is_ok() && self.seed.as_ref() == Some(&pod.object.name);
-        let hash = if is_stopped || is_unproven { data_hash(&mut session.client).await } else { None };
-        let changes_minor = self.wanted_version.as_ref().is_some_and(|wanted| wanted.minor() != version.minor());
-        let cluster_version = if changes_minor { self.cluster_version(pod, address, is_old).await } else { None };
-        let answer = Answer {
-            version,
-            db_size: status.db_size(),
-            db_size_in_use: status.raft_used_db_size(),
-            is_leader: status.leader() == header.member_id(),
-            is_learner: status.is_learner(),
-            applied_index: if is_old { status.raft_index() } else { status.raft_applied_index() },
-            alarms,
-            cluster_minor: cluster_version.as_deref().and_then(minor),
-            storage_minor: minor(status.storage_version()),
-            downgrading: status.downgrade_info().is_some_and(|downgrade| downgrade.enabled()),
-            login: session.login,
-            hash,
-            last_known,
-            ..Answer::new(ClusterId(header.cluster_id()), MemberId(header.member_id()), quorum)
-        };
+        let is_stopped = answer.alarms.iter().any(|alarm| alarm.kind == AlarmKind::Corrupt);
+        if answer.quorum.is_ok() && (is_stopped || self.seed.as_ref() == Some(&pod.object.name)) {
+            answer.hash = data_hash(&mut session.client).await;
+        }
+        if self.wanted_version.as_ref().is_some_and(|wanted| wanted.minor() != answer.version.minor()) {
+            let cluster_version = self.cluster_version(pod, address, !answer.version.has_learners()).await;
+            answer.cluster_minor = cluster_version.as_deref().and_then(minor);
+        }
         Ok((answer, session))
     }
 
@@ -142,6 +135,32 @@ impl Prober<'_> {
             ..Answer::new(self.cluster_id?, metrics.label("etcd_server_id")?.parse().ok()?, Err(LEARNER.to_owned()))
         })
     }
+}
+
+/// What any member is asked, whoever manages it.
+pub(super) async fn answer(session: &mut Session) -> Result<Answer, etcd::Error> {
+    let status = within(DEADLINE, session.client.status()).await?;
+    let header = status.header().ok_or_else(|| etcd::Error::Failed("the answer had no header".to_owned()))?;
+    let version = EtcdVersion::from(status.version());
+    let (is_old, mut alarms) = (!version.has_learners(), alarms(&status));
+    let is_full = alarms.iter().any(|alarm| alarm.kind == AlarmKind::NoSpace);
+    let quorum = if status.is_learner() { Err(LEARNER.to_owned()) } else { quorum(&mut session.client, is_full).await };
+    if is_old && quorum.is_ok() {
+        alarms = listed_alarms(&mut session.client).await?;
+    }
+    Ok(Answer {
+        version,
+        db_size: status.db_size(),
+        db_size_in_use: status.raft_used_db_size(),
+        is_leader: status.leader() == header.member_id(),
+        is_learner: status.is_learner(),
+        applied_index: if is_old { status.raft_index() } else { status.raft_applied_index() },
+        alarms,
+        storage_minor: minor(status.storage_version()),
+        downgrading: status.downgrade_info().is_some_and(|downgrade| downgrade.enabled()),
+        login: session.login,
+        ..Answer::new(ClusterId(header.cluster_id()), MemberId(header.member_id()), quorum)
+    })
 }
 
 /// A member that restarted without quorum serves nothing but its metrics, and with authentication none lets us in.
@@ -180,7 +199,10 @@ async fn members(client: &mut Client) -> Result<Vec<EtcdMember>, etcd::Error> {
     let list = within(DEADLINE, client.member_list()).await?;
     let members = list.members().iter().map(|member| EtcdMember {
         id: MemberId(member.id()),
+        name: member.name().to_owned(),
         peer_url: member.peer_urls().first().cloned().unwrap_or_default(),
+        more_peer_urls: member.peer_urls().iter().skip(1).cloned().collect(),
+        client_urls: member.client_urls().to_vec(),
         is_learner: member.is_learner(),
         started: !member.client_urls().is_empty(),
     });

@@ -1,6 +1,6 @@
 //! Makes the calls of one observation, and puts their answers together.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use futures::future::join_all;
 use jiff::Timestamp;
@@ -10,7 +10,7 @@ use k8s_openapi::{
 };
 use kube::{Client, Resource, ResourceExt};
 use quorate_core::{
-    api::{Condition, EtcdBackup, EtcdCluster, EtcdRestore, MemberId, SwitchPhase},
+    api::{Condition, EtcdCluster, EtcdRestore, SwitchPhase},
     reason::{Finding, Reason, condition::AVAILABLE},
     runtime::Operator,
     schedule::whole_second,
@@ -18,7 +18,9 @@ use quorate_core::{
 
 use super::{
     answer::{Answer, Position},
+    backups,
     claim_quotas::{self, ClaimQuota},
+    credentials::{self, Credentials},
     inherited,
     login::{Dialer, Session},
     object::{Child, Owner, child},
@@ -28,13 +30,15 @@ use super::{
     probe::{Prober, Probes, position},
     restores::{Offer, SurvivorRestore, finished_restore},
     secrets::{self, GivenCertificates, Secrets},
+    source::{self, Asker},
     stored::{Stored, list_all},
     stranded::is_stranded,
+    users::{self, KnownUsers, Question},
     volume,
     zones::ZoneCache,
 };
 use crate::{
-    names::{Names, label},
+    names::{Names, ROOT, label},
     resources::{Parent, network_policy::clients_of},
     tls::{KeyringView, keyring::Keyring},
 };
@@ -46,24 +50,26 @@ pub struct Sources {
     pub secrets: Secrets,
     /// The connections that were probed, by member.
     pub sessions: BTreeMap<String, Session>,
+    pub users: Option<KnownUsers>,
 }
 
-/// `sessions` are those of the last reconcile, whose logins may still be good.
+/// `sessions` and `users` are those of the last reconcile, and may still be good.
 pub async fn observe(
     operator: &Operator,
     zones: &ZoneCache,
     cluster: EtcdCluster,
     mut parent: Parent,
     sessions: BTreeMap<String, Session>,
+    users: Option<KnownUsers>,
 ) -> Result<(Observed, Sources), kube::Error> {
     // Taken first, so that a reconcile that stalls does not take what it read to have lasted all that time.
     let now = whole_second(Timestamp::now());
     let (client, names) = (&operator.client(), &parent.names);
     let (stored, secrets, restores, backups) = tokio::join!(
         Stored::read(client, names, &cluster),
-        secrets::read(client, names, &cluster),
+        secrets::read(client, names, &cluster, source::policy(&cluster)),
         list_all::<EtcdRestore>(client, names),
-        backups(client, names, &cluster),
+        backups::list(client, names, &cluster),
     );
     let (stored, secrets) = (stored?, secrets?);
     let lasting = stored.volumes.values().filter(|volume| volume.metadata.deletion_timestamp.is_none());
@@ -73,7 +79,13 @@ pub async fn observe(
     let members = cluster.status.iter().flat_map(|status| &status.members.details);
     let nodes = pods.values().flat_map(|pod| &pod.node).chain(members.flat_map(|member| &member.node)).collect();
     let zones = zones.of(client.clone(), nodes).await;
-    let (probes, no_access) = probe(&cluster, names, &stored, &secrets, &pods, sessions).await;
+    let asker = Asker { names, secrets: &secrets, earlier: &sessions };
+    let ((mut probes, no_access), source) =
+        tokio::join!(probe(&cluster, names, &stored, &secrets, &pods, &sessions), asker.observe(client, &cluster));
+    let (source, source_sessions) = source.unzip();
+    probes.sessions.extend(source_sessions.into_iter().flatten());
+    let users = etcd_users(&cluster, &stored, &secrets, &probes, users).await;
+    let etcd_users = users.clone().map(|known| Ok(known?.users));
     let uid = &parent.owner.uid;
     let offers: Option<Vec<_>> =
         restores.as_ref().map(|all| all.iter().filter_map(|restore| Offer::of(restore, uid)).collect());
@@ -89,8 +101,7 @@ pub async fn observe(
         Some(IntOrString::Int(min_available)) => *min_available,
         _ => -1,
     };
-    let volumes =
-        stored.volumes.iter().map(|(name, claim)| (name.clone(), volume::view(claim, Owner::of(claim, &parent))));
+    let volumes = stored.volumes.iter().map(|(name, claim)| (name.clone(), volume::view(claim, &parent)));
     let observed = Observed {
         now,
         entropy: rand::random(),
@@ -109,12 +120,15 @@ pub async fn observe(
             |_| secrets.root.clone(),
             |secret| parent.secret(secret, &names.auth_secret(), secrets.auth_files(&secrets.root)),
         ),
-        running_backups: backups
-            .as_ref()
-            .filter(|_| is_defragmenting(&cluster))
-            .map(|all| all.iter().filter_map(reading).collect()),
+        credentials: Credentials { etcd_users, ..credentials::of(&parent, &cluster, &secrets) },
+        source,
+        backups: backups.as_ref().map(|all| backups::views(all, &cluster)),
+        load_balancer: load_balancer(&stored),
+        running_backups: backups.as_ref().and_then(|all| backups::reading(all, &cluster)),
         operator_namespace: operator.namespace().to_owned(),
-        backup_operators: backups.as_ref().map(|all| operator_namespaces(all, restores.as_deref().unwrap_or_default())),
+        backup_operators: backups
+            .as_ref()
+            .map(|all| backups::operator_namespaces(all, restores.as_deref().unwrap_or_default())),
         network_policy: child(&parent, &stored.network_policy, clients_of, |policy| {
             parent.network_policy(policy.clone(), clients_of(&policy))
         }),
@@ -136,7 +150,7 @@ pub async fn observe(
         survivor_restores,
         cluster,
     };
-    Ok((observed, Sources { parent, stored, secrets, sessions: probes.sessions }))
+    Ok((observed, Sources { parent, stored, secrets, sessions: probes.sessions, users: users.and_then(Result::ok) }))
 }
 
 async fn pod_views(client: &Client, parent: &Parent, stored: &Stored) -> BTreeMap<String, PodView> {
@@ -161,7 +175,7 @@ async fn probe(
     stored: &Stored,
     secrets: &Secrets,
     pods: &BTreeMap<String, PodView>,
-    earlier: BTreeMap<String, Session>,
+    earlier: &BTreeMap<String, Session>,
 ) -> (Probes, Option<Finding>) {
     let keyring = secrets.keyring.as_ref().filter(|_| cluster.spec.secures_clients());
     if cluster.spec.secures_clients() && keyring.is_none() {
@@ -191,16 +205,16 @@ async fn probe(
     let probes =
         prober.probe_all(running.filter_map(|pod| Some((pod, stored.address(&pod.object.name)?))).collect()).await;
     let is_shut_out = probes.refused && !probes.answers.values().flatten().any(|answer| answer.quorum.is_ok());
-    (probes, is_shut_out.then(|| credentials_needed(cluster, secrets)))
+    (probes, is_shut_out.then(|| credentials_needed(cluster, names, secrets)))
 }
 
-fn credentials_needed(cluster: &EtcdCluster, secrets: &Secrets) -> Finding {
+fn credentials_needed(cluster: &EtcdCluster, names: &Names, secrets: &Secrets) -> Finding {
     let no_password = "etcd's authentication is on, and the operator has no password for root that works.";
     let message = match (&cluster.spec.auth, secrets.wanted_password, &secrets.problem) {
         (Some(auth), Some(_), _) => format!(
             "etcd refuses root's password in the Secret {:?}, as it does after a change by hand. Put the current \
              password there, under the key `password`.",
-            auth.root_secret
+            auth.root_secret.clone().unwrap_or_else(|| names.user_secret(ROOT))
         ),
         (Some(_), None, Some(problem)) => format!("{no_password} {problem}."),
         _ => format!("{no_password} Name a Secret with the key `password` in spec.auth.rootSecret."),
@@ -230,28 +244,29 @@ async fn positions(
     join_all(asked).await.into_iter().flatten().collect()
 }
 
-fn is_defragmenting(cluster: &EtcdCluster) -> bool {
-    cluster.status.as_ref().is_some_and(|status| status.defragmentation.is_some())
+fn load_balancer(stored: &Stored) -> Vec<String> {
+    let status = stored.client_service.as_ref().and_then(|service| service.status.as_ref()?.load_balancer.as_ref());
+    let points = status.into_iter().flat_map(|status| status.ingress.iter().flatten());
+    points.flat_map(|point| point.ip.iter().chain(&point.hostname)).cloned().collect()
 }
 
-/// Listed only for a defragmentation, or for a NetworkPolicy that may have to admit their operator.
-async fn backups(client: &Client, names: &Names, cluster: &EtcdCluster) -> Option<Vec<EtcdBackup>> {
-    let spec = &cluster.spec;
-    let may_be_closed = spec.allow_from.is_some() || (cluster.defaults().network_policy && !spec.secures_clients());
-    if is_defragmenting(cluster) || may_be_closed { list_all(client, names).await } else { Some(Vec::new()) }
-}
-
-/// The member that the backup is reading, with the backup's name.
-fn reading(backup: &EtcdBackup) -> Option<(MemberId, String)> {
-    Some((backup.status.as_ref()?.attempt.as_ref()?.member.id, backup.name_any()))
-}
-
-/// Where the other operators run that dial the members.
-fn operator_namespaces(backups: &[EtcdBackup], restores: &[EtcdRestore]) -> BTreeSet<String> {
-    let backups = backups.iter().filter_map(|backup| backup.status.as_ref()?.managed_by.as_ref());
-    let restores = restores.iter().filter(|restore| restore.spec.keys.is_some());
-    let restores = restores.filter_map(|restore| restore.status.as_ref()?.managed_by.as_ref());
-    backups.chain(restores).filter_map(|install| Some(install.split_once('/')?.0.to_owned())).collect()
+/// `None` unless a member of this cluster has let root in.
+async fn etcd_users(
+    cluster: &EtcdCluster,
+    stored: &Stored,
+    secrets: &Secrets,
+    probes: &Probes,
+    earlier: Option<KnownUsers>,
+) -> Option<Result<KnownUsers, String>> {
+    let cluster_id = cluster.status.as_ref()?.cluster_id.filter(|_| !cluster.is_joined())?;
+    let is_fit = |answer: &Answer| answer.cluster_id == cluster_id && answer.login.is_some() && answer.quorum.is_ok();
+    let (name, _) = probes.answers.iter().find(|(_, answer)| answer.as_ref().is_ok_and(is_fit))?;
+    let declared =
+        cluster.spec.users().iter().map(|user| {
+            (user.name.clone(), secrets.users.get(&user.name).and_then(|secret| secret.published().cloned()))
+        });
+    let question = Question { cluster_id, declared: declared.collect() };
+    Some(users::read(probes.sessions.get(name)?.client.clone(), stored.address(name)?, question, earlier).await)
 }
 
 async fn claim_quotas(

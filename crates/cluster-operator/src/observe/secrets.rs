@@ -4,18 +4,25 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
-use kube::{Api, Client};
+use kube::Client;
 use quorate_core::{
-    api::{EtcdCluster, EtcdVersion, TlsPolicy},
-    secret::SecretData,
+    api::{EtcdCluster, EtcdVersion, JoinPolicy, TlsPolicy},
+    etcd::ClientTls,
     seed::volume::ROOT_FILES,
 };
+use quorate_net::Certificate;
 
+use super::{
+    kit::{self, Kit},
+    secret_cache::{SecretCache, value},
+    token_secret::{self, TokenSecret},
+    user_secrets::{self, LONGEST_PASSWORD, UserSecret},
+};
 use crate::{
-    names::Names,
+    names::{Names, ROOT},
     settings::{self, flags},
     tls::{
-        Given,
+        Authority, Given,
         given::{self, Identity},
         keyring::{Keyring, STATE_KEY},
     },
@@ -24,8 +31,6 @@ use crate::{
 const PASSWORD_KEY: &str = "password";
 const PASSWORD_KEYS: [&str; 3] = [PASSWORD_KEY, "next-password", ROOT_FILES[0]];
 const RESTORED_MEMBER_KEY: &str = ROOT_FILES[1];
-/// bcrypt's limit. A current etcd refuses a longer password, and an older one ignores the rest.
-const LONGEST_PASSWORD: usize = 72;
 
 /// Stands for a password within one reconcile. It tells only which are equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,6 +75,15 @@ pub struct Secrets {
     pub wanted_password: Option<Password>,
     /// Indexed by [`Password`], in the order in which they are tried.
     pub passwords: Vec<String>,
+    pub token: TokenSecret,
+    pub users: BTreeMap<String, UserSecret>,
+    pub kit: Kit,
+    /// The CAs in `clientCASecret`.
+    pub client_authority: Option<Authority>,
+    /// For the etcd that `bootstrap.join` names.
+    pub source_tls: Option<ClientTls>,
+    pub source_password: Option<Password>,
+    pub source_problem: Option<String>,
 }
 
 impl Secrets {
@@ -109,6 +123,11 @@ impl Secrets {
         }
     }
 
+    /// What root's Secret starts with, so that making it changes no password that is in use.
+    pub fn present_root_password(&self) -> Option<&String> {
+        self.passwords.get(self.root.password.or(self.source_password)?.0)
+    }
+
     pub fn auth_files(&self, root: &RootPasswords) -> BTreeMap<String, Vec<u8>> {
         let file = |(key, password): (&str, Option<Password>)| {
             Some((key.to_owned(), self.passwords.get(password?.0)?.clone().into()))
@@ -119,70 +138,131 @@ impl Secrets {
     }
 }
 
-fn value<'a>(secret: &'a Option<Secret>, key: &str) -> Option<&'a [u8]> {
-    Some(&secret.as_ref()?.data.as_ref()?.get(key)?.0)
-}
-
-pub(super) async fn read(client: &Client, names: &Names, cluster: &EtcdCluster) -> Result<Secrets, kube::Error> {
-    let (spec, status) = (&cluster.spec, cluster.status.as_ref());
-    let (api, mut secrets) = (Api::<Secret>::namespaced(client.clone(), &names.namespace), Secrets::default());
-    if let Some(tls) = spec.tls.as_ref().filter(|tls| tls.secures_peers() || tls.secures_clients()) {
-        secrets.keyring_secret = api.get_opt(&names.keyring()).await?;
-        match value(&secrets.keyring_secret, STATE_KEY).map(Keyring::parse).transpose() {
-            Ok(keyring) => secrets.keyring = keyring,
-            Err(cause) => secrets.problem = Some(format!("Secret {:?}: {cause}", names.keyring())),
-        }
-        match tls.auto {
-            Some(_) => secrets.client_secret = api.get_opt(&names.client_secret()).await?,
-            None => match given_certificates(client, names, cluster, tls).await {
-                Ok(given) => secrets.given = Some(given),
-                Err(problem) => secrets.problem = Some(problem),
-            },
-        }
+/// `join` is given for as long as its source has to be asked.
+pub(super) async fn read(
+    client: &Client,
+    names: &Names,
+    cluster: &EtcdCluster,
+    join: Option<&JoinPolicy>,
+) -> Result<Secrets, kube::Error> {
+    let (cache, mut secrets) = (&mut SecretCache::new(client, &names.namespace), Secrets::default());
+    read_certificates(&mut secrets, cache, names, cluster).await?;
+    secrets.users = user_secrets::read(cache, names, cluster, secrets.keyring.as_ref()).await?;
+    read_root_passwords(&mut secrets, cache, names, cluster).await?;
+    if let Some(join) = join {
+        secrets.source_problem = read_source_secrets(&mut secrets, cache, join).await.err();
     }
-    let restore = status.and_then(|status| status.restore.as_ref()).filter(|restore| !restore.is_over());
-    // Without `auth` in the spec, authentication stays on, and we go on with the password that we have.
-    let may_have_auth = status.is_none_or(|status| status.auth_secret.is_some() || status.awaiting_admission);
-    if spec.auth.is_some() || may_have_auth || restore.is_some() {
-        secrets.read_auth_secret(api.get_opt(&names.auth_secret()).await?);
-    }
-    if let Some(name) = spec.auth.as_ref().and_then(|auth| auth.root_secret.as_ref()) {
-        let secret = SecretData::read(client, &names.namespace, name, "spec.auth.rootSecret").await;
-        match secret.and_then(|secret| secret.password()) {
-            Ok(password) => secrets.want(&password, name),
-            Err(problem) => secrets.problem = Some(problem.to_string()),
-        }
-    }
+    let (token, problem) = token_secret::read(cache, names, cluster).await?;
+    (secrets.token, secrets.problem) = (token, secrets.problem.or(problem));
+    secrets.kit = kit::read(cache, names, cluster).await?;
     Ok(secrets)
 }
 
+async fn read_certificates(
+    secrets: &mut Secrets,
+    cache: &mut SecretCache,
+    names: &Names,
+    cluster: &EtcdCluster,
+) -> Result<(), kube::Error> {
+    let Some(tls) = cluster.spec.tls.as_ref().filter(|tls| tls.secures_peers() || tls.secures_clients()) else {
+        return Ok(());
+    };
+    secrets.keyring_secret = cache.get(&names.keyring()).await?;
+    match value(&secrets.keyring_secret, STATE_KEY).map(Keyring::parse).transpose() {
+        Ok(keyring) => secrets.keyring = keyring,
+        Err(cause) => secrets.problem = Some(format!("Secret {:?}: {cause}", names.keyring())),
+    }
+    let Some(auto) = &tls.auto else {
+        match given_certificates(cache, names, cluster, tls).await {
+            Ok(given) => secrets.given = Some(given),
+            Err(problem) => secrets.problem = Some(problem),
+        }
+        return Ok(());
+    };
+    secrets.client_secret = cache.get(&names.client_secret()).await?;
+    if let Some(name) = &auto.client_ca_secret {
+        match client_authority(cache, name).await {
+            Ok(authority) => secrets.client_authority = Some(authority),
+            Err(problem) => secrets.problem = Some(problem),
+        }
+    }
+    Ok(())
+}
+
+async fn read_root_passwords(
+    secrets: &mut Secrets,
+    cache: &mut SecretCache,
+    names: &Names,
+    cluster: &EtcdCluster,
+) -> Result<(), kube::Error> {
+    let (spec, status) = (&cluster.spec, cluster.status.as_ref());
+    let restore = status.and_then(|status| status.restore.as_ref()).filter(|restore| !restore.is_over());
+    // Without `auth` in the spec, authentication stays on, and we go on with the password that we have.
+    let may_have_auth = status.is_none_or(|status| status.auth_secret.is_some() || status.awaiting_admission);
+    if spec.auth.is_some() || may_have_auth || restore.is_some() || cluster.is_joined() {
+        secrets.read_auth_secret(cache.get(&names.auth_secret()).await?);
+    }
+    let Some(auth) = &spec.auth else { return Ok(()) };
+    if let Some(name) = &auth.root_secret {
+        let secret = cache.named("spec.auth.rootSecret", name).await;
+        match secret.and_then(|secret| secret.password().map_err(|error| error.to_string())) {
+            Ok(password) => secrets.want(&password, name),
+            Err(problem) => secrets.problem = Some(problem),
+        }
+    } else if let Some(password) = secrets.users.get(ROOT).and_then(|root| root.password.clone()) {
+        secrets.wanted_password = Some(secrets.intern(&password));
+    }
+    Ok(())
+}
+
+async fn read_source_secrets(secrets: &mut Secrets, cache: &mut SecretCache, join: &JoinPolicy) -> Result<(), String> {
+    if let Some(name) = &join.client_tls_secret {
+        let secret = cache.named("spec.bootstrap.join.clientTLSSecret", name).await?;
+        secrets.source_tls = Some(ClientTls::from_secret(&secret).map_err(|error| error.to_string())?);
+    }
+    if let Some(name) = &join.auth_secret {
+        let secret = cache.named("spec.bootstrap.join.authSecret", name).await?;
+        if secret.username().is_some_and(|user| user != ROOT) {
+            return Err(format!(
+                "{} is not root, the only user that the operator logs in as",
+                secret.place("username")
+            ));
+        }
+        secrets.source_password = Some(secrets.intern(&secret.password().map_err(|error| error.to_string())?));
+    }
+    Ok(())
+}
+
+async fn client_authority(cache: &mut SecretCache, name: &str) -> Result<Authority, String> {
+    let secret = cache.named("spec.TLS.auto.clientCASecret", name).await?;
+    let file = secret.require("ca.crt").map_err(|error| error.to_string())?;
+    let all = Certificate::read_all(file).map_err(|problem| format!("{} {problem}", secret.place("ca.crt")))?;
+    Ok(Authority::of_clients(all.iter().map(Certificate::pem).collect()))
+}
+
 async fn given_certificates(
-    client: &Client,
+    cache: &mut SecretCache,
     names: &Names,
     cluster: &EtcdCluster,
     tls: &TlsPolicy,
 ) -> Result<Given, String> {
-    let (peer, server, operator) = tokio::join!(
-        identity(client, names, tls.peer_secret(), "spec.TLS.static.member.peerSecret", "peer"),
-        identity(client, names, tls.server_secret(), "spec.TLS.static.member.serverSecret", "server"),
-        identity(client, names, tls.operator_secret(), "spec.TLS.static.operatorSecret", "etcd-client"),
-    );
+    let peer = identity(cache, tls.peer_secret(), "spec.TLS.static.member.peerSecret", "peer").await?;
+    let server = identity(cache, tls.server_secret(), "spec.TLS.static.member.serverSecret", "server").await?;
+    let operator = identity(cache, tls.operator_secret(), "spec.TLS.static.operatorSecret", "etcd-client").await?;
     let peer_host = settings::peer_host(names, "member", cluster.spec.pod.as_ref());
     let settings = settings::from_spec(&cluster.spec, &cluster.defaults(), &EtcdVersion::default(), "");
     let checks_addresses = flags::checks_peer_addresses(&settings.value);
-    given::check(peer?, server?.zip(operator?), names, &peer_host, checks_addresses, Timestamp::now())
+    given::check(peer, server.zip(operator), names, &peer_host, checks_addresses, Timestamp::now())
 }
 
 async fn identity(
-    client: &Client,
-    names: &Names,
+    cache: &mut SecretCache,
     secret: Option<&str>,
     field: &'static str,
     stem: &str,
 ) -> Result<Option<Identity>, String> {
     let Some(name) = secret else { return Ok(None) };
-    let secret = SecretData::read(client, &names.namespace, name, field).await.map_err(|error| error.to_string())?;
-    Identity::parse(&secret, stem).map(Some)
+    Identity::parse(&cache.named(field, name).await?, stem).map(Some)
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     names::annotation,
-    resources::{ClaimRecord, volume::read_record},
+    resources::{ClaimRecord, Parent, volume::read_record},
     settings,
 };
 
@@ -31,6 +31,8 @@ pub struct VolumeView {
     pub capacity_bytes: u64,
     /// Why the storage driver cannot grow it.
     pub growth_error: Option<String>,
+    /// Whether its labels or annotations are not those that the spec asks for.
+    pub has_other_metadata: bool,
 }
 
 impl VolumeView {
@@ -48,13 +50,14 @@ pub enum Binding {
     Lost,
 }
 
-pub(super) fn view(volume: &PersistentVolumeClaim, owner: Owner) -> VolumeView {
+pub(super) fn view(volume: &PersistentVolumeClaim, parent: &Parent) -> VolumeView {
     let (spec, status, annotations) = (volume.spec.as_ref(), volume.status.as_ref(), volume.annotations());
     let capacity = status.and_then(|status| status.capacity.as_ref()?.get("storage"));
     let mut conditions = status.iter().flat_map(|status| status.conditions.iter().flatten());
     VolumeView {
         object: ObjectId::of(volume),
-        owner,
+        owner: Owner::of(volume, parent),
+        has_other_metadata: parent.with_claim_metadata(volume.clone()).metadata != volume.metadata,
         terminating: volume.metadata.deletion_timestamp.is_some(),
         binding: match status.and_then(|status| status.phase.as_deref()) {
             Some("Bound") => Binding::Bound,

@@ -14,7 +14,12 @@ use k8s_openapi::{
     apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
 };
 
-use super::parent::{Parent, strings};
+use quorate_core::api::ServiceType;
+
+use super::{
+    from_spec,
+    parent::{Parent, strings},
+};
 use crate::names::{CLIENT_PORT, PEER_PORT, label};
 
 impl Parent {
@@ -23,6 +28,12 @@ impl Parent {
         let spec = service.spec.get_or_insert_default();
         spec.selector = Some(self.selector());
         spec.publish_not_ready_addresses = None;
+        if let Some(wanted) = &self.service {
+            let had_type = from_spec::apply(&mut service.metadata, &wanted.metadata, wanted.type_.is_some());
+            if let Some(type_) = wanted.type_.or(had_type.then_some(ServiceType::ClusterIP)) {
+                spec.type_ = Some(type_.to_string());
+            }
+        }
         set_port(spec.ports.get_or_insert_default(), "client", CLIENT_PORT);
         service
     }
@@ -51,11 +62,18 @@ impl Parent {
         let owners = secret.metadata.owner_references.get_or_insert_default();
         owners.retain(|owner| owner.kind != "PersistentVolumeClaim");
         owners.extend(self.volumes.iter().cloned());
+        secret.metadata.owner_references.take_if(|owners| owners.is_empty());
         if secret.type_.is_none() && files.contains_key("tls.crt") {
             secret.type_ = Some("kubernetes.io/tls".to_owned());
         }
         secret.data = Some(files.into_iter().map(|(key, content)| (key, ByteString(content))).collect());
         secret
+    }
+
+    /// A Secret's type cannot change, and this one's certificate may come and go.
+    pub fn user_secret(&self, mut secret: Secret, user: &str, files: BTreeMap<String, Vec<u8>>) -> Secret {
+        secret.type_.get_or_insert_with(|| "Opaque".to_owned());
+        self.secret(secret, &self.names.user_secret(user), files)
     }
 
     pub fn budget(&self, mut budget: PodDisruptionBudget, min_available: i32) -> PodDisruptionBudget {

@@ -1,6 +1,7 @@
 //! How each Kubernetes object of a cluster is laid out. `observe` compares stored objects with it, and `act` sends it.
 
 mod children;
+mod from_spec;
 mod inherited;
 pub mod network_policy;
 mod parent;

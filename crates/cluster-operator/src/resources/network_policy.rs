@@ -1,16 +1,16 @@
 //! The NetworkPolicy that keeps strangers from a cluster's ports.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, net::IpAddr};
 
 use k8s_openapi::{
     api::networking::v1::{
-        NetworkPolicy, NetworkPolicyIngressRule, NetworkPolicyPeer, NetworkPolicyPort, NetworkPolicySpec,
+        IPBlock, NetworkPolicy, NetworkPolicyIngressRule, NetworkPolicyPeer, NetworkPolicyPort, NetworkPolicySpec,
     },
     apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
 };
 
 use super::parent::{Parent, strings};
-use crate::names::{CLIENT_PORT, METRICS_PORT, PEER_PORT, label};
+use crate::names::{CLIENT_PORT, METRICS_PORT, PEER_PORT, host_of, label, pod_at};
 
 /// Who may reach the client port. `None` is everybody.
 pub type ClientPeers = Option<Vec<NetworkPolicyPeer>>;
@@ -21,11 +21,15 @@ impl Parent {
         // This label is on a restore's seed too, which may serve the data before it is a member.
         let members = matching([(label::PART_OF, &self.names.cluster)]);
         let peers = NetworkPolicyPeer { pod_selector: members.clone(), ..NetworkPolicyPeer::default() };
+        let sources = self.source_peers.iter().flat_map(|url| peers_at(host_of(url), &self.names.namespace));
         // The sidecars and tunnels of a service mesh listen on ports of their own.
         let higher_ports = NetworkPolicyPort { end_port: Some(u16::MAX.into()), ..port(METRICS_PORT + 1) };
         let rules = vec![
             NetworkPolicyIngressRule { from: clients, ports: Some(vec![port(CLIENT_PORT), higher_ports]) },
-            NetworkPolicyIngressRule { from: Some(vec![peers]), ports: Some(vec![port(PEER_PORT)]) },
+            NetworkPolicyIngressRule {
+                from: Some([peers].into_iter().chain(sources).collect()),
+                ports: Some(vec![port(PEER_PORT)]),
+            },
             NetworkPolicyIngressRule { from: None, ports: Some(vec![port(METRICS_PORT)]) },
         ];
         policy.spec = Some(NetworkPolicySpec {
@@ -36,6 +40,24 @@ impl Parent {
         });
         policy
     }
+}
+
+/// Admits a joined source's member. A pod's address changes, so its namespace is admitted. Of a name outside
+/// Kubernetes, no address is known.
+fn peers_at(host: &str, own_namespace: &str) -> Vec<NetworkPolicyPeer> {
+    let block =
+        |cidr: String| NetworkPolicyPeer { ip_block: Some(IPBlock { cidr, except: None }), ..Default::default() };
+    let in_namespace = |(_, namespace)| NetworkPolicyPeer {
+        namespace_selector: matching([("kubernetes.io/metadata.name", namespace)]),
+        ..NetworkPolicyPeer::default()
+    };
+    if let Ok(address) = host.trim_matches(['[', ']']).parse::<IpAddr>() {
+        return vec![block(format!("{address}/{}", if address.is_ipv4() { 32 } else { 128 }))];
+    }
+    let anywhere = ["0.0.0.0/0", "::/0"].map(|cidr| block(cidr.to_owned()));
+    let may_be_outside = !host.split('.').any(|label| label == "svc");
+    let pods = pod_at(host, own_namespace).map(in_namespace);
+    pods.into_iter().chain(anywhere.into_iter().filter(|_| may_be_outside)).collect()
 }
 
 /// Whom a stored policy admits to the client port.

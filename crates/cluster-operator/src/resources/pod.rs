@@ -1,4 +1,4 @@
-//! A member's pod: the stock etcd image, with no shell and no sidecar.
+//! A member's pod: the stock etcd image, with no shell and no sidecar of ours.
 
 use k8s_openapi::{
     api::core::v1::{
@@ -24,12 +24,14 @@ use super::{
 };
 use crate::{
     names::{
-        CLIENT_PORT, DATA_VOLUME, ETCD_CONTAINER, GATE, METRICS_PORT, PEER_PORT, ZONE_LABEL, annotation, host_of, label,
+        CLIENT_PORT, DATA_VOLUME, DNS_CHECK_CONTAINER, ETCD_CONTAINER, GATE, METRICS_PORT, PEER_PORT, ZONE_LABEL,
+        annotation, host_of, label,
     },
     settings::flags,
     tls::keyring::trust_key,
 };
 
+const TOKEN_VOLUME: &str = "member-token";
 const DEFAULT_BUSYBOX: &str = "busybox:1.28.0-glibc";
 
 #[derive(Clone, Debug)]
@@ -38,6 +40,7 @@ pub struct NewPod {
     pub settings: SettingsRecord,
     pub certificates: String,
     pub adopted: bool,
+    pub keeps_history: bool,
     /// The user that the data on its volume belongs to, if the settings may name another.
     pub ran_as: Option<RanAs>,
     /// The members that are about to leave. The new pod may share a node with them.
@@ -47,8 +50,11 @@ pub struct NewPod {
 }
 
 impl Parent {
-    pub fn pod(&self, NewPod { member, settings, certificates, adopted, ran_as, leaving, seed }: &NewPod) -> Pod {
-        let mut spec = self.pod_spec(member, &settings.value, *adopted);
+    pub fn pod(
+        &self,
+        NewPod { member, settings, certificates, adopted, keeps_history, ran_as, leaving, seed }: &NewPod,
+    ) -> Pod {
+        let mut spec = self.pod_spec(member, &settings.value, *keeps_history);
         if settings.value.pod.topology_spread_constraints.is_none() {
             let apart = spec.affinity.get_or_insert_default().pod_anti_affinity.get_or_insert_default();
             let preferred = apart.preferred_during_scheduling_ignored_during_execution.get_or_insert_default();
@@ -57,6 +63,10 @@ impl Parent {
         if let Some(user) = ran_as {
             keep_user(&mut spec, *user, &settings.value.pod);
         }
+        spec.containers.extend(settings.value.pod.sidecars.iter().map(|sidecar| {
+            let by_default = || container("", "", Vec::new(), &settings.value.pod).security_context;
+            Container { security_context: sidecar.security_context.clone().or_else(by_default), ..sidecar.clone() }
+        }));
         let mut pod = Pod { metadata: self.metadata(&member.name), spec: Some(spec), status: None };
         let policy = &settings.value.pod;
         *pod.labels_mut() = policy.labels.clone();
@@ -69,6 +79,10 @@ impl Parent {
         ]));
         if member.has_volume && seed.is_none() {
             pod.annotations_mut().entry(annotation::SAFE_TO_EVICT.to_owned()).or_insert_with(|| "true".to_owned());
+        }
+        if !policy.sidecars.is_empty() {
+            let names: Vec<_> = policy.sidecars.iter().map(|sidecar| sidecar.name.as_str()).collect();
+            pod.annotations_mut().insert(annotation::SIDECARS.to_owned(), names.join(","));
         }
         if *adopted {
             pod.annotations_mut().extend(strings([(annotation::ADOPTED, "true")]));
@@ -85,10 +99,10 @@ impl Parent {
         }
     }
 
-    fn pod_spec(&self, member: &MemberStatus, settings: &MemberSettings, adopted: bool) -> PodSpec {
+    fn pod_spec(&self, member: &MemberStatus, settings: &MemberSettings, keeps_history: bool) -> PodSpec {
         let policy = &settings.pod;
         let mut volumes = vec![data_volume(member)];
-        let mut etcd = self.etcd_container(member, settings, adopted);
+        let mut etcd = self.etcd_container(member, settings, keeps_history);
         for (is_on, side, path) in [
             (settings.tls.peers, "peer", flags::PEER_TLS_MOUNT),
             (settings.tls.clients, "server", flags::SERVER_TLS_MOUNT),
@@ -99,6 +113,12 @@ impl Parent {
                 volumes.push(volume);
             }
         }
+        if settings.tokens.is_some() {
+            etcd.volume_mounts.get_or_insert_default().push(mount(TOKEN_VOLUME, flags::TOKEN_MOUNT));
+            volumes.push(secret_volume(TOKEN_VOLUME, &self.names.token_secret()));
+        }
+        etcd.volume_mounts.get_or_insert_default().extend(policy.volume_mounts.iter().cloned());
+        volumes.extend(policy.volumes.iter().cloned());
         PodSpec {
             containers: vec![etcd],
             init_containers: dns_check(member, policy).map(|check| vec![check]),
@@ -122,7 +142,7 @@ impl Parent {
         volume
     }
 
-    fn etcd_container(&self, member: &MemberStatus, settings: &MemberSettings, adopted: bool) -> Container {
+    fn etcd_container(&self, member: &MemberStatus, settings: &MemberSettings, keeps_history: bool) -> Container {
         let ports = [("server", PEER_PORT), ("client", CLIENT_PORT), ("metrics", METRICS_PORT)].map(|(name, port)| {
             ContainerPort { name: Some(name.to_owned()), container_port: port.into(), ..ContainerPort::default() }
         });
@@ -133,7 +153,7 @@ impl Parent {
             volume_mounts: Some(vec![mount(DATA_VOLUME, flags::DATA_MOUNT)]),
             readiness_probe: Some(readiness),
             liveness_probe: Some(liveness),
-            ..container(ETCD_CONTAINER, &settings.image, flags::command(member, settings, adopted), &settings.pod)
+            ..container(ETCD_CONTAINER, &settings.image, flags::command(member, settings, keeps_history), &settings.pod)
         }
     }
 
@@ -217,7 +237,7 @@ done"#;
     let lookups = policy.dns_timeout_in_second.unwrap_or_default();
     let command = ["/bin/sh", "-c", SCRIPT, host_of(&member.peer_url), &lookups.to_string()].map(str::to_owned);
     (image.is_some() || lookups > 0)
-        .then(|| container("check-dns", image.unwrap_or(DEFAULT_BUSYBOX), command.into(), policy))
+        .then(|| container(DNS_CHECK_CONTAINER, image.unwrap_or(DEFAULT_BUSYBOX), command.into(), policy))
 }
 
 fn data_volume(member: &MemberStatus) -> Volume {

@@ -74,10 +74,20 @@ impl Parent {
             // The switch waits for this pod to go, and an injected sidecar may ignore SIGTERM.
             (spec.restart_policy, spec.termination_grace_period_seconds) = (Some("Never".to_owned()), Some(1));
         }
-        spec.volumes.get_or_insert_default().extend(seed.volumes());
+        let volumes = seed.volumes();
+        volumes.iter().for_each(|volume| free_name(spec, &volume.name));
+        spec.volumes.get_or_insert_default().extend(volumes);
         use_identity(spec, &policy, &new.donor);
         pod
     }
+}
+
+/// Renames a volume of the user's that has the name of one of the seed's. Their containers must not get ours.
+fn free_name(spec: &mut PodSpec, name: &str) {
+    let Some(volume) = spec.volumes.iter_mut().flatten().find(|volume| volume.name == name) else { return };
+    volume.name = format!("member-{name}");
+    let mounts = spec.containers.iter_mut().flat_map(|container| container.volume_mounts.iter_mut().flatten());
+    mounts.filter(|mount| mount.name == name).for_each(|mount| mount.name.clone_from(&volume.name));
 }
 
 /// The node selector and the affinity stay the members', because the new volume may be tied to the seed's node.

@@ -6,7 +6,7 @@ use k8s_openapi::{api::core::v1::PersistentVolumeClaim, apimachinery::pkg::api::
 use kube::ResourceExt;
 use quorate_core::api::{AppliedRestore, ClusterDefaults, ClusterId, EtcdVersion, MemberId};
 
-use super::parent::Parent;
+use super::{from_spec, parent::Parent};
 use crate::{
     names::{annotation, label},
     settings::{self, ClaimTemplate},
@@ -114,6 +114,13 @@ impl Parent {
             RanAs::User(id) => id.to_string(),
         });
         set(annotations, annotation::RAN_AS, user);
+        self.with_claim_metadata(volume)
+    }
+
+    pub fn with_claim_metadata(&self, mut volume: PersistentVolumeClaim) -> PersistentVolumeClaim {
+        if let Some(wanted) = &self.claims {
+            from_spec::apply(&mut volume.metadata, wanted, false);
+        }
         volume
     }
 }

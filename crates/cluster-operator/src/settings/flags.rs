@@ -6,10 +6,15 @@
 use k8s_openapi::api::core::v1::{ConfigMapKeySelector, EnvVar, EnvVarSource};
 use quorate_core::api::{MemberSettings, MemberStatus, parse_bytes, parse_duration};
 
-use crate::names::{CLIENT_PORT, METRICS_PORT, Names, PEER_PORT, TOKEN_KEY, host_of, is_own_authority, join_keys};
+use crate::names::{
+    CLIENT_PORT, METRICS_PORT, Names, PEER_PORT, TOKEN_KEY, host_of, is_client_authority, is_own_authority, join_keys,
+};
 
 pub const DATA_MOUNT: &str = "/var/etcd";
 pub const DATA_DIR: &str = "/var/etcd/data";
+pub const SECRETS_MOUNT: &str = "/etc/etcdtls";
+pub const TOKEN_MOUNT: &str = "/etc/etcdtls/member/token";
+pub const TOKEN_KEY_FILE: &str = "jwt-token.pem";
 pub const PEER_TLS_MOUNT: &str = "/etc/etcdtls/member/peer-tls";
 pub const SERVER_TLS_MOUNT: &str = "/etc/etcdtls/member/server-tls";
 
@@ -146,7 +151,12 @@ pub fn serves_v2(settings: &MemberSettings) -> bool {
     }
 }
 
-pub fn command(member: &MemberStatus, settings: &MemberSettings, adopted: bool) -> Vec<String> {
+/// Whether the user has chosen the kind of tokens with etcd's own flag.
+pub fn sets_tokens(settings: &MemberSettings) -> bool {
+    given(settings, "auth-token").is_some()
+}
+
+pub fn command(member: &MemberStatus, settings: &MemberSettings, keeps_history: bool) -> Vec<String> {
     let [client, peer] = [settings.tls.clients, settings.tls.peers].map(|is_on| if is_on { "https" } else { "http" });
     // Go listens on both address families when given 0.0.0.0.
     let mut command = vec![
@@ -161,24 +171,27 @@ pub fn command(member: &MemberStatus, settings: &MemberSettings, adopted: bool) 
     if settings.version.has_metrics_port() {
         command.push(format!("--listen-metrics-urls=http://0.0.0.0:{METRICS_PORT}"));
     }
-    for (is_on, prefix, files) in [
-        (settings.tls.clients, "", format!("{SERVER_TLS_MOUNT}/server")),
-        (settings.tls.peers, "peer-", format!("{PEER_TLS_MOUNT}/peer")),
+    for (is_on, is_mutual, prefix, files) in [
+        (settings.tls.clients, !settings.tls.server_only, "", format!("{SERVER_TLS_MOUNT}/server")),
+        (settings.tls.peers, true, "peer-", format!("{PEER_TLS_MOUNT}/peer")),
     ] {
-        if is_on {
-            command.extend([
-                format!("--{prefix}client-cert-auth=true"),
-                format!("--{prefix}cert-file={files}.crt"),
-                format!("--{prefix}key-file={files}.key"),
-                format!("--{prefix}trusted-ca-file={files}-ca.crt"),
-            ]);
-        }
+        // With a CA to trust, etcd demands a certificate whatever the other flag says.
+        let flags = [
+            (is_mutual, format!("--{prefix}client-cert-auth=true")),
+            (true, format!("--{prefix}cert-file={files}.crt")),
+            (true, format!("--{prefix}key-file={files}.key")),
+            (is_mutual, format!("--{prefix}trusted-ca-file={files}-ca.crt")),
+        ];
+        command.extend(flags.into_iter().filter_map(|(is_needed, flag)| (is_on && is_needed).then_some(flag)));
     }
+    command.extend(settings.tokens.iter().map(|tokens| {
+        format!("--auth-token=jwt,priv-key={TOKEN_MOUNT}/{TOKEN_KEY_FILE},sign-method=RS256,ttl={}s", tokens.seconds)
+    }));
     let asked_for = asked_for(settings).into_iter().map(|arg| match arg.strip_prefix("--feature-gates=") {
         Some(gates) => format!("--{GATES}={}", with_our_gates(gates, settings)),
         None => arg,
     });
-    command.extend(defaults(settings, adopted).into_iter().chain(asked_for));
+    command.extend(defaults(settings, keeps_history).into_iter().chain(asked_for));
     command
 }
 
@@ -200,7 +213,7 @@ fn asked_for(settings: &MemberSettings) -> Vec<String> {
 }
 
 /// They are not part of the settings' hash, so a change here reaches a member only when it next gets a new pod.
-fn defaults(settings: &MemberSettings, adopted: bool) -> Vec<String> {
+fn defaults(settings: &MemberSettings, keeps_history: bool) -> Vec<String> {
     let version = &settings.version;
     if !version.has_learners() {
         return Vec::new();
@@ -218,12 +231,12 @@ fn defaults(settings: &MemberSettings, adopted: bool) -> Vec<String> {
         flags.push("experimental-compact-hash-check-enabled=true".to_owned());
     }
     flags.extend(our_gate(settings).map(|gate| format!("{GATES}={gate}")));
-    // An adopted cluster's clients have always had all of its history.
-    if is_periodic && !adopted {
+    // The clients of an adopted or joined cluster may always have had all of its history.
+    if is_periodic && !keeps_history {
         flags.push(format!("{COMPACTION_RETENTION}=1h"));
     }
     // The check goes through DNS, which lags. With a CA of the cluster's own, a valid certificate is proof enough.
-    if settings.tls.peers && settings.tls.trust.split('-').all(is_own_authority) {
+    if settings.tls.peers && settings.tls.trust.split('-').all(|id| is_own_authority(id) || is_client_authority(id)) {
         flags.push(format!("{experimental}peer-skip-client-san-verification=true"));
     }
     flags.into_iter().filter(|flag| !is_given(flag_name(flag))).map(|flag| format!("--{flag}")).collect()

@@ -3,10 +3,10 @@
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use quorate_core::api::{
     ClusterDefaults, DEFAULT_QUOTA, EtcdClusterSpec, EtcdVersion, MemberSettings, PodPolicy, SettingsRecord,
-    TlsSettings,
+    TlsSettings, TokenSettings,
 };
 
-use super::flags;
+use super::{access, additions, flags, metadata::Metadata};
 use crate::names::{Names, PEER_PORT, annotation, hash, label};
 
 /// Status keeps a copy of each set of settings in use, and must fit in one object with the spec.
@@ -36,7 +36,8 @@ pub fn from_spec(
     if let Some(quota) = defaults.quota.filter(|quota| *quota != DEFAULT_QUOTA && !spec.sets_quota()) {
         value.etcd.quota = Some(Quantity(quota.to_string()));
     }
-    // It does not shape a pod, so editing it restarts nothing.
+    // These do not shape a pod, so editing them restarts nothing.
+    (value.pod.claim_labels, value.pod.claim_annotations) = Default::default();
     value.pod.persistent_volume_claim_spec = None;
     // coreos/etcd-operator wrote these into the spec, and applying the user's own manifest may take them out again.
     value.pod.resources.take_if(|resources| *resources == Default::default());
@@ -55,6 +56,14 @@ pub fn trusting(mut value: MemberSettings, trust: &str) -> SettingsRecord {
     SettingsRecord { hash: hash(&value), proven: false, value }
 }
 
+pub fn with_tokens(record: SettingsRecord, tokens: Option<TokenSettings>) -> SettingsRecord {
+    if tokens.is_none() {
+        return record;
+    }
+    let value = MemberSettings { tokens, ..record.value };
+    SettingsRecord { hash: hash(&value), proven: false, value }
+}
+
 /// The checks that a schema cannot make, and those that objects stored before the schema never had.
 pub fn validate(spec: &EtcdClusterSpec, settings: &MemberSettings) -> Result<(), String> {
     let is_reserved = |key: &&String| *key == label::APP || key.starts_with("etcd_") || is_ours(key);
@@ -67,6 +76,9 @@ pub fn validate(spec: &EtcdClusterSpec, settings: &MemberSettings) -> Result<(),
     if spec.tls.as_ref().is_some_and(|tls| tls.server_secret().is_some() != tls.operator_secret().is_some()) {
         return Err("spec.TLS.static: operatorSecret and member.serverSecret must be set together".to_owned());
     }
+    Metadata::of_claims(spec)?;
+    additions::validate(&settings.pod)?;
+    access::validate(spec, settings)?;
     flags::validate(settings)
 }
 

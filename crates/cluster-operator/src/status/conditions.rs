@@ -1,7 +1,7 @@
 //! Every condition but `Ready`.
 
 use quorate_core::{
-    api::{Condition, ConditionStatus, least_volume_for, quota_for},
+    api::{Condition, ConditionStatus, EtcdVersion, least_volume_for, quota_for},
     reason::{Finding, Reason, condition::*},
 };
 
@@ -10,8 +10,7 @@ use crate::view::{ClusterView, Member};
 
 /// By type. `None` removes the condition.
 pub(super) fn of(view: &ClusterView, unavailability: Option<&Finding>) -> Vec<(&'static str, Option<Condition>)> {
-    let upgrading =
-        version_being_rolled_out(view).map(|target| Reason::Upgrading.because(format!("upgrading to {target}")));
+    let upgrading = upgrading(view);
     let mut conditions = vec![
         (SCALING, scaling(view)),
         (UPGRADING, upgrading.map(|finding| finding.condition(UPGRADING, true))),
@@ -37,6 +36,14 @@ fn available(view: &ClusterView, unavailability: Option<&Finding>) -> Condition 
     }
 }
 
+fn upgrading(view: &ClusterView) -> Option<Finding> {
+    let message = match view.status.upgrade.as_ref().filter(|upgrade| upgrade.plan.len() > 1) {
+        Some(upgrade) => upgrade.plan.iter().map(EtcdVersion::as_str).collect::<Vec<_>>().join(", then "),
+        None => version_being_rolled_out(view)?.to_string(),
+    };
+    Some(Reason::Upgrading.because(format!("upgrading to {message}")))
+}
+
 fn scaling(view: &ClusterView) -> Option<Condition> {
     let (voters, size) = (view.voters().count(), view.wanted.size);
     (voters != size && !view.status.awaiting_restore).then(|| {
@@ -58,7 +65,7 @@ fn durable(view: &ClusterView) -> Condition {
     let wants_volumes = view.wanted.claim.is_some();
     if view.members().all(Member::is_durable) && (wants_volumes || !view.status.awaiting_restore) {
         let caveat =
-            if view.spec().size < 3 { "With fewer than three members, any restart pauses the cluster." } else { "" };
+            if view.wanted.size < 3 { "With fewer than three members, any restart pauses the cluster." } else { "" };
         return Reason::OnVolumes.because(caveat).condition(DURABLE, true);
     }
     let remedy = if wants_volumes {
@@ -74,7 +81,7 @@ fn protected(view: &ClusterView) -> Condition {
     let (spec, has_auth, policy) = (view.spec(), view.has_auth(), view.observed.network_policy.value());
     let restricts_clients = policy.is_some_and(Option::is_some);
     let in_force = [
-        (spec.secures_clients(), "Clients need a certificate."),
+        (spec.requires_client_certificates(), "Clients need a certificate."),
         (has_auth, "Clients must log in."),
         (spec.secures_peers(), "Peers need a certificate."),
         (
@@ -90,7 +97,7 @@ fn protected(view: &ClusterView) -> Condition {
     } else {
         "Set `spec.allowFrom: []` to admit only this namespace and the operators, and list other clients there."
     };
-    let finding = if !spec.secures_clients() && !has_auth && !restricts_clients {
+    let finding = if !spec.requires_client_certificates() && !has_auth && !restricts_clients {
         Reason::OpenToAll.because(format!("Every pod of every namespace can read and write the data. {remedy}"))
     } else if !spec.secures_peers() && policy.is_none() {
         Reason::PeerPortOpen.because(format!("{in_force} But every pod can send members raft messages. {remedy}"))

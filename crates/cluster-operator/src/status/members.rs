@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use quorate_core::api::{EtcdClusterStatus, EtcdVersion, TlsStatus};
+use quorate_core::api::{EtcdClusterStatus, EtcdVersion, RecoveryStatus, TlsStatus};
 
 use crate::{
     names::CLIENT_PORT,
@@ -52,6 +52,11 @@ fn report_credentials(view: &ClusterView, status: &mut EtcdClusterStatus) {
         certificates_expire: ring.expires,
         ca_expires: ring.authority_expires,
     });
+    let credentials = &view.observed.credentials;
+    let users = credentials.user_secrets.iter().filter(|(_, user)| user.is_wanted || user.secret.value().is_some());
+    status.users = users.map(|(name, _)| name.clone()).collect();
+    status.recovery =
+        credentials.kit.value().map(|id| RecoveryStatus { secret: view.names.kit_secret(), id: id.clone() });
     match view.login() {
         Login::With(_) => status.auth_secret = view.observed.auth_secret.value().map(|_| view.names.auth_secret()),
         // Until restored data is served, this field is the record that authentication has to come back.

@@ -3,7 +3,7 @@
 //! Of what is added here, the rules read only how long `Available` has not been true.
 
 use quorate_core::{
-    api::{Condition, ConditionStatus, EtcdClusterStatus},
+    api::{Condition, ConditionStatus, EtcdClusterStatus, JoinPhase},
     reason::{Finding, Reason, condition::AVAILABLE},
 };
 
@@ -33,9 +33,11 @@ pub fn of(view: &ClusterView) -> EtcdClusterStatus {
     }
     let failure = unavailability
         .filter(|finding| matches!(finding.reason, Reason::DataLost | Reason::RevisionDropped | Reason::CopiedVolumes));
+    let is_only_source =
+        view.join_phase().is_some_and(|phase| phase != JoinPhase::Done) && view.voters().next().is_none();
     let phase = match failure {
         Some(_) => "Failed",
-        None if status.bootstrap_token.is_some() || status.awaiting_restore => "Creating",
+        None if status.bootstrap_token.is_some() || status.awaiting_restore || is_only_source => "Creating",
         None => "Running",
     };
     (status.phase, status.reason) = (phase.to_owned(), failure.map(|finding| finding.message).unwrap_or_default());
@@ -50,7 +52,7 @@ pub fn of_unstarted(cluster: &Cluster, waiting: &Finding) -> EtcdClusterStatus {
     let (observed, mut status) = (cluster.observed, cluster.status.clone());
     let seed_settings = status.restore.as_ref().map(|restore| &restore.settings);
     status.settings.retain(|settings| Some(&settings.hash) == seed_settings);
-    status.survivor = None;
+    (status.survivor, status.upgrade) = (None, None);
     (status.observed_generation, status.control_paused) = (observed.cluster.metadata.generation, cluster.spec().paused);
     // Pods that are not ours yet may be serving.
     let available = if observed.pods.is_empty() { ConditionStatus::False } else { ConditionStatus::Unknown };

@@ -30,21 +30,29 @@ pub fn waiting_for(view: &ClusterView, step: &Step, objects: &Objects) -> Option
         .or_else(|| Some(view.survivor.as_ref()?.finding.clone()))
         .or_else(|| objects.name_taken.clone())
         .or_else(|| certificates(true))
-        .or_else(|| step.finding.clone().map(|finding| with_growth(view, finding)))
+        .or_else(|| step.finding.clone().map(|finding| with_source(view, with_growth(view, finding))))
         .or_else(|| view.wanted.hold.clone())
+        .or_else(|| view.waiting_to_hibernate())
+        .or_else(|| objects.secrets.clone())
         .or_else(|| objects.auth.clone())
+        .or_else(|| objects.users.clone())
         .or_else(|| certificates(false))
         .or_else(|| growing_volume(view))
         .or_else(|| {
             (!objects.writes.is_empty()).then(|| Reason::Reconciling.because("Updating the cluster's objects."))
         })
         .or_else(|| upgrade_needed(view))
+        .or_else(|| unfinished_upgrade(view))
+        .or_else(|| joined(view))
 }
 
 pub fn set_ready(status: &mut EtcdClusterStatus, waiting: Option<&Finding>, now: Timestamp) {
     let ready = match waiting {
         // A sound cluster that is paused is as its spec asks. Flux and Helm would wait for ever on anything but True.
-        Some(finding) => finding.condition(READY, finding.reason == Reason::Paused && is_whole(status)),
+        Some(finding) if finding.reason == Reason::Paused => {
+            finding.condition(READY, is_whole(status) || status.is_hibernated())
+        }
+        Some(finding) => finding.condition(READY, matches!(finding.reason, Reason::Hibernated | Reason::Joined)),
         None => Reason::Settled.because("The cluster is healthy and matches its spec.").condition(READY, true),
     };
     ready.set_in(&mut status.conditions, now);
@@ -74,6 +82,44 @@ fn with_growth(view: &ClusterView, finding: Finding) -> Finding {
         Some(growth) => finding.reason.because(format!("{} {}", finding.message, growth.message)),
         None => finding,
     }
+}
+
+/// Says which way the members are moving.
+fn with_source(view: &ClusterView, finding: Finding) -> Finding {
+    match finding.reason {
+        Reason::RemovingMember if view.is_going_back() => Reason::LeavingSource.because(finding.message),
+        Reason::AddingMember if view.is_joined() => Reason::Joining.because(finding.message + &removed_by_source(view)),
+        _ => finding,
+    }
+}
+
+fn joined(view: &ClusterView) -> Option<Finding> {
+    view.is_joined().then(|| {
+        let waits = if view.observed.offers.iter().flatten().next().is_some() {
+            " No EtcdRestore runs until then."
+        } else {
+            ""
+        };
+        Reason::Joined.because(format!(
+            "Our members serve beside the source's, whose quorum now rests on ours too. Point clients at {}, then set \
+             spec.bootstrap.join.takeOver.{waits} To go back, set spec.size to 0 or delete this EtcdCluster.{}",
+            view.names.client_service(),
+            removed_by_source(view)
+        ))
+    })
+}
+
+fn removed_by_source(view: &ClusterView) -> String {
+    let removed = view.status.join.as_ref().and_then(|join| join.last_removed.as_ref());
+    removed
+        .map(|name| format!(" Something else took {name} out of etcd, as a job of the source's chart may."))
+        .unwrap_or_default()
+}
+
+/// An image may hold an older patch than its tag says.
+fn unfinished_upgrade(view: &ClusterView) -> Option<Finding> {
+    let next = view.status.upgrade.as_ref()?.plan.first()?;
+    Some(Reason::PreparingVersionChange.because(format!("Waiting until every member reports {next}.")))
 }
 
 fn growing_volume(view: &ClusterView) -> Option<Finding> {

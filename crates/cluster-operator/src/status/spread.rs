@@ -11,7 +11,8 @@ use crate::view::{ClusterView, Member, majority};
 
 /// `None` while members come and go, or have no node yet.
 pub(super) fn of(view: &ClusterView) -> Option<Condition> {
-    if view.voters().count() != view.wanted.size || view.voters().any(|voter| voter.node.is_none()) {
+    if view.is_joined() || view.voters().count() != view.wanted.size || view.voters().any(|voter| voter.node.is_none())
+    {
         return None;
     }
     let on_one_node = crowded(view, "node", |voter| voter.record.node.as_ref());

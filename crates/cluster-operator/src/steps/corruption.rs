@@ -16,6 +16,11 @@ pub(super) fn resolve(view: &ClusterView) -> Option<Step> {
     // No member tells its hash without quorum, and a later rule may be what brings that back.
     let alarm = view.answers().flat_map(|answer| &answer.alarms).find(|alarm| alarm.kind == AlarmKind::Corrupt)?;
     view.quorum?;
+    if view.is_joined() {
+        let message =
+            "etcd has raised its CORRUPT alarm. While the source has members, that is yours to judge and clear.";
+        return (!view.is_going_back()).then(|| Reason::CorruptionUnclear.because(message).into());
+    }
     if view.majority_is_healthy() {
         if let Some(diverged) = view.members().find(|member| member.has_diverged()) {
             return Some(removal::begin(view, diverged, Departure::Corrupt)?.recording(Intent::ExplainCorruption));

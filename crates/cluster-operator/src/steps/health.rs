@@ -33,7 +33,7 @@ pub(super) fn unavailable(view: &ClusterView) -> Option<Step> {
 }
 
 pub(super) fn foreign_member(view: &ClusterView) -> Option<Step> {
-    let mut listed = view.quorum?.members.iter();
+    let mut listed = view.quorum.filter(|_| !view.is_joined())?.members.iter();
     let foreign = listed.find(|listed| view.members().all(|member| member.id != Some(listed.id)))?;
     let finding = Reason::ForeignMember.because(format!(
         "Member {} at {} was not added by this operator, so membership is left alone and nothing is rolled out. \
@@ -45,6 +45,12 @@ pub(super) fn foreign_member(view: &ClusterView) -> Option<Step> {
 
 pub(super) fn unhealthy_member(view: &ClusterView) -> Option<Step> {
     view.active().find(|member| !member.healthy).map(|member| explain(view, member).into())
+}
+
+pub(super) fn unready_sidecar(view: &ClusterView) -> Option<Step> {
+    let member = view.active().find(|member| member.has_unready_sidecar())?;
+    let message = format!("{}: {}, so it is out of the client Service.", member.name, why_unproven(member));
+    Some(Reason::MemberUnhealthy.because(message).into())
 }
 
 fn explain(view: &ClusterView, member: Member) -> Finding {
@@ -99,6 +105,10 @@ pub(super) fn on_new_settings(member: Member) -> Finding {
     }
 }
 
-pub(super) fn wrong_image(member: Member) -> String {
+/// For a healthy member that has not proved its settings.
+pub(super) fn why_unproven(member: Member) -> String {
+    if let Some(sidecar) = member.pod().and_then(|pod| pod.unready_sidecar.as_ref()) {
+        return sidecar.message.clone();
+    }
     format!("its image holds etcd {}, which is not the version that the spec names", member.version)
 }

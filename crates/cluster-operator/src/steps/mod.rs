@@ -5,6 +5,8 @@ use crate::view::ClusterView;
 mod corruption;
 mod defragment;
 mod health;
+mod hibernation;
+mod join;
 mod removal;
 mod restore;
 mod rollout;
@@ -21,6 +23,7 @@ const RULES: &[fn(&ClusterView) -> Option<Step>] = &[
     restore::commit,
     restore::stop_survivor,
     restore::wait_for_switch,
+    hibernation::stop_or_wake,
     // While one of these holds, no change is known to be safe.
     health::copied_volumes,
     health::no_access,
@@ -32,17 +35,22 @@ const RULES: &[fn(&ClusterView) -> Option<Step>] = &[
     health::no_majority,
     // From here on a majority is healthy.
     health::foreign_member,
+    join::remove_stopped_member,
     version::prepare,
     removal::remove_leaving_member,
     removal::remove_failed_member,
     removal::restart_failing_member,
     removal::wait_for_leaving_member,
+    join::refuse_unreached_learner,
     scaling::tend_learner,
     scaling::shrink,
+    join::wait_for_source,
     scaling::grow,
     health::unhealthy_member,
     // From here on every member is healthy.
     rollout::restart_healthy_member,
+    health::unready_sidecar,
+    join::take_over,
     version::upgrade_in_place,
     version::pad_log,
     defragment::next,

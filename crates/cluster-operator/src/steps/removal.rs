@@ -76,7 +76,7 @@ fn describe(member: Member) -> Finding {
         Some(Departure::DataLost) => (Reason::ReplacingMember, "its data is gone"),
         Some(Departure::Corrupt) => (Reason::ReplacingMember, "its data is corrupt"),
         Some(Departure::Failed) => (Reason::ReplacingMember, "it did not recover in time"),
-        Some(Departure::RemovedByOthers) => (Reason::ReplacingMember, "etcd no longer lists it"),
+        Some(Departure::RemovedByOthers) => (Reason::ReplacingMember, "something else has taken it out of etcd"),
     };
     reason.because(format!("Removing {}: {cause}.", member.name))
 }

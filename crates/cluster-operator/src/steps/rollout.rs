@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     observe::{Binding, PodState, PodView},
-    view::{Check, ClusterView, Intent, Member, RESTART_TIME},
+    view::{Check, ClusterView, Intent, Member, RESTART_TIME, START_TIME},
 };
 
 /// A first member whose claim never bound holds nothing, so a corrected claim spec simply takes its place.
@@ -72,20 +72,29 @@ fn may_try_settings(view: &ClusterView, member: Member) -> bool {
 
 pub(super) fn restart_healthy_member(view: &ClusterView) -> Option<Step> {
     let wanted = &view.wanted;
-    // A healthy member that runs the settings and has not proved them has an image of another version.
+    // A healthy member that runs the settings and has not proved them has an image of another version, or a
+    // sidecar that is not ready.
     let canary = wanted.canary(view, None).filter(|&canary| canary.healthy && !wanted.needs_restart(canary));
     if let Some(canary) = canary.filter(|_| !wanted.frozen) {
-        return Some(Reason::RolloutStuck.because(format!("{}: {}.", canary.name, health::wrong_image(canary))).into());
+        let is_slow = |pod: &PodView| {
+            pod.unready_sidecar.as_ref().is_some_and(|sidecar| !sidecar.has_failed)
+                && view.since(pod.created) < START_TIME
+        };
+        let reason = if canary.pod().is_some_and(is_slow) { Reason::RollingOut } else { Reason::RolloutStuck };
+        return Some(reason.because(format!("{}: {}.", canary.name, health::why_unproven(canary))).into());
     }
     let outdated = view
         .members()
         .filter(|&member| member.data_outlives_pod() && wanted.needs_restart(member) && !wanted.is_frozen_for(member));
-    let member = outdated.min_by_key(|member| (member.settings != wanted.settings.hash, member.leads()))?;
+    let member = outdated.min_by_key(|member| {
+        (member.settings != wanted.settings.hash, !member.has_unready_sidecar(), member.leads())
+    })?;
     let progress = |message: String| Step::from(Reason::RollingOut.because(message));
     let is_budgeted =
         view.budget_is_current() && view.voters().all(|voter| voter.pod().is_some_and(|pod| pod.labelled_voter));
     if !member.others_serve() || !is_budgeted {
-        return Some(progress(format!("{} restarts once every member serves.", member.name)));
+        let waiting = || progress(format!("{} restarts once every member serves.", member.name));
+        return Some(health::unready_sidecar(view).filter(|_| !member.has_unready_sidecar()).unwrap_or_else(waiting));
     }
     Some(match hand_over(member, |other| wanted.needs_replacement(other)) {
         Some(moving) => progress(format!("Moving raft leadership away from {}.", member.name)).doing(Some(moving)),
@@ -98,7 +107,9 @@ fn restart(view: &ClusterView, member: Member) -> Step {
     let budget_never_allows =
         !view.has_learners() && view.voters().count() == 2 && view.voters().any(|voter| !voter.has_volume);
     // The budget would hold back a pod that is not ready exactly when it needs the repair.
-    let may_be_serving = (member.healthy || member.seems_to_serve()) && !member.is_locked_out();
+    let may_be_serving = (member.healthy || member.seems_to_serve())
+        && !member.is_locked_out()
+        && !(member.healthy && member.has_unready_sidecar());
     let evicts = may_be_serving && !budget_never_allows && view.checks.has(Check::Evict);
     let stop = if evicts { Disruption::EvictPod } else { Disruption::DeletePod };
     let outdated_pod = member.live_pod().filter(|pod| pod.settings != view.wanted.settings.hash);

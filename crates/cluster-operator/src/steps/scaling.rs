@@ -61,11 +61,13 @@ pub(super) fn shrink(view: &ClusterView) -> Option<Step> {
         return None;
     }
     let member = view.active().min_by_key(|&member| {
-        let may_stay = (member.healthy, !is_restored(member), !wanted.needs_replacement(member));
+        let may_stay =
+            (member.healthy, !member.has_unready_sidecar(), !is_restored(member), !wanted.needs_replacement(member));
         (may_stay, Reverse(member.crowding()), member.leads())
     })?;
     if member.healthy && !member.others_serve() {
-        return Some(Reason::RemovingMember.because("Waiting for every member to serve before one is removed.").into());
+        let message = format!("Waiting for every member to serve before one is removed. {}", view.problems());
+        return Some(Reason::RemovingMember.because(message.trim_end()).into());
     }
     removal::begin(view, member, Departure::Surplus)
 }
@@ -106,14 +108,22 @@ fn is_outdated_or_stuck(view: &ClusterView, learner: Member) -> bool {
 
 /// etcd accepts a promotion seconds before the learner can serve, so the learner itself must show that it can.
 fn obstacle_to_promotion(view: &ClusterView, learner: Member) -> Option<String> {
-    let ahead = view.voters().filter_map(Member::answer).map(|answer| answer.applied_index).max().unwrap_or_default();
+    let ahead = view
+        .voters()
+        .filter_map(Member::answer)
+        .chain(view.source_answers())
+        .map(|answer| answer.applied_index)
+        .max()
+        .unwrap_or_default();
     match learner.answer().filter(|_| learner.healthy) {
         _ if !view.checks.has(Check::CaughtUp) => None,
         None => Some(learner.problem.clone()),
+        Some(_) if !view.source_is_healthy() => Some(format!("it waits for the source ({})", view.problems())),
+        Some(_) if view.cut_off_from_learner().is_some() => Some("the source has yet to reach it".to_owned()),
         Some(answer) if answer.applied_index.saturating_add(CAUGHT_UP_WITHIN) < ahead => {
             Some("it is catching up".to_owned())
         }
-        Some(_) if !view.is_proven(&learner.settings) => Some(health::wrong_image(learner)),
+        Some(_) if !view.is_proven(&learner.settings) => Some(health::why_unproven(learner)),
         Some(answer) => answer.unresolved.as_ref().map(|host| format!("its name {host} does not resolve")),
     }
 }

@@ -46,6 +46,8 @@ pub enum Disruption {
     Defragment {
         member: String,
     },
+    /// Stops all members, for `size: 0`.
+    Hibernate(Vec<ObjectId>),
     /// Replaces all members by the one that a restore has made.
     SwitchToRestoredData,
 }
@@ -84,11 +86,17 @@ pub(super) fn hand_over<K: Ord>(member: Member, rank: impl Fn(Member) -> K) -> O
         return None;
     }
     let others = member.cluster.active().filter(|other| other.healthy && other.name != member.name);
-    let next = others.min_by_key(|other| rank(*other))?.id?;
+    let ours = others.min_by_key(|other| rank(*other)).and_then(|other| other.id);
+    let of_source = member.cluster.source_voters().find(|voter| voter.healthy).map(|voter| voter.id);
+    let next = if member.cluster.is_going_back() { of_source.or(ours) } else { ours.or(of_source) }?;
     Some(Action::Call { via: member.name.clone(), call: Call::MoveLeader(next) })
 }
 
 /// A sentence to append where a member is restarted.
 pub(super) fn pause_warning(view: &ClusterView) -> &'static str {
-    if view.voters().count() <= 2 { " With fewer than three members that pauses the cluster." } else { "" }
+    if view.voters().count() + view.source_voters().count() <= 2 {
+        " With fewer than three members that pauses the cluster."
+    } else {
+        ""
+    }
 }

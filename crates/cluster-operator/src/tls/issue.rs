@@ -50,16 +50,25 @@ pub fn authority(spec: &CertificateSpec, now: Timestamp) -> Result<Authority, Er
     Ok(Authority { peer, server_ca: client.certificate.clone(), client, expires, request })
 }
 
+fn leaf(ca: &Pair, mut params: CertificateParams, usages: &[ExtendedKeyUsagePurpose]) -> Result<Pair, Error> {
+    params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+    params.extended_key_usages = usages.to_vec();
+    params.use_authority_key_identifier_extension = true;
+    let (issuer, key) = (Issuer::from_ca_cert_pem(&ca.certificate, KeyPair::from_pem(&ca.key)?)?, KeyPair::generate()?);
+    Ok(Pair { certificate: params.signed_by(&key, &issuer)?.pem(), key: key.serialize_pem() })
+}
+
+/// A client certificate that etcd takes as a login of this user.
+pub fn user(authority: &Authority, name: &str, now: Timestamp, expires: Timestamp) -> Result<Pair, Error> {
+    let mut params = params(&[], (DnType::CommonName, name.to_owned()), now, Duration::ZERO)?;
+    params.not_after = SystemTime::from(expires).into();
+    leaf(&authority.client, params, &[ExtendedKeyUsagePurpose::ClientAuth])
+}
+
 pub fn leaves(authority: &Authority, spec: &CertificateSpec, now: Timestamp) -> Result<Leaves, Error> {
     use ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
     let leaf = |ca: &Pair, hosts: &[String], name, usages: &[ExtendedKeyUsagePurpose]| {
-        let mut params = params(hosts, name, now, spec.lifetime)?;
-        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        params.extended_key_usages = usages.to_vec();
-        params.use_authority_key_identifier_extension = true;
-        let (issuer, key) =
-            (Issuer::from_ca_cert_pem(&ca.certificate, KeyPair::from_pem(&ca.key)?)?, KeyPair::generate()?);
-        Ok::<_, Error>(Pair { certificate: params.signed_by(&key, &issuer)?.pem(), key: key.serialize_pem() })
+        leaf(ca, params(hosts, name, now, spec.lifetime)?, usages)
     };
     // With authentication on, etcd takes a common name for a user. These have none, and so no permissions of their own.
     let name = |role: &str| (DnType::OrganizationName, format!("etcd {role}"));

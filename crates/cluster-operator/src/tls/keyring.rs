@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use quorate_core::etcd::ClientTls;
+use quorate_net::{Certificate, Role};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -31,6 +32,8 @@ pub struct Keyring {
     since: Timestamp,
     /// The sets of authorities that pods trust, each as IDs joined by `-`.
     trusts: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    client_authority: Option<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -50,6 +53,8 @@ pub enum KeyringStep {
     Install,
     /// Trust the installed authority alone.
     Settle,
+    /// Trust the CAs in `clientCASecret` as they are now.
+    TrustClients,
     Tidy,
 }
 
@@ -119,19 +124,28 @@ impl Keyring {
         Ok(ring)
     }
 
+    /// The keyring with other CAs for clients. The next step drops the earlier ones, once no pod trusts them.
+    pub fn trusting_clients(mut self, authority: Option<&Authority>) -> Self {
+        self.client_authority = authority.map(Authority::id);
+        self.authorities.extend(authority.map(|authority| (authority.id(), authority.clone())));
+        self.trusts.insert(self.view().trust());
+        self
+    }
+
     fn start(old: Option<&Self>, source: &Source, now: Timestamp) -> Result<Self, Error> {
         let authority = source.authority(now)?;
         let (installed, leaves) = (authority.id(), source.leaves(&authority, now)?);
         let mut authorities = old.map(|old| old.authorities.clone()).unwrap_or_default();
         authorities.insert(installed.clone(), authority);
         let (format_version, stage, trusts) = (FORMAT_VERSION, Stage::Steady, BTreeSet::new());
-        Ok(Self { format_version, authorities, installed, leaves, stage, since: now, trusts })
+        let client_authority = old.and_then(|old| old.client_authority.clone());
+        Ok(Self { format_version, authorities, installed, leaves, stage, since: now, trusts, client_authority })
     }
 
     fn advance(&mut self, step: KeyringStep, source: Result<Source, Error>, now: Timestamp) -> Result<(), Error> {
         let authority = |id: &String| self.authorities.get(id).ok_or(Error::Inconsistent);
         let stage = match (step, self.stage.clone()) {
-            (KeyringStep::Tidy, _) => return Ok(()),
+            (KeyringStep::Tidy | KeyringStep::TrustClients, _) => return Ok(()),
             (KeyringStep::Renew, _) => {
                 self.leaves = source?.leaves(authority(&self.installed)?, now)?;
                 return Ok(());
@@ -166,6 +180,7 @@ impl Keyring {
             expires: self.leaves.expires,
             fails: self.leaves.fail,
             trusts: self.trusts.clone(),
+            client_authority: self.client_authority.clone(),
         }
     }
 
@@ -178,6 +193,32 @@ impl Keyring {
         let Pair { certificate, key } = self.leaves.client.clone();
         let ca = self.bundle(&self.view().trust(), |authority| &authority.server_ca);
         ClientTls { certificate: certificate.into(), key: key.into(), ca: ca.into() }
+    }
+
+    pub fn has_own_authority(&self) -> bool {
+        is_own_authority(&self.installed)
+    }
+
+    /// A certificate that logs the user in. It expires with the others, and so is renewed with them.
+    pub fn issue_login(&self, user: &str, now: Timestamp) -> Result<Pair, Error> {
+        let authority = self.authorities.get(&self.installed).ok_or(Error::Inconsistent)?;
+        Ok(issue::user(authority, user, now, self.leaves.expires)?)
+    }
+
+    /// Whether [`Self::issue_login`] made it under the present certificates.
+    pub fn is_current_login(&self, login: &Pair) -> bool {
+        let read = |pem: &String| Certificate::read_all(pem.as_bytes()).unwrap_or_default();
+        let (chain, expires) = (read(&login.certificate), self.leaves.expires.as_second());
+        let ca = self.authorities.get(&self.installed).map(|authority| read(&authority.client.certificate));
+        login.certificate != self.leaves.client.certificate
+            && chain.first().and_then(Certificate::expires) == Some(expires)
+            && quorate_net::verify(
+                &chain,
+                &ca.unwrap_or_default(),
+                Role::Client,
+                Timestamp::now().as_second().min(expires - 1),
+            )
+            .is_ok()
     }
 
     /// What `TLS.auto` publishes for clients.

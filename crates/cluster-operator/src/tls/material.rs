@@ -53,9 +53,18 @@ pub struct Given {
 }
 
 impl Authority {
-    /// Starts with `a` for one of our own, and with `s` for the user's.
+    /// More CAs whose clients are let in.
+    pub fn of_clients(certificate: String) -> Self {
+        Self { client: Pair { certificate, key: String::new() }, ..Self::default() }
+    }
+
+    /// Starts with `a` for one of our own, with `s` for the user's, and with `c` for one that only vouches for clients.
     pub fn id(&self) -> String {
-        let kind = if self.peer.key.is_empty() { 's' } else { 'a' };
+        let kind = match (&*self.peer.key, &*self.peer.certificate, &*self.server_ca) {
+            ("", "", "") => 'c',
+            ("", ..) => 's',
+            _ => 'a',
+        };
         format!("{kind}{}", hash(&(&self.peer.certificate, &self.client.certificate, &self.server_ca)))
     }
 }

@@ -23,6 +23,8 @@ pub struct KeyringView {
     pub fails: Timestamp,
     /// The sets of authorities that a pod can mount.
     pub trusts: BTreeSet<String>,
+    /// The authority from `clientCASecret`, which is trusted beside the others.
+    pub client_authority: Option<String>,
 }
 
 /// How far a change of authority has come, with the one that is trusted beside the installed one.
@@ -36,11 +38,12 @@ pub enum Stage {
 impl KeyringView {
     /// Sorted, so that switching the certificates between two authorities restarts nothing.
     pub fn trust(&self) -> String {
-        match &self.stage {
+        let own = match &self.stage {
             Stage::Steady => self.installed.clone(),
             Stage::Introducing(other) | Stage::Retiring(other) => {
                 format!("{}-{}", other.min(&self.installed), other.max(&self.installed))
             }
-        }
+        };
+        self.client_authority.iter().fold(own, |own, other| format!("{own}-{other}"))
     }
 }

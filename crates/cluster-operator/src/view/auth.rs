@@ -46,7 +46,8 @@ impl Cluster<'_> {
     pub fn wanted_password(&self) -> Option<Password> {
         let was_on = self.status.awaiting_admission && self.status.auth_secret.is_some();
         let last = self.observed.auth_secret.value().and_then(|stored| stored.password);
-        self.observed.wanted_password.or(last.filter(|_| was_on))
+        // A joined source is left as it is.
+        self.observed.wanted_password.or(last.filter(|_| was_on)).filter(|_| !self.is_joined())
     }
 
     /// Root's password in the data of the present restore. Once it is recorded, no edit of the user's Secret changes it.
@@ -66,14 +67,11 @@ impl Cluster<'_> {
     /// The seed reads the password from the record, so that comes first.
     pub(super) fn has_recorded_seed_password(&self) -> bool {
         let recorded = self.observed.auth_secret.value().and_then(|stored| stored.restored.as_ref());
-        self.seed_password().is_none_or(|password| Some(&password) == recorded)
+        self.seed_password().map_or(!self.lacks_seed_password(), |password| Some(&password) == recorded)
     }
 
     pub fn wants_network_policy(&self) -> bool {
-        let spec = self.spec();
-        // etcd's authentication does not cover raft messages, so the peer port needs TLS of its own.
-        let has_open_port = !spec.secures_peers() || !spec.secures_clients();
-        spec.allow_from.is_some() || (self.defaults().network_policy && has_open_port)
+        self.spec().wants_network_policy(&self.defaults())
     }
 
     /// New or restored data is not served until it has its NetworkPolicy, and the wanted password is in force.
@@ -82,7 +80,7 @@ impl Cluster<'_> {
             return false;
         }
         let (login, wanted) = (self.login().password(), self.wanted_password());
-        let wants_auth = self.spec().auth.is_some() || wanted.is_some();
+        let wants_auth = (self.spec().auth.is_some() && !self.is_joined()) || wanted.is_some();
         let has_auth = self.lacks_password() || (login.is_some() && (wanted.is_none() || login == wanted));
         (wants_auth && !self.checks.passes(Check::AuthBeforeClients, has_auth))
             || (self.wants_network_policy() && self.observed.network_policy.value().is_none())

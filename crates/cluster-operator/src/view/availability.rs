@@ -34,13 +34,16 @@ impl Cluster<'_> {
                 Reason::NoClientService.because(format!("The Service {name} is missing, or is not this cluster's."))
             });
         }
-        Some(match self.quorum {
-            _ if self.is_switching() => Reason::Restoring.because("The restored member does not serve yet."),
-            None => self.no_majority(),
-            Some(_) if self.status.awaiting_admission => {
-                Reason::Bootstrapping.because("Admitting the first members to the Service.")
-            }
-            Some(_) => Reason::NoMemberServing.because("The cluster has quorum, but no member's pod is ready yet."),
+        Some(if self.is_switching() {
+            Reason::Restoring.because("The restored member does not serve yet.")
+        } else if self.quorum.is_none() || self.status.is_hibernated() {
+            self.no_majority()
+        } else if self.is_joined() && self.voters().next().is_none() {
+            Reason::Joining.because("No member of ours serves. Clients go on using the source.")
+        } else if self.status.awaiting_admission {
+            Reason::Bootstrapping.because("Admitting the first members to the Service.")
+        } else {
+            Reason::NoMemberServing.because("The cluster has quorum, but no member's pod is ready yet.")
         })
     }
 
@@ -79,11 +82,19 @@ impl Cluster<'_> {
     /// Each unhealthy member with its problem.
     pub fn problems(&self) -> String {
         let unhealthy = self.members().filter(|member| !member.healthy);
-        unhealthy.map(|member| format!("{}: {}", member.name, member.problem)).collect::<Vec<_>>().join("; ")
+        let of_source = self.source_voters().filter(|voter| !voter.healthy).map(|voter| self.source_problem(voter));
+        unhealthy
+            .map(|member| format!("{}: {}", member.name, member.problem))
+            .chain(of_source)
+            .collect::<Vec<_>>()
+            .join("; ")
     }
 
     /// Explains why no majority of the voters is healthy.
     pub fn no_majority(&self) -> Finding {
+        if let Some(finding) = self.no_joint_majority() {
+            return finding;
+        }
         if self.status.awaiting_restore && self.status.adopted {
             return Reason::DataLost.because(
                 "No pod or volume is left of the cluster that coreos/etcd-operator ran, and it is not started empty. \
@@ -107,8 +118,8 @@ impl Cluster<'_> {
                 self.remedy()
             ));
         }
-        if let Some(full) = self.full_volumes() {
-            return full;
+        if let Some(finding) = self.hibernated().or_else(|| self.full_volumes()) {
+            return finding;
         }
         if self.status.bootstrap_token.is_some() {
             return Reason::Bootstrapping
@@ -190,7 +201,10 @@ impl<'a> Member<'a> {
         let voters =
             self.cluster.members().filter(|member| member.is_voter() || member.state == MemberState::Promoting);
         let counted = voters.clone().filter(|voter| voter.name == self.name || counts(*voter));
-        !self.is_copy() && counted.count() >= majority(voters.count())
+        let source = self.cluster.source_voters();
+        !self.is_copy()
+            && counted.count() + source.clone().filter(|voter| voter.healthy).count()
+                >= majority(voters.count() + source.count())
     }
 
     /// A member that has started can never start blank, so one that runs has its data.

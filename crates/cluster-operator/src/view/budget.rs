@@ -13,7 +13,11 @@ impl ClusterView<'_> {
         let size = if self.has_learners() { self.wanted.size } else { 0 };
         let base = size.max(counted.count());
         let eviction_is_fatal = base <= 2 && self.members().any(|member| !member.is_durable());
-        i32::try_from(if eviction_is_fatal { base } else { base.saturating_sub(1) }).unwrap_or(i32::MAX)
+        // The source's budget does not count our members, nor ours the source's.
+        let source_cannot_spare_one =
+            self.is_joined() && (!self.source_is_healthy() || base + self.source_voters().count() <= 2);
+        i32::try_from(if eviction_is_fatal || source_cannot_spare_one { base } else { base.saturating_sub(1) })
+            .unwrap_or(i32::MAX)
     }
 
     pub fn budget_is_current(&self) -> bool {

@@ -52,6 +52,14 @@ pub enum Check {
     AuthBeforeClients,
     /// A member is not defragmented while a backup reads it.
     NoSnapshot,
+    /// The members are stopped for a hibernation only once the change logs have caught up.
+    LogBeforeHibernation,
+    /// A cluster with a schedule begins a new minor version only after a fresh backup.
+    BackupBeforeMinor,
+    /// A source is joined only if it is healthy, and fits the spec.
+    SourceChecked,
+    /// A source's member is removed only once its own manager has stopped it.
+    SourceStopped,
     /// Only a majority can show that a member's data is corrupt.
     MajorityJudges,
 }

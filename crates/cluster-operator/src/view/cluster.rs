@@ -92,7 +92,8 @@ impl<'a> Cluster<'a> {
     pub fn majority_is_healthy(&self) -> bool {
         let Some(quorum) = self.quorum else { return false };
         let voters = quorum.members.iter().filter(|listed| !listed.is_learner).count();
-        self.voters().filter(|voter| voter.healthy).count() >= majority(voters)
+        let of_source = self.source_voters().filter(|voter| voter.healthy).count();
+        self.voters().filter(|voter| voter.healthy).count() + of_source >= majority(voters)
     }
 
     pub fn has_alarm(&self, kind: AlarmKind) -> bool {
@@ -102,7 +103,8 @@ impl<'a> Cluster<'a> {
     /// The member to send a call to: the raft leader, or else any healthy voter, but never `avoid`.
     pub fn member_to_call(&self, avoid: Option<&str>) -> Option<String> {
         let candidates = self.voters().filter(|voter| voter.healthy && Some(voter.name.as_str()) != avoid);
-        candidates.max_by_key(|voter| voter.leads()).map(|voter| voter.name.clone())
+        let ours = candidates.map(|voter| (voter.name.clone(), voter.leads()));
+        self.source_voters_to_call().chain(ours).max_by_key(|(_, leads)| *leads).map(|(name, _)| name)
     }
 
     /// A member of an adopted cluster that runs an etcd before 3.4.
@@ -147,7 +149,10 @@ impl<'a> Cluster<'a> {
     }
 
     pub fn settings_from_spec(&self, version: &EtcdVersion) -> SettingsRecord {
-        settings::from_spec(self.spec(), &self.defaults(), version, &self.trust())
+        settings::with_tokens(
+            settings::from_spec(self.spec(), &self.defaults(), version, &self.trust()),
+            self.token_settings(),
+        )
     }
 
     /// Whether the members may hold keys of the v2 API.

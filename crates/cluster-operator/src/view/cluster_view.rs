@@ -3,7 +3,10 @@
 use std::ops::Deref;
 
 use quorate_core::{
-    api::{AppliedRestore, Defragmentation, Defragmented, Departure, MemberState, MemberStatus, SwitchPhase},
+    api::{
+        AppliedRestore, Defragmentation, Defragmented, Departure, JoinPhase, JoinRefusal, MemberState, MemberStatus,
+        SwitchPhase,
+    },
     schedule::Cursor,
 };
 
@@ -45,6 +48,8 @@ pub enum Intent {
     FinishDefragmenting(String, Defragmented),
     MoveDefragmentSchedule(Option<Cursor>),
     CommitRestore,
+    /// The source cannot reach our first learner, for this reason.
+    RefuseJoin(String),
     /// Nothing is left of a member that has been removed.
     Forget(String),
 }
@@ -80,6 +85,9 @@ fn record(cluster: &mut Cluster, wanted: &Wanted, intent: Intent) -> Option<()> 
         Intent::FinishDefragmenting(name, result) => cluster.record_mut(&name)?.defragmented = Some(result),
         Intent::MoveDefragmentSchedule(cursor) => cluster.status.defragment_schedule = cursor,
         Intent::CommitRestore => commit(cluster)?,
+        Intent::RefuseJoin(message) => {
+            cluster.status.join.as_mut()?.refusal = Some(JoinRefusal { time: cluster.observed.now, message });
+        }
         Intent::Forget(name) => cluster.status.members.details.retain(|member| member.name != name),
     }
     Some(())
@@ -103,6 +111,8 @@ fn commit(cluster: &mut Cluster) -> Option<()> {
     (status.revision_dropped, status.corruption_explained, status.defragmentation) = (false, false, None);
     (status.cluster_id, status.bootstrap_token) = (None, None);
     (status.awaiting_restore, status.awaiting_admission) = (false, true);
+    status.hibernation = None;
+    status.join.iter_mut().for_each(|join| (join.phase, join.members) = (JoinPhase::Done, Vec::new()));
     (cluster.quorum, cluster.survivor) = (None, None);
     Some(())
 }

@@ -13,7 +13,7 @@ pub(super) fn found(cluster: &Cluster) -> ClusterDefaults {
         ephemeral: in_use.next().is_none(),
         network_policy: observed.network_policy.value().is_some() && cluster.spec().allow_from.is_none(),
         quota: None,
-        jwt: false,
+        jwt: cluster.token_key().is_some(),
         keeps_history: false,
     })
 }

@@ -100,10 +100,17 @@ impl<'a> Member<'a> {
     /// Whether all other voters are healthy, and the Service and the disruption budget count them as such.
     pub fn others_serve(self) -> bool {
         let serves = |voter: Member| {
-            voter.healthy && (voter.state == MemberState::Leaving || voter.pod().is_some_and(|pod| pod.ready))
+            // Where no sidecar works, one member must be able to go first.
+            let is_excused =
+                voter.state == MemberState::Leaving || (voter.has_unready_sidecar() && self.has_unready_sidecar());
+            voter.healthy && (is_excused || voter.pod().is_some_and(|pod| pod.ready))
         };
         let all_serve = self.cluster.voters().all(|voter| voter.name == self.name || serves(voter));
-        self.cluster.checks.passes(Check::OthersHealthy, all_serve)
+        self.cluster.checks.passes(Check::OthersHealthy, all_serve && self.cluster.source_is_healthy())
+    }
+
+    pub fn has_unready_sidecar(self) -> bool {
+        self.live_pod().is_some_and(|pod| pod.unready_sidecar.is_some())
     }
 
     /// Whether it has been told to defragment, and so is expected not to answer. Its liveness probe limits that.
@@ -119,7 +126,7 @@ impl<'a> Member<'a> {
     }
 
     pub fn may_run(self) -> bool {
-        !self.is_survivor() && !self.is_copy()
+        !self.is_survivor() && !self.is_copy() && !self.cluster.is_stopped()
     }
 
     /// Its pod, if that fails in a way that a new member's would not.
@@ -176,6 +183,7 @@ impl<'a> Member<'a> {
             (Some(Departure::Corrupt), _) => "its data is corrupt".to_owned(),
             (Some(_), _) => "its data is gone".to_owned(),
             (None, None) if stopped_claim == Some(&self.name) => "it is stopped for a restore".to_owned(),
+            (None, _) if self.cluster.is_stopped() => "it is hibernated".to_owned(),
             (None, _) if self.is_copy() => "its volume is a copy".to_owned(),
             (None, _) if self.has_full_volume() => "its volume is full".to_owned(),
             (None, None) => "it has no pod".to_owned(),

@@ -43,7 +43,12 @@ impl Member<'_> {
         }
         self.is_listed().then(|| {
             let peers = cluster.members().filter(|peer| peer.is_listed());
-            let peers: Vec<_> = peers.map(|peer| format!("{}={}", peer.name, peer.peer_url)).collect();
+            // Only the URLs are compared with etcd's list, and a source's names may hold any text.
+            let source = cluster
+                .source_members()
+                .iter()
+                .flat_map(|peer| peer.peer_urls.iter().map(|url| format!("{}={url}", peer.id)));
+            let peers: Vec<_> = peers.map(|peer| format!("{}={}", peer.name, peer.peer_url)).chain(source).collect();
             let state = if cluster.status.bootstrap_token.is_some() { "new" } else { "existing" };
             entry(&self.name, &peers.join(","), state)
         })

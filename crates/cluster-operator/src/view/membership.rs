@@ -1,10 +1,11 @@
 //! Brings the members' records in line with what etcd and the pods show.
 
-use quorate_core::api::{Departure, MemberRole, MemberState, MemberStatus};
+use quorate_core::api::{Departure, JoinPhase, MemberRole, MemberState, MemberStatus};
 
 use super::{
     checks::Check,
     cluster::{Cluster, Member},
+    source,
 };
 use crate::{
     observe::{AlarmKind, Answer, EtcdMember, Quorum, VolumeView},
@@ -25,6 +26,7 @@ pub(super) fn follow_etcd(cluster: &mut Cluster) {
         learn_from_last_known_list(cluster);
         take_back_late_volumes(cluster);
     }
+    source::follow(cluster);
     cluster.status.members.details = cluster.members().map(with_health).collect();
     note_failures(cluster);
     let status = &mut cluster.status;
@@ -43,7 +45,7 @@ fn find_quorum<'a>(cluster: &Cluster<'a>) -> Option<(&'a Answer, &'a Quorum)> {
         let is_our_cluster = cluster.status.cluster_id.is_none_or(|id| id == answer.cluster_id);
         (lists_itself(answer, &quorum.members, &member) && is_our_cluster).then_some((answer, quorum))
     });
-    answers.max_by_key(|(answer, quorum)| (quorum.revision, answer.applied_index))
+    answers.chain(source::quorums(cluster)).max_by_key(|(answer, quorum)| (quorum.revision, answer.applied_index))
 }
 
 fn lists_itself(answer: &Answer, list: &[EtcdMember], member: &MemberStatus) -> bool {
@@ -122,7 +124,9 @@ fn learn_from_last_known_list(cluster: &mut Cluster) {
 
 /// Claims may be labelled, or put back from a backup, one by one, and quorum may need the later ones.
 fn take_back_late_volumes(cluster: &mut Cluster) {
-    let Some(cluster_id) = cluster.status.cluster_id else { return };
+    let Some(cluster_id) = cluster.status.cluster_id.filter(|_| cluster.join_phase() != Some(JoinPhase::Left)) else {
+        return;
+    };
     let settings = cluster.last_good_settings().map(|settings| settings.hash.clone()).unwrap_or_default();
     let late = cluster.observed.volumes.values().filter(|volume| {
         let is_active = volume.record.state == Some(VolumeState::Active) && !volume.terminating;
@@ -164,7 +168,9 @@ fn with_health(member: Member) -> MemberStatus {
     let has_named_version = |hash: &str| {
         cluster.settings(hash).is_none_or(|settings| settings.value.version.minor() == record.version.minor())
     };
-    if let Some(pod) = pod.filter(|pod| record.healthy && has_named_version(&pod.settings)) {
+    if let Some(pod) =
+        pod.filter(|pod| record.healthy && pod.unready_sidecar.is_none() && has_named_version(&pod.settings))
+    {
         record.healthy_on = Some(pod.settings.clone());
     }
     record.problem = if record.healthy { String::new() } else { cluster.join(&record).describe_problem() };

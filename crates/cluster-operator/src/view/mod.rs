@@ -13,6 +13,8 @@ mod cluster_view;
 mod defaults;
 mod defragmentation;
 mod diagnosis;
+mod hibernation;
+mod join_checks;
 mod join_list;
 mod membership;
 mod offer;
@@ -21,8 +23,11 @@ mod outdated;
 mod placement;
 mod raft_log;
 mod restore;
+mod source;
 mod survivor;
+mod tokens;
 mod upgrade_path;
+mod upgrade_plan;
 mod wanted;
 
 pub use adoption::Adoption;
@@ -47,7 +52,9 @@ pub struct Unstarted<'a> {
 /// Brings the stored status in line with what was observed. Each line may use what those above it have found.
 pub fn build(observed: &Observed, checks: Checks) -> Result<ClusterView<'_>, Box<Unstarted<'_>>> {
     let mut cluster = Cluster::as_stored(observed, checks);
+    origin::forget_source_once_left(&mut cluster);
     if cluster.members().next().is_none()
+        && cluster.status.join.is_none()
         && let Err(obstacle) = origin::find_members(&mut cluster)
     {
         return Err(Box::new(Unstarted { cluster, obstacle }));
@@ -56,6 +63,7 @@ pub fn build(observed: &Observed, checks: Checks) -> Result<ClusterView<'_>, Box
     membership::follow_etcd(&mut cluster);
     adoption::record_finished_restores(&mut cluster);
     defaults::update(&mut cluster);
+    hibernation::follow(&mut cluster);
     let wanted = Wanted::resolve(&mut cluster);
     let survivor = survivor::answer(&mut cluster);
     let restore = restore::follow(&mut cluster, &wanted);

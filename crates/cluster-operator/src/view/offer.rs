@@ -1,8 +1,8 @@
 //! Which restore the cluster takes, and with which settings.
 
 use quorate_core::api::{
-    ClusterDefaults, MemberStatus, REVISION_BUMP, ReplacedCluster, RestoreProgress, SettingsRecord, SwitchPhase,
-    quota_for,
+    ClusterDefaults, JoinPhase, MemberStatus, REVISION_BUMP, ReplacedCluster, RestoreProgress, SettingsRecord,
+    SwitchPhase, quota_for,
 };
 
 use super::{checks::Check, cluster::Cluster, wanted::Wanted};
@@ -33,7 +33,10 @@ fn may_be_committed(cluster: &Cluster, offer: &Offer) -> bool {
         survivor.is_some_and(|survivor| survivor.uid == offer.uid && survivor.claim.as_ref() == Some(member))
     };
     let has_survivor = offer.seed.from_member.as_ref().is_none_or(is_stopped_for_it);
-    !offer.is_deleted
+    // Until `takeOver`, a joined source is not ours to replace.
+    let is_ours = cluster.status.join.as_ref().is_none_or(|join| join.phase == JoinPhase::Done) || cluster.takes_over();
+    is_ours
+        && !offer.is_deleted
         && (!offer.seed.partial || cluster.status.awaiting_restore)
         && cluster.checks.passes(Check::OfferNeedsSurvivor, has_survivor)
 }

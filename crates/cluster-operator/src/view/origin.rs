@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use quorate_core::{
-    api::{ClusterDefaults, MemberStatus},
+    api::{ClusterDefaults, JoinPhase, MemberStatus},
     reason::{Finding, Reason},
 };
 
@@ -13,12 +13,12 @@ use super::{
     availability::paused,
     checks::Check,
     cluster::Cluster,
-    defaults,
+    defaults, join_checks,
     membership::member_on,
     wanted::Wanted,
 };
 use crate::{
-    names::{label, seed_pod},
+    names::{ROOT, label, seed_pod},
     observe::{Owner, PodView, VolumeView},
     resources::VolumeState,
 };
@@ -27,8 +27,8 @@ use crate::{
 pub enum Obstacle {
     /// Something that the operator can only wait for.
     Waiting(Finding),
-    /// The members' settings name the CAs, so those come first.
-    NoCertificates,
+    /// The members' settings name the CAs and the token key, so those come first.
+    NoSecrets,
     Adoption(Adoption),
 }
 
@@ -38,12 +38,24 @@ impl From<Finding> for Obstacle {
     }
 }
 
-/// Leaves the cluster without members only if it is to wait for a restore.
+/// A cluster that has gone back, and is given a size again, begins anew.
+pub(super) fn forget_source_once_left(cluster: &mut Cluster) {
+    let is_wanted = cluster.spec().size > 0 && !cluster.is_deleted() && !cluster.has_finalizer();
+    if cluster.join_phase() == Some(JoinPhase::Left) && is_wanted {
+        let status = &mut cluster.status;
+        (status.join, status.cluster_id, status.revision, status.auth_secret) = (None, None, 0, None);
+        status.phase.clear();
+    }
+}
+
+/// Leaves the cluster without members only if it is to wait for a restore, or has joined a source.
 pub(super) fn find_members(cluster: &mut Cluster) -> Result<(), Obstacle> {
     let spec = cluster.spec();
     cluster.status.adopted |= adoption::is_inherited(cluster)?;
     let is_adopted = cluster.status.adopted;
-    let never_starts_empty = is_adopted || (spec.bootstraps_from_restore() && cluster.checks.has(Check::AwaitRestore));
+    let never_starts_empty = is_adopted
+        || spec.join().is_some()
+        || (spec.bootstraps_from_restore() && cluster.checks.has(Check::AwaitRestore));
     let has_data = has_data(cluster, never_starts_empty);
     let defaults = if has_data || is_adopted { defaults::found(cluster) } else { ClusterDefaults::for_new(spec) };
     cluster.status.defaults = Some(defaults);
@@ -51,13 +63,24 @@ pub(super) fn find_members(cluster: &mut Cluster) -> Result<(), Obstacle> {
         return Err(paused().into());
     }
     wait_for_cleanup(cluster)?;
+    if spec.size == 0 && !has_data {
+        return Err(Reason::Hibernated.because("spec.size is 0, so no member has been made yet.").into());
+    }
+    let source = spec.join().filter(|_| !has_data && !is_adopted).map(|_| join_checks::check(cluster));
+    // A Secret that is wrong would fail the checks too, and is the better thing to name.
+    let source = source.map(|source| match &cluster.observed.secret_problem {
+        Some(problem) => Err(Reason::SecretProblem.because(format!("{problem}."))),
+        None => source,
+    });
+    let source = source.transpose()?;
+    cluster.status.defaults = source.as_ref().map(|source| source.defaults).or(cluster.status.defaults);
     let wanted = Wanted::resolve(cluster);
     // An adopted cluster may run an older etcd than any that we would start.
     if let Some(hold) = wanted.hold.clone().filter(|hold| !(is_adopted && hold.reason == Reason::VersionHeld)) {
         return Err(hold.into());
     }
-    if (spec.secures_peers() || spec.secures_clients()) && cluster.keyring().is_none() {
-        return Err(Obstacle::NoCertificates);
+    if lacks_secrets(cluster) {
+        return Err(Obstacle::NoSecrets);
     }
     if let Some(adoption) = adoption::pending(cluster)? {
         return Err(Obstacle::Adoption(adoption));
@@ -65,11 +88,22 @@ pub(super) fn find_members(cluster: &mut Cluster) -> Result<(), Obstacle> {
     cluster.status.awaiting_admission = true;
     if !cluster.checks.passes(Check::NothingBeforeBootstrap, !has_data) {
         take_back(cluster)?;
+    } else if let Some(source) = source {
+        let status = &mut cluster.status;
+        (status.join, status.cluster_id, status.settings) = (Some(source.join), Some(source.cluster_id), Vec::new());
     } else if !never_starts_empty {
         bootstrap(cluster, &wanted);
     }
-    cluster.status.awaiting_restore = cluster.status.members.details.is_empty();
+    cluster.status.awaiting_restore = cluster.status.members.details.is_empty() && !cluster.is_joined();
     Ok(())
+}
+
+fn lacks_secrets(cluster: &Cluster) -> bool {
+    let (spec, credentials) = (cluster.spec(), &cluster.observed.credentials);
+    let has_certificates = cluster.keyring().is_some_and(|ring| ring.client_authority == credentials.client_authority);
+    ((spec.secures_peers() || spec.secures_clients()) && !has_certificates)
+        || (cluster.wants_jwt() && cluster.token_key().is_none())
+        || credentials.user_secrets.get(ROOT).is_some_and(|root| root.is_wanted && !root.has_password)
 }
 
 /// Retired volumes keep a cluster from starting empty, but not from waiting for a restore.

@@ -72,7 +72,11 @@ pub(super) fn answer(cluster: &mut Cluster) -> Option<SurvivorProgress> {
 fn find_fit<'a>(cluster: &'a Cluster, asked: &Survivor) -> Result<Member<'a>, String> {
     let (name, checks) = (&asked.member, cluster.checks);
     let member = cluster.member(name).ok_or_else(|| format!("{name:?} is not in status.members of the EtcdCluster"))?;
-    if !checks.passes(Check::SurvivorNeedsOutage, cluster.quorum.is_none()) {
+    if cluster.status.is_hibernated() {
+        Err("the cluster is hibernated. Give it a size, and it starts on its volumes".to_owned())
+    } else if cluster.is_joined() && !cluster.takes_over() {
+        Err("the cluster has joined another etcd, and spec.bootstrap.join.takeOver is not set".to_owned())
+    } else if !checks.passes(Check::SurvivorNeedsOutage, cluster.quorum.is_none()) {
         Err("the cluster has quorum, and replaces lost members by itself".to_owned())
     } else if !checks.passes(Check::SurvivorNeedsOutage, !member.makes_quorum_with(Member::runs_on_its_data)) {
         Err(format!(

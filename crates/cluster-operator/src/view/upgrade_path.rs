@@ -13,16 +13,16 @@ use super::{
 use crate::observe::{PodState, PodView};
 
 /// Learners came with 3.4. Only an adopted cluster can be older.
-const OLDEST_MINOR: u64 = 4;
+pub(super) const OLDEST_MINOR: u64 = 4;
 /// The first 3.4 whose `/health` can leave out NOSPACE.
 const OLDEST_PATCH: u64 = 16;
 /// From these on, Kubernetes' registry is known to have etcd's own tags beside its numbered builds.
 const FIRST_OWN_TAGS: [(u64, u64); 3] = [(4, 38), (5, 24), (6, 7)];
-const NEWEST_KNOWN_MINOR: u64 = 7;
+pub(super) const NEWEST_KNOWN_MINOR: u64 = 7;
 /// The Downgrade call works from 3.6.
 const OLDEST_DOWNGRADE_TARGET: u64 = 5;
 /// The patch that every member must have before the next minor version.
-const UPGRADE_FLOORS: [Version; 2] = [Version::new(3, 5, 32), Version::new(3, 6, 11)];
+pub(super) const UPGRADE_FLOORS: [Version; 2] = [Version::new(3, 5, 32), Version::new(3, 6, 11)];
 
 pub(super) const MEANWHILE: &str = "Other edits to the pods wait too, unless spec.version is set back.";
 
@@ -94,7 +94,7 @@ pub(super) fn towards(cluster: &Cluster, target: &EtcdVersion) -> Path {
 }
 
 /// Why no cluster should move to this version, or start on it.
-fn unfit(spec: &EtcdClusterSpec, target: &EtcdVersion) -> Option<String> {
+pub(super) fn unfit(spec: &EtcdClusterSpec, target: &EtcdVersion) -> Option<String> {
     let is_early = |(minor, patch)| target.minor() == Some(minor) && target.is_before(minor, patch);
     if is_early((OLDEST_MINOR, OLDEST_PATCH)) {
         return Some(format!(

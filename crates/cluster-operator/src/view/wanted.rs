@@ -3,7 +3,7 @@
 use std::{ops::RangeInclusive, time::Duration};
 
 use quorate_core::{
-    api::{EtcdClusterSpec, EtcdVersion, MemberStatus, SettingsRecord, VolumeRetention, parse_duration},
+    api::{EtcdClusterSpec, EtcdVersion, JoinPhase, MemberStatus, SettingsRecord, VolumeRetention, parse_duration},
     reason::{Finding, Reason},
     schedule::Schedule,
 };
@@ -12,15 +12,16 @@ use super::{
     cluster::{Cluster, Member},
     raft_log,
     upgrade_path::{self, Path, VersionCall},
+    upgrade_plan,
 };
 use crate::{
     resources::VolumeState,
-    settings::{self, ClaimTemplate},
+    settings::{self, ClaimTemplate, access},
     tls,
 };
 
 const DEFAULT_REPLACE_AFTER: Duration = Duration::from_mins(10);
-const SIZES: RangeInclusive<usize> = 1..=9;
+const SIZES: RangeInclusive<usize> = 0..=9;
 const LIFETIMES: RangeInclusive<Duration> = Duration::from_mins(1)..=Duration::from_hours(10 * 365 * 24);
 
 #[derive(Clone)]
@@ -47,18 +48,29 @@ impl Wanted {
     pub(super) fn resolve(cluster: &mut Cluster) -> Self {
         let spec = cluster.spec();
         let recorded = cluster.last_good_settings().map(|settings| settings.value.version.clone());
-        let version = spec.requested_version().or(recorded);
+        let version = version_while_joined(cluster, &recorded).or(spec.requested_version()).or(recorded);
         // The flags differ by version, and etcd does not start with one that it does not know.
         let is_unknown_image = spec.image.is_some() && version.is_none();
-        let asked = cluster.settings_from_spec(&version.unwrap_or_else(EtcdVersion::for_new_clusters));
+        let version = upgrade_plan::next_version(cluster, version.unwrap_or_else(EtcdVersion::for_new_clusters));
+        let asked = cluster.settings_from_spec(&version);
         let size = usize::try_from(spec.size).ok().filter(|size| SIZES.contains(size));
         let replace_after = spec.replace_after.as_deref().map_or(Ok(DEFAULT_REPLACE_AFTER), parse_duration);
-        let (claim, schedule) = (ClaimTemplate::from_spec(spec, &cluster.defaults()), defragment_schedule(spec));
-        let invalid = (size.is_none().then(|| format!("spec.size must be from 1 to 9, not {}", spec.size)))
+        let claim = ClaimTemplate::from_spec(spec, &cluster.defaults()).and_then(|claim| match claim {
+            None if cluster.is_joined() => {
+                Err("spec.ephemeral: a joined source's quorum needs members with volumes".to_owned())
+            }
+            None if spec.size == 0 => {
+                Err("spec.size: 0 needs members with volumes. Set `spec.ephemeral: false` first".to_owned())
+            }
+            claim => Ok(claim),
+        });
+        let schedule = defragment_schedule(spec);
+        let invalid = (size.is_none().then(|| format!("spec.size must be from 0 to 9, not {}", spec.size)))
             .or(replace_after.as_ref().err().map(|error| format!("spec.replaceAfter: {error}")))
             .or(is_unknown_image.then(|| "spec.version must say which etcd spec.image holds".to_owned()))
             .or(claim.as_ref().err().cloned())
             .or(certificate_lifetime(spec).err())
+            .or_else(|| check_others(cluster).err())
             .or(schedule.as_ref().err().cloned())
             .or_else(|| check_settings(cluster, &asked).err())
             .map(|message| Reason::InvalidSpec.because(format!("{message}.")));
@@ -66,11 +78,15 @@ impl Wanted {
         let path = match invalid.or(secret_problem.map(|problem| Reason::SecretProblem.because(format!("{problem}."))))
         {
             Some(refusal) => Path { hold: Some(refusal), call: None },
-            None => upgrade_path::towards(cluster, &asked.value.version),
+            None => match too_early(cluster, &asked) {
+                Some(wait) => Path { hold: Some(wait), call: None },
+                None => upgrade_path::towards(cluster, &version),
+            },
         };
-        let Path { hold, call } = raft_log::pad_before_upgrade(cluster, path, &asked.value.version);
+        let path = raft_log::pad_before_upgrade(cluster, path, &version);
+        let Path { hold, call } = upgrade_plan::wait_for_backup(cluster, path, &version);
         let mut wanted = Self {
-            size: size.unwrap_or_else(|| cluster.active().count()),
+            size: voters_to_have(cluster, size),
             settings: choose_settings(cluster, asked, hold.is_some()),
             frozen: hold.is_some(),
             hold,
@@ -79,7 +95,8 @@ impl Wanted {
             claim_refused: claim.is_err(),
             claim: claim.unwrap_or_default(),
             replace_after: replace_after.unwrap_or(DEFAULT_REPLACE_AFTER),
-            deletes_volumes: spec.volume_retention == Some(VolumeRetention::Delete),
+            deletes_volumes: spec.volume_retention == Some(VolumeRetention::Delete)
+                && !cluster.observed.cluster.is_joined(),
         };
         wanted.keep_volume_size(cluster);
         wanted
@@ -114,6 +131,53 @@ impl Wanted {
             ..MemberStatus::default()
         }
     }
+}
+
+fn voters_to_have(cluster: &Cluster, asked: Option<usize>) -> usize {
+    match asked.filter(|size| *size > 0) {
+        _ if cluster.is_going_back() || cluster.join_phase() == Some(JoinPhase::Left) => 0,
+        // Of two voters, neither can be stopped and then removed.
+        Some(size) if cluster.takes_over() => size.max(2),
+        Some(size) => size,
+        None => cluster
+            .status
+            .hibernation
+            .and_then(|record| record.size.try_into().ok())
+            .unwrap_or_else(|| cluster.active().count()),
+    }
+}
+
+/// Members join at the source's minor version, and keep it until the source is out. `None` if the spec decides.
+fn version_while_joined(cluster: &Cluster, recorded: &Option<EtcdVersion>) -> Option<EtcdVersion> {
+    let (spec, source) = (cluster.spec(), &cluster.status.join.as_ref().filter(|_| cluster.is_joined())?.version);
+    let fits = |version: &EtcdVersion| version.minor() == source.minor();
+    let is_given = spec.requested_version().as_ref().is_some_and(fits)
+        || spec.image.as_ref().is_some_and(|image| !image.is_empty());
+    (!is_given).then(|| recorded.clone().filter(fits).unwrap_or_else(|| source.clone()))
+}
+
+/// Settings that are valid, and not safe yet.
+fn too_early(cluster: &Cluster, asked: &SettingsRecord) -> Option<Finding> {
+    let source = cluster.status.join.as_ref().filter(|_| cluster.is_joined());
+    if let Some(source) = source.filter(|source| source.version.minor() != asked.value.version.minor()) {
+        return Some(Reason::VersionHeld.because(format!(
+            "spec.image: members stay on the source's minor version, that of {}, until the source is out.",
+            source.version
+        )));
+    }
+    let is_mutual =
+        cluster.last_good_settings().is_some_and(|running| running.proven && !running.value.tls.server_only);
+    (asked.value.tls.server_only && is_mutual && !cluster.has_auth())
+        .then(|| Reason::UpdatingAuth.because("Clients need a certificate until authentication is on."))
+}
+
+fn check_others(cluster: &Cluster) -> Result<(), String> {
+    let (spec, defaults) = (cluster.spec(), cluster.defaults());
+    if cluster.is_joined() && spec.join().is_none() {
+        return Err("spec.bootstrap.join must stay while the source has members. Put it back".to_owned());
+    }
+    spec.recovery.iter().try_for_each(|recovery| tls::recipients::encryptor(&recovery.recipients).map(drop))?;
+    access::client_service(spec, &defaults).map(drop)
 }
 
 /// `None` without `TLS.auto`.

@@ -12,7 +12,7 @@ use cluster_operator::{
     },
     resources::NewPod,
 };
-use quorate_core::api::{EtcdClusterStatus, MemberState, SwitchPhase};
+use quorate_core::api::{EtcdClusterStatus, LEAVE_FINALIZER, MemberState, SwitchPhase};
 
 use super::{
     kubelet::cluster_id,
@@ -143,10 +143,17 @@ impl Model {
             Write::GrowVolume { volume, bytes } => self.change_volume(volume, |view| view.requested_bytes = *bytes)?,
             Write::DeleteVolume(volume) => self.change_volume(volume, |view| view.terminating = true)?,
             Write::DeleteNetworkPolicy(_) => self.network_policy = Child::Missing,
+            Write::Finalizer(is_wanted) => {
+                self.update_cluster(|cluster| {
+                    cluster.metadata.finalizers = is_wanted.then(|| vec![LEAVE_FINALIZER.into()])
+                });
+            }
+            Write::DeleteSecret(_) | Write::User { .. } => unreachable!("the model declares no user and no kit"),
             Write::CreatePod(pod) => self.create_pod(pod)?,
             Write::LabelPod { pod, voter } => {
+                let owned = !self.cluster.is_joined();
                 self.change_pod(pod, |view| {
-                    (view.labelled, view.labelled_voter, view.owner) = (true, *voter, owner(true))
+                    (view.labelled, view.labelled_voter, view.owner) = (true, *voter, owner(owned))
                 })?;
             }
             Write::SetPodSettings { pod, settings, changes_image } => self.stamp(pod, settings, *changes_image)?,
@@ -174,6 +181,7 @@ impl Model {
                 let now = self.now();
                 self.change_pod(pod, |view| view.terminating_since = view.terminating_since.or(Some(now)))?;
             }
+            Write::Etcd { via, call } if let Some(outcome) = self.call_source(via, call) => outcome?,
             Write::Etcd { via, call } => {
                 let data =
                     self.data(via).filter(|_| self.is_up(via)).cloned().ok_or(WriteError::Failed("refused".into()))?;
@@ -246,6 +254,11 @@ impl Model {
             ChildContent::AuthSecret(auth_secret) => {
                 replace(&mut self.maintenance.auth_secret, over, object, auth_secret.clone())
             }
+            ChildContent::TokenKey => {
+                let key = object.uid.clone();
+                replace(&mut self.token_key, over, object, key)
+            }
+            ChildContent::UserSecret(_) | ChildContent::Kit => unreachable!("the model declares no user and no kit"),
             ChildContent::NetworkPolicy(clients) => replace(&mut self.network_policy, over, object, clients.clone()),
             ChildContent::Budget(min_available) => replace(&mut self.budget, over, object, *min_available),
         }

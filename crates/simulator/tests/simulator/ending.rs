@@ -4,7 +4,7 @@ use std::{cell::RefCell, rc::Rc};
 
 use cluster_operator::{resources::VolumeState, settings};
 use quorate_core::{
-    api::Condition,
+    api::{Condition, TokenSettings},
     reason::{
         Reason,
         condition::{AVAILABLE, READY, SPEC_ACCEPTED},
@@ -68,6 +68,9 @@ impl Model {
         }
         self.log(|| "FAULTS STOP".into());
         self.undo_mistakes();
+        if self.cluster.spec.size == 0 {
+            self.set_size(3);
+        }
         self.starved.clear();
         self.maintenance.overwrites = false;
         for node in self.dead_nodes.keys().copied().collect::<Vec<_>>() {
@@ -175,7 +178,13 @@ impl Model {
         let (spec, voters, status) = (self.cluster.spec.clone(), self.voters(), self.status().clone());
         let ring = self.maintenance.keyring.value().cloned();
         let (defaults, trust) = (self.cluster.defaults(), ring.as_ref().map_or("", |ring| &ring.installed));
-        let wanted = settings::from_spec(&spec, &defaults, &spec.requested_version().unwrap(), trust).hash;
+        let key = self.token_key.value().filter(|_| spec.auth.is_some() && defaults.jwt);
+        let tokens = key.map(|key| TokenSettings { key: key.clone(), seconds: 600 });
+        let wanted = settings::with_tokens(
+            settings::from_spec(&spec, &defaults, &spec.requested_version().unwrap(), trust),
+            tokens,
+        )
+        .hash;
         let given = self.maintenance.given.as_ref();
         let is_certified = ring.is_none_or(|ring| {
             ring.expires > self.now() && given.is_none_or(|given| given.made_from == ring.made_from)

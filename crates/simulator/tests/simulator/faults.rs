@@ -45,8 +45,8 @@ impl Model {
     pub fn random_edit(&mut self) {
         match self.random.random_range(0..15) {
             0..3 => {
-                let size = self.pick([1, 2, 3, 3, 4, 5, 5, 7, 9]).unwrap();
-                self.edit(format_args!("size {size}"), |spec| spec.size = size);
+                let size = self.pick([0, 0, 1, 2, 3, 3, 4, 5, 5, 7, 9]).unwrap();
+                self.set_size(size);
             }
             3..5 => {
                 let mark = self.clock.to_string();

@@ -37,6 +37,8 @@ impl Model {
             volume.view.capacity_bytes = volume.view.requested_bytes;
         }
         self.run_image_checks();
+        self.run_source();
+        self.run_schedule();
         self.refresh();
         self.replicate();
         self.update_readiness();
@@ -221,7 +223,7 @@ impl Model {
     /// Tells each raft who is up. Call it after anything that may have stopped a process.
     pub fn refresh(&mut self) {
         let up = self.pods.keys().filter(|name| self.is_up(name)).filter_map(|name| self.data(name));
-        let up: Vec<_> = up.map(|data| (data.cluster, data.member)).collect();
+        let up: Vec<_> = up.map(|data| (data.cluster, data.member)).chain(self.running_source_members()).collect();
         for (id, raft) in &mut self.rafts {
             let had_quorum = raft.has_quorum();
             raft.up = up.iter().filter(|(cluster, _)| cluster == id).map(|(_, member)| *member).collect();
@@ -236,7 +238,8 @@ impl Model {
         for cluster in self.rafts.keys().copied().collect::<Vec<_>>() {
             let is_member = |name: &&String| self.data(name).is_some_and(|data| data.cluster == cluster);
             let members: Vec<_> = up.iter().filter(is_member).collect();
-            let has_client = members.iter().any(|name| self.pods[*name].view.ready && self.pods[*name].view.labelled);
+            let has_client = members.iter().any(|name| self.pods[*name].view.ready && self.pods[*name].view.labelled)
+                || !self.running_source_members().is_empty();
             let versions: Vec<_> =
                 members.iter().map(|name| minor(&self.pods[*name].spec.settings.value.version)).collect();
             let (writes, monitors) =
@@ -246,7 +249,9 @@ impl Model {
                 continue;
             }
             let is_first = !raft.members.iter().any(|member| member.started);
-            if is_first || (monitors && raft.members.iter().all(|member| raft.up.contains(&member.id))) {
+            if is_first
+                || (monitors && !versions.is_empty() && raft.members.iter().all(|member| raft.up.contains(&member.id)))
+            {
                 agree_on_version(raft, &versions, is_first);
             }
             raft.revision += i64::from(writes);

@@ -31,8 +31,10 @@ mod conformance;
 mod defaults;
 mod ending;
 mod faults;
+mod hibernation;
 mod idling;
 mod inheritance;
+mod joining;
 mod joint;
 mod kubelet;
 mod maintenance;
@@ -45,6 +47,8 @@ mod released;
 mod restores;
 mod safety;
 mod scene;
+mod schedule;
+mod source;
 mod stalls;
 mod versions;
 
@@ -61,12 +65,24 @@ fn simulate(mut model: Model) -> Model {
 }
 
 fn play(shared: Rc<RefCell<Model>>) -> Model {
+    play_faults(&shared);
+    if shared.borrow().violation.is_none() {
+        ending::settle(&shared);
+    }
+    Rc::into_inner(shared).unwrap().into_inner()
+}
+
+fn play_faults(shared: &Rc<RefCell<Model>>) {
     let roll = |below: u32| shared.borrow_mut().random.random_range(0..below);
     // Each seed has its own rates, so that both long calm stretches and pile-ups are tried.
     let (fault_rate, edit_rate, disaster) = (1 + roll(12), 1 + roll(8), roll(10) == 0);
     let (mut holder, mut reconcile, mut deposed) = (1, None, Vec::<Reconcile>::new());
+    let has_source = shared.borrow().has_source();
     for _ in 0..600 + roll(900) {
         match roll(1000) {
+            chance if has_source && chance < fault_rate => shared.borrow_mut().source_fault(),
+            chance if has_source && chance < fault_rate + edit_rate => shared.borrow_mut().source_edit(),
+            50..56 if has_source => shared.borrow_mut().source_fault(),
             chance if chance < fault_rate => shared.borrow_mut().random_fault(disaster),
             chance if chance < fault_rate + edit_rate => shared.borrow_mut().random_edit(),
             20..30 => {
@@ -86,7 +102,7 @@ fn play(shared: Rc<RefCell<Model>>) -> Model {
             50..56 => shared.borrow_mut().maintenance_fault(disaster),
             56..200 => shared.borrow_mut().tick(),
             _ => {
-                if reconcile.get_or_insert_with(|| Reconcile::start(&shared, holder, true)).step() {
+                if reconcile.get_or_insert_with(|| Reconcile::start(shared, holder, true)).step() {
                     reconcile = None;
                 }
             }
@@ -98,10 +114,6 @@ fn play(shared: Rc<RefCell<Model>>) -> Model {
     for mut late in deposed.into_iter().chain(reconcile) {
         while !late.step() {}
     }
-    if shared.borrow().violation.is_none() {
-        ending::settle(&shared);
-    }
-    Rc::into_inner(shared).unwrap().into_inner()
 }
 
 /// Plays seeds on all cores until `most` have failed.
@@ -168,6 +180,8 @@ fn removing_any_one_safety_check_is_noticed() {
     let unnoticed = Check::iter().filter(|check| {
         // Few seeds show this one, so its search starts at one that does.
         let first = if *check == Check::OthersHealthy { 440 } else { 0 };
+        let is_of_source = matches!(check, Check::SourceChecked | Check::SourceStopped);
+        let simulate: Simulation = if is_of_source { joining::simulate } else { simulate };
         let found = failures(simulate, first..first + SEEDS, Some(*check), 1).pop_first();
         println!("without {check:?}: {found:?}");
         found.is_none()

@@ -13,7 +13,7 @@ use quorate_core::api::{AuthPolicy, DefragmentPolicy, MemberId, ROTATE_CA_ANNOTA
 use rand::RngExt;
 use serde_json::json;
 
-use super::model::Model;
+use super::{model::Model, source::SOURCE_PASSWORD};
 
 pub const LIFETIME: i64 = 600;
 pub const LIVE_DATA: i64 = 20 << 20;
@@ -46,6 +46,9 @@ impl Model {
         if self.chance(0.3) {
             self.change_password();
         }
+        if self.chance(0.4) {
+            self.add_schedule();
+        }
         self.maintenance.overwrites = self.chance(0.3);
         if self.maintenance.overwrites {
             let schedule =
@@ -57,7 +60,7 @@ impl Model {
         }
     }
 
-    fn use_own_certificates(&mut self) {
+    pub fn use_own_certificates(&mut self) {
         self.maintenance.given = None;
         let tls = serde_json::from_value(json!({"auto": {"lifetime": format!("{LIFETIME}s")}})).unwrap();
         self.edit(format_args!("TLS.auto"), |spec| spec.tls = tls);
@@ -159,6 +162,7 @@ impl Model {
         };
         let old = self.maintenance.keyring.value().cloned();
         let anew = |installed: String, stage| KeyringView {
+            client_authority: None,
             authority_expires: recipe.map(|_| after(10)),
             request: recipe.and_then(|recipe| recipe.request.clone()),
             since: now,
@@ -198,7 +202,9 @@ impl Model {
         let Maintenance { wanted_password, auth_secret, .. } = &self.maintenance;
         let auth_secret = auth_secret.value().cloned().unwrap_or_default();
         let restored = auth_secret.restored.map(|restored| restored.password);
-        password.is_none() || [*wanted_password, auth_secret.password, auth_secret.next, restored].contains(&password)
+        let of_source = self.cluster.is_joined().then_some(SOURCE_PASSWORD);
+        password.is_none()
+            || [of_source, *wanted_password, auth_secret.password, auth_secret.next, restored].contains(&password)
     }
 
     /// What a client's write does to the members that take it.

@@ -17,6 +17,8 @@ use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use super::{
     maintenance::{LIVE_DATA, Maintenance},
     raft::Raft,
+    schedule::Schedule,
+    source::Source,
 };
 
 pub const NODES: usize = 5;
@@ -78,6 +80,9 @@ pub struct Model {
     pub join_list: Child<BTreeMap<String, String>>,
     pub budget: Child<i32>,
     pub network_policy: Child<ClientPeers>,
+    pub token_key: Child<String>,
+    pub schedule: Option<Schedule>,
+    pub source: Source,
     pub default_class: Option<String>,
     /// The most claims that a ResourceQuota allows.
     pub claim_limit: Option<usize>,
@@ -123,6 +128,9 @@ impl Model {
             join_list: Child::Missing,
             budget: Child::Missing,
             network_policy: Child::Missing,
+            token_key: Child::Missing,
+            schedule: None,
+            source: Source::default(),
             default_class: Some("standard".into()),
             claim_limit: None,
             zones: Zones::default(),
@@ -290,6 +298,7 @@ impl Model {
 
     pub fn is_up(&self, member: &str) -> bool {
         self.pods.get(member).is_some_and(|pod| self.is_running(pod) && pod.serving && self.is_trusted(&pod.view.trust))
+            || self.source_is_up(member)
     }
 }
 

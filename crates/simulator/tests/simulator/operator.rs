@@ -12,12 +12,12 @@ use cluster_operator::{
     act,
     act::{WriteError, Writer},
     objects::{EtcdCall, Write},
-    observe::{Child, ClaimQuota, Observed},
+    observe::{Child, ClaimQuota, Credentials, Observed},
     plan::plan,
     status::Event,
 };
 use quorate_core::{
-    api::{Condition, EtcdClusterStatus},
+    api::{Condition, EtcdClusterStatus, HibernationPhase},
     reason::{Reason, condition::READY},
 };
 use rand::RngExt;
@@ -78,12 +78,23 @@ struct Link {
     had_quorum: bool,
     /// As it was when the reconcile logged in.
     logins_ended: u64,
+    /// Whether the status that it wrote has the members stop.
+    hibernates: bool,
 }
 
 impl Link {
     fn new(model: &Rc<RefCell<Model>>, name: u32, unreliable: bool) -> Self {
         let model = Rc::clone(model);
-        Self { model, name, unreliable, version: None, surprises: 0, had_quorum: false, logins_ended: 0 }
+        Self {
+            model,
+            name,
+            unreliable,
+            version: None,
+            surprises: 0,
+            had_quorum: false,
+            logins_ended: 0,
+            hibernates: false,
+        }
     }
 
     async fn call<T>(&mut self, call: impl FnOnce(&mut Self, &mut Model) -> T) -> T {
@@ -150,6 +161,10 @@ impl Link {
             running_backups: Some(
                 model.maintenance.running_backups.iter().map(|member| (*member, "hourly".into())).collect(),
             ),
+            credentials: Credentials { token_key: model.token_key.clone(), ..Credentials::default() },
+            source: None,
+            backups: Some(model.schedule.iter().map(|schedule| schedule.view.clone()).collect()),
+            load_balancer: Vec::new(),
             operator_namespace: "operators".into(),
             backup_operators: Some(Default::default()),
             network_policy: model.network_policy.clone(),
@@ -179,7 +194,13 @@ impl Link {
             let has_expired = observed.keyring.value().is_some_and(|ring| ring.expires <= model.now());
             let no_access = has_expired.then(|| Reason::SecretProblem.because("A certificate has expired."));
             let probes = if has_expired { Default::default() } else { model.probes(&observed.pods) };
-            Observed { positions: model.positions(&probes, &observed.pods), probes, no_access, ..observed }
+            Observed {
+                source: model.observe_source(&observed.cluster),
+                positions: model.positions(&probes, &observed.pods),
+                probes,
+                no_access,
+                ..observed
+            }
         });
         probed.await
     }
@@ -193,6 +214,7 @@ impl Writer for Link {
             }
             model.judge_status(status, is_informed);
             model.store_status(status);
+            link.hibernates = status.hibernation_phase() == Some(HibernationPhase::Stopped);
             link.version.clone_from(&model.cluster.metadata.resource_version);
             Ok(())
         };
@@ -208,6 +230,8 @@ impl Writer for Link {
             Write::Etcd { .. } if link.logins_ended != model.maintenance.logins_ended => {
                 Err(WriteError::Failed("invalid token".into()))
             }
+            Write::Finalizer(_) if link.version != model.cluster.metadata.resource_version => Err(WriteError::Stale),
+            Write::DeletePod(pod) if link.hibernates => model.judge_hibernation(&pod.name, write, is_informed),
             // etcd has no precondition for it. Landing late, it blocks one member once more, and loses nothing.
             Write::Etcd { call: EtcdCall::Defragment, .. }
                 if link.version != model.cluster.metadata.resource_version =>

@@ -20,6 +20,7 @@ use super::{
 impl Model {
     /// `is_current` is false for a reconcile that another has overtaken.
     pub fn judge_write(&mut self, write: &Write, is_informed: bool, is_current: bool) -> Result<(), WriteError> {
+        self.judge_source(write, is_informed);
         let voters = self.voters();
         let up_before: Vec<_> = voters.iter().filter(|voter| self.is_up(voter)).collect();
         // Nobody has been served from a restore's copy that is thrown away for a fresh one.
@@ -91,7 +92,9 @@ impl Model {
                 self.require(!has_diverged, || "the CORRUPT alarm was cleared over diverged data".into());
             }
             Write::Etcd { call: EtcdCall::AddLearner { .. }, .. } => {
-                let is_old = |voter: &&String| self.is_up(voter) && minor(&self.pods[*voter].view.version) < 4;
+                let is_old = |voter: &&String| {
+                    self.is_up(voter) && self.pods.get(*voter).is_some_and(|pod| minor(&pod.view.version) < 4)
+                };
                 let old = voters.iter().find(is_old).cloned();
                 self.require(old.is_none(), || format!("{old:?} would take a learner for a voter"));
             }
@@ -101,6 +104,19 @@ impl Model {
             }
             _ => {}
         }
+        Ok(())
+    }
+
+    /// It may cost quorum, and no data.
+    pub fn judge_hibernation(&mut self, name: &str, write: &Write, is_informed: bool) -> Result<(), WriteError> {
+        let had_data =
+            self.keeps_data(name) && self.admitted.contains(name) && self.voters().iter().any(|voter| voter == name);
+        self.apply(write)?;
+        self.require(!is_informed || !had_data || self.keeps_data(name), || {
+            format!("to {write} for a hibernation destroyed its data")
+        });
+        // One that lands after the wake stops a member under the next reconcile.
+        self.surprises += u64::from(!self.status().is_hibernated() || self.cluster.spec.size > 0);
         Ok(())
     }
 
@@ -121,6 +137,7 @@ impl Model {
         self.pods.keys().chain(self.volumes.keys()).filter(|name| self.keeps_data(name)).any(|name| {
             self.data(name).is_some_and(|data| Some(data.cluster) == self.current && data.revision >= latest)
         }) || self.acknowledged == 0
+            || !self.source_members().is_empty()
     }
 
     fn judge_admission(&mut self, name: &str) {
@@ -143,6 +160,9 @@ impl Model {
 
     pub fn judge_status(&mut self, new: &EtcdClusterStatus, is_informed: bool) {
         self.judge_recovery(new, is_informed);
+        if is_informed {
+            self.judge_waits_for_schedule(new);
+        }
         let old = self.status();
         let is_green = Condition::find(&new.conditions, AVAILABLE).is_some_and(Condition::is_true);
         let was_green = Condition::find(&old.conditions, AVAILABLE).is_some_and(Condition::is_true);

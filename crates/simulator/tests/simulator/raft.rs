@@ -38,9 +38,17 @@ impl Raft {
         raft
     }
 
-    fn enlist(&mut self, peer_url: String, is_learner: bool) {
+    pub fn enlist(&mut self, peer_url: String, is_learner: bool) {
         self.ids += 1;
-        self.members.push(EtcdMember { id: MemberId(self.ids), peer_url, is_learner, started: false });
+        self.members.push(EtcdMember {
+            id: MemberId(self.ids),
+            name: String::new(),
+            peer_url,
+            more_peer_urls: Vec::new(),
+            client_urls: Vec::new(),
+            is_learner,
+            started: false,
+        });
     }
 
     pub fn member(&self, id: MemberId) -> Option<&EtcdMember> {

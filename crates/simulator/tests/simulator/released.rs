@@ -1,12 +1,12 @@
 //! The objects that release 19acc0c stored are to be left as they are.
 
 use cluster_operator::{
-    names::{Names, annotation},
+    names::annotation,
     resources::{Parent, volume::read_record},
     settings::{self, ClaimTemplate},
 };
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
-use kube::{Resource, ResourceExt};
+use kube::ResourceExt;
 use quorate_core::api::EtcdCluster;
 
 fn stored<K: serde::de::DeserializeOwned>(plural: &str) -> Vec<K> {
@@ -24,9 +24,8 @@ fn released_clusters_keep_their_pods_storage_and_reach() {
         let running = &status.settings.last().unwrap().value;
         let wanted = settings::from_spec(&cluster.spec, &defaults, &running.version, &running.tls.trust);
         let claim = ClaimTemplate::from_spec(&cluster.spec, &defaults).unwrap();
-        let names = Names { cluster: cluster.name_any(), namespace: cluster.namespace().unwrap() };
-        let parent = Parent { names, owner: cluster.controller_owner_ref(&()).unwrap(), volumes: Vec::new() };
-        assert!(!defaults.network_policy);
+        let parent = Parent::of(&cluster).unwrap();
+        assert!(!defaults.network_policy && !defaults.jwt);
         for member in &status.members.details {
             let pod = pods.iter().find(|pod| pod.name_any() == member.name).unwrap();
             assert_eq!(pod.annotations()[annotation::SETTINGS], wanted.hash);

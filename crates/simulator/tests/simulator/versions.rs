@@ -1,7 +1,10 @@
 //! What real etcd showed about changes of version. It lets nobody join while a downgrade is enabled, for one.
 
 use cluster_operator::observe::Crash;
-use quorate_core::reason::{Reason, condition::READY};
+use quorate_core::reason::{
+    Reason,
+    condition::{READY, UPGRADING},
+};
 
 use super::{
     model::Model,
@@ -110,4 +113,45 @@ fn a_snapshot_count_that_cannot_be_padded_holds_the_upgrade_until_it_is_lowered(
             until_settled_on(&scene, version);
         }
     }
+}
+
+#[test]
+fn one_edit_walks_through_each_needed_version_with_a_backup_before_each_minor_one() {
+    for (first, class) in [("3.4.45", VOLUMES), ("3.5.19", VOLUMES), ("3.5.19", None)] {
+        let scene = Scene::new(3, class);
+        scene.model().set_version(first);
+        scene.model().add_schedule();
+        until_settled_on(&scene, first);
+        scene.model().set_version("3.7.1");
+        scene.reconcile();
+        scene.assert_says(UPGRADING, Reason::Upgrading, "3.5.33, then 3.6.14, then 3.7.1");
+
+        let mut before = first;
+        for next in [OLDER, NEWER, "3.7.1"] {
+            if next[..3] != before[..3] {
+                scene.model().schedule.as_mut().unwrap().is_stuck = true;
+                scene.let_time_pass();
+                scene.assert_says(READY, Reason::PreparingVersionChange, "for a backup by the EtcdBackup hourly");
+                assert_eq!(running(&scene.model(), before), 3);
+                scene.model().schedule.as_mut().unwrap().is_stuck = false;
+            }
+            scene.until(|model| model.pods.values().any(|pod| pod.view.version == next));
+            scene.model().schedule.as_mut().unwrap().is_stuck = true;
+            scene.until(|model| {
+                assert!(next == "3.7.1" || model.reason(READY) != Some(Reason::Settled));
+                running(model, next) == 3 && model.pods.len() == 3
+            });
+            before = next;
+        }
+        until_settled_on(&scene, "3.7.1");
+        assert_eq!(scene.model().status().upgrade, None);
+    }
+}
+
+#[test]
+fn an_image_of_the_users_own_is_not_walked() {
+    let scene = Scene::settled(3, VOLUMES);
+    scene.set(|spec| (spec.version, spec.image) = (Some("3.7.1".into()), Some("own.example/etcd:new".into())));
+    scene.let_time_pass();
+    scene.assert_says(READY, Reason::VersionHeld, "one minor version at a time");
 }
