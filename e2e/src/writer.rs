@@ -55,7 +55,12 @@ impl Written {
 impl Writer {
     /// Returns after the first acknowledgement. A member that takes longer than `attempt` is given up for the next.
     pub async fn start(etcd: Etcd, attempt: Duration) -> Result<Self> {
-        Self::spawn(|log| write(etcd, attempt, log)).await
+        Self::spawn(|log| write(etcd, attempt, false, log)).await
+    }
+
+    /// Keeps one connection to the client Service, as an application does, and opens another after an error.
+    pub async fn through_service(etcd: Etcd, attempt: Duration) -> Result<Self> {
+        Self::spawn(|log| write(etcd, attempt, true, log)).await
     }
 
     /// Opens a new connection for each attempt, so that it notices a certificate that has expired or is not trusted.
@@ -100,12 +105,19 @@ impl Drop for Writer {
     }
 }
 
-async fn write(etcd: Etcd, attempt: Duration, log: watch::Sender<Written>) {
+async fn write(etcd: Etcd, attempt: Duration, uses_service: bool, log: watch::Sender<Written>) {
     let mut members = Vec::new();
     let mut untried = VecDeque::<Client>::new();
     let mut acknowledged: Option<Instant> = None;
     loop {
         let Some(client) = untried.front_mut() else {
+            if uses_service {
+                match timeout(attempt * 4, etcd.client()).await {
+                    Ok(Ok(client)) => untried.push_back(client),
+                    _ => sleep(PACE).await,
+                }
+                continue;
+            }
             // While the API server is down, use the last known members.
             if let Ok(Ok(now)) = timeout(attempt, etcd.members()).await {
                 members = now;

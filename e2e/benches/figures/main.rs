@@ -7,6 +7,7 @@ mod cost;
 mod counted;
 mod fleet;
 mod history;
+mod join;
 mod lease;
 mod log;
 mod logs;
@@ -35,6 +36,7 @@ const SECTIONS: &[Section] = &[
     ("cluster-full-volume", cluster::full_volume),
     ("cluster-roll", cluster::roll),
     ("cluster-idle", cluster::idle),
+    ("move-in", join::move_in),
     ("lease", lease::handover),
     ("scale-memory", cost::memory),
     ("scale-fleet", fleet::thousand),

@@ -13,6 +13,7 @@ mod enforcer;
 mod from_release;
 mod gitops;
 mod import;
+mod join;
 mod lease;
 mod legacy;
 mod monitoring;

@@ -43,8 +43,10 @@ fn plan(cluster: &Cluster, target: &EtcdVersion) -> Vec<EtcdVersion> {
         && lowest.minor >= OLDEST_MINOR
         && goal.minor <= NEWEST_KNOWN_MINOR
         && cluster.checks.has(Check::VersionPath);
-    let floors =
-        UPGRADE_FLOORS.into_iter().zip(STOPS).filter(|(floor, _)| can_walk && lowest < *floor && floor.minor < goal.minor);
+    let floors = UPGRADE_FLOORS
+        .into_iter()
+        .zip(STOPS)
+        .filter(|(floor, _)| can_walk && lowest < *floor && floor.minor < goal.minor);
     let stops = floors.map(|(floor, stop)| {
         let reached = running.iter().filter(|version| version.minor() == Some(floor.minor));
         reached.map(|version| (*version).clone()).fold(stop.into(), EtcdVersion::max)
