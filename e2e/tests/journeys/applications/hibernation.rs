@@ -1,6 +1,6 @@
 //! `size: 0`, under a continuous backup.
 
-use quorate_e2e::{Journey, Operator, condition};
+use quorate_e2e::{AgeKey, Journey, Operator, condition};
 use serde_json::json;
 
 use super::{
@@ -17,7 +17,8 @@ use crate::{
 #[test]
 fn a_cluster_hibernates_once_its_log_has_caught_up_and_wakes_with_no_gap() {
     Journey::using(Operator::ALL).run(async |ns| {
-        let (etcd, shell) = (Example::create(ns, json!({})).await?.etcd, Shell::new(ns)?);
+        let recovery = json!({"recovery": {"recipients": [AgeKey::new().await?.public]}});
+        let (etcd, shell) = (Example::create(ns, recovery).await?.etcd, Shell::new(ns)?);
         schedule(ns, json!({"continuous": true, "flushInterval": "1h"})).await?;
         let (members, last) = (etcd.membership().await?, etcd.put("/shop/last", "only in the log").await?);
 
