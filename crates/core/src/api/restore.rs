@@ -251,7 +251,7 @@ pub struct DrillExpectation {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 32), inner(length(min = 1, max = 1024)))]
     pub keys: Vec<String>,
-    /// How old the newest point may be when the drill begins, such as `2h`.
+    /// How old the newest point may be when the drill begins, such as `2h`. Time in hibernation does not count.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(regex(pattern = DURATION_PATTERN), length(max = 21))]
     pub max_age: Option<String>,

@@ -1,5 +1,8 @@
 //! Drills: a seed that is proven and deleted, on a schedule.
 
+use std::time::Duration;
+
+use jiff::Timestamp;
 use kube::ResourceExt;
 use quorate_core::{
     api::{Drill, DrillStatus, ResolvedSource, StagedSnapshot, parse_duration},
@@ -77,7 +80,7 @@ fn unmet(view: &RestoreView, status: &DrillStatus, staged: &StagedSnapshot) -> O
         match (parse_duration(most), time) {
             (Err(error), _) => lacks.push(format!("maxAge: {error}")),
             (_, None) => lacks.push("maxAge is set, and the backup has no manifest to tell its age".to_owned()),
-            (Ok(limit), Some(time)) if until(status.running_since.unwrap_or(view.now), time) > limit => {
+            (Ok(limit), Some(time)) if age(view, time, status.running_since.unwrap_or(view.now)) > limit => {
                 lacks.push(format!("maxAge is {most}, and the data is of {time:.0}"));
             }
             _ => {}
@@ -87,4 +90,11 @@ fn unmet(view: &RestoreView, status: &DrillStatus, staged: &StagedSnapshot) -> O
     lacks.extend(unmatched.map(|(_, glob)| format!("no key matches {glob:?}")));
     let message = format!("revision {} does not meet spec.drill.expect: {}", staged.revision, lacks.join("; "));
     (!lacks.is_empty()).then(|| Reason::ExpectationFailed.because(message))
+}
+
+/// A cluster writes nothing while it hibernates, so that time does not count.
+fn age(view: &RestoreView, data: Timestamp, now: Timestamp) -> Duration {
+let hibernation = view.backup.as_ref().and_then(|backup| backup.status.as_ref()?.hibernation);
+let asleep = hibernation.map(|span| until(span.until.unwrap_or(now), span.since.max(data)));
+until(now, data).saturating_sub(asleep.unwrap_or_default())
 }
