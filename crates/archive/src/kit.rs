@@ -42,6 +42,16 @@ impl Kit {
         Self { format_version: FORMAT_VERSION, written_at, cluster, backup, secrets }
     }
 
+    pub(crate) fn to_object(&self, encoding: &Encoding) -> Result<Bytes, Error> {
+        let json = serde_json::to_vec(self).map_err(|error| Error::Encode(error.into()))?;
+        Ok(encoding.encode_whole(json.into())?.into())
+    }
+
+    pub(crate) fn from_object(path: &str, object: &[u8], keys: &Keys) -> Result<Self, Error> {
+        let kit = versioned::parse(&decode(path, object, keys)?, FORMAT_VERSION);
+        kit.map_err(|problem| Error::Damaged { path: path.to_owned(), problem })
+    }
+
     /// Decrypts [`secrets`](Self::secrets). `path` names the kit in errors.
     pub fn open_secrets(&self, path: &str, keys: &Keys) -> Result<Option<Vec<u8>>, Error> {
         self.secrets.as_deref().map(|secrets| decode(path, secrets, keys)).transpose()
@@ -62,9 +72,7 @@ impl Archive {
 
     /// `key` is within the bucket.
     pub async fn write_kit(&self, key: &str, kit: &Kit, encoding: &Encoding) -> Result<(), Error> {
-        let json = serde_json::to_vec(kit).map_err(|error| Error::Encode(error.into()))?;
-        let (store, mut encoder) = (&self.store, encoding.encoder()?);
-        let object = Bytes::from([encoder.push(json.into())?, encoder.finish()?].concat());
+        let (store, object) = (&self.store, kit.to_object(encoding)?);
         store.call("write", key, WRITE_DEADLINE, store.client.put(&store.path(key)?, object.into())).await.map(drop)
     }
 
@@ -74,9 +82,7 @@ impl Archive {
             Err(Error::MissingObject { .. }) => return Ok(None),
             object => object?,
         };
-        let path = self.store.show(key);
-        let kit = versioned::parse(&decode(&path, &object, keys)?, FORMAT_VERSION);
-        kit.map(Some).map_err(|problem| Error::Damaged { path, problem })
+        Kit::from_object(&self.store.show(key), &object, keys).map(Some)
     }
 }
 

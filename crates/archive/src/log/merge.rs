@@ -113,15 +113,14 @@ impl Merger {
         Ok(Cursor { done, waiting })
     }
 
-    /// Merges the first parts, up to a gap, a change of keys or one that is damaged. Returns how many are dealt with,
-    /// at least one.
+    /// Merges the first parts, up to a gap or to one that is damaged. Returns how many are dealt with, at least one.
     async fn merge(&self, parts: &[Part], memory: &Semaphore) -> Result<(usize, Option<Part>), Error> {
         let [first, _, ..] = *parts else { return Ok((1, None)) };
         let permit = hold(memory, parts.iter().map(|part| part.size).sum()).await;
         let Some(mut whole) = sound(self.read(first).await)? else { return Ok((1, None)) };
         let mut used = 1;
         while let Some(&part) = parts.get(used)
-            && sound(self.read(part).await)?.is_some_and(|next| next.recipients == whole.recipients && whole.join(next))
+            && sound(self.read(part).await)?.is_some_and(|next| whole.join(next))
         {
             used += 1;
         }

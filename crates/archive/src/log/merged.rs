@@ -1,5 +1,7 @@
 //! A merged object: a header's line, then whole segments, each after its length. Making one needs no private key.
 
+use std::collections::BTreeSet;
+
 use bytes::{Buf, Bytes};
 
 use super::{
@@ -39,8 +41,8 @@ impl Segments {
 pub(super) struct Contents {
     pub first: Moment,
     pub last: Moment,
-    /// Those of its first segment. Segments for other keys are not merged with it.
-    pub recipients: Option<Vec<String>>,
+    /// Those of each of its segments.
+    pub recipients: BTreeSet<Option<Vec<String>>>,
     /// What follows the header of a merged object.
     chunks: Vec<Bytes>,
 }
@@ -55,7 +57,7 @@ impl Contents {
         let mut whole = None::<Self>;
         while let Some(segment) = segments.next(path)? {
             let Header { first, last, recipients, .. } = Header::verify(path, &segment)?.0;
-            let next = Self { first, last, recipients, chunks: Vec::new() };
+            let next = Self { first, last, recipients: [recipients].into(), chunks: Vec::new() };
             match &mut whole {
                 Some(whole) => whole.join(next).then_some(()).ok_or_else(|| damaged(path, "has a gap"))?,
                 None => whole = Some(next),
@@ -75,14 +77,15 @@ impl Contents {
         if follows {
             self.last = std::cmp::max_by_key(self.last, next.last, |moment| moment.revision);
             self.chunks.extend(next.chunks);
+            self.recipients.extend(next.recipients);
         }
         follows
     }
 
-    pub fn into_object(self) -> Result<Vec<Bytes>, Error> {
-        Ok([Header::of(self.first, self.last, self.recipients).to_line()?.into()]
-            .into_iter()
-            .chain(self.chunks)
-            .collect())
+    pub fn into_object(mut self) -> Result<Vec<Bytes>, Error> {
+        let mixed = self.recipients.len() > 1;
+        let mut header = Header::of(self.first, self.last, self.recipients.pop_first().flatten().filter(|_| !mixed));
+        header.mixed = mixed;
+        Ok([header.to_line()?.into()].into_iter().chain(self.chunks).collect())
     }
 }

@@ -1,5 +1,7 @@
 //! Which keys a chain's objects are encrypted to, and the same objects for other keys.
 
+use std::collections::BTreeSet;
+
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt};
 
@@ -11,6 +13,7 @@ use super::{
 use crate::{
     Encoding, Error, Keys,
     decode::{AGE_MAGIC, reencrypted},
+    fetch::read_whole,
 };
 
 /// Each costs a request. A chain that is being merged has fewer, unless it is weeks long.
@@ -34,25 +37,37 @@ impl Chain {
     }
 
     /// The recipients of all its segments, loose or merged. Of very many, those of an even sample with the first and last.
-    pub(crate) async fn sample_recipients(&self) -> Result<Vec<Option<Vec<String>>>, Error> {
+    pub(crate) async fn sample_recipients(&self) -> Result<BTreeSet<Option<Vec<String>>>, Error> {
         let parts = self.loose(0, i64::MAX).chain(self.merged(0));
         let mut parts: Vec<_> = parts.try_collect().await?;
         parts.sort_by_key(|part| part.first);
         let step = parts.len().div_ceil(MOST_SAMPLED).max(1);
         let last = parts.pop();
-        let reads = futures::stream::iter(parts.into_iter().step_by(step).chain(last)).map(async |part| {
-            match self.header(part).await {
-                Ok(header) => Ok(Some(header.recipients)),
+        let sample = futures::stream::iter(parts.into_iter().step_by(step).chain(last));
+        let mut reads = sample.map(|part| self.recipients_in(part)).buffered(CONCURRENT_REQUESTS);
+        let mut all = BTreeSet::new();
+        while let Some(read) = reads.next().await {
+            match read {
+                Ok(found) => all.extend(found),
                 // It has been merged or trimmed meanwhile, or no key would open it.
-                Err(Error::MissingObject { .. } | Error::Damaged { .. }) => Ok(None),
-                Err(Error::Archived { .. }) => Ok(Some(None)),
-                Err(error) => Err(error),
+                Err(Error::MissingObject { .. } | Error::Damaged { .. }) => {}
+                Err(Error::Archived { .. }) => drop(all.insert(None)),
+                Err(error) => return Err(error),
             }
-        });
-        Ok(reads.buffered(CONCURRENT_REQUESTS).try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
+        }
+        Ok(all)
     }
 
-    /// `None` if they were not recorded.
+    async fn recipients_in(&self, part: Part) -> Result<BTreeSet<Option<Vec<String>>>, Error> {
+        let (header, key) = (self.header(part).await?, self.key(part));
+        if !header.mixed {
+            return Ok([header.recipients].into());
+        }
+        let object = read_whole(&self.store, &key, Segment::LIMIT).await?;
+        Ok(Contents::check(&self.store.show(&key), part, object.into())?.recipients)
+    }
+
+    /// `None` if they were not recorded, or differ between its segments.
     pub(crate) async fn recipients_of(&self, stored: &Stored) -> Result<Option<Vec<String>>, Error> {
         Ok(self.header_at(&stored.key).await?.recipients)
     }

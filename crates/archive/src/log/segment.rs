@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Encoding, Error, Keys, Moment,
-    decode::{decoded, undecodable},
+    decode::{AGE_MAGIC, decoded, undecodable},
     versioned,
 };
 
@@ -108,9 +108,12 @@ pub(crate) struct Header {
     sha256: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pieces: Option<Pieces>,
-    /// The [IDs](crate::key_ids) of the keys that it is encrypted to. Older objects lack the field.
+    /// The [IDs](crate::key_ids) of the keys that it is encrypted to. `None` if they are not known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub recipients: Option<Vec<String>>,
+    /// A merged object whose segments are for different keys.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub mixed: bool,
 }
 
 /// The objects that hold the earlier changes of a segment's first revision.
@@ -122,12 +125,21 @@ pub(crate) struct Pieces {
 
 impl Header {
     pub fn of(first: Moment, last: Moment, recipients: Option<Vec<String>>) -> Self {
-        Self { format_version: FORMAT_VERSION, first, last, sha256: String::new(), pieces: None, recipients }
+        Self {
+            format_version: FORMAT_VERSION,
+            first,
+            last,
+            sha256: String::new(),
+            pieces: None,
+            recipients,
+            mixed: false,
+        }
     }
 
     /// The segment that has this header, and a body that `encoding` wrote.
     pub fn with_body(self, body: &[u8], encoding: &Encoding) -> Result<Bytes, Error> {
-        let (sha256, recipients) = (hex::encode(digest(&SHA256, body)), Some(encoding.key_ids.clone()));
+        let (sha256, recipients) =
+            (hex::encode(digest(&SHA256, body)), Some(encoding.key_ids.clone()).filter(|ids| !ids.is_empty()));
         Ok([&Self { sha256, recipients, ..self }.to_line()?, body].concat().into())
     }
 
@@ -141,7 +153,13 @@ impl Header {
     pub fn parse<'a>(path: &str, object: &'a [u8]) -> Result<(Self, &'a [u8]), Error> {
         let end = object.iter().take(HEADER_LIMIT).position(|&byte| byte == b'\n');
         let (line, rest) = object.split_at(end.ok_or_else(|| damaged(path, "has no header"))? + 1);
-        Ok((versioned::parse(line, FORMAT_VERSION_WITH_PIECES).map_err(|problem| damaged(path, &problem))?, rest))
+        let mut header: Self =
+            versioned::parse(line, FORMAT_VERSION_WITH_PIECES).map_err(|problem| damaged(path, &problem))?;
+        // A segment that is not encrypted names no keys, and neither does one of an earlier release.
+        if !header.sha256.is_empty() && !rest.starts_with(AGE_MAGIC) {
+            header.recipients.get_or_insert_default();
+        }
+        Ok((header, rest))
     }
 
     /// Like [`parse`](Self::parse), for a whole segment.

@@ -3,6 +3,8 @@
 //! Each object keeps its name and is replaced in one write, so a reader finds the old one or the new one. What records
 //! the recipients is written last, so a run that is cut off is finished by the next.
 
+use std::collections::BTreeSet;
+
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use object_store::{ObjectMeta, ObjectStoreExt};
@@ -10,12 +12,12 @@ use serde::Serialize;
 use tokio_util::io::ReaderStream;
 
 use crate::{
-    Chain, Encoding, Error, Keys, Listed, Manifest, Prefix, Segment,
+    Chain, Encoding, Error, Keys, Kit, Listed, Manifest, Prefix, Segment,
     decode::{AGE_MAGIC, decoded, reencrypted},
     download::download,
     fetch::read_whole,
     log::Stored,
-    names::{self, ONE_SHOT_MANIFEST},
+    names::{self, ONE_SHOT_KIT, ONE_SHOT_MANIFEST},
     store::{STALL, Store, WRITE_DEADLINE},
     upload::{Uploaded, copy_if, upload},
 };
@@ -31,6 +33,8 @@ const BUFFER: usize = 1 << 20;
 pub struct Rotation {
     pub(super) keys: Keys,
     encoding: Encoding,
+    /// For the Secrets within kits, which have recipients of their own.
+    recovery: Option<Encoding>,
 }
 
 #[derive(Debug, Default, PartialEq, Eq, Serialize)]
@@ -54,7 +58,13 @@ impl Rotation {
             let problem = " include no key whose private key was given, so no copy could be verified".to_owned();
             return Err(Error::Recipients { problem });
         }
-        Ok(Self { keys, encoding })
+        Ok(Self { keys, encoding, recovery: None })
+    }
+
+    /// Also moves the Secrets within kits, where the private keys open them.
+    pub fn with_recovery(self, recipients: &[String]) -> Result<Self, Error> {
+        let recovery = (!recipients.is_empty()).then(|| Encoding::new(false, recipients)).transpose()?;
+        Ok(Self { recovery, ..self })
     }
 
     pub fn key_ids(&self) -> &[String] {
@@ -113,15 +123,15 @@ impl Prefix {
 
     async fn kit_keys(&self, snapshots: &[Listed]) -> Result<Vec<String>, Error> {
         let mut keys = Vec::new();
-        let mut schedules = std::collections::BTreeSet::new();
+        let mut schedules = BTreeSet::new();
         for listed in snapshots.iter().filter(|listed| listed.manifest.is_some()) {
             match self.schedule_of(listed) {
                 Some(schedule) => drop(schedules.insert(schedule)),
-                None => keys.push(format!("{}.kit", self.key_of(listed))),
+                None => keys.push(format!("{}{ONE_SHOT_KIT}", self.key_of(listed))),
             }
         }
         for (key, owner) in schedules.into_iter().filter(|(key, _)| key.starts_with(&self.key)) {
-            let kits = self.store.objects(&format!("{key}.kits/{owner}"), None);
+            let kits = self.store.objects(&names::kits(key, owner), None);
             keys.extend(kits.map_ok(|object| object.key).try_collect::<Vec<_>>().await?);
         }
         Ok(keys)
@@ -223,11 +233,23 @@ async fn move_segments(store: &Store, chain: &Chain, stored: &Stored, rotation: 
 }
 
 async fn move_kit(store: &Store, key: &str, rotation: &Rotation) -> Result<bool, Error> {
+    let (path, keys) = (store.show(key), &rotation.keys);
     let edit = |object: Bytes| {
-        let copy = object
-            .starts_with(AGE_MAGIC)
-            .then(|| reencrypted(&store.show(key), &object, &rotation.keys, &rotation.encoding));
-        Ok(copy.transpose()?.map(Bytes::from))
+        let (mut kit, is_encrypted) = (Kit::from_object(&path, &object, keys)?, object.starts_with(AGE_MAGIC));
+        // Secrets that none of these keys opens do not depend on the one that is retired.
+        let secrets = kit.secrets.as_deref().filter(|secrets| decoded(&path, *secrets, keys).is_ok());
+        match (secrets, &rotation.recovery) {
+            (Some(secrets), Some(recovery)) => kit.secrets = Some(reencrypted(&path, secrets, keys, recovery)?),
+            (Some(_), None) => {
+                let problem = "so are the Secrets in it, for which no recovery recipient was given";
+                return Err(Error::Encrypted { path: path.clone(), problem });
+            }
+            (None, _) if !is_encrypted => return Ok(None),
+            (None, _) => {}
+        }
+        let copy =
+            kit.to_object(&if is_encrypted { rotation.encoding.compressing(true) } else { Encoding::default() })?;
+        if Kit::from_object(&path, &copy, keys)? == kit { Ok(Some(copy)) } else { Err(changed(store, key)) }
     };
     replace(store, key, edit).await
 }

@@ -9,7 +9,7 @@ use tokio::sync::Semaphore;
 
 use super::*;
 use crate::{
-    Archive, Encoding, Keys, Merger, Point, Segment, Writer, key_ids,
+    Archive, Encoding, Keys, Kit, Merger, Point, Segment, Writer, key_ids,
     store::Store,
     testing::{
         Tiered, archive, at, chunks, keys, logged, origin, private_key, private_keys, public_key, read, segment,
@@ -169,4 +169,40 @@ async fn objects_without_recorded_recipients_are_moved_and_a_damaged_one_is_left
     assert!(matches!(&done.problems[..], [only] if only.contains("db-once") && only.contains("damaged")), "{done:?}");
     assert_eq!(read(&scene.store, "db-once").await.unwrap(), good[..good.len() - 1]);
     assert_eq!(scene.needed().await, [(None, 1, false), (Some(key_ids(&scene.new_public)), 2, true)]);
+}
+
+#[tokio::test]
+async fn a_merged_object_tells_the_keys_of_all_its_segments() {
+    let scene = Scene::new().await;
+    let (chain, new) =
+        (archive(&scene.store).series("ns", "s").chain("c"), Encoding::new(true, &scene.new_public).unwrap());
+    for number in LAST + 1..LAST + 30 {
+        chain.append(&segment(number..=number), if number == LAST + 2 { &new } else { &scene.old }).await.unwrap();
+    }
+    merge(&scene.store).await;
+    assert!(!keys(&scene.store).await.iter().any(|key| key.ends_with(&format!("/{:020}.seg", LAST + 2))));
+    assert!(scene.needed().await.contains(&(Some(key_ids(&scene.new_public)), 0, true)));
+    assert_eq!(scene.needed().await.len(), 2);
+}
+
+#[tokio::test]
+async fn the_secrets_in_a_kit_move_only_to_recovery_recipients() {
+    let mut scene = Scene::new().await;
+    let (archive, secrets) = (archive(&scene.store), scene.old.encode_whole("the CA".into()).unwrap());
+    let keys = [archive.series("ns", "s").kit_key(at(1), at(1), ""), "db-once.kit".to_owned()];
+    for key in &keys {
+        archive
+            .write_kit(key, &Kit::new(at(1), "db".into(), "s".into(), Some(secrets.clone())), &scene.old)
+            .await
+            .unwrap();
+    }
+    let problems = scene.run(|_| {}).await.problems;
+    assert!(problems.len() == 2 && problems[0].contains("no recovery recipient"), "{problems:?}");
+
+    scene.rotation = scene.rotation.with_recovery(&scene.new_public).unwrap();
+    assert_eq!(scene.run(|_| {}).await, Reencrypted { kits: 2, ..Reencrypted::default() });
+    for key in &keys {
+        let kit = archive.read_kit(key, &scene.new_keys).await.unwrap().unwrap();
+        assert_eq!(kit.open_secrets(key, &scene.new_keys).unwrap().unwrap(), b"the CA");
+    }
 }

@@ -147,6 +147,7 @@ async fn a_denied_delete_is_a_warning_and_keeps_the_manifest() {
                 format!("<R><Contents><Key>{key}</Key><Size>1</Size><LastModified>{date}</LastModified></Contents></R>")
                     .into_response()
             }
+            _ if request.uri().path().ends_with(".pin") => StatusCode::NOT_FOUND.into_response(),
             ("GET", None) => {
                 ([("etag", "e"), ("last-modified", "Thu, 01 Jan 2026 00:00:00 GMT")], manifest).into_response()
             }

@@ -1,6 +1,7 @@
 //! `archive reencrypt`.
 
-use quorate_archive::{Error, Listed, Reencrypted, Rotation};
+use quorate_archive::{Error, Listed, Reencrypted, Rotation, key_ids};
+use quorate_core::api::EtcdCluster;
 
 use super::{list, reader::Reading, source::Place};
 use crate::{
@@ -16,6 +17,9 @@ pub struct Args {
     /// A public key to encrypt to; may be repeated [default: the recipients of etcdbackup/NAME]
     #[arg(long, value_name = "KEY")]
     recipient: Vec<String>,
+    /// The same for the Secrets in recovery kits [default: the recovery.recipients of etcdbackup/NAME's cluster]
+    #[arg(long, value_name = "KEY")]
+    recovery_recipient: Vec<String>,
     /// Do not ask
     #[arg(short, long)]
     yes: bool,
@@ -34,6 +38,10 @@ pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome
         Error::Recipients { .. } => Failure::usage(format!("the new {error}. Give the old and a new private key")),
         other => other.into(),
     })?;
+    let recovery =
+        if args.recovery_recipient.is_empty() { recovery_recipients(place).await } else { args.recovery_recipient };
+    let rotation =
+        rotation.with_recovery(&recovery).map_err(|error| Failure::usage(format!("the recovery {error}")))?;
     let mut snapshots = list::read(place).await?.snapshots;
     snapshots.retain(|listed| is_meant(place, listed));
     let found = snapshots.iter().filter(|listed| listed.manifest.as_ref().is_some_and(|it| it.origin.format.encrypted));
@@ -43,6 +51,12 @@ pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome
         count(found.count(), "encrypted snapshot"),
         rotation.key_ids().join(" or ")
     )));
+    if !recovery.is_empty() {
+        output::say(plain(&format!(
+            "The Secrets in the kits need one that ends in {}.",
+            key_ids(&recovery).join(" or ")
+        )));
+    }
     if !args.yes {
         output::confirm("yes", "Type yes to replace them").await?;
     }
@@ -55,6 +69,17 @@ pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome
     done.problems.iter().for_each(|problem| output::warn(problem));
     format.print(&done, summary)?;
     Ok(if done.problems.is_empty() { Code::DONE } else { Code::BAD_NEWS })
+}
+
+/// Empty if the cluster is gone, or may not be read.
+async fn recovery_recipients(place: &Place) -> Vec<String> {
+    let find = async {
+        let backup = place.backup.as_ref()?;
+        let cluster: EtcdCluster =
+            backup.session.find(&backup.object.spec.etcd_cluster.as_ref()?.name).await.ok()??;
+        Some(cluster.spec.recovery?.recipients)
+    };
+    find.await.unwrap_or_default()
 }
 
 /// Other backups' paths may start with an EtcdBackup's.

@@ -94,7 +94,7 @@ fn unmet(view: &RestoreView, status: &DrillStatus, staged: &StagedSnapshot) -> O
 
 /// A cluster writes nothing while it hibernates, so that time does not count.
 fn age(view: &RestoreView, data: Timestamp, now: Timestamp) -> Duration {
-let hibernation = view.backup.as_ref().and_then(|backup| backup.status.as_ref()?.hibernation);
-let asleep = hibernation.map(|span| until(span.until.unwrap_or(now), span.since.max(data)));
-until(now, data).saturating_sub(asleep.unwrap_or_default())
+    let hibernation = view.backup.as_ref().and_then(|backup| backup.status.as_ref()?.hibernation);
+    let asleep = hibernation.map(|span| until(span.until.unwrap_or(now), span.since.max(data)));
+    until(now, data).saturating_sub(asleep.unwrap_or_default())
 }

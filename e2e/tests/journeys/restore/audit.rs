@@ -72,9 +72,7 @@ fn a_drill_finds_lost_keys_and_follows_the_backups_to_a_new_key() {
         assert_eq!(needed().await?.len(), 2);
 
         let writer = etcd.writer().await?;
-        shell
-            .answer(&line_of("backup.md", "kubectl quorate archive reencrypt")?, "yes", 0, "Moved 2 snapshots")
-            .await?;
+        shell.answer(&line_of("backup.md", "kubectl quorate archive reencrypt")?, "yes", 0, "Moved").await?;
         etcd.check(&writer.stop().await?).await?;
         let id = json!([new.public[new.public.len() - 16..]]);
         assert_eq!(needed().await?, std::slice::from_ref(&id));

@@ -85,11 +85,11 @@ fn a_drill_fails_on_data_that_it_does_not_expect_and_waits_for_its_next_slot() {
         })
     };
     assert!(is_ready(&run(expecting(Some(40)), 100, found(5))));
-for (woke, passes) in [(None, true), (Some(at(60)), true), (Some(at(59)), false)] {
-let status = json!({"hibernation": {"since": at(20), "until": woke, "seconds": 0}});
-let backup = from_value(json!({"metadata": {}, "spec": {"storageType": "S3"}, "status": status})).unwrap();
-assert_eq!(is_ready(&run(expecting(Some(0)).with(|view| view.backup = Some(backup)), 100, found(5))), passes);
-}
+    for (woke, passes) in [(None, true), (Some(at(60)), true), (Some(at(59)), false)] {
+        let status = json!({"hibernation": {"since": at(20), "until": woke, "seconds": 0}});
+        let backup = from_value(json!({"metadata": {}, "spec": {"storageType": "S3"}, "status": status})).unwrap();
+        assert_eq!(is_ready(&run(expecting(Some(0)).with(|view| view.backup = Some(backup)), 100, found(5))), passes);
+    }
     for (time, staged, words) in [
         (Some(40), found(4), "minKeys is 5, and there are 4 keys"),
         (Some(39), found(5), "maxAge is 1m, and the data is of 1970-01-01T00:00:39Z"),

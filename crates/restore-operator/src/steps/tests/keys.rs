@@ -87,6 +87,10 @@ fn users_are_not_dropped_in_place_or_into_a_cluster_that_takes_the_originals_cre
             view(Pending).with(add_finalizer).with(|view| view.original = Some(Box::new(cluster(shared.clone()))));
         assert_eq!(copy.clone().with(dropping).step(), "Offer");
         let sharing = copy.with(|view| *view.target() = cluster(shared));
-        assert_eq!([sharing.step(), sharing.with(dropping).step()], ["Offer", "Postpone SharedCredentials"]);
+        assert_eq!(sharing.step(), "Offer");
+        assert_eq!(
+            sharing.with(dropping).with(|view| view.restore.finalizers_mut().clear()).step(),
+            "Postpone SharedCredentials"
+        );
     }
 }
