@@ -27,7 +27,7 @@ fn a_report_has_objects_events_logs_and_metrics_and_no_planted_secret() {
             ],
         });
         // etcd logs this flag's value as it starts.
-        let flags = json!({"extraArgs": ["--cors=http://planted-in-a-flag"]});
+        let flags = json!({"extraArgs": ["--cors=http://planted-in-a-flag:80"]});
         let spec = merged(durable(1), json!({"auth": {"rootSecret": "root"}, "pod": pod, "etcd": flags}));
         etcd.apply(json!({"annotations": {"example.com/note": "planted-on-the-cluster"}}), spec).await?;
         etcd.says("Ready", "Settled", "").await?;

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use serde_json::{Value, json};
@@ -54,11 +55,24 @@ impl Redactor {
     /// A value may be a file, of which a log quotes one line or one setting.
     fn learn(&mut self, name: &str, value: &str) {
         self.add(value.trim(), if name.to_lowercase().contains("pass") { SHORTEST_PASSWORD } else { SHORTEST });
+        if let Ok(file @ (Value::Object(_) | Value::Array(_))) = serde_json::from_str(value) {
+            return self.learn_fields(name, &file);
+        }
         for line in value.lines() {
             let setting = line.split_once(['=', ':']).map_or("", |(_, setting)| setting);
             for part in [line, setting].into_iter().chain(line.split('"').skip(1).step_by(2)) {
                 self.add(part.trim(), SHORTEST);
             }
+        }
+    }
+
+    /// The names of a file's fields, and its times, are all over a report and are no secret.
+    fn learn_fields(&mut self, name: &str, value: &Value) {
+        match value {
+            Value::String(text) if text.parse::<Timestamp>().is_err() => self.learn(name, text),
+            Value::Array(items) => items.iter().for_each(|item| self.learn_fields(name, item)),
+            Value::Object(fields) => fields.iter().for_each(|(name, field)| self.learn_fields(name, field)),
+            _ => {}
         }
     }
 
@@ -155,7 +169,7 @@ mod tests {
         let files = [
             ("password", "hunt\n"),
             ("credentials", "[default]\naws_secret_access_key = planted/key+1\n"),
-            ("credentials.json", r#"{"id": 1, "private_key": "planted-json"}"#),
+            ("credentials.json", r#"{"since": "2026-01-01T00:00:00Z", "private_key": "planted-json"}"#),
             ("token", "planted\"quote"),
             ("longer", "planted-json-and-more"),
             ("debug", "true"),
@@ -173,6 +187,7 @@ mod tests {
                 "unrecognized environment variable ETCD_PIN=12\nnext\n",
                 "unrecognized environment variable [removed]\nnext\n",
             ),
+            ("private_key of 2026-01-01T00:00:00Z", "private_key of 2026-01-01T00:00:00Z"),
             ("gateway-user is true", "gateway-user is true"),
         ] {
             assert_eq!(redactor.clean(line), cleaned);
