@@ -277,6 +277,8 @@ EOF",
         let services: Vec<_> = services.map(|service| format!("service/{}", service.name_any())).collect();
         let mut step = Step::new([
             format!("Give {name} a continuous EtcdBackup: see docs/backup.md."),
+            "Look over its allowFrom, which limits who may connect, and etcd.autoCompaction, where 0s keeps all history."
+                .to_owned(),
             format!(
                 "Delete the StatefulSet and, once you trust the move, its claims. Keep {}.",
                 services.join(" and ")
