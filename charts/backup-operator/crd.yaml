@@ -386,6 +386,9 @@ spec:
                       Puts the bucket in the URL's path instead of its host name, as most self-hosted
                       stores need.
                     type: boolean
+                  includeDeleted:
+                    description: "For an EtcdRestore from a versioned bucket: reads each object as it was last written, even if it was deleted since."
+                    type: boolean
                   path:
                     description: "`<bucket>/<key>`. The bucket must exist."
                     maxLength: 900
@@ -414,6 +417,12 @@ spec:
                     required:
                     - type
                     type: object
+                  writtenBefore:
+                    description: "With `includeDeleted`: ignores what was written from this time on, such as an intruder's versions."
+                    format: date-time
+                    maxLength: 4096
+                    nullable: true
+                    type: string
                 required:
                 - path
                 type: object
@@ -437,6 +446,8 @@ spec:
               rule: self.storageType != 'GCS' || has(self.gcs)
             - message: storageType OSS needs oss
               rule: self.storageType != 'OSS' || has(self.oss)
+            - message: s3.includeDeleted and s3.writtenBefore are for an EtcdRestore
+              rule: "!has(self.s3) || !(has(self.s3.includeDeleted) || has(self.s3.writtenBefore))"
             - message: set exactly one of etcdCluster and etcdEndpoints
               rule: has(self.etcdCluster) != has(self.etcdEndpoints)
             - message: "etcdCluster brings its own credentials: remove clientTLSSecret and authSecret"
@@ -557,6 +568,7 @@ spec:
                 description: |-
                   `Ready` is True if the latest attempt succeeded. `Degraded` is True if it succeeded with a warning.
                   `Continuous` is True while the change log follows etcd. `Waiting` is there while a backup waits for its turn.
+                  `Recoverable` is True if the recovery kit brings back a cluster that its clients recognise.
                 items:
                   description: One aspect of an object's present state.
                   properties:
@@ -821,6 +833,36 @@ spec:
                 required:
                 - seconds
                 - since
+                type: object
+              kit:
+                description: The latest recovery kit.
+                nullable: true
+                properties:
+                  authority:
+                    description: A hash of the cluster's `status.TLS.authority`, with `TLS.auto`.
+                    type: string
+                  authorityChangedAt:
+                    description: When the cluster was found to have been created again under other CAs.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  clusterUID:
+                    description: The UID of its EtcdCluster.
+                    type: string
+                  hash:
+                    description: A hash of what it holds, and of the snapshot that it belongs to.
+                    type: string
+                  key:
+                    description: Its key in the bucket.
+                    type: string
+                  secrets:
+                    description: The `status.recovery.id` of the encrypted Secrets in it. Absent if it has none.
+                    nullable: true
+                    type: string
+                required:
+                - clusterUID
+                - hash
+                - key
                 type: object
               lastBackup:
                 description: The latest backup.

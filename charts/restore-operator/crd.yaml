@@ -1818,6 +1818,14 @@ spec:
                 required:
                 - path
                 type: object
+              history:
+                description: |-
+                  One of the histories under the schedule's path, by the ID that `kubectl quorate archive list` shows. Without `to`,
+                  its end is restored.
+                maxLength: 64
+                minLength: 1
+                nullable: true
+                type: string
               keys:
                 description: >-
                   Restores only these keys, into the running cluster. A cluster that waits for
@@ -1941,6 +1949,9 @@ spec:
                       Puts the bucket in the URL's path instead of its host name, as most self-hosted
                       stores need.
                     type: boolean
+                  includeDeleted:
+                    description: "For an EtcdRestore from a versioned bucket: reads each object as it was last written, even if it was deleted since."
+                    type: boolean
                   path:
                     description: "`<bucket>/<key>`. The bucket must exist."
                     maxLength: 900
@@ -1969,6 +1980,12 @@ spec:
                     required:
                     - type
                     type: object
+                  writtenBefore:
+                    description: "With `includeDeleted`: ignores what was written from this time on, such as an intruder's versions."
+                    format: date-time
+                    maxLength: 4096
+                    nullable: true
+                    type: string
                 required:
                 - path
                 type: object
@@ -2032,6 +2049,10 @@ spec:
               rule: "!has(self.storeSecret) || has(self.etcdBackup)"
             - message: "a drill has no clients: remove users"
               rule: "!has(self.users) || !has(self.drill)"
+            - message: "history needs a schedule: set etcdBackup, or latest with the schedule's path"
+              rule: "!has(self.history) || self.?latest.orValue(false) || has(self.etcdBackup)"
+            - message: s3.writtenBefore needs s3.includeDeleted
+              rule: "!self.?s3.?writtenBefore.hasValue() || self.?s3.?includeDeleted.orValue(false)"
             - message: "fromMember reads no backup: remove decryptionSecret"
               rule: "!has(self.fromMember) || !has(self.decryptionSecret)"
             - message: "a drill restores the newest point of a backup: remove to and fromMember"
