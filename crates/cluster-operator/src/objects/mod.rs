@@ -56,7 +56,7 @@ pub fn plan(view: &ClusterView, step: &Step) -> Objects {
     alarms::clear_no_space(view, writes);
     objects.certificates = certificates::keep(view, writes);
     objects.auth = auth::keep(view, writes);
-    objects.secrets = secrets::keep(view, writes).or(secrets::keep_kit(view, writes));
+    objects.secrets = secrets::keep(view, view.wanted.frozen, writes).or(secrets::keep_kit(view, writes));
     objects.users = users::keep(view, writes);
     objects.name_taken = services::keep(view, writes).or(network_policy::keep(view, writes));
     for member in view.members().filter(|member| !cleanup::has_left(*member)) {
@@ -77,7 +77,7 @@ pub fn plan_start(Unstarted { cluster, obstacle }: &Unstarted) -> (Vec<Write>, F
     let mut writes = Vec::new();
     let finding = match obstacle {
         Obstacle::Waiting(finding) => finding.clone(),
-        Obstacle::NoSecrets => secrets::keep(cluster, &mut writes)
+        Obstacle::NoSecrets => secrets::keep(cluster, false, &mut writes)
             .or(certificates::keep(cluster, &mut writes))
             .unwrap_or_else(certificates::preparing),
         Obstacle::Adoption(adoption) => {

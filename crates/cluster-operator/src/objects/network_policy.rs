@@ -6,11 +6,13 @@ use super::{
     child,
     write::{ChildContent, Write},
 };
-use crate::{observe::Child, resources::network_policy, view::Cluster};
+use crate::{observe::Child, resources::network_policy, settings::access, view::Cluster};
 
 pub(super) fn keep(cluster: &Cluster, writes: &mut Vec<Write>) -> Option<Finding> {
     let (observed, spec) = (cluster.observed, cluster.spec());
     if !cluster.wants_network_policy() {
+        // A Service whose spec is refused stays as it is, perhaps as a load balancer, and so must what guards it.
+        access::client_service(spec, &cluster.defaults()).ok()?;
         if let Child::Present { object, terminating: false, .. } = &observed.network_policy {
             writes.push(Write::DeleteNetworkPolicy(object.clone()));
         }

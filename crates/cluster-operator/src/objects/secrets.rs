@@ -9,8 +9,13 @@ use super::{
 use crate::{observe::Child, tls::recipients, view::Cluster};
 
 /// Says which Secret cannot be kept.
-pub(super) fn keep(cluster: &Cluster, writes: &mut Vec<Write>) -> Option<Finding> {
-    [keep_token_key(cluster, writes), keep_user_secrets(cluster, writes)].into_iter().flatten().next()
+pub(super) fn keep(cluster: &Cluster, is_frozen: bool, writes: &mut Vec<Write>) -> Option<Finding> {
+    // A member reads the key whenever it starts, so another must not come before the rollout can.
+    let holds_key = is_frozen && cluster.token_key().is_some();
+    [if holds_key { None } else { keep_token_key(cluster, writes) }, keep_user_secrets(cluster, writes)]
+        .into_iter()
+        .flatten()
+        .next()
 }
 
 fn keep_token_key(cluster: &Cluster, writes: &mut Vec<Write>) -> Option<Finding> {

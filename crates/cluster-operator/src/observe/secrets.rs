@@ -148,9 +148,14 @@ pub(super) async fn read(
     let (cache, mut secrets) = (&mut SecretCache::new(client, &names.namespace), Secrets::default());
     read_certificates(&mut secrets, cache, names, cluster).await?;
     secrets.users = user_secrets::read(cache, names, cluster, secrets.keyring.as_ref()).await?;
-    read_root_passwords(&mut secrets, cache, names, cluster).await?;
+    read_root_passwords(&mut secrets, cache, names, cluster, join).await?;
     if let Some(join) = join {
         secrets.source_problem = read_source_secrets(&mut secrets, cache, join).await.err();
+        // Root's Secret follows the source's password, or the end of the move would set an older one again.
+        let in_use = secrets.present_root_password().cloned();
+        if let Some((root, in_use)) = secrets.users.get_mut(ROOT).filter(|_| cluster.is_joined()).zip(in_use) {
+            root.password = Some(in_use);
+        }
     }
     let (token, problem) = token_secret::read(cache, names, cluster).await?;
     (secrets.token, secrets.problem) = (token, secrets.problem.or(problem));
@@ -194,6 +199,7 @@ async fn read_root_passwords(
     cache: &mut SecretCache,
     names: &Names,
     cluster: &EtcdCluster,
+    join: Option<&JoinPolicy>,
 ) -> Result<(), kube::Error> {
     let (spec, status) = (&cluster.spec, cluster.status.as_ref());
     let restore = status.and_then(|status| status.restore.as_ref()).filter(|restore| !restore.is_over());
@@ -202,7 +208,9 @@ async fn read_root_passwords(
     if spec.auth.is_some() || may_have_auth || restore.is_some() || cluster.is_joined() {
         secrets.read_auth_secret(cache.get(&names.auth_secret()).await?);
     }
-    let Some(auth) = &spec.auth else { return Ok(()) };
+    // Until the source is out its own password holds, and trying another would only cost it a hash at each probe.
+    let has_sources = join.is_some_and(|join| join.auth_secret.is_some());
+    let Some(auth) = spec.auth.as_ref().filter(|_| !has_sources) else { return Ok(()) };
     if let Some(name) = &auth.root_secret {
         let secret = cache.named("spec.auth.rootSecret", name).await;
         match secret.and_then(|secret| secret.password().map_err(|error| error.to_string())) {

@@ -35,6 +35,8 @@ pub struct Source {
     pub unreachable_peer: Option<String>,
     /// The members that have not yet reached our first learner.
     pub cut_off: Vec<MemberId>,
+    /// The members that gave no answer, but take connections from peers. Looked for only with `takeOver`.
+    pub listening: Vec<MemberId>,
     /// Looked for only with `takeOver`.
     pub managers: BTreeMap<MemberId, Manager>,
 }
@@ -83,6 +85,12 @@ impl Asker<'_> {
         }
         for member in recorded.iter().filter(|_| policy.take_over) {
             let peer_url = member.peer_urls.first().map_or("", String::as_str);
+            if source.errors.contains_key(&member.id)
+                && let Ok(address) = Address::of(peer_url, false, &self.names.namespace).await
+                && address.is_open().await
+            {
+                source.listening.push(member.id);
+            }
             source.managers.insert(member.id, manager::of(client, &self.names.namespace, peer_url).await);
         }
         Some((source, sessions))

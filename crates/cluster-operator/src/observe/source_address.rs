@@ -5,7 +5,10 @@ use std::{net::SocketAddr, time::Duration};
 use hyper::Uri;
 use quorate_core::etcd::{ClientTls, tls_of};
 use quorate_net::Connector;
-use tokio::{net::lookup_host, time::timeout};
+use tokio::{
+    net::{TcpStream, lookup_host},
+    time::timeout,
+};
 use tower::ServiceExt;
 
 use super::login::DEADLINE;
@@ -39,6 +42,10 @@ impl Address {
             }
         }
         Err(format!("does not resolve from the namespace {namespace}"))
+    }
+
+    pub async fn is_open(&self) -> bool {
+        matches!(timeout(LOOKUP_DEADLINE, TcpStream::connect(self.socket)).await, Ok(Ok(_)))
     }
 
     /// Opens a connection, and checks the server's certificate.

@@ -47,6 +47,12 @@ pub(super) async fn read(
     let stored_id = key.as_ref().map(|key| key.id.clone()).unwrap_or_default();
     let (wanted, problem) = match spec.auth.as_ref().and_then(|auth| auth.token_key_secret.as_ref()) {
         Some(name) => match given(cache, name).await {
+            Ok(given) if request != answered && key.as_ref() == Some(&given) => {
+                let problem = format!(
+                    "The annotation {ROTATE_TOKEN_KEY_ANNOTATION} cannot replace the key in spec.auth.tokenKeySecret. Change it in the Secret {name:?}, or remove the field"
+                );
+                (key, Some(problem))
+            }
             Ok(given) => (Some(given), None),
             Err(problem) => (key, Some(problem)),
         },

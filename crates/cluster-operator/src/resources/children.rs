@@ -22,6 +22,9 @@ use super::{
 };
 use crate::names::{CLIENT_PORT, PEER_PORT, label};
 
+const TYPE: &str = "type";
+const RANGES: &str = "loadBalancerSourceRanges";
+
 impl Parent {
     pub fn client_service(&self, mut service: Service) -> Service {
         self.adopt(&mut service.metadata, &self.names.client_service());
@@ -29,9 +32,18 @@ impl Parent {
         spec.selector = Some(self.selector());
         spec.publish_not_ready_addresses = None;
         if let Some(wanted) = &self.service {
-            let had_type = from_spec::apply(&mut service.metadata, &wanted.metadata, wanted.type_.is_some());
-            if let Some(type_) = wanted.type_.or(had_type.then_some(ServiceType::ClusterIP)) {
+            let fields = [(TYPE, wanted.type_.is_some()), (RANGES, !wanted.ranges.is_empty())];
+            let fields = fields.into_iter().filter(|(_, is_set)| *is_set).map(|(field, _)| field.to_owned());
+            let earlier = from_spec::apply(&mut service.metadata, &wanted.metadata, fields.collect());
+            let was_set = |field: &str| earlier.iter().any(|earlier| earlier == field);
+            if let Some(type_) = wanted.type_.or(was_set(TYPE).then_some(ServiceType::ClusterIP)) {
                 spec.type_ = Some(type_.to_string());
+            }
+            if was_set(RANGES) || !wanted.ranges.is_empty() {
+                // Otherwise the NetworkPolicy would see a node's address in place of the client's.
+                spec.external_traffic_policy = (!wanted.ranges.is_empty()).then(|| "Local".to_owned());
+                let is_balanced = wanted.type_ == Some(ServiceType::LoadBalancer) && !wanted.ranges.is_empty();
+                spec.load_balancer_source_ranges = is_balanced.then(|| wanted.ranges.clone());
             }
         }
         set_port(spec.ports.get_or_insert_default(), "client", CLIENT_PORT);

@@ -12,16 +12,15 @@ use crate::{names::annotation::FROM_SPEC, settings::Metadata};
 struct Applied {
     labels: Vec<String>,
     annotations: Vec<String>,
-    #[serde(rename = "type")]
-    has_type: bool,
+    fields: Vec<String>,
 }
 
-/// `has_type` says that the spec sets a Service's type. Returns whether it did so before.
-pub(super) fn apply(metadata: &mut ObjectMeta, wanted: &Metadata, has_type: bool) -> bool {
+/// `fields` names what else the spec sets on the object. Returns those that it set before.
+pub(super) fn apply(metadata: &mut ObjectMeta, wanted: &Metadata, fields: Vec<String>) -> Vec<String> {
     let recorded = metadata.annotations.as_mut().and_then(|annotations| annotations.remove(FROM_SPEC));
     let old: Applied = recorded.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default();
     let keys = |map: &BTreeMap<String, String>| map.keys().cloned().collect();
-    let new = Applied { labels: keys(&wanted.labels), annotations: keys(&wanted.annotations), has_type };
+    let new = Applied { labels: keys(&wanted.labels), annotations: keys(&wanted.annotations), fields };
     if new != Applied::default() {
         let json = serde_json::to_string(&new).unwrap_or_default();
         metadata.annotations.get_or_insert_default().insert(FROM_SPEC.to_owned(), json);
@@ -35,5 +34,5 @@ pub(super) fn apply(metadata: &mut ObjectMeta, wanted: &Metadata, has_type: bool
         entries.extend(wanted.clone());
         map.take_if(|entries| entries.is_empty());
     }
-    old.has_type
+    old.fields
 }

@@ -55,7 +55,8 @@ fn peers_at(host: &str, own_namespace: &str) -> Vec<NetworkPolicyPeer> {
         return vec![block(format!("{address}/{}", if address.is_ipv4() { 32 } else { 128 }))];
     }
     let anywhere = ["0.0.0.0/0", "::/0"].map(|cidr| block(cidr.to_owned()));
-    let may_be_outside = !host.split('.').any(|label| label == "svc");
+    let labels: Vec<_> = host.split('.').collect();
+    let may_be_outside = labels.len() != 2 && !labels.contains(&"svc");
     let pods = pod_at(host, own_namespace).map(in_namespace);
     pods.into_iter().chain(anywhere.into_iter().filter(|_| may_be_outside)).collect()
 }

@@ -119,7 +119,7 @@ impl Parent {
 
     pub fn with_claim_metadata(&self, mut volume: PersistentVolumeClaim) -> PersistentVolumeClaim {
         if let Some(wanted) = &self.claims {
-            from_spec::apply(&mut volume.metadata, wanted, false);
+            from_spec::apply(&mut volume.metadata, wanted, Vec::new());
         }
         volume
     }

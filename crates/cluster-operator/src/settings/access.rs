@@ -64,14 +64,17 @@ pub fn token_seconds(spec: &EtcdClusterSpec) -> Result<u64, String> {
 #[derive(Clone, Debug, Default)]
 pub struct ClientService {
     pub type_: Option<ServiceType>,
+    /// The address ranges in `allowFrom`, if the type reaches outside.
+    pub ranges: Vec<String>,
     pub metadata: Metadata,
 }
 
 pub fn client_service(spec: &EtcdClusterSpec, defaults: &ClusterDefaults) -> Result<ClientService, String> {
     let Some(service) = &spec.service else { return Ok(ClientService::default()) };
-    let names_addresses = spec.allow_from.iter().flatten().any(|peer| peer.ip_block.is_some());
+    let mut ranges: Vec<_> =
+        spec.allow_from.iter().flatten().filter_map(|peer| Some(peer.ip_block.as_ref()?.cidr.clone())).collect();
     let admits_outsiders =
-        names_addresses || (spec.requires_client_certificates() && !spec.wants_network_policy(defaults));
+        !ranges.is_empty() || (spec.requires_client_certificates() && !spec.wants_network_policy(defaults));
     if let Some(type_) = service.type_.filter(|type_| *type_ != ServiceType::ClusterIP && !admits_outsiders) {
         return Err(format!(
             "spec.service.type: a {type_} is for clients outside Kubernetes, so say who they are, with an ipBlock in \
@@ -80,7 +83,8 @@ pub fn client_service(spec: &EtcdClusterSpec, defaults: &ClusterDefaults) -> Res
     }
     let (labels, annotations) =
         (("spec.service.labels", &service.labels), ("spec.service.annotations", &service.annotations));
-    Ok(ClientService { type_: service.type_, metadata: Metadata::checked(labels, annotations)? })
+    ranges.retain(|_| service.type_.is_some_and(|type_| type_ != ServiceType::ClusterIP));
+    Ok(ClientService { type_: service.type_, ranges, metadata: Metadata::checked(labels, annotations)? })
 }
 
 /// Whether a certificate can hold it.

@@ -3,7 +3,7 @@
 //! Of what is added here, the rules read only how long `Available` has not been true.
 
 use quorate_core::{
-    api::{Condition, ConditionStatus, EtcdClusterStatus, JoinPhase},
+    api::{Condition, ConditionStatus, EtcdClusterStatus, JoinPhase, SettingsRecord},
     reason::{Finding, Reason, condition::AVAILABLE},
 };
 
@@ -66,6 +66,12 @@ fn forget_unused_settings(view: &ClusterView, status: &mut EtcdClusterStatus) {
     let of_members = view.members().flat_map(|member| member.record.healthy_on.iter().chain([&member.record.settings]));
     let of_seed = view.status.restore.iter().filter(|_| view.is_restoring()).map(|restore| &restore.settings);
     let others = view.last_good_settings().into_iter().chain([&view.wanted.settings]).map(|settings| &settings.hash);
-    let used = of_members.chain(of_seed).chain(others);
+    // Until a sole voter is healthy again, an upgrade that was called off may have gone through.
+    let is_newer = |settings: &&SettingsRecord| {
+        view.voters().count() == 1
+            && view.voters().all(|voter| !voter.healthy && voter.version.minor() < settings.value.version.minor())
+    };
+    let called_off = view.status.settings.iter().rfind(is_newer).map(|settings| &settings.hash);
+    let used = of_members.chain(of_seed).chain(others).chain(called_off);
     status.settings.retain(|settings| used.clone().any(|hash| *hash == settings.hash));
 }

@@ -88,15 +88,22 @@ fn with_growth(view: &ClusterView, finding: Finding) -> Finding {
 fn with_source(view: &ClusterView, finding: Finding) -> Finding {
     match finding.reason {
         Reason::RemovingMember if view.is_going_back() => Reason::LeavingSource.because(finding.message),
+        Reason::RollingOut if view.is_joined() && view.voters().next().is_none() => {
+            Reason::Joining.because("Waiting for our first learner to start.")
+        }
         Reason::AddingMember if view.is_joined() => Reason::Joining.because(finding.message + &removed_by_source(view)),
         _ => finding,
     }
 }
 
 fn joined(view: &ClusterView) -> Option<Finding> {
+    if view.is_joined() && view.source_members().is_empty() {
+        let message = "The source has no member left. If none is to come back, set spec.bootstrap.join.takeOver.";
+        return Some(Reason::SourceUnhealthy.because(message));
+    }
     view.is_joined().then(|| {
         let waits = if view.observed.offers.iter().flatten().next().is_some() {
-            " No EtcdRestore runs until then."
+            " No EtcdRestore runs until the source is out."
         } else {
             ""
         };

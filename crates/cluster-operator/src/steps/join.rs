@@ -57,7 +57,8 @@ pub(super) fn wait_for_source(view: &ClusterView) -> Option<Step> {
     let join = view.status.join.as_ref().filter(|_| view.is_joined() && !view.is_going_back())?;
     if let Some(member) = view.source_members().iter().find(|member| !member.healthy || member.learner) {
         let is_going = matches!(manager(view, member), Some(Manager::Stopping | Manager::Stopped | Manager::Unknown));
-        let finding = if is_going && view.active().count() >= view.wanted.size {
+        let is_there = member.silent_since.is_none() && matches!(manager(view, member), Some(Manager::Unknown));
+        let finding = if is_going && !is_there && view.active().count() >= view.wanted.size {
             Reason::TakingOver
                 .because(format!("{} of the source is removed once it is certain that it has stopped.", member.name))
         } else {

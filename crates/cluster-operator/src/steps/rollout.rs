@@ -106,6 +106,8 @@ fn restart(view: &ClusterView, member: Member) -> Step {
     // The budget of two voters allows no eviction if one has no volume, and before etcd 3.4 no third can join.
     let budget_never_allows =
         !view.has_learners() && view.voters().count() == 2 && view.voters().any(|voter| !voter.has_volume);
+    let budget_never_allows = budget_never_allows
+        || (view.has_few_joint_voters() && view.voters().count() + view.source_voters().count() > 2);
     // The budget would hold back a pod that is not ready exactly when it needs the repair.
     let may_be_serving = (member.healthy || member.seems_to_serve())
         && !member.is_locked_out()

@@ -13,11 +13,14 @@ impl ClusterView<'_> {
         let size = if self.has_learners() { self.wanted.size } else { 0 };
         let base = size.max(counted.count());
         let eviction_is_fatal = base <= 2 && self.members().any(|member| !member.is_durable());
-        // The source's budget does not count our members, nor ours the source's.
-        let source_cannot_spare_one =
-            self.is_joined() && (!self.source_is_healthy() || base + self.source_voters().count() <= 2);
+        let source_cannot_spare_one = self.is_joined() && (!self.source_is_healthy() || self.has_few_joint_voters());
         i32::try_from(if eviction_is_fatal || source_cannot_spare_one { base } else { base.saturating_sub(1) })
             .unwrap_or(i32::MAX)
+    }
+
+    /// A drain may take a member of a joined source and one of ours at once, since no budget counts both.
+    pub fn has_few_joint_voters(&self) -> bool {
+        self.is_joined() && self.voters().count() + self.source_voters().count() <= 4
     }
 
     pub fn budget_is_current(&self) -> bool {

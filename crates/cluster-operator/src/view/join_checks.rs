@@ -6,7 +6,7 @@ use quorate_core::{
 };
 
 use super::{checks::Check, cluster::Cluster, source, upgrade_path::unfit};
-use crate::observe::{AlarmKind, Answer, Child, Quorum, Source};
+use crate::observe::{AlarmKind, Answer, Child, Quorum, Source, client_url};
 
 const OTHER_WAY: &str = "Where no join can work, back the source up and restore that: see docs/move-in.md";
 
@@ -120,6 +120,10 @@ fn peer_problem(cluster: &Cluster, source: &Source, quorum: &Quorum) -> Option<S
         ));
     } else if !has_tls && spec.secures_peers() {
         return Some(format!("The source's peers use no TLS, so spec.TLS cannot secure ours. {OTHER_WAY}"));
+    }
+    let mut client_urls = quorum.members.iter().map(client_url);
+    if client_urls.any(|url| url.starts_with("https")) && !spec.secures_clients() {
+        return Some("The source's clients use TLS, and ours would serve its data without. Set spec.TLS.static.member.serverSecret and operatorSecret".to_owned());
     }
     let cause = source.unreachable_peer.as_ref()?;
     Some(format!(

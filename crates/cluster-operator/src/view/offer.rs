@@ -33,8 +33,9 @@ fn may_be_committed(cluster: &Cluster, offer: &Offer) -> bool {
         survivor.is_some_and(|survivor| survivor.uid == offer.uid && survivor.claim.as_ref() == Some(member))
     };
     let has_survivor = offer.seed.from_member.as_ref().is_none_or(is_stopped_for_it);
-    // Until `takeOver`, a joined source is not ours to replace.
-    let is_ours = cluster.status.join.as_ref().is_none_or(|join| join.phase == JoinPhase::Done) || cluster.takes_over();
+    // Beside a joined source that serves, restored data would be a second cluster.
+    let is_ours = cluster.status.join.as_ref().is_none_or(|join| join.phase == JoinPhase::Done)
+        || (cluster.takes_over() && cluster.quorum.is_none());
     is_ours
         && !offer.is_deleted
         && (!offer.seed.partial || cluster.status.awaiting_restore)

@@ -138,6 +138,9 @@ fn failure(member: Member, pod: &PodView, restore: &RestoreProgress) -> Option<F
         {
             Some(Reason::DonorPending.because(format!("pod {name} cannot start: {message}")))
         }
+        PodState::Finished if pod.seed == Some(SeedState::Working) => {
+            Some(Reason::DonorFailed.because(format!("pod {name} has ended")))
+        }
         _ if pod.is_seeding() || restore.has_volume => pod.seed_failure().cloned(),
         _ if has_lost_keys(member.cluster, restore) => {
             Some(Reason::LeasesExpired.because(format!("leases ran out in pod {name} before the commit")))

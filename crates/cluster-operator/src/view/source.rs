@@ -35,7 +35,7 @@ impl<'a> Cluster<'a> {
 
     /// Whether our members are to leave the source.
     pub fn is_going_back(&self) -> bool {
-        self.is_joined() && (self.spec().size == 0 || self.is_deleted())
+        self.source_voters().next().is_some() && (self.spec().size == 0 || self.is_deleted())
     }
 
     pub fn has_finalizer(&self) -> bool {
@@ -158,7 +158,9 @@ pub(super) fn follow(cluster: &mut Cluster) {
     for member in &mut join.members {
         let answer = cluster.source_answer(member.id);
         member.healthy = answer.is_some_and(|answer| answer.quorum.is_ok());
-        let is_silent = answer.is_none() && cluster.quorum.is_some();
+        let source = cluster.observed.source.as_ref();
+        let may_run = source.is_none_or(|source| source.problem.is_some() || source.listening.contains(&member.id));
+        let is_silent = answer.is_none() && !may_run && cluster.quorum.is_some();
         member.silent_since = is_silent.then(|| member.silent_since.unwrap_or(cluster.observed.now));
     }
     let removed = cluster.members().find(|member| member.departure == Some(Departure::RemovedByOthers));
@@ -166,9 +168,10 @@ pub(super) fn follow(cluster: &mut Cluster) {
 
     join.refusal.take_if(|_| cluster.active().next().is_some());
 
-    if join.members.is_empty() {
+    // Without `takeOver` they may be about to return: some charts take a member out whenever its pod stops.
+    if join.members.is_empty() && cluster.takes_over() {
         (join.phase, join.refusal, join.last_removed) = (JoinPhase::Done, None, None);
-    } else if cluster.is_going_back() && (cluster.members().next().is_none() || is_beyond_help(cluster)) {
+    } else if (cluster.is_going_back() && cluster.members().next().is_none()) || is_beyond_help(cluster) {
         (join.phase, join.members) = (JoinPhase::Left, Vec::new());
         (cluster.status.members.details, cluster.quorum) = (Vec::new(), None);
     }

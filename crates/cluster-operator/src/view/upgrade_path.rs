@@ -77,7 +77,7 @@ pub(super) fn towards(cluster: &Cluster, target: &EtcdVersion) -> Path {
     let mut assigned = cluster.members().filter_map(Member::assigned_settings);
     let from = Versions {
         under_way: assigned.any(|settings| settings.value.version.minor() == Some(target.minor))
-            || (target.minor > lowest.minor && sole_voter_crashes(cluster)),
+            || (target.minor > lowest.minor && sole_voter_crashes(cluster, target.minor)),
         lowest,
         highest,
         all_healthy: cluster.quorum.is_some() && cluster.voters().all(|voter| voter.healthy),
@@ -127,9 +127,12 @@ fn first_pod_of_another_minor<'a>(cluster: &'a Cluster, target: u64) -> Option<&
 }
 
 /// An upgrade that was called off may have gone through unseen, and then only the newer version can start.
-fn sole_voter_crashes(cluster: &Cluster) -> bool {
+fn sole_voter_crashes(cluster: &Cluster, target: u64) -> bool {
+    let was_begun = cluster.status.settings.iter().any(|settings| settings.value.version.minor() == Some(target));
+    // A status that was lost cannot say.
+    let may_have_run = was_begun || cluster.voters().all(|voter| voter.healthy_on.is_none());
     let crashes = |pod: &PodView| matches!(pod.state, PodState::Crashing { .. });
-    cluster.voters().count() == 1 && cluster.voters().all(|voter| voter.pod().is_some_and(crashes))
+    may_have_run && cluster.voters().count() == 1 && cluster.voters().all(|voter| voter.pod().is_some_and(crashes))
 }
 
 fn path(from: &Versions, target: &Version) -> Path {

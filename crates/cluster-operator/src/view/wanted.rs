@@ -139,11 +139,11 @@ fn voters_to_have(cluster: &Cluster, asked: Option<usize>) -> usize {
         // Of two voters, neither can be stopped and then removed.
         Some(size) if cluster.takes_over() => size.max(2),
         Some(size) => size,
-        None => cluster
-            .status
-            .hibernation
-            .and_then(|record| record.size.try_into().ok())
-            .unwrap_or_else(|| cluster.active().count()),
+        None => match cluster.status.hibernation.and_then(|record| record.size.try_into().ok()) {
+            Some(size) => size,
+            // One that is to be replaced must not count, or its successor would raise the number.
+            None => cluster.active().filter(|member| !member.has_deleted_claim()).count().max(1),
+        },
     }
 }
 

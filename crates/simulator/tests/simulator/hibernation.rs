@@ -11,7 +11,8 @@ use super::{
 fn members_stop_once_the_log_has_caught_up_and_wake_at_any_size() {
     for size in [1, 3, 5] {
         let scene = Scene::settled(3, VOLUMES);
-        let (voters, cluster) = (scene.model().voters(), scene.model().current);
+        let voters = scene.model().voters();
+        let cluster = scene.model().current;
         scene.model().add_schedule();
         scene.model().schedule.as_mut().unwrap().is_stuck = true;
         scene.model().set_size(0);
@@ -24,14 +25,17 @@ fn members_stop_once_the_log_has_caught_up_and_wake_at_any_size() {
         let writes = scene.model().writes;
         scene.let_time_pass();
         assert!(scene.condition(READY).is_true() && !scene.condition(AVAILABLE).is_true());
-        assert_eq!((scene.model().pods.len(), scene.model().voters(), scene.model().writes), (0, voters, writes));
+        assert!(scene.model().pods.is_empty());
+        assert_eq!(scene.model().voters(), voters);
+        assert_eq!(scene.model().writes, writes);
 
         scene.model().set_size(size);
         scene.until(|model| {
             assert!(!model.reason(READY).unwrap().is_trouble() && !model.reason(AVAILABLE).unwrap().is_trouble());
             model.reason(READY) == Some(Reason::Settled)
         });
-        assert_eq!((scene.model().voters().len(), scene.model().current), (size as usize, cluster));
+        let model = scene.model();
+        assert_eq!((model.voters().len(), model.current), (size as usize, cluster));
     }
 }
 

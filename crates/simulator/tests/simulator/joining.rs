@@ -100,6 +100,9 @@ fn help_until(shared: &Rc<RefCell<Model>>, is_there: impl Fn(&Model) -> bool) {
         if is_there(&model) || model.violation.is_some() {
             return;
         }
+        if model.cluster.is_joined() && model.source_members().is_empty() && round % 40 == 0 {
+            model.set_take_over(true);
+        }
         model.run_named_command();
         let is_held = matches!(
             model.reason(READY),
@@ -246,11 +249,29 @@ fn stopping_the_whole_source_at_once_is_named_and_heals() {
 }
 
 #[test]
-fn a_restore_leaves_a_source_alone_until_take_over() {
+fn a_restore_waits_until_the_source_is_out() {
     let scene = joined(3, 3);
     let cluster = scene.model().current;
     scene.model().offer_restore("a");
     scene.let_time_pass();
     scene.assert_says(READY, Reason::Joined, "No EtcdRestore runs");
+    scene.model().set_take_over(true);
+    scene.let_time_pass();
     assert_eq!(scene.model().current, cluster);
+}
+
+#[test]
+fn a_source_whose_members_all_leave_for_a_restart_is_still_joined() {
+    let scene = joined(3, 3);
+    let ids: Vec<_> = scene.model().source_members().into_values().collect();
+    scene.model().source.running.fill(false);
+    scene.model().scale_source(0);
+    scene.model().rafts.values_mut().for_each(|raft| raft.members.retain(|member| !ids.contains(&member.id)));
+    scene.model().refresh();
+    scene.model().set_size(0);
+    scene.let_time_pass();
+    scene.assert_says(READY, Reason::SourceUnhealthy, "no member left");
+    scene.model().scale_source(3);
+    scene.until(|model| model.join_phase() == Some(JoinPhase::Left));
+    assert!(scene.model().has_quorum());
 }

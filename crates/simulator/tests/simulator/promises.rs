@@ -38,8 +38,9 @@ impl Model {
                 && self.pods[&pod.name].view.ready
                 && !self.budget_allows(&pod.name)
         };
-        // Two members that cannot take in a third must restart all the same.
-        let is_pinned = voters.len() == 2 && self.raft().is_some_and(|raft| raft.minor < 4);
+        // Two members that cannot take in a third must restart all the same, as must those beside a small source.
+        let is_pinned =
+            (voters.len() == 2 && self.raft().is_some_and(|raft| raft.minor < 4)) || self.cluster.is_joined();
         let overdraws = matches!(write, Write::DeletePod(pod) | Write::KillPod(pod) if is_protected(pod) && self.was_healthy(&pod.name) && !is_pinned);
         let password_was_safe = self.password_is_safe();
         self.apply(write)?;

@@ -160,7 +160,7 @@ fn the_first_members_never_run_two_minor_versions() {
         scene.model().set_version("3.7.1");
         scene.until(|model| {
             assert!(model.pods.values().is_sorted_by(|one, other| one.view.version == other.view.version));
-            model.acknowledged > 0
+            model.status().bootstrap_token.is_none()
         });
     }
 }
