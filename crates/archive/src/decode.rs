@@ -20,8 +20,8 @@ pub struct Keys(Arc<[Box<dyn age::Identity + Send + Sync>]>);
 impl Keys {
     /// Reads each value of the Secret as a file that `age-keygen` wrote. Values that hold something else are skipped.
     pub fn read(secret: &SecretData) -> Result<Self, Error> {
-        let identities: Vec<_> =
-            identity_files(secret).into_iter().filter_map(|file| file.into_identities().ok()).flatten().collect();
+        let mut identities = Vec::new();
+        for_each_word(secret, |file| identities.extend(file.into_identities().into_iter().flatten()));
         if identities.is_empty() {
             return Err(Error::NoPrivateKey);
         }
@@ -31,21 +31,17 @@ impl Keys {
 
 /// The public keys of the private ones that [`Keys::read`] finds.
 pub fn recipients_of(secret: &SecretData) -> Vec<String> {
-    let recipient = |file: age::IdentityFile<age::NoCallbacks>| {
-        let mut line = Vec::new();
-        file.write_recipients_file(&mut line).ok()?;
-        Some(String::from_utf8(line).ok()?.trim().to_owned())
-    };
-    identity_files(secret).into_iter().filter_map(recipient).collect()
+    let mut lines = Vec::new();
+    // It fails for a word that holds no key.
+    for_each_word(secret, |file| drop(file.write_recipients_file(&mut lines)));
+    String::from_utf8_lossy(&lines).lines().map(str::to_owned).collect()
 }
 
-fn identity_files(secret: &SecretData) -> Vec<age::IdentityFile<age::NoCallbacks>> {
-    let mut files = Vec::new();
+fn for_each_word(secret: &SecretData, mut visit: impl FnMut(age::IdentityFile<age::NoCallbacks>)) {
     for text in secret.values().map(|bytes| secret::decode(bytes)) {
         let words = text.split(|c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '"' | '\''));
-        files.extend(words.filter_map(|word| age::IdentityFile::from_buffer(word.as_bytes()).ok()));
+        words.filter_map(|word| age::IdentityFile::from_buffer(word.as_bytes()).ok()).for_each(&mut visit);
     }
-    files
 }
 
 /// The content of the object at `path`. An error while reading it means that the object is damaged.

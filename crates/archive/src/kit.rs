@@ -119,6 +119,9 @@ mod tests {
         }
         assert!(!String::from_utf8_lossy(&read(&archive.store, "k").await.unwrap()).contains("private"));
 
+        let file = format!("# a comment\n\n{}\n", crate::testing::private_key());
+        assert_eq!(crate::recipients_of(&[("key".to_owned(), file.into())].into()), [crate::testing::public_key()]);
+
         let bomb = zstd::encode_all(&vec![b' '; Kit::LIMIT + 1][..], 1).unwrap();
         for (object, reason) in [(bomb, "TooLarge"), (br#"{"formatVersion":2}"#.to_vec(), "ObjectDamaged")] {
             write(&archive.store, "k", object.into()).await;
