@@ -101,12 +101,14 @@ impl<'a> Settings<'a> {
 
     fn read_command(&mut self) {
         let split = |word: &String| {
-            let script = self.expand(self.text_at(word).unwrap_or(word));
-            if !script.contains(char::is_whitespace) {
-                return vec![script];
-            }
+            let word = self.expand(word);
+            // The word is a script, names one, or is only itself.
+            let script = self.text_at(&word).map(|file| self.expand(file));
+            let script =
+                script.or_else(|| word.contains(char::is_whitespace).then(|| word.clone())).unwrap_or_default();
             // Line by line, so that a quote that is no shell's spoils only its own.
-            script.replace("\\\n", " ").lines().filter_map(shlex::split).flatten().collect()
+            let inner: Vec<_> = script.replace("\\\n", " ").lines().filter_map(shlex::split).flatten().collect();
+            std::iter::once(word).chain(inner)
         };
         let words: Vec<_> =
             [&self.container.command, &self.container.args].into_iter().flatten().flatten().flat_map(split).collect();

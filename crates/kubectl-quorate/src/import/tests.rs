@@ -241,7 +241,7 @@ fn where_a_join_cannot_work_the_other_way_is_printed() {
             ["clientCertificates: Optional", "clientTLSSecret: new-source-tls"],
         ),
         (charted(&[https, ("ETCD_AUTO_TLS", "true")]), ["self-signed", "snapshot save"]),
-        (ancient, ["runs etcd 3.3.27", "version: 3.4.45"]),
+        (ancient, ["runs etcd 3.3.27", "3.4.45"]),
     ] {
         let plan = plan(&source);
         assert_eq!((plan.way, &plan.cluster["spec"]["bootstrap"]), (Way::Restore, &json!({"restore": true})));
