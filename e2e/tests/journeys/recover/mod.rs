@@ -57,6 +57,7 @@ async fn lose_and_recover(
 
     let recover = site.command("kubectl quorate recover")?;
     let shown = site.shell.answer(&site.with_store(&recover), "example", 0, "EtcdBackup hourly backs it up").await?;
+    site.label_namespace().await?;
     for (key, value) in client.written.clone() {
         assert_eq!(client.get(&key).await?, Some(value), "{key}");
     }

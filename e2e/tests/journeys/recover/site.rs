@@ -41,6 +41,11 @@ impl<'a> Site<'a> {
         Ok(line.replace("age1yourpublickey", &self.page.recipient))
     }
 
+    /// The namespace that `recover` made lacks the label by which a failed journey's is cleaned up.
+    pub async fn label_namespace(&self) -> Result<()> {
+        kubectl(&["label", "namespace", &self.ns.name, "--overwrite", "quorate.test/journey=true"]).await.map(drop)
+    }
+
     /// Waits for this reason of one of a schedule's conditions.
     pub async fn reports(&self, name: &str, kind: &str, reason: &str) -> Result<Value> {
         eventually(&format!("{kind} of {name} to be {reason}"), async || {

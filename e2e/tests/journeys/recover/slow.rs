@@ -1,6 +1,6 @@
 //! Recoveries from buckets that are locked, emptied, shared, or older than the kit.
 
-use quorate_e2e::{Bucket, Journey, Operator, Store, durable, merged, repository};
+use quorate_e2e::{Bucket, Journey, Operator, Store, durable, eventually, merged, repository};
 use serde_json::json;
 
 use super::{lose_and_recover, site::Site};
@@ -58,7 +58,7 @@ fn a_shared_path_and_a_lost_ca_are_reported_and_an_interrupted_recovery_carries_
         etcd.apply(json!({}), merged(durable(1), json!({"TLS": {"auto": {}}}))).await?;
         let (status, staging) = tokio::try_join!(etcd.settled(), ns.cluster("staging", durable(1)))?;
         site.page.back_up().await?;
-        etcd.put("/key", "production").await?;
+        eventually("a write", async || etcd.put("/key", "production").await).await?;
         site.wait_for_log("/key", "production").await?;
         let policy = json!({"backupPolicy": {"backupIntervalInSecond": 86_400}});
         ns.put(BACKUP, "forgotten", merged(bucket.backup_spec("example", &[staging.url()]), policy)).await?;
@@ -73,7 +73,8 @@ fn a_shared_path_and_a_lost_ca_are_reported_and_an_interrupted_recovery_carries_
         site.says(&recover, 2, "pass --yes").await?;
         site.says(&format!("{recover} --yes --timeout 2s"), 4, "a new CA").await?;
         site.says(&format!("{recover} --yes"), 0, "backs it up").await?;
-        assert_eq!(etcd.read("/key").await?["/key"], "production");
+        site.label_namespace().await?;
+        assert_eq!(eventually("a read", async || etcd.read("/key").await).await?["/key"], "production");
         site.reports("hourly", "Recoverable", "AuthorityChanged").await.map(drop)
     });
 }
@@ -94,7 +95,7 @@ fn the_backups_of_the_last_release_and_of_coreos_are_recovered_with_assumptions(
             site.says(&recover, 0, &format!("the name {name} (--name)")).await?;
             ns.succeeded(BACKUP, name).await?;
         }
-        assert_eq!(ns.etcd("plain").read("/a").await?["/a"], "1");
+        assert_eq!(eventually("a read", async || ns.etcd("plain").read("/a").await).await?["/a"], "1");
         Ok(())
     });
 }
