@@ -128,8 +128,8 @@ fn start_up(source: &Source) -> Vec<Step> {
         (
             is_bitnami && major.is_some_and(|major| major >= CHART_WITH_JOB),
             [
-                "The chart's pre-upgrade job removes every member that it does not know, which means ours.",
-                "If you must upgrade before step 3, pass --no-hooks or set preUpgradeJob.enabled=false. From then on, never.",
+                "The chart's pre-upgrade job removes every member that it does not know, which means ours, even after the move.",
+                "Put preUpgradeJob.enabled=false in its values for any upgrade from now on, or pass --no-hooks.",
             ],
         ),
         (
