@@ -97,7 +97,16 @@ impl Application {
     }
 
     /// Writes new keys under `prefix` before, during and after `work`. Fails if any of the writes does.
-    pub async fn writing<T>(&mut self, prefix: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub fn writing<T>(
+        &mut self,
+        prefix: &str,
+        work: impl Future<Output = Result<T>>,
+    ) -> impl Future<Output = Result<T>> {
+        // A debug build keeps several copies of `work`, and nested calls would overflow the stack.
+        self.write_beside(prefix, Box::pin(work))
+    }
+
+    async fn write_beside<T>(&mut self, prefix: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
         let is_done = AtomicBool::new(false);
         self.put_next(prefix).await?;
         let writes = async {
