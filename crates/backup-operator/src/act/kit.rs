@@ -118,7 +118,12 @@ async fn write<C: Clients>(run: &Run<'_, C>, wanted: Wanted, status: &mut EtcdBa
         Some(last) => is_other(&last.authority).then_some(now),
         None if run.slot.is_none() => None,
         None => match run.series.kits().await {
-            Ok(kits) => kits.last().is_some_and(|last| is_other(&last.authority)).then_some(now),
+            // The later kits are this cluster's own, such as one whose write of status was lost.
+            Ok(kits) => {
+                let created = cluster.creation_timestamp().map_or(now, |time| time.0);
+                let before = kits.iter().rfind(|kit| kit.written_at < created);
+                before.is_some_and(|before| is_other(&before.authority)).then_some(created)
+            }
             Err(archive::Error::Denied { .. }) => None,
             Err(error) => return Err(run.explain(&error)),
         },
