@@ -2,7 +2,9 @@
 
 use anyhow::Result;
 use quorate_core::api::DEFAULT_VERSION;
-use quorate_e2e::{ETCD, ETCD_3_4, Etcd, Journey, Operator, PATIENCE, Store, durable, holds, merged, within};
+use quorate_e2e::{
+    ETCD, ETCD_3_4, Etcd, Journey, Operator, PATIENCE, Store, condition, durable, holds, merged, within,
+};
 use serde_json::{Value, json};
 
 use crate::{
@@ -21,7 +23,15 @@ fn at(version: &str, spec: Value) -> Value {
 
 /// Changes the version, and compares status with what each member reports.
 async fn go_to(etcd: &Etcd, version: &str) -> Result<()> {
-    assert_eq!(etcd.change(json!({"version": version})).await?["currentVersion"], version);
+    etcd.edit(json!({"version": version})).await?;
+    // The raft log is padded first.
+    within(PATIENCE * 5, "the version", async || {
+        let status = etcd.status().await?;
+        let ready = condition(&status, "Ready");
+        holds!(status["currentVersion"] == version, "it runs {}: {ready}", status["currentVersion"])
+    })
+    .await?;
+    assert!(etcd.settled().await?["upgrade"].is_null());
     for member in etcd.serving().await? {
         assert_eq!(etcd.connect(&member).await?.status().await?.version(), version);
     }
@@ -51,11 +61,6 @@ fn one_edit_walks_from_3_4_to_3_7_with_a_backup_before_each_minor_version() {
         page::run(ns, "Upgrades", 0).await?;
         let plan = json!([ETCD_3_5, ETCD_3_6, ETCD_3_7]);
         etcd.until("the plan", |status| status["upgrade"]["plan"] == plan).await?;
-        within(PATIENCE * 3, "the last version", async || {
-            let status = etcd.status().await?;
-            holds!(status["currentVersion"] == ETCD_3_7 && status["upgrade"].is_null(), "{status:#}")
-        })
-        .await?;
         go_to(&etcd, ETCD_3_7).await?;
         let mut backed_up = Vec::new();
         for key in bucket.keys().await?.iter().filter(|key| key.contains(".manifests/")) {

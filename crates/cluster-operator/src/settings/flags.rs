@@ -22,6 +22,7 @@ const QUOTA: &str = "quota-backend-bytes";
 const GATES: &str = "feature-gates";
 const SNAPSHOT_COUNT: &str = "snapshot-count";
 pub const DEFAULT_SNAPSHOT_COUNT: u64 = 10_000;
+const SNAPSHOT_COUNT_BEFORE_3_6: u64 = 100_000;
 const COMPACTION_MODE: &str = "auto-compaction-mode";
 const COMPACTION_RETENTION: &str = "auto-compaction-retention";
 
@@ -255,16 +256,17 @@ fn with_our_gates(gates: &str, settings: &MemberSettings) -> String {
     ours.into_iter().chain([gates]).filter(|gates| !gates.is_empty()).collect::<Vec<_>>().join(",")
 }
 
-/// How many raft entries etcd 3.6 applies between two snapshots of its own. `None` if only the pod can tell.
+/// How many raft entries etcd applies between two snapshots of its own. `None` if only the pod can tell.
 pub fn snapshot_count(settings: &MemberSettings) -> Option<u64> {
+    let default = if settings.version.minor() < Some(6) { SNAPSHOT_COUNT_BEFORE_3_6 } else { DEFAULT_SNAPSHOT_COUNT };
     let mut args = settings.etcd.extra_args.iter().filter(|arg| flag_name(arg) == SNAPSHOT_COUNT);
     let variable = settings.pod.etcd_env.iter().rfind(|variable| flag_of(variable).as_deref() == Some(SNAPSHOT_COUNT));
     let given = match (args.next_back(), variable) {
         (Some(arg), _) => arg.split_once('=')?.1,
         (None, Some(variable)) => variable.value.as_deref()?,
-        (None, None) => return Some(DEFAULT_SNAPSHOT_COUNT),
+        (None, None) => return Some(default),
     };
-    given.parse().ok().map(|count| if count == 0 { DEFAULT_SNAPSHOT_COUNT } else { count })
+    given.parse().ok().map(|count| if count == 0 { default } else { count })
 }
 
 /// Whether the user has left on etcd's check of a peer's address against its certificate.
@@ -341,7 +343,9 @@ mod tests {
 
     #[test]
     fn the_snapshot_count_is_the_one_that_etcd_gets() {
-        assert_eq!(snapshot_count(&settings(&[], &[])), Some(DEFAULT_SNAPSHOT_COUNT));
+        for (version, count) in [("3.5.33", 100_000), ("3.6.14", 10_000)] {
+            assert_eq!(snapshot_count(&MemberSettings { version: version.into(), ..settings(&[], &[]) }), Some(count));
+        }
         assert_eq!(snapshot_count(&settings(&[], &["--snapshot-count=$(COUNT)"])), None);
         let mut settings = settings(&["ETCD_SNAPSHOT_COUNT"], &[]);
         assert_eq!(snapshot_count(&settings), None);

@@ -1,4 +1,5 @@
-//! etcd 3.7 panics if it replays a raft entry in which 3.5 announced a member or a version.
+//! etcd 3.7 panics if it replays a raft entry in which 3.5 announced a member or a version. 3.6 panics on a request of
+//! the v2 API, which 3.4 logs for each health check. Nothing tells whether a log has such entries.
 //!
 //! A member replays its log from its last snapshot on. No call tells when that was or asks for another, but one is
 //! saved in every `--snapshot-count` entries. So before the upgrade, that many entries are added to the log.
@@ -11,11 +12,11 @@ use super::{
 };
 use crate::settings::flags::snapshot_count;
 
-const FIRST_STRICT_MINOR: u64 = 7;
+const FIRST_STRICT_MINOR: u64 = 6;
 /// The entries stay on every member's volume until the snapshot, at some tens of bytes each.
 const MOST_PADDING: u64 = 1_000_000;
 
-/// Holds a path that is otherwise clear, and leads to 3.7, until enough entries have been added.
+/// Holds a path that is otherwise clear, and leads to 3.6 or later, until enough entries have been added.
 pub(super) fn pad_before_upgrade(cluster: &mut Cluster, path: Path, target: &EtcdVersion) -> Path {
     if !is_about_to_be_strict(cluster, target) {
         cluster.status.upgrade_log_index = None;
@@ -27,12 +28,12 @@ pub(super) fn pad_before_upgrade(cluster: &mut Cluster, path: Path, target: &Etc
     let recorded = cluster.status.upgrade_log_index;
     let indexes: Vec<_> = cluster.voters().filter_map(|voter| Some(voter.answer()?.applied_index)).collect();
     let (Some(&slowest), Some(&fastest)) = (indexes.iter().min(), indexes.iter().max()) else {
-        // A sole member that crashes may have run 3.7 unseen, but not since the padding began.
+        // A sole member that crashes may have run the new version unseen, but not since the padding began.
         return if recorded.is_some() { padding(target, None) } else { path };
     };
     let Some(count) = longest_between_snapshots(cluster).filter(|count| *count <= MOST_PADDING) else {
         return held(format!(
-            "3.7 needs the members to run with a --snapshot-count of at most {MOST_PADDING}, given in plain \
+            "{target} needs the members to run with a --snapshot-count of at most {MOST_PADDING}, given in plain \
              digits. Set spec.version back, change that, and then upgrade"
         ));
     };
@@ -45,9 +46,9 @@ pub(super) fn pad_before_upgrade(cluster: &mut Cluster, path: Path, target: &Etc
 
 fn is_about_to_be_strict(cluster: &Cluster, target: &EtcdVersion) -> bool {
     let mut assigned = cluster.members().filter_map(Member::assigned_settings);
-    target.minor() == Some(FIRST_STRICT_MINOR)
-        && assigned.all(|settings| settings.value.version.minor() != target.minor())
-        && cluster.voters().all(|voter| voter.version.minor() == Some(FIRST_STRICT_MINOR - 1))
+    let Some(minor) = target.minor().filter(|minor| *minor >= FIRST_STRICT_MINOR) else { return false };
+    assigned.all(|settings| settings.value.version.minor() != Some(minor))
+        && cluster.voters().all(|voter| voter.version.minor() == Some(minor - 1))
 }
 
 /// In raft entries, over the settings that members run and those that they are about to. `None` if one is unknown.
@@ -60,7 +61,7 @@ fn longest_between_snapshots(cluster: &Cluster) -> Option<u64> {
 fn padding(target: &EtcdVersion, call: Option<VersionCall>) -> Path {
     let hold = Reason::PreparingVersionChange.because(format!(
         "The upgrade to {target} begins once the raft log has been moved on by --snapshot-count entries that change \
-         nothing, since 3.7 cannot replay all that 3.5 wrote. {MEANWHILE}"
+         nothing, since it cannot replay all that older versions wrote. {MEANWHILE}"
     ));
     Path { hold: Some(hold), call }
 }

@@ -71,6 +71,15 @@ fn a_quiet_cluster_sheds_the_log_of_3_5_before_a_member_runs_3_7() {
     }
 }
 
+#[test]
+fn a_quiet_cluster_sheds_the_log_of_3_4_before_a_member_runs_3_6() {
+    let scene = Scene::settled(3, VOLUMES);
+    let index = scene.model().raft().unwrap().index();
+    scene.model().set_version(NEWER);
+    scene.until(|model| running(model, NEWER) > 0);
+    assert!(scene.model().raft().unwrap().index() > index + 100_000);
+}
+
 /// A cluster that came from 3.5, has the flag, and has just been told to go on to 3.7.
 fn going_on(size: i32, flag: &str) -> Scene {
     let scene = Scene::settled(size, VOLUMES);
@@ -98,7 +107,7 @@ fn a_cluster_grows_while_its_log_is_padded() {
     scene.until(|model| model.status().upgrade_log_index.is_some());
     scene.model().edit(format_args!("size 4"), |spec| spec.size = 4);
     scene.until(|model| running(model, NEWER) == 4);
-    assert!(scene.model().raft().unwrap().padding < 500_000);
+    assert!(scene.model().raft().unwrap().padding < 600_000);
 }
 
 #[test]
@@ -106,7 +115,7 @@ fn a_snapshot_count_that_cannot_be_padded_holds_the_upgrade_until_it_is_lowered(
     for flag in ["--snapshot-count=100000000", "--snapshot-count=$(COUNT)"] {
         let scene = going_on(3, flag);
         scene.until_ready_is(Reason::VersionHeld);
-        assert_eq!(scene.model().raft().unwrap().padding, 0);
+        assert_eq!(scene.model().status().upgrade_log_index, None);
         scene.model().set_flags("--snapshot-count=10000");
         for version in [NEWER, "3.7.1"] {
             scene.model().set_version(version);
