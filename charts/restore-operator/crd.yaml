@@ -1725,7 +1725,9 @@ spec:
                         maxItems: 32
                         type: array
                       maxAge:
-                        description: How old the newest point may be when the drill begins, such as `2h`.
+                        description: >-
+                          How old the newest point may be when the drill begins, such as `2h`. Time in
+                          hibernation does not count.
                         maxLength: 21
                         nullable: true
                         pattern: >-
