@@ -10,7 +10,7 @@ use super::{
     write::{ChildContent, EtcdCall, Write},
 };
 use crate::{
-    observe::{Password, RootPasswords},
+    observe::{Password, RestoredPassword, RootPasswords},
     view::{Check, Cluster, Login},
 };
 
@@ -42,7 +42,14 @@ fn to_record(cluster: &Cluster, login: Login, stored: &RootPasswords) -> RootPas
     let may_be_needed = cluster.is_restoring() || login == Login::Unknown;
     let restored = cluster.seed_password().or(stored.restored.clone().filter(|_| may_be_needed));
     if login == Login::Unknown {
-        return RootPasswords { restored, ..stored.clone() };
+        // The data of an earlier restore that has never served still has its password, and the new one may be withdrawn.
+        let is_unproven = |earlier: &&RestoredPassword| {
+            cluster.member(&earlier.member).is_some_and(|member| member.healthy_on.is_none())
+        };
+        let displaced =
+            stored.restored.as_ref().filter(is_unproven).filter(|earlier| Some(*earlier) != restored.as_ref());
+        let next = displaced.map(|earlier| earlier.password).or(stored.next);
+        return RootPasswords { restored, next, password: stored.password };
     }
     let is_new = |password: &Password| login != Login::With(*password);
     let under_way = stored.next.filter(is_new).filter(|_| cluster.checks.has(Check::PasswordFirst));

@@ -1,7 +1,7 @@
 //! What seeds have found in the planner, each as a script: any change to the model gives a seed another meaning.
 
 use cluster_operator::{
-    observe::{Crash, PodState, SeedState, VolumeView},
+    observe::{Crash, Password, PodState, SeedState, VolumeView},
     resources::VolumeState,
 };
 use quorate_core::{
@@ -181,11 +181,45 @@ fn a_first_member_without_a_volume_gets_corrected_settings_with_its_next_pod() {
 }
 
 #[test]
-fn a_sole_member_can_finish_an_upgrade_that_was_called_off_too_late() {
+fn a_sole_members_crash_begins_no_upgrade() {
     let scene = Scene::settled(1, VOLUMES);
     let name = scene.member(0);
+    scene.model().stop_process(&name, "runs out of memory", |model, name| {
+        model.starved.insert(name.into(), model.clock + 300);
+    });
+    scene.model().set_version("3.6.14");
+    scene.let_time_pass();
+    assert_eq!(scene.model().pods[&name].view.version, "3.5.33");
+}
+
+#[test]
+fn a_second_restore_keeps_the_password_of_a_first_that_never_served() {
+    let scene = Scene::new(1, VOLUMES);
+    scene.model().ask_for_password(Password(1));
+    scene.until_ready_is(Reason::Settled);
+    scene.model().pods.clear();
+    scene.model().volumes.clear();
+    scene.model().ask_for_password(Password(2));
+    scene.model().offer_restore("c");
+    let phase = |model: &Model| model.status().restore.as_ref().map(|restore| restore.phase);
+    scene.until(|model| phase(model) == Some(SwitchPhase::Committed));
+    let name = scene.member(0);
+    scene.model().volumes.get_mut(&name).unwrap().data.as_mut().unwrap().corrupt = true;
+    scene.until(|model| phase(model) == Some(SwitchPhase::Failed));
+    scene.model().ask_for_password(Password(3));
+    scene.model().offer_restore("b");
+    scene.until_ready_is(Reason::Settled);
+}
+
+#[test]
+fn a_sole_member_can_finish_an_upgrade_that_was_called_off_too_late() {
+    let scene = Scene::settled(1, VOLUMES);
+    scene.model().set_version("3.6.14");
+    scene.until(|model| model.pods.values().any(|pod| pod.view.version == "3.6.14"));
     scene.model().rafts.values_mut().for_each(|raft| raft.minor = 6);
-    scene.model().crash(&name, Crash::Other);
+    scene.model().set_version("3.5.33");
+    scene.let_time_pass();
+    assert!(!scene.model().has_quorum());
     scene.model().set_version("3.6.14");
     scene.until_ready_is(Reason::Settled);
 }
