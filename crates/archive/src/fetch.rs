@@ -7,6 +7,7 @@ use tokio::sync::mpsc::Sender;
 
 use crate::{
     Error,
+    decode::AGE_MAGIC,
     store::{STALL, Store},
 };
 
@@ -25,6 +26,18 @@ pub(crate) async fn read_whole(store: &Store, key: &str, limit: usize) -> Result
         whole.extend_from_slice(&chunk);
     }
     Ok(whole)
+}
+
+/// Reads only the start of the object.
+pub(crate) async fn is_encrypted(store: &Store, key: &str) -> Result<bool, Error> {
+    let response = store.call("read", key, STALL, store.client.get(&store.path(key)?)).await?;
+    let (mut start, mut body) = (Vec::new(), response.into_stream());
+    while start.len() < AGE_MAGIC.len()
+        && let Some(chunk) = store.call("read", key, STALL, async { body.next().await.transpose() }).await?
+    {
+        start.extend_from_slice(&chunk);
+    }
+    Ok(start.starts_with(AGE_MAGIC))
 }
 
 /// Sends the object's bytes until they end or the receiver is dropped.

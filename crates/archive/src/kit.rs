@@ -9,8 +9,8 @@ use std::io::Read;
 
 use crate::{
     Archive, Encoding, Error, Keys,
-    decode::{decoded, undecodable},
-    fetch::read_whole,
+    decode::{AGE_MAGIC, decoded, undecodable},
+    fetch::{is_encrypted, read_whole},
     names::ONE_SHOT_KIT,
     store::WRITE_DEADLINE,
     versioned,
@@ -78,11 +78,25 @@ impl Archive {
 
     /// `None` if there is no such object.
     pub async fn read_kit(&self, key: &str, keys: &Keys) -> Result<Option<Kit>, Error> {
-        let object = match read_whole(&self.store, key, Kit::LIMIT).await {
-            Err(Error::MissingObject { .. }) => return Ok(None),
-            object => object?,
-        };
-        Kit::from_object(&self.store.show(key), &object, keys).map(Some)
+        self.kit_object(key).await?.map(|object| Kit::from_object(&self.store.show(key), &object, keys)).transpose()
+    }
+
+    /// The same, but refuses a plain kit if the object at the path of `snapshot` is encrypted.
+    pub async fn read_kit_beside(&self, snapshot: &Archive, key: &str, keys: &Keys) -> Result<Option<Kit>, Error> {
+        let Some(object) = self.kit_object(key).await? else { return Ok(None) };
+        let path = self.store.show(key);
+        if !object.starts_with(AGE_MAGIC) && is_encrypted(&snapshot.store, &snapshot.location.key).await? {
+            let problem = "it is not encrypted although the snapshot is, so it may be forged".to_owned();
+            return Err(Error::Damaged { path, problem });
+        }
+        Kit::from_object(&path, &object, keys).map(Some)
+    }
+
+    async fn kit_object(&self, key: &str) -> Result<Option<Vec<u8>>, Error> {
+        match read_whole(&self.store, key, Kit::LIMIT).await {
+            Err(Error::MissingObject { .. }) => Ok(None),
+            object => object.map(Some),
+        }
     }
 }
 
@@ -126,6 +140,19 @@ mod tests {
         for (object, reason) in [(bomb, "TooLarge"), (br#"{"formatVersion":2}"#.to_vec(), "ObjectDamaged")] {
             write(&archive.store, "k", object.into()).await;
             assert_eq!(archive.read_kit("k", &keys).await.unwrap_err().reason(), reason);
+        }
+    }
+
+    #[tokio::test]
+    async fn a_plain_kit_is_refused_beside_an_encrypted_snapshot() {
+        let (archive, kit) = (archive(&memory()), Kit::new(at(1), json!({}), json!({}), None));
+        for of_snapshot in encodings() {
+            write(&archive.store, "db", of_snapshot.encode_whole("data".into()).unwrap().into()).await;
+            for of_kit in encodings() {
+                archive.write_kit("k", &kit, &of_kit).await.unwrap();
+                let is_refused = archive.read_kit_beside(&archive, "k", &private_keys()).await.is_err();
+                assert_eq!(is_refused, of_snapshot.format().encrypted && !of_kit.format().encrypted);
+            }
         }
     }
 }

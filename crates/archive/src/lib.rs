@@ -35,6 +35,7 @@ mod series;
 pub mod spec;
 mod store;
 mod stored;
+mod succession;
 #[cfg(test)]
 mod testing;
 mod upload;

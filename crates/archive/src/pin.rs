@@ -32,10 +32,17 @@ pub(crate) async fn read(store: &Store, key: &str) -> Result<Option<Timestamp>, 
             Ok(pin) => Ok(Some(pin.until)),
             Err(problem) => Err(Error::Damaged { path: store.show(key), problem }),
         },
+        Err(Error::MissingObject { .. }) => Ok(None),
         // S3 answers 403 for a missing key if the caller may list only some prefixes.
-        Err(Error::MissingObject { .. } | Error::Denied { .. }) => Ok(None),
+        Err(Error::Denied { .. }) if !is_listed(store, key).await? => Ok(None),
         Err(error) => Err(error),
     }
+}
+
+async fn is_listed(store: &Store, key: &str) -> Result<bool, Error> {
+    let listing = store.objects(key.rsplit_once('/').map_or("", |(folder, _)| folder), key.strip_suffix(".pin"));
+    let first = listing.try_filter(|object| ready(object.key.as_str() >= key)).try_next().await?;
+    Ok(first.is_some_and(|object| object.key == key))
 }
 
 impl Prefix {
@@ -84,7 +91,7 @@ impl Prefix {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{archive, at, backups, keeping, keys, memory, origin, write};
+    use crate::testing::{Tiered, archive, at, backups, keeping, keys, memory, origin, write};
 
     #[tokio::test]
     async fn a_pin_keeps_a_snapshot_beside_the_count_until_its_date() {
@@ -110,5 +117,17 @@ mod tests {
         store.delete(&damaged).await.unwrap();
         assert_eq!(prune_at(21).await, (vec![21], 0));
         assert!(!keys(&store).await.iter().any(|key| key.ends_with(".pin")));
+    }
+
+    #[tokio::test]
+    async fn a_pin_that_may_not_be_read_keeps_its_snapshot_and_no_other() {
+        let (tiers, store) = Tiered::store();
+        let current = backups(&store, [1, 2, 3].map(|second| origin(second, second))).await;
+        let prefix = Prefix::over(store.clone(), "db");
+        let listed = prefix.list().await.unwrap().snapshots;
+        prefix.pin(&listed[1], Some(at(20))).await.unwrap();
+        tiers.deny(".pin");
+        let pruned = archive(&store).series("ns", "s").prune(&current, &keeping(1, 0)).await;
+        assert_eq!((pruned.deleted, pruned.warnings.len()), (vec![listed[0].path.clone()], 1));
     }
 }

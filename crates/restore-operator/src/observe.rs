@@ -46,7 +46,11 @@ pub async fn observe(client: &Client, restore: &EtcdRestore, id: &str) -> Result
     let pods = Api::<Pod>::namespaced(client.clone(), &namespace);
     let pod = pods.get_opt(&pod_name(restore, recorded_id.unwrap_or(id))).await?;
     let Some(name) = restore.spec.cluster_name() else {
-        return Ok(Observed { pod, backup: backup_of(&client, restore).await?, ..Observed::default() });
+        let mut backup = backup_of(&client, restore).await?;
+        if let Some(backup) = &mut backup {
+            drop_stale_hibernation(&client, &namespace, backup).await?;
+        }
+        return Ok(Observed { pod, backup, ..Observed::default() });
     };
 
     let restores = Api::<Guarded<EtcdRestore>>::namespaced(client.clone(), &namespace);
@@ -91,6 +95,19 @@ async fn backup_of(client: &Client, restore: &EtcdRestore) -> Result<Option<Box<
         Err(kube::Error::Api(status)) if status.is_not_found() => Ok(None),
         found => Ok(found?.map(Box::new)),
     }
+}
+
+/// A backup operator that is down never records the wake, and its hibernation would excuse data of any age.
+async fn drop_stale_hibernation(client: &Client, namespace: &str, backup: &mut EtcdBackup) -> Result<(), kube::Error> {
+    let Some(status) = backup.status.as_mut().filter(|status| status.is_hibernated()) else { return Ok(()) };
+    let cluster = match &backup.spec.etcd_cluster {
+        Some(named) => Api::<Guarded<EtcdCluster>>::namespaced(client.clone(), namespace).get_opt(&named.name).await?,
+        None => None,
+    };
+    if !cluster.and_then(|guard| guard.0.ok()?.status).is_some_and(|status| status.is_hibernated()) {
+        status.hibernation = None;
+    }
+    Ok(())
 }
 
 pub fn pod_name(restore: &EtcdRestore, id: &str) -> String {

@@ -1,13 +1,13 @@
 //! Stops `latest` from choosing the backup of a cluster that lost its data, or of another cluster.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use super::{
     entry::{Entry, Recipe},
     histories,
     index::{Index, Inherited},
 };
-use crate::{Archive, Chain, Error, Point, lineage, names};
+use crate::{Archive, Chain, Error, Origin, Point, lineage, names, succession};
 
 /// Applies [`lineage::lost`] to each schedule separately. Two schedules may read their revisions in a different order
 /// than their slots, which would look like a loss.
@@ -35,15 +35,30 @@ pub(super) fn lost_by_schedule(entries: &[Entry]) -> Vec<bool> {
 impl Archive {
     pub(super) async fn check_one_history(&self, entries: &[Entry]) -> Result<(), Error> {
         let Some(newest) = entries.last() else { return Ok(()) };
-        let last_of_each: HashMap<_, _> =
-            entries.iter().map(|entry| (&entry.owner, &entry.manifest.origin.cluster_id)).collect();
-        if let Some(other) = last_of_each.into_iter().filter(|(_, id)| **id != newest.manifest.origin.cluster_id).min()
-        {
-            let (one, histories) = (other.0.clone(), histories::describe(&histories::of(entries)));
-            return Err(Error::SharedPath { path: self.path(), one, other: newest.owner.clone(), histories });
+        let current = &newest.manifest.origin;
+        let last_of_each: BTreeMap<_, _> = entries.iter().map(|entry| (&entry.owner, &entry.manifest.origin)).collect();
+        let (ours, others): (BTreeMap<_, _>, BTreeMap<_, _>) =
+            last_of_each.into_iter().partition(|(_, last)| last.cluster_id == current.cluster_id);
+        for (&other, &last) in &others {
+            let stopped = succession::last_written(&self.store, &self.location.key, other, last).await?.as_second();
+            let succeeds = |(&owner, &own): (&&String, &&Origin)| {
+                let then = entries.iter().rfind(|entry| entry.owner == *owner && entry.slot <= stopped);
+                succession::is_predecessor(last, own, then.map(|entry| &entry.manifest.origin))
+            };
+            if !ours.iter().all(succeeds) {
+                let (one, histories) = (other.clone(), histories::describe(&histories::of(entries)));
+                return Err(Error::SharedPath { path: self.path(), one, other: newest.owner.clone(), histories });
+            }
         }
-        let lost =
-            entries.iter().zip(lost_by_schedule(entries)).filter_map(|(entry, is_lost)| is_lost.then_some(entry));
+        // A predecessor's own backups never show the restore that followed its loss.
+        let is_settled = |entry: &Entry| {
+            others.contains_key(&entry.owner)
+                && lineage::is_restored_past(entry.manifest.origin.revision, current.revision)
+        };
+        let lost = entries
+            .iter()
+            .zip(lost_by_schedule(entries))
+            .filter_map(|(entry, is_lost)| (is_lost && !is_settled(entry)).then_some(entry));
         match lost.max_by_key(|entry| entry.manifest.origin.revision) {
             Some(ahead) => {
                 let hint = self.restore_hint(ahead, entries).await?;

@@ -108,6 +108,9 @@ async fn latest_refuses_an_emptied_cluster_and_a_shared_path() {
     let (archive, series, _) = history().await;
     let emptied = |revision, second| Origin { cluster_id: "c2".into(), ..origin(revision, second) };
     back_up(&archive.series("other", "s"), emptied(2_000_000_000, 50)).await;
+    assert_eq!(resolved(&archive, Point::Latest).await, Ok((2_000_000_000, None)));
+    // So it was a clone, and the original lives on.
+    log(&series, "1", &[(46, 55)]).await;
     assert!(resolved(&archive, Point::Latest).await.unwrap_err().starts_with("SharedPath"));
     archive.resolve(Some(("ns", "s")), Point::Latest).await.unwrap();
 
@@ -237,4 +240,27 @@ async fn each_history_under_one_path_is_listed_named_in_refusals_and_restored_to
     assert_eq!((earlier.replay.unwrap().revision, earlier.highest_revision), (22, 189));
     let unknown = archive.resolve_among(None, Some("c9"), Point::Latest).await.unwrap_err().to_string();
     assert!(unknown.contains("no history \"c9\"") && unknown.contains("c1-2"), "{unknown}");
+}
+
+#[tokio::test]
+async fn latest_and_the_audit_agree_on_which_schedule_was_succeeded() {
+    const ONCE: i64 = 1_000_000_100;
+    for (backups, is_shared) in [
+        (&[("old", "a", 9), ("new", "b", ONCE)][..], false),
+        (&[("old", "a", 8), ("new", "a", 9), ("new", "b", ONCE)], false),
+        (&[("old", "a", 9), ("old", "emptied", 1), ("new", "b", ONCE)], false),
+        (&[("home", "a", 9), ("away", "b", ONCE), ("home", "c", 2 * ONCE)], false),
+        (&[("prod", "a", 9), ("staging", "b", 20)], true),
+        (&[("staging", "b", ONCE), ("prod", "a", 9), ("staging", "b", ONCE + 1)], true),
+        (&[("staging", "b", ONCE), ("prod", "a", 9), ("staging", "c", 2 * ONCE)], true),
+    ] {
+        let (archive, mut neighbours) = (archive(&memory()), Vec::new());
+        for (second, &(name, cluster, revision)) in (1..).zip(backups) {
+            let series = archive.series("ns", name);
+            back_up(&series, Origin { cluster_id: cluster.into(), ..origin(revision, second) }).await;
+            neighbours = series.neighbours(at(second)).await.unwrap();
+        }
+        let refusal = archive.resolve(None, Point::Latest).await.err().map(|error| error.reason());
+        assert_eq!((refusal, !neighbours.is_empty()), (is_shared.then_some("SharedPath"), is_shared), "{backups:?}");
+    }
 }

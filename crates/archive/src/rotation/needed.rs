@@ -25,7 +25,7 @@ impl Prefix {
         for listed in snapshots.iter().filter(|listed| !listed.missing) {
             let recipients = match &listed.manifest {
                 Some(manifest) => manifest.origin.known_recipients(),
-                None => (!listed.path.ends_with(".age")).then(Vec::new),
+                None => (!self.may_be_encrypted(listed).await?).then(Vec::new),
             };
             let entry = uses.entry(recipients).or_default();
             entry.snapshots += 1;

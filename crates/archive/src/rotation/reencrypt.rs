@@ -11,6 +11,7 @@ use object_store::{ObjectMeta, ObjectStoreExt};
 use serde::Serialize;
 use tokio_util::io::ReaderStream;
 
+use super::STAGED;
 use crate::{
     Chain, Encoding, Error, Keys, Kit, Listed, Manifest, Prefix, Segment,
     decode::{AGE_MAGIC, decoded, reencrypted},
@@ -22,8 +23,6 @@ use crate::{
     upload::{Uploaded, copy_if, upload},
 };
 
-/// Appended to a snapshot's key, for its copy until that has been verified.
-const STAGED: &str = ".reencrypting";
 /// A merge may copy old segments into a new object behind a pass.
 const MOST_PASSES: usize = 4;
 const CONCURRENT_OBJECTS: usize = 4;
@@ -104,9 +103,11 @@ impl Prefix {
                 Some(manifest) if !manifest.origin.format.encrypted => done.unencrypted += 1,
                 Some(manifest) if manifest.origin.recipients == rotation.key_ids() => {}
                 Some(manifest) => done.snapshots += done.note(self.move_snapshot(listed, manifest, rotation).await)?,
-                None if listed.path.ends_with(".age") => {
-                    done.problems
-                        .push(format!("{:?} has no manifest, and may be a backup that is under way", listed.path));
+                None if self.may_be_encrypted(listed).await? => {
+                    done.problems.push(format!(
+                        "{:?} was not moved, as it has no manifest. It may need the old key, or be under way",
+                        listed.path
+                    ));
                 }
                 None => {}
             }

@@ -206,3 +206,13 @@ async fn the_secrets_in_a_kit_move_only_to_recovery_recipients() {
         assert_eq!(kit.open_secrets(key, &scene.new_keys).unwrap().unwrap(), b"the CA");
     }
 }
+
+#[tokio::test]
+async fn an_encrypted_one_shot_without_a_manifest_still_needs_its_key() {
+    let scene = Scene::new().await;
+    scene.store.delete(&format!("db-once{}", names::ONE_SHOT_MANIFEST)).await.unwrap();
+    write(&scene.store, "db-plain", snapshot(512)).await;
+    let problems = scene.run(|_| {}).await.problems;
+    assert!(matches!(&problems[..], [only] if only.contains("db-once")), "{problems:?}");
+    assert_eq!(scene.needed().await[0], (None, 1, false));
+}

@@ -4,7 +4,7 @@ use futures::{StreamExt, TryStreamExt, future::ready};
 use jiff::Timestamp;
 
 use super::Series;
-use crate::{Error, Manifest, Origin, is_restored_past, names};
+use crate::{Error, Manifest, Origin, names, succession};
 
 /// Each costs a listing, at every audit.
 const MOST_NEIGHBOURS: usize = 16;
@@ -36,12 +36,9 @@ impl Series {
             if newest.cluster_id == ours.cluster_id {
                 continue;
             }
-            let is_predecessor = is_restored_past(newest.revision, ours.revision)
-                && self
-                    .last_by(&self.owner, newest.started_at)
-                    .await?
-                    .is_none_or(|then| then.cluster_id != ours.cluster_id);
-            if !is_predecessor {
+            let stopped = succession::last_written(&self.store, &self.key, owner, &newest).await?;
+            let then = self.last_by(&self.owner, stopped).await?;
+            if !succession::is_predecessor(&newest, &ours, then.as_ref()) {
                 found.push(Neighbour { schedule: owner.to_owned(), newest });
             }
         }

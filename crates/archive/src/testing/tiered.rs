@@ -23,6 +23,7 @@ type Rule = Box<dyn Fn(&str) -> bool + Send>;
 pub struct Tiered {
     objects: InMemory,
     rule: Mutex<Option<Rule>>,
+    denied: Mutex<Option<&'static str>>,
     manifests_read: AtomicUsize,
     writes_left: Mutex<Option<usize>>,
 }
@@ -36,6 +37,11 @@ impl Tiered {
     /// From now on, exactly these keys are archived.
     pub fn archive(&self, rule: impl Fn(&str) -> bool + Send + 'static) {
         *self.rule.lock().unwrap() = Some(Box::new(rule));
+    }
+
+    /// From now on, no key with this ending may be read, whether it exists or not.
+    pub fn deny(&self, ending: &'static str) {
+        *self.denied.lock().unwrap() = Some(ending);
     }
 
     /// The writes after this many more fail. `None` ends that.
@@ -65,6 +71,10 @@ impl ObjectStore for Tiered {
     async fn get_opts(&self, location: &Path, options: GetOptions) -> Result<GetResult> {
         let (key, is_read) = (location.as_ref(), !options.head);
         self.manifests_read.fetch_add(usize::from(is_read && key.contains(".manifests/")), Ordering::Relaxed);
+        if self.denied.lock().unwrap().is_some_and(|ending| key.ends_with(ending)) {
+            let source = "status code: 403 Forbidden: <Error><Code>AccessDenied</Code></Error>".into();
+            return Err(object_store::Error::PermissionDenied { path: key.to_owned(), source });
+        }
         let found = self.objects.get_opts(location, options).await?;
         if is_read && self.rule.lock().unwrap().as_ref().is_some_and(|is_archived| is_archived(key)) {
             let source = "status code: 403 Forbidden: <Error><Code>InvalidObjectState</Code></Error>".into();

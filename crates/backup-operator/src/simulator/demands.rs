@@ -83,3 +83,16 @@ fn an_upgrade_gets_one_backup_which_displaces_no_scheduled_one() {
         assert_eq!((trace.matches("BackedUp").count(), trace.contains("Pruned")), (2, false), "{trace}");
     });
 }
+
+#[test]
+fn a_hibernation_vouches_for_no_schedule_that_has_stored_nothing() {
+    simulate(1, json!({"backupIntervalInSecond": DAY, "continuous": true}), Faults::None, async |world| {
+        world.lock().etcd.down_until = Instant::now() + seconds(DAY);
+        announce(world, json!({}));
+        sleep(seconds(100)).await;
+        hibernation(world, "Stopped");
+        sleep(seconds(100)).await;
+        let status = world.lock().status();
+        assert!(status.is_hibernated() && says(&status).iter().all(|says| says.starts_with("false")), "{status:?}");
+    });
+}

@@ -32,7 +32,7 @@ pub fn set_condition(status: &mut EtcdBackupStatus, policy: &BackupPolicy, healt
     let has_base = log.chain.as_ref().is_some_and(|chain| chain.has_base);
     let (holds, finding) = match health {
         _ if policy.suspend => (false.into(), Reason::Suspended.because("spec.backupPolicy.suspend is set")),
-        _ if status.is_hibernated() => {
+        _ if has_base && status.is_hibernated() => {
             (true.into(), Reason::Hibernated.because("the log goes on when the cluster wakes"))
         }
         _ if !has_base => match log.gaps.last().filter(|gap| gap.before.is_none()).map(|gap| &gap.cause) {

@@ -70,9 +70,12 @@ pub fn of(view: BackupView, step: &Step) -> EtcdBackupStatus {
         }
         Step::Hibernated => {
             (status.next_run, status.retry) = (None, None);
-            // A backup that has gone from the store is as bad as ever. A one-shot backup has yet to do its work.
-            if reason != Some(Reason::BackupMissing) {
-                let holds = if next_slot == Ok(None) { ConditionStatus::Unknown } else { ConditionStatus::True };
+            // A failure stands until a backup succeeds. A spec may have been mended since it was refused.
+            let ready = Condition::find(&status.conditions, READY).map(|ready| &ready.status);
+            if ready != Some(&ConditionStatus::False) || reason == Some(Reason::InvalidSpec) {
+                // A one-shot backup has yet to do its work.
+                let is_done = status.succeeded && next_slot != Ok(None);
+                let holds = if is_done { ConditionStatus::True } else { ConditionStatus::Unknown };
                 let finding = Reason::Hibernated.because("the EtcdCluster hibernates, so backups wait until it wakes");
                 finding.condition(READY, holds).set_in(&mut status.conditions, now);
             }

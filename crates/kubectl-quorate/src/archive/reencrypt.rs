@@ -1,6 +1,8 @@
 //! `archive reencrypt`.
 
-use quorate_archive::{Error, Listed, Reencrypted, Rotation, key_ids};
+use std::collections::BTreeSet;
+
+use quorate_archive::{Error, Listed, Reencrypted, Rotation, key_ids, schedule_path};
 use quorate_core::api::EtcdCluster;
 
 use super::{list, reader::Reading, source::Place};
@@ -44,6 +46,10 @@ pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome
         rotation.with_recovery(&recovery).map_err(|error| Failure::usage(format!("the recovery {error}")))?;
     let mut snapshots = list::read(place).await?.snapshots;
     snapshots.retain(|listed| is_meant(place, listed));
+    if snapshots.is_empty() {
+        let url = place.url(&place.path);
+        return Err(Failure::new(format!("no backup has the path {url}. Name a whole path, or a folder with its '/'")));
+    }
     let found = snapshots.iter().filter(|listed| listed.manifest.as_ref().is_some_and(|it| it.origin.format.encrypted));
     output::say(plain(&format!(
         "{} has {}. Afterwards they, their kits and their change logs open only with a key that ends in {}.",
@@ -51,6 +57,13 @@ pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome
         count(found.count(), "encrypted snapshot"),
         rotation.key_ids().join(" or ")
     )));
+    let schedules: BTreeSet<_> = snapshots
+        .iter()
+        .filter_map(|listed| Some((listed.schedule.as_ref()?, place.url(schedule_path(&listed.path)?))))
+        .collect();
+    for (schedule, url) in schedules {
+        output::say(plain(&format!("That includes the schedule {schedule}, at {url}.")));
+    }
     if !recovery.is_empty() {
         output::say(plain(&format!(
             "The Secrets in the kits need one that ends in {}.",
@@ -82,10 +95,11 @@ async fn recovery_recipients(place: &Place) -> Vec<String> {
     find.await.unwrap_or_default()
 }
 
-/// Other backups' paths may start with an EtcdBackup's.
+/// Other backups' paths may start with SOURCE.
 fn is_meant(place: &Place, listed: &Listed) -> bool {
     let is_own = |is_scheduled| if is_scheduled { listed.schedule.is_some() } else { listed.path == place.path };
-    listed.manifest.is_none() || place.backup.as_ref().is_none_or(|backup| is_own(backup.object.spec.is_scheduled()))
+    let is_of_backup = place.backup.as_ref().is_none_or(|backup| is_own(backup.object.spec.is_scheduled()));
+    place.is_folder() || (listed.is_at(&place.path) && (listed.manifest.is_none() || is_of_backup))
 }
 
 fn summary(done: &Reencrypted) -> String {

@@ -179,7 +179,12 @@ impl Source {
             Store::Gcs(_) => "gs",
             Store::Oss(_) => "oss",
         };
-        let provider = if self.endpoint.is_some() { self.provider(scheme)? } else { spec::provider(&store) };
+        let mut provider = if self.endpoint.is_some() { self.provider(scheme)? } else { spec::provider(&store) };
+        if let (Provider::S3 { encryption, .. }, Provider::S3 { encryption: of_spec, .. }) =
+            (&mut provider, spec::provider(&store))
+        {
+            *encryption = of_spec;
+        }
         let mut access = match store.secret() {
             Some((secret, _)) => Access { secret: Some(read_secret(&session, secret).await?), ..Access::default() },
             // Whoever writes a spec must not be able to collect the user's own credentials.

@@ -38,6 +38,7 @@ impl Upkeep {
         });
         section(&["PINNED UNTIL", "SNAPSHOT"], pins)
             + &section(&["KEY NEEDED", "SNAPSHOTS", "NEWEST", "CHANGE LOG"], keys)
+            + "\nIf the cluster has recovery.recipients, its kits' Secrets need one of those keys, which are not listed.\n"
     }
 }
 

@@ -1,6 +1,6 @@
 //! Creates a plan's objects and follows them. Each step looks first, so that a second run carries on.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Namespace, Secret};
@@ -16,6 +16,7 @@ use quorate_core::{
     },
 };
 use serde::Serialize;
+use serde_json::{Value, json};
 
 use super::plan::{CLUSTER_LABEL, Plan};
 use crate::{
@@ -39,6 +40,26 @@ fn marked<K: Kind>(object: &K) -> K {
     object
 }
 
+/// The value of a cluster's mark: what it and its Secrets were made from.
+fn made_from(plan: &Plan) -> Value {
+    let secrets: Vec<_> = plan.secrets.iter().map(ResourceExt::name_any).collect();
+    json!({"spec": plan.cluster.spec, "history": plan.history, "Secrets": secrets})
+}
+
+/// What this run asks for and an earlier run's cluster lacks. An edit of the cluster since then is no difference.
+fn differences(cluster: &EtcdCluster, wanted: &Value) -> Vec<String> {
+    let mark = cluster.annotations().get(MARK);
+    let earlier: Value = mark.and_then(|mark| serde_json::from_str(mark).ok()).unwrap_or_default();
+    let (now, before, after) = (json!(cluster.spec), &earlier["spec"], &wanted["spec"]);
+    let fields: BTreeSet<_> =
+        [before, after].into_iter().filter_map(Value::as_object).flat_map(|spec| spec.keys()).collect();
+    let of_spec = fields.into_iter().filter(|field| before[field] != after[field]);
+    let of_spec = of_spec.map(|field| (format!("spec.{field}"), &now[field], &after[field]));
+    let of_kit = ["history", "Secrets"].map(|field| (field.to_owned(), &earlier[field], &wanted[field]));
+    let differing = of_spec.chain(of_kit).filter(|(_, has, wants)| has != wants);
+    differing.map(|(field, has, wants)| format!("{field} is {has}, not {wants}")).collect()
+}
+
 /// Changes nothing. Returns whether the namespace has to be created.
 pub async fn check(session: &Session, plan: &Plan) -> Outcome<bool> {
     let name = plan.cluster.name_any();
@@ -46,6 +67,16 @@ pub async fn check(session: &Session, plan: &Plan) -> Outcome<bool> {
     if cluster.as_ref().is_some_and(|cluster| !is_ours(cluster) || cluster.metadata.deletion_timestamp.is_some()) {
         return Err(Failure::new(format!(
             "nothing was changed: EtcdCluster {name:?} exists. To replace its data, use `kubectl quorate restore`"
+        )));
+    }
+    let empty = cluster.as_ref().filter(|cluster| cluster.status.as_ref().is_none_or(|status| status.awaiting_restore));
+    let differing = empty.map(|cluster| differences(cluster, &made_from(plan))).unwrap_or_default();
+    if !differing.is_empty() {
+        return Err(Failure::new(format!(
+            "nothing was changed: an earlier run made EtcdCluster {name:?} from another plan: {}. Repeat that run's \
+             flags, or delete EtcdRestore {} and the EtcdCluster, which still awaits its data",
+            differing.join("; "),
+            plan.restore.name_any()
         )));
     }
     let mut taken = Vec::new();
@@ -105,7 +136,9 @@ pub async fn apply(session: &Session, plan: &Plan, lacks_namespace: bool, no_wai
     for secret in plan.secrets.iter().chain(&plan.for_schedule) {
         ensure(session, secret).await?;
     }
-    let cluster = ensure(session, &marked(&plan.cluster)).await?;
+    let mut cluster = plan.cluster.clone();
+    cluster.annotations_mut().insert(MARK.to_owned(), made_from(plan).to_string());
+    let cluster = ensure(session, &cluster).await?;
     let restore = start_restore(session, plan, &cluster).await?;
     if !no_wait {
         let outcome = match &restore {
@@ -242,4 +275,19 @@ async fn runs(session: &Session, backup: &EtcdBackup) -> Outcome<()> {
         waiting_for(&status.conditions, "the backup operator", progress).map(Err)
     };
     wait::until(session, backup, &mut Progress::new(), look).await?
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::cluster;
+
+    #[test]
+    fn another_plan_is_a_difference_and_an_edit_of_the_cluster_is_none() {
+        let plan = |size: i32, history: &str| json!({"spec": {"size": size}, "history": history, "Secrets": []});
+        let edited =
+            cluster(json!({"metadata": {"annotations": {MARK: plan(3, "a").to_string()}}, "spec": {"size": 1}}));
+        assert!(differences(&edited, &plan(3, "a")).is_empty() && differences(&edited, &plan(1, "a")).is_empty());
+        assert_eq!(differences(&edited, &plan(5, "b")), ["spec.size is 1, not 5", r#"history is "a", not "b""#]);
+    }
 }

@@ -29,6 +29,12 @@ pub struct Args {
     /// For a backup with no kit: give the cluster TLS.auto
     #[arg(long)]
     pub tls: bool,
+    /// Leave the kit unread, as when it is damaged, and go by the snapshot alone
+    #[arg(long)]
+    pub no_kit: bool,
+    /// Leave out the kit's Secrets, as when their key is lost. The cluster gets a new CA and new passwords
+    #[arg(long, conflicts_with = "no_kit")]
+    pub no_secrets: bool,
     /// Create no EtcdBackup, as in a rehearsal beside a cluster that still writes to the path
     #[arg(long)]
     pub no_schedule: bool,

@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use quorate_archive::{Error, History, Kit, Manifest, Moment, Point, Recipe, schedule_path};
 use quorate_core::kit::{FORMAT_VERSION, Secrets};
 
+use super::args::Args;
 use crate::{
     archive::{
         reader::{Reader, snapshot_error},
@@ -36,9 +37,9 @@ pub enum Contents {
     },
 }
 
-pub async fn find(reader: &mut Reader, point: Option<Point>) -> Outcome<Found> {
+pub async fn find(reader: &mut Reader, args: &Args) -> Outcome<Found> {
     let is_lone = reader.is_lone().await?;
-    let (wanted, spinner) = (point.unwrap_or(Point::Latest), Progress::new());
+    let (wanted, spinner) = (args.to.point().unwrap_or(Point::Latest), Progress::new());
     let recipe = match is_lone {
         true if wanted != Point::Latest => {
             return Err(Failure::usage("SOURCE is one snapshot: to choose a point, name its schedule's path"));
@@ -51,7 +52,8 @@ pub async fn find(reader: &mut Reader, point: Option<Point>) -> Outcome<Found> {
         Some(path) => reader.place.archive(path)?.provenance(&snapshot).await?,
         None => None,
     };
-    let kit = kit(reader, &snapshot, provenance.as_ref().map(|(_, history)| history)).await?;
+    let history = provenance.as_ref().map(|(_, history)| history);
+    let kit = if args.no_kit { None } else { kit(reader, &snapshot, history, args.no_secrets).await? };
     drop(spinner);
     if is_lone && provenance.as_ref().is_some_and(|(manifest, _)| manifest.origin.chain.is_some()) {
         output::warn("one snapshot leaves out the change log after it. For that, name its schedule's path");
@@ -70,7 +72,7 @@ pub async fn find(reader: &mut Reader, point: Option<Point>) -> Outcome<Found> {
             contents
         }
         None => {
-            output::say("The backup has no recovery kit, so its snapshot is read.");
+            output::say("There is no recovery kit to go by, so the snapshot is read.");
             let (mut read, fail) = (reader.snapshot(&snapshot, provenance.is_some()).await?, snapshot_error(&snapshot));
             own = own.or(Some((read.revision(), quorate_archive::snapshot_time(&snapshot))));
             let size = reader.last_size().unwrap_or(0);
@@ -128,8 +130,17 @@ async fn resolve(place: &mut Place, point: Point) -> Outcome<Recipe> {
     Ok(visible?)
 }
 
+pub fn or_without_kit(Failure { code, message }: Failure) -> Failure {
+    Failure { code, message: format!("{message}. To go on without the kit's specs and Secrets, pass --no-kit") }
+}
+
 /// The last kit of the history, whatever the point: clients hold the newest certificates and passwords.
-async fn kit(reader: &mut Reader, snapshot: &str, history: Option<&History>) -> Outcome<Option<Contents>> {
+async fn kit(
+    reader: &mut Reader,
+    snapshot: &str,
+    history: Option<&History>,
+    no_secrets: bool,
+) -> Outcome<Option<Contents>> {
     let mut archive = reader.place.archive(schedule_path(snapshot).unwrap_or(snapshot))?;
     let key = match history.and_then(|history| Some((history.schedule.split_once('/')?, history))) {
         Some(((namespace, name), history)) => {
@@ -151,16 +162,26 @@ async fn kit(reader: &mut Reader, snapshot: &str, history: Option<&History>) -> 
         None => Some(archive.one_shot_kit()?),
     };
     let Some(key) = key else { return Ok(None) };
-    let Some(kit) = archive.read_kit(&key, &reader.keys).await? else { return Ok(None) };
+    let kit = match archive.read_kit_beside(&reader.place.archive(snapshot)?, &key, &reader.keys).await {
+        Ok(Some(kit)) => kit,
+        Ok(None) => return Ok(None),
+        Err(error @ Error::Store { .. }) => return Err(error.into()),
+        Err(error) => return Err(or_without_kit(error.into())),
+    };
+    if no_secrets {
+        return Ok(Some(Contents::Kit(Box::new(kit), None)));
+    }
+    let way_on = "To go on with a new CA and new passwords, pass --no-secrets";
+    // The parser's own message may quote a value.
+    let unreadable =
+        || Failure::bad_news(format!("the Secrets in {key:?} are damaged, or from a later release. {way_on}"));
     let json = kit.open_secrets(&key, &reader.keys).map_err(|error| match error {
         Error::Encrypted { .. } => Failure::new(format!(
             "the Secrets in {key:?} are encrypted to the EtcdCluster's recovery.recipients: name the private key of one \
-             with --identity, which may be repeated"
+             with --identity, which may be repeated. {way_on}"
         )),
-        error => error.into(),
+        _ => unreadable(),
     })?;
-    // The parser's own message may quote a value.
-    let unreadable = || Failure::bad_news(format!("the Secrets in {key:?} are damaged, or from a later release"));
     let parse = |json: Vec<u8>| {
         let secrets = serde_json::from_slice::<Secrets>(&json).ok();
         secrets.filter(|secrets| secrets.format_version == FORMAT_VERSION).ok_or_else(unreadable)

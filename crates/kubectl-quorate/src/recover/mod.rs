@@ -35,7 +35,7 @@ pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome
     }
     // kubectl's flags say where to recover to, and have no bearing on SOURCE.
     let mut reader = args.reading.open(&Connection::default()).await?;
-    let found = find::find(&mut reader, args.to.point()).await?;
+    let found = find::find(&mut reader, &args).await?;
     if let Some(last) = found.users_changed_after.filter(|_| !args.accept_older_users) {
         return Err(Failure::new(format!(
             "users, roles or passwords may have changed after {last}, and no snapshot up to the point has the change. \
@@ -70,6 +70,13 @@ pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome
     }
     let work = apply::apply(session, &plan, lacks_namespace, args.waiting.no_wait);
     let cluster = args.waiting.limit("To carry on, run the same command again.", work).await?;
+    if let Some((backup, retention)) = plan.backup.as_ref().zip(specs.schedule.retention.as_ref()) {
+        let (name, patch) = (backup.name_any(), json!({"spec": {"backupPolicy": retention}}).to_string());
+        let flags = connection.flags(&session.namespace);
+        let words = ["kubectl", "patch", "etcdbackup", &name, "--type", "merge", "--patch", &patch];
+        output::warn("a recovered schedule deletes no backups. If the kit's retention is right, this brings it back:");
+        output::say(plain(&output::command(words.into_iter().chain(flags.iter().map(String::as_str)))));
+    }
     let name = &specs.name;
     format.print(&cluster, |_| match &plan.backup {
         _ if args.waiting.no_wait => {

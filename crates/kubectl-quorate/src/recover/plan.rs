@@ -27,6 +27,8 @@ pub struct Plan {
     pub cluster: EtcdCluster,
     pub restore: EtcdRestore,
     pub backup: Option<EtcdBackup>,
+    /// The ID of the history that the kit and the data are from.
+    pub history: Option<String>,
     /// From the kit.
     pub secrets: Vec<Secret>,
     /// The user's own keys, for the schedule.
@@ -142,6 +144,7 @@ pub fn plan(args: &Args, place: &Place, found: &Found, specs: &Specs, identities
         cluster,
         restore: EtcdRestore::new(&format!("{name}-recover"), restore),
         backup: (!args.no_schedule).then(|| EtcdBackup::new(&schedule.name, backup)),
+        history: found.provenance.as_ref().map(|(_, history)| history.id.clone()),
         secrets: specs.secrets.iter().map(from_kit).collect(),
         for_schedule: merged(for_schedule),
         for_restore: for_restore.into_iter().flatten().collect(),
@@ -192,6 +195,8 @@ impl Plan {
             let readers = readers.map_or("not encrypted".to_owned(), |keys| format!("encrypted to {keys}"));
             rows.push(("EtcdBackup", format!("{}: to the same path, {readers}", backup.name_any())));
             rows.push(("", format!("backupPolicy: {}", serde_json::json!(backup.spec.backup_policy))));
+            let retention = specs.schedule.retention.iter();
+            rows.extend(retention.map(|fields| ("", format!("It deletes nothing until you add the kit's {fields}"))));
         }
         for (secrets, origin) in self.all_secrets().into_iter().filter(|(secrets, _)| !secrets.is_empty()) {
             let names: Vec<_> = secrets.iter().map(ResourceExt::name_any).collect();

@@ -20,7 +20,7 @@ use serde_json::Value;
 
 use super::{
     args::Args,
-    find::{Contents, Found},
+    find::{Contents, Found, or_without_kit},
 };
 use crate::exit::{Failure, Outcome};
 
@@ -43,7 +43,10 @@ pub struct Specs {
 #[derive(Default)]
 pub struct Schedule {
     pub name: String,
+    /// It deletes nothing. A forged kit's could have the first backup prune the history, with the user's keys.
     pub policy: BackupPolicy,
+    /// The fields of the kit's policy that delete backups, if it had any.
+    pub retention: Option<Value>,
     pub compression: Option<Compression>,
     pub encryption: Option<Encryption>,
     pub server_side_encryption: Option<ServerSideEncryption>,
@@ -58,7 +61,7 @@ pub fn of(args: &Args, found: &Found, recipients: Vec<String>) -> Outcome<Specs>
         Contents::Kit(..) if args.name.is_some() || args.tls => {
             return Err(Failure::usage("--name and --tls are for a backup with no kit, and this one has a kit"));
         }
-        Contents::Kit(kit, secrets) => from_kit(kit, secrets.as_ref())?,
+        Contents::Kit(kit, secrets) => from_kit(kit, secrets.as_ref()).map_err(or_without_kit)?,
         Contents::Bare { version, has_auth, size } => {
             let mut specs = assume(args, found, recipients)?;
             specs.fit(args, found, version.as_deref(), *has_auth, *size);
@@ -94,9 +97,17 @@ fn from_kit(kit: &Kit, secrets: Option<&Secrets>) -> Outcome<Specs> {
     if policy.is_none() {
         assumed.push("an hourly schedule that keeps everything, since the backup was a one-shot".to_owned());
     }
+    let mut policy = BackupPolicy { suspend: false, ..policy.unwrap_or_else(|| hourly(false)) };
+    let retention = BackupPolicy {
+        max_backups: policy.max_backups.take().filter(|most| *most > 0),
+        retention: policy.retention.take(),
+        window: policy.window.take(),
+        ..BackupPolicy::default()
+    };
     let schedule = Schedule {
         name: backup.name_any(),
-        policy: BackupPolicy { suspend: false, ..policy.unwrap_or_else(|| hourly(false)) },
+        policy,
+        retention: (retention != BackupPolicy::default()).then(|| serde_json::json!(retention)),
         compression: backup.spec.compression,
         encryption: backup.spec.encryption.clone(),
         server_side_encryption: backup.spec.stores.s3.as_ref().and_then(|s3| s3.server_side_encryption.clone()),
@@ -106,7 +117,10 @@ fn from_kit(kit: &Kit, secrets: Option<&Secrets>) -> Outcome<Specs> {
     let cluster = as_it_ran(&old, &mut assumed);
     let kept = secrets.map(|secrets| checked(secrets, &name, &cluster)).transpose()?;
     if kept.is_none() && (cluster.tls.is_some() || cluster.auth.is_some()) {
-        let lack = "the kit has no Secrets, as the cluster had no recovery.recipients";
+        let lack = match kit.secrets {
+            Some(_) => "--no-secrets leaves out the kit's",
+            None => "the kit has no Secrets, as the cluster had no recovery.recipients",
+        };
         assumed.push(format!(
             "a new CA and new passwords, where the operator makes them, and that you create the others: {lack}"
         ));
@@ -281,5 +295,15 @@ mod tests {
 
         let new = json!({"status": {"defaults": {"networkPolicy": true, "quota": DEFAULT_QUOTA}}});
         assert_eq!(json!(read(new, json!([])).unwrap().cluster), json!({"size": 2, "version": "3.5.30"}));
+    }
+
+    #[test]
+    fn a_kit_cannot_make_the_schedule_delete_anything() {
+        let retention = json!({"maxBackups": 1, "retention": {"hourly": 1}, "window": "1s"});
+        let backup = backup(json!({"spec": {"backupPolicy": retention}}));
+        let schedule = from_kit(&Kit::new(NOW, json!(cluster(json!({}))), json!(backup), None), None).unwrap().schedule;
+        assert_eq!(json!(schedule.policy), json!({"schedule": "@hourly", "continuous": true}));
+        assert_eq!(schedule.retention, Some(retention));
+        assert_eq!(read(json!({}), json!([])).unwrap().schedule.retention, None);
     }
 }

@@ -268,16 +268,30 @@ async fn a_schedule_is_pinned_and_moved_to_a_new_key() {
     home.run("archive pin bucket/db --remove").await.is(2, "--snapshot");
     home.run("archive pin bucket/db_v20 --remove").await.is(0, "not pinned");
 
+    let europe = home.archive("bucket/db-eu").series("ns", "eu");
+    europe
+        .save(
+            at(30),
+            Origin { cluster_id: "c2".into(), chain: None, ..origin(30) },
+            &home.encrypted,
+            once(snapshot(30)),
+        )
+        .await
+        .unwrap();
+    let start = format!("archive reencrypt bucket/d --recipient {public} -i new.txt --yes");
+    home.run(&start).await.is(1, "no backup has the path");
     let reencrypt = format!("archive reencrypt bucket/db --recipient {public}");
     home.run(&format!("{reencrypt} -i key.txt --yes")).await.is(2, "no copy could be verified");
-    home.run(&format!("{reencrypt} -i key.txt -i new.txt")).await.is(2, "pass --yes");
+    home.run(&format!("{reencrypt} -i key.txt -i new.txt")).await.is(2, "pass --yes").is(2, "schedule ns/hourly");
     home.run(&format!("{reencrypt} -i new.txt --yes")).await.is(3, "Keep the old key");
     home.run(&format!("{reencrypt} -i key.txt -i new.txt --yes"))
         .await
         .is(0, "Moved 2 snapshots, 3 change log objects");
     home.run("archive verify bucket/db --latest -i new.txt").await.is(0, "the change log to revision 24");
     home.run("archive verify bucket/db --latest -i key.txt").await.is(1, "none of the keys fits");
-    let listing = home.run("archive list bucket/db -o json").await.json();
+    home.run("archive verify bucket/db-eu --all -i key.txt").await.is(0, "intact");
+    home.run("archive list bucket/db").await.is(0, "recovery.recipients");
+    let listing = home.run("archive list bucket/db --history c1 -o json").await.json();
     let needed = json!({"recipients": [public[public.len() - 16..]], "snapshots": 2, "newestSnapshot": at(20), "changeLog": true});
     assert_eq!((&listing["keys"], &listing["pins"]), (&json!([needed]), &json!({})));
 }
