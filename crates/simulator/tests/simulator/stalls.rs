@@ -1,7 +1,7 @@
 //! What seeds have found in the planner, each as a script: any change to the model gives a seed another meaning.
 
 use cluster_operator::{
-    observe::{Crash, Password, PodState, SeedState, VolumeView},
+    observe::{Password, PodState, SeedState, VolumeView},
     resources::VolumeState,
 };
 use quorate_core::{
