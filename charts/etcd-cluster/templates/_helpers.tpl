@@ -19,8 +19,12 @@ labels:
   {{- merge $labels (index . 2 | default dict) | toYaml | nindent 2 }}
 {{- end }}
 
-{{/* The EtcdCluster's spec, before the value `spec` is laid over it. */}}
 {{- define "quorate.etcd.spec" -}}
+{{ mergeOverwrite (include "quorate.etcd.baseSpec" . | fromYaml) (.Values.spec | default dict) | toYaml }}
+{{- end }}
+
+{{/* The EtcdCluster's spec, before the value `spec` is laid over it. */}}
+{{- define "quorate.etcd.baseSpec" -}}
 size: {{ .Values.size }}
 {{- range $field := list "version" "repository" "allowFrom" }}
 {{- with get $.Values $field }}
@@ -45,6 +49,10 @@ pod:
 {{- end }}
 {{- with .Values.auth }}
 {{- if .enabled }}
+{{- $join := dig "bootstrap" "join" dict ($.Values.spec | default dict) }}
+{{- if and $join (not $join.authSecret) }}
+{{- fail "spec.bootstrap.join has no authSecret, so auth.enabled would lock its clients out: turn that off or, once they can log in, remove the join" }}
+{{- end }}
 {{- $auth := dict }}
 {{- with .rootSecret }}{{ $_ := set $auth "rootSecret" . }}{{ end }}
 {{- with .users }}{{ $_ := set $auth "users" . }}{{ end }}
@@ -63,8 +71,8 @@ TLS:
     {{- with .extraNames }}
     extraNames: {{ toJson . }}
     {{- end }}
-{{- else if .extraNames }}
-{{- fail "tls.extraNames needs tls.enabled" }}
+{{- else if or .extraNames (eq .clientCertificates "Optional") }}
+{{- fail "tls.extraNames and tls.clientCertificates need tls.enabled" }}
 {{- end }}
 {{- end }}
 {{- if and .Values.backup.enabled .Values.backup.recipients }}

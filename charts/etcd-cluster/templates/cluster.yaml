@@ -4,4 +4,4 @@ kind: EtcdCluster
 metadata:
   {{- include "quorate.etcd.metadata" (list . "" dict) | nindent 2 }}
 spec:
-  {{- mergeOverwrite (include "quorate.etcd.spec" . | fromYaml) (.Values.spec | default dict) | toYaml | nindent 2 }}
+  {{- include "quorate.etcd.spec" . | nindent 2 }}

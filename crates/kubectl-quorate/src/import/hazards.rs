@@ -11,6 +11,7 @@ use super::{
     script::{Kubectl, Step},
     source::{Labels, Source, selects},
 };
+use crate::output::command;
 
 /// The first version of Bitnami's chart that has the pre-upgrade job.
 const CHART_WITH_JOB: u32 = 11;
@@ -73,6 +74,7 @@ fn managers(source: &Source) -> Vec<Step> {
     let set = &source.observed.set;
     let mark = |key: &str| set.labels().get(key).or(set.annotations().get(key));
     let mut found = Vec::new();
+    let until_the_end = |words: &[&str]| format!("Until the end: {}", command(words));
     let mut add = |who: String, remedy: String| {
         found.push(Step::new([
             format!("{who} would scale the StatefulSet back up, and undo changes to its Services."),
@@ -81,12 +83,12 @@ fn managers(source: &Source) -> Vec<Step> {
     };
     if let Some(application) = mark("argocd.argoproj.io/tracking-id").or(mark("argocd.argoproj.io/instance")) {
         let application = application.split(':').next().unwrap_or_default();
-        add("Argo CD".into(), format!("Until the end: argocd app set {application} --sync-policy none"));
+        add("Argo CD".into(), until_the_end(&["argocd", "app", "set", application, "--sync-policy", "none"]));
     }
     for (group, kind) in [("helm", "helmrelease"), ("kustomize", "kustomization")] {
         let [name, namespace] = ["name", "namespace"].map(|field| mark(&format!("{group}.toolkit.fluxcd.io/{field}")));
         if let Some((name, namespace)) = name.zip(namespace) {
-            add("Flux".into(), format!("Until the end: flux suspend {kind} {name} --namespace {namespace}"));
+            add("Flux".into(), until_the_end(&["flux", "suspend", kind, name, "--namespace", namespace]));
         }
     }
     if let Some(owner) = set.owner_references().first() {
@@ -103,7 +105,16 @@ fn start_up(source: &Source) -> Vec<Step> {
     let major = chart.and_then(|chart| chart.strip_prefix("etcd-")?.split('.').next()?.parse::<u32>().ok());
     let is_bitnami = source.settings.get("on-k8s").is_some();
     let has_hook = source.container.lifecycle.as_ref().is_some_and(|hooks| hooks.pre_stop.is_some());
+    let service = format!(".{}", source.spec.service_name.as_deref().unwrap_or_default());
+    let peer_urls = source.settings.get("initial-advertise-peer-urls");
     steps([
+        (
+            peer_urls.is_some_and(|urls| !urls.contains(&service)),
+            [
+                "Its peer URLs do not seem to be its pods' names, so the operator may not see the StatefulSet behind them.",
+                "If step 3 then names no command, stop its loop, and scale down by one each time that status asks.",
+            ],
+        ),
         (
             source.settings.is_on("disaster-recovery"),
             [

@@ -70,6 +70,17 @@ impl Kubectl<'_> {
         format!("kubectl quorate {} {}", command(self.0), command(words))
     }
 
+    /// A flag that Helm lacks is kept, so that it refuses the command and does not go to another cluster.
+    pub fn helm(&self, words: &[&str]) -> String {
+        let flags = self.0.iter().map(|word| match word.as_str() {
+            "--context" => "--kube-context",
+            "--server" => "--kube-apiserver",
+            "--as" => "--kube-as-user",
+            other => other,
+        });
+        format!("helm {} {}", command(flags), command(words))
+    }
+
     pub fn patch(&self, kind: &str, name: &str, patch: &Value) -> String {
         let type_ = if patch.is_array() { "json" } else { "merge" };
         format!(

@@ -18,6 +18,8 @@ use super::{
 };
 use crate::exit::{Failure, Outcome};
 
+const LOOPBACK: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
+
 pub type Labels = BTreeMap<String, String>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,9 +72,7 @@ impl<'a> Source<'a> {
         }
 
         let settings = Settings::of(template, container, &observed.config_maps);
-        let port = settings
-            .get("listen-client-urls")
-            .and_then(|urls| urls.split(',').next()?.rsplit(':').next()?.parse().ok());
+        let port = outer_url(&settings, "listen-client-urls").and_then(|url| url.rsplit(':').next()?.parse().ok());
         let tag = image_of(container).1.split('-').next().map(EtcdVersion::from);
         let mut this = Self {
             observed,
@@ -126,7 +126,7 @@ impl<'a> Source<'a> {
         };
         let why = if let Some(version) = self.version.as_ref().filter(|version| version.is_before(4, 16)) {
             return Some(format!("it runs etcd {version}, and a join needs 3.4.16 or later"));
-        } else if is_local("listen-peer-urls", &["localhost", "127.0.0.1", "[::1]"]) {
+        } else if is_local("listen-peer-urls", &LOOPBACK) {
             "it listens for peers only on loopback"
         } else if is_local("initial-advertise-peer-urls", &["localhost", "127.0.0.1", "[::1]", "0.0.0.0"]) {
             "it advertises no peer address that another pod can reach"
@@ -248,10 +248,15 @@ fn image_of(container: &Container) -> (&str, &str) {
     image.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((image, ""))
 }
 
+/// The first of a flag's URLs that is not on loopback, where a plain one often serves the probes.
+fn outer_url<'a>(settings: &'a Settings, flag: &str) -> Option<&'a str> {
+    settings.get(flag)?.split(',').min_by_key(|url| LOOPBACK.iter().any(|host| url.contains(&format!("://{host}:"))))
+}
+
 fn tls(settings: &Settings, prefix: &str, urls: &str) -> Tls {
     let has = |flag: &str| settings.get(&format!("{prefix}{flag}")).is_some();
     // etcd ignores certificates on a URL that says http.
-    if settings.get(urls).is_some_and(|urls| urls.starts_with("http://")) {
+    if outer_url(settings, urls).is_some_and(|url| url.starts_with("http://")) {
         Tls::Off
     } else if has("cert-file") {
         if has("trusted-ca-file") { Tls::Mutual } else { Tls::ServerOnly }

@@ -14,7 +14,7 @@ use crate::{
     output::{command, count, or_dash},
 };
 
-const WAIT: &str = "1h";
+const WAIT: &str = "20m";
 
 struct Move<'a> {
     source: &'a Source<'a>,
@@ -63,7 +63,17 @@ impl Move<'_> {
             "-o",
             r#"jsonpath={.status.conditions[?(@.type=="Ready")].message}"#,
         ]);
-        let mut each = vec![format!("until {message} | grep -q \"replicas[= ]$n\"; do sleep 2; done")];
+        let replicas = kubectl.run(&["get", "statefulset", &source.name, "-o", "jsonpath={.spec.replicas}"]);
+        let mut each = vec![
+            format!(r#"[ "$({replicas})" -gt $n ] || continue"#),
+            "said= limit=$((SECONDS + 600))".to_owned(),
+            "until [[ $said = *--replicas=$n* ]]; do".to_owned(),
+            r#"  ((SECONDS < limit)) || { echo "Gave up. See to that, and run this step again." >&2; break 2; }"#
+                .to_owned(),
+            format!("  sleep 2; now=$({message})"),
+            r#"  [ "$now" = "$said" ] || echo "$now"; said=$now"#.to_owned(),
+            "done".to_owned(),
+        ];
         each.extend(self.keep_pod_name());
         each.push(format!("{} $n", kubectl.run(&["scale", "statefulset", &source.name, "--replicas"])));
         let take_over = Step::new([
@@ -75,7 +85,7 @@ impl Move<'_> {
             self.for_each_pod(&each),
             self.wait("{.status.join.phase}=Done"),
         ]);
-        Ok(vec![secrets, join, self.explain_pod_names(take_over), self.tidy()])
+        Ok([secrets, join, self.explain_pod_names(take_over)].into_iter().chain(self.tidy()).collect())
     }
 
     fn by_restoring(&self, cluster: &Value) -> Outcome<Vec<Step>> {
@@ -118,10 +128,11 @@ impl Move<'_> {
             switch
                 .text
                 .push(format!("Our members have another CA. Give clients the files of the Secret {name}-client-tls."));
-        } else {
+        }
+        if source.clients != Tls::Mutual {
             switch.text.push("List any clients of other namespaces in the EtcdCluster's allowFrom first.".to_owned());
         }
-        Ok(vec![secrets, prepare, cut_over, self.explain_pod_names(switch), self.tidy()])
+        Ok([secrets, prepare, cut_over, self.explain_pod_names(switch)].into_iter().chain(self.tidy()).collect())
     }
 
     /// They are copied, since the source's own go when it is uninstalled.
@@ -270,12 +281,12 @@ EOF",
         step
     }
 
-    fn tidy(&self) -> Step {
+    fn tidy(&self) -> Vec<Step> {
         let Self { source, name, kubectl } = self;
         let services =
             source.client_services().into_iter().map(|(service, ..)| service).chain(source.governing_service());
         let services: Vec<_> = services.map(|service| format!("service/{}", service.name_any())).collect();
-        let mut step = Step::new([
+        let step = Step::new([
             format!("Give {name} a continuous EtcdBackup: see docs/backup.md."),
             "Look over its allowFrom, which limits who may connect, and etcd.autoCompaction, where 0s keeps all history."
                 .to_owned(),
@@ -284,19 +295,18 @@ EOF",
                 services.join(" and ")
             ),
         ]);
-        if let Some(release) = source.observed.set.annotations().get("meta.helm.sh/release-name") {
-            let chart = "echo '{apiVersion: v2, name: empty, version: 1.0.0}' >empty/Chart.yaml";
-            step.text.extend([
-                "Once they are annotated, `helm upgrade` keeps them, so you can turn etcd off in a parent chart."
-                    .to_owned(),
-                "`helm uninstall` would still delete them. If the release holds nothing but etcd, empty it first:"
-                    .to_owned(),
-                format!("  mkdir empty && {chart}"),
-                format!("  {}", command(["helm", "upgrade", release, "./empty", "--namespace", &source.namespace])),
-            ]);
-            let words = ["annotate"].into_iter().chain(services.iter().map(String::as_str));
-            step.commands.push(kubectl.run(&words.chain(["helm.sh/resource-policy=keep"]).collect::<Vec<_>>()));
-        }
-        step
+        let Some(release) = source.observed.set.annotations().get("meta.helm.sh/release-name") else {
+            return vec![step];
+        };
+        let words = ["annotate"].into_iter().chain(services.iter().map(String::as_str));
+        let keep = kubectl.run(&words.chain(["helm.sh/resource-policy=keep"]).collect::<Vec<_>>());
+        let leave_helm = Step::new([
+            "Now `helm upgrade` keeps those Services, so you can turn etcd off in a parent chart.".to_owned(),
+            "`helm uninstall` would still delete them. Only if the release holds nothing but etcd, empty it first:"
+                .to_owned(),
+            "  mkdir empty && echo '{apiVersion: v2, name: empty, version: 1.0.0}' >empty/Chart.yaml".to_owned(),
+            format!("  {}", kubectl.helm(&["upgrade", release, "./empty"])),
+        ]);
+        vec![step.running([keep]), leave_helm]
     }
 }

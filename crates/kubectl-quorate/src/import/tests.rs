@@ -178,7 +178,7 @@ fn each_setting_that_fights_the_move_is_named_with_its_remedy() {
             "startFromSnapshot.enabled=false",
             "preUpgradeJob.enabled=false",
             "removeMemberOnContainerTermination=false",
-            "argocd app set shop reboot --sync",
+            "argocd app set 'shop reboot' --sync",
             "flux suspend helmrelease shop",
             "Helm release shop",
             r#""whenScaled":"Retain""#,
@@ -187,6 +187,21 @@ fn each_setting_that_fights_the_move_is_named_with_its_remedy() {
         ],
     );
     says(&scripted("--force-new-cluster"), &["remove that flag"]);
+    says(&scripted("--initial-advertise-peer-urls=http://${POD_IP}:2380"), &["its pods' names"]);
+
+    let flags = ["--context".to_owned(), "prod".to_owned()];
+    let text = steps::plan(&Source::of(&source).unwrap(), None, &flags).unwrap().render();
+    assert!(
+        text.split_once("resource-policy=keep").unwrap().1.contains("helm --kube-context prod upgrade shop"),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_plain_port_on_loopback_does_not_hide_the_one_with_tls() {
+    let urls = ("ETCD_LISTEN_CLIENT_URLS", "http://127.0.0.1:2381,https://0.0.0.0:2379");
+    let source = charted(&[urls, ("ETCD_CERT_FILE", "/token/a")]);
+    says(&source, &["https://old-0.old-headless.ns.svc.corp.test:2379", "allowFrom first"]);
 }
 
 #[test]
