@@ -2,7 +2,6 @@
 
 mod hibernation;
 pub mod page;
-mod reach;
 mod slow;
 mod users;
 

@@ -1,5 +1,7 @@
 //! Clients through all that can happen to their cluster.
 
+mod reach;
+
 use std::fs;
 
 use anyhow::{Result, ensure};

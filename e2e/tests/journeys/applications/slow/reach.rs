@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::Service;
 use quorate_e2e::{Application, Authority, Etcd, Identity, Journey, Library, Operator, eventually};
 use serde_json::json;
 
-use super::{page::Example, refused};
+use crate::applications::{page::Example, refused};
 
 /// Only ever a name to check a certificate against. Nothing dials it.
 const BALANCER: &str = "192.0.2.10";
