@@ -236,7 +236,13 @@ fn a_holder_that_wakes_late_stands_by() {
         let load = Load::start(ns).await?;
         try_join_all(pairs.iter().map(async |pair| {
             ns.testbed.signal(&pair.holder.pod, "SIGSTOP").await?;
-            let takeover = pair.await_takeover(ns.created).await;
+            // Not from the audit log, which can take so long to read that the frozen holder fails its liveness probe.
+            let takeover = eventually("the standby to take over", async || {
+                let holder = pair.install.lease().await?.holder_identity.unwrap_or_default();
+                ensure!(holder.starts_with(&pair.standby.name), "the holder is {holder:?}");
+                Ok(())
+            });
+            let takeover = takeover.await;
             ns.testbed.signal(&pair.holder.pod, "SIGCONT").await?;
             takeover?;
             pair.await_loss().await

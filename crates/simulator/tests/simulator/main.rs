@@ -178,8 +178,20 @@ fn check_seeds(simulate: Simulation, by_default: u64) {
 #[test]
 fn removing_any_one_safety_check_is_noticed() {
     let unnoticed = Check::iter().filter(|check| {
-        // Few seeds show this one, so its search starts at one that does.
-        let first = if *check == Check::OthersHealthy { 440 } else { 0 };
+        // Few seeds show these, so each search starts at one that does.
+        let first = match check {
+            Check::NoBlankRestart => 113,
+            Check::OthersHealthy => 571,
+            Check::Evict => 47,
+            Check::OneCanary => 69,
+            Check::OldPodsGone => 66,
+            Check::OfferNeedsSurvivor => 41,
+            Check::PasswordFirst => 84,
+            Check::AuthBeforeClients => 184,
+            Check::NoSnapshot => 32,
+            Check::MajorityJudges => 199,
+            _ => 0,
+        };
         let is_of_source = matches!(check, Check::SourceChecked | Check::SourceStopped);
         let simulate: Simulation = if is_of_source { joining::simulate } else { simulate };
         let found = failures(simulate, first..first + SEEDS, Some(*check), 1).pop_first();
