@@ -15,7 +15,7 @@ const DIGEST_KEY: &str = "digest";
 #[derive(Default)]
 pub struct Kit {
     pub stored: Option<Secret>,
-    /// `None` while a Secret that the spec names is missing, so that a whole kit is not replaced by a partial one.
+    /// `None` while the keyring or a Secret that the spec names is missing, so that no partial kit replaces a whole one.
     pub plaintext: Option<Vec<u8>>,
     digest: Vec<u8>,
 }
@@ -52,6 +52,7 @@ pub(super) async fn read(cache: &mut SecretCache, names: &Names, cluster: &EtcdC
     let own = [names.keyring(), names.auth_secret(), names.token_secret()];
     let own = own.into_iter().chain(users.map(|user| names.user_secret(user))).map(|name| (name, true));
     let all: BTreeMap<_, _> = named(cluster).into_iter().map(|name| (name.to_owned(), false)).chain(own).collect();
+    let has_tls = cluster.spec.secures_peers() || cluster.spec.secures_clients();
     let mut secrets = Vec::new();
     for (name, own) in all {
         let is_ours = |secret: &Secret| {
@@ -62,7 +63,8 @@ pub(super) async fn read(cache: &mut SecretCache, names: &Names, cluster: &EtcdC
             Some(Secret { type_, data, .. }) => {
                 secrets.push(kit::Secret { name, type_, own, data: data.unwrap_or_default() });
             }
-            None if own => {}
+            // The other Secrets of ours are made again, but lost CAs are not, and the kit may be their last copy.
+            None if own && !(has_tls && name == names.keyring()) => {}
             None => return Ok(Kit { stored, ..Kit::default() }),
         }
     }
