@@ -92,6 +92,7 @@ lint: lint-packages
     cargo fmt --all --check
     cargo clippy --workspace --all-targets --all-features --locked -- -D warnings
     cargo check --workspace --locked
+    cargo check --package kubectl-quorate --locked
     if cargo tree --locked --package kubectl-quorate --edges normal,build --prefix none | grep -E '^(etcd-client|prost-build|axum) '; then echo "the plugin must build with no protoc and no process runtime" >&2; exit 1; fi
     shellcheck --external-sources --source-path=SCRIPTDIR .ci/run tools/{manifests,protoc} e2e/run e2e/alerts/run e2e/testbed/{cluster,image,tools,volume,*.sh}
     helm lint --quiet --strict charts/*

@@ -13,9 +13,9 @@ pub mod guarded;
 pub mod health;
 #[cfg(feature = "operator")]
 pub mod http;
-#[cfg(feature = "operator")]
 pub mod kit;
 pub mod kubernetes;
+#[cfg(feature = "operator")]
 pub mod limiter;
 #[cfg(feature = "operator")]
 pub mod listing;
