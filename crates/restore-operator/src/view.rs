@@ -7,8 +7,8 @@ use quorate_archive::key_ids;
 use quorate_core::{
     api::{
         AppliedRestore, Condition, DonorPolicy, DrillExpectation, EtcdBackup, EtcdCluster, EtcdClusterStatus,
-        EtcdRestore, EtcdRestoreStatus, EtcdVersion, PodPolicy, RUN_NOW_ANNOTATION, RestoreProgress, STAND_IN_VERSION,
-        StoredBackup, Survivor,
+        EtcdRestore, EtcdRestoreStatus, EtcdVersion, PodPolicy, RUN_NOW_ANNOTATION, RestorePhase, RestoreProgress,
+        STAND_IN_VERSION, StoredBackup, Survivor,
     },
     seed,
 };
@@ -60,6 +60,16 @@ impl RestoreView {
     pub fn writes_in_place(&self) -> bool {
         let is_first = self.cluster_status().is_some_and(|status| status.awaiting_restore);
         self.restore.spec.keys.as_ref().is_some_and(|keys| keys.dry_run || self.status.keys.is_some() || !is_first)
+    }
+
+    /// Whether a pod has been started to write keys into the cluster, and the restore has no result yet.
+    pub fn may_have_written_keys(&self) -> bool {
+        let status = &self.status;
+        let had_pod = status.keys.is_some() && (self.pod.is_some() || status.progress.is_some());
+        had_pod
+            && self.has_begun()
+            && !self.restore.spec.is_dry_run()
+            && !status.phase.is_some_and(RestorePhase::is_final)
     }
 
     /// A hash of what decides the data and the pod. A pod or an offer with another is replaced.

@@ -59,10 +59,10 @@ fn identity(restore: &EtcdRestore) -> Option<(String, String, String)> {
 pub fn finished_restore(restore: &EtcdRestore, cluster: &EtcdCluster) -> Option<AppliedRestore> {
     let ((_, uid, id), status, own) = (identity(restore)?, restore.status.as_ref()?, cluster.status.as_ref()?);
     // A later cluster of the same name has not had them.
-    let wrote_keys =
-        status.succeeded && status.keys.as_ref().is_some_and(|keys| Some(keys.cluster_id) == own.cluster_id);
+    let began_here = status.keys.as_ref().is_some_and(|keys| Some(keys.cluster_id) == own.cluster_id);
+    let wrote_keys = status.succeeded && began_here;
     let abandoned = matches!(status.phase, Some(RestorePhase::Failed | RestorePhase::Superseded))
-        && status.requested_at >= cluster.creation_timestamp().map(|time| time.0)
+        && (began_here || status.requested_at >= cluster.creation_timestamp().map(|time| time.0))
         && !restore.spec.is_dry_run();
     let has_ended = wrote_keys || abandoned || (restore.is_inherited() && own.adopted);
     let is_ours = restore.spec.cluster_name() == cluster.metadata.name.as_deref();

@@ -35,7 +35,7 @@ pub fn held_since(view: &RestoreView, step: &Step) -> Option<Timestamp> {
     match step {
         Step::SetFinalizer(_) | Step::Idle => status.held_since,
         _ if view.restore.spec.drill.is_some() || view.restore.spec.is_dry_run() => None,
-        Step::AwaitCluster if status.succeeded => None,
+        Step::AwaitCluster if status.succeeded || status.phase == Some(RestorePhase::Failed) => None,
         Step::Begin | Step::Finish(..) | Step::FinishKeys(_) | Step::FollowSwitch(_) => None,
         Step::Watch(_) if is_progressing => None,
         _ => waiting_since(status).or(Some(view.now)),

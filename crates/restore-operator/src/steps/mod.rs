@@ -57,6 +57,7 @@ pub fn next(view: &RestoreView) -> Step {
         Step::Offer if !has_finalizer(restore) => Step::SetFinalizer(true),
         // With it there is a reconcile after the final status, which deletes the pod.
         Step::CreatePod if restore.spec.drill.is_none() && !has_finalizer(restore) => Step::SetFinalizer(true),
+        Step::Postpone(_) | Step::BackOff(_) if view.may_have_written_keys() => step,
         Step::Idle | Step::Postpone(_) | Step::BackOff(_) if has_finalizer(restore) => Step::SetFinalizer(false),
         step => step,
     }
@@ -95,13 +96,17 @@ fn while_deleted(view: &RestoreView) -> Step {
     if let Target::Unreadable(cause) = &view.target {
         return cluster_unreadable(cause);
     }
-    // Keys that have all been written are recorded, so that the same object does not write them again.
+    // The cluster records how a restore of keys ended, so that the same object does not write them again.
     if view.status.keys.is_some()
         && view.has_begun()
         && !is_over(&view.restore, &view.id)
         && let Ok(Outcome::Keys(result)) = staging::own_pod(view)
     {
         return Step::FinishKeys(result);
+    }
+    if view.may_have_written_keys() {
+        let message = "it was deleted before it had finished, and may have written some of its keys";
+        return Step::Finish(RestorePhase::Failed, Reason::Withdrawn.because(message));
     }
     let Some(switch) = view.own_switch().filter(|switch| !switch.has_volume) else { return Step::Idle };
     match switch.phase {

@@ -40,7 +40,9 @@ pub(super) fn already_applied(view: &RestoreView, _: &EtcdCluster) -> Option<Ste
 
 /// The cluster learns of a restore of keys from this object, so the object must outlast that.
 pub(super) fn awaits_record(view: &RestoreView) -> bool {
-    let written_to = view.status.keys.as_ref().filter(|_| view.status.succeeded).map(|keys| keys.cluster_id);
+    let has_failed = view.status.phase == Some(RestorePhase::Failed) && !view.restore.spec.is_dry_run();
+    let written_to =
+        view.status.keys.as_ref().filter(|_| view.status.succeeded || has_failed).map(|keys| keys.cluster_id);
     let is_recorded = |cluster: &EtcdClusterStatus| {
         cluster.applied_restores.iter().any(|record| Some(&record.id) == view.status.id.as_ref())
     };
@@ -51,7 +53,7 @@ pub(super) fn awaits_record(view: &RestoreView) -> bool {
 /// GitOps and Velero create an object again without its status, which is no new request.
 pub(super) fn abandoned_before(view: &RestoreView, _: &EtcdCluster) -> Option<Step> {
     view.cluster_status()?.applied_restores.iter().find(|record| record.abandoned && record.id == view.id)?;
-    let message = "the same restore has ended before without running. To run it after all, and lose the present data, \
+    let message = "the same restore has ended before without finishing. To run it after all, and lose the present data, \
                    set a new spec.runID";
     Some(Step::Finish(RestorePhase::Failed, Reason::Expired.because(message)))
 }

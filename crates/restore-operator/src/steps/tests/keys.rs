@@ -1,4 +1,4 @@
-use quorate_core::api::KeysStatus;
+use quorate_core::api::{KeysStatus, StagingProgress};
 
 use super::*;
 use crate::testing::restore_of;
@@ -10,6 +10,11 @@ fn keys(dry_run: bool) -> RestoreView {
 
 fn begin(view: &mut RestoreView) {
     view.status.keys = Some(KeysStatus { since: 9, cluster_id: ClusterId(1), result: None });
+}
+
+fn delete_from_same_cluster(view: &mut RestoreView) {
+    view.restore.metadata.deletion_timestamp = Some(k8s_openapi::apimachinery::pkg::apis::meta::v1::Time(at(99)));
+    view.cluster_status_mut().cluster_id = Some(ClusterId(1));
 }
 
 #[test]
@@ -61,16 +66,33 @@ fn no_restore_runs_until_a_hibernated_cluster_is_woken() {
 
 #[test]
 fn a_restore_of_keys_stays_until_the_cluster_has_recorded_it_even_if_it_is_deleted() {
-    let deleted = keys(false).with(begin).with(add_finalizer).with(|view| {
-        view.restore.metadata.deletion_timestamp = Some(k8s_openapi::apimachinery::pkg::apis::meta::v1::Time(at(99)));
-        view.cluster_status_mut().cluster_id = Some(ClusterId(1));
-    });
+    let deleted = keys(false).with(begin).with(add_finalizer).with(delete_from_same_cluster);
     assert_eq!(deleted.next_at(100), Step::SetFinalizer(false));
     assert_eq!(deleted.clone().with(reporting(Outcome::Keys(Box::default()))).step(), "FinishKeys");
     let done = deleted.with(|view| view.status.succeeded = true);
     assert_eq!(done.step(), "AwaitCluster");
     assert_eq!(done.clone().with_applied(&done.id, "r").next_at(100), Step::SetFinalizer(false));
     assert_eq!(done.with(|view| view.target = Target::Missing).next_at(100), Step::SetFinalizer(false));
+}
+
+#[test]
+fn a_restore_of_keys_that_is_deleted_midway_stays_until_the_cluster_has_recorded_its_failure() {
+    let midway = |dry_run| {
+        let progress = StagingProgress { bytes: 0, revision: None, updated_at: at(0) };
+        keys(dry_run).with(begin).with(add_finalizer).with(|view| view.status.progress = Some(progress))
+    };
+    let between_pods = midway(false).with(|view| view.target().spec.size = 0);
+    assert!(matches!(between_pods.next_at(0), Step::Postpone(_)), "it keeps its finalizer");
+    assert_eq!(midway(true).with(delete_from_same_cluster).next_at(100), Step::SetFinalizer(false));
+
+    let deleted = midway(false).with(delete_from_same_cluster);
+    assert!(matches!(deleted.next_at(100), Step::Finish(RestorePhase::Failed, _)));
+    let failed = deleted.with(|view| {
+        view.status.phase = Some(RestorePhase::Failed);
+        view.restore.status = Some(view.status.clone());
+    });
+    assert_eq!(failed.next_at(100), Step::AwaitCluster);
+    assert_eq!(failed.clone().with_applied(&failed.id, "r").next_at(100), Step::SetFinalizer(false));
 }
 
 #[test]
