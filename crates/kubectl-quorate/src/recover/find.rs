@@ -1,7 +1,7 @@
 //! What the bucket tells: the point, and the kit or else what the snapshot shows.
 
 use jiff::Timestamp;
-use quorate_archive::{Error, History, Kit, Manifest, Moment, Point, Recipe, schedule_path};
+use quorate_archive::{Archive, Error, History, Keys, Kit, Manifest, Moment, Point, Recipe, schedule_path};
 use quorate_core::kit::{FORMAT_VERSION, Secrets};
 
 use super::args::Args;
@@ -102,7 +102,7 @@ pub async fn find(reader: &mut Reader, args: &Args) -> Outcome<Found> {
 /// An intruder may have deleted only the newest objects, so what lies behind delete markers is always considered.
 async fn resolve(place: &mut Place, point: Point) -> Outcome<Recipe> {
     let (archive, history) = (place.archive(&place.path)?, place.history.clone());
-    let resolve = async |archive: &quorate_archive::Archive| {
+    let resolve = async |archive: &Archive| {
         let recipe = archive.resolve_among(None, history.as_deref(), point).await?;
         archive.check_present(&recipe.path).await.map(|()| recipe)
     };
@@ -142,32 +142,31 @@ async fn kit(
     no_secrets: bool,
 ) -> Outcome<Option<Contents>> {
     let mut archive = reader.place.archive(schedule_path(snapshot).unwrap_or(snapshot))?;
-    let key = match history.and_then(|history| Some((history.schedule.split_once('/')?, history))) {
+    let newest_first = match history.and_then(|history| Some((history.schedule.split_once('/')?, history))) {
         Some(((namespace, name), history)) => {
-            let last = async |archive: &quorate_archive::Archive| {
-                let kits = archive.series(namespace, name).kits().await?;
-                Ok::<_, Error>(kits.into_iter().rfind(|kit| kit.slot <= history.last_slot))
+            let list = async |archive: &Archive| {
+                let mut kits = archive.series(namespace, name).kits().await?;
+                kits.retain(|kit| kit.slot <= history.last_slot);
+                Ok::<_, Error>(kits)
             };
-            let mut found = last(&archive).await?;
+            let mut kits = list(&archive).await?;
             if reader.place.deleted.is_none()
                 && let Ok(view) = archive.clone().including_deleted(None)
-                && let Ok(hidden) = last(&view).await
-                && hidden > found
+                && let Ok(hidden) = list(&view).await
+                && hidden.last() > kits.last()
             {
-                (archive, found) = (view, hidden);
+                (archive, kits) = (view, hidden);
             }
-            found.map(|kit| kit.key)
+            let newest = kits.pop();
+            // A kit from before the history's first snapshot may be another cluster's, so it is no fallback.
+            let older = kits.into_iter().rev().filter(|kit| kit.slot >= history.first_slot);
+            newest.into_iter().chain(older).map(|kit| kit.key).collect()
         }
-        None if schedule_path(snapshot).is_some() => None,
-        None => Some(archive.one_shot_kit()?),
+        None if schedule_path(snapshot).is_some() => Vec::new(),
+        None => vec![archive.one_shot_kit()?],
     };
-    let Some(key) = key else { return Ok(None) };
-    let kit = match archive.read_kit_beside(&reader.place.archive(snapshot)?, &key, &reader.keys).await {
-        Ok(Some(kit)) => kit,
-        Ok(None) => return Ok(None),
-        Err(error @ Error::Store { .. }) => return Err(error.into()),
-        Err(error) => return Err(or_without_kit(error.into())),
-    };
+    let beside = reader.place.archive(snapshot)?;
+    let Some((key, kit)) = first_intact(&archive, newest_first, &beside, &reader.keys).await? else { return Ok(None) };
     if no_secrets {
         return Ok(Some(Contents::Kit(Box::new(kit), None)));
     }
@@ -187,4 +186,32 @@ async fn kit(
         secrets.filter(|secrets| secrets.format_version == FORMAT_VERSION).ok_or_else(unreadable)
     };
     Ok(Some(Contents::Kit(Box::new(kit), json.map(parse).transpose()?)))
+}
+
+/// The first of `kits` that is not damaged, with its key.
+async fn first_intact(
+    archive: &Archive,
+    kits: Vec<String>,
+    snapshot: &Archive,
+    keys: &Keys,
+) -> Outcome<Option<(String, Kit)>> {
+    let mut damage = None;
+    for key in kits {
+        match archive.read_kit_beside(snapshot, &key, keys).await {
+            Ok(Some(kit)) => {
+                if let Some(error) = damage {
+                    output::warn(&format!(
+                        "{error}. The kit of {} is used instead, so later changes to specs and Secrets are lost",
+                        kit.written_at
+                    ));
+                }
+                return Ok(Some((key, kit)));
+            }
+            Ok(None) => {}
+            Err(error @ (Error::Damaged { .. } | Error::TooLarge { .. })) => damage = damage.or(Some(error)),
+            Err(error @ Error::Store { .. }) => return Err(error.into()),
+            Err(error) => return Err(or_without_kit(error.into())),
+        }
+    }
+    damage.map_or(Ok(None), |error| Err(or_without_kit(error.into())))
 }

@@ -9,7 +9,7 @@ use std::{
 
 use axum::{Router, routing::get};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use quorate_archive::{AuthVersion, Moment, Origin, Revision, Segment};
+use quorate_archive::{AuthVersion, Encoding, Kit, Moment, Origin, Revision, Segment};
 use quorate_history::{
     Change, Snapshot,
     testing::{self, delete, put},
@@ -371,4 +371,25 @@ async fn an_etcdbackup_gives_its_store_and_keys_but_never_gets_the_users_own() {
         format!("AWS_ACCESS_KEY_ID=a AWS_SECRET_ACCESS_KEY=s archive keys etcdbackup/ambient -i key.txt {kubernetes}");
     home.run(&own).await.is(2, "your own credentials");
     home.run(&format!("{own} --endpoint {endpoint}")).await.is(0, "5 keys");
+}
+
+#[tokio::test]
+async fn recover_falls_back_to_an_older_kit_of_the_same_history() {
+    let home = Home::with_log().await;
+    let (archive, plain) = (home.archive("bucket/db"), Encoding::new(false, &[]).unwrap());
+    let write = async |slot, written_at, encoding: &Encoding| {
+        let cluster = json!({"metadata": {"name": "db"}, "spec": {"size": 1}});
+        let spec = json!({"storageType": "S3", "s3": {"path": "bucket/db", "awsSecret": "aws"}});
+        let kit = Kit::new(at(written_at), cluster, json!({"metadata": {"name": "hourly"}, "spec": spec}), None);
+        let key = archive.series("ns", "hourly").kit_key(at(slot), at(written_at), "");
+        archive.write_kit(&key, &kit, encoding).await.unwrap();
+    };
+    let recover = "recover bucket/db -i key.txt --dry-run";
+    write(60, 60, &home.encrypted).await;
+    write(180, 300, &plain).await;
+    home.run(recover).await.is(3, "may be forged").is(3, "--no-kit");
+
+    write(180, 240, &home.encrypted).await;
+    // A folder gets as far as the plan, which needs a store.
+    home.run(recover).await.is(2, "The kit of 1970-01-01T00:04:00Z is used instead").is(2, "pods cannot read");
 }
