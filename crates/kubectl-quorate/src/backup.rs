@@ -4,17 +4,14 @@ use std::time::{Duration, Instant};
 
 use clap_complete::ArgValueCandidates;
 use jiff::Timestamp;
-use kube::{
-    ResourceExt,
-    api::{Patch, PatchParams},
-};
+use kube::ResourceExt;
 use quorate_core::api::{Condition, ConditionStatus, EtcdBackup, EtcdCluster, RUN_NOW_ANNOTATION};
 use serde_json::json;
 
 use crate::{
     complete,
     exit::{Code, Failure, Outcome},
-    lease::{self, Pulse},
+    lease,
     output::{self, Format, Progress, bytes, or_dash},
     session::Session,
     sources,
@@ -47,15 +44,9 @@ pub async fn run(session: &Session, Args { name, waiting }: Args, format: Format
     if backup.status.as_ref().is_some_and(|status| status.is_hibernated()) {
         return Err(Failure::new(format!("the cluster of {name} hibernates. Raise its spec.size to wake it first")));
     }
-    if let Some(install) = backup.status.as_ref().and_then(|status| status.managed_by.as_ref())
-        && let Pulse::Stopped(why) = lease::pulse(session, install).await
-    {
-        output::warn(&format!("the backup operator does not seem to run: {why}"));
-    }
-    let patch = Patch::Merge(json!({"metadata": {"uid": backup.uid(), "annotations": {RUN_NOW_ANNOTATION: request}}}));
-    let (api, params) = (session.api::<EtcdBackup>(), PatchParams::default());
-    let asked = session.call(&format!("annotate EtcdBackup {name:?}"), api.patch(&name, &params, &patch)).await?;
-    let asked = asked.ok_or_else(|| session.missing("EtcdBackup", &name))?;
+    lease::warn_if_stopped(session, "backup", backup.status.as_ref().and_then(|status| status.managed_by.as_deref()))
+        .await;
+    let asked = session.run_now(&backup, &request).await?;
     if waiting.no_wait {
         format.print(&json!({"name": name, "request": request}), |_| format!("Asked {name} for a backup."))?;
         return Ok(Code::DONE);

@@ -2,10 +2,7 @@
 
 use clap_complete::ArgValueCandidates;
 use jiff::Timestamp;
-use kube::{
-    ResourceExt,
-    api::{Patch, PatchParams},
-};
+use kube::ResourceExt;
 use quorate_core::{
     api::{Condition, DrillRun, EtcdRestore, RUN_NOW_ANNOTATION},
     reason::{Reason, condition::READY},
@@ -15,7 +12,7 @@ use serde_json::json;
 use crate::{
     complete,
     exit::{Code, Failure, Outcome},
-    lease::{self, Pulse},
+    lease,
     output::{self, Format, Progress, plain, relative},
     session::Session,
     wait::{self, WaitOptions},
@@ -35,16 +32,10 @@ pub async fn run(session: &Session, Args { name, waiting }: Args, format: Format
     if drill.spec.drill.is_none() {
         return Err(Failure::usage(format!("EtcdRestore {name:?} is no drill: it has no spec.drill")));
     }
-    if let Some(install) = drill.status.as_ref().and_then(|status| status.managed_by.as_ref())
-        && let Pulse::Stopped(why) = lease::pulse(session, install).await
-    {
-        output::warn(&format!("the restore operator does not seem to run: {why}"));
-    }
+    lease::warn_if_stopped(session, "restore", drill.status.as_ref().and_then(|status| status.managed_by.as_deref()))
+        .await;
     let request = Timestamp::now().to_string();
-    let patch = Patch::Merge(json!({"metadata": {"uid": drill.uid(), "annotations": {RUN_NOW_ANNOTATION: request}}}));
-    let (api, params) = (session.api::<EtcdRestore>(), PatchParams::default());
-    let asked = session.call(&format!("annotate EtcdRestore {name:?}"), api.patch(&name, &params, &patch)).await?;
-    let asked = asked.ok_or_else(|| session.missing("EtcdRestore", &name))?;
+    let asked = session.run_now(&drill, &request).await?;
     if waiting.no_wait {
         format.print(&json!({"name": name, "request": request}), |_| format!("Asked {name} to run."))?;
         return Ok(Code::DONE);

@@ -3,7 +3,10 @@
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::coordination::v1::Lease;
 
-use crate::{output::relative, session::Session};
+use crate::{
+    output::{relative, warn},
+    session::Session,
+};
 
 /// Allows for a clock that differs from the operator's.
 const SKEW: SignedDuration = SignedDuration::from_secs(60);
@@ -21,6 +24,14 @@ pub async fn pulse(session: &Session, install: &str) -> Pulse {
     match session.within(namespace).find::<Lease>(name).await {
         Ok(lease) => from_lease(install, lease, Timestamp::now()),
         Err(failure) => Pulse::Unknown(failure.message),
+    }
+}
+
+pub async fn warn_if_stopped(session: &Session, operator: &str, install: Option<&str>) {
+    if let Some(install) = install
+        && let Pulse::Stopped(why) = pulse(session, install).await
+    {
+        warn(&format!("the {operator} operator does not seem to run: {why}"));
     }
 }
 

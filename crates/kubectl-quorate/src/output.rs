@@ -157,6 +157,11 @@ pub fn table(rows: impl IntoIterator<Item = String>) -> String {
     aligned.lines().map(|line| format!("{}\n", line.trim_end())).collect()
 }
 
+/// Says what a command is about to do, as labels with their texts.
+pub fn say_plan<'a>(rows: impl Iterator<Item = (&'a str, String)>) {
+    say(table(rows.map(|(label, text)| format!("{}\t{}", style(label).for_stderr().bold(), plain(&text)))));
+}
+
 pub fn heading(cells: &[&str]) -> String {
     cells.iter().map(|cell| style(cell).bold().to_string()).collect::<Vec<_>>().join("\t")
 }

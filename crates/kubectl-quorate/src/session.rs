@@ -4,11 +4,12 @@ use std::{fmt::Debug, time::Duration};
 
 use k8s_openapi::{NamespaceResourceScope, api::authentication::v1::SelfSubjectReview};
 use kube::{
-    Api, Client, Resource,
-    api::{ListParams, PostParams},
+    Api, Client, Resource, ResourceExt,
+    api::{ListParams, Patch, PatchParams, PostParams},
 };
-use quorate_core::Guarded;
-use serde::de::DeserializeOwned;
+use quorate_core::{Guarded, api::RUN_NOW_ANNOTATION};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::json;
 
 use crate::exit::{Failure, Outcome};
 
@@ -55,6 +56,23 @@ impl Session {
 
     pub async fn get<K: Kind>(&self, name: &str) -> Outcome<K> {
         self.find(name).await?.ok_or_else(|| self.missing(&K::kind(&()), name))
+    }
+
+    pub async fn create<K: Kind + Serialize>(&self, object: &K, dry_run: bool) -> Outcome<K> {
+        let (kind, api, params) = (K::kind(&()), self.api::<K>(), PostParams { dry_run, ..PostParams::default() });
+        let created = self.call(&format!("create {kind} {:?}", object.name_any()), api.create(&params, object)).await?;
+        created.ok_or_else(|| {
+            Failure::new(format!("cannot create {kind}s in the namespace {:?}: install the operators", self.namespace))
+        })
+    }
+
+    /// Asks an EtcdBackup or a drill to run. Returns the object with the request.
+    pub async fn run_now<K: Kind>(&self, object: &K, request: &str) -> Outcome<K> {
+        let (kind, name, api, params) = (K::kind(&()), object.name_any(), self.api::<K>(), PatchParams::default());
+        let patch =
+            Patch::Merge(json!({"metadata": {"uid": object.uid(), "annotations": {RUN_NOW_ANNOTATION: request}}}));
+        let asked = self.call(&format!("annotate {kind} {name:?}"), api.patch(&name, &params, &patch)).await?;
+        asked.ok_or_else(|| self.missing(&kind, &name))
     }
 
     /// Who the API server takes the caller for, if it tells.

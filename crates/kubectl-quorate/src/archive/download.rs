@@ -12,7 +12,7 @@ use quorate_history::{Digest, Snapshot};
 use serde::Serialize;
 
 use super::{
-    point::{Chosen, To},
+    point::{Chosen, To, check_users},
     reader::{Reader, Reading, blocking, snapshot_error},
 };
 use crate::{
@@ -68,13 +68,7 @@ pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome
     // There is room for a snapshot here, which the usual temporary folder may lack.
     reader.scratch = folder.to_owned();
     let chosen = reader.choose(to.point()).await?;
-    // The older users would give access back to anyone who has lost it since.
-    if let Some(last) = chosen.users_changed_after.filter(|_| !accept_older_users) {
-        return Err(Failure::new(format!(
-            "users, roles or passwords may have changed after {last}, and no snapshot up to the point has the change. \
-             Pass --accept-older-users to get every key with the earlier users, then repeat the change"
-        )));
-    }
+    check_users(chosen.users_changed_after, accept_older_users)?;
     let snapshot = reader.snapshot(&chosen.path, chosen.is_backup).await?;
     let intact = snapshot.has_checksum().then_some(true);
     let (revision, digest) = write(&reader, &chosen, snapshot, partial.reopen().map_err(unwritable)?).await?;

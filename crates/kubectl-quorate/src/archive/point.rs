@@ -246,3 +246,12 @@ enum Unresolved {
     Place(Failure),
     Archive(Error),
 }
+
+/// The older users would give access back to anyone who has lost it since.
+pub fn check_users(changed_after: Option<Moment>, accept_older: bool) -> Outcome<()> {
+    let Some(last) = changed_after.filter(|_| !accept_older) else { return Ok(()) };
+    Err(Failure::new(format!(
+        "users, roles or passwords may have changed after {last}, and no snapshot up to the point has the change. \
+         Pass --accept-older-users to get every key with the earlier users, then repeat the change"
+    )))
+}

@@ -161,19 +161,11 @@ pub async fn apply(session: &Session, plan: &Plan, lacks_namespace: bool, no_wai
     session.get(&cluster.name_any()).await
 }
 
-async fn post<K: Kind + Serialize>(session: &Session, object: &K, dry_run: bool) -> Outcome<K> {
-    let (kind, api, params) = (K::kind(&()), session.api::<K>(), PostParams { dry_run, ..PostParams::default() });
-    let created = session.call(&format!("create {kind} {:?}", object.name_any()), api.create(&params, object)).await?;
-    created.ok_or_else(|| {
-        Failure::new(format!("cannot create {kind}s in the namespace {:?}: install the operators", session.namespace))
-    })
-}
-
 /// What the API would store, unless the object exists.
 async fn validate<K: Kind + Serialize>(session: &Session, object: &K) -> Outcome<Option<K>> {
     match session.find::<K>(&object.name_any()).await? {
         Some(_) => Ok(None),
-        None => post(session, object, true).await.map(Some),
+        None => session.create(object, true).await.map(Some),
     }
 }
 
@@ -181,7 +173,7 @@ async fn ensure<K: Kind + Serialize>(session: &Session, object: &K) -> Outcome<K
     if let Some(found) = session.find(&object.name_any()).await? {
         return Ok(found);
     }
-    let created = post(session, object, false).await?;
+    let created = session.create(object, false).await?;
     output::say(format!("Created {} {}.", K::kind(&()), object.name_any()));
     Ok(created)
 }

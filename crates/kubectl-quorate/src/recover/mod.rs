@@ -11,7 +11,6 @@ mod plan;
 
 mod apply;
 
-use console::style;
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use quorate_archive::{Point, recipients_of};
@@ -20,9 +19,10 @@ use serde_json::{Value, json};
 pub use self::args::Args;
 use self::plan::Plan;
 use crate::{
+    archive::point::check_users,
     connection::Connection,
     exit::{Code, Failure, Outcome},
-    output::{self, Format, plain, table},
+    output::{self, Format, plain},
     restore::confirm,
 };
 
@@ -36,19 +36,12 @@ pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome
     // kubectl's flags say where to recover to, and have no bearing on SOURCE.
     let mut reader = args.reading.open(&Connection::default()).await?;
     let found = find::find(&mut reader, &args).await?;
-    if let Some(last) = found.users_changed_after.filter(|_| !args.accept_older_users) {
-        return Err(Failure::new(format!(
-            "users, roles or passwords may have changed after {last}, and no snapshot up to the point has the change. \
-             Pass --accept-older-users to get every key with the earlier users, then repeat the change"
-        )));
-    }
+    check_users(found.users_changed_after, args.accept_older_users)?;
     let identities = args.reading.identities()?;
     let specs = specs::of(&args, &found, recipients_of(&identities))?;
     let plan = plan::plan(&args, &reader.place, &found, &specs, &identities)?;
-    let show = |rows: Vec<(&str, String)>| {
-        let rows = rows.into_iter().chain(plan.rows(&reader.place, &found, &specs));
-        output::say(table(rows.map(|(label, text)| format!("{}\t{}", style(label).for_stderr().bold(), plain(&text)))));
-    };
+    let show =
+        |rows: Vec<(&str, String)>| output::say_plan(rows.into_iter().chain(plan.rows(&reader.place, &found, &specs)));
     if args.dry_run {
         show(Vec::new());
         return print_manifests(&plan, format).map(|()| Code::DONE);

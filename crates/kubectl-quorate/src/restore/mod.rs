@@ -12,7 +12,6 @@ use std::{
     time::Duration,
 };
 
-use console::style;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
@@ -29,7 +28,7 @@ use self::{
 use crate::{
     connection::Connection,
     exit::{Code, Failure, Outcome},
-    output::{self, Format, count, plain, table},
+    output::{self, Format, count},
     session::Session,
     sources,
 };
@@ -55,8 +54,7 @@ pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome
         undo_source = plan.undo_source(&cluster, backup.as_ref(), &session.readable().await.unwrap_or_default());
         undo_source.iter_mut().for_each(|flags| flags.extend(connection.flags(&session.namespace)));
     }
-    let rows = [("Kubernetes", session.server.clone())].into_iter().chain(plan.rows.clone());
-    output::say(table(rows.map(|(label, text)| format!("{}\t{}", style(label).for_stderr().bold(), plain(&text)))));
+    output::say_plan([("Kubernetes", session.server.clone())].into_iter().chain(plan.rows.clone()));
     plan.warnings.iter().for_each(|warning| output::warn(warning));
 
     if !args.dry_run {

@@ -3,10 +3,7 @@
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use kube::{
-    ResourceExt,
-    api::{DeleteParams, PostParams},
-};
+use kube::{ResourceExt, api::DeleteParams};
 use quorate_core::{
     api::{Condition, EtcdRestore, KeysMode, RestoreKeys, RestorePhase},
     reason::{Reason, condition::READY},
@@ -91,12 +88,12 @@ pub async fn ask(session: &Session, restore: &EtcdRestore, question: Question, p
 }
 
 pub async fn create(session: &Session, restore: &EtcdRestore) -> Outcome<EtcdRestore> {
-    post(session, restore, false).await
+    session.create(restore, false).await
 }
 
 /// Has the API check the object, and store nothing. It must come before [`create`].
 pub async fn validate(session: &Session, restore: &EtcdRestore) -> Outcome<()> {
-    let spec = post(session, restore, true).await?.spec;
+    let spec = session.create(restore, true).await?.spec;
     // An older CRD drops these fields. Without `keys`, even a dry run would replace all the data.
     if (&spec.keys, spec.leases, spec.users) != (&restore.spec.keys, restore.spec.leases, restore.spec.users) {
         return Err(Failure::new(
@@ -107,13 +104,6 @@ pub async fn validate(session: &Session, restore: &EtcdRestore) -> Outcome<()> {
         return Err(Failure::new("the EtcdRestore CRD lacks spec.history: upgrade the restore operator"));
     }
     Ok(())
-}
-
-async fn post(session: &Session, restore: &EtcdRestore, dry_run: bool) -> Outcome<EtcdRestore> {
-    let (api, params) = (session.api::<EtcdRestore>(), PostParams { dry_run, ..PostParams::default() });
-    let created = session.call("create the EtcdRestore", api.create(&params, restore)).await?;
-    created
-        .ok_or_else(|| Failure::new(format!("{} knows no EtcdRestores: install the restore operator", session.server)))
 }
 
 /// Deletes an EtcdRestore when it is dropped, which a signal and a timeout also do.
