@@ -735,7 +735,7 @@ spec:
                     - time
                     type: object
                   gaps:
-                    description: The stretches after `from` that cannot be restored, oldest first.
+                    description: The ranges after `from` that cannot be restored, oldest first.
                     items:
                       properties:
                         after:

@@ -5331,7 +5331,7 @@ spec:
                 - plan
                 type: object
               upgradeLogIndex:
-                description: "While an upgrade to 3.7 is prepared: the raft index that every member must have a snapshot past."
+                description: "While an upgrade to 3.6 or 3.7 is prepared: the raft index that every member must have a snapshot past."
                 format: int64
                 nullable: true
                 type: integer

@@ -78,7 +78,7 @@ impl<C: Clients> Followers<C> {
         let grace = flush_interval.saturating_sub(settings::DEFAULT_FLUSH_INTERVAL);
         // After a restart the lag goes on from what status says, so that a log that is stuck never looks fresh.
         let behind_since = log.filter(|log| log.lag_seconds > 0).and_then(|log| {
-            log.figures_time?.checked_sub(Duration::from_secs(log.lag_seconds.unsigned_abs()) + grace).ok()
+            log.measured_at?.checked_sub(Duration::from_secs(log.lag_seconds.unsigned_abs()) + grace).ok()
         });
         let stored = Moment { revision: chain.stored.revision, time: chain.stored.time };
         let users = chain.users.seen.map(|version| UsersAt { version: AuthVersion(version), at: stored });

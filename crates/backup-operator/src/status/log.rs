@@ -90,7 +90,7 @@ pub fn snapshot_stored(log: &mut ChangeLogStatus, chain: &str, at_most: Moment, 
     log.from.get_or_insert(point(at_most));
     // A later snapshot does not show that the log has come as far, unless nothing has changed.
     log.to = log.to.map(|to| if to.revision == at_most.revision { point(at_most) } else { to });
-    log.figures_time = None;
+    log.measured_at = None;
 }
 
 /// Takes the ends and the gaps from what an audit found. A chain with nothing to replay from wants a new snapshot.

@@ -66,7 +66,7 @@ pub fn update(status: &mut EtcdBackupStatus, spec: &EtcdBackupSpec, report: Opti
         && (has_changed
             || is_stopping
             || report.progress.is_awaited
-            || log.figures_time.is_none_or(|time| until(now, time) >= PROGRESS_EVERY))
+            || log.measured_at.is_none_or(|time| until(now, time) >= PROGRESS_EVERY))
     {
         copy_progress(log, &report.progress, now);
     }
@@ -78,7 +78,7 @@ pub fn update(status: &mut EtcdBackupStatus, spec: &EtcdBackupSpec, report: Opti
         Health::Failing(_) => {
             let since = report.as_ref().and_then(|report| report.progress.behind_since);
             // While it catches up this moves all the time, and is written only with the rest of the progress.
-            if log.behind_since.is_none() || log.figures_time == Some(now) {
+            if log.behind_since.is_none() || log.measured_at == Some(now) {
                 log.behind_since = since.map(whole_second);
             }
         }
@@ -103,7 +103,7 @@ fn copy_progress(log: &mut ChangeLogStatus, progress: &Progress, now: Timestamp)
         }
     }
     if before != (log.to, log.lag_seconds, log.chain.clone()) {
-        log.figures_time = Some(now);
+        log.measured_at = Some(now);
     }
 }
 

@@ -66,7 +66,7 @@ fn report_credentials(view: &ClusterView, status: &mut EtcdClusterStatus) {
 }
 
 fn report_sizes(view: &ClusterView, status: &mut EtcdClusterStatus) {
-    let is_due = status.figures_time.is_none_or(|time| view.since(time) >= SIZES_PERIOD);
+    let is_due = status.measured_at.is_none_or(|time| view.since(time) >= SIZES_PERIOD);
     let mut changed = false;
     for (member, record) in view.members().zip(&mut status.members.details) {
         let size = member.answer().map(|answer| answer.db_size);
@@ -83,6 +83,6 @@ fn report_sizes(view: &ClusterView, status: &mut EtcdClusterStatus) {
         (status.revision, changed) = (revision, true);
     }
     if changed {
-        status.figures_time = Some(view.observed.now);
+        status.measured_at = Some(view.observed.now);
     }
 }

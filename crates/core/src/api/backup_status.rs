@@ -239,9 +239,9 @@ pub struct ChangeLogStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub behind_since: Option<Timestamp>,
     /// When `to` or `lagSeconds` last changed. While nothing else does, that is at most once a minute.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub figures_time: Option<Timestamp>,
-    /// The stretches after `from` that cannot be restored, oldest first.
+    #[serde(rename = "figuresTime", skip_serializing_if = "Option::is_none")]
+    pub measured_at: Option<Timestamp>,
+    /// The ranges after `from` that cannot be restored, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gaps: Vec<LogGap>,
     /// How often the log has broken recently, and when the next snapshot may be taken to restart it.

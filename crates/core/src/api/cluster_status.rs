@@ -65,7 +65,7 @@ pub struct EtcdClusterStatus {
     /// How far `spec.bootstrap.join` has come.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub join: Option<JoinStatus>,
-    /// While an upgrade to 3.7 is prepared: the raft index that every member must have a snapshot past.
+    /// While an upgrade to 3.6 or 3.7 is prepared: the raft index that every member must have a snapshot past.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub upgrade_log_index: Option<i64>,
     /// etcd's ID for this cluster. Only a restore changes it.
@@ -78,8 +78,8 @@ pub struct EtcdClusterStatus {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub revision_dropped: bool,
     /// When `revision` or a member's `dbSize` was last updated. That happens at most once a minute.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub figures_time: Option<Timestamp>,
+    #[serde(rename = "figuresTime", skip_serializing_if = "Option::is_none")]
+    pub measured_at: Option<Timestamp>,
     /// The token that the first members start with. It is dropped, for good, once they reach quorum.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bootstrap_token: Option<String>,

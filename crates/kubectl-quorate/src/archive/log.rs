@@ -149,7 +149,7 @@ impl From<history::Error> for Stop {
     }
 }
 
-/// Reads every stretch of the log, since an accident may have ended one. Returns what lies between them.
+/// Reads every range of the log, since an accident may have ended one. Returns what lies between them.
 async fn read_schedule(reader: &Reader, collector: &mut Collector) -> Outcome<Vec<String>> {
     let mut listing = reader.place.listing().await?;
     listing.windows.retain(|window| window.path.trim_start_matches("./") == reader.place.path.trim_start_matches("./"));
@@ -181,10 +181,9 @@ async fn read_schedule(reader: &Reader, collector: &mut Collector) -> Outcome<Ve
         }
     }
     if !listing.windows.iter().any(|window| collector.overlaps(window.from, window.to)) {
-        let stretches =
-            listing.windows.iter().map(|window| format!("from {} to {}", show(window.from), show(window.to)));
-        let stretches = stretches.collect::<Vec<_>>().join(", and ");
-        gaps.push(format!("the change log has nothing of that stretch. It runs {stretches}"));
+        let ranges = listing.windows.iter().map(|window| format!("from {} to {}", show(window.from), show(window.to)));
+        let ranges = ranges.collect::<Vec<_>>().join(", and ");
+        gaps.push(format!("the change log has nothing in that range. It runs {ranges}"));
     }
     Ok(gaps)
 }

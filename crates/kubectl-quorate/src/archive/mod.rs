@@ -28,7 +28,7 @@ use crate::{
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List the snapshots whose paths start with SOURCE, and the stretches of their change logs
+    /// List the snapshots whose paths start with SOURCE, and the ranges of their change logs
     List(source::Source),
     /// Show the changes. With --summary, find the minute of an accident
     Log(log::Args),

@@ -187,7 +187,7 @@ impl Reader {
         Ok(Chosen { revision, ..Chosen::alone(self.place.path.clone(), self.place.backup.is_some()) })
     }
 
-    /// If SOURCE is one of a schedule's snapshots, the stretch of the log that carries on from it.
+    /// If SOURCE is one of a schedule's snapshots, the range of the log that carries on from it.
     async fn log_after(&self) -> Outcome<Option<Window>> {
         let name = self.place.path.rsplit('/').next().unwrap_or_default();
         if self.place.backup.is_some() || !name.contains("_v") {

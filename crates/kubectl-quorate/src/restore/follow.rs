@@ -78,7 +78,7 @@ pub async fn to_the_end(session: &Session, created: &EtcdRestore, cluster: &Etcd
             State::Working if ready.reason.is_empty() => progress.step("Waiting for the restore operator"),
             State::Working => {
                 progress.step(&format!("{}: {}", ready.reason, ready.message));
-                show_figures(&status, ready.known_reason(), progress);
+                show_progress(&status, ready.known_reason(), progress);
             }
             end => return Some((end, format!("{}: {}", ready.reason, ready.message), restore)),
         }
@@ -106,10 +106,10 @@ pub async fn to_the_end(session: &Session, created: &EtcdRestore, cluster: &Etcd
     Ok(restore)
 }
 
-fn show_figures(status: &EtcdRestoreStatus, reason: Option<Reason>, progress: &Progress) {
-    let Some((figures, source)) = status.progress.zip(status.source.as_ref()) else { return };
-    match (reason, source.size, figures.revision.zip(source.replay.as_ref())) {
-        (Some(Reason::Staging), Some(size), _) => progress.bytes(figures.bytes.unsigned_abs(), size.unsigned_abs()),
+fn show_progress(status: &EtcdRestoreStatus, reason: Option<Reason>, progress: &Progress) {
+    let Some((done, source)) = status.progress.zip(status.source.as_ref()) else { return };
+    match (reason, source.size, done.revision.zip(source.replay.as_ref())) {
+        (Some(Reason::Staging), Some(size), _) => progress.bytes(done.bytes.unsigned_abs(), size.unsigned_abs()),
         (Some(Reason::Replaying), _, Some((revision, replay))) => {
             let base = replay.log["baseAtLeast"].as_i64().unwrap_or(0);
             progress.count(revision.abs_diff(base), replay.revision.abs_diff(base));

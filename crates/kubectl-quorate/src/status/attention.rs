@@ -17,7 +17,7 @@ use super::{
         Survey,
     },
 };
-use crate::{lease::Pulse, output::relative, sources};
+use crate::{lease::Liveness, output::relative, sources};
 
 const FULL_PERCENT: i64 = 80;
 const EXPIRY_NOTICE: Duration = Duration::from_hours(14 * 24);
@@ -105,13 +105,15 @@ impl Collector<'_> {
     }
 
     fn operator(&mut self, severity: Severity, install: &Option<String>) {
-        match install.as_ref().map(|install| self.survey.pulses.get(install)) {
+        match install.as_ref().map(|install| self.survey.operators.get(install)) {
             None => self.add(severity, "NotManaged", "No operator has taken it up. Is one installed that serves it?"),
-            Some(Some(Pulse::Stopped(why))) => {
+            Some(Some(Liveness::Stopped(why))) => {
                 self.add(severity, "OperatorDown", format!("What it reports may be out of date: {why}."));
             }
             // Users of one namespace often lack permission to read the Leases in the operators' namespace.
-            Some(Some(Pulse::Unknown(why))) if self.found.iter().all(|finding| finding.reason != "OperatorUnknown") => {
+            Some(Some(Liveness::Unknown(why)))
+                if self.found.iter().all(|finding| finding.reason != "OperatorUnknown") =>
+            {
                 self.add(Note, "OperatorUnknown", format!("This is out of date if an operator is down: {why}"));
             }
             Some(_) => {}

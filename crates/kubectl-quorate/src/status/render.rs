@@ -154,7 +154,7 @@ fn window(window: &Window, now: Timestamp) -> Vec<String> {
         format!("{} (revision {})", Timestamp::from_second(second).unwrap_or(point.time), point.revision)
     };
     let end = |point: LogPoint| format!("{:.0} (revision {})", point.time, point.revision);
-    let as_of = window.figures_time.map(|time| format!(", as of {}", relative(time, now))).unwrap_or_default();
+    let as_of = window.measured_at.map(|time| format!(", as of {}", relative(time, now))).unwrap_or_default();
     let to = match (window.behind_since, window.lag_seconds) {
         (Some(since), _) => format!("{}; behind since {}", end(window.to), relative(since, now)),
         _ if !window.following => format!("{}, which was {}", end(window.to), relative(window.to.time, now)),

@@ -13,7 +13,7 @@ use super::{
     retired,
     survey::{Concern, Severity, Survey},
 };
-use crate::{lease::Pulse, window};
+use crate::{lease::Liveness, window};
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -90,9 +90,10 @@ pub struct Window {
     pub to: LogPoint,
     /// Whether each new write is known to extend it.
     pub following: bool,
-    /// As of `figures_time`.
+    /// As of `measured_at`.
     pub lag_seconds: i64,
-    pub figures_time: Option<Timestamp>,
+    #[serde(rename = "figuresTime")]
+    pub measured_at: Option<Timestamp>,
     /// The store lacks the writes from this time on.
     pub behind_since: Option<Timestamp>,
     pub gaps: Vec<LogGap>,
@@ -187,8 +188,8 @@ impl Member {
 impl Backup {
     fn of(backup: &EtcdBackup, survey: &Survey) -> Self {
         let status = backup.status.clone().unwrap_or_default();
-        let pulse = status.managed_by.as_ref().and_then(|install| survey.pulses.get(install));
-        let following = window::is_following(&status) && pulse == Some(&Pulse::Alive);
+        let liveness = status.managed_by.as_ref().and_then(|install| survey.operators.get(install));
+        let following = window::is_following(&status) && liveness == Some(&Liveness::Alive);
         let (path, size) = status.last_backup.map(|stored| (stored.path, stored.size)).unzip();
         Self {
             name: backup.name_any(),
@@ -201,8 +202,8 @@ impl Backup {
             next_run: status.next_run,
             continuous: status.continuous.is_some(),
             window: status.continuous.and_then(|log| {
-                let ChangeLogStatus { from, to, lag_seconds, figures_time, behind_since, gaps, .. } = log;
-                Some(Window { from: from?, to: to?, following, lag_seconds, figures_time, behind_since, gaps })
+                let ChangeLogStatus { from, to, lag_seconds, measured_at, behind_since, gaps, .. } = log;
+                Some(Window { from: from?, to: to?, following, lag_seconds, measured_at, behind_since, gaps })
             }),
         }
     }

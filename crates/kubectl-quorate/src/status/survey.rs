@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use crate::{
     exit::Outcome,
-    lease::{self, Pulse},
+    lease::{self, Liveness},
     session::{Kind, Session},
 };
 
@@ -21,7 +21,7 @@ pub(super) struct Survey {
     pub backups: Vec<EtcdBackup>,
     pub restores: Vec<EtcdRestore>,
     /// By `status.managedBy`.
-    pub pulses: BTreeMap<String, Pulse>,
+    pub operators: BTreeMap<String, Liveness>,
     /// What could not be read, with the namespace if it is about one.
     pub read_errors: Vec<(Option<String>, Concern)>,
 }
@@ -52,7 +52,7 @@ impl Concern {
 
 impl Survey {
     pub(super) fn has_stopped(&self, install: &Option<String>) -> bool {
-        matches!(install.as_ref().and_then(|install| self.pulses.get(install)), Some(Pulse::Stopped(_)))
+        matches!(install.as_ref().and_then(|install| self.operators.get(install)), Some(Liveness::Stopped(_)))
     }
 
     pub(super) async fn take(session: &Session, everywhere: bool, clusters: &[Guarded<EtcdCluster>]) -> Self {
@@ -64,8 +64,8 @@ impl Survey {
         let backups = survey.backups.iter().filter_map(|backup| backup.status.as_ref()?.managed_by.clone());
         let restores = survey.restores.iter().filter_map(|restore| restore.status.as_ref()?.managed_by.clone());
         for install in clusters.chain(backups).chain(restores).collect::<BTreeSet<_>>() {
-            let pulse = lease::pulse(session, &install).await;
-            survey.pulses.insert(install, pulse);
+            let liveness = lease::liveness(session, &install).await;
+            survey.operators.insert(install, liveness);
         }
         survey
     }

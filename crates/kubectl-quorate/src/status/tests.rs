@@ -1,12 +1,12 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::lease::Pulse;
+use crate::lease::Liveness;
 use crate::testing::{NOW, ago, backup, cluster, condition, drill, member};
 
 fn sound() -> Survey {
-    let pulses = [("system/backup".to_owned(), Pulse::Alive)].into();
-    Survey { backups: vec![backup(json!({}))], restores: vec![drill(json!({}))], pulses, ..Survey::default() }
+    let operators = [("system/backup".to_owned(), Liveness::Alive)].into();
+    Survey { backups: vec![backup(json!({}))], restores: vec![drill(json!({}))], operators, ..Survey::default() }
 }
 
 fn concerns(cluster_patch: Value, survey: &Survey) -> String {
@@ -138,8 +138,8 @@ fn the_window_reaches_the_latest_write_only_while_that_is_known() {
         let line = shown(status, sound());
         assert!(line.ends_with(end), "{line}");
     }
-    let unknown = [("system/backup".to_owned(), Pulse::Unknown("forbidden".into()))].into();
-    assert!(shown(json!({}), Survey { pulses: unknown, ..sound() }).ends_with("which was 30s ago"));
+    let unknown = [("system/backup".to_owned(), Liveness::Unknown("forbidden".into()))].into();
+    assert!(shown(json!({}), Survey { operators: unknown, ..sound() }).ends_with("which was 30s ago"));
 }
 
 #[test]
@@ -151,8 +151,9 @@ fn a_pause_or_a_suspension_is_a_warning_although_it_is_ready() {
 
 #[test]
 fn a_status_that_nobody_keeps_true_is_not_green() {
-    let stopped = ["system/cluster", "system/backup"].map(|install| (install.to_owned(), Pulse::Stopped("why".into())));
-    let survey = Survey { pulses: stopped.into(), ..sound() };
+    let stopped =
+        ["system/cluster", "system/backup"].map(|install| (install.to_owned(), Liveness::Stopped("why".into())));
+    let survey = Survey { operators: stopped.into(), ..sound() };
     assert_eq!(concerns(json!({}), &survey), "Critical OperatorDown, Warning OperatorDown");
     let text = render::one(&Report::of(&cluster(json!({})), &survey, NOW), NOW);
     assert!(text.contains("not known to be available") && !text.contains("latest write"), "{text}");

@@ -208,7 +208,7 @@ async fn the_log_is_narrowed_and_goes_on_past_a_gap() {
     }
     let ran = home.run("archive log bucket/db -i key.txt").await;
     assert!(!ran.is(0, "no change log leads from revision 5").is(0, r"/bin/\x1b[2J\xff").out.contains('\u{1b}'));
-    home.run("archive log bucket/db -i key.txt --from-time 1h").await.is(0, "has nothing of that stretch");
+    home.run("archive log bucket/db -i key.txt --from-time 1h").await.is(0, "has nothing in that range");
     home.run("archive log bucket/db -i key.txt /app/").await.is(0, "For a prefix, write '/app/*'");
     home.run("archive diff bucket/db -i key.txt --from-revision 5 --to-revision 6").await.is(0, "3 deleted");
     let yaml = home.run("archive log bucket/db -i key.txt -o yaml").await.out;

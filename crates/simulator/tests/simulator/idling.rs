@@ -34,7 +34,7 @@ fn only_a_healthy_cluster_is_idle() {
 #[test]
 fn idling_ends_when_sizes_are_due() {
     let mut observed = when_idle(&Scene::settled(3, VOLUMES));
-    observed.cluster.status.as_mut().unwrap().figures_time = Some(observed.now - Duration::from_secs(13));
+    observed.cluster.status.as_mut().unwrap().measured_at = Some(observed.now - Duration::from_secs(13));
     observed.probes.values_mut().flatten().for_each(|answer| answer.db_size += 4096);
     assert_eq!(idle_time(&observed, DAY), Duration::from_secs(47));
 }
