@@ -152,6 +152,8 @@ fn the_manuals_client_connects() {
 }
 
 mod slow {
+    use quorate_e2e::{PATIENCE, within};
+
     use super::*;
 
     #[test]
@@ -182,11 +184,16 @@ mod slow {
             let etcd = ns.tls_cluster("db", durable(3)).await?;
             let (written, members) = (etcd.writer().await?.stop().await?, etcd.membership().await?);
             let (authority, since) = (Authority::new()?, Timestamp::now());
+            // A reconcile between two of the Secrets would begin a rotation to half of them, and restart a member more.
+            etcd.edit(json!({"paused": true})).await?;
+            etcd.says("Ready", "Paused", "").await?;
             authority.secrets(ns, "db").await?;
-            etcd.says("Ready", "RotatingCA", "Step 1").await?;
-            etcd.says("Ready", "RotatingCA", "Step 2").await?;
-            // Step 2 lasts two minutes by itself, which would leave the restarts too little of one deadline.
-            etcd.until("step 2 to end", |status| !status["conditions"].to_string().contains("Step 2")).await?;
+            etcd.edit(json!({"paused": false})).await?;
+            // Step 1 may never show: RollingOut outranks it, and the restarts can outlast it.
+            for (reason, words) in [("RotatingCA", "Step 2"), ("Settled", "")] {
+                // Each step lasts two minutes by itself.
+                within(PATIENCE * 2, reason, async || etcd.says("Ready", reason, words).await).await?;
+            }
             let etcd = Etcd { tls: Some(authority.issue("test", &[])?), ..etcd };
             etcd.settled().await?;
             assert_eq!(etcd.stopped_since(since).await?.len(), 6, "each member restarts twice");
