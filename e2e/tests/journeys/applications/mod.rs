@@ -7,19 +7,18 @@ mod users;
 
 use std::fmt::Debug;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use quorate_e2e::{Namespace, Store, holds, merged};
 use serde_json::{Value, json};
 
-use crate::backup::BACKUP;
+use crate::backup::{BACKUP, spec_for_cluster};
 
 /// Creates the schedule `yearly` of the cluster `example`, and waits for its first backup.
 pub async fn schedule(ns: &Namespace, policy: Value) -> Result<quorate_e2e::Bucket> {
     let bucket = ns.bucket(Store::S3).await?;
     let policy = merged(json!({"schedule": "@every 8760h"}), policy);
-    let mut spec = bucket.backup_spec("example", &[]);
-    spec.as_object_mut().context("no spec")?.remove("etcdEndpoints");
-    ns.put(BACKUP, "yearly", merged(spec, json!({"etcdCluster": {"name": "example"}, "backupPolicy": policy}))).await?;
+    ns.put(BACKUP, "yearly", merged(spec_for_cluster("example", &bucket, "example"), json!({"backupPolicy": policy})))
+        .await?;
     ns.succeeded(BACKUP, "yearly").await?;
     Ok(bucket)
 }

@@ -95,9 +95,11 @@ mod slow {
             let (etcd, bucket) = tokio::try_join!(ns.cluster("db", json!({"size": 1})), ns.bucket(Store::S3))?;
             start(&etcd, &bucket).await?;
             logged(&etcd, &bucket).await?;
-            let keys = bucket.keys().await?;
-            throughout(Duration::from_secs(5), "no new object", async || holds!(bucket.keys().await? == keys, "more"))
-                .await?;
+            let before = ranges(&bucket).await?;
+            throughout(Duration::from_secs(5), "no new segment", async || {
+                holds!(ranges(&bucket).await? == before, "more")
+            })
+            .await?;
 
             let (archive, now) = (Archive::over(bucket.objects.clone(), "bucket/db")?, Timestamp::now());
             eventually("the quiet time", async || Ok(archive.resolve(None, Point::Time(now)).await?)).await?;

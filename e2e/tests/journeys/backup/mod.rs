@@ -40,6 +40,16 @@ pub fn spec(etcd: &Etcd, bucket: &Bucket, key: &str) -> Value {
     spec
 }
 
+/// A one-shot backup of the EtcdCluster `cluster`, under the name `key`.
+pub fn spec_for_cluster(cluster: &str, bucket: &Bucket, key: &str) -> Value {
+    let mut spec = bucket.backup_spec(key, &[]);
+    if let Value::Object(fields) = &mut spec {
+        fields.remove("etcdEndpoints");
+        fields.insert("etcdCluster".into(), json!({"name": cluster}));
+    }
+    spec
+}
+
 /// Creates an object that looks as coreos/etcd-operator left it. Until it is complete, it is annotated for another
 /// install, so that ours ignores it.
 pub async fn inherit(ns: &Namespace, kind: &str, name: &str, mut object: Value) -> Result<()> {

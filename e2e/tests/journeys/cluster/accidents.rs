@@ -67,7 +67,10 @@ mod slow {
     use quorate_e2e::{kubectl, throughout};
 
     use super::{super::A_WHILE, *};
-    use crate::restore::{RESTORE, back_up, check_restored};
+    use crate::{
+        backup::{reports, spec_for_cluster},
+        restore::{RESTORE, back_up, check_restored},
+    };
 
     #[test]
     fn a_password_that_is_too_long_or_changes_during_a_restore_locks_nobody_out() {
@@ -81,15 +84,13 @@ mod slow {
             eventually("the corrected password", async || second.put("/data/key", "kept").await).await?;
 
             let bucket = ns.bucket(Store::S3).await?;
-            let mut backup = merged(bucket.backup_spec("copy", &[]), json!({"etcdCluster": {"name": "db"}}));
-            backup.as_object_mut().unwrap().remove("etcdEndpoints");
-            ns.put("EtcdBackup", "copy", backup).await?;
+            ns.put("EtcdBackup", "copy", spec_for_cluster("db", &bucket, "copy")).await?;
             ns.succeeded("EtcdBackup", "copy").await?;
             let data = second.read("/data/").await?;
             // A paused cluster takes no offer, which holds the restore at that step.
             second.edit(json!({"paused": true})).await?;
             ns.put(RESTORE, "copy", bucket.restore_spec("copy", "db")).await?;
-            ns.status(RESTORE, "copy", "an offer", |status| status["phase"] == "Staged").await?;
+            reports(ns, RESTORE, "copy", "ClusterPaused", "paused").await?;
             let third = ask_for_password(&first, "third").await?;
             third.edit(json!({"paused": false})).await?;
             check_restored(&third, "copy", &data).await?;

@@ -9,6 +9,7 @@ use quorate_e2e::{
 use serde_json::json;
 
 use super::{A_WHILE, journey};
+use crate::backup::spec_for_cluster;
 
 const PASSWORDS: [&str; 2] = ["first-7c1f0d9b", "second-52aa83e4"];
 
@@ -57,9 +58,7 @@ fn a_cluster_with_tls_and_authentication_scales_backs_up_and_restores_and_shows_
         let written = writer.stop().await?;
 
         let bucket = ns.bucket(Store::S3).await?;
-        let mut backup = merged(bucket.backup_spec("copy", &[]), json!({"etcdCluster": {"name": "db"}}));
-        backup.as_object_mut().unwrap().remove("etcdEndpoints");
-        ns.put("EtcdBackup", "copy", backup).await?;
+        ns.put("EtcdBackup", "copy", spec_for_cluster("db", &bucket, "copy")).await?;
         ns.succeeded("EtcdBackup", "copy").await?;
 
         ns.secret("root", &[("password", PASSWORDS[1])]).await?;

@@ -9,7 +9,10 @@ use quorate_e2e::{
 };
 use serde_json::{Value, json};
 
-use crate::{backup::BACKUP, restore::RESTORE};
+use crate::{
+    backup::{BACKUP, spec_for_cluster},
+    restore::RESTORE,
+};
 
 const CLUSTER: &str = "EtcdCluster";
 /// The application's name, in the label and the annotation by which Argo CD tracks its objects.
@@ -99,9 +102,8 @@ async fn restore_from_copies(ns: &Namespace, manifests: &[Value], keeps_owners: 
 fn an_application_reports_its_health_never_drifts_and_survives_pruning_and_velero() {
     Journey::using(Operator::ALL).run(async |ns| {
         let (etcd, bucket) = (ns.secure_etcd("db").await?, ns.bucket(Store::S3).await?);
-        let mut backup = bucket.backup_spec("yearly", &[]);
-        backup.as_object_mut().unwrap().remove("etcdEndpoints");
-        let schedule = json!({"etcdCluster": {"name": "db"}, "backupPolicy": {"schedule": "@every 8760h"}});
+        let backup = spec_for_cluster("db", &bucket, "yearly");
+        let schedule = json!({"backupPolicy": {"schedule": "@every 8760h"}});
         let cluster = json!({
             "size": 1, "version": chosen_etcd(), "TLS": {"auto": {}}, "auth": {"rootSecret": "example-root"},
             "allowFrom": [], "paused": false, "etcd": {"quota": "0.125Gi"}, "bootstrap": {},

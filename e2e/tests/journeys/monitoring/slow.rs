@@ -6,6 +6,7 @@ use quorate_e2e::{Install, Journey, Link, Namespace, Operator, Store, durable, e
 use serde_json::{Value, json};
 
 use super::prometheus::Prometheus;
+use crate::backup::spec_for_cluster;
 
 /// The charts' own rules, with waits of seconds.
 async fn install(ns: &Namespace, operator: Operator) -> Result<Install> {
@@ -50,10 +51,9 @@ fn alerts_fire_and_clear_and_the_dashboard_has_data() {
         etcd.put("/key", "first").await?;
 
         let link = Link::open(&ns.testbed, 100 << 20).await?;
-        let mut spec = link.to(&ns.bucket(Store::S3).await?).backup_spec("db", &[]);
-        spec.as_object_mut().context("no spec")?.remove("etcdEndpoints");
+        let spec = spec_for_cluster("db", &link.to(&ns.bucket(Store::S3).await?), "db");
         let policy = json!({"backupIntervalInSecond": 15, "timeoutInSecond": 10, "continuous": true});
-        let spec = merged(spec, json!({"etcdCluster": {"name": "db"}, "backupPolicy": policy}));
+        let spec = merged(spec, json!({"backupPolicy": policy}));
         ns.put_for(&backups, "often", spec).await?;
         ns.succeeded("EtcdBackup", "often").await?;
         let source = json!({"etcdBackup": {"name": "often"}});

@@ -36,7 +36,7 @@ async fn start_beside_the_old_operator(ns: &Namespace) -> Result<()> {
             &["update etcdclusters/status", "poddisruptionbudgets", "create, patch, delete secrets", "leases"][..],
         ),
         ("backup", &["update etcdbackups/status", "create events (events.k8s.io)"]),
-        ("restore", &["update etcdrestores/status", "create, delete secrets"]),
+        ("restore", &["update etcdrestores/status"]),
     ] {
         let said = says(ns, container, "rights that it lacks").await?;
         assert!(said.len() == 1 && lacking.iter().all(|right| said[0].contains(right)), "{said:#?}");
