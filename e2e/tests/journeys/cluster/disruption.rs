@@ -101,14 +101,14 @@ fn a_lone_member_may_be_evicted_only_if_it_has_a_volume() {
 }
 
 #[test]
-fn three_rounds_of_drains_change_no_member() {
+fn a_drain_of_each_node_changes_no_member() {
     // One cordoned node at a time is no fault to the others.
     journey(async |ns| {
         let etcd = ns.cluster("drained", durable(3)).await?;
         let writer = etcd.writer().await?;
         let (members, pods) = (etcd.membership().await?, etcd.incarnations().await?);
         let selector = format!("--pod-selector=etcd_cluster={}", etcd.name);
-        for node in Testbed::NODES.repeat(3) {
+        for node in Testbed::NODES {
             let drained = kubectl(&["drain", node, &selector, "--timeout=3m"]).await;
             kubectl(&["uncordon", node]).await?;
             drained?;

@@ -23,7 +23,7 @@ fn one_tenants_keys_are_restored_undone_resumed_and_moved_to_a_new_cluster() {
         let pods = etcd.incarnations().await?;
 
         let (good, tenant) = (etcd.put("/a/spoilt", "in the log").await?, etcd.read("/a/").await?);
-        etcd.client().await?.delete("/a/gone", None).await?;
+        shell.says("$Q etcdctl example -- del /a/gone", 0, "1").await?;
         for key in ["/a/spoilt", "/a/new", "/b/other"] {
             etcd.put(key, "later").await?;
         }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use etcd_client::{AlarmAction, AlarmOptions, AlarmType, Client, ConnectOptions};
-use quorate_e2e::{Bucket, ETCD_3_4, Etcd, Journey, Operator, Store};
+use quorate_e2e::{Bucket, ETCD, ETCD_3_4, Etcd, Journey, Operator, Store};
 use serde_json::json;
 
 use super::{RESTORE, back_up, check_restored, with_volumes};
@@ -67,7 +67,7 @@ fn a_snapshot_that_would_cripple_the_cluster_is_refused_or_mended() {
 }
 
 #[test]
-fn a_cluster_whose_image_has_no_etcdutl_is_restored() {
+fn a_cluster_whose_image_has_no_etcdutl_is_restored_and_then_upgraded() {
     Journey::using(Operator::ALL).run(async |ns| {
         let mut spec = with_volumes(1);
         spec["version"] = json!(ETCD_3_4);
@@ -78,12 +78,18 @@ fn a_cluster_whose_image_has_no_etcdutl_is_restored() {
 
         ns.put(RESTORE, "db", bucket.restore_spec("nightly", "db")).await?;
         check_restored(&etcd, "db", &data).await?;
-        super::check_compacted(&etcd, seen).await
+        super::check_compacted(&etcd, seen).await?;
+
+        etcd.edit(json!({"version": ETCD})).await?;
+        etcd.until("the next minor version", |status| status["currentVersion"] == ETCD).await?;
+        etcd.settled().await?;
+        assert_eq!(etcd.read("/data/").await?, data);
+        Ok(())
     });
 }
 
 mod slow {
-    use quorate_e2e::{ETCD, merged};
+    use quorate_e2e::merged;
 
     use super::*;
 
