@@ -240,7 +240,7 @@ _elsewhere journey options:
     {{ just }} deploy
     {{ just }} rerun --nocapture elsewhere::{{ journey }}
 
-# Deploy, then print the figures of docs/benchmarks.md: [FILTER] [--repeats N]. Measure with PROFILE=release
+# Deploy, then print the figures of docs/benchmarks.md: [FILTER]... [--skip FILTER] [--repeats N]. Measure with PROFILE=release
 bench *arguments: deploy
     {{ build_bench }} --no-run
     @"{{ cluster }}" run {{ build_bench }} --offline -- "$@"

@@ -1,6 +1,6 @@
 //! How fast a cluster starts, heals and reports an outage, and what a rollout and idling cost.
 
-use std::time::Duration;
+use std::{sync::OnceLock, time::Duration};
 
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
@@ -20,6 +20,8 @@ const CALM: Duration = Duration::from_secs(6);
 const IDLE_SPAN: Duration = Duration::from_secs(20);
 /// A write that was in flight when the leadership moved is never answered, so the client must give up by itself.
 const ATTEMPT: Duration = Duration::from_millis(250);
+
+static STATEFUL_SETS: OnceLock<Samples> = OnceLock::new();
 
 /// The seconds from `start` until `is_done`, which is asked more often than a journey would.
 pub async fn seconds(start: Instant, is_done: impl AsyncFn() -> Result<bool>) -> Result<f64> {
@@ -54,12 +56,16 @@ async fn start_stateful_set(ns: &Namespace) -> Result<f64> {
     Ok(taken)
 }
 
+/// The first section that needs it measures it for all.
 pub async fn stateful_sets(ns: &Namespace, repeats: usize) -> Result<Samples> {
+    if let Some(known) = STATEFUL_SETS.get() {
+        return Ok(known.clone());
+    }
     let mut baseline = Samples::new("StatefulSet", "s");
     for _ in 0..repeats {
         baseline.add(start_stateful_set(ns).await?);
     }
-    Ok(baseline)
+    Ok(STATEFUL_SETS.get_or_init(|| baseline).clone())
 }
 
 pub fn start(report: &mut Report) {
@@ -78,7 +84,8 @@ pub fn start(report: &mut Report) {
                 clear(ns).await?;
             }
         }
-        cases.iter().for_each(|(samples, _)| report.add(samples, &baseline, Target::Ratio(1.5)));
+        cases.iter().for_each(|(samples, _)| report.add(samples, &baseline, Target::Ratio(1.3)));
+        STATEFUL_SETS.get_or_init(|| baseline);
         Ok(())
     });
 }

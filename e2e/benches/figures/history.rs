@@ -199,8 +199,8 @@ pub fn day(report: &mut Report) {
         }
 
         traffic.take();
-        let recipe = archive.resolve(None, Point::Time(Timestamp::from_second(DAY - 1)?)).await?;
-        let (replay, mut reached) = (recipe.replay.context("nothing to replay")?, base);
+        let found = archive.resolve(None, Point::Time(Timestamp::from_second(DAY - 1)?)).await?;
+        let (replay, mut reached) = (found.replay.context("nothing to replay")?, base);
         let mut changes = pin!(archive.changes(&replay, base, &Keys::default()));
         while let Some(segment) = changes.try_next().await? {
             reached += segment.revisions.len() as i64;

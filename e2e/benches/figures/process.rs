@@ -17,10 +17,17 @@ impl Process {
     pub fn of(pod: &Pod) -> Result<Self> {
         let id = || pod.status.as_ref()?.container_statuses.as_ref()?.first()?.container_id.as_deref();
         let id = id().context("no container")?.trim_start_matches("containerd://");
-        let mut all =
-            fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Self);
-        all.find(|process| fs::read_to_string(process.file("cgroup")).is_ok_and(|groups| groups.contains(id)))
-            .context("the container has no process")
+        Self::find("cgroup", id).context("the container has no process")
+    }
+
+    /// A process that has these arguments in a row.
+    pub fn with_arguments(words: &[&str]) -> Result<Self> {
+        Self::find("cmdline", &format!("\0{}\0", words.join("\0"))).with_context(|| format!("nothing runs {words:?}"))
+    }
+
+    fn find(file: &str, text: &str) -> Option<Self> {
+        let ids = fs::read_dir("/proc").ok()?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        ids.map(Self).find(|process| fs::read_to_string(process.file(file)).is_ok_and(|content| content.contains(text)))
     }
 
     fn file(&self, name: &str) -> PathBuf {

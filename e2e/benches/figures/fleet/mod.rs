@@ -101,7 +101,7 @@ impl Fleet {
         let taken = Samples::fixed("A new process, until it has seen all", "s", start.elapsed().as_secs_f64());
         report.add(&taken, &creation, Target::None);
         let memory = Samples::fixed("Its peak memory", "MiB", operator.process.peak_mib()?);
-        report.add(&memory, &memory_of_one, Target::AtMost(128.0));
+        report.add(&memory, &memory_of_one, Target::AtMost(96.0));
         Ok(())
     }
 
