@@ -44,8 +44,7 @@ impl Hash {
 
     pub fn with_trailer(mut self) -> Digest {
         self.context.update(&self.trailer());
-        let sha256 = self.context.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-        Digest { size: self.size + TRAILER, sha256 }
+        Digest { size: self.size + TRAILER, sha256: hex::encode(self.context.finish()) }
     }
 }
 

@@ -77,3 +77,36 @@ impl Glob {
         &self.typed
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_is_shown_as_it_is_typed() {
+        for (key, shown) in [
+            (&b"a \"b'*"[..], "a \"b'*"),
+            ("é\u{202e}".as_bytes(), r"é\xe2\x80\xae"),
+            (b"\\x41\n\xff", r"\\x41\x0a\xff"),
+        ] {
+            assert_eq!((show_key(key), parse_key(shown.as_bytes())), (shown.to_owned(), key.to_vec()));
+        }
+        assert_eq!(parse_key(br"\*\q\x4\xzz\"), br"*\q\x4\xzz\");
+        assert_eq!(show_value(b"a\n\t\\\x1b"), "a\n\t\\\\x1b");
+    }
+
+    #[test]
+    fn only_a_star_that_is_not_escaped_is_a_wildcard() {
+        for (typed, prefix, matching, other) in [
+            ("/a/*/z", "/a/", "/a/b/c/z", "/a/b/c"),
+            (r"a\*b*", "a*b", "a*bc", "axbc"),
+            (r"a\x2a", "a*", "a*", "ab"),
+            (r"a\\*", r"a\", r"a\b", "a*"),
+            ("a?", "a?", "a?", "ab"),
+        ] {
+            let glob = Glob::parse(typed).unwrap();
+            assert_eq!((glob.as_str(), glob.prefix()), (typed, prefix.into()));
+            assert!(glob.matches(matching.as_bytes()) && !glob.matches(other.as_bytes()), "{typed}");
+        }
+    }
+}

@@ -129,3 +129,122 @@ fn root(stored: Option<&Vec<u8>>) -> Result<User, Error> {
     let user = stored.and_then(|bytes| User::decode(&bytes[..]).ok());
     user.ok_or_else(|| Error::damaged("has authentication on, and no user root"))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{env::temp_dir, io::Cursor};
+
+    use super::*;
+    use crate::{
+        Change,
+        testing::{delete, put, with_entries},
+    };
+
+    const KEEP: Restore = Restore {
+        revision: 100,
+        ends_leases: false,
+        least_ttl: 10,
+        unknown_ttl: 60,
+        root_password_hash: None,
+        drops_users: false,
+    };
+
+    fn user(hash: &str, roles: &[&str]) -> Vec<u8> {
+        let roles = roles.iter().map(|role| role.to_string()).collect();
+        User { name: schema::ROOT.into(), password_hash: hash.into(), roles }.encode_to_vec()
+    }
+
+    /// At revision 3. The TTL of lease 101 is unknown, and 100 and 101 are the first IDs that a restore would give.
+    fn source() -> Snapshot {
+        let puts = vec![Change { lease: 7, ..put("a", "") }, Change { lease: 101, ..put("b", "") }, put("c", "")];
+        let lease = |id, ttl| Lease { id, ttl }.encode_to_vec();
+        with_entries(
+            &[[puts, vec![put("d", "")]].concat(), vec![delete("d")]],
+            &[
+                (schema::LEASES, &7i64.to_be_bytes(), &lease(7, 5)),
+                (schema::LEASES, &100i64.to_be_bytes(), &lease(100, 30)),
+                (schema::AUTH, schema::AUTH_ENABLED, &[1]),
+                (schema::AUTH, schema::AUTH_REVISION, &41u64.to_be_bytes()),
+                (schema::USERS, schema::ROOT, &user("old", &["reader", "root"])),
+                (schema::USERS, b"guest", b""),
+                (schema::ROLES, schema::ROOT, b""),
+                (schema::ROLES, b"reader", b""),
+                (schema::ALARMS, &Alarm { kind: Alarm::NO_SPACE }.encode_to_vec(), b""),
+                (schema::ALARMS, &Alarm { kind: Alarm::CORRUPT }.encode_to_vec(), b""),
+            ],
+        )
+    }
+
+    fn restored(restore: &Restore) -> (Restored, Snapshot) {
+        let (state, mut file) = (State::at(source(), 3, |_| true, &temp_dir()).unwrap(), Cursor::new(Vec::new()));
+        (state.write_restored(&mut file, restore).unwrap(), Snapshot::open(file).unwrap())
+    }
+
+    #[test]
+    fn the_revision_moves_on_and_only_the_same_one_keeps_its_deletions() {
+        for (revision, changes) in [(3, 4), (100, 3)] {
+            let (outcome, mut snapshot) = restored(&Restore { revision, ..KEEP });
+            assert_eq!((snapshot.revision(), snapshot.oldest_revision(), outcome.keys), (revision, revision, 3));
+            let (mut hashed, mut records, mut seen) = (schema::KEYS.to_vec(), 0, 0);
+            let hash = |entry: crate::bolt::Entry| {
+                hashed.extend([entry.key, entry.value].concat());
+                records += 1;
+                Ok::<_, Error>(())
+            };
+            snapshot.for_each(schema::KEYS, hash).unwrap();
+            let count = |_, _: Change| {
+                seen += 1;
+                Ok::<_, Error>(())
+            };
+            snapshot.for_each_change(count).unwrap();
+            assert_eq!((records, seen), (4, changes));
+            assert_eq!(u64::from(outcome.digest), crc_fast::checksum(crc_fast::CrcAlgorithm::Crc32Iscsi, &hashed));
+        }
+    }
+
+    #[test]
+    fn leases_last_the_least_ttl_under_their_own_ids_or_under_unused_ones() {
+        for (ends_leases, of_keys, ttls) in [
+            (false, [7, 101, 0], vec![(7, 10), (100, 30), (101, 60)]),
+            (true, [102, 103, 0], vec![(102, 10), (103, 60)]),
+        ] {
+            let (mut snapshot, mut found) = (restored(&Restore { ends_leases, ..KEEP }).1, Vec::new());
+            let note =
+                |entry: crate::bolt::Entry| read_lease(entry.value).map(|lease| found.push((lease.id, lease.ttl)));
+            snapshot.for_each(schema::LEASES, note).unwrap();
+            assert_eq!(found, ttls);
+            let state = State::at(snapshot, 100, |_| true, &temp_dir()).unwrap();
+            assert_eq!(state.keys().map(|(_, key)| key.lease).collect::<Vec<_>>(), of_keys);
+        }
+    }
+
+    #[test]
+    fn users_change_only_as_asked_and_then_no_earlier_token_is_valid() {
+        for (hash, drops_users, root, names, auth_revision) in [
+            (None, false, Some(user("old", &["reader", "root"])), 2, 41u64),
+            (Some("new"), false, Some(user("new", &["reader", "root"])), 2, 42),
+            (Some("new"), true, Some(user("new", &["root"])), 1, 42),
+            (None, true, None, 0, 42),
+        ] {
+            let mut snapshot = restored(&Restore { root_password_hash: hash.map(Into::into), drops_users, ..KEEP }).1;
+            assert_eq!(snapshot.get(schema::USERS, schema::ROOT).unwrap(), root);
+            assert_eq!([schema::USERS, schema::ROLES].map(|bucket| snapshot.names(bucket).unwrap().len()), [names; 2]);
+            let stored = snapshot.get(schema::AUTH, schema::AUTH_REVISION).unwrap().unwrap();
+            assert_eq!(stored, auth_revision.to_be_bytes());
+        }
+    }
+
+    #[test]
+    fn a_snapshot_tells_its_password_alarms_and_leases() {
+        let facts = |mut snapshot: Snapshot| {
+            let hash = snapshot.root_password_hash().unwrap();
+            (hash, snapshot.has_corrupt_alarm().unwrap(), snapshot.has_leases().unwrap())
+        };
+        assert_eq!(facts(source()), (Some(b"old".to_vec()), true, true));
+        let full = Alarm { kind: Alarm::NO_SPACE }.encode_to_vec();
+        let plain = with_entries(&[], &[(schema::AUTH, schema::AUTH_ENABLED, &[0]), (schema::ALARMS, &full, b"")]);
+        assert_eq!(facts(plain), (None, false, false));
+        let alarms = restored(&KEEP).1.names(schema::ALARMS).unwrap();
+        assert_eq!(alarms, [Alarm { kind: Alarm::CORRUPT }.encode_to_vec()].into());
+    }
+}

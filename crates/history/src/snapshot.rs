@@ -170,7 +170,7 @@ impl Snapshot {
             if position.revision > until {
                 return Ok(());
             }
-            let record = KeyValue::parse(entry.value.to_vec(), position.revision)?;
+            let record = KeyValue::parse(entry.shared_value(), position.revision)?;
             // A restore moves the revision on with an entry that has no key.
             if record.key.is_empty() { Ok(()) } else { visit(position, record, &entry) }
         })

@@ -78,3 +78,19 @@ pub fn put<'a>(key: &'a str, value: &'a str) -> Change<'a> {
 pub fn delete(key: &str) -> Change<'_> {
     Change { key: key.as_bytes(), value: None, lease: 0 }
 }
+
+/// A database with these entries, each a bucket, a key and a value, and no others beside its keys.
+#[cfg(test)]
+pub(crate) fn with_entries(revisions: &[Vec<Change>], entries: &[(&[u8], &[u8], &[u8])]) -> crate::Snapshot {
+    let (file, mut entries) = (tempfile::tempfile().unwrap(), entries.to_vec());
+    let mut builder = Builder::new(file.try_clone().unwrap(), 512).unwrap();
+    revisions.iter().for_each(|changes| builder.commit(changes.iter().copied()).unwrap());
+    builder.writer.end_bucket(schema::KEYS).unwrap();
+    entries.sort();
+    for bucket in entries.chunk_by(|one, other| one.0 == other.0) {
+        bucket.iter().for_each(|(_, key, value)| builder.writer.put(key, value).unwrap());
+        builder.writer.end_bucket(bucket[0].0).unwrap();
+    }
+    builder.writer.finish().unwrap();
+    crate::Snapshot::open(file).unwrap()
+}

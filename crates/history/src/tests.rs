@@ -9,8 +9,9 @@ use quorate_fuzz::{Allowance, fuzz, peak};
 use crate::{
     Change, Error, Snapshot, State,
     bolt::Writer,
-    testing::{Builder, delete, put, snapshot},
-    unpack,
+    schema::{self, Position},
+    testing::{Builder, delete, put, snapshot, with_entries},
+    unpack, unpack_within,
 };
 
 fn open(file: &[u8]) -> Result<Snapshot, Error> {
@@ -196,6 +197,122 @@ fn a_lease_that_has_ended_since_is_named_as_unknown() {
     state.note_lease(8, 30);
     assert_eq!(state.unknown_leases().unwrap(), [7].into());
     assert_eq!(latest(&written(&mut state).unwrap()).unwrap().unknown_leases().unwrap(), [].into());
+}
+
+#[test]
+fn a_log_gives_the_keys_and_the_file_that_a_snapshot_of_its_end_does() {
+    let revisions = [
+        vec![put("a", "1"), put("b", "1")],
+        vec![put("a", "22"), delete("b")],
+        vec![put("b", "333"), put("a", "4444"), put("c", ""), put("d", "")],
+        vec![delete("c"), delete("d"), Change { lease: 7, ..put("d", "5") }, put("a", "6")],
+    ];
+    let file = snapshot("m", "3.5.0", &revisions).unwrap();
+    let facts = |state: &State| {
+        let row =
+            |(_, key): (_, &crate::Key)| (key.create_revision, key.mod_revision, key.version, key.lease, key.size);
+        state.keys().map(row).collect::<Vec<_>>()
+    };
+    let mut state = State::at(open(&file).unwrap(), 3, |_| true, &temp_dir()).unwrap();
+    assert_eq!((facts(&state), state.value(b"a").unwrap()), (vec![(2, 3, 2, 0, 2)], Some(b"22".to_vec())));
+    assert!(state.key(b"a").is_some() && state.key(b"b").is_none());
+    (4..).zip(&revisions[2..]).for_each(|(revision, changes)| state.apply(revision, changes.clone()).unwrap());
+    let folded = written(&mut state).unwrap();
+    assert!(folded == written(&mut latest(&file).unwrap()).unwrap());
+    assert_eq!(facts(&latest(&folded).unwrap()), [(2, 5, 4, 0, 1), (4, 4, 1, 0, 3), (5, 5, 1, 7, 1)]);
+
+    let mut changes = Vec::new();
+    let note = |revision, Change { key, value, .. }: Change| {
+        changes.push((revision, key[0], value.map(<[u8]>::len)));
+        Ok::<_, Error>(())
+    };
+    open(&folded).unwrap().for_each_change(note).unwrap();
+    assert_eq!(changes, [(4, b'b', Some(3)), (5, b'c', None), (5, b'd', Some(1)), (5, b'a', Some(1))]);
+}
+
+#[test]
+fn an_empty_cluster_is_written_with_no_entry_and_no_compaction() {
+    let mut folded = open(&written(&mut latest(&snapshot("m", "3.7.0", &[]).unwrap()).unwrap()).unwrap()).unwrap();
+    assert_eq!([schema::KEYS, schema::META].map(|bucket| folded.names(bucket).unwrap().len()), [0, 0]);
+    assert_eq!(folded.cluster_version().unwrap().as_deref(), Some("3.7.0"));
+}
+
+#[test]
+fn the_checksum_covers_what_no_tree_holds() {
+    let mut file = sample();
+    let digest = open(&file).unwrap().verify().unwrap().unwrap();
+    let sha256 = hex::encode(ring::digest::digest(&ring::digest::SHA256, &file));
+    assert_eq!((digest.size, digest.sha256), (file.len() as u64, sha256));
+    assert_eq!([0, 32].map(|cut| open(&file[..file.len() - cut]).unwrap().has_checksum()), [true, false]);
+    assert!(refusal(open(&file[..32])).contains("without etcd's checksum"));
+    assert!(refusal(open(&file[..512])).contains("cut short"));
+
+    file[500] ^= 1;
+    open(&file).unwrap().check_pages().unwrap();
+    assert!(refusal(open(&file).unwrap().verify()).contains("SHA-256"));
+    file[1024] ^= 1;
+    assert!(refusal(open(&file).unwrap().check_pages()).contains("page at byte 1024 that has a wrong header"));
+}
+
+#[test]
+fn only_a_position_that_etcd_writes_is_read() {
+    let position = |revision, sub| Position { revision, sub, is_deletion: true };
+    assert_eq!(Position::parse(&position(0, 0).to_bytes()).unwrap(), position(0, 0));
+    let marked = [Position::start_of(1).to_bytes(), b"x".to_vec()].concat();
+    let bad = [position(-1, 0), position(i64::MAX, 0), position(1, -1)].map(Position::to_bytes);
+    assert!(bad.iter().chain([&marked]).all(|bytes| Position::parse(bytes).is_err()));
+}
+
+#[test]
+fn a_tree_of_any_size_has_no_branch_with_one_child_and_is_read_back_in_order() {
+    for (count, length) in (1..40).map(|count| (count, 100)).chain([(9, 600), (900, 4)]) {
+        let keys: Vec<_> = (0..count).map(|number| format!("{number:0length$}").into_bytes()).collect();
+        let entries: Vec<_> = keys.iter().map(|key| (&b"b"[..], &key[..], &[0; 340][..])).collect();
+        let mut snapshot = with_entries(&[], &entries);
+        assert!(snapshot.names(b"b").unwrap().iter().eq(&keys));
+        let mut file = Cursor::new(Vec::new());
+        snapshot.copy_to(&mut file).unwrap();
+        for (id, page) in (0u64..).zip(file.get_ref().chunks(512)) {
+            if page[..8] == id.to_le_bytes() && page[8..10] == [1, 0] {
+                assert!(page[10] >= 2 && (length > 4 || page[12] == 0), "page {id} of {count} keys");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_key_that_comes_twice_and_too_many_buckets_are_damage() {
+    let mut twice = with_entries(&[], &[(b"b", b"k", b"1"), (b"b", b"k", b"2")]);
+    assert!(refusal(twice.check_pages()).contains("out of order"));
+    for (others, is_accepted) in [(255u16, true), (256, false)] {
+        let mut file = Cursor::new(Vec::new());
+        let mut writer = Writer::new(&mut file, 512).unwrap();
+        (0..others).for_each(|name| writer.end_bucket(&name.to_be_bytes()).unwrap());
+        writer.end_bucket(schema::KEYS).and_then(|()| writer.finish()).unwrap();
+        assert_eq!(Snapshot::open(file).is_ok(), is_accepted);
+    }
+}
+
+#[test]
+fn carrying_on_needs_the_members_and_every_key_with_its_value() {
+    let (member, removed) = ((schema::MEMBERS, &b"m"[..], &b""[..]), (schema::REMOVED_MEMBERS, &b"m"[..], &b""[..]));
+    let both = [vec![put("a", "1")], vec![put("b", "1")]];
+    let carries_on = |later: &[Vec<Change>], ours, theirs: &[_]| {
+        with_entries(later, &[ours]).carries_on_from(&mut with_entries(&both, theirs)).unwrap()
+    };
+    assert!(carries_on(&both, removed, &[member]));
+    assert!(!carries_on(&both, member, &[]));
+    assert!(!carries_on(&[both[0].clone(), vec![put("b", "2")]], member, &[member]));
+    assert!(!carries_on(&[both[0].clone(), vec![], vec![put("c", "1")]], member, &[member]));
+}
+
+#[test]
+fn unpacking_stops_at_its_limit_and_names_a_short_file() {
+    let (sample, size) = (sample(), sample().len() as u64);
+    unpack_within(&sample[..], &temp_dir(), size).unwrap();
+    assert!(refusal(unpack_within(&sample[..], &temp_dir(), size - 1)).contains("unpacks to more than"));
+    assert!(refusal(unpacked(&[0; 511])).contains("ends after 511 bytes"));
+    assert!(refusal(unpacked(&[0; 512])).ends_with("it holds no etcd database"));
 }
 
 fn gzip(content: &[u8]) -> Vec<u8> {

@@ -5,6 +5,8 @@ use std::{
     io::{Read, Seek, SeekFrom},
 };
 
+use prost::bytes::Bytes;
+
 use super::{BRANCH, BUCKET_HEADER, ELEMENT, HEADER, IS_BUCKET, LEAF, Meta, number, page_sizes};
 use crate::Error;
 
@@ -32,7 +34,7 @@ pub(crate) enum Bucket {
 pub(crate) struct Page {
     /// Where it is in the file.
     offset: u64,
-    bytes: Vec<u8>,
+    bytes: Bytes,
 }
 
 pub(crate) struct Entry<'a> {
@@ -41,6 +43,14 @@ pub(crate) struct Entry<'a> {
     /// Where the value is in the file.
     pub offset: u64,
     is_bucket: bool,
+    page: &'a Bytes,
+}
+
+impl Entry<'_> {
+    /// The value without a copy. It keeps its whole page in memory.
+    pub fn shared_value(&self) -> Bytes {
+        self.page.slice_ref(self.value)
+    }
 }
 
 enum Element<'a> {
@@ -89,9 +99,10 @@ impl Database {
         let (root, mut visited) = (Bucket::Paged(self.meta.root), self.nothing_visited());
         self.walk(&root, true, &mut visited, |entry| {
             let bucket = match number(entry.value, 0, 8).zip(entry.value.get(BUCKET_HEADER..)) {
-                Some((0, leaf)) => {
-                    Bucket::Inline(Page { offset: entry.offset + BUCKET_HEADER as u64, bytes: leaf.to_vec() })
-                }
+                Some((0, leaf)) => Bucket::Inline(Page {
+                    offset: entry.offset + BUCKET_HEADER as u64,
+                    bytes: Bytes::copy_from_slice(leaf),
+                }),
                 Some((root, _)) => Bucket::Paged(root),
                 None => return Err(Error::damaged("has a bucket that is cut short")),
             };
@@ -174,22 +185,22 @@ impl Database {
         if !(2..pages).contains(&id) {
             return Err(Error::damaged(format!("refers to page {id}, but its data is in the pages 2 to {pages}")));
         }
-        let mut page = Page { offset: id * page_size, bytes: vec![0; page_size as usize] };
-        read_at(&mut self.file, page.offset, &mut page.bytes)?;
-        let span = page.field(12, 4)? + 1;
-        if page.field(0, 8)? != id || span > pages - id {
-            return Err(page.damage("has a wrong header"));
+        let (offset, mut bytes) = (id * page_size, vec![0; page_size as usize]);
+        read_at(&mut self.file, offset, &mut bytes)?;
+        let span = number(&bytes, 12, 4).unwrap_or_default() + 1;
+        if number(&bytes, 0, 8) != Some(id) || span > pages - id {
+            return Err(damage(offset, "has a wrong header"));
         }
         for id in id..id + span {
             let (byte, bit) = (&mut visited.0[(id / 8) as usize], 1 << (id % 8));
             if *byte & bit != 0 {
-                return Err(page.damage("is used twice"));
+                return Err(damage(offset, "is used twice"));
             }
             *byte |= bit;
         }
-        page.bytes.resize((span * page_size) as usize, 0);
-        self.file.read_exact(&mut page.bytes[page_size as usize..]).map_err(Error::Read)?;
-        Ok(page)
+        bytes.resize((span * page_size) as usize, 0);
+        self.file.read_exact(&mut bytes[page_size as usize..]).map_err(Error::Read)?;
+        Ok(Page { offset, bytes: bytes.into() })
     }
 
     pub fn read_at(&mut self, offset: u64, buffer: &mut [u8]) -> Result<(), Error> {
@@ -222,7 +233,7 @@ impl Page {
             free = end;
             let (key, value) = self.bytes[key_at as usize..end as usize].split_at((value_at - key_at) as usize);
             let is_bucket = self.field(at, 4)? & IS_BUCKET != 0;
-            Ok(Element::Entry(Entry { key, value, offset: self.offset + value_at, is_bucket }))
+            Ok(Element::Entry(Entry { key, value, offset: self.offset + value_at, is_bucket, page: &self.bytes }))
         };
         (0..count).map(|index| HEADER + index * ELEMENT).map(element).collect()
     }
@@ -232,6 +243,10 @@ impl Page {
     }
 
     fn damage(&self, problem: &str) -> Error {
-        Error::damaged(format!("has a page at byte {} that {problem}", self.offset))
+        damage(self.offset, problem)
     }
+}
+
+fn damage(offset: u64, problem: &str) -> Error {
+    Error::damaged(format!("has a page at byte {offset} that {problem}"))
 }
