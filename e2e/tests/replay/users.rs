@@ -20,7 +20,10 @@ async fn real_etcd_shows_each_kind_of_change_of_users() -> Result<()> {
         let (page, client) = (metrics(&mut etcd.client).await?, &mut etcd.client);
         let mut known = client.auth_version(&page, None).await?;
         assert_eq!(known, AuthVersion::UNTOUCHED);
+        // The log reads the metrics only once this has risen.
+        let lead = async |client: &Client| client.raft_status().await.map(|raft| raft.committed - raft.revision);
         for step in 0..9 {
+            let before = lead(client).await?;
             match step {
                 0 => _ = client.user_add("root", "first", None).await?,
                 1 => _ = client.role_add("root").await?,
@@ -38,6 +41,7 @@ async fn real_etcd_shows_each_kind_of_change_of_users() -> Result<()> {
             let version = client.auth_version(&page, Some(known)).await?;
             ensure!(version > known, "step {step} left {version:?}");
             assert_eq!(client.auth_version(&page, None).await?, version);
+            ensure!(lead(client).await? > before, "step {step} made a revision, or no raft entry");
             known = version;
         }
         Ok(())

@@ -17,6 +17,15 @@ pub(super) const CALL_DEADLINE: Duration = Duration::from_secs(5);
 /// The gRPC messages of a watch, in chunks of any size.
 pub type Events = BoxStream<'static, Result<Bytes, etcd::Error>>;
 
+/// Where a member is in the raft log.
+#[derive(Clone, Copy, Debug)]
+pub struct RaftStatus {
+    /// etcd reads it before the indexes.
+    pub revision: i64,
+    pub committed: i64,
+    pub applied: i64,
+}
+
 /// One member of etcd, or the simulator's model of it.
 #[async_trait]
 pub trait Connection: Clone + Send + Sync + 'static {
@@ -24,6 +33,8 @@ pub trait Connection: Clone + Send + Sync + 'static {
     async fn watch_all(&self, from_revision: i64, in_fragments: bool) -> Result<Events, etcd::Error>;
     /// The TTL of the lease that `key` was written with, or `None` if the lease has ended.
     async fn granted_ttl(&self, lease: i64, key: Vec<u8>) -> Result<Option<i64>, etcd::Error>;
+    async fn raft_status(&self) -> Result<RaftStatus, etcd::Error>;
+
     /// It is too low, and never too high, if the metrics cannot be read.
     async fn auth_version(&self, metrics: &Metrics, known: Option<AuthVersion>) -> Result<AuthVersion, etcd::Error>;
 }
@@ -54,6 +65,13 @@ impl Connection for Client {
             return Err(etcd::Error::Failed(format!("lease {lease:x} has a key, and is not known to the raft leader")));
         }
         Ok(None)
+    }
+
+    async fn raft_status(&self) -> Result<RaftStatus, etcd::Error> {
+        let status = etcd::logged_in(self, CALL_DEADLINE, |mut client| async move { client.status().await }).await?;
+        let header = status.header().ok_or_else(|| etcd::Error::Failed("the answer had no header".to_owned()))?;
+        let [committed, applied] = [status.raft_index(), status.raft_applied_index()].map(u64::cast_signed);
+        Ok(RaftStatus { revision: header.revision(), committed, applied })
     }
 
     // The call AuthStatus has the auth revision too, but goes through the raft log, where it costs a write on every

@@ -16,7 +16,7 @@ pub mod ttl;
 pub mod users;
 
 pub use budget::Budget;
-pub use connection::{Connection, Events};
+pub use connection::{Connection, Events, RaftStatus};
 pub use end::End;
 pub use follow::follow;
 pub use merge::keep_merged;

@@ -33,7 +33,7 @@ use super::process::Process;
 use crate::{
     act::Clients,
     clock,
-    log::{Connection, Events},
+    log::{Connection, Events, RaftStatus},
     observe::source::Snapshot,
     status::Event,
 };
@@ -188,6 +188,10 @@ impl Connection for Process {
 
     async fn granted_ttl(&self, _: i64, _: Vec<u8>) -> Result<Option<i64>, etcd::Error> {
         Ok(None)
+    }
+
+    async fn raft_status(&self) -> Result<RaftStatus, etcd::Error> {
+        Err(etcd::Error::Failed("the model has no raft log".into()))
     }
 
     async fn auth_version(&self, _: &etcd::Metrics, _: Option<AuthVersion>) -> Result<AuthVersion, etcd::Error> {
