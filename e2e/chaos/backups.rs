@@ -223,7 +223,7 @@ impl Backups {
     async fn check_restores(&self, manifest: &Manifest, written: &Written) -> Result<()> {
         let file = tempfile::NamedTempFile::new()?;
         let archive = self.archive(&manifest.object)?;
-        archive.download(tokio::fs::File::create(file.path()).await?, &Keys::default(), None).await?;
+        archive.download(tokio::fs::File::create(file.path()).await?, &Keys::default()).await?;
 
         let extra =
             std::env::var_os("EXTRA_ETCD").map(|folder| PathBuf::from(folder).join(&manifest.origin.etcd_version));

@@ -119,7 +119,7 @@ async fn every_manifest_is_read_whole_and_its_snapshot_verifies() -> Result<()> 
         assert_eq!(lost(&key, &stored, &json!(manifest)), [""; 0]);
 
         let mut snapshot = Vec::new();
-        archive(&manifest.object).await?.download(&mut snapshot, &private_key()?, None).await?;
+        archive(&manifest.object).await?.download(&mut snapshot, &private_key()?).await?;
         assert_eq!(Some(snapshot.len() as u64), manifest.snapshot_size(), "{key}");
         kinds.push((manifest.slot.is_some(), stored["encrypted"] == true));
     }

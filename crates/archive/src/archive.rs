@@ -5,7 +5,7 @@ use std::{fmt::Display, path::Path, sync::Arc};
 use bytes::Bytes;
 use futures::Stream;
 use jiff::Timestamp;
-use object_store::{ObjectStore, ObjectStoreExt, local::LocalFileSystem};
+use object_store::{ObjectStore, local::LocalFileSystem};
 use tokio::io::AsyncWrite;
 
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
     fetch::{Progress, fetch},
     location::Location,
     names::{self, ONE_SHOT_MANIFEST},
-    store::{STALL, Store},
+    store::Store,
     upload::upload,
 };
 
@@ -76,8 +76,7 @@ impl Archive {
         let uploaded = upload(&self.store, key, encoding, snapshot).await?;
         let manifest = Manifest::new(key, uploaded, None, origin.encoded(encoding));
         let (store, beside) = (&self.store, format!("{key}{ONE_SHOT_MANIFEST}"));
-        let (path, json) = (store.path(&beside)?, manifest.to_json()?);
-        let warning = store.call("write", &beside, STALL, store.client.put(&path, json.into())).await.err();
+        let warning = store.put(&beside, manifest.to_json()?).await.err();
         Ok(Saved { manifest, warning })
     }
 
@@ -111,18 +110,11 @@ impl Archive {
     }
 
     /// Decodes the object at this path into `sink` and checks it. After an error, discard what `sink` received.
-    ///
-    /// `sink` gets at most `limit` bytes, however well the object was compressed.
-    pub async fn download(
-        &self,
-        sink: impl AsyncWrite + Unpin,
-        keys: &Keys,
-        limit: Option<u64>,
-    ) -> Result<Verified, Error> {
-        download(&self.store, self.location.object()?, sink, keys, limit).await
+    pub async fn download(&self, sink: impl AsyncWrite + Unpin, keys: &Keys) -> Result<Verified, Error> {
+        download(&self.store, self.location.object()?, sink, keys).await
     }
 
-    /// Like [`download`](Self::download), but with no size limit, and it reports progress.
+    /// Like [`download`](Self::download), and reports progress.
     pub async fn download_showing(
         &self,
         sink: impl AsyncWrite + Unpin,
@@ -130,7 +122,7 @@ impl Archive {
         progress: Progress<'_>,
     ) -> Result<Verified, Error> {
         let (store, key) = (&self.store, self.location.object()?);
-        pipe(store.show(key), |decoder| fetch(store, key, decoder, progress), sink, keys, None).await
+        pipe(store.show(key), |decoder| fetch(store, key, decoder, progress), sink, keys).await
     }
 }
 
@@ -150,7 +142,7 @@ mod tests {
         assert_eq!(keys(&store).await, ["été/50% db", "été/50% db.manifest.json"]);
         assert_eq!(Manifest::read(&store, "été/50% db.manifest.json").await.unwrap().unwrap(), saved.manifest);
         let mut file = Vec::new();
-        assert_eq!(archive.download(&mut file, &Keys::default(), None).await.unwrap().sha256, saved.manifest.sha256);
+        assert_eq!(archive.download(&mut file, &Keys::default()).await.unwrap().sha256, saved.manifest.sha256);
         assert_eq!(file, snapshot(1024));
     }
 

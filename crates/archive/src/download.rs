@@ -32,9 +32,8 @@ pub(crate) async fn download(
     key: &str,
     sink: impl AsyncWrite + Unpin,
     keys: &Keys,
-    limit: Option<u64>,
 ) -> Result<Verified, Error> {
-    pipe(store.show(key), |decoder| fetch(store, key, decoder, &|_, _| {}), sink, keys, limit).await
+    pipe(store.show(key), |decoder| fetch(store, key, decoder, &|_, _| {}), sink, keys).await
 }
 
 /// Like [`Archive::download`](crate::Archive::download), for a local file or pipe.
@@ -62,7 +61,7 @@ pub async fn decode_file(
         }
         Ok(())
     };
-    pipe(shown.clone(), read, sink, keys, None).await
+    pipe(shown.clone(), read, sink, keys).await
 }
 
 /// Decodes and checks what `source` sends.
@@ -71,13 +70,12 @@ pub(crate) async fn pipe<F: Future<Output = Result<(), Error>>>(
     source: impl FnOnce(Sender<Bytes>) -> F,
     mut sink: impl AsyncWrite + Unpin,
     keys: &Keys,
-    limit: Option<u64>,
 ) -> Result<Verified, Error> {
     let ((to_decoder, mut fetched), (to_sink, mut plain)) = (mpsc::channel(QUEUE), mpsc::channel::<Bytes>(QUEUE));
     let object = stream::poll_fn(move |context| fetched.poll_recv(context)).map(io::Result::<Bytes>::Ok);
     let (object, path, keys) = (SyncIoBridge::new(StreamReader::new(object)), shown.clone(), keys.clone());
     // The thread ends when either channel closes, and so with this future.
-    let decoder = tokio::task::spawn_blocking(move || decode(&path, object, &keys, limit, &to_sink));
+    let decoder = tokio::task::spawn_blocking(move || decode(&path, object, &keys, &to_sink));
     let write = async {
         while let Some(chunk) = plain.recv().await {
             sink.write_all(&chunk).await.map_err(Error::Write)?;
@@ -89,13 +87,7 @@ pub(crate) async fn pipe<F: Future<Output = Result<(), Error>>>(
     Ok(tokio::try_join!(source(to_decoder), write)?.1)
 }
 
-fn decode(
-    path: &str,
-    object: impl io::BufRead,
-    keys: &Keys,
-    limit: Option<u64>,
-    sink: &Sender<Bytes>,
-) -> Result<Verified, Error> {
+fn decode(path: &str, object: impl io::BufRead, keys: &Keys, sink: &Sender<Bytes>) -> Result<Verified, Error> {
     let (mut plain, mut verifier) = (decoded(path, object, keys)?, Verifier::new());
     loop {
         let mut chunk = Vec::with_capacity(CHUNK as usize);
@@ -104,9 +96,6 @@ fn decode(
             return Err(Error::Packed { path: path.to_owned(), format });
         }
         verifier.update(&chunk);
-        if let Some(limit) = limit.filter(|&limit| verifier.size() > limit) {
-            return Err(Error::TooLarge { path: path.to_owned(), limit });
-        }
         if chunk.is_empty() || sink.blocking_send(chunk.into()).is_err() {
             return verifier.finish().map_err(|problem| Error::Damaged { path: path.to_owned(), problem });
         }
@@ -129,7 +118,7 @@ fn packing(head: &[u8]) -> Option<&'static str> {
 pub(crate) async fn examine(store: &Store, key: &str, format: Format) -> Result<Uploaded, Error> {
     let mut decoded_size = None;
     if !format.encrypted {
-        let Verified { size, sha256 } = download(store, key, tokio::io::sink(), &Keys::default(), None).await?;
+        let Verified { size, sha256 } = download(store, key, tokio::io::sink(), &Keys::default()).await?;
         if !format.compressed {
             return Ok(Uploaded { size, sha256, decoded_size });
         }
@@ -169,28 +158,26 @@ mod tests {
             assert_eq!(uploaded.sha256, hex::encode(ring::digest::digest(&SHA256, &object)));
             assert_eq!(object.len() < file.len(), encoding.format().compressed);
             let mut received = Vec::new();
-            download(&store, "k", &mut received, &keys, Some(file.len() as u64)).await.unwrap();
+            download(&store, "k", &mut received, &keys).await.unwrap();
             assert!(received == file);
 
             for cut in [0, 3, object.len() / 2, object.len() - 1] {
                 write(&store, "k", object.slice(..cut)).await;
-                assert_eq!(download(&store, "k", Vec::new(), &keys, None).await.unwrap_err().reason(), "ObjectDamaged");
+                assert_eq!(download(&store, "k", Vec::new(), &keys).await.unwrap_err().reason(), "ObjectDamaged");
             }
         }
     }
 
     #[tokio::test]
-    async fn a_missing_or_wrong_key_and_a_limit_are_named() {
+    async fn a_missing_or_wrong_key_is_named() {
         let store = memory();
-        upload(&store, "k", &encodings()[3], chunks(snapshot(4 << 20))).await.unwrap();
+        upload(&store, "k", &encodings()[3], chunks(snapshot(512))).await.unwrap();
         let other = age::secrecy::ExposeSecret::expose_secret(&age::pq::Identity::generate().to_string()).into();
         let wrong = Keys::read(&[("key".to_owned(), other)].into()).unwrap();
-        for (keys, words) in
-            [(Keys::default(), "no key"), (wrong, "none of the keys"), (private_keys(), "more than 1000000")]
-        {
+        for (keys, words) in [(Keys::default(), "no key"), (wrong, "none of the keys")] {
             let mut received = Vec::new();
-            let message = download(&store, "k", &mut received, &keys, Some(1_000_000)).await.unwrap_err().to_string();
-            assert!(message.contains(words) && received.len() <= 1_000_000, "{message}");
+            let message = download(&store, "k", &mut received, &keys).await.unwrap_err().to_string();
+            assert!(message.contains(words) && received.is_empty(), "{message}");
         }
     }
 
@@ -199,7 +186,7 @@ mod tests {
         let store = memory();
         write(&store, "k", snapshot(1024).slice(..600)).await;
         assert_eq!(
-            download(&store, "k", Vec::new(), &Keys::default(), None).await.unwrap_err().to_string(),
+            download(&store, "k", Vec::new(), &Keys::default()).await.unwrap_err().to_string(),
             "object \"bucket/k\" is damaged: it ends after 600 bytes without etcd's checksum"
         );
     }
@@ -209,7 +196,7 @@ mod tests {
         let (store, tar) = (memory(), [&[0; 257][..], b"ustar"].concat());
         for (head, format) in [(&b"\x1f\x8b\x08"[..], "gzip"), (b"PK\x03\x04", "zip"), (&tar, "tar")] {
             write(&store, "k", head.to_vec().into()).await;
-            let message = download(&store, "k", Vec::new(), &Keys::default(), None).await.unwrap_err().to_string();
+            let message = download(&store, "k", Vec::new(), &Keys::default()).await.unwrap_err().to_string();
             assert!(message.contains(&format!("is in {format} format")), "{message}");
         }
     }
@@ -238,7 +225,7 @@ mod tests {
             }
         });
         let mut received = Vec::new();
-        download(&store, "k", &mut received, &Keys::default(), None).await.unwrap();
+        download(&store, "k", &mut received, &Keys::default()).await.unwrap();
         assert_eq!(received, snapshot(1024));
     }
 }

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use futures::StreamExt;
-use object_store::{GetOptions, GetRange, ObjectStoreExt};
+use object_store::{GetOptions, GetRange, GetResultPayload, ObjectStoreExt};
 use tokio::sync::mpsc::Sender;
 
 use crate::{
@@ -17,6 +17,10 @@ pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 /// For small objects.
 pub(crate) async fn read_whole(store: &Store, key: &str, limit: usize) -> Result<Vec<u8>, Error> {
     let response = store.call("read", key, STALL, store.client.get(&store.path(key)?)).await?;
+    // As a stream, a file would cost a change of threads for every 8 KiB.
+    if matches!(response.payload, GetResultPayload::File(..)) && response.meta.size <= limit as u64 {
+        return Ok(store.call("read", key, STALL, response.bytes()).await?.into());
+    }
     let (mut whole, mut body) =
         (Vec::with_capacity(response.meta.size.min(limit as u64) as usize), response.into_stream());
     while let Some(chunk) = store.call("read", key, STALL, async { body.next().await.transpose() }).await? {

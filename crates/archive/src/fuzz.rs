@@ -160,8 +160,8 @@ async fn bucket() -> Store {
 async fn use_in_every_way(store: &Store) -> bool {
     let (archive, mut is_whole) = (archive(store), true);
     for point in [Point::Latest, Point::Revision(3), Point::Time(at(3))] {
-        let Ok(recipe) = archive.resolve(None, point).await.inspect_err(|_| is_whole = false) else { continue };
-        if let Some(replay) = recipe.replay {
+        let Ok(found) = archive.resolve(None, point).await.inspect_err(|_| is_whole = false) else { continue };
+        if let Some(replay) = found.replay {
             let changes = archive.changes(&replay, replay.base_at_least, &Keys::default());
             is_whole &= changes.try_collect::<Vec<_>>().await.is_ok();
         }
@@ -170,7 +170,7 @@ async fn use_in_every_way(store: &Store) -> bool {
     let series = archive.series("ns", "s");
     let current = series.save(at(9), base(9), &Encoding::default(), chunks(snapshot(512))).await.unwrap();
     let count = crate::Count::Tiers { counts: [1; 4], zone: jiff::tz::TimeZone::UTC };
-    let _ = series.stretches(at(9)).await;
+    let _ = series.restorable_ranges(at(9)).await;
     series.prune(&current, &Retention { count, ..crate::testing::keeping(1, 5) }).await;
     is_whole
 }

@@ -2,7 +2,6 @@
 
 use bytes::Bytes;
 use jiff::Timestamp;
-use object_store::ObjectStoreExt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::io::Read;
@@ -12,7 +11,6 @@ use crate::{
     decode::{AGE_MAGIC, decoded, undecodable},
     fetch::{is_encrypted, read_whole},
     names::ONE_SHOT_KIT,
-    store::WRITE_DEADLINE,
     versioned,
 };
 
@@ -72,8 +70,7 @@ impl Archive {
 
     /// `key` is within the bucket.
     pub async fn write_kit(&self, key: &str, kit: &Kit, encoding: &Encoding) -> Result<(), Error> {
-        let (store, object) = (&self.store, kit.to_object(encoding)?);
-        store.call("write", key, WRITE_DEADLINE, store.client.put(&store.path(key)?, object.into())).await.map(drop)
+        self.store.put(key, kit.to_object(encoding)?).await
     }
 
     /// `None` if there is no such object.

@@ -42,7 +42,7 @@ mod upload;
 mod versioned;
 
 pub use archive::{Archive, Saved};
-pub use catalogue::{History, Listed, Listing, Prefix, Recipe, Window};
+pub use catalogue::{History, Listed, Listing, Prefix, ResolvedPoint, Window};
 pub use checksum::Verified;
 pub use decode::{Keys, decoded, recipients_of};
 pub use download::decode_file;
@@ -59,5 +59,5 @@ pub use point::{Moment, Point};
 pub use retention::{Count, InUse, Retention};
 pub use rotation::{KeyUse, Reencrypted, Rotation};
 pub use secret::SecretData;
-pub use series::{KitName, Neighbour, Pruned, Series, Stretch, Trimmed};
+pub use series::{KitName, Neighbour, Pruned, RestorableRange, Series, Trimmed};
 pub use store::{Access, Provider, ServerSideEncryption};

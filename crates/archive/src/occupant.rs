@@ -1,13 +1,10 @@
 //! Keeps a one-shot backup from destroying the object that is already at its path.
 
-use object_store::ObjectStoreExt;
-
 use crate::{
     Archive, Error, Manifest, Origin,
     lineage::is_restored_past,
     location::file_name,
     names::{self, ONE_SHOT_KIT, ONE_SHOT_MANIFEST},
-    store::STALL,
     upload::copy,
 };
 
@@ -95,9 +92,7 @@ impl Archive {
         }
         if let Some(mut manifest) = manifest {
             file_name(&dated).clone_into(&mut manifest.object);
-            let beside = format!("{dated}{ONE_SHOT_MANIFEST}");
-            let (path, json) = (store.path(&beside)?, manifest.to_json()?);
-            store.call("write", &beside, STALL, store.client.put(&path, json.into())).await?;
+            store.put(&format!("{dated}{ONE_SHOT_MANIFEST}"), manifest.to_json()?).await?;
         }
         let kit = self.one_shot_kit()?;
         match store.head(&kit).await {
@@ -117,7 +112,7 @@ impl Archive {
         // The store is tested on a key that holds nothing of value. Listings skip names that end like a manifest's.
         let test = format!("{key}.write-test{ONE_SHOT_MANIFEST}");
         store.create(&test, "{}\n").await?;
-        let overwrite = store.call("write", &test, STALL, store.client.put(&store.path(&test)?, "{}\n".into())).await;
+        let overwrite = store.put(&test, "{}\n").await;
         let honours_conditions = !store.create(&test, "{}\n").await?;
         match overwrite {
             _ if !honours_conditions => return Ok(Reservation::Impossible),
@@ -263,7 +258,7 @@ mod tests {
     async fn a_reservation_is_not_taken_for_a_backup() {
         let archive = archive(&memory());
         assert_eq!(archive.reserve().await.unwrap(), Reservation::Made);
-        assert_eq!(archive.download(Vec::new(), &Keys::default(), None).await.unwrap_err().reason(), "ObjectDamaged");
+        assert_eq!(archive.download(Vec::new(), &Keys::default()).await.unwrap_err().reason(), "ObjectDamaged");
         assert_eq!(archive.make_room("c2", 1).await.unwrap(), Room::Free);
     }
 }

@@ -4,16 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use futures::{TryStreamExt, future::ready};
 use jiff::Timestamp;
-use object_store::ObjectStoreExt;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Error, Listed, Prefix,
-    fetch::read_whole,
-    names,
-    store::{STALL, Store},
-    versioned,
-};
+use crate::{Error, Listed, Prefix, fetch::read_whole, names, store::Store, versioned};
 
 const FORMAT_VERSION: u64 = 1;
 const MAX_BYTES: usize = 1024;
@@ -54,7 +47,7 @@ impl Prefix {
         let Some(until) = until else { return store.delete(&key).await };
         let json = serde_json::to_vec(&Pin { format_version: FORMAT_VERSION, until })
             .map_err(|error| Error::Encode(error.into()))?;
-        store.call("write", &key, STALL, store.client.put(&store.path(&key)?, json.into())).await?;
+        store.put(&key, json).await?;
         // Retention may have been quicker.
         if store.head(self.key_of(listed)).await?.is_none() {
             store.delete(&key).await?;

@@ -4,9 +4,13 @@ use std::{fmt::Display, pin::pin, time::Duration};
 
 use bytes::{Bytes, BytesMut};
 use futures::{Stream, StreamExt};
-use object_store::{MultipartUpload, ObjectStoreExt, PutPayload};
+use object_store::{MultipartUpload, ObjectMeta, ObjectStoreExt};
 use ring::digest::{Context, SHA256};
-use tokio::{sync::mpsc, task::JoinSet};
+use tokio::{
+    sync::{Semaphore, SemaphorePermit, mpsc},
+    task::JoinSet,
+    time::Instant,
+};
 
 use crate::{
     Encoding, Error, Format,
@@ -23,6 +27,17 @@ const MOST_PARTS: u64 = 1000;
 const MOST_MEMORY: usize = 32 << 20;
 /// Part buffers are reused. Building each part from etcd's small chunks left the allocator holding twice their size.
 const BUFFERS: usize = 2;
+/// With two buffers, etcd, the hashes and a fast store wait for each other. So a fast upload may fill this much.
+const FAST_MEMORY: usize = 24 << 20;
+/// In bytes a second. Below it the link is the limit, and more parts at once would only take longer each.
+const FAST: f64 = 20e6;
+/// Only one upload at a time gets [`FAST_MEMORY`], since several keep the cores busy anyway.
+static FAST_TURN: Semaphore = Semaphore::const_new(1);
+
+fn buffers(part_size: usize, is_fast: bool) -> usize {
+    let usual = BUFFERS.min(MOST_MEMORY / part_size);
+    if is_fast { usual.max(FAST_MEMORY / part_size) } else { usual }
+}
 
 /// Leaves a hundredth for what zstd and age add to data that does not compress.
 fn part_size(expected: u64) -> usize {
@@ -57,15 +72,17 @@ pub(crate) async fn upload<E: Display>(
 
 /// Copies an object through this process, since stores differ in what they can copy by themselves.
 pub(crate) async fn copy(store: &Store, from: &str, key: &str, size: u64) -> Result<(), Error> {
-    copy_if(store, from, key, size, |_| std::future::ready(Ok(()))).await
+    copy_if(store, from, key, size, None, |_| std::future::ready(Ok(()))).await
 }
 
-/// Like [`copy`]. The object is replaced only if `check` passes, which is given the SHA-256 of what was read.
+/// Like [`copy`]. The object is replaced only if `check` passes, which is given the SHA-256 of what was read,
+/// and if it is still as `before` describes it.
 pub(crate) async fn copy_if<F: Future<Output = Result<(), Error>>>(
     store: &Store,
     from: &str,
     key: &str,
     size: u64,
+    before: Option<&ObjectMeta>,
     check: impl FnOnce(String) -> F,
 ) -> Result<(), Error> {
     let mut upload = Upload::new(store, key, size, Some(Context::new(&SHA256)));
@@ -78,7 +95,7 @@ pub(crate) async fn copy_if<F: Future<Output = Result<(), Error>>>(
     };
     tokio::try_join!(fetch(store, from, sender, &|_, _| {}), write)?;
     check(upload.digest.take().map(|digest| hex::encode(digest.finish())).unwrap_or_default()).await?;
-    upload.complete().await
+    upload.complete(before).await
 }
 
 struct Upload<'a> {
@@ -93,12 +110,25 @@ struct Upload<'a> {
     size: u64,
     /// The digest of an encoded object. For a plain one, the verifier's digest is used.
     digest: Option<Context>,
+    began: Instant,
+    fast_turn: Option<SemaphorePermit<'static>>,
 }
 
 impl<'a> Upload<'a> {
     fn new(store: &'a Store, key: &'a str, expected_size: u64, digest: Option<Context>) -> Self {
         let (part_size, buffer) = (part_size(expected_size), BytesMut::new());
-        Self { store, key, part_size, buffer, multipart: None, parts: JoinSet::new(), size: 0, digest }
+        Self {
+            store,
+            key,
+            part_size,
+            buffer,
+            multipart: None,
+            parts: JoinSet::new(),
+            size: 0,
+            digest,
+            began: Instant::now(),
+            fast_turn: None,
+        }
     }
 
     /// A larger part gets more time, so that it needs no faster link.
@@ -129,7 +159,7 @@ impl<'a> Upload<'a> {
         }
         let verified = verifier.finish().map_err(|problem| Error::Snapshot { problem })?;
         self.write(encoder.finish()?).await?;
-        self.complete().await?;
+        self.complete(None).await?;
         let encoded = self.digest.take().map(|digest| hex::encode(digest.finish()));
         let decoded_size = encoded.is_some().then_some(verified.size);
         Ok(Uploaded { size: self.size, sha256: encoded.unwrap_or(verified.sha256), decoded_size })
@@ -143,7 +173,10 @@ impl<'a> Upload<'a> {
         while !chunk.is_empty() {
             if self.buffer.len() == self.part_size {
                 self.send_part().await?;
-                let sent = self.wait_until_in_flight(BUFFERS.min(MOST_MEMORY / self.part_size) - 1).await?;
+                let sent = self.wait_until_in_flight(buffers(self.part_size, self.fast_turn.is_some()) - 1).await?;
+                if sent.is_some() && self.size as f64 > FAST * self.began.elapsed().as_secs_f64() {
+                    self.fast_turn = self.fast_turn.take().or_else(|| FAST_TURN.try_acquire().ok());
+                }
                 self.buffer = sent.and_then(|sent| sent.try_into_mut().ok()).unwrap_or_default();
                 self.buffer.clear();
             }
@@ -181,17 +214,25 @@ impl<'a> Upload<'a> {
         Ok(sent)
     }
 
-    async fn complete(&mut self) -> Result<(), Error> {
+    async fn complete(&mut self, before: Option<&ObjectMeta>) -> Result<(), Error> {
         let (store, key) = (self.store, self.key);
         if self.multipart.is_some() {
             self.send_part().await?;
             self.wait_until_in_flight(0).await?;
         }
-        if let Some(multipart) = &mut self.multipart {
-            store.call("write", key, WRITE_DEADLINE, multipart.complete()).await?;
-        } else {
-            let whole: PutPayload = std::mem::take(&mut self.buffer).freeze().into();
-            store.call("write", key, self.deadline(), store.client.put(&store.path(key)?, whole)).await?;
+        let whole = std::mem::take(&mut self.buffer).freeze();
+        match (&mut self.multipart, before) {
+            (Some(multipart), _) => {
+                // object_store cannot complete an upload on a condition, so look as late as possible.
+                if let Some(before) = before {
+                    store.check_unchanged(key, before).await?;
+                }
+                store.call("write", key, WRITE_DEADLINE, multipart.complete()).await?;
+            }
+            (None, Some(before)) => drop(store.replace(key, whole, before).await?),
+            (None, None) => {
+                store.call("write", key, self.deadline(), store.client.put(&store.path(key)?, whole.into())).await?;
+            }
         }
         self.multipart = None;
         Ok(())
@@ -285,6 +326,29 @@ mod tests {
         });
         tokio::time::timeout(Duration::from_secs(10), upload(&store, "k", endless)).await.unwrap_err();
         assert_eq!(taken.into_inner(), 11, "MiB read: two parts in flight, and one chunk");
+    }
+
+    #[test]
+    fn a_fast_upload_fills_about_the_same_memory_whatever_its_size() {
+        let counts = |size: u64| [false, true].map(|is_fast| buffers(part_size(size), is_fast));
+        assert_eq!([1e9, 8e9, 15e9, 30e9].map(|size| counts(size as u64)), [[2, 4], [2, 3], [2, 2], [1, 1]]);
+    }
+
+    #[tokio::test]
+    async fn a_copy_in_one_part_or_in_several_spares_an_object_that_has_changed() {
+        for size in [512, 7 * PART] {
+            let (store, file) = (memory(), snapshot(size));
+            store.put("from", file.clone()).await.unwrap();
+            store.put("k", "old").await.unwrap();
+            let before = store.meta("k").await.unwrap();
+            let outcome = copy_if(&store, "from", "k", 0, Some(&before), |_| store.put("k", "newer")).await;
+            assert_eq!(outcome.unwrap_err().reason(), "ObjectChanged");
+            assert_eq!(read(&store, "k").await.unwrap(), "newer");
+
+            let before = store.meta("k").await.unwrap();
+            copy_if(&store, "from", "k", 0, Some(&before), async |_| Ok(())).await.unwrap();
+            assert!(read(&store, "k").await.unwrap() == file);
+        }
     }
 
     /// An S3 that accepts parts and reports the method of each request.

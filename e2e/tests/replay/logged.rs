@@ -83,13 +83,13 @@ impl Logged {
 /// An etcd on the point, folded from the snapshot and the log in the store.
 pub async fn restore(program: &Path, store: &Arc<InMemory>, keys: &Keys, point: Point) -> Result<(LocalEtcd, usize)> {
     let archive = Archive::over(store.clone(), "bucket/db")?;
-    let (recipe, stored, folded) = (archive.resolve(None, point).await?, NamedTempFile::new()?, NamedTempFile::new()?);
+    let (found, stored, folded) = (archive.resolve(None, point).await?, NamedTempFile::new()?, NamedTempFile::new()?);
     let sink = tokio::fs::File::create(stored.path()).await?;
-    Archive::over(store.clone(), &recipe.path)?.download(sink, keys, None).await?;
+    Archive::over(store.clone(), &found.path)?.download(sink, keys).await?;
     let snapshot = Snapshot::open(stored.reopen()?)?;
     let start = snapshot.revision();
     let mut state = State::at(snapshot, start, |_| true, &std::env::temp_dir())?;
-    let part = recipe.replay.context("nothing to replay")?;
+    let part = found.replay.context("nothing to replay")?;
     for segment in archive.changes(&part, start, keys).try_collect::<Vec<_>>().await? {
         segment.leases.iter().for_each(|(&id, &ttl)| state.note_lease(id, ttl));
         for revision in &segment.revisions {

@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Archive, Manifest, Moment, Replay, names};
 
-/// What a restore downloads and replays. The same recipe always gives the same data.
+/// What a restore downloads and replays. It always gives the same data.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Recipe {
+pub struct ResolvedPoint {
     /// `<bucket>/<key>` of the snapshot.
     pub path: String,
     /// Its size once decoded.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::{
-    entry::{Entry, Recipe},
+    entry::{Entry, ResolvedPoint},
     histories,
     index::{Index, Inherited},
 };
@@ -79,7 +79,7 @@ impl Archive {
         }
     }
 
-    pub(super) fn newest_without_manifest(&self, index: &Index, point: Point) -> Result<Recipe, Error> {
+    pub(super) fn newest_without_manifest(&self, index: &Index, point: Point) -> Result<ResolvedPoint, Error> {
         let Some(Inherited { newest: (key, at), highest: (ahead, top) }) = &index.inherited else {
             return Err(Error::NoBackup { path: self.path() });
         };
@@ -92,7 +92,7 @@ impl Archive {
             return Err(Error::WentBack { hints: Box::new([by_path(&ahead), by_path(&newest)]), newest, ahead });
         }
         let (path, possibly_stale) = (self.store.show(key), names::is_stale(&self.location.key, key));
-        Ok(Recipe {
+        Ok(ResolvedPoint {
             path,
             size: None,
             etcd_version: None,

@@ -12,7 +12,7 @@ mod window;
 use std::collections::{BTreeSet, HashMap};
 
 use entry::Entry;
-pub use entry::Recipe;
+pub use entry::ResolvedPoint;
 use futures::{StreamExt, TryStreamExt};
 pub use histories::History;
 use history::lost_by_schedule;
@@ -35,7 +35,7 @@ const FAR: usize = 64;
 impl Archive {
     /// Finds the snapshot and the part of the log that restore `point`. The archive must be at a schedule's path.
     /// `owner` is the schedule's namespace and name; without it, every schedule at this path is considered.
-    pub async fn resolve(&self, owner: Option<(&str, &str)>, point: Point) -> Result<Recipe, Error> {
+    pub async fn resolve(&self, owner: Option<(&str, &str)>, point: Point) -> Result<ResolvedPoint, Error> {
         self.resolve_among(owner, None, point).await
     }
 
@@ -45,7 +45,7 @@ impl Archive {
         owner: Option<(&str, &str)>,
         history: Option<&str>,
         point: Point,
-    ) -> Result<Recipe, Error> {
+    ) -> Result<ResolvedPoint, Error> {
         let owner = owner.map(|(namespace, name)| format!("{namespace}/{name}"));
         let mut index = self.index(owner.as_deref()).await?;
         let Some(id) = history else { return self.resolve_by(&index, None, point).await };
@@ -63,11 +63,11 @@ impl Archive {
             });
         };
         index.narrow(&chosen);
-        let recipe = self.resolve_by(&index, Some(cluster_id), point).await?;
+        let resolved = self.resolve_by(&index, Some(cluster_id), point).await?;
         // Clients may have seen the revisions of this schedule's other histories.
         let related = all.iter().filter(|other| chosen.iter().any(|history| history.schedule == other.schedule));
-        let highest_revision = related.map(|other| other.to.revision).fold(recipe.highest_revision, i64::max);
-        Ok(Recipe { highest_revision, ..recipe })
+        let highest_revision = related.map(|other| other.to.revision).fold(resolved.highest_revision, i64::max);
+        Ok(ResolvedPoint { highest_revision, ..resolved })
     }
 
     /// A sample has the first and the last backup of each history.
@@ -90,7 +90,7 @@ impl Archive {
         }))
     }
 
-    async fn resolve_by(&self, index: &Index, cluster_id: Option<&str>, point: Point) -> Result<Recipe, Error> {
+    async fn resolve_by(&self, index: &Index, cluster_id: Option<&str>, point: Point) -> Result<ResolvedPoint, Error> {
         match self.resolve_in(self.sample(index, point, NEAR).await?.of_cluster(cluster_id), point).await {
             Err(Error::Unreachable { is_after_end: false, .. }) => {
                 self.resolve_in(self.sample(index, point, FAR).await?.of_cluster(cluster_id), point).await
@@ -99,7 +99,7 @@ impl Archive {
         }
     }
 
-    async fn resolve_in(&self, mut sample: Sample<'_>, point: Point) -> Result<Recipe, Error> {
+    async fn resolve_in(&self, mut sample: Sample<'_>, point: Point) -> Result<ResolvedPoint, Error> {
         let index = sample.index;
         // Only with one schedule is it known whose snapshots the names are.
         let own_names = index.snapshots.as_deref().filter(|_| !index.is_shared).unwrap_or_default();
@@ -174,7 +174,7 @@ impl Archive {
             Some(folder) => Chain::new(self.store.clone(), folder).users_changed_before(point, origin, end).await?,
             None => None,
         };
-        Ok(Recipe {
+        Ok(ResolvedPoint {
             users_changed_after,
             latest: (point == Point::Latest).then(|| (end, origin.cluster_id.clone())),
             path: self.store.show(&names::snapshot(&self.location.key, &manifest.origin)),

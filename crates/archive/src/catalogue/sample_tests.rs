@@ -9,7 +9,7 @@ use crate::{
 };
 
 async fn base(archive: &Archive, point: Point) -> Result<i64, Error> {
-    archive.resolve(None, point).await.map(|recipe| names::parse_snapshot(&recipe.path).unwrap().1.revision)
+    archive.resolve(None, point).await.map(|found| names::parse_snapshot(&found.path).unwrap().1.revision)
 }
 
 fn manifest(second: i64) -> String {
@@ -144,7 +144,7 @@ proptest! {
             let points = asked.iter().flat_map(|&at| [Point::Revision(moments[at].revision), Point::Time(moments[at].time)]);
             for point in points.chain([Point::Latest]) {
                 let whole = archive.resolve_in(archive.sample(&nameless, point, 0).await.unwrap(), point).await;
-                let brief = |outcome: Result<Recipe, Error>| outcome.map_err(|error| match error {
+                let brief = |outcome: Result<ResolvedPoint, Error>| outcome.map_err(|error| match error {
                     Error::WentBack { .. } => error.to_string(),
                     _ => format!("{} {}", error.reason(), error.is_after_end()),
                 });

@@ -34,8 +34,8 @@ async fn history() -> (Archive, Series, Manifest) {
 
 /// The base's revision and the last one to replay, or the refusal.
 async fn resolved(archive: &Archive, point: Point) -> Result<(i64, Option<i64>), String> {
-    let recipe = archive.resolve(None, point).await.map_err(|error| format!("{}: {error}", error.reason()))?;
-    Ok((names::parse_snapshot(&recipe.path).unwrap().1.revision, recipe.replay.map(|replay| replay.revision)))
+    let found = archive.resolve(None, point).await.map_err(|error| format!("{}: {error}", error.reason()))?;
+    Ok((names::parse_snapshot(&found.path).unwrap().1.revision, found.replay.map(|replay| replay.revision)))
 }
 
 #[tokio::test]
@@ -124,8 +124,8 @@ async fn latest_takes_a_stale_backup_only_if_it_is_ahead_and_says_so() {
     let (archive, series, _) = history().await;
     for (revision, second, is_taken) in [(39, 50, false), (45, 51, false), (46, 52, true)] {
         back_up(&series, Origin { possibly_stale: true, ..origin(revision, second) }).await;
-        let recipe = archive.resolve(None, Point::Latest).await.unwrap();
-        assert_eq!((recipe.possibly_stale, recipe.path.ends_with(".stale")), (is_taken, is_taken), "{revision}");
+        let found = archive.resolve(None, Point::Latest).await.unwrap();
+        assert_eq!((found.possibly_stale, found.path.ends_with(".stale")), (is_taken, is_taken), "{revision}");
     }
 }
 
@@ -232,9 +232,9 @@ async fn each_history_under_one_path_is_listed_named_in_refusals_and_restored_to
         listed.iter().map(|history| (&*history.id, history.from.revision, history.to.revision)).collect();
     assert_eq!(spans, [("c1", 10, 45), ("c2", 7, 7), ("c1-2", 2, 30), ("c3", 161, 189)]);
     for (history, owner) in listed.iter().flat_map(|history| [(history, None), (history, Some(("ns", "s")))]) {
-        let recipe = archive.resolve_among(owner, Some(&history.id), Point::Latest).await.unwrap();
-        assert_eq!(recipe.latest.unwrap().0.revision, history.to.revision, "{}", history.id);
-        assert_eq!(archive.provenance(&recipe.path).await.unwrap().unwrap().1.last_slot, history.last_slot);
+        let found = archive.resolve_among(owner, Some(&history.id), Point::Latest).await.unwrap();
+        assert_eq!(found.latest.unwrap().0.revision, history.to.revision, "{}", history.id);
+        assert_eq!(archive.provenance(&found.path).await.unwrap().unwrap().1.last_slot, history.last_slot);
     }
     let earlier = archive.resolve_among(None, Some("c1"), Point::Revision(22)).await.unwrap();
     assert_eq!((earlier.replay.unwrap().revision, earlier.highest_revision), (22, 189));

@@ -13,7 +13,7 @@ const OLDEST: usize = 64;
 const MOST_LOOSE_CHECKED: usize = 300;
 const CONCURRENT_REQUESTS: usize = 16;
 
-/// The unbroken stretches of a chain.
+/// The unbroken ranges of a chain.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Runs {
     /// The first revision and the end of each, in order.

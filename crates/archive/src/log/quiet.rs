@@ -1,10 +1,9 @@
 //! Records that a cluster had written nothing new by some time. Otherwise it would look like a log that has stopped.
 
-use object_store::ObjectStoreExt;
 use serde::{Deserialize, Serialize};
 
 use super::chain::Chain;
-use crate::{Error, Moment, fetch::read_whole, store::STALL, versioned};
+use crate::{Error, Moment, fetch::read_whole, versioned};
 
 const FORMAT_VERSION: u64 = 1;
 const MAX_BYTES: usize = 1024;
@@ -20,9 +19,8 @@ struct Mark {
 impl Chain {
     /// Records that the chain's last revision was still the cluster's at a later time.
     pub async fn mark_quiet(&self, at: Moment) -> Result<(), Error> {
-        let (store, key, mark) = (&self.store, self.quiet_key(), Mark { format_version: FORMAT_VERSION, at });
-        let json = serde_json::to_vec(&mark).map_err(|error| Error::Encode(error.into()))?;
-        store.call("write", &key, STALL, store.client.put(&store.path(&key)?, json.into())).await.map(drop)
+        let json = serde_json::to_vec(&Mark { format_version: FORMAT_VERSION, at });
+        self.store.put(&self.quiet_key(), json.map_err(|error| Error::Encode(error.into()))?).await
     }
 
     /// The latest such record. One that is damaged counts as none, since no data depends on it.

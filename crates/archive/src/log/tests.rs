@@ -173,7 +173,7 @@ async fn a_segment_costs_one_request_where_the_store_honours_conditions() {
 }
 
 #[tokio::test]
-async fn every_stretch_comes_back_exactly_before_and_after_a_merge() {
+async fn every_range_comes_back_exactly_before_and_after_a_merge() {
     let store = memory();
     let chain = chain_of(&store, &[&[(8, 9), (10, 10), (11, 14)][..], &singles(15..=30)].concat()).await;
     let ends = || (7..=15).chain(26..=30);
@@ -391,8 +391,8 @@ async fn a_time_after_the_last_write_resolves_as_far_as_the_cluster_was_seen_to_
     let store = memory();
     let chain = scheduled(&store, &[2]).await;
     let end = async |second| {
-        let recipe = archive(&store).resolve(None, Point::Time(at(second))).await.ok()?;
-        Some(recipe.replay.map_or(2, |replay| replay.revision))
+        let found = archive(&store).resolve(None, Point::Time(at(second))).await.ok()?;
+        Some(found.replay.map_or(2, |replay| replay.revision))
     };
     assert_eq!(end(3).await, None);
     chain.mark_quiet(Moment { revision: 2, time: at(3) }).await.unwrap();

@@ -5,8 +5,8 @@ use proptest::{collection::btree_map, prelude::*, sample::Index};
 
 use super::*;
 use crate::{
-    Origin,
-    testing::{at, keeping, origin, seeded},
+    Moment, Origin,
+    testing::{at, keeping, logged, origin, seeded},
 };
 
 fn backup(origin: &Origin) -> Backup<'_> {
@@ -122,4 +122,81 @@ fn a_clone_that_shares_the_path_never_prunes_the_cluster_that_it_came_from() {
         all.retain(|origin| !expired.contains(&origin.started_at));
     }
     assert_eq!(all, [origin(900, 1), clone(2), origin(901, 3), clone(4), clone(8)]);
+}
+
+#[test]
+fn only_a_policy_with_no_count_and_no_window_keeps_all() {
+    let unlimited = Retention { window: None, ..keeping(1, 0) };
+    assert_eq!(
+        [Retention::keep_all(), keeping(0, 1), unlimited].map(|policy| policy.keeps_all()),
+        [true, false, false]
+    );
+}
+
+#[test]
+fn a_stale_backup_stays_as_long_as_the_window_or_the_finest_tier_reaches_it() {
+    let stale = |second| Origin { possibly_stale: true, ..origin(5, second) };
+    let expired = |all: &[Origin; 3], retention: Retention| {
+        let backups = all.each_ref().map(backup);
+        retention.judge(&backups, backups[2]).expired
+    };
+    let all = [stale(1), origin(5, 2), origin(5, 3)];
+    assert_eq!(expired(&all, keeping(1, 1)), [at(1), at(2)]);
+    assert_eq!(expired(&all, keeping(1, 2)), [at(2)]);
+    assert_eq!(expired(&all, keeping(0, 0)), []);
+    assert_eq!(expired(&[origin(5, 1), origin(5, 2), stale(3)], keeping(1, 0)), []);
+    let daily = Retention { count: Count::Tiers { counts: [0, 2, 0, 0], zone: TimeZone::UTC }, ..keeping(0, 0) };
+    assert_eq!(expired(&[origin(5, 1), stale(2), origin(5, 90_000)], daily), []);
+}
+
+#[test]
+fn a_restore_keeps_its_snapshot_and_the_log_unless_that_would_grow_without_end() {
+    for (chain, is_finished, is_base) in [("b", false, true), ("b", true, false), ("a", true, true)] {
+        let (all, restore) = ([logged(chain, 10), logged("b", 20)], InUse { path: String::new(), is_finished });
+        let backups = [Backup { restore: Some(&restore), ..backup(&all[0]) }, backup(&all[1])];
+        let verdict = keeping(1, 0).judge(&backups, backups[1]);
+        assert_eq!((verdict.expired, verdict.bases.contains(&at(10))), (vec![], is_base), "{chain} {is_finished}");
+    }
+}
+
+#[test]
+fn the_window_is_counted_back_in_the_schedules_own_age() {
+    let horizon = |slots_and_ages: &[(i64, i64)], length| {
+        let aged = |&(slot, age): &(i64, i64)| Origin { schedule_age: Some(age), ..origin(5, slot) };
+        let all: Vec<_> = slots_and_ages.iter().map(aged).collect();
+        window::horizon(&all.iter().map(backup).collect::<Vec<_>>(), Duration::from_secs(length)).as_second()
+    };
+    let with_outage = [(100, 0), (110, 10), (200, 20), (210, 30)];
+    assert_eq!([4, 10, 13, 20, 35].map(|length| horizon(&with_outage, length)), [206, 200, 117, 110, 95]);
+    // Created again, not aged at all, and aged by more than the clock allows.
+    assert_eq!([(200, 4), (200, 50), (110, 90)].map(|later| horizon(&[(100, 50), later], 15)), [89, 85, 95]);
+}
+
+#[test]
+fn the_bases_are_those_that_some_point_of_the_window_needs() {
+    let bases = |all: &[Origin], (revision, second), horizon, length| {
+        let end = Some((1, Moment { revision, time: at(second) }));
+        let backups: Vec<_> =
+            all.iter().map(|origin| Backup { log_end: origin.log_end(end), ..backup(origin) }).collect();
+        let slots = window::bases(&backups, at(horizon), Duration::from_secs(length));
+        Vec::from_iter(slots.iter().map(|slot| slot.as_second()).collect::<std::collections::BTreeSet<_>>())
+    };
+    let busy = [10, 20, 30, 40].map(|revision| logged("c", revision));
+    assert_eq!([19, 20].map(|horizon| bases(&busy, (40, 40), horizon, 1000)), [[10], [20]]);
+    assert_eq!(bases(&busy, (40, 40), 10, 40), [10, 20, 40], "one in each half of the window");
+    assert_eq!(bases(&busy, (25, 25), 10, 1000), [10, 30, 40], "the log has stalled");
+
+    let unchanged = |second| Origin {
+        revision: 10,
+        at_most: Some(Moment { revision: 10, time: at(second) }),
+        ..logged("c", second)
+    };
+    let idle = [10, 20, 30].map(unchanged);
+    assert_eq!(bases(&idle, (10, 10), 10, 1000), [10, 30]);
+    assert_eq!(bases(&idle, (10, 30), 10, 1000), [10]);
+
+    let recovered = [logged("c", 10), Origin { at_most: None, ..logged("c", 20) }];
+    assert_eq!(bases(&recovered, (40, 40), 30, 1000), [10, 20]);
+    let broken = [logged("a", 10), logged("b", 20)];
+    assert_eq!([19, 20].map(|horizon| bases(&broken, (40, 40), horizon, 1000)), [vec![10, 20], vec![20]]);
 }

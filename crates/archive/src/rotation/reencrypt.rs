@@ -1,13 +1,13 @@
 //! Moves snapshots, segments and kits to other keys.
 //!
 //! Each object keeps its name and is replaced in one write, so a reader finds the old one or the new one. What records
-//! the recipients is written last, so a run that is cut off is finished by the next.
+//! the recipients is written last, so a run that is cut off is finished by the next. Each write is on the condition
+//! that the object is unchanged, so that it neither brings back what was deleted, nor undoes a newer backup.
 
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
-use object_store::{ObjectMeta, ObjectStoreExt};
 use serde::Serialize;
 use tokio_util::io::ReaderStream;
 
@@ -19,7 +19,7 @@ use crate::{
     fetch::read_whole,
     log::Stored,
     names::{self, ONE_SHOT_KIT, ONE_SHOT_MANIFEST},
-    store::{STALL, Store, WRITE_DEADLINE},
+    store::Store,
     upload::{Uploaded, copy_if, upload},
 };
 
@@ -144,27 +144,37 @@ impl Prefix {
             Some(((schedule, owner), slot)) => names::manifest(schedule, owner, slot),
             None => format!("{key}{ONE_SHOT_MANIFEST}"),
         };
-        let (original, staged) = (meta(store, key).await?, format!("{key}{STAGED}"));
+        let (original, recorded) = (store.meta(key).await?, store.meta(&manifest_key).await?);
         let encoding = rotation.encoding.compressing(manifest.origin.format.compressed).for_size(original.size);
+        let staged = format!("{key}{STAGED}");
         let copy = stage(store, key, &staged, &rotation.keys, &encoding).await?;
+        let moved = Manifest::new(key, copy, manifest.slot, manifest.origin.clone().encoded(&encoding));
         let check = async |sha256: String| {
-            if sha256 != copy.sha256 || Manifest::read(store, &manifest_key).await?.is_some_and(|now| now != *manifest)
-            {
-                return Err(changed(store, key));
-            }
-            check_unchanged(store, key, &original).await
+            let is_edited = Manifest::read(store, &manifest_key).await?.is_some_and(|now| now != *manifest);
+            if is_edited || sha256 != moved.sha256 { Err(changed(store, key)) } else { Ok(()) }
         };
-        copy_if(store, &staged, key, copy.size, check).await?;
-        if let Err(error) = download(store, key, tokio::io::sink(), &rotation.keys, None).await {
-            let Error::Damaged { path, problem } = error else { return Err(error) };
-            return Err(Error::Damaged {
-                path,
-                problem: format!("{problem}. A good copy is at {:?}", store.show(&staged)),
-            });
+        let swap = async {
+            copy_if(store, &staged, key, moved.size, Some(&original), check).await?;
+            download(store, key, tokio::io::sink(), &rotation.keys).await?;
+            match store.replace(&manifest_key, moved.to_json()?, &recorded).await {
+                // If the copy has brought back a snapshot that retention deleted, only a manifest leads it there again.
+                Err(Error::MissingObject { .. }) if store.head(key).await?.is_some() => {
+                    store.create(&manifest_key, moved.to_json()?).await.map(drop)
+                }
+                outcome => outcome.map(drop),
+            }
+        };
+        match swap.await {
+            // Retention would never delete the copy of a snapshot that has gone.
+            outcome @ (Ok(()) | Err(Error::MissingObject { .. } | Error::Changed { .. })) => {
+                store.delete(&staged).await?;
+                outcome.map(|()| true)
+            }
+            Err(Error::Damaged { path, problem }) => {
+                Err(Error::Damaged { path, problem: format!("{problem}. A good copy is at {:?}", store.show(&staged)) })
+            }
+            Err(error) => Err(error),
         }
-        let json = Manifest::new(key, copy, manifest.slot, manifest.origin.clone().encoded(&encoding)).to_json()?;
-        store.call("write", &manifest_key, STALL, store.client.put(&store.path(&manifest_key)?, json.into())).await?;
-        store.delete(&staged).await.map(|()| true)
     }
 
     /// Deletes the copies that runs have left, unless one may be all that is good of its snapshot.
@@ -191,8 +201,8 @@ async fn stage(store: &Store, key: &str, staged: &str, keys: &Keys, encoding: &E
     let (sink, plain) = tokio::io::duplex(BUFFER);
     let write = upload(store, staged, encoding, ReaderStream::with_capacity(plain, BUFFER));
     // The download is polled first, so that its failure is not reported as a snapshot that is cut short.
-    let (original, copy) = tokio::try_join!(biased; download(store, key, sink, keys, None), write)?;
-    if download(store, staged, tokio::io::sink(), keys, None).await?.sha256 != original.sha256 {
+    let (original, copy) = tokio::try_join!(biased; download(store, key, sink, keys), write)?;
+    if download(store, staged, tokio::io::sink(), keys).await?.sha256 != original.sha256 {
         return Err(changed(store, staged));
     }
     Ok(copy)
@@ -208,13 +218,16 @@ async fn move_chain(
     let mut before = 0;
     for _ in 0..MOST_PASSES {
         before = done.log_objects;
+        let mut has_missed = false;
         let moves = chain.stored().map(async |stored| move_segments(store, chain, &stored?, rotation).await);
         let mut moves = std::pin::pin!(moves.buffered(CONCURRENT_OBJECTS));
         while let Some(outcome) = moves.next().await {
+            // A merge may have put it into an object that this pass has not listed.
+            has_missed |= matches!(outcome, Err(Error::MissingObject { .. }));
             done.log_objects += done.note(outcome)?;
             report(done);
         }
-        if done.log_objects == before {
+        if done.log_objects == before && !has_missed {
             break;
         }
     }
@@ -261,25 +274,19 @@ async fn replace(
     key: &str,
     edit: impl FnOnce(Bytes) -> Result<Option<Bytes>, Error>,
 ) -> Result<bool, Error> {
-    let (before, path) = (meta(store, key).await?, store.path(key)?);
+    let before = store.meta(key).await?;
     let original = Bytes::from(read_whole(store, key, Segment::LIMIT).await?);
     let Some(copy) = edit(original.clone())? else { return Ok(false) };
-    check_unchanged(store, key, &before).await?;
-    store.call("write", key, WRITE_DEADLINE, store.client.put(&path, copy.clone().into())).await?;
-    if read_whole(store, key, Segment::LIMIT).await? != copy {
-        store.call("write", key, WRITE_DEADLINE, store.client.put(&path, original.into())).await?;
-        return Err(changed(store, key));
+    let written = store.replace(key, copy.clone(), &before).await?;
+    if read_whole(store, key, Segment::LIMIT).await? == copy {
+        return Ok(true);
     }
-    Ok(true)
-}
-
-async fn meta(store: &Store, key: &str) -> Result<ObjectMeta, Error> {
-    store.head(key).await?.ok_or_else(|| Error::MissingObject { path: store.show(key) })
-}
-
-/// A write must neither bring back what retention has deleted, nor undo a newer backup.
-async fn check_unchanged(store: &Store, key: &str, before: &ObjectMeta) -> Result<(), Error> {
-    if meta(store, key).await? == *before { Ok(()) } else { Err(changed(store, key)) }
+    let now = store.meta(key).await?;
+    // With another ETag, it is a later write and not damage.
+    if now.e_tag == written {
+        store.replace(key, original, &now).await?;
+    }
+    Err(changed(store, key))
 }
 
 fn changed(store: &Store, key: &str) -> Error {

@@ -74,7 +74,7 @@ impl Scene {
     async fn restore(&self, keys: &Keys) -> Result<i64, Error> {
         for listed in self.prefix().list().await?.snapshots.iter().filter(|listed| listed.manifest.is_some()) {
             let mut plain = Vec::new();
-            Archive::over(self.store.client.clone(), &listed.path)?.download(&mut plain, keys, None).await?;
+            Archive::over(self.store.client.clone(), &listed.path)?.download(&mut plain, keys).await?;
             assert_eq!(plain, snapshot(1024));
         }
         let replay = archive(&self.store).resolve(None, Point::Latest).await?.replay.unwrap();
@@ -215,4 +215,80 @@ async fn an_encrypted_one_shot_without_a_manifest_still_needs_its_key() {
     let problems = scene.run(|_| {}).await.problems;
     assert!(matches!(&problems[..], [only] if only.contains("db-once")), "{problems:?}");
     assert_eq!(scene.needed().await[0], (None, 1, false));
+}
+
+#[tokio::test]
+async fn what_is_deleted_while_it_is_written_stays_deleted_and_leaves_no_copy() {
+    let (manifest, segment) = (names::manifest("db", "ns/s", at(1)), format!("db.log/ns/s/c/{:020}.seg", LAST - 1));
+    let snapshot = "db_v1_1970-01-01-00:00:01.zst.age".to_owned();
+    let backup = vec![snapshot.clone(), manifest.clone()];
+    for (written, deleted) in [(snapshot, backup.clone()), (manifest, backup), (segment.clone(), vec![segment])] {
+        let scene = Scene::new().await;
+        let (mut names, store) = (keys(&scene.store).await, scene.store.clone());
+        names.retain(|name| !deleted.contains(name));
+        scene.tiers.race(&written, async move {
+            for key in deleted {
+                store.meta(&key).await.unwrap();
+                store.delete(&key).await.unwrap();
+            }
+        });
+        assert_eq!(scene.run(|_| {}).await.problems, [""; 0]);
+        assert_eq!(keys(&scene.store).await, names, "{written}");
+    }
+}
+
+#[tokio::test]
+async fn a_snapshot_that_outlives_its_manifest_gets_it_back() {
+    let (scene, manifest) = (Scene::new().await, names::manifest("db", "ns/s", at(1)));
+    let (names, store, key) = (keys(&scene.store).await, scene.store.clone(), manifest.clone());
+    scene.tiers.race(&manifest, async move { store.delete(&key).await.unwrap() });
+    assert_eq!(scene.run(|_| {}).await.snapshots, 3);
+    assert_eq!(keys(&scene.store).await, names);
+}
+
+#[tokio::test]
+async fn a_one_shot_that_is_taken_again_while_it_is_written_is_not_undone() {
+    for written in ["db-once", "db-once.manifest.json"] {
+        let scene = Scene::new().await;
+        let once = Archive::over(scene.store.client.clone(), "bucket/db-once").unwrap();
+        scene.tiers.race(written, async move {
+            once.save(origin(9, 9), &Encoding::default(), chunks(snapshot(512))).await.unwrap();
+        });
+        let problems = scene.run(|_| {}).await.problems;
+        assert!(
+            matches!(&problems[..], [only] if only.contains("db-once") && only.contains("changed")),
+            "{problems:?}"
+        );
+        assert_eq!(read(&scene.store, "db-once").await.unwrap(), snapshot(512));
+        let manifest = crate::Manifest::read(&scene.store, "db-once.manifest.json").await.unwrap().unwrap();
+        assert_eq!(manifest.origin.revision, 9);
+        assert!(!keys(&scene.store).await.iter().any(|key| key.ends_with(STAGED)));
+    }
+}
+
+#[tokio::test]
+async fn old_segments_that_a_merge_takes_from_under_the_only_pass_are_moved_too() {
+    let mut scene = Scene::new().await;
+    (scene.tiers, scene.store) = Tiered::store();
+    let (series, new) = (archive(&scene.store).series("ns", "s"), Encoding::new(true, &scene.new_public).unwrap());
+    series.save(at(1), logged("c", 1), &new, chunks(snapshot(1024))).await.unwrap();
+    // Fifteen merged objects, one short of their own merge. Only the last has a segment for the old key.
+    let append = async |numbers: std::ops::Range<i64>| {
+        for number in numbers {
+            let encoding = if number == 240 { &scene.old } else { &new };
+            series.chain("c").append(&segment(number..=number), encoding).await.unwrap();
+        }
+    };
+    append(2..244).await;
+    merge(&scene.store).await;
+    append(244..260).await;
+    let reports = AtomicUsize::new(0);
+    // One report is for the snapshot, and 18 are for the loose segments. So the merged ones have been listed.
+    let merge_once = |_: &Reencrypted| {
+        if reports.fetch_add(1, Relaxed) == 20 {
+            tokio::task::unconstrained(merge(&scene.store)).now_or_never().unwrap();
+        }
+    };
+    assert_eq!(scene.run(merge_once).await, Reencrypted { log_objects: 1, ..Reencrypted::default() });
+    assert_eq!(scene.restore(&scene.new_keys).await.unwrap(), 259);
 }

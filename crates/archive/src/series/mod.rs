@@ -4,7 +4,7 @@ mod inventory;
 mod kits;
 mod neighbours;
 mod prune;
-mod stretches;
+mod ranges;
 
 use std::fmt::Display;
 
@@ -14,7 +14,7 @@ use jiff::Timestamp;
 pub use kits::KitName;
 pub use neighbours::Neighbour;
 pub use prune::{Pruned, Trimmed};
-pub use stretches::Stretch;
+pub use ranges::RestorableRange;
 
 use crate::{
     Archive, Chain, Encoding, Error, Manifest, Origin, download::examine, location::file_name, names, store::Store,

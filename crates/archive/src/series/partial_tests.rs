@@ -35,7 +35,7 @@ async fn archived_manifests_before_the_window_hold_up_neither_trimming_nor_the_a
     let (_, series, newest) = schedule(20).await;
     let pruned = series.prune(&newest, &keeping(0, 50)).await;
     assert_eq!((trimmed(&pruned), reasons(&pruned)), (vec![("0", None), ("1", Some(150))], vec![]));
-    assert_eq!(series.stretches(at(200)).await.unwrap().last().unwrap().to.revision, 200);
+    assert_eq!(series.restorable_ranges(at(200)).await.unwrap().last().unwrap().to.revision, 200);
     assert!(!series.has_lost(at(10)).await.unwrap());
 }
 

@@ -7,7 +7,7 @@ use crate::{Error, Moment, lineage, manifest::MOST_READ};
 
 /// Points that can be restored, with none missing between them. Only the ends of the log have been read.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Stretch {
+pub struct RestorableRange {
     pub chain: String,
     pub from: Moment,
     pub to: Moment,
@@ -15,15 +15,15 @@ pub struct Stretch {
     pub keys: Vec<String>,
 }
 
-impl Stretch {
+impl RestorableRange {
     pub fn has_segments(&self) -> bool {
         self.keys.iter().any(|key| key.ends_with(".seg"))
     }
 }
 
 impl Series {
-    /// The stretches of the history that the backup of `slot` belongs to, oldest first. What is archived is left out.
-    pub async fn stretches(&self, slot: Timestamp) -> Result<Vec<Stretch>, Error> {
+    /// The ranges of the history that the backup of `slot` belongs to, oldest first. What is archived is left out.
+    pub async fn restorable_ranges(&self, slot: Timestamp) -> Result<Vec<RestorableRange>, Error> {
         let mut errors = Vec::new();
         let mut inventory = self.inventory(MOST_READ, &mut errors).await;
         inventory.manifests.retain(|(own, manifest)| *own <= slot && !manifest.origin.possibly_stale);
@@ -42,12 +42,12 @@ impl Series {
         let snapshots = self.snapshots(&inventory).await?;
         let lost = lineage::lost(&manifests.iter().map(|(_, manifest)| &manifest.origin).collect::<Vec<_>>());
 
-        let mut stretches = Vec::<Stretch>::new();
+        let mut ranges = Vec::<RestorableRange>::new();
         for ((slot, manifest), is_lost) in manifests.iter().zip(lost) {
             let (origin, key) = (&manifest.origin, self.key_of(&manifest.origin));
             let (Some(chain), Some(from), false) = (&origin.chain, origin.at_most, is_lost) else { continue };
             if let Some(last) =
-                stretches.last_mut().filter(|last| last.chain == *chain && from.revision <= last.to.revision)
+                ranges.last_mut().filter(|last| last.chain == *chain && from.revision <= last.to.revision)
             {
                 // An idle cluster writes no segments, but this manifest shows that nothing had changed by its time.
                 last.to.time = last.to.time.max(from.time);
@@ -57,15 +57,15 @@ impl Series {
                 let first_segment = if extent.is_some() { self.chain(chain).first_key().await? } else { None };
                 let keys = [key, self.manifest_key(*slot)].into_iter().chain(first_segment).collect();
                 let to = Moment { time: end.time.max(from.time), ..end };
-                stretches.push(Stretch { chain: chain.clone(), from, to, keys });
+                ranges.push(RestorableRange { chain: chain.clone(), from, to, keys });
             }
         }
-        Ok(stretches)
+        Ok(ranges)
     }
 
-    /// Whether the objects that these stretches start from still exist. Much cheaper than listing them again.
-    pub async fn still_holds(&self, stretches: &[Stretch]) -> Result<bool, Error> {
-        for key in stretches.iter().flat_map(|stretch| &stretch.keys) {
+    /// Whether the objects that these ranges start from still exist. Much cheaper than listing them again.
+    pub async fn still_holds(&self, ranges: &[RestorableRange]) -> Result<bool, Error> {
+        for key in ranges.iter().flat_map(|range| &range.keys) {
             if self.store.head(key).await?.is_none() {
                 return Ok(false);
             }

@@ -120,15 +120,15 @@ impl Life {
     }
 
     async fn restores(&self, point: Point) -> bool {
-        let Ok(recipe) = self.archive.resolve(None, point).await else { return false };
-        let replays = match &recipe.replay {
+        let Ok(found) = self.archive.resolve(None, point).await else { return false };
+        let replays = match &found.replay {
             Some(replay) => {
                 let changes = self.archive.changes(replay, replay.base_at_least, &Keys::default());
                 changes.try_collect::<Vec<_>>().await.is_ok()
             }
             None => true,
         };
-        replays && self.has(file_name(&recipe.path)).await
+        replays && self.has(file_name(&found.path)).await
     }
 
     async fn has(&self, object: &str) -> bool {
@@ -147,9 +147,9 @@ impl Life {
         at(second)
     }
 
-    async fn stretches(&self) -> Vec<(i64, i64)> {
-        let stretches = self.series.stretches(at(self.now)).await.unwrap();
-        stretches.iter().map(|stretch| (stretch.from.revision, stretch.to.revision)).collect()
+    async fn ranges(&self) -> Vec<(i64, i64)> {
+        let ranges = self.series.restorable_ranges(at(self.now)).await.unwrap();
+        ranges.iter().map(|range| (range.from.revision, range.to.revision)).collect()
     }
 }
 
@@ -188,9 +188,9 @@ async fn check_life(newest: usize, window: u64, events: &[Event]) {
             assert!(!is_there, "{} was kept", manifest.object);
         }
     }
-    for stretch in life.series.stretches(at(life.now)).await.unwrap() {
-        for revision in stretch.from.revision..=stretch.to.revision {
-            assert!(life.restores(Point::Revision(revision)).await, "{stretch:?} lacks {revision}");
+    for range in life.series.restorable_ranges(at(life.now)).await.unwrap() {
+        for revision in range.from.revision..=range.to.revision {
+            assert!(life.restores(Point::Revision(revision)).await, "{range:?} lacks {revision}");
         }
     }
 }
@@ -219,7 +219,7 @@ async fn the_window_moves_on_however_few_snapshots_are_counted() {
     life.live(&[Event::Write, Event::Scheduled].repeat(42)).await;
     let keys = keys(&life.archive.store).await;
     let count = |suffix| keys.iter().filter(|key| key.ends_with(suffix)).count();
-    assert_eq!((life.stretches().await, count(".json"), count(".seg")), (vec![(31, 43)], 4, 12));
+    assert_eq!((life.ranges().await, count(".json"), count(".seg")), (vec![(31, 43)], 4, 12));
 }
 
 #[tokio::test]
@@ -250,22 +250,22 @@ async fn a_snapshot_that_has_gone_does_not_count() {
 }
 
 #[tokio::test]
-async fn the_stretches_are_what_the_store_holds_of_one_history() {
+async fn the_ranges_are_what_the_store_holds_of_one_history() {
     let mut life = Life::new(Retention::keep_all()).await;
     life.live(&[Event::Write, Event::Scheduled, Event::Write, Event::Break, Event::Write]).await;
-    let found = life.series.stretches(at(life.now)).await.unwrap();
-    assert_eq!(life.stretches().await, [(1, 3), (4, 5)]);
+    let found = life.series.restorable_ranges(at(life.now)).await.unwrap();
+    assert_eq!(life.ranges().await, [(1, 3), (4, 5)]);
     assert!(life.series.still_holds(&found).await.unwrap());
 
     life.archive.store.delete(&life.taken[0].object).await.unwrap();
     assert!(!life.series.still_holds(&found).await.unwrap() && life.series.has_lost(at(1000)).await.unwrap());
-    assert_eq!(life.stretches().await, [(2, 3), (4, 5)]);
+    assert_eq!(life.ranges().await, [(2, 3), (4, 5)]);
     life.series.chain(&life.chain).trim(None).await.unwrap();
-    assert_eq!(life.stretches().await, [(2, 3), (4, 4)]);
+    assert_eq!(life.ranges().await, [(2, 3), (4, 4)]);
 
     (life.cluster, life.revision) = (9, 0);
     life.live(&[Event::Break]).await;
-    assert_eq!(life.stretches().await, [(1, 1)], "an emptied cluster has no past");
+    assert_eq!(life.ranges().await, [(1, 1)], "an emptied cluster has no past");
 }
 
 #[tokio::test]

@@ -30,7 +30,7 @@ use backon::{ExponentialBuilder, Retryable};
 use bytes::Bytes;
 use http::Method;
 use object_store::{
-    GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig,
+    GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig, UpdateVersion,
     client::{HttpClient, HttpRequestBody},
     list::PaginatedListStore,
     path::Path,
@@ -128,6 +128,48 @@ impl Store {
         }
     }
 
+    /// Writes a small object, whatever the key holds.
+    pub async fn put(&self, key: &str, content: impl Into<PutPayload>) -> Result<(), Error> {
+        let content = content.into();
+        self.call("write", key, deadline_for(&content), self.client.put(&self.path(key)?, content)).await.map(drop)
+    }
+
+    /// Like [`head`](Self::head), for an object that must exist.
+    pub async fn meta(&self, key: &str) -> Result<ObjectMeta, Error> {
+        self.call("read", key, STALL, self.client.head(&self.path(key)?)).await
+    }
+
+    pub async fn check_unchanged(&self, key: &str, before: &ObjectMeta) -> Result<(), Error> {
+        if self.meta(key).await? == *before { Ok(()) } else { Err(Error::Changed { path: self.show(key) }) }
+    }
+
+    /// Writes only if the object is still as `before` describes it, and returns its new ETag.
+    ///
+    /// On a store without a conditional write, a change between the last look and the write is undone.
+    pub async fn replace(&self, key: &str, content: Bytes, before: &ObjectMeta) -> Result<Option<String>, Error> {
+        use object_store::Error::{NotFound, NotImplemented, Precondition};
+        let (path, content) = (self.path(key)?, PutPayload::from(content));
+        let put = |mode: PutMode| self.client.put_opts(&path, content.clone(), mode.into());
+        // Some stores accept the condition and ignore it.
+        self.check_unchanged(key, before).await?;
+        if before.e_tag.is_some() {
+            let version = UpdateVersion { e_tag: before.e_tag.clone(), version: before.version.clone() };
+            let write = async {
+                match put(PutMode::Update(version)).await {
+                    Err(Precondition { .. } | NotFound { .. } | NotImplemented { .. }) => Ok(None),
+                    Err(error) if lacks_condition(&error) => Ok(None),
+                    outcome => outcome.map(Some),
+                }
+            };
+            if let Some(written) = self.call("write", key, deadline_for(&content), write).await? {
+                return Ok(written.e_tag);
+            }
+            // If the object is the same, the store has refused the condition itself.
+            self.check_unchanged(key, before).await?;
+        }
+        Ok(self.call("write", key, deadline_for(&content), put(PutMode::Overwrite)).await?.e_tag)
+    }
+
     /// Writes only if the key is free, and returns whether it was.
     ///
     /// On a store without a conditional write, two writers at once can both succeed, as can one that may not read.
@@ -145,7 +187,7 @@ impl Store {
     /// Like [`create`](Self::create), in one request. A store that lacks or ignores the condition replaces the object.
     pub async fn create_unseen(&self, key: &str, content: PutPayload) -> Result<bool, Error> {
         let path = self.path(key)?;
-        let deadline = if content.content_length() > 64 << 10 { WRITE_DEADLINE } else { STALL };
+        let deadline = deadline_for(&content);
         let put = |mode: PutMode| self.client.put_opts(&path, content.clone(), mode.into());
         let dialect = self.remote.as_ref().filter(|remote| remote.api == Api::S3);
         let write = async {
@@ -179,6 +221,10 @@ impl Store {
             other => other,
         }
     }
+}
+
+fn deadline_for(content: &PutPayload) -> Duration {
+    if content.content_length() > 64 << 10 { WRITE_DEADLINE } else { STALL }
 }
 
 /// object_store reads every 409 as "exists", though some mean "try again".

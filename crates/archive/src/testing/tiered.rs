@@ -9,7 +9,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use futures::stream::BoxStream;
+use futures::{future::BoxFuture, stream::BoxStream};
 use object_store::{
     CopyOptions, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta, ObjectStore, PutMultipartOptions,
     PutOptions, PutPayload, PutResult, Result, memory::InMemory, path::Path,
@@ -26,6 +26,7 @@ pub struct Tiered {
     denied: Mutex<Option<&'static str>>,
     manifests_read: AtomicUsize,
     writes_left: Mutex<Option<usize>>,
+    race: Mutex<Option<(String, BoxFuture<'static, ()>)>>,
 }
 
 impl Tiered {
@@ -47,6 +48,11 @@ impl Tiered {
     /// The writes after this many more fail. `None` ends that.
     pub fn fail_after(&self, writes: Option<usize>) {
         *self.writes_left.lock().unwrap() = writes;
+    }
+
+    /// `other` runs once, when the next write to `key` has been sent and has not arrived.
+    pub fn race(&self, key: &str, other: impl Future<Output = ()> + Send + 'static) {
+        *self.race.lock().unwrap() = Some((key.to_owned(), Box::pin(other)));
     }
 
     pub fn manifests_read(&self) -> usize {
@@ -88,6 +94,10 @@ impl ObjectStore for Tiered {
             *left = left
                 .checked_sub(1)
                 .ok_or_else(|| object_store::Error::Generic { store: "Tiered", source: "cut off".into() })?;
+        }
+        let race = self.race.lock().unwrap().take_if(|(key, _)| key == location.as_ref());
+        if let Some((_, other)) = race {
+            other.await;
         }
         self.objects.put_opts(location, payload, options).await
     }

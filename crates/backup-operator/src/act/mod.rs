@@ -152,7 +152,7 @@ async fn audit<C: Clients>(reconcile: &mut Reconcile<'_, C>, before: &EtcdBackup
     let read = read.await.inspect_err(|cause| tracing::debug!(cause, "cannot check what the store holds"));
     let Ok(contents) = read else { return Ok(false) };
     let needs_backup = status::audited(&mut reconcile.status, &contents, &settings::policy(&backup.spec), clock::now());
-    context.audits.remember(backup, contents.stretches);
+    context.audits.remember(backup, contents.ranges);
     refresh_log(reconcile);
     Ok(needs_backup)
 }

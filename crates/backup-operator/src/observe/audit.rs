@@ -7,7 +7,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use quorate_archive::{self as archive, Series, Stretch};
+use quorate_archive::{self as archive, RestorableRange, Series};
 use quorate_core::{
     api::{ChangeLogStatus, EtcdBackup, EtcdBackupStatus, LogChain},
     controller::ObjectKey,
@@ -27,33 +27,33 @@ struct Audit {
     began: Instant,
     generation: Option<i64>,
     slot: Timestamp,
-    stretches: Vec<Stretch>,
+    ranges: Vec<RestorableRange>,
 }
 
 /// What an audit found in the store.
 pub struct Contents {
     pub has_lost_latest: bool,
-    pub stretches: Vec<Stretch>,
+    pub ranges: Vec<RestorableRange>,
     /// False if they are those of the audit before, and so do not tell where the log ends now.
     pub are_fresh: bool,
 }
 
 impl Audits {
-    /// If an audit is due, the stretches that the last one found. `slot` is that of the latest backup.
-    pub fn begin(&self, backup: &EtcdBackup, slot: Timestamp) -> Option<Vec<Stretch>> {
+    /// If an audit is due, the ranges that the last one found. `slot` is that of the latest backup.
+    pub fn begin(&self, backup: &EtcdBackup, slot: Timestamp) -> Option<Vec<RestorableRange>> {
         let (mut audits, key, generation) = (self.audits(), ObjectKey::of(backup), backup.metadata.generation);
         let last = audits.get(&key).filter(|last| last.generation == generation);
         if !backup.spec.is_scheduled() || last.is_some_and(|last| last.slot == slot && last.began.elapsed() < EVERY) {
             return None;
         }
-        let stretches = last.map(|last| last.stretches.clone()).unwrap_or_default();
-        audits.insert(key, Audit { began: Instant::now(), generation, slot, stretches: stretches.clone() });
-        Some(stretches)
+        let ranges = last.map(|last| last.ranges.clone()).unwrap_or_default();
+        audits.insert(key, Audit { began: Instant::now(), generation, slot, ranges: ranges.clone() });
+        Some(ranges)
     }
 
-    pub fn remember(&self, backup: &EtcdBackup, stretches: Vec<Stretch>) {
+    pub fn remember(&self, backup: &EtcdBackup, ranges: Vec<RestorableRange>) {
         if let Some(audit) = self.audits().get_mut(&ObjectKey::of(backup)) {
-            audit.stretches = stretches;
+            audit.ranges = ranges;
         }
     }
 
@@ -71,11 +71,11 @@ pub async fn read(
     series: &Series,
     slot: Timestamp,
     status: &EtcdBackupStatus,
-    known: &[Stretch],
+    known: &[RestorableRange],
 ) -> Result<Contents, archive::Error> {
     let has_lost_latest = series.has_lost(slot).await?;
     let Some(log) = &status.continuous else {
-        return Ok(Contents { has_lost_latest, stretches: Vec::new(), are_fresh: false });
+        return Ok(Contents { has_lost_latest, ranges: Vec::new(), are_fresh: false });
     };
     let is_current = known.last().is_some_and(|last| {
         // A segment that was written since is not among the keys, so its loss would not show.
@@ -86,26 +86,26 @@ pub async fn read(
         })
     });
     if is_current && series.still_holds(known).await? {
-        return Ok(Contents { has_lost_latest, stretches: known.to_vec(), are_fresh: false });
+        return Ok(Contents { has_lost_latest, ranges: known.to_vec(), are_fresh: false });
     }
-    Ok(Contents { has_lost_latest, stretches: shown(log, series.stretches(slot).await?), are_fresh: true })
+    Ok(Contents { has_lost_latest, ranges: shown(log, series.restorable_ranges(slot).await?), are_fresh: true })
 }
 
-/// Whether the segments that are written to `chain` from now on can be replayed from this stretch.
-pub fn is_live(stretch: &Stretch, chain: Option<&LogChain>) -> bool {
-    chain.is_some_and(|chain| chain.name == stretch.chain && stretch.to.revision >= chain.stored.revision)
+/// Whether the segments that are written to `chain` from now on can be replayed from this range.
+pub fn is_live(range: &RestorableRange, chain: Option<&LogChain>) -> bool {
+    chain.is_some_and(|chain| chain.name == range.chain && range.to.revision >= chain.stored.revision)
 }
 
-/// The stretches that status has room for. `log` is from before the store was read.
-pub fn shown(log: &ChangeLogStatus, mut stretches: Vec<Stretch>) -> Vec<Stretch> {
+/// The ranges that status has room for. `log` is from before the store was read.
+pub fn shown(log: &ChangeLogStatus, mut ranges: Vec<RestorableRange>) -> Vec<RestorableRange> {
     // A later snapshot that the log has yet to reach is no gap.
-    if let Some(live) = stretches.iter().position(|stretch| is_live(stretch, log.chain.as_ref())) {
-        stretches.truncate(live + 1);
+    if let Some(live) = ranges.iter().position(|range| is_live(range, log.chain.as_ref())) {
+        ranges.truncate(live + 1);
     }
     // An old snapshot that has outlived its log is not part of the window.
-    stretches.retain(|stretch| stretch.from != stretch.to || is_live(stretch, log.chain.as_ref()));
-    let has_open_gap = !stretches.last().is_some_and(|last| is_live(last, log.chain.as_ref()));
-    stretches.split_off(stretches.len().saturating_sub(GAPS_SHOWN + usize::from(!has_open_gap)))
+    ranges.retain(|range| range.from != range.to || is_live(range, log.chain.as_ref()));
+    let has_open_gap = !ranges.last().is_some_and(|last| is_live(last, log.chain.as_ref()));
+    ranges.split_off(ranges.len().saturating_sub(GAPS_SHOWN + usize::from(!has_open_gap)))
 }
 
 #[cfg(test)]

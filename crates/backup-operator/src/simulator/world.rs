@@ -280,12 +280,12 @@ pub async fn check_restores(world: &Shared) {
 
 /// Returns the revision that the restored cluster has.
 async fn restore(world: &Shared, archive: &Archive, point: i64) -> Result<i64, Box<dyn std::error::Error>> {
-    let (recipe, keys) = (archive.resolve(None, Point::Revision(point)).await?, Keys::default());
-    let object = world.lock().read(recipe.path.trim_start_matches("bucket/")).ok_or("the snapshot has gone")?;
+    let (found, keys) = (archive.resolve(None, Point::Revision(point)).await?, Keys::default());
+    let object = world.lock().read(found.path.trim_start_matches("bucket/")).ok_or("the snapshot has gone")?;
     let mut head = [0; 8];
-    decoded(&recipe.path, &object[..], &keys)?.read_exact(&mut head)?;
+    decoded(&found.path, &object[..], &keys)?.read_exact(&mut head)?;
     let mut reached = i64::from_be_bytes(head);
-    let Some(replay) = &recipe.replay else { return Ok(reached) };
+    let Some(replay) = &found.replay else { return Ok(reached) };
     let segments: Vec<_> = archive.changes(replay, reached, &keys).try_collect().await?;
     for change in segments.iter().flat_map(|segment| &segment.revisions).flat_map(|revision| &revision.changes) {
         reached += 1;

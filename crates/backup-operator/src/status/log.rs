@@ -1,7 +1,7 @@
 //! What snapshots and audits do to `status.continuous`, and the `Continuous` condition.
 
 use jiff::Timestamp;
-use quorate_archive::{Moment, Stretch, chain_name, is_restored_past};
+use quorate_archive::{Moment, RestorableRange, chain_name, is_restored_past};
 use quorate_core::{
     api::{
         BackupAttempt, BackupPolicy, ChangeLogStatus, ConditionStatus, EtcdBackupSpec, EtcdBackupStatus, LogChain,
@@ -94,28 +94,28 @@ pub fn snapshot_stored(log: &mut ChangeLogStatus, chain: &str, at_most: Moment, 
 }
 
 /// Takes the ends and the gaps from what an audit found. A chain with nothing to replay from wants a new snapshot.
-pub fn set_window(log: &mut ChangeLogStatus, stretches: &[Stretch]) {
-    let has_base = stretches.last().is_some_and(|last| is_live(last, log.chain.as_ref()));
+pub fn set_window(log: &mut ChangeLogStatus, ranges: &[RestorableRange]) {
+    let has_base = ranges.last().is_some_and(|last| is_live(last, log.chain.as_ref()));
     if let Some(chain) = &mut log.chain {
         // The snapshot was lost but the log did not break, so there is no reason to back off.
         if std::mem::replace(&mut chain.has_base, has_base) && !has_base {
             log.breaks = None;
         }
     }
-    let gap_after = |(index, stretch): (usize, &Stretch)| {
-        let before = stretches.get(index + 1).map(|next| point(next.from));
-        let known = log.gaps.iter().rfind(|gap| gap.after.revision == stretch.to.revision || gap.before == before);
+    let gap_after = |(index, range): (usize, &RestorableRange)| {
+        let before = ranges.get(index + 1).map(|next| point(next.from));
+        let known = log.gaps.iter().rfind(|gap| gap.after.revision == range.to.revision || gap.before == before);
         let gap = match known {
             // The same point keeps its time, so that the gap is not announced again.
-            Some(gap) if gap.after.revision == stretch.to.revision => LogGap { before, ..gap.clone() },
-            Some(gap) => LogGap { after: point(stretch.to), before, cause: gap.cause.clone() },
-            None => LogGap { after: point(stretch.to), before, cause: UNKNOWN_CAUSE.to_owned() },
+            Some(gap) if gap.after.revision == range.to.revision => LogGap { before, ..gap.clone() },
+            Some(gap) => LogGap { after: point(range.to), before, cause: gap.cause.clone() },
+            None => LogGap { after: point(range.to), before, cause: UNKNOWN_CAUSE.to_owned() },
         };
         (before.is_some() || !has_base).then_some(gap)
     };
-    log.gaps = stretches.iter().enumerate().filter_map(gap_after).collect();
-    log.from = stretches.first().map(|first| point(first.from));
-    let end = stretches.last().map(|last| point(last.to));
+    log.gaps = ranges.iter().enumerate().filter_map(gap_after).collect();
+    log.from = ranges.first().map(|first| point(first.from));
+    let end = ranges.last().map(|last| point(last.to));
     log.to = log.to.filter(|to| end.is_some_and(|end| end.revision == to.revision)).or(end);
 }
 
@@ -301,14 +301,14 @@ mod tests {
             }),
             ..ChangeLogStatus::default()
         };
-        let stretch = |&(chain, from, to): &(&str, i64, i64)| Stretch {
+        let range = |&(chain, from, to): &(&str, i64, i64)| RestorableRange {
             chain: chain.to_owned(),
             from: moment(from),
             to: moment(to),
             keys: Vec::new(),
         };
-        let stretches = shown(&log, found.iter().map(stretch).collect());
-        set_window(&mut log, &stretches);
+        let ranges = shown(&log, found.iter().map(range).collect());
+        set_window(&mut log, &ranges);
         let ends: Vec<_> = log.from.iter().chain(&log.to).map(|end| end.revision).collect();
         let gaps = log.gaps.iter().map(|gap| format!(", gap at {} ({})", gap.after.revision, &gap.cause[..9]));
         let base = if log.chain.unwrap().has_base { "" } else { ", no base" };

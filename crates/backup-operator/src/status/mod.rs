@@ -303,7 +303,7 @@ pub fn not_ready(status: &mut EtcdBackupStatus, failure: &Finding, now: Timestam
 pub fn audited(status: &mut EtcdBackupStatus, contents: &Contents, policy: &BackupPolicy, now: Timestamp) -> bool {
     let wanted_before = snapshot_wanted_at(status, policy);
     if let Some(log) = status.continuous.as_mut().filter(|_| contents.are_fresh) {
-        log::set_window(log, &contents.stretches);
+        log::set_window(log, &contents.ranges);
     }
     let lost = status.last_backup.as_ref().filter(|_| contents.has_lost_latest && status.succeeded);
     let Some(message) = lost.map(|lost| format!("{} or its manifest is no longer at the spec's path", lost.path))
@@ -437,7 +437,7 @@ mod tests {
         let policy = settings::policy(&backup.spec);
         plan(&backup, &mut status, at(0));
         succeeded(&mut status, success(Some(at(0)), 0), &policy, at(0));
-        let contents = |has_lost_latest| Contents { has_lost_latest, stretches: Vec::new(), are_fresh: false };
+        let contents = |has_lost_latest| Contents { has_lost_latest, ranges: Vec::new(), are_fresh: false };
         let before = status.clone();
         assert!(!audited(&mut status, &contents(false), &policy, at(100)) && status == before);
         assert!(audited(&mut status, &contents(true), &policy, at(200)));

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use jiff::Timestamp;
-use quorate_archive::{Error, Moment, Point, Recipe, Replay, Revision, Window};
+use quorate_archive::{Error, Moment, Point, Replay, ResolvedPoint, Revision, Window};
 use quorate_history::{Change, Snapshot, State};
 
 use super::reader::{Reader, blocking, snapshot_error};
@@ -142,8 +142,8 @@ impl Reader {
             return self.choose_in_lone(point).await;
         }
         let wanted = point.unwrap_or(Point::Latest);
-        let Recipe { path, replay, possibly_stale, users_changed_after, .. } = match self.resolve(wanted).await {
-            Ok(recipe) => recipe,
+        let ResolvedPoint { path, replay, possibly_stale, users_changed_after, .. } = match self.resolve(wanted).await {
+            Ok(resolved) => resolved,
             Err(Unresolved::Archive(Error::NoBackup { .. } | Error::Denied { .. })) if is_lone => {
                 return self.choose_in_lone(point).await;
             }
@@ -160,7 +160,7 @@ impl Reader {
         Ok(Chosen { path, is_backup: true, replay, revision, users_changed_after })
     }
 
-    async fn resolve(&self, point: Point) -> Result<Recipe, Unresolved> {
+    async fn resolve(&self, point: Point) -> Result<ResolvedPoint, Unresolved> {
         let (archive, owner) = (self.place.archive(&self.place.path).map_err(Unresolved::Place)?, self.place.owner());
         let _spinner = Progress::new();
         let owner = owner.as_ref().map(|(namespace, name)| (namespace.as_str(), name.as_str()));

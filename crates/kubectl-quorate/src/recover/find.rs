@@ -1,7 +1,7 @@
 //! What the bucket tells: the point, and the kit or else what the snapshot shows.
 
 use jiff::Timestamp;
-use quorate_archive::{Archive, Error, History, Keys, Kit, Manifest, Moment, Point, Recipe, schedule_path};
+use quorate_archive::{Archive, Error, History, Keys, Kit, Manifest, Moment, Point, ResolvedPoint, schedule_path};
 use quorate_core::kit::{FORMAT_VERSION, Secrets};
 
 use super::args::Args;
@@ -40,14 +40,14 @@ pub enum Contents {
 pub async fn find(reader: &mut Reader, args: &Args) -> Outcome<Found> {
     let is_lone = reader.is_lone().await?;
     let (wanted, spinner) = (args.to.point().unwrap_or(Point::Latest), Progress::new());
-    let recipe = match is_lone {
+    let resolved = match is_lone {
         true if wanted != Point::Latest => {
             return Err(Failure::usage("SOURCE is one snapshot: to choose a point, name its schedule's path"));
         }
         true => None,
         false => Some(resolve(&mut reader.place, wanted).await?),
     };
-    let snapshot = recipe.as_ref().map_or(&reader.place.path, |recipe| &recipe.path).clone();
+    let snapshot = resolved.as_ref().map_or(&reader.place.path, |resolved| &resolved.path).clone();
     let provenance = match schedule_path(&snapshot) {
         Some(path) => reader.place.archive(path)?.provenance(&snapshot).await?,
         None => None,
@@ -58,7 +58,7 @@ pub async fn find(reader: &mut Reader, args: &Args) -> Outcome<Found> {
     if is_lone && provenance.as_ref().is_some_and(|(manifest, _)| manifest.origin.chain.is_some()) {
         output::warn("one snapshot leaves out the change log after it. For that, name its schedule's path");
     }
-    if recipe.as_ref().is_some_and(|recipe| recipe.possibly_stale) {
+    if resolved.as_ref().is_some_and(|resolved| resolved.possibly_stale) {
         output::warn("this snapshot was taken without quorum, and may lack writes");
     }
 
@@ -81,10 +81,10 @@ pub async fn find(reader: &mut Reader, args: &Args) -> Outcome<Found> {
         }
     };
     let (mut revision, mut time) = own.unwrap_or_default();
-    match &recipe {
-        Some(Recipe { latest: Some((end, _)), .. }) => (revision, time) = (end.revision, Some(end.time)),
+    match &resolved {
+        Some(ResolvedPoint { latest: Some((end, _)), .. }) => (revision, time) = (end.revision, Some(end.time)),
         // Only the log tells which revision a time means, and the reverse.
-        Some(Recipe { replay: Some(replay), .. }) => {
+        Some(ResolvedPoint { replay: Some(replay), .. }) => {
             let note = |segment: &quorate_archive::Segment| {
                 if let Some(last) = segment.revisions.last() {
                     (revision, time) = (last.number, Some(last.moment().time));
@@ -95,16 +95,16 @@ pub async fn find(reader: &mut Reader, args: &Args) -> Outcome<Found> {
         }
         _ => {}
     }
-    let users_changed_after = recipe.and_then(|recipe| recipe.users_changed_after);
+    let users_changed_after = resolved.and_then(|resolved| resolved.users_changed_after);
     Ok(Found { is_lone, snapshot, point: wanted, revision, time, users_changed_after, provenance, contents })
 }
 
 /// An intruder may have deleted only the newest objects, so what lies behind delete markers is always considered.
-async fn resolve(place: &mut Place, point: Point) -> Outcome<Recipe> {
+async fn resolve(place: &mut Place, point: Point) -> Outcome<ResolvedPoint> {
     let (archive, history) = (place.archive(&place.path)?, place.history.clone());
     let resolve = async |archive: &Archive| {
-        let recipe = archive.resolve_among(None, history.as_deref(), point).await?;
-        archive.check_present(&recipe.path).await.map(|()| recipe)
+        let resolved = archive.resolve_among(None, history.as_deref(), point).await?;
+        archive.check_present(&resolved.path).await.map(|()| resolved)
     };
     let visible = resolve(&archive).await;
     let is_settled = match &visible {
@@ -117,8 +117,8 @@ async fn resolve(place: &mut Place, point: Point) -> Outcome<Recipe> {
         && let Ok(view) = archive.including_deleted(None)
         && let Ok(hidden) = resolve(&view).await
     {
-        let end = |recipe: &Recipe| recipe.latest.as_ref().map(|(end, _)| (end.revision, end.time));
-        let is_later = |visible: &Recipe| {
+        let end = |resolved: &ResolvedPoint| resolved.latest.as_ref().map(|(end, _)| (end.revision, end.time));
+        let is_later = |visible: &ResolvedPoint| {
             end(visible).zip(end(&hidden)).is_none_or(|(visible, hidden)| visible.0 < hidden.0 && visible.1 <= hidden.1)
         };
         if visible.as_ref().ok().is_none_or(is_later) {

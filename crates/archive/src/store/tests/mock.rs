@@ -173,7 +173,7 @@ impl Call<'_> {
     }
 
     fn check_condition(&self, exists: bool) -> Result<(), Refusal> {
-        let standard = !self.header("if-none-match").is_empty();
+        let standard = ["if-none-match", "if-match"].iter().any(|name| !self.header(name).is_empty());
         match self.dialect {
             Dialect::PickyS3(Some(status)) => require(!standard, status, "NotImplemented"),
             Dialect::PickyS3(None) => Ok(()),
@@ -252,7 +252,8 @@ impl State {
 
     fn get(&self, call: &Call) -> Result<Response, Refusal> {
         let object = self.objects.get(&call.key).ok_or((404, "NoSuchKey"))?;
-        let headers = [("etag", etag(object)), ("last-modified", "Thu, 01 Jan 2026 00:00:00 GMT".to_owned())];
+        let modified = ("last-modified", "Thu, 01 Jan 2026 00:00:00 GMT".to_owned());
+        let headers = [("etag", etag(object)), modified, ("x-goog-generation", "1".to_owned())];
         let Some((from, to)) = call.header("range").trim_start_matches("bytes=").split_once('-') else {
             return Ok((headers, object.clone()).into_response());
         };

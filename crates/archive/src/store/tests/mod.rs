@@ -80,6 +80,17 @@ async fn creates_once_and_lists(store: &Store) {
     assert!(store.list("absent").await.unwrap().is_empty());
 }
 
+async fn replaces_only_what_is_unchanged(store: &Store) {
+    store.put("replaced", "first").await.unwrap();
+    let before = store.meta("replaced").await.unwrap();
+    let written = store.replace("replaced", "second".into(), &before).await.unwrap();
+    assert_eq!(written, store.meta("replaced").await.unwrap().e_tag);
+    assert_eq!(store.replace("replaced", "third".into(), &before).await.unwrap_err().reason(), "ObjectChanged");
+    assert_eq!(read(store, "replaced").await.unwrap(), "second");
+    store.delete("replaced").await.unwrap();
+    assert_eq!(store.replace("replaced", "third".into(), &before).await.unwrap_err().reason(), "ObjectNotFound");
+}
+
 async fn aborts_only_its_keys_uploads(store: &Store) {
     let longer = format!("{AWKWARD}2");
     for key in [AWKWARD, AWKWARD, AWKWARD, &longer] {
@@ -133,6 +144,7 @@ async fn holds_to_the_contract(dialect: Dialect) {
     let store = open(&mock, mock::BUCKET);
     keeps_a_large_snapshot(&store).await;
     creates_once_and_lists(&store).await;
+    replaces_only_what_is_unchanged(&store).await;
     aborts_only_its_keys_uploads(&store).await;
     names_the_missing_bucket(&open(&mock, "absent")).await;
     mock.state().write_only = true;
@@ -201,6 +213,16 @@ async fn a_picky_s3_holds_to_the_contract() {
 #[tokio::test]
 async fn the_store_in_memory_lists_like_the_others() {
     creates_once_and_lists(&memory()).await;
+}
+
+#[tokio::test]
+async fn a_bucket_on_disk_replaces_an_object_without_a_condition() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = crate::Archive::local(&format!("{}/db", folder.path().display())).unwrap().store;
+    replaces_only_what_is_unchanged(&store).await;
+    store.put("k", "12345").await.unwrap();
+    assert_eq!(crate::fetch::read_whole(&store, "k", 5).await.unwrap(), b"12345");
+    assert_eq!(crate::fetch::read_whole(&store, "k", 4).await.unwrap_err().reason(), "TooLarge");
 }
 
 #[tokio::test]

@@ -98,6 +98,7 @@ async fn minio_also_with_object_lock_and_a_write_only_key() {
     server.create(&store, "").await;
     keeps_a_large_snapshot(&store).await;
     creates_once_and_lists(&store).await;
+    replaces_only_what_is_unchanged(&store).await;
     aborts_only_its_keys_uploads(&store).await;
     names_the_missing_bucket(&open(&provider, "absent")).await;
     let wrong = Store::open(&provider, "plain", &aws_keys(USER, "wrong")).unwrap();
@@ -280,6 +281,7 @@ async fn seaweedfs() {
     server.create(&store, "").await;
     keeps_a_large_snapshot(&store).await;
     creates_once_and_lists(&store).await;
+    replaces_only_what_is_unchanged(&store).await;
     aborts_only_its_keys_uploads(&store).await;
     assert_eq!(open(&provider, "absent").probe("k").await.unwrap_err().reason(), "BucketNotFound");
 }
@@ -302,6 +304,7 @@ async fn azurite_behind_a_private_ca() {
     server.create(&store, "?restype=container").await;
     keeps_a_large_snapshot(&store).await;
     creates_once_and_lists(&store).await;
+    replaces_only_what_is_unchanged(&store).await;
     let mut upload = store.client.put_multipart(&store.path("cut").unwrap()).await.unwrap();
     upload.put_part("part".into()).await.unwrap();
     assert_eq!(store.abort_uploads("cut").await.unwrap(), 0);
