@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use etcd_client::{Client, Compare, CompareOp, Txn, TxnOp, TxnOpResponse};
+use etcd_client::{Client, Compare, CompareOp, GetOptions, Txn, TxnOp, TxnOpResponse};
 use quorate_e2e::{
     Etcd, Member, eventually,
     history::{Answer, Operation, Request, is_linearizable},
@@ -18,6 +18,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
+const PREFIX: &str = "/register/";
 const CLIENTS: usize = 4;
 const PACE: Duration = Duration::from_millis(150);
 const ATTEMPT: Duration = Duration::from_secs(2);
@@ -41,6 +42,8 @@ struct Shared {
 struct Seen {
     issued: u64,
     histories: BTreeMap<u64, Vec<Operation>>,
+    /// By key, the value that it was seen to have at each revision.
+    values: BTreeMap<u64, BTreeMap<i64, u64>>,
     cluster_ids: BTreeSet<u64>,
 }
 
@@ -79,6 +82,24 @@ impl Clients {
             anyhow::bail!("the history of {} is not linearizable: {history:#?}", name(key));
         }
         Ok(format!("{total} operations linearizable, {open} of them unanswered"))
+    }
+
+    /// In a copy at this revision, each key has its last acknowledged value, or that of a write that got no answer.
+    pub async fn check_at(&self, revision: i64, mut copy: Client) -> Result<()> {
+        let response = copy.get(PREFIX, Some(GetOptions::new().with_prefix())).await?;
+        let seen = self.shared.seen();
+        for (key, history) in &seen.histories {
+            let pair = response.kvs().iter().find(|pair| pair.key() == name(*key).as_bytes());
+            let found = pair.map_or(Ok(0), |pair| anyhow::Ok(pair.value_str()?.parse()?))?;
+            let last = seen.values.get(key).and_then(|values| values.range(..=revision).next_back());
+            let last = last.map_or(0, |(_, value)| *value);
+            let is_its_write =
+                |request| matches!(request, Request::Write(new) | Request::CompareAndSwap { new, .. } if new == found);
+            let was_unanswered =
+                history.iter().any(|operation| operation.answer.is_none() && is_its_write(operation.request));
+            ensure!(found == last || was_unanswered, "{} is {found}, and clients had {last}", name(*key));
+        }
+        Ok(())
     }
 
     /// Puts a key back to the value that an acknowledged write replaced, and keeps that out of the history.
@@ -148,14 +169,16 @@ impl Shared {
         };
         let found = read.kvs().first().map_or(Ok(0), |pair| anyhow::Ok(pair.value_str()?.parse()?))?;
         let mut seen = self.seen();
-        seen.cluster_ids.extend(response.header().map(|header| header.cluster_id()));
+        let header = response.header().context("no header")?;
+        seen.cluster_ids.insert(header.cluster_id());
+        seen.values.entry(key).or_default().insert(header.revision(), request.after(found));
         seen.histories.entry(key).or_default()[place].answer = Some(Answer { at: self.start.elapsed(), found });
         Ok(found)
     }
 }
 
 fn name(key: u64) -> String {
-    format!("/register/{key}")
+    format!("{PREFIX}{key}")
 }
 
 fn transaction(key: &str, request: Request) -> Txn {

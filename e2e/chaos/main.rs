@@ -1,20 +1,31 @@
 //! Storms of seeded faults on the testbed, with checks after each. `docs/testing.md` has the method.
 
+mod acknowledged;
+mod availability;
 mod backups;
+mod bucket;
 mod clients;
 mod faults;
+mod ledger;
+mod mirror;
+mod moving;
 mod operators;
+mod restores;
 mod subject;
 
-use std::time::Duration;
+use std::{cell::Cell, path::PathBuf, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use futures::future::{try_join, try_join_all};
-use quorate_e2e::{ETCD, ETCD_OLDER_PATCH, Journey, Link, Namespace};
+use quorate_e2e::{AgeKey, ETCD, ETCD_OLDER_PATCH, Journey, Link, Namespace};
 
 use crate::{
+    backups::{KEY_SECRET, Setting},
     faults::Storm,
+    ledger::{Ledger, say},
+    mirror::Mirror,
+    moving::Move,
     operators::Operators,
     subject::{Kind, Subject},
 };
@@ -46,32 +57,61 @@ fn main() {
     Journey::alone().run(async |ns| run(ns, &args).await);
 }
 
+/// This program is in `deps`, below the operators and the plugin that were built with it.
+fn programs() -> Result<PathBuf> {
+    Ok(std::env::current_exe()?.ancestors().nth(2).context("no target folder")?.to_owned())
+}
+
 async fn run(ns: &Namespace, args: &Args) -> Result<()> {
     let (mut operators, store) = (Operators::start(ns)?, Link::open(&ns.testbed, STORE_SPEED).await?);
-    let subjects = try_join_all(Kind::ALL.map(|kind| Subject::create(ns, kind, &args.versions[0], &store))).await?;
-    let storm = Storm::new(ns, &subjects, &store, &args.versions);
+    let (mirror, key, ledger) = (Mirror::start(ns).await?, AgeKey::new().await?, Ledger::default());
+    ns.secret(KEY_SECRET, &[("key.txt", &key.private)]).await?;
+    let (versions, had_store_outage) = (&args.versions, Cell::new(false));
+    let setting = Setting { store: &store, key: &key, versions };
+    let subjects = try_join_all(Kind::ALL.map(|kind| Subject::create(ns, kind, &mirror, &setting))).await?;
+    let storm = Storm { ns, subjects: &subjects, store: &store, versions, ledger: &ledger, had_store_outage };
+    let (mut restores, mut breaches) = (vec![0; subjects.len()], vec![0; subjects.len()]);
     for number in 0..args.storms {
-        let seed = args.seed << 16 | u64::from(number);
+        let (seed, goal) = (args.seed << 16 | u64::from(number), ledger.total() + args.faults);
         let rage = async {
-            storm.rage(&operators, seed, args.faults).await?;
-            storm.say(&format!("storm {} is over", number + 1));
-            try_join_all(subjects.iter().map(Subject::check_settles)).await
+            let moving = Move::prepare(&ns.testbed, &versions[0]).await?;
+            let faults = async {
+                storm.rage(&operators, &moving, seed, goal).await?;
+                say(&format!("storm {} is over", number + 1));
+                Ok(())
+            };
+            let restoring = subjects.iter().map(|subject| restores::keep_restoring(subject, || ledger.total() < goal));
+            let ((), (), restored) = tokio::try_join!(faults, moving.run(), try_join_all(restoring))?;
+            try_join(try_join_all(subjects.iter().map(Subject::check_settles)), moving.finish()).await?;
+            anyhow::Ok(restored)
         };
-        tokio::select! {
-            checked = rage => drop(checked?),
-            never = backups::note_reported_slots(&subjects) => match never {},
+        let schedules: Vec<_> = subjects.iter().map(|subject| &subject.backups).collect();
+        let restored = tokio::select! {
+            restored = Box::pin(rage) => restored,
+            never = backups::note_reported_slots(&schedules) => match never {},
+        };
+        for (subject, said) in subjects.iter().zip(&mut breaches) {
+            let account = subject.account(&ledger);
+            say(&format!("{}: {}", subject.etcd.name, account.summary()));
+            account.breaches.iter().skip(*said).for_each(|breach| println!("A pause is too long: {breach}"));
+            *said = account.breaches.len();
         }
-        storm.say(&format!("settled and checked; {}", operators.weigh()?));
+        restores.iter_mut().zip(restored?).for_each(|(count, more)| *count += more);
+        say(&format!("settled and checked; {}", operators.weigh()?));
     }
+
     let drilled =
         async |subject: &Subject| try_join(subject.backups.check_drill(), subject.backups.check_next_slots()).await;
     try_join_all(subjects.iter().map(drilled)).await?;
-    println!("\n{}", storm.summary());
-    let had_store_outage = storm.had_store_outage();
-    for subject in subjects {
-        println!("{}", subject.finish(had_store_outage).await?);
+    println!("\n{}", ledger.summary());
+    let had_store_outage = storm.had_store_outage.get();
+    let summaries = try_join_all(subjects.into_iter().map(|subject| subject.finish(had_store_outage))).await?;
+    for (summary, restores) in summaries.iter().zip(restores) {
+        println!("{summary}; {restores} restores");
     }
     operators.check_growth()?;
+    let breaches: usize = breaches.iter().sum();
+    ensure!(breaches == 0, "{breaches} pauses were too long");
     println!("seed {}: clean", args.seed);
     Ok(())
 }

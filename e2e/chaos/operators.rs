@@ -22,8 +22,7 @@ struct Outsider {
 
 impl Operators {
     pub fn start(ns: &Namespace) -> Result<Self> {
-        // This program is in `deps`, below the operators that were built with it.
-        let programs = std::env::current_exe()?.ancestors().nth(2).context("no target folder")?.to_owned();
+        let programs = crate::programs()?;
         let start = |operator: Operator| {
             let mut command = Command::new(programs.join(operator.name()));
             command.args(["--all-namespaces", "--namespace", Install::NAMESPACE, "--listen-addr=127.0.0.1:0"]);

@@ -12,7 +12,11 @@ use k8s_openapi::api::{
     core::v1::{Pod, Secret},
     discovery::v1::EndpointSlice,
 };
-use kube::{ResourceExt, api::ListParams};
+use kube::{
+    ResourceExt,
+    api::ListParams,
+    runtime::reflector::{ObjectRef, Store},
+};
 use quorate_core::etcd::{ClientTls, tls_of};
 use quorate_net::{Connector, Tls};
 use serde_json::Value;
@@ -27,8 +31,11 @@ pub struct Etcd {
     pub tls: Option<Identity>,
     /// Whether each connection takes the certificate that `TLS.auto` publishes.
     pub auto_tls: bool,
-    /// root's password, if the cluster asks for one.
+    pub user: String,
+    /// That user's password, if the cluster asks for one.
     pub password: Option<String>,
+    /// Where certificates are read in place of the API server, as an application has them mounted.
+    pub secrets: Option<Store<Secret>>,
 }
 
 /// A member's pod.
@@ -42,7 +49,15 @@ pub struct Member {
 impl Namespace {
     /// A handle on an EtcdCluster without TLS, which need not exist yet.
     pub fn etcd(&self, name: &str) -> Etcd {
-        Etcd { namespace: self.clone(), name: name.into(), tls: None, auto_tls: false, password: None }
+        Etcd {
+            namespace: self.clone(),
+            name: name.into(),
+            tls: None,
+            auto_tls: false,
+            user: "root".into(),
+            password: None,
+            secrets: None,
+        }
     }
 
     /// A handle on an EtcdCluster with `TLS.auto`.
@@ -166,8 +181,14 @@ impl Etcd {
         if !self.auto_tls {
             return Ok(self.tls.clone());
         }
-        let data =
-            self.namespace.api::<Secret>().get(&format!("{}-client-tls", self.name)).await?.data.unwrap_or_default();
+        let name = format!("{}-client-tls", self.name);
+        let data = match &self.secrets {
+            Some(secrets) => {
+                secrets.get(&ObjectRef::new(&name).within(&self.namespace.name)).context("no Secret")?.data.clone()
+            }
+            None => self.namespace.api::<Secret>().get(&name).await?.data,
+        };
+        let data = data.unwrap_or_default();
         let file =
             |key: &str| anyhow::Ok(String::from_utf8(data.get(key).with_context(|| format!("no {key}"))?.0.clone())?);
         Ok(Some(Identity { certificate: file("tls.crt")?, key: file("tls.key")?, authority: file("ca.crt")? }))
@@ -196,7 +217,7 @@ impl Etcd {
         let tls = Tls { server_name: Some(host), http2: true, ..tls_of(files.as_ref())? };
         let endpoint = tonic::transport::Endpoint::from_shared(url)?.timeout(Duration::from_secs(10));
         let channel = endpoint.connect_with_connector_lazy(Connector::new(tls, Duration::from_secs(3)));
-        let options = self.password.as_ref().map(|password| ConnectOptions::new().with_user("root", password));
+        let options = self.password.as_ref().map(|password| ConnectOptions::new().with_user(&self.user, password));
         Ok(Client::from_channel(Channel::Tonic(channel), options).await?)
     }
 

@@ -36,7 +36,7 @@ pub use filter::Filter;
 pub use holder::Holder;
 pub use idle::IdlePod;
 pub use journey::Journey;
-pub use link::Link;
+pub use link::{Link, Replies};
 pub use local::{AgeKey, LocalEtcd, stock};
 pub use member_faults::Hold;
 pub use mock_s3::MockS3;

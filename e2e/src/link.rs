@@ -27,7 +27,20 @@ pub struct Link {
     _listener: JoinSet<()>,
 }
 
+/// What becomes of requests.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Replies {
+    Delivered,
+    /// The store carries the request out, and the connection closes in place of its reply.
+    Lost,
+    /// Each new connection gets a 503.
+    Unavailable,
+}
+
+const UNAVAILABLE: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\nConnection: close\r\n\r\n";
+
 struct Shared {
+    replies: watch::Sender<Replies>,
     bytes_per_second: watch::Sender<u64>,
     free_at: Mutex<Instant>,
     carried: AtomicU64,
@@ -39,6 +52,7 @@ impl Link {
         let listener = TcpListener::bind((testbed.hub, 0)).await?;
         let (url, store) = (testbed.url(listener.local_addr()?.port()), SocketAddr::new(testbed.hub, 9000));
         let shared = Arc::new(Shared {
+            replies: watch::Sender::new(Replies::Delivered),
             bytes_per_second: watch::Sender::new(bytes_per_second),
             free_at: Mutex::new(Instant::now()),
             carried: AtomicU64::new(0),
@@ -66,6 +80,10 @@ impl Link {
         self.shared.bytes_per_second.send_replace(bytes_per_second);
     }
 
+    pub fn set_replies(&self, replies: Replies) {
+        self.shared.replies.send_replace(replies);
+    }
+
     /// Breaks every open connection with a TCP reset.
     pub fn reset(&self) {
         self.shared.reset.notify_waiters();
@@ -84,20 +102,31 @@ impl Link {
 
 impl Shared {
     async fn relay(self: Arc<Self>, mut client: TcpStream, store: SocketAddr) -> std::io::Result<()> {
+        if *self.replies.borrow() == Replies::Unavailable {
+            // Closing with the request unread would reset the connection.
+            client.readable().await?;
+            client.write_all(UNAVAILABLE).await?;
+            return tokio::io::copy(&mut client, &mut tokio::io::sink()).await.map(drop);
+        }
         let mut server = TcpStream::connect(store).await?;
         let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
         tokio::select! {
-            ended = self.carry(from_client, to_server) => ended,
-            ended = self.carry(from_server, to_client) => ended,
+            ended = self.carry(from_client, to_server, false) => ended,
+            ended = self.carry(from_server, to_client, true) => ended,
             () = self.reset.notified() => client.set_zero_linger(),
         }
     }
 
-    async fn carry(&self, mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> std::io::Result<()> {
+    async fn carry(
+        &self,
+        mut from: impl AsyncRead + Unpin,
+        mut to: impl AsyncWrite + Unpin,
+        is_reply: bool,
+    ) -> std::io::Result<()> {
         let (mut buffer, mut speed) = (vec![0; 64 << 10], self.bytes_per_second.subscribe());
         loop {
             let length = from.read(&mut buffer).await?;
-            if length == 0 {
+            if length == 0 || (is_reply && *self.replies.borrow() == Replies::Lost) {
                 return Ok(());
             }
             let speed = *speed.wait_for(|speed| *speed > 0).await.map_err(std::io::Error::other)?;

@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use etcd_client::Client;
+use quorate_core::quorum::is_refusal;
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
@@ -69,7 +70,11 @@ impl LocalEtcd {
             .kill_on_drop(true)
             .spawn()?;
         let mut client = quorate_core::etcd::connect(&clients, None).await?;
-        let answers = eventually("etcd to answer", async || Ok(client.get("health", None).await?)).await;
+        let answers = eventually("etcd to answer", async || match client.get("health", None).await {
+            Err(error) if !is_refusal(&error.to_string()) => Err(error.into()),
+            _ => Ok(()),
+        })
+        .await;
         answers.with_context(|| std::fs::read_to_string(&log).unwrap_or_default())?;
         Ok(Self { client, _process: process, _data: data })
     }

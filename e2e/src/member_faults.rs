@@ -78,8 +78,9 @@ impl Etcd {
         let (testbed, pod) = (&self.namespace.testbed, self.pod(member).await?);
         let directory = self.namespace.claim_directory(member).await?.join("data");
         testbed.signal(&pod, "SIGSTOP").await?;
-        damage(&directory)?;
-        testbed.signal(&pod, "SIGKILL").await
+        let damaged = damage(&directory);
+        testbed.signal(&pod, "SIGKILL").await?;
+        Ok(damaged?)
     }
 
     /// Fills a member's volume, and writes until its etcd has used up the blocks that it already held, and exits.

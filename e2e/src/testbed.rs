@@ -7,8 +7,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use kube::{
-    Client, Config,
+    Api, Client, Config, ResourceExt,
+    api::ListParams,
     config::{KubeConfigOptions, Kubeconfig},
 };
 
@@ -64,6 +66,25 @@ impl Testbed {
         cluster(&["stop-node", number(node)]).await
     }
 
+    /// Drops what was written to the volumes of a stopped node's pods and never synced, as a power cut does.
+    pub async fn lose_unsynced_writes(&self, node: &str) -> Result<()> {
+        let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
+        for pod in Api::<Pod>::all(self.client.clone()).list(&on_node).await? {
+            let claims =
+                Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), &pod.namespace().unwrap_or_default());
+            let volumes = pod.spec.into_iter().flat_map(|spec| spec.volumes).flatten();
+            for claim in volumes.filter_map(|volume| volume.persistent_volume_claim) {
+                let Some(volume) = claims.get_opt(&claim.claim_name).await?.and_then(|claim| claim.spec?.volume_name)
+                else {
+                    continue;
+                };
+                let directory = self.state.join("volumes").join(volume);
+                against_testbed(self.state.join("volume"), &["crash", &directory.to_string_lossy()], "").await?;
+            }
+        }
+        Ok(())
+    }
+
     pub async fn start_node(&self, node: &str) -> Result<()> {
         cluster(&["start-node", number(node)]).await
     }
@@ -106,7 +127,7 @@ impl Testbed {
     }
 
     /// Sends a signal (`SIGKILL`, `SIGSTOP`, `SIGCONT`) to the first container of a pod, behind the kubelet's back.
-    pub async fn signal(&self, pod: &k8s_openapi::api::core::v1::Pod, signal: &str) -> Result<()> {
+    pub async fn signal(&self, pod: &Pod, signal: &str) -> Result<()> {
         let spec = pod.spec.as_ref().context("the pod has no spec")?;
         let node = spec.node_name.as_deref().context("the pod has no node")?;
         let name = &spec.containers.first().context("the pod has no container")?.name;

@@ -114,8 +114,10 @@ async fn write(etcd: Etcd, attempt: Duration, uses_service: bool, log: watch::Se
             if uses_service {
                 match timeout(attempt * 4, etcd.client()).await {
                     Ok(Ok(client)) => untried.push_back(client),
-                    _ => sleep(PACE).await,
+                    Ok(Err(error)) => log.send_modify(|written| written.last_error = Some(format!("{error:#}"))),
+                    Err(_) => {}
                 }
+                sleep(PACE).await;
                 continue;
             }
             // While the API server is down, use the last known members.

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
-use quorate_e2e::{Install, Link, Testbed};
+use quorate_e2e::{Install, Link, Replies, Testbed, kubectl};
 use tokio::time::{sleep, timeout};
 
 use super::{Draw, Outcome, lasting};
-use crate::{STORE_SPEED, backups::INTERVAL, operators::Operators};
+use crate::{STORE_SPEED, backups::INTERVAL, ledger::Effect, operators::Operators};
 
 /// Longer than Kubernetes takes to notice a dead node, and than the clusters' `replaceAfter`.
 const LONG: Duration = Duration::from_secs(75);
@@ -30,6 +30,12 @@ pub const PLATFORM: [Platform; 10] = {
     [PowerCut, PowerCut, LongPowerCut, Blackout, Partition, Partition, LongPartition, ApiHangs, ApiHangs, DnsDown]
 };
 
+impl Platform {
+    pub fn effect(self) -> Effect {
+        if matches!(self, Self::DnsDown) { Effect::StopsDns } else { Effect::MayPause }
+    }
+}
+
 pub async fn platform(draw: &Draw<Platform>, testbed: &Testbed) -> Outcome {
     let node = *draw.among(&Testbed::NODES)?;
     let is_long = matches!(draw.fault, Platform::LongPowerCut | Platform::LongPartition);
@@ -37,10 +43,12 @@ pub async fn platform(draw: &Draw<Platform>, testbed: &Testbed) -> Outcome {
     match draw.fault {
         Platform::PowerCut | Platform::LongPowerCut => {
             testbed.stop_node(node).await?;
+            testbed.lose_unsynced_writes(node).await?;
             lasting(length, Ok(node.into()), testbed.start_node(node)).await
         }
         Platform::Blackout => {
             try_join_all(Testbed::NODES.map(|node| testbed.stop_node(node))).await?;
+            try_join_all(Testbed::NODES.map(|node| testbed.lose_unsynced_writes(node))).await?;
             let start_all = async {
                 for node in Testbed::NODES {
                     testbed.start_node(node).await?;
@@ -69,9 +77,12 @@ pub enum Process {
     KillOperator,
     DeleteOperator,
     FreezeHolder,
+    /// A rolling update of its Deployment, as in an upgrade.
+    RollOperator,
 }
 
-pub const OPERATOR: [Process; 3] = [Process::KillOperator, Process::DeleteOperator, Process::FreezeHolder];
+pub const OPERATOR: [Process; 4] =
+    [Process::KillOperator, Process::DeleteOperator, Process::FreezeHolder, Process::RollOperator];
 
 pub async fn operator(draw: &Draw<Process>, install: &Install, outsiders: &Operators) -> Outcome {
     let look = async {
@@ -92,6 +103,10 @@ pub async fn operator(draw: &Draw<Process>, install: &Install, outsiders: &Opera
     match draw.fault {
         Process::KillOperator => Ok(named(install.kill(&replica).await)),
         Process::DeleteOperator => Ok(named(install.delete(&replica).await)),
+        Process::RollOperator => {
+            let restart = ["rollout", "restart", "deployment", &install.name(), "--namespace", &install.namespace];
+            Ok(named(kubectl(&restart).await.map(drop)))
+        }
         Process::FreezeHolder if holder.starts_with(&install.name()) => {
             if holder != replica.identity() {
                 return Ok(Err(anyhow::anyhow!("the holder has gone")));
@@ -113,25 +128,37 @@ pub async fn operator(draw: &Draw<Process>, install: &Install, outsiders: &Opera
 
 #[derive(Clone, Copy, Debug)]
 pub enum Store {
-    StoreHangs,
-    StoreResets,
+    Hangs,
+    Resets,
+    IsSlow,
+    Fails,
+    LosesReplies,
 }
 
-pub const STORE: [Store; 2] = [Store::StoreHangs, Store::StoreResets];
+pub const STORE: [Store; 5] = [Store::Hangs, Store::Resets, Store::IsSlow, Store::Fails, Store::LosesReplies];
 
 /// The first of a run is long enough to tell collapsed slots from those that are made up late.
 pub async fn store(draw: &Draw<Store>, link: &Link, is_first: bool) -> Outcome {
     let length = if is_first { INTERVAL.unsigned_abs() * 9 / 2 } else { draw.length * 2 };
-    link.set_speed(0);
+    let (speed, replies) = match draw.fault {
+        _ if is_first => (0, Replies::Delivered),
+        Store::Hangs | Store::Resets => (0, Replies::Delivered),
+        Store::IsSlow => (100 << 10, Replies::Delivered),
+        Store::Fails => (STORE_SPEED, Replies::Unavailable),
+        Store::LosesReplies => (STORE_SPEED, Replies::Lost),
+    };
+    link.set_speed(speed);
+    link.set_replies(replies);
     let outage = async {
         loop {
-            sleep(Duration::from_millis(200)).await;
-            if matches!(draw.fault, Store::StoreResets) {
+            if matches!(draw.fault, Store::Resets | Store::Fails) {
                 link.reset();
             }
+            sleep(Duration::from_millis(200)).await;
         }
     };
     let _: Result<(), _> = timeout(length, outage).await;
     link.set_speed(STORE_SPEED);
-    Ok(Ok(format!("for the last {length:.0?}")))
+    link.set_replies(Replies::Delivered);
+    Ok(Ok("the store".into()))
 }

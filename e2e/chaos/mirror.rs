@@ -1,0 +1,46 @@
+//! Watched copies of objects. Clients and checks read these, and so go on while the API server hangs.
+
+use std::fmt::Debug;
+
+use anyhow::Result;
+use futures::StreamExt;
+use k8s_openapi::api::{
+    coordination::v1::Lease,
+    core::v1::{Pod, Secret},
+};
+use kube::{
+    Api, Resource,
+    runtime::{WatchStreamExt, reflector, reflector::Store, watcher},
+};
+use quorate_core::api::EtcdCluster;
+use quorate_e2e::{Namespace, Operator};
+use serde::de::DeserializeOwned;
+
+#[derive(Clone)]
+pub struct Mirror {
+    pub clusters: Store<EtcdCluster>,
+    pub pods: Store<Pod>,
+    pub secrets: Store<Secret>,
+    pub leases: Store<Lease>,
+}
+
+impl Mirror {
+    pub async fn start(ns: &Namespace) -> Result<Self> {
+        Ok(Self {
+            clusters: follow(ns.api()).await?,
+            pods: follow(ns.api()).await?,
+            secrets: follow(ns.api()).await?,
+            leases: follow(ns.operator(Operator::Cluster).leases()).await?,
+        })
+    }
+}
+
+async fn follow<K>(api: Api<K>) -> Result<Store<K>>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
+{
+    let (store, writer) = reflector::store();
+    tokio::spawn(watcher(api, Default::default()).default_backoff().reflect(writer).count());
+    store.wait_until_ready().await?;
+    Ok(store)
+}
