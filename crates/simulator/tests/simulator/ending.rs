@@ -130,7 +130,9 @@ impl Model {
             self.recover_as_advised();
         } else if let Some(record) = status.defragmentation.as_ref().filter(|_| ready == Some(Reason::Defragmenting)) {
             let serves = self.pods.get(&record.member).is_some_and(|pod| pod.view.gate_open);
-            self.require(serves, || format!("{} waits for a backup, and is out of the Service", record.member));
+            // One whose node died under the call counts as failing once Kubernetes has deleted its pod.
+            let is_dead = self.pods.get(&record.member).is_some_and(|pod| !self.is_alive(pod));
+            self.require(serves || is_dead, || format!("{} waits for a backup, and is out of the Service", record.member));
             self.log(|| "ADVICE the backup ends".into());
             self.maintenance.running_backups.clear();
         } else if ready == Some(Reason::InvalidSpec) && status.adopted && status.members.details.is_empty() {
