@@ -1,6 +1,6 @@
 //! How a write can fail.
 
-/// Why a write did not go through. In any of these cases it may have done so all the same.
+/// Why a write was not confirmed. It may still have taken effect.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum WriteError {
     #[error("the object had changed")]

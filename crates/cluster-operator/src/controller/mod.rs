@@ -121,7 +121,7 @@ impl Reconciler for Clusters {
     const CONDITIONS: &'static [&'static str] = &[condition::AVAILABLE, condition::READY];
     const MAX_BACKOFF: Duration = Duration::from_secs(5);
     /// A reconcile holds a connection to each member, and a new lease holder has one to make for every cluster.
-    const MOST_RECONCILES: usize = 64;
+    const MOST_RECONCILES: usize = 16;
 
     async fn reconcile(&self, mut cluster: EtcdCluster) -> Result<Next, Error> {
         let key = ObjectKey::of(&cluster);

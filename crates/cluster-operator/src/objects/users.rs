@@ -61,7 +61,8 @@ pub(super) fn keep(cluster: &Cluster, writes: &mut Vec<Write>) -> Option<Finding
 fn to_keep(user: &UserPolicy, found: &EtcdUser) -> Vec<UserCall> {
     let (wanted, stored, role) = (access::grants(user), found.grants.clone().unwrap_or_default(), role_of(&user.name));
     let mut calls = Vec::from_iter(found.grants.is_none().then_some(UserCall::AddRole));
-    // A grant replaces the permission of the same range. With another range from the same key, etcd may keep both.
+    // A grant replaces only a permission with the same range. One with the same start and another end may stay
+    // beside it, so it is revoked first.
     let surplus =
         stored.iter().filter(|old| wanted.iter().all(|new| (&new.key, &new.range_end) != (&old.key, &old.range_end)));
     let (in_the_way, others): (Vec<_>, Vec<_>) =

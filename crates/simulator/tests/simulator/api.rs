@@ -243,8 +243,8 @@ impl Model {
             ChildContent::ClientService => replace(&mut self.services[0], over, object, ()),
             ChildContent::PeerService => replace(&mut self.services[1], over, object, ()),
             ChildContent::JoinList(list) => replace(&mut self.join_list, over, object, list.clone()),
-            ChildContent::Keyring { step, spec: recipe, trusts } => {
-                let ring = self.keyring_after(*step, recipe.as_ref(), trusts)?;
+            ChildContent::Keyring { step, spec, trusts } => {
+                let ring = self.keyring_after(*step, spec.as_ref(), trusts)?;
                 replace(&mut self.maintenance.keyring, over, object, ring)
             }
             ChildContent::ClientSecret => {

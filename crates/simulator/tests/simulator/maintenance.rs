@@ -67,12 +67,12 @@ impl Model {
     }
 
     pub fn give_certificates(&mut self, new_authority: bool) {
-        let (old, recipe) = (self.maintenance.given.take().filter(|_| !new_authority), self.next_version());
-        let authority = old.map_or(format!("s{recipe:0>6}"), |given| given.authority);
+        let (old, made_from) = (self.maintenance.given.take().filter(|_| !new_authority), self.next_version());
+        let authority = old.map_or(format!("s{made_from:0>6}"), |given| given.authority);
         let secrets = json!({"member": {"peerSecret": "p", "serverSecret": "s"}, "operatorSecret": "o"});
         let tls = serde_json::from_value(json!({"static": secrets})).unwrap();
         self.edit(format_args!("certificates of {authority}"), |spec| spec.tls = tls);
-        self.maintenance.given = Some(GivenCertificates { authority, made_from: recipe });
+        self.maintenance.given = Some(GivenCertificates { authority, made_from });
     }
 
     fn change_password(&mut self) {
@@ -150,24 +150,24 @@ impl Model {
     pub fn keyring_after(
         &mut self,
         step: KeyringStep,
-        recipe: Option<&CertificateSpec>,
+        spec: Option<&CertificateSpec>,
         trusts: &BTreeSet<String>,
     ) -> Result<KeyringView, WriteError> {
         let (now, fresh) = (self.now(), self.next_version());
         let after = |lifetimes: i64| now + jiff::SignedDuration::from_secs(lifetimes * LIFETIME);
-        let (authority, recipe_id, expires) = match (recipe, &self.maintenance.given) {
-            (Some(recipe), _) => (format!("a{fresh:0>6}"), recipe.id(), after(1)),
+        let (authority, made_from, expires) = match (spec, &self.maintenance.given) {
+            (Some(spec), _) => (format!("a{fresh:0>6}"), spec.id(), after(1)),
             (None, Some(given)) => (given.authority.clone(), given.made_from.clone(), after(1000)),
             (None, None) => return Err(WriteError::Stale),
         };
         let old = self.maintenance.keyring.value().cloned();
         let anew = |installed: String, stage| KeyringView {
             client_authority: None,
-            authority_expires: recipe.map(|_| after(10)),
-            request: recipe.and_then(|recipe| recipe.request.clone()),
+            authority_expires: spec.map(|_| after(10)),
+            request: spec.and_then(|spec| spec.request.clone()),
             since: now,
             leaves: fresh.clone(),
-            made_from: recipe_id.clone(),
+            made_from: made_from.clone(),
             trusts: BTreeSet::new(),
             installed,
             stage,
@@ -180,7 +180,7 @@ impl Model {
                 anew(next, Stage::Retiring(installed))
             }
             (KeyringStep::Renew, Some(old)) => {
-                KeyringView { leaves: fresh.clone(), made_from: recipe_id.clone(), expires, fails: expires, ..old }
+                KeyringView { leaves: fresh.clone(), made_from: made_from.clone(), expires, fails: expires, ..old }
             }
             (KeyringStep::Introduce, Some(old)) => {
                 KeyringView { stage: Stage::Introducing(authority), since: now, ..old }
