@@ -62,7 +62,8 @@ pub fn users(pick: usize) -> Value {
 impl Subject {
     pub async fn create(ns: &Namespace, kind: Kind, mirror: &Mirror, setting: &Setting<'_>) -> Result<Self> {
         // At the usual cost, clients that keep logging in would take the cores that twenty members share.
-        let secure = json!({"TLS": {"auto": {}}, "auth": {"users": users(0)}, "etcd": {"extraArgs": ["--bcrypt-cost=4"]}});
+        let secure =
+            json!({"TLS": {"auto": {}}, "auth": {"users": users(0)}, "etcd": {"extraArgs": ["--bcrypt-cost=4"]}});
         let (etcd, spec) = match kind {
             Kind::Durable => (ns.auto_tls_etcd("durable"), secure),
             Kind::Rotating => (ns.auto_tls_etcd("rotating"), json!({"TLS": {"auto": {"lifetime": "5m"}}})),

@@ -132,7 +132,9 @@ impl Model {
             let serves = self.pods.get(&record.member).is_some_and(|pod| pod.view.gate_open);
             // One whose node died under the call counts as failing once Kubernetes has deleted its pod.
             let is_dead = self.pods.get(&record.member).is_some_and(|pod| !self.is_alive(pod));
-            self.require(serves || is_dead, || format!("{} waits for a backup, and is out of the Service", record.member));
+            self.require(serves || is_dead, || {
+                format!("{} waits for a backup, and is out of the Service", record.member)
+            });
             self.log(|| "ADVICE the backup ends".into());
             self.maintenance.running_backups.clear();
         } else if ready == Some(Reason::InvalidSpec) && status.adopted && status.members.details.is_empty() {
