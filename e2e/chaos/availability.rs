@@ -20,7 +20,7 @@ use crate::{
     mirror::Mirror,
 };
 
-const PERIOD: Duration = Duration::from_millis(500);
+const PERIOD: Duration = Duration::from_secs(1);
 /// A shorter time between two writes is no pause.
 const SHORTEST: SignedDuration = SignedDuration::from_secs(1);
 const MOST_WITH_MAJORITY: SignedDuration = SignedDuration::from_secs(10);
@@ -109,7 +109,7 @@ async fn look(etcd: &Etcd, mirror: &Mirror, http: &reqwest::Client) -> Option<Sa
         let pod = mirror.pods.get(&ObjectRef::new(&voter.name).within(namespace))?;
         let state = pod.status.as_ref()?;
         let address = SocketAddr::new(state.pod_ip.as_ref()?.parse().ok()?, 2381);
-        http.get(format!("http://{address}/livez")).timeout(PERIOD * 2).send().await.ok()?;
+        http.get(format!("http://{address}/livez")).timeout(PERIOD).send().await.ok()?;
         let is_ready = state.conditions.iter().flatten().any(|each| each.type_ == "Ready" && each.status == "True");
         Some((voter.name.clone(), is_ready && pod.metadata.deletion_timestamp.is_none()))
     });

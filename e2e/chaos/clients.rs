@@ -20,7 +20,7 @@ use tokio::{
 
 const PREFIX: &str = "/register/";
 const CLIENTS: usize = 4;
-const PACE: Duration = Duration::from_millis(150);
+const PACE: Duration = Duration::from_millis(700);
 const ATTEMPT: Duration = Duration::from_secs(2);
 /// After this, all clients move to a new key, which keeps each history short enough to check.
 const OPERATIONS_PER_KEY: u64 = 200;

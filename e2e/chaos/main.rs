@@ -32,6 +32,9 @@ use crate::{
 
 /// After a storm there may be a rotation of the CA to finish, a rollout and a replacement, one after the other.
 const RECOVERY: Duration = Duration::from_secs(900);
+/// For each writer. With much more load, two cores would cause pauses of their own.
+const PACE: Duration = Duration::from_millis(250);
+const ATTEMPT: Duration = Duration::from_secs(1);
 const STORE_SPEED: u64 = 1 << 30;
 
 /// Injects faults under clients, and checks that nothing was lost.

@@ -1,12 +1,10 @@
 //! A StatefulSet with authentication that moves in during a storm, as `docs/move-in.md` has it.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, ensure};
 use quorate_e2e::{Etcd, Namespace, Source, Testbed, Writer, condition, holds, kubectl, within};
 use serde_json::json;
 
-use crate::{RECOVERY, ledger::say};
+use crate::{ATTEMPT, PACE, RECOVERY, ledger::say};
 
 const PASSWORD: &str = "the-old-one";
 
@@ -22,7 +20,7 @@ impl Move {
         let mut source = Source::start(&ns, 3, version, "", None).await?;
         source.enable_auth(PASSWORD).await?;
         ns.secret("old-root", &[("password", PASSWORD)]).await?;
-        let writer = Writer::through_service(source.etcd, Duration::from_secs(1)).await?;
+        let writer = Writer::through_service_at(source.etcd, ATTEMPT, PACE).await?;
         Ok(Self { new: Etcd { password: Some(PASSWORD.into()), ..ns.etcd("moved") }, writer })
     }
 

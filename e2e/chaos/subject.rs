@@ -1,13 +1,13 @@
 //! A cluster under test, with its clients and its backups.
 
-use std::{cell::RefCell, collections::BTreeSet, ops::Range, time::Duration};
+use std::{cell::RefCell, collections::BTreeSet, ops::Range};
 
 use anyhow::{Context, Result, ensure};
 use quorate_e2e::{Etcd, Namespace, Writer, condition, eventually, merged, within};
 use serde_json::{Value, json};
 
 use crate::{
-    RECOVERY,
+    ATTEMPT, PACE, RECOVERY,
     acknowledged::Acknowledged,
     availability::{Account, Observer},
     backups::{Backups, Setting},
@@ -84,7 +84,7 @@ impl Subject {
 
         let (observer, clients) =
             (Observer::start(&etcd, mirror), (kind != Kind::Restored).then(|| Clients::start(&etcd)));
-        let writer = Writer::through_service(application, Duration::from_secs(1)).await?;
+        let writer = Writer::through_service_at(application, ATTEMPT, PACE).await?;
         let backups = Backups::start(&etcd, setting, has_users, kind == Kind::Durable).await?;
         if backups.is_continuous {
             backups.logged_point(&writer).await?;

@@ -29,7 +29,7 @@ pub struct Written {
     pub revisions: Vec<i64>,
     /// When each came.
     pub times: Vec<Timestamp>,
-    /// The longest time between two acknowledgements. It includes the writer's own pace of 50 ms.
+    /// The longest time between two acknowledgements. It includes the writer's own pace.
     pub longest_pause: Duration,
     /// For a writer that reconnects: the requests that no member acknowledged.
     pub failed: usize,
@@ -55,12 +55,17 @@ impl Written {
 impl Writer {
     /// Returns after the first acknowledgement. A member that takes longer than `attempt` is given up for the next.
     pub async fn start(etcd: Etcd, attempt: Duration) -> Result<Self> {
-        Self::spawn(|log| write(etcd, attempt, false, log)).await
+        Self::spawn(|log| write(etcd, attempt, PACE, false, log)).await
     }
 
     /// Keeps one connection to the client Service, as an application does, and opens another after an error.
     pub async fn through_service(etcd: Etcd, attempt: Duration) -> Result<Self> {
-        Self::spawn(|log| write(etcd, attempt, true, log)).await
+        Self::through_service_at(etcd, attempt, PACE).await
+    }
+
+    /// The same, with this much time after each write.
+    pub async fn through_service_at(etcd: Etcd, attempt: Duration, pace: Duration) -> Result<Self> {
+        Self::spawn(|log| write(etcd, attempt, pace, true, log)).await
     }
 
     /// Opens a new connection for each attempt, so that it notices a certificate that has expired or is not trusted.
@@ -105,7 +110,7 @@ impl Drop for Writer {
     }
 }
 
-async fn write(etcd: Etcd, attempt: Duration, uses_service: bool, log: watch::Sender<Written>) {
+async fn write(etcd: Etcd, attempt: Duration, pace: Duration, uses_service: bool, log: watch::Sender<Written>) {
     let mut members = Vec::new();
     let mut untried = VecDeque::<Client>::new();
     let mut acknowledged: Option<Instant> = None;
@@ -142,7 +147,7 @@ async fn write(etcd: Etcd, attempt: Duration, uses_service: bool, log: watch::Se
                     written.add(&response);
                     written.longest_pause = written.longest_pause.max(pause);
                 });
-                sleep(PACE).await;
+                sleep(pace).await;
             }
             Err(error) => {
                 log.send_modify(|written| written.last_error = Some(format!("{error:#}")));

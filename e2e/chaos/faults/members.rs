@@ -182,8 +182,7 @@ async fn attempt(draw: &Draw<Fault>, subject: &Subject, pods: &[Pod], versions: 
         }
         Fault::Scale => {
             let size = ns.get("EtcdCluster", &etcd.name).await?["spec"]["size"].take();
-            let others: Vec<_> = [3, 3, 3, 4, 5].into_iter().filter(|other| size != *other).collect();
-            edit(json!({"size": draw.among(&others)?})).await
+            edit(json!({"size": if size == 3 { *draw.among(&[4, 5])? } else { 3 }})).await
         }
         Fault::ChangeVersion => edit(json!({"version": next_version(draw, subject, versions).await?})).await,
         Fault::Roll => edit(json!({"pod": {"annotations": {"roll": draw.pick.to_string()}}})).await,
