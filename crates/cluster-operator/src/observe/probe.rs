@@ -12,7 +12,7 @@ use quorate_core::{
     etcd::{self, within},
     quorum::is_refusal,
 };
-use tokio::time::timeout;
+use tokio::{net::TcpStream, time::timeout};
 
 use super::{
     answer::{Alarm, AlarmKind, Answer, DataHash, EtcdMember, Position, Quorum},
@@ -21,9 +21,12 @@ use super::{
     pod_view::PodView,
     version_page::cluster_version,
 };
-use crate::names::{PEER_PORT, host_of};
+use crate::names::{CLIENT_PORT, PEER_PORT, host_of};
 
 const HASH_DEADLINE: Duration = Duration::from_secs(20);
+/// A node's kernel takes a connection at once, however slow its etcd is.
+const CONNECT_DEADLINE: Duration = Duration::from_millis(700);
+pub(super) const UNREACHABLE: &str = "its address takes no connection";
 const LOOKUP_DEADLINE: Duration = Duration::from_millis(500);
 
 pub(super) struct Prober<'a> {
@@ -32,6 +35,8 @@ pub(super) struct Prober<'a> {
     pub cluster_id: Option<ClusterId>,
     /// The member whose restored data has yet to be proven.
     pub seed: Option<String>,
+    /// The members that status has as unhealthy.
+    pub down: Vec<&'a str>,
 }
 
 #[derive(Default)]
@@ -61,6 +66,11 @@ impl Prober<'_> {
     }
 
     async fn probe(&self, pod: &PodView, address: IpAddr) -> Result<(Answer, Session), String> {
+        // A dead node would otherwise add the whole deadline to each step of a recovery.
+        let connection = timeout(CONNECT_DEADLINE, TcpStream::connect((address, CLIENT_PORT)));
+        if self.down.contains(&pod.object.name.as_str()) && connection.await.is_err() {
+            return Err(UNREACHABLE.to_owned());
+        }
         let host = host_of(&pod.peer_url);
         match self.log_in_and_ask(pod, address).await {
             Ok((mut answer, session)) => {

@@ -27,7 +27,7 @@ use super::{
     observed::Observed,
     pod,
     pod_view::{PodState, PodView},
-    probe::{Prober, Probes, position},
+    probe::{Prober, Probes, UNREACHABLE, position},
     restores::{Offer, SurvivorRestore, finished_restore},
     secrets::{self, GivenCertificates, Secrets},
     source::{self, Asker},
@@ -201,6 +201,10 @@ async fn probe(
         seed: (cluster.status.as_ref().and_then(|status| status.restore.as_ref()))
             .filter(|restore| restore.phase == SwitchPhase::Seeding)
             .map(|restore| restore.member.clone()),
+        down: (cluster.status.iter().flat_map(|status| &status.members.details))
+            .filter(|member| !member.healthy)
+            .map(|member| member.name.as_str())
+            .collect(),
     };
     let probes =
         prober.probe_all(running.filter_map(|pod| Some((pod, stored.address(&pod.object.name)?))).collect()).await;
@@ -238,7 +242,7 @@ async fn positions(
         return BTreeMap::new();
     }
     let mut asked = Vec::new();
-    for (name, _) in probes.iter().filter(|(_, answer)| answer.is_err()) {
+    for (name, _) in probes.iter().filter(|(_, answer)| answer.as_ref().is_err_and(|error| error != UNREACHABLE)) {
         asked.push(async move { Some((name.clone(), position(stored.address(name)?).await?)) });
     }
     join_all(asked).await.into_iter().flatten().collect()

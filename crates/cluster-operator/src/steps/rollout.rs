@@ -1,5 +1,7 @@
 //! Restarts members on their own data with new settings: unhealthy ones first, then one at a time, the raft leader last.
 
+use std::time::Duration;
+
 use quorate_core::{
     api::Condition,
     reason::{Reason, condition::AVAILABLE},
@@ -13,6 +15,9 @@ use crate::{
     observe::{Binding, PodState, PodView},
     view::{Check, ClusterView, Intent, Member, RESTART_TIME, START_TIME},
 };
+
+/// Time for a node to reboot. In an outage that lasts longer, the new settings may be the cure.
+const PASSING_OUTAGE: Duration = Duration::from_secs(100);
 
 /// A first member whose claim never bound holds nothing, so a corrected claim spec simply takes its place.
 pub(super) fn replace_unused_claim(view: &ClusterView) -> Option<Step> {
@@ -43,11 +48,34 @@ pub(super) fn restart_unhealthy_member(view: &ClusterView) -> Option<Step> {
     };
     let candidates = view.members().filter(|&member| {
         let needs_restart = !member.healthy && member.may_run() && view.wanted.needs_restart(member);
-        needs_restart && keeps_data(member) && member.data_loss().is_none() && may_try_settings(view, member)
+        needs_restart
+            && keeps_data(member)
+            && member.data_loss().is_none()
+            && may_try_settings(view, member)
+            && !only_waits_for_quorum(view, member)
     });
     // A member that runs may only be waiting for the others, so it goes last.
     let member = candidates.min_by_key(|member| member.pod().is_some_and(|pod| pod.state == PodState::Running))?;
     Some(restart(view, member))
+}
+
+/// Whether it runs on settings that it was healthy with, in an outage that may pass. A restart would prolong that.
+fn only_waits_for_quorum(view: &ClusterView, member: Member) -> bool {
+    let is_sound = |pod: &PodView| {
+        matches!(pod.state, PodState::Starting | PodState::Running)
+            && member.healthy_on.as_ref() == Some(&pod.settings)
+            && !pod.was_out_of_memory
+    };
+    view.quorum.is_none()
+        && member.live_pod().is_some_and(is_sound)
+        && !member.is_locked_out()
+        && outage(view) < PASSING_OUTAGE
+}
+
+/// How long `Available` has not been true.
+fn outage(view: &ClusterView) -> Duration {
+    let outage = Condition::find(&view.status.conditions, AVAILABLE).filter(|available| !available.is_true());
+    outage.and_then(|outage| outage.last_transition_time.parse().ok()).map_or(Duration::ZERO, |since| view.since(since))
 }
 
 /// A member that is only restarting must not be given settings that another member is already failing with.
@@ -57,9 +85,7 @@ fn may_try_settings(view: &ClusterView, member: Member) -> bool {
         return true;
     }
     let has_nothing_to_lose = member.live_pod().is_some_and(PodView::is_broken);
-    let outage = Condition::find(&view.status.conditions, AVAILABLE).filter(|available| !available.is_true());
-    let since = outage.and_then(|outage| outage.last_transition_time.parse().ok());
-    let is_long_outage = since.is_some_and(|since| view.since(since) >= RESTART_TIME);
+    let is_long_outage = outage(view) >= RESTART_TIME;
     // Without quorum the canary cannot become healthy, however good the settings are.
     view.quorum.is_none()
         && match canary.live_pod().filter(|pod| pod.settings == canary.settings) {

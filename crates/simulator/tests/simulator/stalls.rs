@@ -362,3 +362,20 @@ fn a_new_cluster_with_an_image_of_its_own_waits_for_its_version() {
     scene.model().edit(format_args!("its version"), |spec| spec.version = Some("3.5.33".into()));
     scene.until_ready_is(Reason::Settled);
 }
+
+#[test]
+fn a_rollout_restarts_no_running_member_in_an_outage_that_may_pass() {
+    let scene = Scene::settled(3, VOLUMES);
+    let (pods, now) = (scene.model().pod_uids(), scene.model().clock);
+    let nodes: Vec<_> = scene.model().pods.values().filter_map(|pod| pod.node).skip(1).collect();
+    scene.model().dead_nodes.extend(nodes.iter().map(|node| (*node, now)));
+    scene.model().refresh();
+    scene.model().set_flags("--good");
+    scene.until(|model| model.clock > now + 75);
+    assert_eq!(scene.model().pod_uids(), pods);
+    assert!(scene.model().pods.values().all(|pod| pod.view.terminating_since.is_none()));
+    scene
+        .until(|model| model.pod_uids() != pods || model.pods.values().any(|pod| pod.view.terminating_since.is_some()));
+    nodes.into_iter().for_each(|node| drop(scene.model().revive(node)));
+    scene.until_ready_is(Reason::Settled);
+}
