@@ -366,7 +366,8 @@ fn a_new_cluster_with_an_image_of_its_own_waits_for_its_version() {
 #[test]
 fn a_rollout_restarts_no_running_member_in_an_outage_that_may_pass() {
     let scene = Scene::settled(3, VOLUMES);
-    let (pods, now) = (scene.model().pod_uids(), scene.model().clock);
+    let pods = scene.model().pod_uids();
+    let now = scene.model().clock;
     let nodes: Vec<_> = scene.model().pods.values().filter_map(|pod| pod.node).skip(1).collect();
     scene.model().dead_nodes.extend(nodes.iter().map(|node| (*node, now)));
     scene.model().refresh();
