@@ -56,7 +56,7 @@ pub fn plan(view: &ClusterView, step: &Step) -> Objects {
     alarms::clear_no_space(view, writes);
     objects.certificates = certificates::keep(view, writes);
     objects.auth = auth::keep(view, writes);
-    objects.secrets = secrets::keep(view, view.wanted.frozen, writes).or(secrets::keep_kit(view, writes));
+
     objects.users = users::keep(view, writes);
     objects.name_taken = services::keep(view, writes).or(network_policy::keep(view, writes));
     for member in view.members().filter(|member| !cleanup::has_left(*member)) {
@@ -67,6 +67,8 @@ pub fn plan(view: &ClusterView, step: &Step) -> Objects {
             volumes::keep(view, member, writes);
         }
     }
+    // After the pods, since the search for a new key must not hold up a repair.
+    objects.secrets = secrets::keep(view, view.wanted.frozen, writes).or(secrets::keep_kit(view, writes));
     objects.departed = cleanup::clean_up(view, writes);
     keep_finalizer(view, writes);
     objects
