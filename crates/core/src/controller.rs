@@ -34,6 +34,7 @@ use crate::{
     guarded::Unparsed,
     limiter::start_in_turn,
     ownership,
+    reason::Reason,
     runtime::{Operator, SCOPE_ANNOTATION, is_theirs},
     watching::watch,
 };
@@ -261,7 +262,7 @@ impl<R: Reconciler> Driver<R> {
                 // Clear `managedBy`, or the install whose scope it is in now would leave it to us.
                 let message =
                     format!("{me} no longer serves this object, because of its annotation {SCOPE_ANNOTATION}");
-                self.report_unknown(api, &raw, None, "OutOfScope", &message).await?;
+                self.report_unknown(api, &raw, None, Reason::OutOfScope, &message).await?;
             }
             return Ok(Next::OnChange);
         }
@@ -293,7 +294,7 @@ impl<R: Reconciler> Driver<R> {
             Err(error) => {
                 self.operator.reconciles.set_failing(key, true);
                 let message = format!("{error}. Nothing is done for this object until that field is corrected.");
-                self.report_unknown(api, &raw, Some(me), "InvalidObject", &message).await?;
+                self.report_unknown(api, &raw, Some(me), Reason::InvalidObject, &message).await?;
                 Ok(Next::After(RECHECK))
             }
         }
@@ -304,9 +305,10 @@ impl<R: Reconciler> Driver<R> {
         api: &Api<Unparsed<R::Object>>,
         raw: &Unparsed<R::Object>,
         manager: Option<&str>,
-        reason: &str,
+        reason: Reason,
         message: &str,
     ) -> Result<(), kube::Error> {
+        let reason: &str = reason.into();
         let stored: Vec<Condition> = raw.status_field("conditions").unwrap_or_default();
         let mut conditions = stored.clone();
         for type_ in R::CONDITIONS {

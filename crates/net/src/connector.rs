@@ -178,7 +178,7 @@ impl Service<Uri> for Connector {
     }
 }
 
-/// Also true for the two addresses outside those ranges at which a cloud serves a node's credentials.
+/// Whether the address is link-local, or is Alibaba's or AWS's metadata address outside those ranges.
 pub fn is_link_local(address: IpAddr) -> bool {
     const ALIBABA: Ipv4Addr = Ipv4Addr::new(100, 100, 100, 200);
     const AWS: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254);

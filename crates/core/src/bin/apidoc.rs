@@ -20,7 +20,7 @@ same text. A field that is marked as required is so only where its parent is set
 ";
 
 /// The fields whose types are Kubernetes' own, and are not spelt out.
-const FOREIGN: [(&str, &str); 10] = [
+const FOREIGN: [(&str, &str); 13] = [
     ("affinity", "Affinity"),
     ("allowFrom", "NetworkPolicyPeer"),
     ("containerSecurityContext", "SecurityContext"),
@@ -29,8 +29,11 @@ const FOREIGN: [(&str, &str); 10] = [
     ("persistentVolumeClaimSpec", "PersistentVolumeClaimSpec"),
     ("resources", "ResourceRequirements"),
     ("securityContext", "PodSecurityContext"),
+    ("sidecars", "Container"),
     ("tolerations", "Toleration"),
     ("topologySpreadConstraints", "TopologySpreadConstraint"),
+    ("volumeMounts", "VolumeMount"),
+    ("volumes", "Volume"),
 ];
 
 fn main() -> fmt::Result {

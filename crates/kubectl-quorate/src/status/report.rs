@@ -20,7 +20,7 @@ use crate::{lease::Liveness, window};
 pub struct Report {
     pub namespace: String,
     pub name: String,
-    /// Unknown too while no operator keeps the cluster's status true.
+    /// The condition `Available`, or `Unknown` if no running operator updates the status.
     pub available: ConditionStatus,
     pub version: String,
     pub revision: i64,

@@ -49,7 +49,7 @@ pub(super) async fn stage(
     // A drill has no clients, and so needs no password.
     let stored_hash = fetched.snapshot.root_password_hash().map_err(fail)?.filter(|_| !request.member.is_empty());
     if stored_hash.is_some() && password.is_none() {
-        let message = "the backup has etcd authentication on. Set the EtcdCluster's spec.auth.rootSecret";
+        let message = "the backup has etcd authentication on. Set the EtcdCluster's spec.auth";
         return Err(Reason::AuthEnabled.because(message));
     }
     let (size, sha256) = (fetched.size.try_into().unwrap_or(i64::MAX), fetched.sha256.clone());
