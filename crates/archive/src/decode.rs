@@ -9,7 +9,7 @@ use crate::{Encoding, Error, SecretData, secret};
 
 pub(crate) const AGE_MAGIC: &[u8] = b"age-encryption.org/";
 const ZSTD_MAGIC: &[u8] = &[0x28, 0xb5, 0x2f, 0xfd];
-/// At least twice the size of a header with sixteen post-quantum recipients, the most that a spec allows.
+/// About twice the size of a header with twenty post-quantum recipients, the most that a spec allows.
 const AGE_HEADER_BYTES: u64 = 64 << 10;
 const AGE_HEADER_LINES: usize = 1024;
 

@@ -47,13 +47,17 @@ pub struct Encoding {
 impl Encoding {
     /// `recipients` are age's public keys, either classic or post-quantum.
     pub fn new(compressed: bool, recipients: &[String]) -> Result<Self, Error> {
+        Self::with_at_most(MAX_RECIPIENTS, compressed, recipients)
+    }
+
+    pub(crate) fn with_at_most(most: usize, compressed: bool, recipients: &[String]) -> Result<Self, Error> {
         let parse = |(index, text): (usize, &String)| {
             recipient(text.trim()).ok_or_else(|| Error::Recipients {
                 problem: format!("[{index}] is not an age public key, as `age-keygen -y` prints it"),
             })
         };
-        if recipients.len() > MAX_RECIPIENTS {
-            return Err(Error::Recipients { problem: format!(" has more than {MAX_RECIPIENTS} keys") });
+        if recipients.len() > most {
+            return Err(Error::Recipients { problem: format!(" has more than {most} keys") });
         }
         let key_ids = key_ids(recipients);
         let recipients = recipients.iter().enumerate().map(parse).collect::<Result<_, _>>()?;

@@ -4,8 +4,8 @@
 //! [`Series`] that a schedule writes next to it. A snapshot becomes visible in the store only once etcd's trailing
 //! SHA-256 has matched, and is checked again on the way back.
 //!
-//! The crate knows nothing of Kubernetes: credentials arrive as the bytes of a Secret's keys, and it looks for others
-//! only if [`Access::ambient`] allows it.
+//! Only the feature `spec` knows Kubernetes. Credentials arrive as the bytes of a Secret's keys, and the environment's
+//! are used only if [`Access::ambient`] allows it.
 
 mod archive;
 mod catalogue;

@@ -10,7 +10,7 @@ use crate::{
     store::{STALL, Store},
 };
 
-/// So many keys cost one request.
+/// The most keys that one list request returns.
 pub(super) const PAGE: usize = 1000;
 
 /// An unbroken run of one cluster's revisions.

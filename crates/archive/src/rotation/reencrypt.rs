@@ -25,6 +25,8 @@ use crate::{
 
 /// A merge may copy old segments into a new object behind a pass.
 const MOST_PASSES: usize = 4;
+/// As many as an EtcdCluster takes. No header or manifest names them, so they may be more than a backup's.
+const MOST_RECOVERY_RECIPIENTS: usize = 20;
 const CONCURRENT_OBJECTS: usize = 4;
 const BUFFER: usize = 1 << 20;
 
@@ -62,7 +64,8 @@ impl Rotation {
 
     /// Also moves the Secrets within kits, where the private keys open them.
     pub fn with_recovery(self, recipients: &[String]) -> Result<Self, Error> {
-        let recovery = (!recipients.is_empty()).then(|| Encoding::new(false, recipients)).transpose()?;
+        let encoding = Encoding::with_at_most(MOST_RECOVERY_RECIPIENTS, false, recipients)?;
+        let recovery = (!recipients.is_empty()).then_some(encoding);
         Ok(Self { recovery, ..self })
     }
 

@@ -199,7 +199,8 @@ async fn the_secrets_in_a_kit_move_only_to_recovery_recipients() {
     let problems = scene.run(|_| {}).await.problems;
     assert!(problems.len() == 2 && problems[0].contains("no recovery recipient"), "{problems:?}");
 
-    scene.rotation = scene.rotation.with_recovery(&scene.new_public).unwrap();
+    let most = vec![scene.new_public[0].clone(); 20];
+    scene.rotation = scene.rotation.with_recovery(&most).unwrap();
     assert_eq!(scene.run(|_| {}).await, Reencrypted { kits: 2, ..Reencrypted::default() });
     for key in &keys {
         let kit = archive.read_kit(key, &scene.new_keys).await.unwrap().unwrap();
