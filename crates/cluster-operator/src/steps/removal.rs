@@ -22,7 +22,8 @@ pub(super) fn remove_failed_member(view: &ClusterView) -> Option<Step> {
                 && !member.data_outlives_pod()
                 && member.started
                 && wanted.needs_replacement(member)
-                && wanted.canary(view, Some(&member.name)).is_none()
+                // A learner that etcd has not taken yet tries nothing, and may be refused until this member is out.
+&& wanted.canary(view, Some(&member.name)).is_none_or(|canary| !canary.is_listed())
         };
         let has_failed = member.has_failed_for_good(wanted.replace_after) || needs_new_settings();
         member.data_loss().or(has_failed.then_some(Departure::Failed))

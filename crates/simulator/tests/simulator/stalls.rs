@@ -380,3 +380,16 @@ fn a_rollout_restarts_no_running_member_in_an_outage_that_may_pass() {
     nodes.into_iter().for_each(|node| drop(scene.model().revive(node)));
     scene.until_ready_is(Reason::Settled);
 }
+
+#[test]
+fn a_learner_that_etcd_refuses_does_not_keep_a_failing_member_from_its_replacement() {
+    let scene = Scene::settled(3, None);
+    let (name, now) = (scene.member(2), scene.model().clock);
+    scene.model().starved.insert(name.clone(), now + 10_000);
+    scene.model().stop_process(&name, "runs out of memory", |_, _| {});
+    scene.model().refresh();
+    scene.model().set_flags("--good");
+    scene.model().set_size(4);
+    scene.until(|model| model.status().members.details.len() == 4);
+    scene.until_ready_is(Reason::Settled);
+}
