@@ -16,6 +16,7 @@ mod import;
 mod join;
 mod lease;
 mod legacy;
+mod manual;
 mod monitoring;
 mod placement;
 mod plugin;

@@ -1,25 +1,15 @@
 //! The recipes of `docs/applications.md`, as they are written.
 
-use std::{collections::BTreeMap, fs};
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use quorate_e2e::{Application, Etcd, Library, Namespace, chosen_etcd, merged, repository};
+use quorate_e2e::{Application, Etcd, Library, Namespace, chosen_etcd, merged};
 use serde_json::{Value, json};
 
-use crate::shell::Shell;
-
-/// The blocks of this language under a heading of a page.
-pub fn blocks(page: &str, heading: &str, language: &str) -> Result<Vec<String>> {
-    let text = fs::read_to_string(repository().join("docs").join(page))?.replace("\\\n", "");
-    let section = text.split("\n## ").find_map(|section| section.strip_prefix(heading)?.strip_prefix('\n'));
-    let section = section.with_context(|| format!("{page} has no heading {heading:?}"))?;
-    let fence = format!("```{language}\n");
-    Ok(section.split(&fence).skip(1).filter_map(|rest| rest.split("```").next()).map(str::to_owned).collect())
-}
+use crate::{manual::Manual, shell::Shell};
 
 fn block(heading: &str, language: &str) -> Result<String> {
-    let first = blocks("applications.md", heading, language)?.into_iter().next();
-    first.with_context(|| format!("no {language} under {heading:?}"))
+    Manual::page("applications.md")?.section(heading)?.first_block(language)
 }
 
 /// Runs one line of the commands under a heading.

@@ -6,21 +6,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use etcd_client::{AlarmAction, AlarmOptions, AlarmType, MemberAddOptions};
-use quorate_e2e::{
-    Etcd, Holder, Journey, Namespace, Operator, Source, Writer, chosen_etcd, eventually, holds, merged, repository,
-};
+use quorate_e2e::{Etcd, Holder, Journey, Namespace, Operator, Source, Writer, chosen_etcd, eventually, holds, merged};
 use serde_json::{Value, json};
 
-use crate::shell::Shell;
+use crate::{manual::Manual, shell::Shell};
 
 const PASSWORD: &str = "the-old-one";
 const ATTEMPT: Duration = Duration::from_secs(1);
 
 /// The page's first block of this language.
 fn on_page(language: &str) -> Result<String> {
-    let page = std::fs::read_to_string(repository().join("docs/move-in.md"))?;
-    let (_, rest) = page.split_once(&format!("```{language}\n")).context("no such block")?;
-    Ok(rest.split("```").next().unwrap_or_default().to_owned())
+    Manual::page("move-in.md")?.first_block(language)
 }
 
 fn manifest(spec: Value) -> Result<String> {

@@ -1,10 +1,10 @@
 //! What outlives a disaster: the bucket, and somebody's shell with its keys and `key.txt`.
 
-use anyhow::{Context, Result, ensure};
-use quorate_e2e::{Namespace, condition, eventually, holds, kubectl, repository};
+use anyhow::{Result, ensure};
+use quorate_e2e::{Namespace, condition, eventually, holds, kubectl};
 use serde_json::Value;
 
-use crate::{backup::BACKUP, restore::page::Page, shell::Shell};
+use crate::{backup::BACKUP, manual::Manual, restore::page::Page, shell::Shell};
 
 pub struct Site<'a> {
     pub ns: &'a Namespace,
@@ -32,11 +32,9 @@ impl<'a> Site<'a> {
         self.shell.says(&self.with_store(line), code, words).await
     }
 
-    /// The command of the disaster page that starts so, with the reader's own names.
-    pub fn command(&self, start: &str) -> Result<String> {
-        let page = std::fs::read_to_string(repository().join("docs/disaster-recovery.md"))?;
-        let line =
-            page.lines().find(|line| line.starts_with(start)).with_context(|| format!("no `{start}` on the page"))?;
+    /// The command of the disaster page that has these words, with the reader's own names.
+    pub fn command(&self, words: &str) -> Result<String> {
+        let line = Manual::page("disaster-recovery.md")?.command(words)?;
         let line = line.replace("my-bucket", &self.page.bucket.name).replace("my-namespace", &self.ns.name);
         Ok(line.replace("age1yourpublickey", &self.page.recipient))
     }

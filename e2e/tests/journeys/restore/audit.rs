@@ -7,16 +7,14 @@ use serde_json::{Value, json};
 use super::{RESTORE, page::Page};
 use crate::{
     backup::{BACKUP, reports},
+    manual::Manual,
     shell::Shell,
 };
 
 const DRILL: &str = "weekly-drill";
 
-/// The command line of a page that starts so.
-fn line_of(page: &str, start: &str) -> Result<String> {
-    let page = std::fs::read_to_string(quorate_e2e::repository().join("docs").join(page))?;
-    let line = page.lines().find(|line| line.starts_with(start)).with_context(|| format!("no {start} on the page"))?;
-    Ok(line.replace("kubectl quorate", "$Q"))
+fn line_of(page: &str, words: &str) -> Result<String> {
+    Ok(Manual::page(page)?.command(words)?.replace("kubectl quorate", "$Q"))
 }
 
 /// A backed-up cluster with the keys that the manual's drill expects, and that drill's Secret.

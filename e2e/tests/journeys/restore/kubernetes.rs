@@ -16,9 +16,7 @@ use kube::{
     api::{ListParams, WatchEvent, WatchParams},
     runtime::{WatchStreamExt, reflector, watcher},
 };
-use quorate_e2e::{
-    Etcd, Journey, Namespace, Operator, PATIENCE, connect, durable, eventually, holds, merged, repository,
-};
+use quorate_e2e::{Etcd, Journey, Namespace, Operator, PATIENCE, connect, durable, eventually, holds, merged};
 use serde_json::json;
 use tokio::{
     process::{Child, Command},
@@ -26,7 +24,7 @@ use tokio::{
 };
 
 use super::page::Page;
-use crate::shell::Shell;
+use crate::{manual::Manual, shell::Shell};
 
 const KUBECTL: &str = "kubectl --kubeconfig guest";
 /// The revision in the page's commands.
@@ -102,10 +100,7 @@ impl Guest {
 
 /// The page's command that has these words.
 fn documented(words: &str) -> Result<String> {
-    let page = fs::read_to_string(repository().join("docs/kubernetes.md"))?.replace("\\\n", "");
-    let blocks = page.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next());
-    let line = blocks.flat_map(str::lines).find(|line| line.contains(words));
-    Ok(line.with_context(|| format!("the page has no {words:?}"))?.replace("kubectl quorate", "$Q"))
+    Ok(Manual::page("kubernetes.md")?.command(words)?.replace("kubectl quorate", "$Q"))
 }
 
 fn uids<'a>(maps: impl IntoIterator<Item = &'a ConfigMap>) -> BTreeMap<String, Option<String>> {

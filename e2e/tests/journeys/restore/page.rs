@@ -5,7 +5,7 @@ use quorate_core::api::DEFAULT_VERSION;
 use quorate_e2e::{AgeKey, Bucket, Etcd, Namespace, Store, chosen_etcd, durable, merged, repository};
 use serde_json::{Value, json};
 
-use crate::backup::BACKUP;
+use crate::{backup::BACKUP, manual::Manual};
 
 pub struct Page {
     ns: Namespace,
@@ -40,13 +40,12 @@ impl Page {
 
     /// The page's object of this name.
     pub fn object(&self, name: &str) -> Result<Value> {
-        let page = std::fs::read_to_string(repository().join("docs/disaster-recovery.md"))?;
-        let page = page + &std::fs::read_to_string(repository().join("docs/restore.md"))?;
-        let page = page + "```yaml\n" + &std::fs::read_to_string(repository().join("examples/retired.yaml"))?;
-        let page = page.replace("my-bucket", &self.bucket.name).replace("age1yourpublickey", &self.recipient);
-        let page = page.replace(DEFAULT_VERSION, chosen_etcd());
-        let blocks = page.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next());
-        let objects = blocks.flat_map(|block| block.split("---\n")).map(serde_saphyr::from_str::<Value>);
+        let mut blocks = Manual::page("disaster-recovery.md")?.blocks("yaml");
+        blocks.extend(Manual::page("restore.md")?.blocks("yaml"));
+        blocks.push(std::fs::read_to_string(repository().join("examples/retired.yaml"))?);
+        let yaml = blocks.join("---\n").replace(DEFAULT_VERSION, chosen_etcd());
+        let yaml = yaml.replace("my-bucket", &self.bucket.name).replace("age1yourpublickey", &self.recipient);
+        let objects = yaml.split("---\n").map(serde_saphyr::from_str::<Value>);
         let mut objects = objects.collect::<Result<Vec<_>, _>>()?.into_iter();
         let mut object = objects
             .find(|object| object["metadata"]["name"] == name)

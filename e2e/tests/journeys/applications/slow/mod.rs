@@ -12,11 +12,12 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::{
-    page::{self, Example, blocks},
+    page::{self, Example},
     refused, schedule,
 };
 use crate::{
     backup::BACKUP,
+    manual::Manual,
     restore::{RESTORE, kubernetes::api_server},
 };
 
@@ -130,13 +131,14 @@ fn a_change_log_outlives_its_tokens_and_changes_of_users() {
 fn two_api_servers_share_a_cluster_and_neither_can_read_the_others_keys() {
     Journey::using([Operator::Cluster]).run(async |ns| {
         let example = Example::create(ns, json!({"size": 1})).await?;
-        let recipe = |language| anyhow::Ok(blocks("kubernetes.md", "Several API servers", language)?.concat());
-        example.patch(&recipe("yaml")?).await?;
+        let recipe = Manual::page("kubernetes.md")?.section("Several API servers")?;
+        example.patch(&recipe.blocks("yaml").concat()).await?;
         let mut running = Vec::new();
         for name in ["blue", "green"] {
             let (folder, secret) = (TempDir::new()?, example.secret(name).await?);
             secret.iter().try_for_each(|(key, value)| fs::write(folder.path().join(key), value))?;
-            let (client, process) = api_server(ns, folder.path(), &recipe("sh")?.replace("blue", name)).await?;
+            let (client, process) =
+                api_server(ns, folder.path(), &recipe.blocks("sh").concat().replace("blue", name)).await?;
             let maps = Api::<ConfigMap>::namespaced(client, "default");
             let map = serde_json::from_value(json!({"metadata": {"name": name}}))?;
             eventually("its default namespace", async || Ok(maps.create(&Default::default(), &map).await?)).await?;
