@@ -14,6 +14,7 @@ mod observed;
 pub mod pod;
 mod pod_view;
 mod probe;
+mod reach;
 mod read;
 mod restores;
 mod secret_cache;

@@ -12,21 +12,19 @@ use quorate_core::{
     etcd::{self, within},
     quorum::is_refusal,
 };
-use tokio::{net::TcpStream, time::timeout};
+use tokio::time::timeout;
 
 use super::{
     answer::{Alarm, AlarmKind, Answer, DataHash, EtcdMember, Position, Quorum},
     login::{DEADLINE, Dialer, Session, is_stale_token},
     metrics_port::Metrics,
     pod_view::PodView,
+    reach::{UNREACHABLE, is_unreachable},
     version_page::cluster_version,
 };
-use crate::names::{CLIENT_PORT, PEER_PORT, host_of};
+use crate::names::{CLIENT_PORT, METRICS_PORT, PEER_PORT, host_of};
 
 const HASH_DEADLINE: Duration = Duration::from_secs(20);
-/// A node's kernel takes a connection at once, however slow its etcd is.
-const CONNECT_DEADLINE: Duration = Duration::from_millis(700);
-pub(super) const UNREACHABLE: &str = "its address takes no connection";
 const LOOKUP_DEADLINE: Duration = Duration::from_millis(500);
 
 pub(super) struct Prober<'a> {
@@ -67,8 +65,8 @@ impl Prober<'_> {
 
     async fn probe(&self, pod: &PodView, address: IpAddr) -> Result<(Answer, Session), String> {
         // A dead node would otherwise add the whole deadline to each step of a recovery.
-        let connection = timeout(CONNECT_DEADLINE, TcpStream::connect((address, CLIENT_PORT)));
-        if self.down.contains(&pod.object.name.as_str()) && connection.await.is_err() {
+        let ports = [CLIENT_PORT, METRICS_PORT].map(|port| (address, port).into());
+        if self.down.contains(&pod.object.name.as_str()) && is_unreachable(ports).await {
             return Err(UNREACHABLE.to_owned());
         }
         let host = host_of(&pod.peer_url);

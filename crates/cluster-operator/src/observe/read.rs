@@ -27,7 +27,8 @@ use super::{
     observed::Observed,
     pod,
     pod_view::{PodState, PodView},
-    probe::{Prober, Probes, UNREACHABLE, position},
+    probe::{Prober, Probes, position},
+    reach::UNREACHABLE,
     restores::{Offer, SurvivorRestore, finished_restore},
     secrets::{self, GivenCertificates, Secrets},
     source::{self, Asker},
@@ -242,7 +243,9 @@ async fn positions(
         return BTreeMap::new();
     }
     let mut asked = Vec::new();
-    for (name, _) in probes.iter().filter(|(_, answer)| answer.as_ref().is_err_and(|error| error != UNREACHABLE)) {
+    // A rebuild from a survivor loses writes, so there every member gets the whole deadline.
+    let is_worth_asking = |error: &String| wants_survivor || error != UNREACHABLE;
+    for (name, _) in probes.iter().filter(|(_, answer)| answer.as_ref().is_err_and(is_worth_asking)) {
         asked.push(async move { Some((name.clone(), position(stored.address(name)?).await?)) });
     }
     join_all(asked).await.into_iter().flatten().collect()
