@@ -26,6 +26,8 @@ pub enum Error {
     Snapshot { problem: String },
     #[error("object {path:?} is damaged: it {problem}")]
     Damaged { path: String, problem: String },
+    #[error("object {path:?} {problem}. Use a later release")]
+    LaterFormat { path: String, problem: String },
     #[error("object {path:?} is in {format} format. Unpack it first, as `kubectl quorate archive download` does")]
     Packed { path: String, format: &'static str },
     #[error("manifest {path:?} {problem}")]
@@ -100,7 +102,7 @@ impl Error {
             Self::Store { .. } => "StoreError",
             Self::Snapshot { .. } => "SnapshotFailed",
             Self::Damaged { .. } | Self::Packed { .. } => "ObjectDamaged",
-            Self::Manifest { .. } => "ManifestUnreadable",
+            Self::Manifest { .. } | Self::LaterFormat { .. } => "ManifestUnreadable",
             Self::Encode(_) => "EncodingFailed",
             Self::Encrypted { .. } => "DecryptionFailed",
             Self::TooLarge { .. } => "TooLarge",

@@ -46,8 +46,14 @@ impl Kit {
     }
 
     pub(crate) fn from_object(path: &str, object: &[u8], keys: &Keys) -> Result<Self, Error> {
-        let kit = versioned::parse(&decode(path, object, keys)?, FORMAT_VERSION);
-        kit.map_err(|problem| Error::Damaged { path: path.to_owned(), problem })
+        let (json, path) = (decode(path, object, keys)?, path.to_owned());
+        versioned::parse(&json, FORMAT_VERSION).map_err(|problem| {
+            if versioned::is_later(&json, FORMAT_VERSION) {
+                Error::LaterFormat { path, problem }
+            } else {
+                Error::Damaged { path, problem }
+            }
+        })
     }
 
     /// Decrypts [`secrets`](Self::secrets). `path` names the kit in errors.
@@ -133,8 +139,9 @@ mod tests {
         let file = format!("# a comment\n\n{}\n", crate::testing::private_key());
         assert_eq!(crate::recipients_of(&[("key".to_owned(), file.into())].into()), [crate::testing::public_key()]);
 
+        let later = br#"{"formatVersion":2}"#.to_vec();
         let bomb = zstd::encode_all(&vec![b' '; Kit::LIMIT + 1][..], 1).unwrap();
-        for (object, reason) in [(bomb, "TooLarge"), (br#"{"formatVersion":2}"#.to_vec(), "ObjectDamaged")] {
+        for (object, reason) in [(bomb, "TooLarge"), (b"{".to_vec(), "ObjectDamaged"), (later, "ManifestUnreadable")] {
             write(&archive.store, "k", object.into()).await;
             assert_eq!(archive.read_kit("k", &keys).await.unwrap_err().reason(), reason);
         }

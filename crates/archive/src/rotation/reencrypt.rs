@@ -2,7 +2,8 @@
 //!
 //! Each object keeps its name and is replaced in one write, so a reader finds the old one or the new one. What records
 //! the recipients is written last, so a run that is cut off is finished by the next. Each write is on the condition
-//! that the object is unchanged, so that it neither brings back what was deleted, nor undoes a newer backup.
+//! that the object is unchanged, so that it neither brings back what was deleted, nor undoes a newer backup. A
+//! multipart upload takes no condition, so there the object is checked just before the upload completes.
 
 use std::collections::BTreeSet;
 
