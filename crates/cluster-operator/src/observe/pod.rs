@@ -45,6 +45,7 @@ pub fn view(pod: &Pod, owner: Owner) -> PodView {
             .as_ref()
             .map(|due| due.0.checked_sub(grace).unwrap_or(due.0)),
         node: spec.and_then(|spec| spec.node_name.clone()),
+        is_on_lost_node: false,
         scheduled: condition(pod, "PodScheduled")
             .filter(|scheduled| scheduled.status == "True")
             .and_then(|scheduled| Some(scheduled.last_transition_time.as_ref()?.0)),

@@ -16,6 +16,8 @@ pub struct PodView {
     pub created: Timestamp,
     pub terminating_since: Option<Timestamp>,
     pub node: Option<String>,
+    /// Read only for a seed that has finished, because Kubernetes no longer updates the status of such a pod.
+    pub is_on_lost_node: bool,
     pub scheduled: Option<Timestamp>,
     /// Set if coreos/etcd-operator made it. Such a pod is never restarted by its kubelet, and has no gate.
     pub inherited: Option<RanAs>,

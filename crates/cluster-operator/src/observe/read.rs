@@ -26,14 +26,14 @@ use super::{
     object::{Child, Owner, child},
     observed::Observed,
     pod,
-    pod_view::{PodState, PodView},
+    pod_view::{PodState, PodView, SeedState},
     probe::{Prober, Probes, position},
     reach::UNREACHABLE,
     restores::{Offer, SurvivorRestore, finished_restore},
     secrets::{self, GivenCertificates, Secrets},
     source::{self, Asker},
     stored::{Stored, list_all},
-    stranded::is_stranded,
+    stranded::{is_node_lost, is_stranded},
     users::{self, KnownUsers, Question},
     volume,
     zones::ZoneCache,
@@ -163,6 +163,9 @@ async fn pod_views(client: &Client, parent: &Parent, stored: &Stored) -> BTreeMa
             && let Some(claim) = pod::claim(pod).and_then(|claim| stored.volumes.get(claim))
         {
             *stranded = is_stranded(client, claim).await;
+        }
+        if let (Some(SeedState::Done(_)), PodState::Finished, Some(node)) = (&view.seed, &view.state, &view.node) {
+            view.is_on_lost_node = is_node_lost(client, node).await;
         }
         views.insert(name.clone(), view);
     }

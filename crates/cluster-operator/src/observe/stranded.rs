@@ -1,4 +1,4 @@
-//! Whether a volume is tied to nodes that are all lost. The scheduler's words for that differ by version.
+//! Whether a node is lost, or a volume is tied to nodes that all are. The scheduler's words for that differ by version.
 
 use k8s_openapi::api::core::v1::{
     Node, NodeSelectorRequirement, NodeSelectorTerm, PersistentVolume, PersistentVolumeClaim,
@@ -14,6 +14,17 @@ pub(super) async fn is_stranded(client: &Client, claim: &PersistentVolumeClaim) 
         tracing::debug!(%error, volume, "cannot tell which nodes can use the volume");
         false
     })
+}
+
+/// False if that cannot be found out.
+pub(super) async fn is_node_lost(client: &Client, node: &str) -> bool {
+    match Api::<Node>::all(client.clone()).get_opt(node).await {
+        Ok(node) => !node.as_ref().is_some_and(is_ready),
+        Err(error) => {
+            tracing::debug!(%error, node, "cannot read the node");
+            false
+        }
+    }
 }
 
 async fn has_only_lost_nodes(client: &Client, volume: &str) -> Result<bool, kube::Error> {
@@ -37,9 +48,12 @@ async fn has_only_lost_nodes(client: &Client, volume: &str) -> Result<bool, kube
 
 /// A cordoned node is under maintenance, and is expected back.
 fn is_dead(node: &Node) -> bool {
+    !is_ready(node) && node.spec.as_ref().and_then(|spec| spec.unschedulable) != Some(true)
+}
+
+fn is_ready(node: &Node) -> bool {
     let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    let is_ready = conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True");
-    !is_ready && node.spec.as_ref().and_then(|spec| spec.unschedulable) != Some(true)
+    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
 
 /// Lets the API server do the matching. `None` for an operator that we do not know.

@@ -138,6 +138,8 @@ fn failure(member: Member, pod: &PodView, restore: &RestoreProgress) -> Option<F
         {
             Some(Reason::DonorPending.because(format!("pod {name} cannot start: {message}")))
         }
+        // The new volume may be out of reach with that node, and the commit would stop the members that still serve.
+        _ if pod.is_on_lost_node => Some(Reason::DonorFailed.because(format!("the node of pod {name} is down"))),
         PodState::Finished if pod.seed == Some(SeedState::Working) => {
             Some(Reason::DonorFailed.because(format!("pod {name} has ended")))
         }
@@ -214,6 +216,8 @@ fn switch(cluster: &Cluster, restore: RestoreProgress) -> Next {
         return (Some(RestoreProgress { message, ..restore }), Some(SeedAction::KillPod(pod.object.clone())));
     }
     let is_served = member.pod().is_some_and(|pod| pod.ready) || cluster.has_alarm(AlarmKind::Corrupt);
+    let is_stranded =
+        member.pod().is_some_and(|pod| matches!(pod.state, PodState::Unschedulable { stranded: true, .. }));
     let mut action = None;
     let (phase, message) = match old_pod {
         Some(old) if cluster.checks.has(Check::OldPodsGone) => (SwitchPhase::Switching, waiting_for_old_pod(old)),
@@ -228,6 +232,14 @@ fn switch(cluster: &Cluster, restore: RestoreProgress) -> Next {
         }
         _ if is_lost(member, &restore) => (SwitchPhase::Failed, "The restored data was lost.".to_owned()),
         _ if member.healthy => (SwitchPhase::Switching, format!("Admitting {} to the Service.", member.name)),
+        _ if is_stranded => {
+            let message = format!(
+                "The volume of {0} is on a node that is down. If that will not return, delete the claim {0}, and \
+                 restore again.",
+                member.name
+            );
+            (SwitchPhase::Switching, message)
+        }
         _ => (SwitchPhase::Switching, format!("Waiting for {}: {}.", member.name, member.problem)),
     };
     // This is recorded before the pod gets the labels that put it in the Services.

@@ -12,7 +12,7 @@ use cluster_operator::{
     act,
     act::{WriteError, Writer},
     objects::{EtcdCall, Write},
-    observe::{Child, ClaimQuota, Credentials, Observed},
+    observe::{Child, ClaimQuota, Credentials, Observed, PodState, PodView, SeedState},
     plan::plan,
     status::Event,
 };
@@ -141,7 +141,7 @@ impl Link {
             (cluster, model.now())
         });
         let (cluster, now) = cluster.await;
-        let pods = self.call(|_, model| views(&model.pods, |pod| &pod.view)).await;
+        let pods = self.call(|_, model| pod_views(model)).await;
         let observed = self.call(|_, model| Observed {
             now,
             entropy: model.random.random(),
@@ -248,6 +248,15 @@ impl Writer for Link {
 }
 
 /// Cheaper than `collect`, which would first sort them.
+fn pod_views(model: &Model) -> BTreeMap<String, PodView> {
+    let mut pods = views(&model.pods, |pod| &pod.view);
+    for (name, pod) in &mut pods {
+        let has_finished = matches!((&pod.seed, &pod.state), (Some(SeedState::Done(_)), PodState::Finished));
+        pod.is_on_lost_node = has_finished && !model.is_alive(&model.pods[name]);
+    }
+    pods
+}
+
 fn views<T, V: Clone>(objects: &BTreeMap<String, T>, view: impl Fn(&T) -> &V) -> BTreeMap<String, V> {
     let mut views = BTreeMap::new();
     views.extend(objects.iter().map(|(name, object)| (name.clone(), view(object).clone())));

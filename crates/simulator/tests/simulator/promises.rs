@@ -14,7 +14,7 @@ use quorate_core::{
 
 use super::{
     kubelet::cluster_id,
-    model::{BAD_FLAG, BAD_REPOSITORY, Model, REPLACE_AFTER, minor},
+    model::{BAD_FLAG, BAD_REPOSITORY, Model, REPLACE_AFTER, minor, name_at},
 };
 
 impl Model {
@@ -31,7 +31,13 @@ impl Model {
         let is_informed = is_informed && !is_unreached;
         let with_data: Vec<_> =
             voters.iter().filter(|voter| self.keeps_data(voter) && self.admitted.contains(*voter)).collect();
-        let (had_quorum, had_copy) = (self.has_quorum(), self.has_latest_copy());
+        // A member that etcd has removed cannot run again, so its pod is no copy to keep when the voters diverge later.
+        let is_removed = |pod: &ObjectId| {
+            self.raft().is_some_and(|raft| raft.members.iter().all(|member| name_at(&member.peer_url) != pod.name))
+        };
+        let has_diverged = voters.iter().any(|voter| self.data(voter).is_some_and(|data| data.diverged));
+        let is_useless = has_diverged && matches!(write, Write::DeletePod(pod) if is_removed(pod));
+        let (had_quorum, had_copy) = (self.has_quorum(), self.has_latest_copy() && !is_useless);
         let is_protected = |pod: &ObjectId| {
             voters.contains(&pod.name)
                 && self.is_up(&pod.name)
@@ -89,7 +95,6 @@ impl Model {
                 self.require(!is_read, || format!("{via} was defragmented under a backup"));
             }
             Write::Etcd { call: EtcdCall::Disarm(Alarm { kind: AlarmKind::Corrupt, .. }), .. } if is_informed => {
-                let has_diverged = voters.iter().any(|voter| self.data(voter).is_some_and(|data| data.diverged));
                 self.require(!has_diverged, || "the CORRUPT alarm was cleared over diverged data".into());
             }
             Write::Etcd { call: EtcdCall::AddLearner { .. }, .. } => {

@@ -54,7 +54,9 @@ impl Model {
         };
         let is_stopped = |status: &EtcdClusterStatus| status.hibernation_phase() == Some(HibernationPhase::Stopped);
         let stops = is_stopped(new) && !is_stopped(self.status());
-        let is_logged = schedule.view.logged_revision >= schedule.asked_to_stop_at;
+        // Volumes that were rolled back have lost writes that no log can get any more.
+        let due = schedule.asked_to_stop_at.min(self.raft().map(|raft| raft.revision));
+        let is_logged = schedule.view.logged_revision >= due;
 
         let newest = |status: &EtcdClusterStatus| {
             let members = &status.members.details;

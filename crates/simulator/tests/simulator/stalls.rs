@@ -393,3 +393,40 @@ fn a_learner_that_etcd_refuses_does_not_keep_a_failing_member_from_its_replaceme
     scene.until(|model| model.status().members.details.len() == 4);
     scene.until_ready_is(Reason::Settled);
 }
+
+#[test]
+fn a_seed_whose_node_has_died_is_not_committed() {
+    let scene = Scene::settled(5, Some("local"));
+    let (before, is_done) = (scene.model().current, |seed: &Option<_>| matches!(seed, Some(SeedState::Done(_))));
+    scene.model().offer_restore("a");
+    scene.until(|model| model.pods.values().any(|pod| pod.view.seed.is_some()));
+    while !scene.model().pods.values().any(|pod| is_done(&pod.view.seed)) {
+        scene.model().tick();
+    }
+    let node = scene.model().pods.values().find(|pod| is_done(&pod.view.seed)).unwrap().node.unwrap();
+    let now = scene.model().clock;
+    scene.model().dead_nodes.insert(node, now);
+    scene.model().refresh();
+    scene.reconcile();
+    scene.assert_says(READY, Reason::Restoring, "is down). The old data still serves");
+    assert_eq!(scene.model().current, before);
+    scene.model().revive(node);
+    scene.until(|model| model.is_in_phase(SwitchPhase::Done));
+}
+
+#[test]
+fn a_switch_to_a_volume_on_a_dead_node_ends_when_its_claim_is_deleted() {
+    let scene = Scene::new(1, Some("local"));
+    scene.model().set_bootstrap(true);
+    scene.model().offer_restore("a");
+    scene.until(|model| model.is_in_phase(SwitchPhase::Committed));
+    let name = scene.member(0);
+    let node = scene.model().volumes[&name].node.unwrap();
+    let now = scene.model().clock;
+    scene.model().pods.clear();
+    scene.model().dead_nodes.insert(node, now);
+    scene.let_time_pass();
+    scene.assert_says(READY, Reason::Restoring, &format!("delete the claim {name}"));
+    scene.model().volumes.remove(&name);
+    scene.until(|model| model.is_in_phase(SwitchPhase::Failed));
+}
