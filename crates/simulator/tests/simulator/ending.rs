@@ -162,7 +162,8 @@ impl Model {
             .details
             .iter()
             .all(|member| !member.version.is_empty() && minor(&member.version) >= reached);
-        (!was_seen && !(reached..=reached + 1).contains(&asked)).then(|| format!("3.{reached}.40"))
+        let is_refused = !(reached..=reached + 1).contains(&asked) || (asked >= 7 && self.raft()?.has_old_log());
+        (!was_seen && is_refused).then(|| format!("3.{reached}.40"))
     }
 
     fn settle_corruption(&mut self) {
