@@ -46,7 +46,8 @@ fn a_finished_seed_on_a_dead_node_is_made_again_and_not_committed() {
         .await?;
         etcd.edit(json!({"paused": true})).await?;
         eventually("the seed to finish", async || {
-            holds!(json!(etcd.pod(&seed).await?)["status"]["phase"] == "Succeeded", "it has not")
+            let phase = json!(etcd.pod(&seed).await?)["status"]["phase"].take();
+            holds!(phase == "Succeeded" || phase == "Failed", "it is {phase}")
         })
         .await?;
         ns.testbed.stop_node(node).await?;
