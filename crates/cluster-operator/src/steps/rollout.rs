@@ -12,7 +12,7 @@ use super::{
     step::{Action, Disruption, Step, hand_over, pause_warning},
 };
 use crate::{
-    observe::{Binding, PodState, PodView},
+    observe::{Binding, Crash, PodState, PodView},
     view::{Check, ClusterView, Intent, Member, RESTART_TIME, START_TIME},
 };
 
@@ -59,12 +59,14 @@ pub(super) fn restart_unhealthy_member(view: &ClusterView) -> Option<Step> {
     Some(restart(view, member))
 }
 
-/// Whether it runs on settings that it was healthy with, in an outage that may pass. A restart would prolong that.
+/// Whether it has settings that it was healthy with, in an outage that may pass. A new pod would prolong that, since it
+/// takes longer than the kubelet's own restart, and must be admitted to the Service again.
 fn only_waits_for_quorum(view: &ClusterView, member: Member) -> bool {
     let is_sound = |pod: &PodView| {
-        matches!(pod.state, PodState::Starting | PodState::Running)
+        matches!(pod.state, PodState::Starting | PodState::Running | PodState::Crashing { cause: Crash::Other, .. })
             && member.healthy_on.as_ref() == Some(&pod.settings)
             && !pod.was_out_of_memory
+            && !pod.was_out_of_space
     };
     view.quorum.is_none()
         && member.live_pod().is_some_and(is_sound)

@@ -1,7 +1,7 @@
 //! What seeds have found in the planner, each as a script: any change to the model gives a seed another meaning.
 
 use cluster_operator::{
-    observe::{Password, PodState, SeedState, VolumeView},
+    observe::{Crash, Password, PodState, SeedState, VolumeView},
     resources::VolumeState,
 };
 use quorate_core::{
@@ -429,4 +429,20 @@ fn a_switch_to_a_volume_on_a_dead_node_ends_when_its_claim_is_deleted() {
     scene.assert_says(READY, Reason::Restoring, &format!("delete the claim {name}"));
     scene.model().volumes.remove(&name);
     scene.until(|model| model.is_in_phase(SwitchPhase::Failed));
+}
+
+#[test]
+fn a_rollout_leaves_killed_members_to_their_kubelets_in_an_outage() {
+    let scene = Scene::settled(3, VOLUMES);
+    let pods = scene.model().pod_uids();
+    for name in [scene.member(0), scene.member(1)] {
+        scene.model().crash(&name, Crash::Other);
+    }
+    scene.model().refresh();
+    scene.model().set_flags("--good");
+    scene.reconcile();
+    scene.reconcile();
+    assert_eq!(scene.model().pod_uids(), pods);
+    assert!(scene.model().pods.values().all(|pod| pod.view.terminating_since.is_none()));
+    scene.until_ready_is(Reason::Settled);
 }
