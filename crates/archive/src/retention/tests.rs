@@ -46,7 +46,7 @@ fn naive(all: &[Origin], current: &Origin, retention: &Count) -> Vec<Timestamp> 
 
 fn retention() -> impl Strategy<Value = Count> {
     let zone = |rule: &str| TimeZone::posix(rule).unwrap();
-    let zones = prop_oneof![Just(zone("CET-1CEST,M3.5.0,M10.5.0/3")), Just(zone("IST-5:30"))];
+    let zones = prop_oneof![Just(zone("CET-1CEST,M3.5.0,M10.5.0/3")), Just(zone("NPT-5:45"))];
     prop_oneof![
         1 => Just(Count::All),
         2 => (1..8usize).prop_map(|count| Count::Newest(NonZeroUsize::new(count).unwrap())),
@@ -199,4 +199,11 @@ fn the_bases_are_those_that_some_point_of_the_window_needs() {
     assert_eq!(bases(&recovered, (40, 40), 30, 1000), [10, 20]);
     let broken = [logged("a", 10), logged("b", 20)];
     assert_eq!([19, 20].map(|horizon| bases(&broken, (40, 40), horizon, 1000)), [vec![10, 20], vec![20]]);
+}
+
+#[test]
+fn a_stale_backup_is_no_base_and_does_not_take_the_place_of_one() {
+    let all = [logged("c", 10), Origin { possibly_stale: true, ..logged("c", 20) }, logged("c", 30)];
+    let backups = all.each_ref().map(backup);
+    assert_eq!(keeping(1, 5).judge(&backups, backups[2]).bases, [at(10), at(30)].into());
 }
