@@ -1,6 +1,6 @@
 //! Clears away the pods and volumes that no member uses, or may use.
 
-use quorate_core::api::{Departure, MemberState};
+use quorate_core::api::{Departure, JoinPhase, MemberState};
 
 use super::{volumes, write::Write};
 use crate::{
@@ -63,7 +63,9 @@ fn stop_copies(view: &ClusterView, writes: &mut Vec<Write>) {
 
 /// A pod or volume without a record goes only once etcd's member list, or a restore, shows that it is no member's.
 fn clear_unrecorded(view: &ClusterView, writes: &mut Vec<Write>) {
-    let is_certain = view.is_switching() || (view.majority_is_healthy() && !view.status.revision_dropped);
+    let is_certain = view.is_switching()
+        || view.join_phase() == Some(JoinPhase::Left)
+        || (view.majority_is_healthy() && !view.status.revision_dropped);
     let stop = if view.is_switching() { Write::KillPod } else { Write::DeletePod };
     let pods = view.unrecorded_pods().filter(|pod| pod.terminating_since.is_none() && (is_certain || !pod.labelled));
     writes.extend(pods.map(|pod| stop(pod.object.clone())));

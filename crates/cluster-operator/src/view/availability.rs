@@ -213,8 +213,10 @@ impl<'a> Member<'a> {
     }
 
     fn applied_index(self) -> Option<u64> {
+        // In a cluster that was adopted during an outage, no member's ID may be known yet.
+        let answer = self.answer().or(self.probe().filter(|_| self.id.is_none()));
         let position = self.cluster.observed.positions.get(&self.name);
-        let position = position.filter(|position| Some(position.member_id) == self.id);
-        self.answer().map(|answer| answer.applied_index).or(position.map(|position| position.applied_index))
+        let position = position.filter(|position| self.id.is_none_or(|id| id == position.member_id));
+        answer.map(|answer| answer.applied_index).or(position.map(|position| position.applied_index))
     }
 }

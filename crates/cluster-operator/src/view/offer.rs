@@ -101,7 +101,8 @@ fn is_outdated(cluster: &Cluster, wanted: &Wanted, restore: &RestoreProgress) ->
 
 /// The restored member is the only one, so it tries no new settings unless the old ones have stopped working.
 fn settings_for_seed(cluster: &Cluster, wanted: &Wanted) -> SettingsRecord {
-    let base = cluster.last_good_settings().filter(|_| cluster.quorum.is_some()).unwrap_or(&wanted.settings);
+    let work = |settings: &&SettingsRecord| cluster.quorum.is_some() && !cluster.is_only_presumed(&settings.hash);
+    let base = cluster.last_good_settings().filter(work).unwrap_or(&wanted.settings);
     if let Some(version) = cluster.spec().requested_version().filter(|_| !base.value.version.has_learners()) {
         return cluster.settings_from_spec(&version);
     }

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     names::{ROOT, label, seed_pod},
-    observe::{Owner, PodView, VolumeView},
+    observe::{Binding, Owner, PodView, VolumeView},
     resources::VolumeState,
 };
 
@@ -41,7 +41,11 @@ impl From<Finding> for Obstacle {
 /// A cluster that has gone back, and is given a size again, begins anew.
 pub(super) fn forget_source_once_left(cluster: &mut Cluster) {
     let is_wanted = cluster.spec().size > 0 && !cluster.is_deleted() && !cluster.has_finalizer();
-    if cluster.join_phase() == Some(JoinPhase::Left) && is_wanted {
+    // A claim that came late is retired first, since only this record shows that it is no member's.
+    let is_in_use = |volume: &VolumeView| {
+        !volume.terminating && matches!(volume.record.state, Some(VolumeState::Joining | VolumeState::Active))
+    };
+    if cluster.join_phase() == Some(JoinPhase::Left) && is_wanted && !cluster.observed.volumes.values().any(is_in_use) {
         let status = &mut cluster.status;
         (status.join, status.cluster_id, status.revision, status.auth_secret) = (None, None, 0, None);
         status.phase.clear();
@@ -110,8 +114,14 @@ fn lacks_secrets(cluster: &Cluster) -> bool {
 fn has_data(cluster: &Cluster, never_starts_empty: bool) -> bool {
     let is_seed = |pod: &PodView| expects_seeds(cluster) && pod.seed.is_some() && !pod.labelled;
     let is_retired = |volume: &VolumeView| never_starts_empty && volume.record.state == Some(VolumeState::Retired);
-    !cluster.observed.pods.values().all(is_seed)
-        || !cluster.observed.volumes.values().all(|volume| is_unused_seed(cluster, volume) || is_retired(volume))
+    // A late write of an earlier lease holder can make the claim or the pod of a member that has left the source.
+    let (joins, volumes) = (cluster.spec().join().is_some(), &cluster.observed.volumes);
+    let is_unused = |volume: &VolumeView| {
+        let is_late = joins && volume.record.state == Some(VolumeState::Joining) && volume.binding == Binding::Pending;
+        is_late || is_retired(volume) || is_unused_seed(cluster, volume)
+    };
+    let is_late = |pod: &PodView| joins && pod.has_volume && volumes.get(&pod.object.name).is_none_or(is_unused);
+    !cluster.observed.pods.values().all(|pod| is_seed(pod) || is_late(pod)) || !volumes.values().all(is_unused)
 }
 
 fn expects_seeds(cluster: &Cluster) -> bool {
@@ -194,7 +204,10 @@ fn volumes_in_use<'a>(cluster: &Cluster<'a>) -> Result<Vec<&'a VolumeView>, Find
         })
     };
     let all = all.filter(|volume| !is_replaced(volume));
-    let ids: BTreeSet<_> = all.clone().filter(is_active).map(|volume| volume.record.cluster_id).collect();
+    // Adopted volumes get the cluster's ID one by one.
+    let tells_id = |volume: &&VolumeView| volume.record.cluster_id.is_some() || !volume.record.adopted;
+    let ids: BTreeSet<_> =
+        all.clone().filter(is_active).filter(tells_id).map(|volume| volume.record.cluster_id).collect();
     if ids.len() > 1 {
         return Err(ambiguous(cluster, "the active ones belong to more than one etcd cluster"));
     }

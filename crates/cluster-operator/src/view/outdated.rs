@@ -63,25 +63,32 @@ impl Wanted {
 
     /// The member, other than `except`, that is trying the wanted settings while they have not worked yet.
     pub fn canary<'a>(&self, cluster: &'a Cluster, except: Option<&str>) -> Option<Member<'a>> {
-        if cluster.checks.passes(Check::OneCanary, self.settings.proven) {
-            return None;
-        }
-        cluster.members().find(|member| {
+        self.canaries(cluster, except).next()
+    }
+
+    /// A healthy member that has been given the settings, and still has its old pod, is not trying them yet.
+    pub fn is_being_tried(&self, cluster: &Cluster, except: &str) -> bool {
+        // A learner that etcd has not taken yet tries nothing, and may be refused until `except` is out.
+        self.canaries(cluster, Some(except)).any(|canary| canary.is_listed() && is_trying(canary))
+    }
+
+    /// There are several only in a cluster that has just been made, or has lost its status.
+    fn canaries<'a>(&self, cluster: &'a Cluster, except: Option<&str>) -> impl Iterator<Item = Member<'a>> {
+        let is_needed = !cluster.checks.passes(Check::OneCanary, self.settings.proven);
+        cluster.members().filter(move |member| {
             let is_about_to_go =
                 member.state == MemberState::Leaving || member.has_deleted_claim() || member.data_loss().is_some();
             // Without a volume it never gets another pod, so its record does not tell what it runs.
             let keeps_old_pod =
                 member.started && !member.has_volume && member.pod().is_some_and(|pod| pod.settings != member.settings);
             let has_them = member.settings == self.settings.hash && Some(member.name.as_str()) != except;
-            has_them && !is_about_to_go && !keeps_old_pod
+            is_needed && has_them && !is_about_to_go && !keeps_old_pod
         })
     }
 
     /// The wanted settings, unless another member is still trying them.
     pub fn settings_for_learner<'a>(&'a self, cluster: &'a Cluster, learner: Option<&str>) -> &'a SettingsRecord {
         // A canary that has not restarted yet does so only after the learner has joined.
-        let is_trying =
-            |canary: Member| !canary.healthy || canary.pod().is_none_or(|pod| pod.settings == canary.settings);
         let last_good = cluster.last_good_settings().filter(|_| self.canary(cluster, learner).is_some_and(is_trying));
         last_good.unwrap_or(&self.settings)
     }
@@ -97,4 +104,8 @@ impl Wanted {
             && (!self.settings.proven || has_next());
         is_trying && member.is_active() && !member.has_volume && !cluster.has_learners()
     }
+}
+
+fn is_trying(canary: Member) -> bool {
+    !canary.healthy || canary.pod().is_none_or(|pod| pod.settings == canary.settings)
 }

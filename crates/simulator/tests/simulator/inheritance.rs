@@ -246,3 +246,56 @@ fn an_old_etcd_is_restored_only_at_a_version_with_learners() {
     scene.until_ready_is(Reason::Settled);
     assert_eq!(scene.model().status().current_version, "3.5.33");
 }
+
+#[test]
+fn an_edit_that_was_never_applied_and_cannot_work_replaces_nobody() {
+    let scene = Scene::new(3, VOLUMES).inherited("3.4.45");
+    scene.model().set_flags(BAD_FLAG);
+    scene.until_ready_is(Reason::Settled);
+    let voters = scene.model().voters();
+    scene.model().delete_pod(&voters[0]);
+    scene.let_time_pass();
+    scene.assert_says(READY, Reason::MemberUnhealthy, "mend the cause");
+    scene.end();
+    assert_eq!(scene.model().voters(), voters);
+}
+
+#[test]
+fn a_restore_does_not_rest_on_an_image_that_only_the_old_spec_named() {
+    let scene = Scene::new(1, None).inherited("3.4.45");
+    scene.model().edit(format_args!("a bad image"), |spec| spec.repository = Some(BAD_REPOSITORY.into()));
+    scene.until_ready_is(Reason::Settled);
+    // Under this alarm no member is given the corrected image.
+    let name = scene.member(0);
+    scene.model().diverge(&name);
+    scene.model().undo_mistakes();
+    scene.model().offer_restore("back");
+    scene.until(|model| !model.status().applied_restores.is_empty());
+    scene.end();
+}
+
+#[test]
+fn volumes_of_which_only_some_have_the_clusters_id_yet_are_one_cluster() {
+    let scene = Scene::new(3, VOLUMES).inherited("3.4.45");
+    scene.until_ready_is(Reason::Settled);
+    let name = scene.member(0);
+    scene.model().update_volume(&name, |volume| volume.view.record.cluster_id = None);
+    assert_ne!(scene.model().recreate_cluster(), "nothing");
+    scene.until_ready_is(Reason::Settled);
+}
+
+#[test]
+fn a_cluster_that_was_adopted_with_every_pod_ended_knows_which_members_run() {
+    let scene = Scene::new(3, VOLUMES).inherited("3.4.45");
+    let voters = scene.model().voters();
+    for name in &voters {
+        scene.model().stop_process(name, "ends", |model, name| _ = model.starved.insert(name.into(), i64::MAX));
+    }
+    scene.model().starved.remove(&voters[1]);
+    scene.model().refresh();
+    scene.let_time_pass();
+    scene.model().ask_for_survivor(&voters[0]);
+    scene.until(|model| model.status().survivor.is_some());
+    let refusal = scene.model().status().survivor.clone().unwrap().refusal;
+    assert!(refusal.contains("enough for quorum"), "{refusal}");
+}

@@ -2,7 +2,10 @@
 
 use std::{cell::RefCell, rc::Rc};
 
-use cluster_operator::{objects::EtcdCall, observe::Password};
+use cluster_operator::{
+    objects::EtcdCall,
+    observe::{Binding, Password},
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use quorate_core::{
     api::{Condition, JoinPhase},
@@ -274,4 +277,33 @@ fn a_source_whose_members_all_leave_for_a_restart_is_still_joined() {
     scene.model().scale_source(3);
     scene.until(|model| model.join_phase() == Some(JoinPhase::Left));
     assert!(scene.model().has_quorum());
+}
+
+#[test]
+fn a_late_claim_or_pod_of_a_member_that_has_left_is_cleared_and_stops_no_second_try() {
+    // The size that follows, what comes late, and whether status still says that the members have left.
+    for (size, has_pod, binding, is_recorded) in [
+        (0, true, None, true),
+        (0, true, Some(Binding::Bound), true),
+        (3, false, Some(Binding::Bound), true),
+        (3, true, None, false),
+        (3, false, Some(Binding::Pending), false),
+    ] {
+        let scene = scene_with_source(Model::new(0, true), 3, 3, false);
+        scene.until(|model| !model.pods.is_empty());
+        let (name, pod) = scene.model().pods.clone().pop_first().unwrap();
+        let mut volume = scene.model().volumes[&name].clone();
+        scene.model().set_size(0);
+        scene.until(|model| model.join_phase() == Some(JoinPhase::Left) && model.cluster.metadata.finalizers.is_none());
+        {
+            let mut model = scene.model();
+            model.volumes.clear();
+            model.pods.extend(has_pod.then(|| (name.clone(), pod)));
+            volume.view.binding = binding.unwrap_or(Binding::Pending);
+            model.volumes.extend(binding.map(|_| (name.clone(), volume)));
+            model.update_cluster(|cluster| _ = cluster.status.take_if(|_| !is_recorded));
+            model.set_size(size);
+        }
+        scene.until(|model| !model.pods.contains_key(&name) && model.voters().len() == 3 + size as usize);
+    }
 }

@@ -47,6 +47,7 @@ impl Data {
     }
 }
 
+#[derive(Clone)]
 pub struct Pod {
     pub view: PodView,
     pub spec: NewPod,
@@ -57,6 +58,7 @@ pub struct Pod {
     pub serving: bool,
 }
 
+#[derive(Clone)]
 pub struct Volume {
     pub view: VolumeView,
     pub data: Option<Data>,

@@ -14,7 +14,7 @@ use quorate_core::{
 
 use super::{
     kubelet::cluster_id,
-    model::{BAD_FLAG, BAD_REPOSITORY, Model, REPLACE_AFTER, minor, name_at},
+    model::{BAD_FLAG, BAD_REPOSITORY, Model, Pod, REPLACE_AFTER, minor, name_at},
 };
 
 impl Model {
@@ -42,6 +42,8 @@ impl Model {
             voters.contains(&pod.name)
                 && self.is_up(&pod.name)
                 && self.pods[&pod.name].view.ready
+                // An inherited pod is ready even in an outage, so no precondition stops a write that comes after it.
+                && (is_informed || self.pods[&pod.name].view.inherited.is_none())
                 && !self.budget_allows(&pod.name)
         };
         // Two members that cannot take in a third must restart all the same, as must those beside a small source.
@@ -248,6 +250,9 @@ impl Model {
         let name = &member.name;
         // One that trusts none of the certificates in use is down whatever it is given.
         let is_second = is_second && self.pods.get(name).is_none_or(|pod| self.is_trusted(&pod.view.trust));
+        // Every member is given what the spec said at the adoption, which the inherited pods do not run.
+        let is_adopted_with = |pod: &Pod| pod.view.inherited.is_some() && pod.view.settings == member.settings;
+        let is_second = is_second && !self.pods.values().any(is_adopted_with);
         self.require(!(is_bad && is_second && is_informed && self.has_quorum()), || {
             format!("bad settings spread to {name}")
         });

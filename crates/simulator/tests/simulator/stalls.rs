@@ -446,3 +446,17 @@ fn a_rollout_leaves_killed_members_to_their_kubelets_in_an_outage() {
     assert!(scene.model().pods.values().all(|pod| pod.view.terminating_since.is_none()));
     scene.until_ready_is(Reason::Settled);
 }
+
+#[test]
+fn members_that_have_yet_to_restart_after_a_lost_status_do_not_keep_a_doomed_one_in() {
+    let scene = Scene::settled(3, VOLUMES);
+    let name = scene.member(0);
+    scene.model().update_volume(&name, |volume| volume.view.terminating = true);
+    scene.model().stop_process(&name, "is corrupted", |model, name| {
+        model.data_slot(name).unwrap().as_mut().unwrap().corrupt = true;
+    });
+    scene.model().refresh();
+    scene.model().set_flags("--good");
+    scene.model().update_cluster(|cluster| cluster.status = None);
+    scene.until_ready_is(Reason::Settled);
+}
