@@ -73,10 +73,9 @@ impl State {
                 (schema::LEASES, ended, _) => {
                     ended.iter().for_each(|ended| entries.clone_from(ended));
                     for stored in entries.values_mut() {
-                        let lease = read_lease(stored)?;
-                        if lease.ttl < restore.least_ttl {
-                            *stored = Lease { ttl: restore.least_ttl, ..lease }.encode_to_vec();
-                        }
+                        // This also drops a checkpoint of the time left, which etcd would go by.
+                        let Lease { id, ttl } = read_lease(stored)?;
+                        *stored = Lease { id, ttl: ttl.max(restore.least_ttl) }.encode_to_vec();
                     }
                 }
                 (schema::USERS, _, Some(hash)) => {
@@ -149,6 +148,9 @@ mod tests {
         drops_users: false,
     };
 
+    /// The third field of a lease, which etcd writes if it has lease checkpoints.
+    const TWO_SECONDS_LEFT: [u8; 2] = [3 << 3, 2];
+
     fn user(hash: &str, roles: &[&str]) -> Vec<u8> {
         let roles = roles.iter().map(|role| role.to_string()).collect();
         User { name: schema::ROOT.into(), password_hash: hash.into(), roles }.encode_to_vec()
@@ -162,7 +164,7 @@ mod tests {
             &[[puts, vec![put("d", "")]].concat(), vec![delete("d")]],
             &[
                 (schema::LEASES, &7i64.to_be_bytes(), &lease(7, 5)),
-                (schema::LEASES, &100i64.to_be_bytes(), &lease(100, 30)),
+                (schema::LEASES, &100i64.to_be_bytes(), &[lease(100, 30), TWO_SECONDS_LEFT.to_vec()].concat()),
                 (schema::AUTH, schema::AUTH_ENABLED, &[1]),
                 (schema::AUTH, schema::AUTH_REVISION, &41u64.to_be_bytes()),
                 (schema::USERS, schema::ROOT, &user("old", &["reader", "root"])),
@@ -209,8 +211,10 @@ mod tests {
             (true, [102, 103, 0], vec![(102, 10), (103, 60)]),
         ] {
             let (mut snapshot, mut found) = (restored(&Restore { ends_leases, ..KEEP }).1, Vec::new());
-            let note =
-                |entry: crate::bolt::Entry| read_lease(entry.value).map(|lease| found.push((lease.id, lease.ttl)));
+            let note = |entry: crate::bolt::Entry| {
+                assert!(!entry.value.ends_with(&TWO_SECONDS_LEFT));
+                read_lease(entry.value).map(|lease| found.push((lease.id, lease.ttl)))
+            };
             snapshot.for_each(schema::LEASES, note).unwrap();
             assert_eq!(found, ttls);
             let state = State::at(snapshot, 100, |_| true, &temp_dir()).unwrap();

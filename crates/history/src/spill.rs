@@ -59,3 +59,15 @@ impl Spill {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_file_is_made_only_once_the_buffer_is_full() {
+        let mut spill = Spill::new(Path::new("/no/such/folder"));
+        assert!((0..256).all(|_| spill.push(&[0; 1024]).is_ok()));
+        assert_eq!(spill.push(b"").unwrap_err().kind(), io::ErrorKind::NotFound);
+    }
+}

@@ -150,6 +150,16 @@ fn memory_and_scratch_follow_the_keys_and_not_the_log() {
 }
 
 #[test]
+fn scratch_is_written_anew_only_when_replaced_values_exceed_the_slack() {
+    let (mut state, quarter) = (latest(&sample()).unwrap(), "v".repeat(1 << 18));
+    let sizes = [14, 15, 16, 17, 18, 19].map(|revision| {
+        state.apply(revision, [put("k", &quarter)]).unwrap();
+        state.scratch_size() >> 18
+    });
+    assert_eq!(sizes, [1, 2, 3, 4, 5, 1]);
+}
+
+#[test]
 fn values_of_any_size_fill_their_pages() {
     for size in [100, 1400, 2100, 4100, 9000] {
         let mut file = Cursor::new(Vec::new());

@@ -3,6 +3,8 @@
 //! bbolt writes numbers in its machine's byte order. Only little-endian files are read.
 
 mod read;
+#[cfg(test)]
+mod tests;
 mod write;
 
 use std::hash::Hasher;
