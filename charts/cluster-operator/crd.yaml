@@ -5258,6 +5258,9 @@ spec:
                     hash:
                       description: Identifies these settings, here and on pods.
                       type: string
+                    presumed:
+                      description: Whether only pods of coreos/etcd-operator vouch for them. It did not apply every edit, so they may not work.
+                      type: boolean
                     proven:
                       default: false
                       description: Whether a member has been healthy with them.

@@ -61,7 +61,8 @@ fn stop_copies(view: &ClusterView, writes: &mut Vec<Write>) {
     writes.extend(copies.filter_map(Member::live_pod).map(|pod| Write::KillPod(pod.object.clone())));
 }
 
-/// A pod or volume without a record goes only once etcd's member list, or a restore, shows that it is no member's.
+/// A pod or volume without a record goes only once it is certain to be no member's: by etcd's member list, by a
+/// restore, or because all our members have left the source.
 fn clear_unrecorded(view: &ClusterView, writes: &mut Vec<Write>) {
     let is_certain = view.is_switching()
         || view.join_phase() == Some(JoinPhase::Left)

@@ -53,7 +53,7 @@ pub fn named_user(pod: &PodPolicy) -> Option<i64> {
 
 pub fn trusting(mut value: MemberSettings, trust: &str) -> SettingsRecord {
     trust.clone_into(&mut value.tls.trust);
-    SettingsRecord { hash: hash(&value), proven: false, value }
+    SettingsRecord { hash: hash(&value), proven: false, presumed: false, value }
 }
 
 pub fn with_tokens(record: SettingsRecord, tokens: Option<TokenSettings>) -> SettingsRecord {
@@ -61,7 +61,7 @@ pub fn with_tokens(record: SettingsRecord, tokens: Option<TokenSettings>) -> Set
         return record;
     }
     let value = MemberSettings { tokens, ..record.value };
-    SettingsRecord { hash: hash(&value), proven: false, value }
+    SettingsRecord { hash: hash(&value), proven: false, presumed: false, value }
 }
 
 /// The checks that a schema cannot make, and those that objects stored before the schema never had.

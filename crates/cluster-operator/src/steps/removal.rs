@@ -17,12 +17,13 @@ pub(super) fn remove_failed_member(view: &ClusterView) -> Option<Step> {
     let wanted = &view.wanted;
     let verdict = |member: Member| {
         // A member whose data would go with its pod can get the settings that may mend it only by being replaced.
+        // A learner that etcd has not taken yet tries no settings, and may be refused until this member is out.
         let needs_new_settings = || {
             member.failing_since.is_some_and(|since| view.since(since) >= RESTART_TIME)
                 && !member.data_outlives_pod()
                 && member.started
                 && wanted.needs_replacement(member)
-                && !wanted.is_being_tried(view, &member.name)
+                && wanted.canary(view, Some(&member.name)).is_none_or(|canary| !canary.is_listed())
         };
         let has_failed = member.has_failed_for_good(wanted.replace_after) || needs_new_settings();
         member.data_loss().or(has_failed.then_some(Departure::Failed))

@@ -82,7 +82,9 @@ fn outage(view: &ClusterView) -> Duration {
 
 /// A member that is only restarting must not be given settings that another member is already failing with.
 fn may_try_settings(view: &ClusterView, member: Member) -> bool {
-    let Some(canary) = view.wanted.canary(view, Some(&member.name)) else { return true };
+    // A learner that etcd has not taken yet tries no settings, and may be refused until this member is back.
+    let canary = view.wanted.canary(view, Some(&member.name)).filter(|canary| canary.is_listed());
+    let Some(canary) = canary else { return true };
     if member.settings == view.wanted.settings.hash || view.status.bootstrap_token.is_some() || member.is_locked_out() {
         return true;
     }

@@ -16,12 +16,13 @@ pub(super) fn correct(cluster: &mut Cluster, wanted: &Wanted) {
 fn release_waiting_canary(cluster: &mut Cluster, wanted: &Wanted) {
     let canary = wanted.canary(cluster, None).filter(|canary| canary.healthy);
     let waiting = canary.filter(|_| cluster.voters().any(|voter| !voter.healthy));
-    let Some(pod) = waiting.and_then(Member::live_pod).filter(|pod| cluster.settings(&pod.settings).is_some()) else {
+    let Some((canary, earlier)) = waiting.and_then(|canary| Some((canary, wanted.settings_to_go_back_to(canary)?)))
+    else {
         return;
     };
-    let (name, running) = (pod.object.name.clone(), pod.settings.clone());
+    let (name, earlier) = (canary.name.clone(), earlier.hash.clone());
     if let Some(record) = cluster.record_mut(&name) {
-        record.settings = running;
+        record.settings = earlier;
     }
 }
 

@@ -214,7 +214,9 @@ impl<'a> Member<'a> {
 
     fn applied_index(self) -> Option<u64> {
         // In a cluster that was adopted during an outage, no member's ID may be known yet.
-        let answer = self.answer().or(self.probe().filter(|_| self.id.is_none()));
+        let is_of_this_cluster = |id| self.cluster.status.cluster_id.is_none_or(|known| known == id);
+        let unchecked = self.probe().filter(|answer| self.id.is_none() && is_of_this_cluster(answer.cluster_id));
+        let answer = self.answer().or(unchecked);
         let position = self.cluster.observed.positions.get(&self.name);
         let position = position.filter(|position| self.id.is_none_or(|id| id == position.member_id));
         answer.map(|answer| answer.applied_index).or(position.map(|position| position.applied_index))

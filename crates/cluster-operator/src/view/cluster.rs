@@ -129,13 +129,9 @@ impl<'a> Cluster<'a> {
         self.settings(hash).is_some_and(|settings| settings.proven)
     }
 
-    /// Whether only pods of coreos/etcd-operator vouch for these settings. It did not apply every edit, so those pods
-    /// may run something else.
-    pub(super) fn is_only_presumed(&self, hash: &str) -> bool {
-        let has_them = |pod: &&PodView| pod.settings == hash;
-        let shows_them = |member: Member| member.pod().filter(has_them).is_some_and(|pod| pod.inherited.is_none());
-        self.members().filter_map(Member::pod).filter(has_them).any(|pod| pod.inherited.is_some())
-            && !self.members().any(|member| member.healthy && shows_them(member))
+    /// Whether only pods of coreos/etcd-operator have been healthy with these settings.
+    pub(super) fn is_presumed(&self, hash: &str) -> bool {
+        self.settings(hash).is_some_and(|settings| settings.presumed)
     }
 
     /// The newest settings that a member was last healthy with or, failing that, the newest.

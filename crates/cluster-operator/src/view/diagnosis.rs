@@ -134,7 +134,7 @@ impl<'a> Member<'a> {
         let pod = self.pod().filter(|_| !self.healthy)?;
         let is_stranded = matches!(pod.state, PodState::Unschedulable { stranded: true, .. });
         let has_worked_before = match &self.healthy_on {
-            _ if pod.inherited.is_none() && self.cluster.is_only_presumed(&pod.settings) => false,
+            _ if pod.inherited.is_none() && self.cluster.is_presumed(&pod.settings) => false,
             Some(settings) => *settings == pod.settings,
             None => self.cluster.is_proven(&pod.settings),
         };

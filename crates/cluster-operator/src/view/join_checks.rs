@@ -66,7 +66,11 @@ fn own_problem(cluster: &Cluster) -> Option<String> {
 fn health_problem(source: &Source, first: &Answer, quorum: &Quorum) -> Option<String> {
     let sick = quorum.members.iter().find_map(|member| {
         let cause = match source.answers.get(&member.id) {
-            _ if member.is_learner => "it is a learner, and etcd takes one at a time".to_owned(),
+            _ if member.is_learner => format!(
+                "it is a learner at {}, and etcd takes one at a time. If nothing runs there, take it out with \
+                 `etcdctl member remove {}`",
+                member.peer_url, member.id
+            ),
             Some(answer) if answer.cluster_id != first.cluster_id => "it belongs to another etcd cluster".to_owned(),
             Some(answer) => format!("it cannot serve a linearizable read ({})", answer.quorum.as_ref().err()?),
             None => source.errors.get(&member.id).cloned().unwrap_or_else(|| "it has only just joined".to_owned()),

@@ -8,7 +8,7 @@ use super::{
     source,
 };
 use crate::{
-    observe::{AlarmKind, Answer, EtcdMember, Quorum, VolumeView},
+    observe::{AlarmKind, Answer, EtcdMember, PodView, Quorum, VolumeView},
     resources::VolumeState,
 };
 
@@ -29,11 +29,7 @@ pub(super) fn follow_etcd(cluster: &mut Cluster) {
     source::follow(cluster);
     cluster.status.members.details = cluster.members().map(with_health).collect();
     note_failures(cluster);
-    let status = &mut cluster.status;
-    for settings in &mut status.settings {
-        settings.proven |=
-            status.members.details.iter().any(|member| member.healthy_on.as_ref() == Some(&settings.hash));
-    }
+    note_proven_settings(cluster);
     cluster.status.corruption_explained &= cluster.quorum.is_none() || cluster.has_alarm(AlarmKind::Corrupt);
 }
 
@@ -178,6 +174,19 @@ fn with_health(member: Member) -> MemberStatus {
         record.problem.push_str(", and its volume claim has been deleted, so its data will go with the pod");
     }
     record
+}
+
+fn note_proven_settings(cluster: &mut Cluster) {
+    let (status, pods) = (&mut cluster.status, &cluster.observed.pods);
+    for settings in &mut status.settings {
+        let mut members =
+            status.members.details.iter().filter(|member| member.healthy_on.as_ref() == Some(&settings.hash));
+        let is_proven = members.clone().next().is_some();
+        let is_ours = |pod: &PodView| pod.inherited.is_none() && pod.settings == settings.hash;
+        let run_in_our_pod = members.any(|member| member.healthy && pods.get(&member.name).is_some_and(is_ours));
+        settings.presumed = !run_in_our_pod && (settings.presumed || (is_proven && !settings.proven));
+        settings.proven |= is_proven;
+    }
 }
 
 /// Only time in which the others had quorum counts towards a replacement, since a shared fault is not a member's own.

@@ -101,7 +101,7 @@ fn is_outdated(cluster: &Cluster, wanted: &Wanted, restore: &RestoreProgress) ->
 
 /// The restored member is the only one, so it tries no new settings unless the old ones have stopped working.
 fn settings_for_seed(cluster: &Cluster, wanted: &Wanted) -> SettingsRecord {
-    let work = |settings: &&SettingsRecord| cluster.quorum.is_some() && !cluster.is_only_presumed(&settings.hash);
+    let work = |settings: &&SettingsRecord| cluster.quorum.is_some() && !settings.presumed;
     let base = cluster.last_good_settings().filter(work).unwrap_or(&wanted.settings);
     if let Some(version) = cluster.spec().requested_version().filter(|_| !base.value.version.has_learners()) {
         return cluster.settings_from_spec(&version);

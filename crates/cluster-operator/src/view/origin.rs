@@ -41,7 +41,7 @@ impl From<Finding> for Obstacle {
 /// A cluster that has gone back, and is given a size again, begins anew.
 pub(super) fn forget_source_once_left(cluster: &mut Cluster) {
     let is_wanted = cluster.spec().size > 0 && !cluster.is_deleted() && !cluster.has_finalizer();
-    // A claim that came late is retired first, since only this record shows that it is no member's.
+    // A claim that came late is retired first, since only `status.join` shows that it is no member's.
     let is_in_use = |volume: &VolumeView| {
         !volume.terminating && matches!(volume.record.state, Some(VolumeState::Joining | VolumeState::Active))
     };
@@ -204,10 +204,8 @@ fn volumes_in_use<'a>(cluster: &Cluster<'a>) -> Result<Vec<&'a VolumeView>, Find
         })
     };
     let all = all.filter(|volume| !is_replaced(volume));
-    // Adopted volumes get the cluster's ID one by one.
-    let tells_id = |volume: &&VolumeView| volume.record.cluster_id.is_some() || !volume.record.adopted;
-    let ids: BTreeSet<_> =
-        all.clone().filter(is_active).filter(tells_id).map(|volume| volume.record.cluster_id).collect();
+    // No ID counts as another, since claims that were just adopted may be newer than those that have one.
+    let ids: BTreeSet<_> = all.clone().filter(is_active).map(|volume| volume.record.cluster_id).collect();
     if ids.len() > 1 {
         return Err(ambiguous(cluster, "the active ones belong to more than one etcd cluster"));
     }

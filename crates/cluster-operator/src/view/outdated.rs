@@ -7,7 +7,7 @@ use super::{
     cluster::{Cluster, Member},
     wanted::Wanted,
 };
-use crate::{resources::RanAs, settings};
+use crate::{observe::PodView, resources::RanAs, settings};
 
 impl Wanted {
     /// Whether the member's record or its pod has other settings.
@@ -63,32 +63,35 @@ impl Wanted {
 
     /// The member, other than `except`, that is trying the wanted settings while they have not worked yet.
     pub fn canary<'a>(&self, cluster: &'a Cluster, except: Option<&str>) -> Option<Member<'a>> {
-        self.canaries(cluster, except).next()
-    }
-
-    /// A healthy member that has been given the settings, and still has its old pod, is not trying them yet.
-    pub fn is_being_tried(&self, cluster: &Cluster, except: &str) -> bool {
-        // A learner that etcd has not taken yet tries nothing, and may be refused until `except` is out.
-        self.canaries(cluster, Some(except)).any(|canary| canary.is_listed() && is_trying(canary))
-    }
-
-    /// There are several only in a cluster that has just been made, or has lost its status.
-    fn canaries<'a>(&self, cluster: &'a Cluster, except: Option<&str>) -> impl Iterator<Item = Member<'a>> {
-        let is_needed = !cluster.checks.passes(Check::OneCanary, self.settings.proven);
-        cluster.members().filter(move |member| {
+        if cluster.checks.passes(Check::OneCanary, self.settings.proven && !self.settings.presumed) {
+            return None;
+        }
+        let has_broken_voter = cluster.voters().filter_map(Member::live_pod).any(PodView::is_broken);
+        cluster.members().find(|member| {
             let is_about_to_go =
                 member.state == MemberState::Leaving || member.has_deleted_claim() || member.data_loss().is_some();
             // Without a volume it never gets another pod, so its record does not tell what it runs.
             let keeps_old_pod =
                 member.started && !member.has_volume && member.pod().is_some_and(|pod| pod.settings != member.settings);
+            let is_as_adopted = self.settings.presumed && member.pod().is_some_and(|pod| pod.inherited.is_some());
+            // It would restart only after the broken voter's repair, which would wait for it.
+            let is_deadlocked = has_broken_voter && member.healthy && self.settings_to_go_back_to(*member).is_none();
             let has_them = member.settings == self.settings.hash && Some(member.name.as_str()) != except;
-            is_needed && has_them && !is_about_to_go && !keeps_old_pod
+            has_them && !is_about_to_go && !keeps_old_pod && !is_as_adopted && !is_deadlocked
         })
+    }
+
+    /// What a canary that has not restarted yet can be given again. Those of its pod may have been lost with the status.
+    pub(super) fn settings_to_go_back_to<'a>(&self, canary: Member<'a>) -> Option<&'a SettingsRecord> {
+        let other = canary.cluster.last_good_settings().filter(|good| good.proven && good.hash != self.settings.hash);
+        canary.cluster.settings(&canary.live_pod()?.settings).or(other)
     }
 
     /// The wanted settings, unless another member is still trying them.
     pub fn settings_for_learner<'a>(&'a self, cluster: &'a Cluster, learner: Option<&str>) -> &'a SettingsRecord {
         // A canary that has not restarted yet does so only after the learner has joined.
+        let is_trying =
+            |canary: Member| !canary.healthy || canary.pod().is_none_or(|pod| pod.settings == canary.settings);
         let last_good = cluster.last_good_settings().filter(|_| self.canary(cluster, learner).is_some_and(is_trying));
         last_good.unwrap_or(&self.settings)
     }
@@ -104,8 +107,4 @@ impl Wanted {
             && (!self.settings.proven || has_next());
         is_trying && member.is_active() && !member.has_volume && !cluster.has_learners()
     }
-}
-
-fn is_trying(canary: Member) -> bool {
-    !canary.healthy || canary.pod().is_none_or(|pod| pod.settings == canary.settings)
 }

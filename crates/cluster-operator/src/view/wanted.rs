@@ -222,7 +222,7 @@ fn choose_settings(cluster: &mut Cluster, asked: SettingsRecord, frozen: bool) -
         }
         _ => asked,
     };
-    chosen.proven = cluster.is_proven(&chosen.hash);
+    (chosen.proven, chosen.presumed) = (cluster.is_proven(&chosen.hash), cluster.is_presumed(&chosen.hash));
     if cluster.status.settings.last() != Some(&chosen) {
         cluster.status.settings.retain(|settings| settings.hash != chosen.hash);
         cluster.status.settings.push(chosen.clone());

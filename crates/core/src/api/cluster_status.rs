@@ -268,6 +268,9 @@ pub struct SettingsRecord {
     /// Whether a member has been healthy with them.
     #[serde(default)]
     pub proven: bool,
+    /// Whether only pods of coreos/etcd-operator vouch for them. It did not apply every edit, so they may not work.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub presumed: bool,
     /// A copy of the parts of the spec that shape a pod.
     // The spec's schema has checked these values already, and a second copy would double the CRD.
     #[schemars(schema_with = "any_object")]

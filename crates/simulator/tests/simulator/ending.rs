@@ -139,6 +139,13 @@ impl Model {
             self.maintenance.running_backups.clear();
         } else if ready == Some(Reason::InvalidSpec) && status.adopted && status.members.details.is_empty() {
             self.edit(format_args!("as advised, volumes"), |spec| set_claim(spec, Some("standard"), 3));
+        } else if ready == Some(Reason::AmbiguousData) && status.adopted {
+            // They get it one by one, and the status was lost halfway.
+            self.log(|| "ADVICE the adopted claims without the cluster's ID are given it".into());
+            let id = self.current;
+            for name in &voters {
+                self.update_volume(name, |volume| volume.view.record.cluster_id = volume.view.record.cluster_id.or(id));
+            }
         } else if ready == Some(Reason::AwaitingRestore) {
             if self.chance(0.3) { self.set_bootstrap(false) } else { self.recover_as_advised() }
         } else if ready == Some(Reason::CorruptionUnclear) {
@@ -162,6 +169,9 @@ impl Model {
             .details
             .iter()
             .all(|member| !member.version.is_empty() && minor(&member.version) >= reached);
+        // Where the status was lost, a sole member that crashes may have been upgraded, and is given the next version.
+        let was_seen = was_seen
+            && !matches!(&self.status().members.details[..], [sole] if sole.healthy_on.is_none() && !self.is_up(&sole.name));
         let is_refused = !(reached..=reached + 1).contains(&asked) || (asked >= 7 && self.raft()?.has_old_log());
         (!was_seen && is_refused).then(|| format!("3.{reached}.40"))
     }

@@ -174,7 +174,10 @@ impl Model {
             self.pods.iter().all(|(name, pod)| !pod.view.ready || (self.is_up(name) && self.has_quorum()));
         let is_current =
             self.budget.value().is_some() && status.observed_generation == self.cluster.metadata.generation;
-        let is_protected = is_truthful && is_current && self.voters().len() >= 3 && self.pods[name].view.ready;
+        // A new voter comes under the budget once that has held still, and it follows the health of a joined source.
+        let is_counted = self.pods[name].view.labelled_voter || !self.cluster.is_joined();
+        let is_protected =
+            is_truthful && is_current && is_counted && self.voters().len() >= 3 && self.pods[name].view.ready;
         self.delete_pod(name);
         self.refresh();
         self.require(!is_protected || self.has_quorum(), || format!("the budget let a drain of {name} cost quorum"));

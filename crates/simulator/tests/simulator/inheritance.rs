@@ -6,7 +6,7 @@ use cluster_operator::{
     resources::{ClaimRecord, RanAs},
 };
 use quorate_core::{
-    api::{EtcdClusterStatus, Members, SettingsRecord},
+    api::{ClusterId, EtcdClusterStatus, Members, SettingsRecord},
     reason::{
         Reason,
         condition::{AVAILABLE, READY, SPEC_ACCEPTED},
@@ -275,13 +275,32 @@ fn a_restore_does_not_rest_on_an_image_that_only_the_old_spec_named() {
 }
 
 #[test]
-fn volumes_of_which_only_some_have_the_clusters_id_yet_are_one_cluster() {
+fn claims_of_an_earlier_adoption_are_not_taken_for_those_of_this_one() {
     let scene = Scene::new(3, VOLUMES).inherited("3.4.45");
     scene.until_ready_is(Reason::Settled);
-    let name = scene.member(0);
-    scene.model().update_volume(&name, |volume| volume.view.record.cluster_id = None);
-    assert_ne!(scene.model().recreate_cluster(), "nothing");
+    let stale = scene.model().volumes.values().next().unwrap().clone();
+    scene.model().disown("3.4.45");
+    scene.model().volumes.insert("db-stale".into(), stale);
+    scene.model().update_volume("db-stale", |volume| {
+        (volume.view.object.name, volume.view.record.cluster_id) = ("db-stale".into(), Some(ClusterId(1)));
+    });
+    let pods = scene.model().pod_uids();
+    scene.let_time_pass();
+    scene.assert_says(READY, Reason::AmbiguousData, "more than one etcd cluster");
+    assert_eq!(scene.model().pod_uids(), pods);
+}
+
+#[test]
+fn settings_that_have_worked_in_a_pod_of_ours_are_no_longer_presumed() {
+    let scene = Scene::new(3, VOLUMES).inherited("3.4.45");
     scene.until_ready_is(Reason::Settled);
+    assert!(scene.model().status().settings[0].presumed);
+    let name = scene.member(0);
+    scene.model().delete_pod(&name);
+    scene.until(|model| !model.status().settings[0].presumed);
+    scene.model().delete_pod(&name);
+    scene.until(|model| !model.pods.contains_key(&name) || model.status().healthy == 2);
+    assert!(!scene.model().status().settings[0].presumed);
 }
 
 #[test]
@@ -298,4 +317,16 @@ fn a_cluster_that_was_adopted_with_every_pod_ended_knows_which_members_run() {
     scene.until(|model| model.status().survivor.is_some());
     let refusal = scene.model().status().survivor.clone().unwrap().refusal;
     assert!(refusal.contains("enough for quorum"), "{refusal}");
+}
+
+#[test]
+fn a_learner_that_etcd_refuses_does_not_keep_a_bad_edit_from_being_undone() {
+    let scene = Scene::new(3, VOLUMES).inherited("3.4.45");
+    scene.until_ready_is(Reason::Settled);
+    scene.model().set_flags(BAD_FLAG);
+    scene.until_ready_is(Reason::RolloutStuck);
+    scene.model().set_size(4);
+    scene.until(|model| model.status().members.details.len() == 4);
+    scene.model().undo_mistakes();
+    scene.until_ready_is(Reason::Settled);
 }

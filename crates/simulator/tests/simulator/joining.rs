@@ -79,6 +79,12 @@ impl Model {
     fn run_named_command(&mut self) {
         let ready = Condition::find(&self.status().conditions, READY).map_or("", |ready| &ready.message);
         let replicas = ready.split_once("scale statefulset old --replicas=").map(|(_, count)| count.parse().unwrap());
+        let learner = ready.split_once("`etcdctl member remove ").and_then(|(_, rest)| rest.split_once('`'));
+        let learner = learner.map(|(id, _)| id.parse().unwrap());
+        if let Some((id, (_, via))) = learner.zip(self.running_source_members().pop()) {
+            let outcome = self.call_source(&format!("source/{via}"), &EtcdCall::Remove(id));
+            self.log(|| format!("ADVICE the learner {id} is removed: {outcome:?}"));
+        }
         if let Some(replicas) = replicas.filter(|replicas| *replicas < self.source.replicas) {
             self.scale_source(replicas);
         }
@@ -144,8 +150,10 @@ fn end(shared: &Rc<RefCell<Model>>, size: i32) {
     help_until(shared, |model| match model.join_phase() {
         Some(JoinPhase::Done) => true,
         Some(JoinPhase::Joined) => false,
-        Some(JoinPhase::Left) | None => {
-            goes_back && model.pods.is_empty() && model.cluster.metadata.finalizers.is_none()
+        // Once the join is forgotten, the pod of a late write stays until the next one.
+        phase @ (Some(JoinPhase::Left) | None) => {
+            let is_gone = |name: &String| phase.is_none() && !model.is_up(name);
+            goes_back && model.pods.keys().all(is_gone) && model.cluster.metadata.finalizers.is_none()
         }
     });
     let mut model = shared.borrow_mut();
@@ -306,4 +314,15 @@ fn a_late_claim_or_pod_of_a_member_that_has_left_is_cleared_and_stops_no_second_
         }
         scene.until(|model| !model.pods.contains_key(&name) && model.voters().len() == 3 + size as usize);
     }
+}
+
+#[test]
+fn a_learner_that_a_late_call_has_left_in_the_source_is_named_with_the_way_out() {
+    let scene = scene_with_source(Model::new(0, true), 3, 3, false);
+    let late = EtcdCall::AddLearner { peer_url: "http://db-late.db.ns.svc:2380".into() };
+    scene.model().call_source("source/1", &late).unwrap().unwrap();
+    scene.until_ready_is(Reason::JoinRefused);
+    scene.assert_says(READY, Reason::JoinRefused, "a learner at http://db-late.");
+    scene.model().run_named_command();
+    scene.until_ready_is(Reason::Joined);
 }

@@ -180,7 +180,7 @@ impl Model {
         lines.extend(
             status.conditions.iter().map(|condition| format!("STATE {}: {}", condition.reason, condition.message)),
         );
-        lines.extend(status.settings.iter().map(|SettingsRecord { hash, proven, value }| {
+        lines.extend(status.settings.iter().map(|SettingsRecord { hash, proven, value, .. }| {
             format!(
                 "STATE settings {hash} {} {:?} {}, proven {proven}",
                 value.image, value.etcd.extra_args, value.tls.trust

@@ -237,23 +237,28 @@ impl Model {
     }
 
     fn judge_assignment(&mut self, member: &MemberStatus, status: &EtcdClusterStatus, is_informed: bool) {
-        let settings = &status.settings.iter().find(|settings| settings.hash == member.settings).unwrap().value;
+        let record = status.settings.iter().find(|settings| settings.hash == member.settings).unwrap();
+        let settings = &record.value;
         let is_bad =
             settings.image.starts_with(BAD_REPOSITORY) || settings.etcd.extra_args.iter().any(|flag| flag == BAD_FLAG);
+        // Every member is given what the spec said at the adoption, which the inherited pods do not run.
+        let is_adopted_with = |pod: &Pod| pod.view.inherited.is_some() && record.presumed;
         let is_failing_with_them = |other: &&MemberStatus| {
             other.name != member.name
                 && other.settings == member.settings
                 && other.state == MemberState::Active
                 && self.has_lasting_data(&other.name)
+                && !self.pods.get(&other.name).is_some_and(is_adopted_with)
         };
         let is_second = status.members.details.iter().any(|other| is_failing_with_them(&other));
         let name = &member.name;
         // One that trusts none of the certificates in use is down whatever it is given.
         let is_second = is_second && self.pods.get(name).is_none_or(|pod| self.is_trusted(&pod.view.trust));
-        // Every member is given what the spec said at the adoption, which the inherited pods do not run.
-        let is_adopted_with = |pod: &Pod| pod.view.inherited.is_some() && pod.view.settings == member.settings;
-        let is_second = is_second && !self.pods.values().any(is_adopted_with);
-        self.require(!(is_bad && is_second && is_informed && self.has_quorum()), || {
+        let is_second = is_second && !self.pods.get(name).is_some_and(is_adopted_with);
+        // After a lost status no settings are known to work, and a member that is broken already may try any.
+        let may_try = status.settings.iter().all(|settings| !settings.proven)
+            && self.pods.get(name).is_some_and(|pod| pod.view.is_broken());
+        self.require(!(is_bad && is_second && !may_try && is_informed && self.has_quorum()), || {
             format!("bad settings spread to {name}")
         });
 

@@ -460,3 +460,18 @@ fn members_that_have_yet_to_restart_after_a_lost_status_do_not_keep_a_doomed_one
     scene.model().update_cluster(|cluster| cluster.status = None);
     scene.until_ready_is(Reason::Settled);
 }
+
+#[test]
+fn a_bad_edit_can_be_undone_before_any_member_has_restarted_after_a_lost_status() {
+    let scene = Scene::settled(3, VOLUMES);
+    let name = scene.member(0);
+    scene.model().pods.remove(&name);
+    scene.model().refresh();
+    scene.model().set_flags("--good");
+    scene.model().update_cluster(|cluster| cluster.status = None);
+    scene.reconcile();
+    scene.model().set_flags(BAD_FLAG);
+    scene.until_ready_is(Reason::RolloutStuck);
+    scene.model().set_flags("--good");
+    scene.until_ready_is(Reason::Settled);
+}
