@@ -143,8 +143,10 @@ impl Model {
             // They get it one by one, and the status was lost halfway.
             self.log(|| "ADVICE the adopted claims without the cluster's ID are given it".into());
             let id = self.current;
-            for name in &voters {
-                self.update_volume(name, |volume| volume.view.record.cluster_id = volume.view.record.cluster_id.or(id));
+            for name in self.volumes.keys().cloned().collect::<Vec<_>>() {
+                self.update_volume(&name, |volume| {
+                    volume.view.record.cluster_id = volume.view.record.cluster_id.or(id)
+                });
             }
         } else if ready == Some(Reason::AwaitingRestore) {
             if self.chance(0.3) { self.set_bootstrap(false) } else { self.recover_as_advised() }
