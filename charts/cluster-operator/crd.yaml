@@ -5259,7 +5259,9 @@ spec:
                       description: Identifies these settings, here and on pods.
                       type: string
                     presumed:
-                      description: Whether only pods of coreos/etcd-operator vouch for them. It did not apply every edit, so they may not work.
+                      description: >-
+                        Whether only pods of coreos/etcd-operator vouch for them. It did not apply
+                        every edit, so they may not work.
                       type: boolean
                     proven:
                       default: false
