@@ -271,7 +271,11 @@ impl Model {
         let is_supported = (cluster_minor..=cluster_minor + 1).contains(&target.minor) && !is_below_floor;
         // An edit during the bootstrap can leave a member on a version that it then merely keeps.
         let stays = self.pods.get(name).is_some_and(|pod| pod.view.version == settings.version);
-        self.require(is_supported || stays, || {
+        let before = self.status().members.details.iter().find(|before| before.name == *name);
+        let earlier =
+            self.status().settings.iter().find(|earlier| before.is_some_and(|before| before.settings == earlier.hash));
+        let was_sent_before = earlier.is_some_and(|earlier| earlier.value.version == settings.version);
+        self.require(is_supported || stays || was_sent_before, || {
             format!("{name} was sent to {target} in a cluster at 3.{cluster_minor}")
         });
     }
