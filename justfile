@@ -269,8 +269,9 @@ _load-store:
       '"Cmd": ["minio"]' "$TOOLS/servers/bin/minio=/usr/bin/minio"
     "{{ cluster }}" load "{{ target }}/image/store.tar"
 
+# An optimised program takes minutes to link, so only those that are shipped get one.
 _build profile:
-    cargo build {{ everything }} --bins --profile {{ profile }}
+    cargo build {{ everything }} --profile {{ profile }} {{ if profile == "dev" { "--bins" } else { "--bin '*-operator' --bin kubectl-quorate" } }}
 
 _pack profile archive: (_build profile) (_image (target / if profile == "dev" { "debug" } else { profile }) (target / "image" / archive) "quorate:dev")
 
