@@ -167,7 +167,7 @@ fn fault(error: X509VerifyResult, certificate: Option<&X509Ref>, role: Role) -> 
     match (error.as_raw(), role) {
         (9, _) => Fault::Early,
         (10, _) => Fault::Expired,
-        (2 | 7 | 18..=21, _) => Fault::Issuer(certificate.map(|it| show(it.issuer_name())).unwrap_or_default()),
+        (2 | 7 | 18..=21, _) => Fault::Issuer(certificate.map(|signed| show(signed.issuer_name())).unwrap_or_default()),
         (62 | 64, Role::Server(name)) => Fault::Name(name.to_owned()),
         (66 | 67, _) => Fault::Key,
         (68, _) => Fault::Digest,

@@ -74,7 +74,7 @@ mod tests {
         ["items", "additionalProperties"]
             .iter()
             .filter_map(|key| schema.get(key))
-            .for_each(|it| assert_limited(path, it));
+            .for_each(|inner| assert_limited(path, inner));
         for (name, field) in schema["properties"].as_object().into_iter().flatten() {
             assert_limited(&format!("{path}.{name}"), field);
         }

@@ -19,7 +19,7 @@ struct Server {
 async fn start(program: &Path, tls: Option<&Made>) -> Server {
     let folder = tempfile::tempdir().unwrap();
     let [address, peer] =
-        [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap()).map(|it| it.local_addr().unwrap());
+        [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap()).map(|listener| listener.local_addr().unwrap());
     let url = format!("{}://{address}", if tls.is_some() { "https" } else { "http" });
     let mut command = Command::new(program);
     command.current_dir(&folder).kill_on_drop(true).stdout(Stdio::null()).stderr(Stdio::null());
