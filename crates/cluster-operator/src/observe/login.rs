@@ -87,8 +87,3 @@ pub(super) async fn log_in(mut client: Client, target: &str, passwords: &[String
         opened: Instant::now(),
     })
 }
-
-/// A JWT token ends with its lifetime, and with any change of a user or a role.
-pub(super) fn is_stale_token(error: &str) -> bool {
-    error.contains("invalid auth token") || error.contains("revision of auth store is old")
-}

@@ -9,14 +9,14 @@ use etcd_client::{AlarmAction, AlarmType, Client, GetOptions, StatusResponse};
 use futures::future::join_all;
 use quorate_core::{
     api::{ClusterId, EtcdVersion, MemberId},
-    etcd::{self, within},
+    etcd::{self, is_stale_token, within},
     quorum::is_refusal,
 };
 use tokio::time::timeout;
 
 use super::{
     answer::{Alarm, AlarmKind, Answer, DataHash, EtcdMember, Position, Quorum},
-    login::{DEADLINE, Dialer, Session, is_stale_token},
+    login::{DEADLINE, Dialer, Session},
     metrics_port::Metrics,
     pod_view::PodView,
     reach::{UNREACHABLE, is_unreachable},

@@ -6,14 +6,14 @@ use futures::future::join_all;
 use kube::Client;
 use quorate_core::{
     api::{EtcdCluster, JoinPolicy, MemberId, MemberState},
-    etcd::{self, ClientTls, tls_of, within},
+    etcd::{self, ClientTls, is_stale_token, tls_of, within},
     http::Pages,
     quorum::is_refusal,
 };
 
 use super::{
     answer::{Answer, EtcdMember},
-    login::{DEADLINE, Session, is_stale_token, log_in},
+    login::{DEADLINE, Session, log_in},
     manager::{self, Manager},
     metrics_port::{LARGEST, Metrics},
     probe,
