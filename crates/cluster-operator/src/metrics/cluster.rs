@@ -58,9 +58,9 @@ pub(super) fn series(spec: &EtcdClusterSpec, status: &EtcdClusterStatus, reading
         add_member(&mut all, member, readings.answer(status, member), readings.quota(status, member));
     }
     let answers: Vec<_> = status.members.details.iter().filter_map(|member| readings.answer(status, member)).collect();
-    for (kind, name) in [(AlarmKind::NoSpace, "NOSPACE"), (AlarmKind::Corrupt, "CORRUPT")] {
+    for kind in [AlarmKind::NoSpace, AlarmKind::Corrupt] {
         let is_raised = answers.iter().map(|answer| answer.alarms.iter().any(|alarm| alarm.kind == kind)).max();
-        all.add_by("quorate_cluster_alarm", "Whether etcd has raised this alarm.", ("alarm", name), is_raised);
+        all.add_by("quorate_cluster_alarm", "Whether etcd has raised this alarm.", ("alarm", kind.name()), is_raised);
     }
     let revision = answers.iter().filter_map(|answer| Some(answer.quorum.as_ref().ok()?.revision)).min();
     all.add("quorate_cluster_revision", "The cluster's revision.", revision);

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     names::source_member,
-    observe::{AlarmKind, Manager},
+    observe::Manager,
     view::{Check, ClusterView, Intent},
 };
 
@@ -68,7 +68,7 @@ pub(super) fn wait_for_source(view: &ClusterView) -> Option<Step> {
         return Some(finding.into());
     }
     if let Some(alarm) = view.source_answers().flat_map(|answer| &answer.alarms).next() {
-        let name = if alarm.kind == AlarmKind::NoSpace { "NOSPACE" } else { "CORRUPT" };
+        let name = alarm.kind.name();
         let message = format!("etcd has raised the alarm {name}. While the source has members, it is yours to clear.");
         return Some(Reason::SourceUnhealthy.because(message).into());
     }

@@ -21,8 +21,8 @@ impl Cluster<'_> {
         if let Some(finding) = self.copied_volumes().or(self.observed.no_access.clone()) {
             return Some(finding);
         }
-        let alarms = [(AlarmKind::Corrupt, "CORRUPT"), (AlarmKind::NoSpace, "NOSPACE")];
-        if let Some((_, alarm)) = alarms.into_iter().find(|(kind, _)| self.has_alarm(*kind)) {
+        let alarms = [AlarmKind::Corrupt, AlarmKind::NoSpace];
+        if let Some(alarm) = alarms.into_iter().find(|kind| self.has_alarm(*kind)).map(AlarmKind::name) {
             return Some(Reason::Alarm.because(format!("etcd refuses writes while this alarm is raised: {alarm}.")));
         }
         if let Some(dropped) = self.revision_dropped() {

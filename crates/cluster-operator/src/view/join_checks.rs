@@ -6,7 +6,7 @@ use quorate_core::{
 };
 
 use super::{checks::Check, cluster::Cluster, source, upgrade_path::unfit};
-use crate::observe::{AlarmKind, Answer, Child, Quorum, Source, client_url};
+use crate::observe::{Answer, Child, Quorum, Source, client_url};
 
 const OTHER_WAY: &str = "Where no join can work, back the source up and restore that: see docs/move-in.md";
 
@@ -78,7 +78,7 @@ fn health_problem(source: &Source, first: &Answer, quorum: &Quorum) -> Option<St
         Some(format!("The source's member {} is not healthy: {cause}", source::record_of(member).name))
     });
     let alarm = source.answers.values().flat_map(|answer| &answer.alarms).next().map(|alarm| {
-        let name = if alarm.kind == AlarmKind::NoSpace { "NOSPACE" } else { "CORRUPT" };
+        let name = alarm.kind.name();
         format!("The source has raised the alarm {name}. Mend its cause, and clear it with `etcdctl alarm disarm`")
     });
     sick.or(alarm)
