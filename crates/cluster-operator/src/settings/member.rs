@@ -6,8 +6,11 @@ use quorate_core::api::{
     TlsSettings, TokenSettings,
 };
 
-use super::{access, additions, flags, metadata::Metadata};
-use crate::names::{Names, PEER_PORT, annotation, hash, label};
+use super::{
+    access, additions, flags,
+    metadata::{Metadata, is_reserved_annotation, is_reserved_label},
+};
+use crate::names::{Names, PEER_PORT, hash};
 
 /// Status keeps a copy of each set of settings in use, and must fit in one object with the spec.
 const SIZE_LIMIT: usize = 64 << 10;
@@ -66,11 +69,10 @@ pub fn with_tokens(record: SettingsRecord, tokens: Option<TokenSettings>) -> Set
 
 /// The checks that a schema cannot make, and those that objects stored before the schema never had.
 pub fn validate(spec: &EtcdClusterSpec, settings: &MemberSettings) -> Result<(), String> {
-    let is_reserved = |key: &&String| *key == label::APP || key.starts_with("etcd_") || is_ours(key);
-    if let Some(key) = settings.pod.labels.keys().find(is_reserved) {
+    if let Some(key) = settings.pod.labels.keys().find(|key| is_reserved_label(key)) {
         return Err(format!("spec.pod.labels: {key:?} is reserved for the operator"));
     }
-    if let Some(key) = settings.pod.annotations.keys().find(|key| *key == annotation::VERSION || is_ours(key)) {
+    if let Some(key) = settings.pod.annotations.keys().find(|key| is_reserved_annotation(key)) {
         return Err(format!("spec.pod.annotations: {key:?} is reserved for the operator"));
     }
     if spec.tls.as_ref().is_some_and(|tls| tls.server_secret().is_some() != tls.operator_secret().is_some()) {
@@ -94,10 +96,6 @@ pub fn check_size(settings: &MemberSettings) -> Result<(), String> {
     });
     let largest = fields.chain([(settings.image.len(), "image".to_owned())]).max().unwrap_or_default().1;
     Err(format!("spec.{largest} is too large: the pods' settings take {size} bytes, and the limit is {SIZE_LIMIT}"))
-}
-
-fn is_ours(key: &str) -> bool {
-    key.starts_with("etcd.database.coreos.com/")
 }
 
 pub fn peer_url(names: &Names, member: &str, settings: &MemberSettings) -> String {

@@ -6,6 +6,8 @@ use quorate_core::api::EtcdClusterSpec;
 
 use crate::names::{annotation, label};
 
+const OUR_PREFIX: &str = "etcd.database.coreos.com/";
+
 #[derive(Clone, Debug, Default)]
 pub struct Metadata {
     pub labels: BTreeMap<String, String>,
@@ -26,16 +28,15 @@ impl Metadata {
         (labels_field, labels): (&str, &BTreeMap<String, String>),
         (annotations_field, annotations): (&str, &BTreeMap<String, String>),
     ) -> Result<Self, String> {
-        let is_ours = |key: &str| key.starts_with("etcd.database.coreos.com/");
         for (key, value) in labels {
-            if key == label::APP || key.starts_with("etcd_") || is_ours(key) {
+            if is_reserved_label(key) {
                 return Err(format!("{labels_field}: {key:?} is reserved for the operator"));
             } else if !is_key(key) || !(value.is_empty() || is_name(value)) {
                 return Err(format!("{labels_field}: {key:?} with its value is no valid label"));
             }
         }
         for key in annotations.keys() {
-            if key == annotation::VERSION || is_ours(key) {
+            if is_reserved_annotation(key) {
                 return Err(format!("{annotations_field}: {key:?} is reserved for the operator"));
             } else if !is_key(key) {
                 return Err(format!("{annotations_field}: {key:?} is no valid key"));
@@ -43,6 +44,14 @@ impl Metadata {
         }
         Ok(Self { labels: labels.clone(), annotations: annotations.clone() })
     }
+}
+
+pub(super) fn is_reserved_label(key: &str) -> bool {
+    key == label::APP || key.starts_with("etcd_") || key.starts_with(OUR_PREFIX)
+}
+
+pub(super) fn is_reserved_annotation(key: &str) -> bool {
+    key == annotation::VERSION || key.starts_with(OUR_PREFIX)
 }
 
 fn is_key(key: &str) -> bool {
