@@ -41,7 +41,7 @@ pub(super) fn preparing() -> Finding {
 /// Says why there is no keyring, or which step of a rotation is under way.
 pub(super) fn keep(cluster: &Cluster, writes: &mut Vec<Write>) -> Option<Finding> {
     let (observed, spec) = (cluster.observed, cluster.spec());
-    if !spec.secures_peers() && !spec.secures_clients() {
+    if !spec.uses_tls() {
         return None;
     }
     let source = certificate_lifetime(spec).ok().and_then(|lifetime| match lifetime {

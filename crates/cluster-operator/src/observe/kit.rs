@@ -52,7 +52,7 @@ pub(super) async fn read(cache: &mut SecretCache, names: &Names, cluster: &EtcdC
     let own = [names.keyring(), names.auth_secret(), names.token_secret()];
     let own = own.into_iter().chain(users.map(|user| names.user_secret(user))).map(|name| (name, true));
     let all: BTreeMap<_, _> = named(cluster).into_iter().map(|name| (name.to_owned(), false)).chain(own).collect();
-    let has_tls = cluster.spec.secures_peers() || cluster.spec.secures_clients();
+    let has_tls = cluster.spec.uses_tls();
     let mut secrets = Vec::new();
     for (name, own) in all {
         let is_ours = |secret: &Secret| {

@@ -169,7 +169,7 @@ async fn read_certificates(
     names: &Names,
     cluster: &EtcdCluster,
 ) -> Result<(), kube::Error> {
-    let Some(tls) = cluster.spec.tls.as_ref().filter(|tls| tls.secures_peers() || tls.secures_clients()) else {
+    let Some(tls) = cluster.spec.tls.as_ref().filter(|_| cluster.spec.uses_tls()) else {
         return Ok(());
     };
     secrets.keyring_secret = cache.get(&names.keyring()).await?;

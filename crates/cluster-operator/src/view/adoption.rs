@@ -120,7 +120,7 @@ pub(super) fn settings_for_data(
 ) -> Result<SettingsRecord, Finding> {
     let asked = cluster.spec().requested_version();
     let found = written_by.or(asked.as_ref()).cloned().unwrap_or_else(EtcdVersion::for_new_clusters);
-    let in_image = asked.filter(|_| cluster.spec().image.as_ref().is_some_and(|image| !image.is_empty()));
+    let in_image = asked.filter(|_| cluster.spec().has_own_image());
     if in_image.as_ref().is_some_and(|in_image| in_image.minor() != found.minor()) {
         return Err(Reason::VersionHeld.because(format!(
             "spec.image: the data of {} was written by etcd {found}. Start with an image of that version.",

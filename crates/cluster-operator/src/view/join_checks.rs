@@ -92,10 +92,9 @@ fn version_problem(cluster: &Cluster, source: &Source, lowest: &EtcdVersion) -> 
     if source.answers.values().any(|answer| answer.version.minor() != lowest.minor() || answer.downgrading) {
         return Some("The source is in the middle of a change of version. Finish that first".to_owned());
     }
-    let has_own_image = spec.image.as_ref().is_some_and(|image| !image.is_empty());
     match asked {
         Some(asked) if asked.minor() == lowest.minor() => None,
-        Some(asked) if asked.minor() < lowest.minor() || has_own_image => Some(format!(
+        Some(asked) if asked.minor() < lowest.minor() || spec.has_own_image() => Some(format!(
             "spec.version is {asked}, and members must join at the source's minor version. Set {lowest} for now"
         )),
         _ => unfit(spec, lowest).map(|cause| format!("spec.version: {cause}")),

@@ -105,7 +105,7 @@ pub(super) fn find_members(cluster: &mut Cluster) -> Result<(), Obstacle> {
 fn lacks_secrets(cluster: &Cluster) -> bool {
     let (spec, credentials) = (cluster.spec(), &cluster.observed.credentials);
     let has_certificates = cluster.keyring().is_some_and(|ring| ring.client_authority == credentials.client_authority);
-    ((spec.secures_peers() || spec.secures_clients()) && !has_certificates)
+    (spec.uses_tls() && !has_certificates)
         || (cluster.wants_jwt() && cluster.token_key().is_none())
         || credentials.user_secrets.get(ROOT).is_some_and(|root| root.is_wanted && !root.has_password)
 }

@@ -39,7 +39,7 @@ fn plan(cluster: &Cluster, target: &EtcdVersion) -> Vec<EtcdVersion> {
         return Vec::new();
     };
     // Only the user knows which image of theirs holds which version.
-    let can_walk = cluster.spec().image.as_ref().is_none_or(String::is_empty)
+    let can_walk = !cluster.spec().has_own_image()
         && lowest.minor >= OLDEST_MINOR
         && goal.minor <= NEWEST_KNOWN_MINOR
         && cluster.checks.has(Check::VersionPath);

@@ -151,8 +151,7 @@ fn voters_to_have(cluster: &Cluster, asked: Option<usize>) -> usize {
 fn version_while_joined(cluster: &Cluster, recorded: &Option<EtcdVersion>) -> Option<EtcdVersion> {
     let (spec, source) = (cluster.spec(), &cluster.status.join.as_ref().filter(|_| cluster.is_joined())?.version);
     let fits = |version: &EtcdVersion| version.minor() == source.minor();
-    let is_given = spec.requested_version().as_ref().is_some_and(fits)
-        || spec.image.as_ref().is_some_and(|image| !image.is_empty());
+    let is_given = spec.requested_version().as_ref().is_some_and(fits) || spec.has_own_image();
     (!is_given).then(|| recorded.clone().filter(fits).unwrap_or_else(|| source.clone()))
 }
 
@@ -182,7 +181,7 @@ fn check_others(cluster: &Cluster) -> Result<(), String> {
 
 /// `None` without `TLS.auto`.
 pub fn certificate_lifetime(spec: &EtcdClusterSpec) -> Result<Option<Duration>, String> {
-    let Some(auto) = spec.tls.as_ref().and_then(|tls| tls.auto.as_ref()) else { return Ok(None) };
+    let Some(auto) = spec.auto_tls() else { return Ok(None) };
     let lifetime = auto.lifetime.as_deref().map_or(Ok(tls::DEFAULT_LIFETIME), parse_duration).ok();
     let lifetime = lifetime.filter(|lifetime| LIFETIMES.contains(lifetime));
     lifetime.map(Some).ok_or_else(|| "spec.TLS.auto.lifetime must be from 1m to 87600h".to_owned())

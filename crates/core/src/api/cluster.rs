@@ -214,6 +214,11 @@ impl EtcdClusterSpec {
         given(&self.version).map(EtcdVersion::from)
     }
 
+    /// Whether `image` names the members' image, whatever their version.
+    pub fn has_own_image(&self) -> bool {
+        given(&self.image).is_some()
+    }
+
     /// The image that members of this version run.
     pub fn image_for(&self, version: &EtcdVersion) -> String {
         match given(&self.image) {
@@ -227,7 +232,7 @@ impl EtcdClusterSpec {
 
     /// Whether the members' images are those that Kubernetes publishes, there or in a mirror that keeps the path.
     pub fn uses_kubernetes_registry(&self) -> bool {
-        let repository = given(&self.repository).filter(|_| given(&self.image).is_none());
+        let repository = given(&self.repository).filter(|_| !self.has_own_image());
         repository.is_some_and(|name| ["registry.k8s.io/etcd", "k8s.gcr.io/etcd"].iter().any(|end| name.ends_with(end)))
     }
 
@@ -265,6 +270,10 @@ impl EtcdClusterSpec {
 
     pub fn secures_clients(&self) -> bool {
         self.tls.as_ref().is_some_and(TlsPolicy::secures_clients)
+    }
+
+    pub fn uses_tls(&self) -> bool {
+        self.secures_peers() || self.secures_clients()
     }
 
     pub fn client_scheme(&self) -> &'static str {
