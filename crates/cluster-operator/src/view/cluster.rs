@@ -235,9 +235,9 @@ impl<'a> Member<'a> {
 
     /// What its pod answered, if that really is this member of this cluster.
     pub fn answer(self) -> Option<&'a Answer> {
-        let answer = self.cluster.observed.probes.get(&self.name)?.as_ref().ok()?;
+        let answer = self.probe()?;
         let is_itself = Some(answer.cluster_id) == self.cluster.status.cluster_id && Some(answer.member_id) == self.id;
-        (is_itself && !self.is_copy()).then_some(answer)
+        is_itself.then_some(answer)
     }
 
     pub fn is_active(self) -> bool {
