@@ -145,17 +145,9 @@ impl ApiWriter<'_> {
                 Ok(pods.patch_status(&pod.name, &PatchParams::default(), &gate_patch(pod, *open)).await.map(drop)?)
             }
             Write::RefreshPod { pod: id, certificates } => {
-                let pod = stored.pods.get(&id.name).ok_or(WriteError::Stale)?;
-                let mut refreshed = pod.clone();
-                refreshed.annotations_mut().insert(annotation::CERTIFICATES.to_owned(), certificates.clone());
-                self.patch(id, pod, &refreshed).await
+                self.annotate_pod(id, annotation::CERTIFICATES, certificates).await
             }
-            Write::AllowEviction(id) => {
-                let pod = stored.pods.get(&id.name).ok_or(WriteError::Stale)?;
-                let mut marked = pod.clone();
-                marked.annotations_mut().insert(annotation::SAFE_TO_EVICT.to_owned(), "true".to_owned());
-                self.patch(id, pod, &marked).await
-            }
+            Write::AllowEviction(id) => self.annotate_pod(id, annotation::SAFE_TO_EVICT, "true").await,
             Write::DeletePod(id) | Write::DeleteImageCheck(id) => self.delete::<Pod>(id).await,
             // With 0 the API would not wait for the kubelet to say that it has stopped.
             Write::KillPod(id) => Ok(pods.delete(&id.name, &only_if_unchanged(id).grace_period(1)).await.map(drop)?),
@@ -238,6 +230,13 @@ impl ApiWriter<'_> {
             Some((id, old)) => self.patch(id, old, &build(old.clone())).await,
             None => self.create(build(K::default())).await,
         }
+    }
+
+    async fn annotate_pod(&self, id: &ObjectId, key: &str, value: &str) -> Result<(), WriteError> {
+        let pod = self.sources.stored.pods.get(&id.name).ok_or(WriteError::Stale)?;
+        let mut annotated = pod.clone();
+        annotated.annotations_mut().insert(key.to_owned(), value.to_owned());
+        self.patch(id, pod, &annotated).await
     }
 
     async fn create_pod(&self, mut pod: Pod, policy: &PodPolicy) -> Result<(), WriteError> {
