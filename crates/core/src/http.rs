@@ -5,7 +5,7 @@ use std::{net::SocketAddr, time::Duration};
 use bytes::Bytes;
 use http::{Request, StatusCode, header::CONTENT_TYPE};
 use http_body_util::{BodyExt, Full};
-use quorate_net::{BoxError, Client, Connector, Tls};
+use quorate_net::{BoxError, Client, Connector, Tls, root_cause};
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -21,8 +21,7 @@ pub enum Error {
 
 impl From<BoxError> for Error {
     fn from(error: BoxError) -> Self {
-        let error: &dyn std::error::Error = &*error;
-        Self::Failed(std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string())
+        Self::Failed(root_cause(&*error))
     }
 }
 

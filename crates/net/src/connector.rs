@@ -92,7 +92,12 @@ impl Connector {
         self.rejection.set(None);
         let stream = match self.proxy(&url) {
             Some(proxy) => self.through(&proxy, &url).await.map_err(|error| {
-                format!("cannot reach {} through the proxy {}: {}", server(&url), server(proxy.uri()), root(&*error))
+                format!(
+                    "cannot reach {} through the proxy {}: {}",
+                    server(&url),
+                    server(proxy.uri()),
+                    root_cause(&*error)
+                )
             })?,
             None => self.dial(&url, self.avoids_link_local).await?,
         };
@@ -214,7 +219,8 @@ fn server(url: &Uri) -> String {
     format!("{}:{}", url.host().unwrap_or_default(), port(url))
 }
 
-fn root(error: &(dyn std::error::Error + 'static)) -> String {
+/// The words of the innermost error.
+pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
 }
 

@@ -15,7 +15,7 @@ mod verify;
 
 pub use certificate::{Certificate, Identity, Unusable, clean_pem};
 pub use client::{Client, never_connected};
-pub use connector::{Connector, Proxies, is_link_local};
+pub use connector::{Connector, Proxies, is_link_local, root_cause};
 pub use tls::{Roots, Tls};
 pub use verify::{Fault, Refusal, Role, verify};
 

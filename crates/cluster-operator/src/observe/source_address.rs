@@ -4,7 +4,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use hyper::Uri;
 use quorate_core::etcd::{ClientTls, tls_of};
-use quorate_net::Connector;
+use quorate_net::{Connector, root_cause};
 use tokio::{
     net::{TcpStream, lookup_host},
     time::timeout,
@@ -52,9 +52,10 @@ impl Address {
     pub async fn connect(&self, tls: Option<&ClientTls>) -> Result<(), String> {
         let (tls, socket) = (tls_of(tls).map_err(|error| error.to_string())?, self.socket);
         let connector = Connector::new(tls, DEADLINE).with_route(move |_, _| Some(socket));
-        connector.oneshot(self.url.clone()).await.map(drop).map_err(|error| {
-            let cause = std::iter::successors(error.source(), |cause| cause.source()).last();
-            format!("cannot be reached ({})", cause.map_or(error.to_string(), ToString::to_string))
-        })
+        connector
+            .oneshot(self.url.clone())
+            .await
+            .map(drop)
+            .map_err(|error| format!("cannot be reached ({})", root_cause(&*error)))
     }
 }
