@@ -31,7 +31,7 @@ pub fn spec(policy: &PodPolicy) -> PodSpec {
     }
 }
 
-pub fn restricted_pod() -> PodSecurityContext {
+fn restricted_pod() -> PodSecurityContext {
     PodSecurityContext {
         run_as_non_root: Some(true),
         run_as_user: Some(DEFAULT_USER),

@@ -108,10 +108,6 @@ impl Identity {
         Some(Self::new(chain, &context.private_key()?.private_key_to_pem_pkcs8().ok()?))
     }
 
-    pub fn chain(&self) -> &[Certificate] {
-        &self.chain
-    }
-
     pub fn key_pem(&self) -> String {
         encode(&self.key_block)
     }

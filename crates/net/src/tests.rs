@@ -210,7 +210,7 @@ fn files_as_people_save_them_read_like_clean_ones() {
     for dress in dresses {
         let chain = Certificate::read_all(dress(&made.certificate).as_bytes()).unwrap();
         let identity = Identity::new(chain, dress(&made.key).as_bytes()).unwrap();
-        assert_eq!(identity.chain().iter().map(Certificate::pem).collect::<String>(), made.certificate);
+        assert_eq!(identity.chain.iter().map(Certificate::pem).collect::<String>(), made.certificate);
         assert_eq!(identity.key_pem(), made.key);
     }
     let utf16: Vec<_> = format!("\u{feff}{}", made.key).encode_utf16().flat_map(u16::to_le_bytes).collect();

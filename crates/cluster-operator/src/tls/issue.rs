@@ -11,7 +11,7 @@ use rcgen::{
 use super::material::{Authority, CertificateSpec, Leaves, Pair};
 
 /// A CA lives this many times as long as its certificates.
-pub const AUTHORITY_LIFETIMES: u32 = 10;
+const AUTHORITY_LIFETIMES: u32 = 10;
 /// So that a node whose clock is behind accepts a certificate at once.
 const BACKDATE: Duration = Duration::from_mins(5);
 
