@@ -79,27 +79,18 @@ impl Archive {
         self.store.put(key, kit.to_object(encoding)?).await
     }
 
-    /// `None` if there is no such object.
-    pub async fn read_kit(&self, key: &str, keys: &Keys) -> Result<Option<Kit>, Error> {
-        self.kit_object(key).await?.map(|object| Kit::from_object(&self.store.show(key), &object, keys)).transpose()
-    }
-
-    /// The same, but refuses a plain kit if the object at the path of `snapshot` is encrypted.
+    /// `None` if there is no such object. Refuses a plain kit if the object at the path of `snapshot` is encrypted.
     pub async fn read_kit_beside(&self, snapshot: &Archive, key: &str, keys: &Keys) -> Result<Option<Kit>, Error> {
-        let Some(object) = self.kit_object(key).await? else { return Ok(None) };
+        let object = match read_whole(&self.store, key, Kit::LIMIT).await {
+            Err(Error::MissingObject { .. }) => return Ok(None),
+            object => object?,
+        };
         let path = self.store.show(key);
         if !object.starts_with(AGE_MAGIC) && is_encrypted(&snapshot.store, &snapshot.location.key).await? {
             let problem = "it is not encrypted although the snapshot is, so it may be forged".to_owned();
             return Err(Error::Damaged { path, problem });
         }
         Kit::from_object(&path, &object, keys).map(Some)
-    }
-
-    async fn kit_object(&self, key: &str) -> Result<Option<Vec<u8>>, Error> {
-        match read_whole(&self.store, key, Kit::LIMIT).await {
-            Err(Error::MissingObject { .. }) => Ok(None),
-            object => object.map(Some),
-        }
     }
 }
 
@@ -128,11 +119,15 @@ mod tests {
     async fn a_kit_is_encoded_as_asked_and_one_that_is_not_ours_is_refused() {
         let (archive, keys) = (archive(&memory()), private_keys());
         let kit = Kit::new(at(1), json!({"spec": "private"}), json!({}), Some(vec![0, 255]));
-        assert_eq!(archive.read_kit("k", &keys).await.unwrap(), None);
+        write(&archive.store, "db", "data".into()).await;
+        assert_eq!(archive.read_kit_beside(&archive, "k", &keys).await.unwrap(), None);
         for encoding in encodings() {
             archive.write_kit("k", &kit, &encoding).await.unwrap();
-            assert_eq!(archive.read_kit("k", &keys).await.unwrap().unwrap(), kit);
-            assert_eq!(archive.read_kit("k", &Keys::default()).await.is_err(), encoding.format().encrypted);
+            assert_eq!(archive.read_kit_beside(&archive, "k", &keys).await.unwrap().unwrap(), kit);
+            assert_eq!(
+                archive.read_kit_beside(&archive, "k", &Keys::default()).await.is_err(),
+                encoding.format().encrypted
+            );
         }
         assert!(!String::from_utf8_lossy(&read(&archive.store, "k").await.unwrap()).contains("private"));
 
@@ -143,7 +138,7 @@ mod tests {
         let bomb = zstd::encode_all(&vec![b' '; Kit::LIMIT + 1][..], 1).unwrap();
         for (object, reason) in [(bomb, "TooLarge"), (b"{".to_vec(), "ObjectDamaged"), (later, "ManifestUnreadable")] {
             write(&archive.store, "k", object.into()).await;
-            assert_eq!(archive.read_kit("k", &keys).await.unwrap_err().reason(), reason);
+            assert_eq!(archive.read_kit_beside(&archive, "k", &keys).await.unwrap_err().reason(), reason);
         }
     }
 

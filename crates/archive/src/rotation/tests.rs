@@ -203,7 +203,7 @@ async fn the_secrets_in_a_kit_move_only_to_recovery_recipients() {
     scene.rotation = scene.rotation.with_recovery(&most).unwrap();
     assert_eq!(scene.run(|_| {}).await, Reencrypted { kits: 2, ..Reencrypted::default() });
     for key in &keys {
-        let kit = archive.read_kit(key, &scene.new_keys).await.unwrap().unwrap();
+        let kit = archive.read_kit_beside(&archive, key, &scene.new_keys).await.unwrap().unwrap();
         assert_eq!(kit.open_secrets(key, &scene.new_keys).unwrap().unwrap(), b"the CA");
     }
 }
