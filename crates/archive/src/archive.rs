@@ -10,7 +10,7 @@ use tokio::io::AsyncWrite;
 
 use crate::{
     Access, Encoding, Error, Keys, Manifest, Origin, Provider, Verified,
-    download::{download, pipe},
+    download::{download, download_as_stored, pipe},
     fetch::{Progress, fetch},
     location::Location,
     names::{self, ONE_SHOT_MANIFEST},
@@ -123,6 +123,11 @@ impl Archive {
     ) -> Result<Verified, Error> {
         let (store, key) = (&self.store, self.location.object()?);
         pipe(store.show(key), |decoder| fetch(store, key, decoder, progress), sink, keys).await
+    }
+
+    /// Copies the object at this path into `sink`, neither [decoded](crate::decoded) nor checked.
+    pub async fn copy(&self, sink: impl AsyncWrite + Unpin, progress: Progress<'_>) -> Result<(), Error> {
+        download_as_stored(&self.store, self.location.object()?, sink, progress).await
     }
 }
 

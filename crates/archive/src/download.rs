@@ -36,6 +36,16 @@ pub(crate) async fn download(
     pipe(store.show(key), |decoder| fetch(store, key, decoder, &|_, _| {}), sink, keys).await
 }
 
+pub(crate) async fn download_as_stored(
+    store: &Store,
+    key: &str,
+    sink: impl AsyncWrite + Unpin,
+    progress: Progress<'_>,
+) -> Result<(), Error> {
+    let (sender, chunks) = mpsc::channel(QUEUE);
+    tokio::try_join!(fetch(store, key, sender, progress), drain(chunks, sink)).map(drop)
+}
+
 /// Like [`Archive::download`](crate::Archive::download), for a local file or pipe.
 pub async fn decode_file(
     path: &Path,
@@ -68,23 +78,27 @@ pub async fn decode_file(
 pub(crate) async fn pipe<F: Future<Output = Result<(), Error>>>(
     shown: String,
     source: impl FnOnce(Sender<Bytes>) -> F,
-    mut sink: impl AsyncWrite + Unpin,
+    sink: impl AsyncWrite + Unpin,
     keys: &Keys,
 ) -> Result<Verified, Error> {
-    let ((to_decoder, mut fetched), (to_sink, mut plain)) = (mpsc::channel(QUEUE), mpsc::channel::<Bytes>(QUEUE));
+    let ((to_decoder, mut fetched), (to_sink, plain)) = (mpsc::channel(QUEUE), mpsc::channel::<Bytes>(QUEUE));
     let object = stream::poll_fn(move |context| fetched.poll_recv(context)).map(io::Result::<Bytes>::Ok);
     let (object, path, keys) = (SyncIoBridge::new(StreamReader::new(object)), shown.clone(), keys.clone());
     // The thread ends when either channel closes, and so with this future.
     let decoder = tokio::task::spawn_blocking(move || decode(&path, object, &keys, &to_sink));
     let write = async {
-        while let Some(chunk) = plain.recv().await {
-            sink.write_all(&chunk).await.map_err(Error::Write)?;
-        }
-        sink.flush().await.map_err(Error::Write)?;
+        drain(plain, sink).await?;
         decoder.await.map_err(|error| undecodable(&shown, &error))?
     };
     // `try_join` polls the source first, so a failed fetch is not reported as a truncated object.
     Ok(tokio::try_join!(source(to_decoder), write)?.1)
+}
+
+async fn drain(mut chunks: Receiver<Bytes>, mut sink: impl AsyncWrite + Unpin) -> Result<(), Error> {
+    while let Some(chunk) = chunks.recv().await {
+        sink.write_all(&chunk).await.map_err(Error::Write)?;
+    }
+    sink.flush().await.map_err(Error::Write)
 }
 
 fn decode(path: &str, object: impl io::BufRead, keys: &Keys, sink: &Sender<Bytes>) -> Result<Verified, Error> {

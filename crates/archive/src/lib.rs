@@ -34,7 +34,6 @@ mod series;
 #[cfg(feature = "spec")]
 pub mod spec;
 mod store;
-mod stored;
 mod succession;
 #[cfg(test)]
 mod testing;
