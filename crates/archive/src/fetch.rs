@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use futures::StreamExt;
-use object_store::{GetOptions, GetRange, GetResultPayload, ObjectStoreExt};
+use object_store::{GetOptions, GetRange, GetResultPayload};
 use tokio::sync::mpsc::Sender;
 
 use crate::{
@@ -16,7 +16,7 @@ pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 
 /// For small objects.
 pub(crate) async fn read_whole(store: &Store, key: &str, limit: usize) -> Result<Vec<u8>, Error> {
-    let response = store.call("read", key, STALL, store.client.get(&store.path(key)?)).await?;
+    let response = store.get(key, GetOptions::default()).await?;
     // As a stream, a file would cost a change of threads for every 8 KiB.
     if matches!(response.payload, GetResultPayload::File(..)) && response.meta.size <= limit as u64 {
         return Ok(store.call("read", key, STALL, response.bytes()).await?.into());
@@ -34,7 +34,7 @@ pub(crate) async fn read_whole(store: &Store, key: &str, limit: usize) -> Result
 
 /// Reads only the start of the object.
 pub(crate) async fn is_encrypted(store: &Store, key: &str) -> Result<bool, Error> {
-    let response = store.call("read", key, STALL, store.client.get(&store.path(key)?)).await?;
+    let response = store.get(key, GetOptions::default()).await?;
     let (mut start, mut body) = (Vec::new(), response.into_stream());
     while start.len() < AGE_MAGIC.len()
         && let Some(chunk) = store.call("read", key, STALL, async { body.next().await.transpose() }).await?
@@ -74,7 +74,7 @@ impl Download<'_> {
         let (store, key, offset) = (self.store, self.key, self.offset);
         let range = (offset > 0).then_some(GetRange::Offset(offset));
         let options = GetOptions { range, if_match: self.etag.clone(), ..GetOptions::default() };
-        let response = store.call("read", key, STALL, store.client.get_opts(&store.path(key)?, options)).await?;
+        let response = store.get(key, options).await?;
         self.etag.clone_from(&response.meta.e_tag);
         let (size, mut body) = (response.meta.size, response.into_stream());
         while let Some(chunk) = store.call("read", key, STALL, async { body.next().await.transpose() }).await? {

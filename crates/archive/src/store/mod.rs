@@ -30,7 +30,7 @@ use backon::{ExponentialBuilder, Retryable};
 use bytes::Bytes;
 use http::Method;
 use object_store::{
-    GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig, UpdateVersion,
+    GetOptions, GetResult, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig, UpdateVersion,
     client::{HttpClient, HttpRequestBody},
     list::PaginatedListStore,
     path::Path,
@@ -112,16 +112,19 @@ impl Store {
         }
     }
 
+    /// The deadline does not cover the body.
+    pub async fn get(&self, key: &str, options: GetOptions) -> Result<GetResult, Error> {
+        self.call("read", key, STALL, self.client.get_opts(&self.path(key)?, options)).await
+    }
+
     /// Fails unless the object can be read. A HEAD would not tell a missing bucket from a missing object.
     pub async fn probe(&self, key: &str) -> Result<Option<String>, Error> {
-        let response =
-            self.call("read", key, STALL, self.client.get_opts(&self.path(key)?, GetOptions::default())).await?;
-        Ok(response.meta.e_tag)
+        Ok(self.get(key, GetOptions::default()).await?.meta.e_tag)
     }
 
     /// `None` if the object, or its bucket, does not exist.
     pub async fn head(&self, key: &str) -> Result<Option<ObjectMeta>, Error> {
-        match self.call("read", key, STALL, self.client.head(&self.path(key)?)).await {
+        match self.meta(key).await {
             Ok(meta) => Ok(Some(meta)),
             Err(Error::MissingObject { .. }) => Ok(None),
             Err(error) => Err(error),
@@ -176,7 +179,7 @@ impl Store {
     /// If the answer to a write is lost, `false` may refer to this call's own object.
     pub async fn create(&self, key: &str, content: impl Into<Bytes>) -> Result<bool, Error> {
         // Some stores accept the condition and ignore it, as OSS does in a bucket with versions.
-        match self.call("read", key, STALL, self.client.head(&self.path(key)?)).await {
+        match self.meta(key).await {
             Ok(_) => return Ok(false),
             Err(Error::MissingObject { .. } | Error::Denied { .. }) => {}
             Err(error) => return Err(error),
