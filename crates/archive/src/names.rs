@@ -47,8 +47,12 @@ pub(crate) fn parse_snapshot(object: &str) -> Option<(&str, Moment)> {
     let bare = SUFFIXES.iter().rev().fold(object, |name, suffix| name.strip_suffix(suffix).unwrap_or(name));
     let (rest, time) = bare.rsplit_once('_')?;
     let (key, revision) = rest.rsplit_once("_v")?;
-    let time = TimeZone::UTC.to_timestamp(DateTime::strptime(NAME_TIME, time).ok()?).ok()?;
+    let time = parse_time(NAME_TIME, time)?;
     Some((key, Moment { revision: revision.parse().ok().filter(|&revision| revision >= 0)?, time }))
+}
+
+fn parse_time(format: &str, text: &str) -> Option<Timestamp> {
+    TimeZone::UTC.to_timestamp(DateTime::strptime(format, text).ok()?).ok()
 }
 
 /// Holds a folder `<namespace>/<name>` for each schedule with this key.
@@ -56,24 +60,32 @@ pub(crate) fn manifests(key: &str) -> String {
     format!("{key}.manifests")
 }
 
+pub(crate) fn manifests_of(key: &str, owner: &str) -> String {
+    format!("{}/{owner}", manifests(key))
+}
+
 pub(crate) fn manifest(key: &str, owner: &str, slot: Timestamp) -> String {
-    format!("{}/{owner}/{}.json", manifests(key), slot.strftime(SLOT_TIME))
+    format!("{}/{}.json", manifests_of(key, owner), slot.strftime(SLOT_TIME))
 }
 
 /// The owner and the slot, if `object` is named like a manifest of a schedule at `key`.
 pub(crate) fn parse_manifest<'a>(key: &str, object: &'a str) -> Option<(&'a str, Timestamp)> {
     let (owner, name) = object.strip_prefix(&manifests(key))?.strip_prefix('/')?.rsplit_once('/')?;
-    let slot = TimeZone::UTC.to_timestamp(DateTime::strptime(SLOT_TIME, name.strip_suffix(".json")?).ok()?).ok()?;
+    let slot = parse_time(SLOT_TIME, name.strip_suffix(".json")?)?;
     (manifest(key, owner, slot) == object).then_some((owner, slot))
 }
 
 /// Beside the manifest, so that keys which are limited to a schedule's folders can read it.
 pub(crate) fn pin(key: &str, owner: &str, slot: Timestamp) -> String {
-    format!("{}/{owner}/{}.pin", manifests(key), slot.strftime(SLOT_TIME))
+    format!("{}/{}.pin", manifests_of(key, owner), slot.strftime(SLOT_TIME))
 }
 
 pub(crate) fn log(key: &str, owner: &str) -> String {
     format!("{key}.log/{owner}")
+}
+
+pub(crate) fn chain(key: &str, owner: &str, name: &str) -> String {
+    format!("{}/{name}", log(key, owner))
 }
 
 pub(crate) fn kits(key: &str, owner: &str) -> String {
@@ -88,7 +100,7 @@ pub(crate) fn kit(key: &str, owner: &str, slot: Timestamp, written: Timestamp, a
 /// The slot, the time of writing and the CAs, if `object` is named like a schedule's kit.
 pub(crate) fn parse_kit(object: &str) -> Option<(Timestamp, Timestamp, String)> {
     let mut words = object.rsplit('/').next()?.strip_suffix(".kit")?.splitn(3, '-');
-    let mut time = || TimeZone::UTC.to_timestamp(DateTime::strptime(SLOT_TIME, words.next()?).ok()?).ok();
+    let mut time = || parse_time(SLOT_TIME, words.next()?);
     Some((time()?, time()?, words.next().unwrap_or_default().to_owned()))
 }
 

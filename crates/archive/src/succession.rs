@@ -7,7 +7,7 @@ use crate::{Chain, Error, Origin, lineage::is_restored_past, names, store::Store
 /// When the schedule whose newest backup is `last` was last known to write. Its change log goes on after a snapshot.
 pub(crate) async fn last_written(store: &Store, key: &str, owner: &str, last: &Origin) -> Result<Timestamp, Error> {
     let Some(chain) = &last.chain else { return Ok(last.started_at) };
-    match Chain::new(store.clone(), format!("{}/{chain}", names::log(key, owner))).extent().await {
+    match Chain::new(store.clone(), names::chain(key, owner, chain)).extent().await {
         Err(error @ Error::Store { .. }) => Err(error),
         Ok(Some((_, end))) => Ok(end.time.max(last.started_at)),
         Ok(None) | Err(_) => Ok(last.started_at),

@@ -41,7 +41,7 @@ pub(super) struct Entry {
 
 impl Archive {
     pub(super) fn chain_folder(&self, entry: &Entry) -> Option<String> {
-        Some(format!("{}/{}", names::log(&self.location.key, &entry.owner), entry.manifest.origin.chain.as_ref()?))
+        Some(names::chain(&self.location.key, &entry.owner, entry.manifest.origin.chain.as_ref()?))
     }
 
     /// The last point that the log can restore from this snapshot.

@@ -43,7 +43,9 @@ impl Archive {
             // The credentials may be limited to the schedule's own folder.
             (Err(Error::Denied { .. }), Some(owner)) => {
                 index = Index { is_shared: true, ..Index::default() };
-                self.add_slots(&mut index, &format!("{root}/{owner}"), Some(owner)).await.map(|_| i64::MIN)?
+                self.add_slots(&mut index, &names::manifests_of(&self.location.key, owner), Some(owner))
+                    .await
+                    .map(|_| i64::MIN)?
             }
             (oldest, _) => oldest?,
         };

@@ -132,6 +132,6 @@ impl Series {
     }
 
     pub(super) fn manifest_folder(&self) -> String {
-        format!("{}/{}", names::manifests(&self.key), self.owner)
+        names::manifests_of(&self.key, &self.owner)
     }
 }

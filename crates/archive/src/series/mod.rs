@@ -44,7 +44,7 @@ impl Archive {
 impl Series {
     /// One chain of this schedule's change log.
     pub fn chain(&self, name: &str) -> Chain {
-        Chain::new(self.store.clone(), format!("{}/{name}", names::log(&self.key, &self.owner)))
+        Chain::new(self.store.clone(), names::chain(&self.key, &self.owner, name))
     }
 
     /// The `<bucket>/<key>` that a snapshot of this origin gets.

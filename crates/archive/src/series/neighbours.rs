@@ -48,7 +48,7 @@ impl Series {
     /// A schedule's last backup by this time, if its manifest can be read.
     async fn last_by(&self, owner: &str, time: Timestamp) -> Result<Option<Origin>, Error> {
         let slot = |key: &str| Some(names::parse_manifest(&self.key, key)?.1).filter(|slot| *slot <= time);
-        let manifests = self.store.objects(&format!("{}/{owner}", names::manifests(&self.key)), None);
+        let manifests = self.store.objects(&names::manifests_of(&self.key, owner), None);
         let last = manifests.try_fold(None, |last, object| ready(Ok(slot(&object.key).max(last)))).await?;
         let Some(last) = last else { return Ok(None) };
         match Manifest::read(&self.store, &names::manifest(&self.key, owner, last)).await {
