@@ -5,11 +5,17 @@ use std::time::{Duration, Instant};
 use clap_complete::ArgValueCandidates;
 use jiff::Timestamp;
 use kube::ResourceExt;
-use quorate_core::api::{Condition, ConditionStatus, EtcdBackup, EtcdCluster, RUN_NOW_ANNOTATION};
+use quorate_core::{
+    api::{Condition, ConditionStatus, EtcdBackup, EtcdCluster, RUN_NOW_ANNOTATION},
+    reason::{
+        Reason,
+        condition::{DEGRADED, READY},
+    },
+};
 use serde_json::json;
 
 use crate::{
-    complete,
+    complete, conditions,
     exit::{Code, Failure, Outcome},
     lease,
     output::{self, Format, Progress, bytes, or_dash},
@@ -53,8 +59,8 @@ pub async fn run(session: &Session, Args { name, waiting }: Args, format: Format
     }
     let done = waiting.limit(&format!("The request to {name} stands."), follow(session, &asked)).await?;
     let status = done.status.unwrap_or_default();
-    if let Some(degraded) = Condition::find(&status.conditions, "Degraded").filter(|degraded| degraded.is_true()) {
-        output::warn(&format!("{}: {}", degraded.reason, degraded.message));
+    if let Some(degraded) = conditions::holding(&status.conditions, DEGRADED) {
+        output::warn(&conditions::describe(degraded));
     }
     let (revision, stored) = (status.etcd_revision, status.last_backup);
     let result = json!({"name": name, "request": request, "revision": revision, "backup": stored});
@@ -103,15 +109,17 @@ fn state(asked: &EtcdBackup, now: &EtcdBackup) -> State {
         return State::Withdrawn;
     }
     let is_taken_up = status.request.as_ref().map(|request| &request.value) == latest;
-    let ready = Condition::find(&status.conditions, "Ready").filter(|ready| ready.status == ConditionStatus::False);
+    let ready = Condition::find(&status.conditions, READY).filter(|ready| ready.status == ConditionStatus::False);
     match (&status.attempt, ready) {
         _ if status.is_hibernated() => State::Working("Waiting for the cluster to wake".into()),
         (Some(_), _) if !is_taken_up => State::Working("Waiting for a backup that is under way".into()),
         _ if !is_taken_up => State::Working("Waiting for the backup operator".into()),
         (Some(attempt), _) => State::Working(format!("Uploading a snapshot of {}", attempt.member.name)),
-        (None, Some(ready)) if ready.reason == "Defragmenting" => State::Working(format!("Waiting: {}", ready.message)),
-        (None, Some(ready)) if ready.reason != "Suspended" => State::Failing {
-            message: format!("{}: {}", ready.reason, ready.message),
+        (None, Some(ready)) if ready.reason == Reason::Defragmenting.name() => {
+            State::Working(format!("Waiting: {}", ready.message))
+        }
+        (None, Some(ready)) if ready.reason != Reason::Suspended.name() => State::Failing {
+            message: conditions::describe(ready),
             is_new: status.last_failure != asked.status.as_ref().and_then(|status| status.last_failure.clone()),
         },
         _ => State::Working("Waiting for a turn to upload".into()),

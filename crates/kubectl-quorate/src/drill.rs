@@ -4,13 +4,13 @@ use clap_complete::ArgValueCandidates;
 use jiff::Timestamp;
 use kube::ResourceExt;
 use quorate_core::{
-    api::{Condition, DrillRun, EtcdRestore, RUN_NOW_ANNOTATION},
-    reason::{Reason, condition::READY},
+    api::{DrillRun, EtcdRestore, RUN_NOW_ANNOTATION},
+    reason::Reason,
 };
 use serde_json::json;
 
 use crate::{
-    complete,
+    complete, conditions,
     exit::{Code, Failure, Outcome},
     lease,
     output::{self, Format, Progress, plain, relative},
@@ -56,7 +56,7 @@ fn look(asked: &EtcdRestore, now: EtcdRestore, progress: &mut Progress) -> Optio
     let [ours, latest] = [asked, &now].map(|drill| drill.annotations().get(RUN_NOW_ANNOTATION).cloned());
     let is_ours = |request: &Option<String>| request.is_some() && [&ours, &latest].contains(&request);
     let status = now.status.unwrap_or_default();
-    let ready = Condition::find(&status.conditions, READY).cloned().unwrap_or_default();
+    let ready = conditions::ready(&status.conditions);
     if let Some(run) = status.drill.iter().flat_map(|drill| &drill.results).find(|run| is_ours(&run.request)) {
         if ready.known_reason() == Some(Reason::RecipientsChanged) {
             output::warn(&ready.message);
@@ -70,7 +70,7 @@ fn look(asked: &EtcdRestore, now: EtcdRestore, progress: &mut Progress) -> Optio
         None if ready.known_reason() == Some(Reason::InvalidSpec)
             && status.observed_generation == now.metadata.generation =>
         {
-            return Some(Err(Failure::bad_news(format!("{}: {}", ready.reason, ready.message))));
+            return Some(Err(Failure::bad_news(conditions::describe(&ready))));
         }
         None => progress.step("Waiting for the restore operator"),
     }

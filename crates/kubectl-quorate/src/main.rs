@@ -3,6 +3,7 @@
 mod archive;
 mod backup;
 mod complete;
+mod conditions;
 mod connection;
 mod drill;
 mod etcdctl;

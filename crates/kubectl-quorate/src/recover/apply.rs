@@ -20,6 +20,7 @@ use serde_json::{Value, json};
 
 use super::plan::{CLUSTER_LABEL, Plan};
 use crate::{
+    conditions,
     exit::{Code, Failure, Outcome},
     output::{self, Progress},
     restore::follow,
@@ -231,11 +232,11 @@ async fn start_restore(session: &Session, plan: &Plan, cluster: &EtcdCluster) ->
 
 /// Shows what an object waits for. Returns a failure that only a person can end.
 fn waiting_for(conditions: &[Condition], operator: &str, progress: &mut Progress) -> Option<Failure> {
-    let words = |condition: &Condition| format!("{}: {}", condition.reason, condition.message);
     let refused = Condition::find(conditions, SPEC_ACCEPTED).filter(|accepted| !accepted.is_true());
-    progress.step(&refused.or(Condition::find(conditions, READY)).map_or(format!("Waiting for {operator}"), words));
-    let stalled = Condition::find(conditions, STALLED).filter(|stalled| stalled.is_true());
-    stalled.map(|stalled| Failure::bad_news(format!("{}. Mend that, and run this again", words(stalled))))
+    let shown = refused.or(Condition::find(conditions, READY));
+    progress.step(&shown.map_or(format!("Waiting for {operator}"), conditions::describe));
+    let stalled = conditions::holding(conditions, STALLED).map(conditions::describe);
+    stalled.map(|stalled| Failure::bad_news(format!("{stalled}. Mend that, and run this again")))
 }
 
 async fn serves(session: &Session, cluster: &EtcdCluster) -> Outcome<()> {
@@ -255,13 +256,12 @@ async fn runs(session: &Session, backup: &EtcdBackup) -> Outcome<()> {
         [Reason::AccessDenied, Reason::BucketNotFound, Reason::SecretNotFound, Reason::SecretKeyMissing];
     let look = |backup: EtcdBackup, progress: &mut Progress| {
         let (name, status) = (backup.name_any(), backup.status.unwrap_or_default());
-        let ready = Condition::find(&status.conditions, READY).cloned().unwrap_or_default();
+        let ready = conditions::ready(&status.conditions);
         if ready.is_true() {
             return Some(Ok(()));
         }
         if ready.known_reason().is_some_and(|reason| LASTING.contains(&reason)) {
-            let problem =
-                format!("the cluster serves, but EtcdBackup {name} fails: {}: {}", ready.reason, ready.message);
+            let problem = format!("the cluster serves, but EtcdBackup {name} fails: {}", conditions::describe(&ready));
             return Some(Err(Failure::bad_news(problem)));
         }
         waiting_for(&status.conditions, "the backup operator", progress).map(Err)

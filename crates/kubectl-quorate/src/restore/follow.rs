@@ -5,11 +5,12 @@ use kube::{
     api::{DeleteParams, Preconditions},
 };
 use quorate_core::{
-    api::{Condition, EtcdCluster, EtcdRestore, EtcdRestoreStatus, RestorePhase},
+    api::{EtcdCluster, EtcdRestore, EtcdRestoreStatus, RestorePhase},
     reason::Reason,
 };
 
 use crate::{
+    conditions,
     exit::{Failure, Outcome},
     output::Progress,
     session::Session,
@@ -65,22 +66,18 @@ fn state(status: &EtcdRestoreStatus, reason: Option<Reason>) -> State {
     }
 }
 
-fn ready(conditions: &[Condition]) -> Condition {
-    Condition::find(conditions, "Ready").cloned().unwrap_or_default()
-}
-
 pub async fn to_the_end(session: &Session, created: &EtcdRestore, cluster: &EtcdCluster) -> Outcome<EtcdRestore> {
     let mut progress = Progress::new();
     let look = |restore: EtcdRestore, progress: &mut Progress| {
         let status = restore.status.clone().unwrap_or_default();
-        let ready = ready(&status.conditions);
+        let ready = conditions::ready(&status.conditions);
         match state(&status, ready.known_reason()) {
             State::Working if ready.reason.is_empty() => progress.step("Waiting for the restore operator"),
             State::Working => {
-                progress.step(&format!("{}: {}", ready.reason, ready.message));
+                progress.step(&conditions::describe(&ready));
                 show_progress(&status, ready.known_reason(), progress);
             }
-            end => return Some((end, format!("{}: {}", ready.reason, ready.message), restore)),
+            end => return Some((end, conditions::describe(&ready), restore)),
         }
         None
     };
@@ -93,7 +90,7 @@ pub async fn to_the_end(session: &Session, created: &EtcdRestore, cluster: &Etcd
     }
     let is_whole = |cluster: EtcdCluster, progress: &mut Progress| {
         let status = cluster.status.unwrap_or_default();
-        let ready = ready(&status.conditions);
+        let ready = conditions::ready(&status.conditions);
         if status.phase == "Failed" {
             return Some(Err(Failure::bad_news(format!("the restored cluster has failed: {}", status.reason))));
         }

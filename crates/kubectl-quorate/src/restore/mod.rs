@@ -16,7 +16,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use quorate_core::{
-    api::{Condition, EtcdBackup, EtcdCluster, EtcdRestore, REQUESTED_BY_ANNOTATION, ReplacedCluster},
+    api::{EtcdBackup, EtcdCluster, EtcdRestore, REQUESTED_BY_ANNOTATION, ReplacedCluster},
     reason::condition::AVAILABLE,
 };
 
@@ -26,6 +26,7 @@ use self::{
     preview::{Answer, Question},
 };
 use crate::{
+    conditions,
     connection::Connection,
     exit::{Code, Failure, Outcome},
     output::{self, Format, count},
@@ -117,7 +118,7 @@ async fn look_ahead(
 ) -> Outcome<Option<EtcdRestore>> {
     let (status, point) = (cluster.status.clone().unwrap_or_default(), plan.restore.spec.to);
     let wants_losses = args.asks() && args.keys.is_empty() && !status.awaiting_restore && io::stdin().is_terminal();
-    let serves = Condition::find(&status.conditions, AVAILABLE).is_some_and(Condition::is_true);
+    let serves = conditions::holding(&status.conditions, AVAILABLE).is_some();
     if wants_losses && !serves {
         output::warn("the cluster does not serve, so the keys that it would lose cannot be counted");
     }

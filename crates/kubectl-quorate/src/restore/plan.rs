@@ -2,13 +2,17 @@
 
 use jiff::Timestamp;
 use kube::ResourceExt;
-use quorate_core::api::{
-    BackupReference, ClusterReference, Condition, EtcdBackup, EtcdCluster, EtcdRestore, EtcdRestoreSpec, KeysMode,
-    LogPoint, RestoreKeys, RestorePoint, Store,
+use quorate_core::{
+    api::{
+        BackupReference, ClusterReference, EtcdBackup, EtcdCluster, EtcdRestore, EtcdRestoreSpec, KeysMode, LogPoint,
+        RestoreKeys, RestorePoint, Store,
+    },
+    reason::condition::{DEGRADED, V2_KEYS},
 };
 
 use super::args::Args;
 use crate::{
+    conditions,
     exit::{Failure, Outcome},
     output::{command, glob_argument, or_dash, relative},
     sources, time, window,
@@ -54,7 +58,7 @@ pub fn plan(
         let problem = "--keys changes no lease or user of a running cluster";
         return Err(Failure::usage(format!("{problem}: leave out --leases, --users and --accept-older-users")));
     }
-    let has_v2_keys = Condition::find(&status.conditions, "V2Keys").is_some_and(Condition::is_true);
+    let has_v2_keys = conditions::holding(&status.conditions, V2_KEYS).is_some();
     if has_v2_keys && !args.discard_v2_keys && !is_in_place {
         let problem = "the cluster serves the v2 API, whose keys are in no backup";
         return Err(Failure::usage(format!("{problem}. Save them first, then pass --discard-v2-keys")));
@@ -210,7 +214,7 @@ impl Plan {
             };
         }
         // If the last backup is of a stale member or an emptied cluster, `latest` skips or refuses it. A path would not.
-        let is_degraded = Condition::find(&status.conditions, "Degraded").is_some_and(Condition::is_true);
+        let is_degraded = conditions::holding(&status.conditions, DEGRADED).is_some();
         match (&status.last_backup, status.etcd_revision.zip(status.last_success_date)) {
             (Some(last), Some((revision, time))) if !is_degraded && !last.possibly_stale => {
                 // The object is named, so that a backup that finishes during the prompt is not restored in its place.

@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use kube::{ResourceExt, api::DeleteParams};
 use quorate_core::{
-    api::{Condition, EtcdRestore, KeysMode, RestoreKeys, RestorePhase},
-    reason::{Reason, condition::READY},
+    api::{EtcdRestore, KeysMode, RestoreKeys, RestorePhase},
+    reason::Reason,
 };
 use tokio::{runtime::Handle, task::block_in_place};
 
 use crate::{
+    conditions,
     exit::{Failure, Outcome},
     output::{self, Progress},
     session::Session,
@@ -53,11 +54,11 @@ pub async fn ask(session: &Session, restore: &EtcdRestore, question: Question, p
     let (asked, mut moved) = (Instant::now(), Instant::now());
     let look = |dry_run: EtcdRestore, progress: &mut Progress| {
         let status = dry_run.status.clone().unwrap_or_default();
-        let ready = Condition::find(&status.conditions, READY).cloned().unwrap_or_default();
+        let ready = conditions::ready(&status.conditions);
         let is_final = status.phase.is_some_and(RestorePhase::is_final);
         let why = match ready.reason.is_empty() {
             true => "the restore operator has not answered".to_owned(),
-            false => format!("{}: {}", ready.reason, ready.message),
+            false => conditions::describe(&ready),
         };
         match ready.known_reason() {
             Some(Reason::PointUnreachable) if is_final || status.source.is_some() || asked.elapsed() >= patience => {

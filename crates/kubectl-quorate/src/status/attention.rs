@@ -6,7 +6,13 @@ use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use quorate_core::{
     api::{Condition, ConditionStatus, EtcdBackup, EtcdCluster, EtcdClusterStatus, EtcdRestore, parse_duration},
-    reason::Reason,
+    reason::{
+        Reason,
+        condition::{
+            AVAILABLE, CONTINUOUS, DEGRADED, DURABLE, PROTECTED, QUOTA_FITS, READY, RECOVERABLE, SPEC_ACCEPTED, SPREAD,
+            V2_KEYS,
+        },
+    },
 };
 
 use super::{
@@ -17,7 +23,7 @@ use super::{
         Survey,
     },
 };
-use crate::{lease::Liveness, output::relative, sources};
+use crate::{conditions, lease::Liveness, output::relative, sources};
 
 const FULL_PERCENT: i64 = 80;
 const EXPIRY_NOTICE: Duration = Duration::from_hours(14 * 24);
@@ -80,13 +86,13 @@ fn gather(
 
 /// `Ready` of a paused cluster or a suspended schedule, which may be True although nothing protects the data.
 fn stopped(conditions: &[Condition]) -> Option<&Condition> {
-    let ready = Condition::find(conditions, "Ready");
+    let ready = Condition::find(conditions, READY);
     ready.filter(|ready| matches!(ready.known_reason(), Some(Reason::Paused | Reason::Suspended)))
 }
 
 /// Whether the members are stopped on request, or are starting again with no trouble so far.
 fn is_as_asked(status: &EtcdClusterStatus) -> bool {
-    let ready = Condition::find(&status.conditions, "Ready").and_then(Condition::known_reason);
+    let ready = Condition::find(&status.conditions, READY).and_then(Condition::known_reason);
     status.is_hibernated() && ready.is_some_and(|reason| !reason.is_trouble())
 }
 
@@ -124,9 +130,9 @@ impl Collector<'_> {
         let status = cluster.status.clone().unwrap_or_default();
         let failing = |type_| Condition::find(&status.conditions, type_).filter(|condition| !condition.is_true());
         self.operator(Critical, &status.managed_by);
-        self.condition(Critical, failing("Available").filter(|_| !is_as_asked(&status)));
+        self.condition(Critical, failing(AVAILABLE).filter(|_| !is_as_asked(&status)));
         let is_routine = |condition: &Condition| condition.known_reason().is_some_and(Reason::is_progress);
-        for condition in ["Ready", "SpecAccepted", "Protected", "Spread", "QuotaFits"].into_iter().filter_map(failing) {
+        for condition in [READY, SPEC_ACCEPTED, PROTECTED, SPREAD, QUOTA_FITS].into_iter().filter_map(failing) {
             self.condition(if is_routine(condition) { Note } else { Warning }, Some(condition));
         }
         self.condition(Warning, stopped(&status.conditions));
@@ -137,8 +143,8 @@ impl Collector<'_> {
             let message = format!("{}. Nothing is repaired while spec.paused is set.", problems.join("; "));
             self.add(Warning, Reason::MemberUnhealthy.name(), message);
         }
-        self.condition(if cluster.spec.ephemeral == Some(true) { Note } else { Warning }, failing("Durable"));
-        self.condition(Warning, Condition::find(&status.conditions, "V2Keys").filter(|found| found.is_true()));
+        self.condition(if cluster.spec.ephemeral == Some(true) { Note } else { Warning }, failing(DURABLE));
+        self.condition(Warning, conditions::holding(&status.conditions, V2_KEYS));
         if status.managed_by.is_some() && status.observed_generation != cluster.metadata.generation {
             self.add(Note, "EditPending", "The operator has not yet seen the latest edit.");
         }
@@ -177,10 +183,10 @@ impl Collector<'_> {
         if backup.spec.is_scheduled() || !status.succeeded {
             self.operator(Warning, &status.managed_by);
         }
-        self.condition(Warning, find("Ready", ConditionStatus::False).or(stopped(&status.conditions)));
-        self.condition(Warning, find("Degraded", ConditionStatus::True));
-        self.condition(Warning, find("Continuous", ConditionStatus::False));
-        self.condition(Warning, find("Recoverable", ConditionStatus::False));
+        self.condition(Warning, find(READY, ConditionStatus::False).or(stopped(&status.conditions)));
+        self.condition(Warning, find(DEGRADED, ConditionStatus::True));
+        self.condition(Warning, find(CONTINUOUS, ConditionStatus::False));
+        self.condition(Warning, find(RECOVERABLE, ConditionStatus::False));
         if status.last_success_date.is_none() && !status.succeeded {
             self.add(Warning, "NoBackupYet", "It has not stored a backup yet.");
         }
@@ -202,7 +208,7 @@ impl Collector<'_> {
         self.operator(Warning, &status.managed_by);
         let has_failed =
             status.drill.as_ref().is_some_and(|drill| drill.passed == Some(false)) || !status.reason.is_empty();
-        self.condition(Warning, Condition::find(&status.conditions, "Ready").filter(|_| has_failed));
+        self.condition(Warning, Condition::find(&status.conditions, READY).filter(|_| has_failed));
         if let Some(due) = self.late(status.drill.and_then(|drill| drill.next_run)) {
             self.add(Warning, "Overdue", format!("The drill that was due {due} has not begun."));
         }
@@ -214,8 +220,8 @@ impl Collector<'_> {
         // coreos/etcd-operator left a result, and no phase.
         let is_open = status.phase.map_or(!status.succeeded && status.reason.is_empty(), |phase| !phase.is_final());
         if is_open && !restore.spec.is_dry_run() {
-            let step = Condition::find(&status.conditions, "Ready")
-                .map(|ready| format!(" {}: {}", ready.reason, ready.message));
+            let step =
+                Condition::find(&status.conditions, READY).map(|ready| format!(" {}", conditions::describe(ready)));
             let what = if restore.spec.keys.is_some() { "restore some keys" } else { "replace the data" };
             self.add(Warning, "RestoreUnderWay", format!("It is to {what}.{}", step.unwrap_or_default()));
         }

@@ -2,10 +2,13 @@
 
 use jiff::Timestamp;
 use kube::{ResourceExt, api::ObjectMeta};
-use quorate_core::api::{
-    ChangeLogStatus, Condition, ConditionStatus, DrillResult, EtcdBackup, EtcdCluster, EtcdClusterStatus, EtcdRestore,
-    Hibernation, HibernationPhase, LogGap, LogPoint, MemberRole, MemberState, MemberStatus, SourceMemberStatus,
-    UpgradeStatus,
+use quorate_core::{
+    api::{
+        ChangeLogStatus, Condition, ConditionStatus, DrillResult, EtcdBackup, EtcdCluster, EtcdClusterStatus,
+        EtcdRestore, Hibernation, HibernationPhase, LogGap, LogPoint, MemberRole, MemberState, MemberStatus,
+        SourceMemberStatus, UpgradeStatus,
+    },
+    reason::condition::AVAILABLE,
 };
 use serde::Serialize;
 
@@ -119,7 +122,7 @@ impl Report {
         let status = cluster.status.clone().unwrap_or_default();
         let (namespace, members) = (cluster.namespace().unwrap_or_default(), &status.members.details);
         let scheme = cluster.spec.client_scheme();
-        let available = Condition::find(&status.conditions, "Available");
+        let available = Condition::find(&status.conditions, AVAILABLE);
         Self {
             name: cluster.name_any(),
             available: available
