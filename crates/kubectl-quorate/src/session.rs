@@ -1,8 +1,11 @@
 //! Calls to Kubernetes, each with a deadline and an error that a person can read.
 
-use std::{fmt::Debug, time::Duration};
+use std::{collections::BTreeMap, fmt::Debug, time::Duration};
 
-use k8s_openapi::{NamespaceResourceScope, api::authentication::v1::SelfSubjectReview};
+use k8s_openapi::{
+    NamespaceResourceScope,
+    api::{authentication::v1::SelfSubjectReview, core::v1::Secret},
+};
 use kube::{
     Api, Client, Resource, ResourceExt,
     api::{ListParams, Patch, PatchParams, PostParams},
@@ -56,6 +59,11 @@ impl Session {
 
     pub async fn get<K: Kind>(&self, name: &str) -> Outcome<K> {
         self.find(name).await?.ok_or_else(|| self.missing(&K::kind(&()), name))
+    }
+
+    pub async fn secret(&self, name: &str) -> Outcome<BTreeMap<String, Vec<u8>>> {
+        let secret: Secret = self.get(name).await?;
+        Ok(secret.data.into_iter().flatten().map(|(key, value)| (key, value.0)).collect())
     }
 
     pub async fn create<K: Kind + Serialize>(&self, object: &K, dry_run: bool) -> Outcome<K> {

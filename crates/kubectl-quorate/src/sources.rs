@@ -1,7 +1,7 @@
 //! Which EtcdBackups protect a cluster, and which drills test them.
 
 use kube::ResourceExt;
-use quorate_core::api::{EtcdBackup, EtcdCluster, EtcdRestore};
+use quorate_core::api::{EtcdBackup, EtcdCluster, EtcdRestore, Store};
 use url::Url;
 
 use crate::exit::{Failure, Outcome};
@@ -25,6 +25,10 @@ pub fn backs_up(backup: &EtcdBackup, cluster: &EtcdCluster) -> bool {
         Some(reference) => is_beside && reference.name == name,
         None => backup.spec.etcd_endpoints.iter().any(reaches),
     }
+}
+
+pub fn store_of(backup: &EtcdBackup) -> Outcome<Store> {
+    backup.spec.store().map_err(|error| Failure::new(format!("EtcdBackup {:?}: {error}", backup.name_any())))
 }
 
 pub fn drills(restore: &EtcdRestore, backup: &EtcdBackup) -> bool {

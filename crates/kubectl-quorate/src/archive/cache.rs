@@ -21,7 +21,7 @@ impl Cache {
     /// Also removes what has not been used lately. `None` if the user has no home.
     pub fn open() -> Option<Self> {
         let environment = Environment::of_process();
-        let usual = environment.first(&["HOME", "USERPROFILE"]).map(|home| Path::new(&home).join(".cache"));
+        let usual = environment.in_home(".cache");
         let folder = environment.first(&["XDG_CACHE_HOME"]).map(PathBuf::from).or(usual)?.join("kubectl-quorate");
         for entry in fs::read_dir(&folder).into_iter().flatten().flatten() {
             let age = entry.metadata().ok().and_then(|metadata| metadata.modified().ok()?.elapsed().ok());

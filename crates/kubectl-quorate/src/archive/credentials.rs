@@ -26,9 +26,13 @@ impl Environment {
             .find(|value| !value.is_empty())
     }
 
+    pub fn in_home(&self, path: &str) -> Option<PathBuf> {
+        self.first(&["HOME", "USERPROFILE"]).map(|home| Path::new(&home).join(path))
+    }
+
     /// The file that the variable names, which must exist, or else the one in the home folder, if it does.
     fn file(&self, variable: &str, in_home: &str) -> Outcome<Option<Vec<u8>>> {
-        let usual = self.first(&["HOME", "USERPROFILE"]).map(|home| Path::new(&home).join(in_home));
+        let usual = self.in_home(in_home);
         let path = self.first(&[variable]).map(PathBuf::from).or(usual.filter(|path| path.exists()));
         path.as_deref().map(read).transpose()
     }

@@ -17,7 +17,7 @@ use quorate_history::{self as history, Digest, Snapshot};
 use super::{
     cache::Cache,
     credentials::read,
-    source::{Place, Source, read_secret},
+    source::{Place, Source},
 };
 use crate::{
     connection::Connection,
@@ -119,7 +119,7 @@ impl Reading {
             secret = sources::drill_key(&restores, &backup.object);
         }
         let Some(name) = secret else { return Ok(Keys::default()) };
-        let keys = Keys::read(&read_secret(&backup.session, &name).await?);
+        let keys = Keys::read(&backup.session.secret(&name).await?);
         keys.map_err(|error| Failure::new(format!("Secret {name:?}: {error}")))
     }
 }

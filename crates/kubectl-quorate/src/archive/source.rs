@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 
 use clap::ValueHint;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use quorate_archive::{Access, Archive, Listing, Prefix, Provider, SecretData, spec};
 use quorate_core::api::{EtcdBackup, Store};
@@ -15,7 +14,7 @@ use crate::{
     exit::{Failure, Outcome},
     output::{self, Progress},
     session::Session,
-    time,
+    sources, time,
 };
 
 #[derive(clap::Args)]
@@ -172,7 +171,7 @@ impl Source {
         }
         let session = connection.open().await?;
         let object: EtcdBackup = session.get(name).await?;
-        let store = object.spec.store().map_err(|error| Failure::new(format!("EtcdBackup {name:?}: {error}")))?;
+        let store = sources::store_of(&object)?;
         let scheme = match store {
             Store::S3(_) => "s3",
             Store::Abs(_) => "az",
@@ -186,7 +185,7 @@ impl Source {
             *encryption = of_spec;
         }
         let mut access = match store.secret() {
-            Some((secret, _)) => Access { secret: Some(read_secret(&session, secret).await?), ..Access::default() },
+            Some((secret, _)) => Access { secret: Some(session.secret(secret).await?), ..Access::default() },
             // Whoever writes a spec must not be able to collect the user's own credentials.
             None if store.endpoint().is_some() && self.endpoint.is_none() => {
                 return Err(Failure::usage(format!(
@@ -197,7 +196,7 @@ impl Source {
             None => own_access(scheme)?,
         };
         if let Some((secret, _)) = store.ca_secret().filter(|_| self.ca_file.is_none() && store.secret().is_some()) {
-            access.ca = Some(read_secret(&session, secret).await?);
+            access.ca = Some(session.secret(secret).await?);
         }
         let flags = connection.flags(&session.namespace);
         Ok(Place {
@@ -221,11 +220,6 @@ fn own_access(scheme: &str) -> Outcome<Access> {
         _ => credentials::alibaba,
     };
     Ok(Access { secret: Some(find(&Environment::of_process())?), ..Access::default() })
-}
-
-pub async fn read_secret(session: &Session, name: &str) -> Outcome<SecretData> {
-    let secret: Secret = session.get(name).await?;
-    Ok(secret.data.into_iter().flatten().map(|(key, value)| (key, value.0)).collect())
 }
 
 impl Place {

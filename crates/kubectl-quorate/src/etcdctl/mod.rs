@@ -8,7 +8,6 @@ mod tunnel;
 use std::{collections::BTreeMap, ffi::OsString, io::Write, path::PathBuf};
 
 use clap_complete::ArgValueCandidates;
-use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use quorate_core::{
     api::{EtcdCluster, MemberStatus},
@@ -119,7 +118,7 @@ async fn certificate(
         return Ok(Vec::new());
     }
     // With `auto`, the operator's own Secret also holds the CAs' keys, which a user should not need the right to read.
-    let name = match cluster.spec.tls.as_ref().and_then(|tls| tls.auto.as_ref()) {
+    let name = match cluster.spec.auto_tls() {
         Some(_) => Some(format!("{}-client-tls", cluster.name_any())),
         None => cluster.status.as_ref().and_then(|status| status.tls.as_ref()?.operator_secret.clone()),
     };
@@ -134,8 +133,7 @@ async fn certificate(
 }
 
 async fn read(session: &Session, name: &str, field: &'static str) -> Outcome<SecretData> {
-    let data = session.get::<Secret>(name).await?.data.into_iter().flatten();
-    Ok(SecretData::new(field, name, data.map(|(key, value)| (key, value.0)).collect()))
+    Ok(SecretData::new(field, name, session.secret(name).await?))
 }
 
 impl From<secret::Error> for Failure {

@@ -122,7 +122,7 @@ impl Plan {
         let Some(source) = source.filter(|_| is_latest) else { return Ok(()) };
         match &source.replay {
             Some(replay) => spec.to = Some(RestorePoint { revision: Some(replay.revision), time: None }),
-            None => name_object(spec, backup, store_of(backup)?.at(&source.path)),
+            None => name_object(spec, backup, sources::store_of(backup)?.at(&source.path)),
         }
         Ok(())
     }
@@ -163,7 +163,7 @@ impl Plan {
 
     fn backup(&mut self, args: &Args, backup: &EtcdBackup, now: Timestamp) -> Outcome<()> {
         let (name, status) = (backup.name_any(), backup.status.clone().unwrap_or_default());
-        let store = store_of(backup)?;
+        let store = sources::store_of(backup)?;
         let source = format!("EtcdBackup {name} ({} {})", store.kind(), store.bare_path());
         self.restore.spec.etcd_backup = Some(BackupReference { name: name.clone() });
         let point = match (&args.snapshot, args.to_revision, args.to_time) {
@@ -241,10 +241,6 @@ impl Plan {
         }
         Ok(())
     }
-}
-
-fn store_of(backup: &EtcdBackup) -> Outcome<Store> {
-    backup.spec.store().map_err(|error| Failure::new(format!("EtcdBackup {:?}: {error}", backup.name_any())))
 }
 
 fn name_object(spec: &mut EtcdRestoreSpec, backup: &EtcdBackup, object: Store) {

@@ -162,8 +162,7 @@ impl Collector<'_> {
 
     fn certificates(&mut self, cluster: &EtcdCluster, report: &Report) {
         let Some(certificates) = &report.certificates else { return };
-        let lifetime =
-            cluster.spec.tls.as_ref().and_then(|tls| parse_duration(tls.auto.as_ref()?.lifetime.as_ref()?).ok());
+        let lifetime = cluster.spec.auto_tls().and_then(|auto| parse_duration(auto.lifetime.as_ref()?).ok());
         // The operator renews when a third of the lifetime is left, so a quarter left means that renewal has failed.
         let notice = lifetime.map_or(EXPIRY_NOTICE, |lifetime| EXPIRY_NOTICE.min(lifetime / 4));
         let first = certificates.ca_expires.map_or(certificates.expire, |ca| ca.min(certificates.expire));

@@ -147,7 +147,7 @@ impl Report {
             upgrade: status.upgrade.clone(),
             source_members: status.join.clone().map(|join| join.members).unwrap_or_default(),
             certificates: status.tls.as_ref().map(|tls| Certificates {
-                automatic: cluster.spec.tls.as_ref().is_some_and(|tls| tls.auto.is_some()),
+                automatic: cluster.spec.auto_tls().is_some(),
                 expire: tls.certificates_expire,
                 ca_expires: tls.ca_expires,
             }),
