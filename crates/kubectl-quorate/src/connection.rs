@@ -11,7 +11,7 @@ use kube::{
 use crate::{
     exit::{Failure, Outcome},
     session::{Session, causes},
-    wait::duration,
+    time::duration,
 };
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);

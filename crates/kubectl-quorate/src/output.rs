@@ -132,6 +132,10 @@ pub async fn confirm(word: &str, prompt: &str) -> Outcome<()> {
     }
 }
 
+pub async fn confirm_cluster(cluster: &str, action: &str) -> Outcome<()> {
+    confirm(cluster, &format!("Type the cluster's name to {action}")).await
+}
+
 pub fn warn(message: &str) {
     say(format!("{} {}", style("warning:").for_stderr().yellow().bold(), plain(message)));
 }

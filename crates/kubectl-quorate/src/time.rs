@@ -1,11 +1,15 @@
 //! Times as people type and read them.
 
+use std::time::Duration;
+
 use jiff::{
     Span, Timestamp, Zoned, civil,
     tz::{AmbiguousOffset, TimeZone},
 };
-use quorate_core::schedule::whole_second;
+use quorate_core::{api::parse_duration, schedule::whole_second};
 
+/// As good as no limit, and still far from overflowing a clock.
+const FOREVER: Duration = Duration::from_hours(24 * 365);
 const FORMS: &str =
     "give a time such as \"2026-03-01 14:05\", 14:05 or 2026-03-01T13:05:00Z, or how long ago, such as \"10m ago\"";
 
@@ -27,6 +31,13 @@ pub fn parse_future(text: &str) -> Result<Timestamp, String> {
         None => parse(text).map_err(|_| "give a date such as 2027-03-01, or how long from now, such as 90d")?,
     };
     if time > Timestamp::now() { Ok(time) } else { Err(format!("{} has passed", show(time))) }
+}
+
+/// As in kubectl, 0 is no limit and a bare number is seconds.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let span =
+        text.parse().map(Duration::from_secs).or_else(|_| parse_duration(text)).map_err(|error| error.to_string())?;
+    Ok(if span.is_zero() { FOREVER } else { span.min(FOREVER) })
 }
 
 fn parse_at(text: &str, now: &Zoned) -> Result<Timestamp, String> {

@@ -3,33 +3,24 @@
 use std::time::Duration;
 
 use kube::ResourceExt;
-use quorate_core::api::parse_duration;
 
 use crate::{
     exit::{Code, Failure, Outcome},
     output::Progress,
     session::{Kind, Session},
+    time,
 };
 
 const POLL: Duration = Duration::from_millis(500);
-/// As good as no limit, and still far from overflowing a clock.
-const FOREVER: Duration = Duration::from_hours(24 * 365);
 
 #[derive(clap::Args)]
 pub struct WaitOptions {
     /// How long to wait; 0 is no limit. The work goes on after that
-    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = time::duration)]
     timeout: Duration,
     /// Return as soon as the request is made
     #[arg(long, conflicts_with = "timeout")]
     pub no_wait: bool,
-}
-
-/// As in kubectl, 0 is no limit and a bare number is seconds.
-pub fn duration(text: &str) -> Result<Duration, String> {
-    let span =
-        text.parse().map(Duration::from_secs).or_else(|_| parse_duration(text)).map_err(|error| error.to_string())?;
-    Ok(if span.is_zero() { FOREVER } else { span.min(FOREVER) })
 }
 
 impl WaitOptions {

@@ -23,7 +23,6 @@ use crate::{
     connection::Connection,
     exit::{Code, Failure, Outcome},
     output::{self, Format, plain},
-    restore::confirm,
 };
 
 /// A running log leaves a mark at least twice in this time.
@@ -59,7 +58,7 @@ pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome
         output::warn("this path was written to within the last minute. If that cluster still runs, pass --no-schedule");
     }
     if !args.yes {
-        confirm(&specs.name, "recover it").await?;
+        output::confirm_cluster(&specs.name, "recover it").await?;
     }
     let work = apply::apply(session, &plan, lacks_namespace, args.waiting.no_wait);
     let cluster = args.waiting.limit("To carry on, run the same command again.", work).await?;

@@ -79,7 +79,11 @@ pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome
         return format.print(&plan.restore, |_| String::new()).map(|()| Code::DONE);
     }
     if args.asks() {
-        confirm(&args.name, if args.keys.is_empty() { "replace its data" } else { "restore these keys" }).await?;
+        output::confirm_cluster(
+            &args.name,
+            if args.keys.is_empty() { "replace its data" } else { "restore these keys" },
+        )
+        .await?;
     }
     if let Some(user) = session.user().await {
         plan.restore.annotations_mut().insert(REQUESTED_BY_ANNOTATION.to_owned(), user);
@@ -151,7 +155,7 @@ async fn look_ahead(
 async fn start(session: &Session, plan: &Plan) -> Outcome<EtcdRestore> {
     let name = plan.restore.name_any();
     let delete = format!("kubectl delete etcdrestore {name} --namespace {}", session.namespace);
-    let created = preview::create(session, &plan.restore).await.inspect_err(|_| {
+    let created = session.create(&plan.restore, false).await.inspect_err(|_| {
         output::warn(&format!("if only the reply was lost, the restore runs all the same. To be sure: {delete}"));
     })?;
     let effect = if plan.is_in_place { "This stops it where it is" } else { "Until the switch, this withdraws it" };
@@ -168,8 +172,4 @@ fn summary(cluster: &str, done: &EtcdRestore) -> String {
     let data = some_keys.map_or("the data".to_owned(), |keys| count(keys, "key"));
     let revision = output::or_dash(staged.map(|staged| staged.revision));
     format!("{cluster} serves {data} of revision {revision}, on all its members.")
-}
-
-pub async fn confirm(cluster: &str, action: &str) -> Outcome<()> {
-    output::confirm(cluster, &format!("Type the cluster's name to {action}")).await
 }

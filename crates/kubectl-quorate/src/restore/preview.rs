@@ -49,7 +49,7 @@ pub async fn ask(session: &Session, restore: &EtcdRestore, question: Question, p
     validate(session, &dry_run).await?;
     // Set up first, since the reply to the creation may be lost.
     let _temporary = Temporary { session: Session { deadline: DELETE_DEADLINE, ..session.clone() }, name };
-    let created = create(session, &dry_run).await?;
+    let created = session.create(&dry_run, false).await?;
 
     let (asked, mut moved) = (Instant::now(), Instant::now());
     let look = |dry_run: EtcdRestore, progress: &mut Progress| {
@@ -88,11 +88,7 @@ pub async fn ask(session: &Session, restore: &EtcdRestore, question: Question, p
     wait::until(session, &created, &mut progress, look).await?
 }
 
-pub async fn create(session: &Session, restore: &EtcdRestore) -> Outcome<EtcdRestore> {
-    session.create(restore, false).await
-}
-
-/// Has the API check the object, and store nothing. It must come before [`create`].
+/// Has the API check the object, and store nothing. It must come before the object is created.
 pub async fn validate(session: &Session, restore: &EtcdRestore) -> Outcome<()> {
     let spec = session.create(restore, true).await?.spec;
     // An older CRD drops these fields. Without `keys`, even a dry run would replace all the data.
