@@ -50,7 +50,9 @@ pub async fn run(connection: &Connection, args: Args, format: Format) -> Outcome
         let url = place.url(&place.path);
         return Err(Failure::new(format!("no backup has the path {url}. Name a whole path, or a folder with its '/'")));
     }
-    let found = snapshots.iter().filter(|listed| listed.manifest.as_ref().is_some_and(|it| it.origin.format.encrypted));
+    let found = snapshots
+        .iter()
+        .filter(|listed| listed.manifest.as_ref().is_some_and(|manifest| manifest.origin.format.encrypted));
     output::say(plain(&format!(
         "{} has {}. Afterwards they, their kits and their change logs open only with a key that ends in {}.",
         place.url(&place.path),
