@@ -96,14 +96,10 @@ impl StatusBuilder {
     }
 
     pub fn fail(&mut self, finding: Finding) {
-        self.back_off();
+        self.status.retry = Some(Retry::after_failure(self.status.retry, self.now));
         (self.status.phase, self.status.offer) = (Some(RestorePhase::Pending), None);
         self.record_failure(&finding, None);
         self.blocked(finding);
-    }
-
-    pub fn back_off(&mut self) {
-        self.status.retry = Some(Retry::after_failure(self.status.retry, self.now));
     }
 
     pub fn finish(&mut self, phase: RestorePhase, finding: Finding) {
