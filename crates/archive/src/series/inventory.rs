@@ -20,7 +20,7 @@ pub(super) struct Inventory {
     pub manifests: Vec<(Timestamp, Manifest)>,
     /// The manifests in an archive tier, oldest first.
     pub archived: Vec<(Timestamp, Error)>,
-    /// Spans the slots whose manifests are archived, or were too old to be read.
+    /// Spans the slots whose manifests are archived or unreadable, or were too old to be read.
     pub unread: Option<RangeInclusive<Timestamp>>,
 }
 
@@ -73,7 +73,10 @@ impl Series {
                     inventory.add_unread(slot);
                     inventory.archived.push((slot, error));
                 }
-                Err(error) => errors.push(error),
+                Err(error) => {
+                    inventory.add_unread(slot);
+                    errors.push(error);
+                }
             }
         }
         inventory

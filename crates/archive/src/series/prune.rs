@@ -102,7 +102,10 @@ impl Series {
                 && !is_restored_past(snapshots.highest_unread, current.origin.revision)
         });
         let is_expired = |backup: &&Backup| {
-            verdict.expired.binary_search(&backup.slot).is_ok() && evidence.is_none_or(|(slot, _)| *slot != backup.slot)
+            verdict.expired.binary_search(&backup.slot).is_ok()
+                && evidence.is_none_or(|(slot, _)| *slot != backup.slot)
+                // A manifest that was not read may be the only sign that the cluster has lost an earlier backup's data.
+                && inventory.unread.as_ref().is_none_or(|unread| backup.slot > *unread.end())
         };
         for backup in backups.iter().filter(is_expired) {
             match self.delete_unless_pinned(backup, current.origin.started_at).await {

@@ -133,6 +133,23 @@ async fn a_manifest_that_is_unreadable_or_names_another_object_is_a_warning() {
 }
 
 #[tokio::test]
+async fn a_loss_is_remembered_though_a_manifest_on_either_side_of_it_cannot_be_read() {
+    for unreadable in [1, 2] {
+        let store = memory();
+        let series = archive(&store).series("ns", "s");
+        let real = back_up(&series, 1, 900).await;
+        back_up(&series, 2, 1).await;
+        back_up(&series, 3, 950).await;
+        let (current, key) = (back_up(&series, 4, 1000).await, series.manifest_key(at(unreadable)));
+        let manifest = read(&store, &key).await.unwrap();
+        write(&store, &key, "{".into()).await;
+        assert_eq!(series.prune(&current, &keeping(1, 0)).await.deleted, ["bucket/db_v950_1970-01-01-00:00:03"]);
+        write(&store, &key, manifest).await;
+        assert_eq!(series.prune(&current, &keeping(1, 0)).await.ahead, Some(real));
+    }
+}
+
+#[tokio::test]
 async fn a_denied_delete_is_a_warning_and_keeps_the_manifest() {
     let source = memory();
     let series = archive(&source).series("ns", "s");
