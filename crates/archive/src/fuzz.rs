@@ -46,7 +46,7 @@ fn zstd_bomb(window_log: u8, blocks: usize) -> Vec<u8> {
 #[test]
 fn segments_survive_damage() {
     let (keys, objects) =
-        (private_keys(), encodings().map(|encoding| segment(3..=5).to_object(&encoding, None).unwrap().unwrap()));
+        (private_keys(), encodings().map(|encoding| segment(3..=5).to_object(&encoding, None, None).unwrap().unwrap()));
     fuzz(&objects, DECODING, |object| Segment::from_object("p", object, &keys).is_ok());
 }
 
@@ -208,13 +208,13 @@ fn the_catalogue_survives_a_damaged_manifest() {
 
 #[test]
 fn the_catalogue_survives_a_damaged_segment_header() {
-    let object = segment(6..=7).to_object(&Encoding::default(), None).unwrap().unwrap();
+    let object = segment(6..=7).to_object(&Encoding::default(), None, None).unwrap().unwrap();
     fuzz_bucket(&object, |object| (format!("db.log/ns/s/c/{:020}.seg", 6), object.into()));
 }
 
 #[test]
 fn the_catalogue_survives_a_damaged_merged_object() {
-    let object = segment(3..=5).to_object(&Encoding::default(), None).unwrap().unwrap();
+    let object = segment(3..=5).to_object(&Encoding::default(), None, None).unwrap().unwrap();
     let header = object.split_inclusive(|&byte| byte == b'\n').next().unwrap();
     let merged = [header, &(object.len() as u32).to_be_bytes(), &object].concat();
     fuzz_bucket(&merged, |merged| (format!("db.log/ns/s/c/merged/{:020}-{:020}-1.seg", 5, 3), merged.into()));
@@ -222,7 +222,7 @@ fn the_catalogue_survives_a_damaged_merged_object() {
 
 #[test]
 fn the_catalogue_survives_an_unexpected_name() {
-    let object = segment(6..=7).to_object(&Encoding::default(), None).unwrap().unwrap();
+    let object = segment(6..=7).to_object(&Encoding::default(), None, None).unwrap().unwrap();
     for (folder, name) in [("db.log/ns/s/c/", "00000000000000000006.seg"), ("db", "_v1_1970-01-01-00:00:01")] {
         fuzz_bucket(name.as_bytes(), |name| (format!("{folder}{}", String::from_utf8_lossy(name)), object.to_vec()));
     }

@@ -50,7 +50,7 @@ pub use error::Error;
 pub use fetch::Progress;
 pub use kit::Kit;
 pub use lineage::is_restored_past;
-pub use log::{Chain, Change, Merger, Replay, Revision, Sealed, Segment, UNKNOWN_TTL, Writer};
+pub use log::{Chain, Change, Fingerprint, Merger, Replay, Revision, Sealed, Segment, UNKNOWN_TTL, Writer};
 pub use manifest::{AuthVersion, Manifest, Origin};
 pub use names::{chain_name, schedule_path, snapshot_time};
 pub use occupant::{Reservation, Room};

@@ -88,7 +88,7 @@ async fn log(archive: &Archive, base: i64, seconds: i64, rate: i64) -> Result<()
             Revision { number: base + 1 + number, seen_at: (second + 1) * 1000, changes, ..Revision::default() }
         };
         let revisions = (second * rate..(second + 1) * rate).map(revision).collect();
-        let sealed = writer.seal(&Segment { revisions, ..Segment::default() })?.context("an empty segment")?;
+        let sealed = writer.seal(&Segment { revisions, ..Segment::default() }, None)?.context("an empty segment")?;
         writer.write(&sealed).await?;
         lacking = if lacking == 1 { merger.run(&memory).await? } else { lacking - 1 };
     }

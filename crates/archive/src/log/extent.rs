@@ -2,7 +2,10 @@
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::chain::{Chain, Part};
+use super::{
+    chain::{Chain, Part},
+    segment::Fingerprint,
+};
 use crate::{Error, Moment};
 
 /// The newest segments are never merged, so one goes only if many are written between two requests.
@@ -38,6 +41,19 @@ impl Chain {
             }
         }
         Ok(None)
+    }
+
+    /// `None` unless a loose segment ends with this revision, has its fingerprint, and may be read.
+    pub async fn fingerprint(&self, revision: i64) -> Result<Option<Fingerprint>, Error> {
+        let read = async {
+            let Some(part) = self.loose_around(revision).await? else { return Ok(None) };
+            let header = self.header(part).await?;
+            Ok(header.fingerprint.filter(|_| header.last.revision == revision))
+        };
+        match read.await {
+            Err(Error::Denied { .. } | Error::Archived { .. } | Error::MissingObject { .. }) => Ok(None),
+            found => found,
+        }
     }
 
     /// Its first revision and its end, with the last time at which that is known to have been the cluster's state.

@@ -26,5 +26,5 @@ pub(crate) use extent::Runs;
 pub use merge::Merger;
 pub use read::Replay;
 pub(crate) use recipients::Stored;
-pub use segment::{Change, Revision, Segment, UNKNOWN_TTL};
+pub use segment::{Change, Fingerprint, Revision, Segment, UNKNOWN_TTL};
 pub use write::{Sealed, Writer};

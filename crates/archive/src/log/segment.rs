@@ -114,6 +114,20 @@ pub(crate) struct Header {
     /// A merged object whose segments are for different keys.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub mixed: bool,
+    /// Of the last revision, if it has a put.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fingerprint: Option<Fingerprint>,
+}
+
+/// Tells a revision from another history's of the same number, by its first put. It is stored unencrypted, so it has
+/// nothing of the key's or the value's content.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Fingerprint {
+    pub create_revision: i64,
+    pub version: i64,
+    /// Of the key and the value together.
+    pub size: usize,
 }
 
 /// The objects that hold the earlier changes of a segment's first revision.
@@ -133,6 +147,7 @@ impl Header {
             pieces: None,
             recipients,
             mixed: false,
+            fingerprint: None,
         }
     }
 
@@ -180,14 +195,19 @@ impl Segment {
     pub const LIMIT: usize = 64 << 20;
 
     /// `None` if it is empty.
-    pub(crate) fn to_object(&self, encoding: &Encoding, pieces: Option<Pieces>) -> Result<Option<Bytes>, Error> {
+    pub(crate) fn to_object(
+        &self,
+        encoding: &Encoding,
+        pieces: Option<Pieces>,
+        fingerprint: Option<Fingerprint>,
+    ) -> Result<Option<Bytes>, Error> {
         let (Some(first), Some(last)) = (self.revisions.first(), self.revisions.last()) else { return Ok(None) };
         let plain = self.encode_to_vec();
         // Refuse an oversized segment now, so that a restore does not fail on it later.
         check_size(&format!("the segment from revision {}", first.number), &plain)?;
         let body = encoding.encode_whole(plain.into())?;
         let format_version = if pieces.is_some() { FORMAT_VERSION_WITH_PIECES } else { FORMAT_VERSION };
-        let header = Header { format_version, pieces, ..Header::of(first.moment(), last.moment(), None) };
+        let header = Header { format_version, pieces, fingerprint, ..Header::of(first.moment(), last.moment(), None) };
         header.with_body(&body, encoding).map(Some)
     }
 
@@ -258,7 +278,7 @@ mod tests {
             leases: [(5, 5)].into(),
         };
         assert_eq!(Segment::from_object("p", &object, &Keys::default()).unwrap(), expected);
-        assert_eq!(expected.to_object(&Encoding::default(), None).unwrap().unwrap(), object);
+        assert_eq!(expected.to_object(&Encoding::default(), None, None).unwrap().unwrap(), object);
 
         let newer = [header.replace("\"formatVersion\":1", "\"formatVersion\":3").as_bytes(), &body].concat();
         assert!(
@@ -270,7 +290,7 @@ mod tests {
     fn the_range_needs_no_key_and_no_damage_passes_for_other_revisions() {
         let (written, keys) = (segment(3..=5), private_keys());
         for encoding in encodings() {
-            let object = written.to_object(&encoding, None).unwrap().unwrap();
+            let object = written.to_object(&encoding, None, None).unwrap().unwrap();
             assert_eq!(Header::parse("p", &object).unwrap().0.last.revision, 5);
             assert_eq!(Segment::from_object("p", &object, &keys).unwrap(), written);
             assert_eq!(Segment::from_object("p", &object, &Keys::default()).is_err(), encoding.format().encrypted);

@@ -162,7 +162,7 @@ async fn a_segment_costs_one_request_where_the_store_honours_conditions() {
         spy.state().ignores_conditions = ignores_conditions;
         let mut writer = Writer::new(chain_of(&spy.store(), &[]).await, Encoding::default());
         let mut append = async |revisions| {
-            let sealed = writer.seal(&segment(revisions)).unwrap().unwrap();
+            let sealed = writer.seal(&segment(revisions), None).unwrap().unwrap();
             (writer.write(&sealed).await.unwrap(), spy.requests())
         };
         assert!(append(2..=3).await.0);
@@ -315,7 +315,7 @@ async fn a_revision_in_pieces_comes_back_whole_or_not_at_all() {
     let append = async |segments: &[Segment]| {
         let mut writer = Writer::new(chain.clone(), encoding.clone());
         for segment in segments {
-            let sealed = writer.seal(segment).unwrap().unwrap();
+            let sealed = writer.seal(segment, None).unwrap().unwrap();
             assert!(writer.write(&sealed).await.unwrap());
         }
     };

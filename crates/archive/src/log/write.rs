@@ -5,7 +5,7 @@ use ring::rand::{SystemRandom, generate};
 
 use super::{
     chain::{Chain, Part},
-    segment::{Pieces, Segment},
+    segment::{Fingerprint, Pieces, Segment},
 };
 use crate::{Encoding, Error};
 
@@ -31,7 +31,7 @@ impl Writer {
     }
 
     /// `None` if it is empty. An unfinished revision must be alone in its segment, and the next must go on with it.
-    pub fn seal(&mut self, segment: &Segment) -> Result<Option<Sealed>, Error> {
+    pub fn seal(&mut self, segment: &Segment, last: Option<Fingerprint>) -> Result<Option<Sealed>, Error> {
         let Some(first) = segment.revisions.first() else { return Ok(None) };
         let (key, named) = if first.is_unfinished {
             let earlier = self.pieces.map_or_else(no_pieces, Ok)?;
@@ -40,7 +40,7 @@ impl Writer {
         } else {
             (self.chain.key(Part::loose(first.number)), self.pieces.take())
         };
-        let object = segment.to_object(&self.encoding, named)?;
+        let object = segment.to_object(&self.encoding, named, last)?;
         Ok(object.map(|object| Sealed { key, object, is_piece: first.is_unfinished }))
     }
 
@@ -73,7 +73,7 @@ fn no_pieces() -> Result<Pieces, Error> {
 impl Chain {
     /// Writes one segment of whole revisions, as [`Writer::write`] does.
     pub async fn append(&self, segment: &Segment, encoding: &Encoding) -> Result<bool, Error> {
-        match Writer::new(self.clone(), encoding.clone()).seal(segment)? {
+        match Writer::new(self.clone(), encoding.clone()).seal(segment, None)? {
             Some(Sealed { key, object, .. }) => self.store.create(&key, object).await,
             None => Ok(true),
         }

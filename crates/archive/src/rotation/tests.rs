@@ -46,7 +46,7 @@ impl Scene {
         let mut piece = segment(LAST..=LAST);
         piece.revisions[0].is_unfinished = true;
         for part in (2..LAST).map(|number| segment(number..=number)).chain([piece, segment(LAST..=LAST)]) {
-            let sealed = writer.seal(&part).unwrap().unwrap();
+            let sealed = writer.seal(&part, None).unwrap().unwrap();
             writer.write(&sealed).await.unwrap();
         }
         merge(&store).await;

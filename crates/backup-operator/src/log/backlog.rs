@@ -7,7 +7,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use quorate_archive::{Change, Revision, Segment};
+use quorate_archive::{Change, Fingerprint, Revision, Segment};
 use tokio::{
     sync::Notify,
     time::{Instant, timeout_at},
@@ -29,6 +29,8 @@ pub(super) struct Backlog {
 struct State {
     /// The last revision that is whole.
     received: i64,
+    /// That of the revision that the chain ends with, until etcd has sent it again.
+    expected: Option<Fingerprint>,
     /// Whole revisions, and pieces.
     ready: VecDeque<Entry>,
     size: usize,
@@ -42,6 +44,7 @@ struct State {
 
 struct Entry {
     revision: Revision,
+    fingerprint: Option<Fingerprint>,
     hold: Hold,
     received_at: Instant,
     current_at: Timestamp,
@@ -50,6 +53,8 @@ struct Entry {
 /// What is written at once.
 pub(super) struct Batch {
     pub segment: Segment,
+    /// Of its last revision.
+    pub fingerprint: Option<Fingerprint>,
     /// All that etcd had committed by then is in this batch or an earlier one.
     pub current_at: Timestamp,
     pub hold: Hold,
@@ -62,8 +67,8 @@ pub(super) enum Next {
 }
 
 impl Backlog {
-    pub fn after(received: i64) -> Self {
-        Self { state: Mutex::new(State { received, ..State::default() }), changed: Notify::new() }
+    pub fn after(received: i64, expected: Option<Fingerprint>) -> Self {
+        Self { state: Mutex::new(State { received, expected, ..State::default() }), changed: Notify::new() }
     }
 
     pub fn received(&self) -> i64 {
@@ -76,15 +81,23 @@ impl Backlog {
         &self,
         number: i64,
         change: Change,
+        put: Option<Fingerprint>,
         hold: Hold,
         begin: impl FnOnce() -> (Revision, Timestamp),
     ) -> Result<(), String> {
         let mut state = self.state();
+        let is_repeat = number == state.received;
+        if let Some(expected) = state.expected.take_if(|_| put.is_some() || !is_repeat)
+            && !(is_repeat && put == Some(expected))
+        {
+            return Err(format!("etcd's revision {} is not the one in the log", state.received));
+        }
         if state.open.as_ref().is_some_and(|open| open.revision.number != number) {
             self.finish(&mut state);
         }
         if let Some(open) = &mut state.open {
             open.revision.changes.push(change);
+            open.fingerprint = open.fingerprint.or(put);
             open.hold.absorb(hold);
             if open.hold.bytes() >= SEGMENT_SIZE {
                 self.cut(&mut state);
@@ -95,7 +108,7 @@ impl Backlog {
             }
             let (times, current_at) = begin();
             let revision = Revision { number, changes: vec![change], ..times };
-            state.open = Some(Entry { revision, hold, received_at: Instant::now(), current_at });
+            state.open = Some(Entry { revision, fingerprint: put, hold, received_at: Instant::now(), current_at });
         }
         Ok(())
     }
@@ -188,7 +201,7 @@ impl Backlog {
 impl State {
     /// One piece, or whole revisions.
     fn take(&mut self) -> Option<Batch> {
-        let Entry { revision, mut hold, mut current_at, .. } = self.ready.pop_front()?;
+        let Entry { revision, mut fingerprint, mut hold, mut current_at, .. } = self.ready.pop_front()?;
         let mut revisions = vec![revision];
         while !revisions[0].is_unfinished
             && hold.bytes() < SEGMENT_SIZE
@@ -196,14 +209,14 @@ impl State {
         {
             revisions.push(next.revision);
             hold.absorb(next.hold);
-            current_at = next.current_at;
+            (fingerprint, current_at) = (next.fingerprint, next.current_at);
         }
         self.size -= hold.bytes();
         if self.ready.is_empty() {
             // A burst must not leave its capacity behind.
             (self.ready, self.is_urgent) = (VecDeque::new(), false);
         }
-        Some(Batch { segment: Segment { revisions, ..Segment::default() }, current_at, hold })
+        Some(Batch { segment: Segment { revisions, ..Segment::default() }, fingerprint, current_at, hold })
     }
 }
 
@@ -215,7 +228,7 @@ mod tests {
     };
 
     fn push(backlog: &Backlog, share: &Share, number: i64, size: usize) -> Result<(), String> {
-        backlog.push(number, Change::default(), share.try_hold(size).unwrap(), Default::default)
+        backlog.push(number, Change::default(), None, share.try_hold(size).unwrap(), Default::default)
     }
 
     /// Each batch's revisions, with their counts of changes, and whether they are unfinished.
@@ -230,7 +243,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_revision_is_held_back_until_it_is_whole_and_a_jump_ends_the_chain() {
-        let (backlog, share) = (Backlog::after(4), Share::of(&Budget::default()));
+        let (backlog, share) = (Backlog::after(4, None), Share::of(&Budget::default()));
         [4, 5, 6].into_iter().for_each(|number| push(&backlog, &share, number, 1).unwrap());
         assert_eq!(batches(&backlog).await, [[(5, 1, false)]]);
         push(&backlog, &share, 6, 1).unwrap();
@@ -241,7 +254,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_large_revision_is_cut_into_pieces_that_count_only_once_it_has_ended() {
-        let (backlog, share) = (Backlog::after(4), Share::of(&Budget::default()));
+        let (backlog, share) = (Backlog::after(4, None), Share::of(&Budget::default()));
         for number in [5, 6, 6, 6, 7, 8, 8, 8] {
             push(&backlog, &share, number, SEGMENT_SIZE / 2).unwrap();
         }

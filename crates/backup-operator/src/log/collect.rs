@@ -15,7 +15,7 @@ use etcd_client::{
     proto::{PbEvent, PbWatchResponse},
 };
 use jiff::Timestamp;
-use quorate_archive::{Change, Moment, Revision};
+use quorate_archive::{Change, Fingerprint, Moment, Revision};
 use quorate_core::{etcd, schedule::until};
 use tokio::{
     sync::watch,
@@ -231,9 +231,11 @@ impl<'a, C: Connection> Collector<'a, C> {
     fn add(&self, event: PbEvent, hold: Hold) -> Result<(), End> {
         let is_put = event.r#type == EventType::Put as i32;
         let Some(pair) = event.kv else { return Err(End::Broken("etcd sent an event without a key".to_owned())) };
+        let (create_revision, version, size) = (pair.create_revision, pair.version, pair.key.len() + pair.value.len());
+        let put = is_put.then_some(Fingerprint { create_revision, version, size });
         let (number, change) =
             (pair.mod_revision, Change { key: pair.key, value: is_put.then_some(pair.value), lease: pair.lease });
-        self.backlog.push(number, change, hold, || self.pace().stamp(number)).map_err(End::Broken)
+        self.backlog.push(number, change, put, hold, || self.pace().stamp(number)).map_err(End::Broken)
     }
 
     fn undelivered(&self) -> End {

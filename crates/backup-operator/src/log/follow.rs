@@ -33,7 +33,10 @@ pub async fn follow<C: Connection>(
     };
     progress.send_modify(|progress| (progress.stored, progress.quiet) = (stored, progress.quiet.or(quiet)));
 
-    let backlog = Backlog::after(stored.revision);
+    let backlog = match target.chain.fingerprint(stored.revision).await {
+        Ok(fingerprint) => Backlog::after(stored.revision, fingerprint),
+        Err(error) => return End::Store(error),
+    };
     let collect = async {
         let Err(end) = Collector::new(client, &backlog, Share::of(&target.budget), progress).collect().await;
         backlog.close();

@@ -51,21 +51,22 @@ pub(super) async fn store(
     // No revision that is still to come was committed much earlier.
     let mut earliest = progress.borrow().missing_since().unwrap_or_else(clock::now);
     loop {
-        let Batch { mut segment, current_at, hold: _hold } = match backlog.next(target.flush_interval, mark_at).await {
-            Next::Batch(batch) => batch,
-            Next::Closed => return Ok(()),
-            Next::Idle => {
-                let pause = mark_quiet(chain, progress).await.max(mark_every);
-                mark_at = Instant::now() + pause;
-                continue;
-            }
-        };
+        let Batch { mut segment, fingerprint, current_at, hold: _hold } =
+            match backlog.next(target.flush_interval, mark_at).await {
+                Next::Batch(batch) => batch,
+                Next::Closed => return Ok(()),
+                Next::Idle => {
+                    let pause = mark_quiet(chain, progress).await.max(mark_every);
+                    mark_at = Instant::now() + pause;
+                    continue;
+                }
+            };
         if let Some(first) = segment.revisions.first().filter(|first| !first.is_caught_up) {
             earliest = first.moment().time;
         }
         segment.leases = ttl::ask(members, &segment, &ttls, earliest).await.map_err(End::Etcd)?;
         let last = segment.revisions.last().filter(|last| !last.is_unfinished).map(archive::Revision::moment);
-        let Some(sealed) = writer.seal(&segment).map_err(End::Store)? else { continue };
+        let Some(sealed) = writer.seal(&segment, fingerprint).map_err(End::Store)? else { continue };
         ttls = std::mem::take(&mut segment).leases;
 
         let Progress { stored: known, quiet, .. } = *progress.borrow();

@@ -75,6 +75,21 @@ fn run(scenario: impl AsyncFnOnce()) {
 }
 
 #[test]
+fn a_chain_does_not_go_on_with_another_history_that_has_passed_its_end() {
+    run(async || {
+        let log = Log::new(&Budget::default());
+        for _ in 0..2 {
+            log.following(async { tokio::join!(log.commit(3, None), sleep(seconds(6))).0 }).await;
+        }
+        log.world.lock().etcd.padding = 1;
+        log.commit(3, None).await;
+        let end = timeout(seconds(10), log.follow()).await.unwrap();
+        assert!(matches!(&end, End::Broken(cause) if cause.contains("revision 7 is not")), "{end:?}");
+        assert_eq!(log.target.chain.end_after(0).await.unwrap().unwrap().revision, 7);
+    });
+}
+
+#[test]
 fn a_follower_that_wakes_up_behind_a_trimmed_log_goes_on_from_its_real_end() {
     run(async || {
         let log = Log::new(&Budget::default());

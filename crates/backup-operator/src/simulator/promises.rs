@@ -46,6 +46,7 @@ pub struct Promises {
     expired: BTreeSet<i64>,
     /// The first point that status ever named, and the revisions on both sides of each gap that it named.
     first_point: Option<i64>,
+    last_point: i64,
     reported_gaps: BTreeSet<(i64, i64)>,
 }
 
@@ -159,6 +160,11 @@ impl Promises {
         let gaps =
             log.gaps.iter().map(|gap| (gap.after.revision, gap.before.map_or(next_revision, |end| end.revision)));
         self.reported_gaps.extend(gaps);
+        match log.to {
+            Some(to) => self.last_point = to.revision,
+            // Status says that nothing can be restored.
+            None => self.reported_gaps.extend([(self.last_point, next_revision)]),
+        }
         // Outside the window, status may lag behind retention until the next audit.
         let missing = self.claimed_but_missing(status, commits).into_iter().find(|&lost| is_in_window(lost, commits));
         self.check(missing.is_none(), || format!("log: status claims revision {missing:?}, which the store lacks"));
