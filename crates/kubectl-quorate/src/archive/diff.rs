@@ -142,15 +142,22 @@ fn undo(reader: &Reader, reading: &Reading, glob: &Glob, from: Point, report: &R
         let (get, put) = (reader.command("get", &[&key, flag, &point]), command(["put", &key]));
         text += &format!("To put one key back, with no lease:\n  {get} | {etcdctl} {put}\n");
     }
-    text + &match cluster {
+    // `restore` cannot read behind delete markers.
+    text + &match cluster.filter(|_| reader.place.deleted.is_none()) {
         Some((backup, name)) => {
             let (keys, mode) = (glob_argument(glob.as_str()), format!("{:?}", least_mode(&report.changes)));
             let restore =
                 command(["kubectl", "quorate", "restore", name, "--keys", &keys, "--mode", &mode, flag, &point]);
             let from = backup.object.name_any();
             let secret = reading.decryption_secret().into_iter().flat_map(|secret| ["--decryption-secret", secret]);
-            let flags =
-                command(["--from", &from].into_iter().chain(secret).chain(backup.flags.iter().map(String::as_str)));
+            let history = reader.place.history.iter().flat_map(|history| ["--history", history]);
+            let flags = command(
+                ["--from", &from]
+                    .into_iter()
+                    .chain(history)
+                    .chain(secret)
+                    .chain(backup.flags.iter().map(String::as_str)),
+            );
             let but = match report.changes.iter().filter(|difference| difference.had_lease).count() {
                 0 => String::new(),
                 leased => format!(", but for up to {} whose lease has ended", count(leased, "key")),

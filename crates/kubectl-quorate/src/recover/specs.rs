@@ -27,7 +27,7 @@ use crate::exit::{Failure, Outcome};
 /// Kubernetes acts on some other types. For a service account's token, it would fill in the token.
 const SECRET_TYPES: [&str; 4] =
     ["Opaque", "kubernetes.io/tls", "kubernetes.io/basic-auth", "kubernetes.io/dockerconfigjson"];
-const LAST_OF_3_4: &str = "3.4.37";
+const LAST_OF_3_4: &str = "3.4.45";
 
 pub struct Specs {
     pub name: String,
