@@ -129,7 +129,8 @@ pub async fn observe(
         operator_namespace: operator.namespace().to_owned(),
         backup_operators: backups
             .as_ref()
-            .map(|all| backups::operator_namespaces(all, restores.as_deref().unwrap_or_default())),
+            .zip(restores.as_ref())
+            .map(|(backups, restores)| backups::operator_namespaces(backups, restores)),
         network_policy: child(&parent, &stored.network_policy, clients_of, |policy| {
             parent.network_policy(policy.clone(), clients_of(&policy))
         }),

@@ -36,27 +36,33 @@ struct Listed {
     are_several: bool,
 }
 
+impl Listed {
+    fn update(&mut self, outcome: Result<BTreeMap<String, String>, kube::Error>) {
+        self.time = Some(Instant::now());
+        match outcome {
+            Ok(by_node) => {
+                self.are_several = by_node.values().collect::<BTreeSet<_>>().len() > 1;
+                self.by_node = by_node;
+            }
+            // An install for one namespace may not read nodes.
+            Err(error) => tracing::debug!(%error, "cannot list the nodes"),
+        }
+    }
+}
+
 impl ZoneCache {
     pub(super) async fn of(&self, client: Client, nodes: Vec<&String>) -> Zones {
-        let is_due = {
-            let mut listed = self.0.lock().await;
-            let is_due = listed.time.is_none_or(|time| time.elapsed() >= MAX_AGE);
-            // The others go on with the old list meanwhile.
-            listed.time = if is_due { Some(Instant::now()) } else { listed.time };
-            is_due
-        };
-        if is_due {
-            match list(client).await {
-                Ok(by_node) => {
-                    let mut listed = self.0.lock().await;
-                    listed.are_several = by_node.values().collect::<BTreeSet<_>>().len() > 1;
-                    listed.by_node = by_node;
-                }
-                // An install for one namespace may not read nodes.
-                Err(error) => tracing::debug!(%error, "cannot list the nodes"),
-            }
+        let mut listed = self.0.lock().await;
+        if listed.time.is_none() {
+            // The others wait for the first list, or they would take all nodes to be in one zone.
+            listed.update(list(client).await);
+        } else if listed.time.is_some_and(|time| time.elapsed() >= MAX_AGE) {
+            listed.time = Some(Instant::now());
+            drop(listed);
+            let outcome = list(client).await;
+            listed = self.0.lock().await;
+            listed.update(outcome);
         }
-        let listed = self.0.lock().await;
         let known = nodes.into_iter().filter_map(|node| Some((node.clone(), listed.by_node.get(node)?.clone())));
         Zones { by_node: known.collect(), are_several: listed.are_several }
     }

@@ -108,6 +108,13 @@ struct Given<'a> {
     value: Option<&'a str>,
 }
 
+impl Given<'_> {
+    /// As Go reads it.
+    fn is_false(&self) -> bool {
+        matches!(self.value, Some("0" | "f" | "F" | "false" | "False" | "FALSE"))
+    }
+}
+
 fn given<'a>(settings: &'a MemberSettings, flag: &str) -> Option<Given<'a>> {
     if let Some(arg) = settings.etcd.extra_args.iter().rfind(|arg| flag_name(arg) == flag) {
         let value = arg.split_once('=').map_or("true", |(_, value)| value);
@@ -147,7 +154,7 @@ fn validate_compaction(settings: &MemberSettings) -> Result<(), String> {
 /// Whether members may hold keys of the v2 API, which are in no snapshot. It is on by default before etcd 3.4.
 pub fn serves_v2(settings: &MemberSettings) -> bool {
     match given(settings, "enable-v2") {
-        Some(given) => !matches!(given.value, Some("0" | "f" | "F" | "false" | "False" | "FALSE")),
+        Some(given) => !given.is_false(),
         None => !settings.version.has_learners(),
     }
 }
@@ -271,14 +278,9 @@ pub fn snapshot_count(settings: &MemberSettings) -> Option<u64> {
 
 /// Whether the user has left on etcd's check of a peer's address against its certificate.
 pub fn checks_peer_addresses(settings: &MemberSettings) -> bool {
-    let variables = settings.pod.etcd_env.iter().filter_map(flag_of);
-    !settings
-        .etcd
-        .extra_args
-        .iter()
-        .cloned()
-        .chain(variables)
-        .any(|flag| flag.contains("peer-skip-client-san-verification"))
+    ["peer-skip-client-san-verification", "experimental-peer-skip-client-san-verification"]
+        .into_iter()
+        .all(|flag| given(settings, flag).is_none_or(|given| given.is_false()))
 }
 
 /// `settings` with the quota of `other`, if that is larger.
@@ -339,6 +341,14 @@ mod tests {
         assert_eq!(pre_vote(&[], &[]), ["--pre-vote=true"]);
         assert_eq!(pre_vote(&["ETCD_PRE_VOTE"], &[]), ["env"]);
         assert_eq!(pre_vote(&["ETCD_PRE_VOTE"], &["--pre-vote=false"]), ["--pre-vote=false"]);
+    }
+
+    #[test]
+    fn a_check_that_is_skipped_with_false_is_on() {
+        for (arg, checks) in [("", false), ("=true", false), ("=false", true)] {
+            let flag = format!("--experimental-peer-skip-client-san-verification{arg}");
+            assert_eq!(checks_peer_addresses(&settings(&[], &[&flag])), checks, "{flag}");
+        }
     }
 
     #[test]

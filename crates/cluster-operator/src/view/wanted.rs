@@ -50,7 +50,7 @@ impl Wanted {
         let recorded = cluster.last_good_settings().map(|settings| settings.value.version.clone());
         let version = version_while_joined(cluster, &recorded).or(spec.requested_version()).or(recorded);
         // The flags differ by version, and etcd does not start with one that it does not know.
-        let is_unknown_image = spec.image.is_some() && version.is_none();
+        let is_unknown_image = spec.has_own_image() && version.is_none();
         let version = upgrade_plan::next_version(cluster, version.unwrap_or_else(EtcdVersion::for_new_clusters));
         let asked = cluster.settings_from_spec(&version);
         let size = usize::try_from(spec.size).ok().filter(|size| SIZES.contains(size));

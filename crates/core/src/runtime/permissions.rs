@@ -133,7 +133,7 @@ fn message(lacking: &[Permission]) -> String {
         format!("{heading}: {}. ", targets.collect::<Vec<_>>().join("; "))
     });
     format!(
-        "nothing is done until this account has the rights that it lacks. {}\
+        "nothing is done until this account has the permissions that it lacks. {}\
          examples/migration/rights.yaml has what the role of coreos/etcd-operator lacks",
         by_namespace.collect::<String>()
     )

@@ -65,7 +65,7 @@ impl StatusBuilder {
         let Some(drill) = &mut self.status.drill else { return };
         drill.next_run = next;
         let Some(success) = drill.last_success.as_mut().filter(|_| drill.passed != Some(false)) else { return };
-        // An earlier release did not record them.
+        // If the snapshot did not tell them, at least a later change must be noticed.
         success.recipients = success.recipients.take().or(view.recipients());
         let finding = passed(success);
         if !self.doubt_other_recipients(view)

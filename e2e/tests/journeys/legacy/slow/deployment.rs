@@ -38,7 +38,7 @@ async fn start_beside_the_old_operator(ns: &Namespace) -> Result<()> {
         ("backup", &["update etcdbackups/status", "create events (events.k8s.io)"]),
         ("restore", &["update etcdrestores/status"]),
     ] {
-        let said = says(ns, container, "rights that it lacks").await?;
+        let said = says(ns, container, "permissions that it lacks").await?;
         assert!(said.len() == 1 && lacking.iter().all(|right| said[0].contains(right)), "{said:#?}");
         assert!(!said[0].contains("endpoints") && !said[0].contains("customresourcedefinitions"), "{said:#?}");
     }
