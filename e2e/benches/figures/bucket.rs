@@ -110,7 +110,7 @@ pub fn million(report: &mut Report) {
             Target::None,
         );
         ensure!(install.holder().await?.restarts == 0, "the operator restarted");
-        clear(ns).await?;
-        install.uninstall().await
+        install.uninstall().await?;
+        clear(ns).await
     });
 }

@@ -35,8 +35,8 @@ pub fn eight_gb(report: &mut Report) {
             report.add(&Samples::fixed(what, unit, large), &Samples::fixed("1 GB", unit, small), Target::Ratio(most));
         }
         rig.bucket.empty().await?;
-        clear(ns).await?;
-        rig.install.uninstall().await
+        rig.install.uninstall().await?;
+        clear(ns).await
     });
 }
 
