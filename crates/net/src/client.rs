@@ -27,7 +27,7 @@ impl<B: Body<Data: Send, Error: Into<BoxError>> + Send + Unpin + 'static> Client
         // Over TLS, hyper would otherwise copy each body into a buffer that the connection keeps.
         pool.pool_timer(TokioTimer::new()).http1_writev(true);
         // A connection keeps its read buffer, which would grow to 400 KiB, and each change log has connections.
-        pool.http1_max_buf_size(64 << 10);
+        pool.http1_max_buf_size(16 << 10);
         Self { pool: pool.build(connector.clone()), connector }
     }
 
