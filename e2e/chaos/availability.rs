@@ -109,17 +109,24 @@ async fn look(etcd: &Etcd, mirror: &Mirror, http: &reqwest::Client) -> Option<Sa
         let pod = mirror.pods.get(&ObjectRef::new(&voter.name).within(namespace))?;
         let state = pod.status.as_ref()?;
         let address = SocketAddr::new(state.pod_ip.as_ref()?.parse().ok()?, 2381);
-        http.get(format!("http://{address}/livez")).timeout(PERIOD).send().await.ok()?;
+        // Status says that a member is being promoted before etcd has done it.
+        let page = if voter.state == MemberState::Promoting { "metrics" } else { "livez" };
+        let answer = http.get(format!("http://{address}/{page}")).timeout(PERIOD).send().await.ok()?;
+        if answer.text().await.ok()?.contains("\netcd_server_is_learner 1") {
+            return Some(None);
+        }
         let is_ready = state.conditions.iter().flatten().any(|each| each.type_ == "Ready" && each.status == "True");
-        Some((voter.name.clone(), is_ready && pod.metadata.deletion_timestamp.is_none()))
+        Some(Some((voter.name.clone(), is_ready && pod.metadata.deletion_timestamp.is_none())))
     });
-    let up: Vec<_> = join_all(answers).await.into_iter().flatten().collect();
+    let answers: Vec<_> = join_all(answers).await.into_iter().flatten().collect();
+    let learners = answers.iter().filter(|answer| answer.is_none()).count();
+    let up: Vec<_> = answers.into_iter().flatten().collect();
     let lease = ObjectRef::new(&etcd.namespace.operator(Operator::Cluster).name()).within(Install::NAMESPACE);
     let renewed = mirror.leases.get(&lease).and_then(|lease| Some(lease.spec.as_ref()?.renew_time.as_ref()?.0));
     let phase = status.restore.as_ref().map(|restore| restore.phase);
     Some(Sample {
         at,
-        voters: voters.len(),
+        voters: voters.len() - learners,
         serving: up.iter().filter(|(_, is_ready)| *is_ready).count(),
         up: up.into_iter().map(|(name, _)| name).collect(),
         is_asked: cluster.spec.size == 0 || matches!(phase, Some(SwitchPhase::Committed | SwitchPhase::Switching)),

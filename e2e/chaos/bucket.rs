@@ -78,8 +78,10 @@ impl Backups {
         for slot in self.reported.borrow().iter() {
             ensure!(manifests.contains_key(slot), "the slot {slot} should have a backup, and has none");
         }
-        let mut missed = 0;
-        for (earlier, (&slot, manifest)) in manifests.keys().zip(manifests.iter().skip(1)) {
+        // An upgrade asks for a backup between slots.
+        let (scheduled, mut missed) =
+            (|| manifests.iter().filter(|(_, manifest)| self.is_continuous || !manifest.origin.unscheduled), 0);
+        for ((earlier, _), (&slot, manifest)) in scheduled().zip(scheduled().skip(1)) {
             // A run serves the latest slot that is due. It may then wait for etcd, or be frozen, before it starts.
             let late = manifest.origin.started_at.duration_since(slot);
             ensure!(!late.is_negative() && late < INTERVAL * 3, "the backup for {slot} started after {late:#}");
