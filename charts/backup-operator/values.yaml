@@ -29,7 +29,8 @@ maxConcurrentBackups: 10
 
 resources:
   requests: {cpu: 10m, memory: 64Mi}
-  limits: {memory: 256Mi}
+  # A change log that catches up takes about 0.8Mi.
+  limits: {memory: 512Mi}
 
 # Lets an object that names no credentials use the operator's own cloud identity. Whoever may create such an object, in
 # any namespace served, can then reach every bucket that the identity can.

@@ -17,7 +17,7 @@ use crate::{
 };
 
 const LOGS: usize = 300;
-/// The limit of the backup operator's chart.
+/// Half the limit of the backup operator's chart.
 const LIMIT_MIB: f64 = 256.0;
 const LONGEST: Duration = Duration::from_mins(5);
 
