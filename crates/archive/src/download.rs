@@ -78,7 +78,7 @@ pub async fn decode_file(
 pub(crate) async fn pipe<F: Future<Output = Result<(), Error>>>(
     shown: String,
     source: impl FnOnce(Sender<Bytes>) -> F,
-    sink: impl AsyncWrite + Unpin,
+    mut sink: impl AsyncWrite + Unpin,
     keys: &Keys,
 ) -> Result<Verified, Error> {
     let ((to_decoder, mut fetched), (to_sink, plain)) = (mpsc::channel(QUEUE), mpsc::channel::<Bytes>(QUEUE));
@@ -87,7 +87,8 @@ pub(crate) async fn pipe<F: Future<Output = Result<(), Error>>>(
     // The thread ends when either channel closes, and so with this future.
     let decoder = tokio::task::spawn_blocking(move || decode(&path, object, &keys, &to_sink));
     let write = async {
-        drain(plain, sink).await?;
+        // The sink stays open until the verdict, or its reader would take damage for the end.
+        drain(plain, &mut sink).await?;
         decoder.await.map_err(|error| undecodable(&shown, &error))?
     };
     // `try_join` polls the source first, so a failed fetch is not reported as a truncated object.
