@@ -24,6 +24,8 @@ pub struct Zones {
     pub by_node: BTreeMap<String, String>,
     /// Whether the Kubernetes cluster has more than one zone.
     pub are_several: bool,
+    /// No list has succeeded or been forbidden yet.
+    pub are_unknown: bool,
 }
 
 #[derive(Default)]
@@ -34,6 +36,7 @@ struct Listed {
     time: Option<Instant>,
     by_node: BTreeMap<String, String>,
     are_several: bool,
+    is_answered: bool,
 }
 
 impl Listed {
@@ -42,10 +45,13 @@ impl Listed {
         match outcome {
             Ok(by_node) => {
                 self.are_several = by_node.values().collect::<BTreeSet<_>>().len() > 1;
-                self.by_node = by_node;
+                (self.by_node, self.is_answered) = (by_node, true);
             }
-            // An install for one namespace may not read nodes.
-            Err(error) => tracing::debug!(%error, "cannot list the nodes"),
+            Err(error) => {
+                // An install for one namespace may not read nodes.
+                self.is_answered |= matches!(&error, kube::Error::Api(status) if status.is_forbidden());
+                tracing::debug!(%error, "cannot list the nodes");
+            }
         }
     }
 }
@@ -64,7 +70,7 @@ impl ZoneCache {
             listed.update(outcome);
         }
         let known = nodes.into_iter().filter_map(|node| Some((node.clone(), listed.by_node.get(node)?.clone())));
-        Zones { by_node: known.collect(), are_several: listed.are_several }
+        Zones { by_node: known.collect(), are_several: listed.are_several, are_unknown: !listed.is_answered }
     }
 }
 
@@ -77,6 +83,26 @@ async fn list(client: Client) -> Result<BTreeMap<String, String>, kube::Error> {
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if params.continue_token.is_none() {
             return Ok(by_node);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kube::core::Status;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_zones_are_unknown_until_a_list_succeeds_or_is_forbidden() {
+        let failure = |code| kube::Error::Api(Status::failure("", "").with_code(code).boxed());
+        for answer in [Ok(BTreeMap::new()), Err(failure(403))] {
+            let mut listed = Listed::default();
+            listed.update(Err(failure(503)));
+            assert!(!listed.is_answered);
+            listed.update(answer);
+            listed.update(Err(failure(503)));
+            assert!(listed.is_answered);
         }
     }
 }

@@ -9,13 +9,16 @@ use quorate_core::{
 
 use crate::view::{ClusterView, Member, majority};
 
-/// `None` while members come and go, or have no node yet.
+/// `None` while members come and go, or have no node yet, or while it depends on zones that are unknown.
 pub(super) fn of(view: &ClusterView) -> Option<Condition> {
     if view.is_joined() || view.voters().count() != view.wanted.size || view.voters().any(|voter| voter.node.is_none())
     {
         return None;
     }
     let on_one_node = crowded(view, "node", |voter| voter.record.node.as_ref());
+    if on_one_node.is_none() && view.observed.zones.are_unknown {
+        return None;
+    }
     let in_one_zone = || crowded(view, "zone", Member::zone).filter(|_| view.observed.zones.are_several);
     let finding = (on_one_node.map(|message| Reason::OneNode.because(message)))
         .or_else(|| in_one_zone().map(|message| Reason::OneZone.because(message)));

@@ -251,12 +251,15 @@ fn a_majority_on_one_node_or_in_one_of_several_zones_is_reported() {
     (0..3).for_each(|index| move_to(&scene, &scene.member(index), index));
     let zones = |names: [&str; 3], are_several| {
         let by_node = names.iter().enumerate().map(|(node, zone)| (format!("n{node}"), zone.to_string())).collect();
-        scene.model().zones = Zones { by_node, are_several };
+        scene.model().zones = Zones { by_node, are_several, are_unknown: false };
         scene.reconcile();
     };
     zones(["a", "a", "a"], false);
     scene.assert_says(SPREAD, Reason::Spread, "");
     zones(["a", "b", "b"], true);
+    scene.assert_says(SPREAD, Reason::OneZone, "Losing zone b");
+    scene.model().zones = Zones { are_unknown: true, ..Zones::default() };
+    scene.reconcile();
     scene.assert_says(SPREAD, Reason::OneZone, "Losing zone b");
     move_to(&scene, &scene.member(1), 0);
     scene.reconcile();
@@ -273,7 +276,7 @@ fn shrinking_keeps_the_members_apart() {
         let zone =
             |node| format!("z{}", if node == crowded { (leader + usize::from(node == leader)) % 4 } else { node });
         let by_node = (0..4).map(|node| (format!("n{node}"), zone(node))).collect();
-        scene.model().zones = Zones { by_node, are_several: true };
+        scene.model().zones = Zones { by_node, are_several: true, are_unknown: false };
         scene.set(|spec| spec.size = 3);
         scene.until_ready_is(Reason::Settled);
         scene.assert_says(SPREAD, Reason::Spread, "");
