@@ -180,8 +180,7 @@ impl<E: Effects> Actor<'_, E> {
             Ok(inputs) => inputs,
             // Retention may have taken the snapshot meanwhile. If its manifest is left, the same one is found again.
             Err(finding) if finding.reason == Reason::ObjectNotFound => {
-                self.builder.status.source = None;
-                self.builder.fail(finding);
+                self.builder.lose_source(finding);
                 return REQUEUE;
             }
             Err(finding) => return self.postpone(finding, REQUEUE),

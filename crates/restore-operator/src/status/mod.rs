@@ -102,6 +102,16 @@ impl StatusBuilder {
         self.blocked(finding);
     }
 
+    /// The snapshot in `source` is gone. The first failure is not reported as that: a newer snapshot may serve, and
+    /// the plugin would delete the restore before it is found.
+    pub fn lose_source(&mut self, finding: Finding) {
+        self.status.source = None;
+        if self.status.retry.is_some() || self.status.drill.is_some() {
+            return self.fail(finding);
+        }
+        self.fail(Reason::Checking.because(format!("looking for the backup again: {}", finding.message)));
+    }
+
     pub fn finish(&mut self, phase: RestorePhase, finding: Finding) {
         self.status.succeeded = phase == RestorePhase::Succeeded;
         (self.status.phase, self.status.offer, self.status.retry) = (Some(phase), None, None);
@@ -136,5 +146,24 @@ impl StatusBuilder {
 
     fn ready(&mut self, holds: bool, finding: Finding) {
         finding.condition(READY, holds).set_in(&mut self.status.conditions, self.now);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use quorate_core::api::{Condition, ResolvedSource};
+
+    use super::*;
+    use crate::testing::at;
+
+    #[test]
+    fn a_snapshot_that_has_gone_is_reported_only_after_another_look() {
+        let mut builder = StatusBuilder { status: EtcdRestoreStatus::default(), now: at(0) };
+        for expected in ["Checking", "ObjectNotFound"] {
+            builder.status.source = Some(ResolvedSource::default());
+            builder.lose_source(Reason::ObjectNotFound.because("gone"));
+            assert!(builder.status.source.is_none());
+            assert_eq!(Condition::find(&builder.status.conditions, READY).unwrap().reason, expected);
+        }
     }
 }
