@@ -37,6 +37,11 @@ pub(crate) fn is_stale(key: &str, object: &str) -> bool {
     object.strip_prefix(key).is_some_and(|rest| rest.contains(SUFFIXES[0]))
 }
 
+/// Whether `object`, a snapshot of a schedule, is named as an encrypted one.
+pub(crate) fn is_encrypted(object: &str) -> bool {
+    object.ends_with(SUFFIXES[2])
+}
+
 /// Where a one-shot keeps the object that it found at its key.
 pub(crate) fn replaced(key: &str, written: Timestamp) -> String {
     format!("{key}_replaced_{}", written.strftime(NAME_TIME))

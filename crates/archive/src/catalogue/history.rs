@@ -97,7 +97,8 @@ impl Archive {
             size: None,
             etcd_version: None,
             taken_at: at.time,
-            recipients: None,
+            // Left unknown, a drill of the old operator's plain snapshot would count as proof for the present keys.
+            recipients: (!names::is_encrypted(key)).then(Vec::new),
             highest_revision: at.revision,
             possibly_stale,
             replay: None,

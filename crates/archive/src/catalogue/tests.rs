@@ -142,6 +142,16 @@ async fn latest_finds_the_old_operators_objects_by_time() {
 }
 
 #[tokio::test]
+async fn a_plain_snapshot_without_a_manifest_is_known_to_have_no_recipients() {
+    let archive = archive(&memory());
+    for (key, count) in [("db_v1_2019-02-27-19:00:00", Some(0)), ("db_v2_2019-02-27-20:00:00.zst.age", None)] {
+        write(&archive.store, key, snapshot(512)).await;
+        let found = archive.resolve(None, Point::Latest).await.unwrap();
+        assert_eq!(found.recipients.as_ref().map(Vec::len), count, "{key}");
+    }
+}
+
+#[tokio::test]
 async fn latest_neither_overlooks_the_old_operators_data_nor_borrows_another_schedules() {
     let (archive, ..) = history().await;
     assert_eq!(archive.resolve(Some(("other", "s")), Point::Latest).await.unwrap_err().reason(), "NoBackup");
