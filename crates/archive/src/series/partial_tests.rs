@@ -62,6 +62,17 @@ async fn an_archived_manifest_is_named_once_its_backup_should_go() {
 }
 
 #[tokio::test]
+async fn an_archived_manifest_that_keeps_an_earlier_backup_is_named() {
+    let (tiers, store) = Tiered::store();
+    let series = archive(&store).series("ns", "s");
+    let newest = backups(&store, (1..=4).map(|number| origin(number, number))).await;
+    let counted = series.manifest_key(at(3));
+    tiers.archive(move |key| key == counted);
+    let pruned = series.prune(&newest, &keeping(2, 0)).await;
+    assert_eq!((pruned.deleted.len(), reasons(&pruned)), (0, vec!["ObjectArchived"]));
+}
+
+#[tokio::test]
 async fn the_backup_that_shows_a_drop_after_an_archived_one_stays() {
     let (tiers, store) = Tiered::store();
     let series = archive(&store).series("ns", "s");

@@ -86,7 +86,8 @@ impl Series {
         {
             pruned.warnings.push(error);
         }
-        if is_held_up && retention.window.is_some() {
+        let keeps_expired = verdict.expired.first().zip(archived.last()).is_some_and(|(first, (slot, _))| first < slot);
+        if keeps_expired || (is_held_up && retention.window.is_some()) {
             let too_many = || Error::TooMany {
                 path: self.store.show(&self.key),
                 what: "backups in the window of its change log",
