@@ -114,13 +114,12 @@ pub(crate) struct Header {
     /// A merged object whose segments are for different keys.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub mixed: bool,
-    /// Of the last revision, if it has a put.
+    /// Of the last revision.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fingerprint: Option<Fingerprint>,
 }
 
-/// Tells a revision from another history's of the same number, by its first put. It is stored unencrypted, so it has
-/// nothing of the key's or the value's content.
+/// Tells a revision from another history's of the same number, by its first put. Without a put it is the default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Fingerprint {
@@ -128,6 +127,15 @@ pub struct Fingerprint {
     pub version: i64,
     /// Of the key and the value together.
     pub size: usize,
+    /// Of the key and the value. A header is never encrypted, so an encrypted segment's has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub crc: Option<u32>,
+}
+
+impl Fingerprint {
+    pub fn fits(self, stored: Self) -> bool {
+        Self { crc: stored.crc.and(self.crc), ..self } == stored
+    }
 }
 
 /// The objects that hold the earlier changes of a segment's first revision.
@@ -199,7 +207,7 @@ impl Segment {
         &self,
         encoding: &Encoding,
         pieces: Option<Pieces>,
-        fingerprint: Option<Fingerprint>,
+        mut fingerprint: Option<Fingerprint>,
     ) -> Result<Option<Bytes>, Error> {
         let (Some(first), Some(last)) = (self.revisions.first(), self.revisions.last()) else { return Ok(None) };
         let plain = self.encode_to_vec();
@@ -207,6 +215,9 @@ impl Segment {
         check_size(&format!("the segment from revision {}", first.number), &plain)?;
         let body = encoding.encode_whole(plain.into())?;
         let format_version = if pieces.is_some() { FORMAT_VERSION_WITH_PIECES } else { FORMAT_VERSION };
+        if let Some(fingerprint) = fingerprint.as_mut().filter(|_| encoding.format().encrypted) {
+            fingerprint.crc = None;
+        }
         let header = Header { format_version, pieces, fingerprint, ..Header::of(first.moment(), last.moment(), None) };
         header.with_body(&body, encoding).map(Some)
     }
@@ -284,6 +295,19 @@ mod tests {
         assert!(
             Segment::from_object("p", &newer, &Keys::default()).unwrap_err().to_string().contains("formatVersion 3")
         );
+    }
+
+    #[test]
+    fn only_a_plain_segment_shows_the_checksum_of_its_last_put() {
+        let put = Fingerprint { size: 9, crc: Some(7), ..Fingerprint::default() };
+        for encoding in encodings() {
+            let object = segment(3..=5).to_object(&encoding, None, Some(put)).unwrap().unwrap();
+            let (stored, is_encrypted) =
+                (Header::parse("p", &object).unwrap().0.fingerprint.unwrap(), encoding.format().encrypted);
+            assert_eq!(stored.crc.is_none(), is_encrypted);
+            assert!(put.fits(stored) && !Fingerprint { size: 8, ..put }.fits(stored));
+            assert_eq!(Fingerprint { crc: Some(8), ..put }.fits(stored), is_encrypted);
+        }
     }
 
     #[test]

@@ -54,7 +54,7 @@ struct Entry {
 pub(super) struct Batch {
     pub segment: Segment,
     /// Of its last revision.
-    pub fingerprint: Option<Fingerprint>,
+    pub fingerprint: Fingerprint,
     /// All that etcd had committed by then is in this batch or an earlier one.
     pub current_at: Timestamp,
     pub hold: Hold,
@@ -88,7 +88,7 @@ impl Backlog {
         let mut state = self.state();
         let is_repeat = number == state.received;
         if let Some(expected) = state.expected.take_if(|_| put.is_some() || !is_repeat)
-            && !(is_repeat && put == Some(expected))
+            && !put.filter(|_| is_repeat).unwrap_or_default().fits(expected)
         {
             return Err(format!("etcd's revision {} is not the one in the log", state.received));
         }
@@ -216,6 +216,7 @@ impl State {
             // A burst must not leave its capacity behind.
             (self.ready, self.is_urgent) = (VecDeque::new(), false);
         }
+        let fingerprint = fingerprint.unwrap_or_default();
         Some(Batch { segment: Segment { revisions, ..Segment::default() }, fingerprint, current_at, hold })
     }
 }
@@ -250,6 +251,20 @@ mod tests {
         backlog.end_revision();
         assert_eq!(batches(&backlog).await, [[(6, 2, false)]]);
         assert_eq!(push(&backlog, &share, 8, 1).unwrap_err(), "etcd went from revision 6 to 8");
+    }
+
+    #[tokio::test]
+    async fn a_last_revision_of_deletions_alone_cannot_come_back_with_a_put() {
+        let (share, put) = (Share::of(&Budget::default()), Some(Fingerprint { size: 1, ..Fingerprint::default() }));
+        let goes_on = |events: &[(i64, Option<Fingerprint>)]| {
+            let backlog = Backlog::after(4, Some(Fingerprint::default()));
+            events.iter().all(|(number, put)| {
+                backlog.push(*number, Change::default(), *put, share.try_hold(1).unwrap(), Default::default).is_ok()
+            })
+        };
+        assert!(goes_on(&[(4, None), (5, put)]));
+        assert!(goes_on(&[(5, put)]), "a compaction may have dropped the deletions");
+        assert!(!goes_on(&[(4, None), (4, put)]));
     }
 
     #[tokio::test]

@@ -232,7 +232,10 @@ impl<'a, C: Connection> Collector<'a, C> {
         let is_put = event.r#type == EventType::Put as i32;
         let Some(pair) = event.kv else { return Err(End::Broken("etcd sent an event without a key".to_owned())) };
         let (create_revision, version, size) = (pair.create_revision, pair.version, pair.key.len() + pair.value.len());
-        let put = is_put.then_some(Fingerprint { create_revision, version, size });
+        let mut crc = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi);
+        crc.update(&pair.key);
+        crc.update(&pair.value);
+        let put = is_put.then_some(Fingerprint { create_revision, version, size, crc: crc.finalize().try_into().ok() });
         let (number, change) =
             (pair.mod_revision, Change { key: pair.key, value: is_put.then_some(pair.value), lease: pair.lease });
         self.backlog.push(number, change, put, hold, || self.pace().stamp(number)).map_err(End::Broken)

@@ -66,7 +66,7 @@ pub(super) async fn store(
         }
         segment.leases = ttl::ask(members, &segment, &ttls, earliest).await.map_err(End::Etcd)?;
         let last = segment.revisions.last().filter(|last| !last.is_unfinished).map(archive::Revision::moment);
-        let Some(sealed) = writer.seal(&segment, fingerprint).map_err(End::Store)? else { continue };
+        let Some(sealed) = writer.seal(&segment, Some(fingerprint)).map_err(End::Store)? else { continue };
         ttls = std::mem::take(&mut segment).leases;
 
         let Progress { stored: known, quiet, .. } = *progress.borrow();

@@ -149,7 +149,7 @@ impl Process {
         } else {
             let pair = |mod_revision: i64| {
                 let value = [&mod_revision.to_be_bytes()[..], &vec![0; etcd.padding]].concat();
-                PbKeyValue { key: "key".into(), value, mod_revision, ..Default::default() }
+                PbKeyValue { key: etcd.key.into(), value, mod_revision, ..Default::default() }
             };
             response.events =
                 (next..=last).map(|number| PbEvent { kv: Some(pair(number)), ..Default::default() }).collect();

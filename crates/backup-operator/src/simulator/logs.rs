@@ -81,7 +81,7 @@ fn a_chain_does_not_go_on_with_another_history_that_has_passed_its_end() {
         for _ in 0..2 {
             log.following(async { tokio::join!(log.commit(3, None), sleep(seconds(6))).0 }).await;
         }
-        log.world.lock().etcd.padding = 1;
+        log.world.lock().etcd.key = "KEY";
         log.commit(3, None).await;
         let end = timeout(seconds(10), log.follow()).await.unwrap();
         assert!(matches!(&end, End::Broken(cause) if cause.contains("revision 7 is not")), "{end:?}");

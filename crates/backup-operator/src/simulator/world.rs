@@ -95,6 +95,7 @@ pub struct Etcd {
     pub broken_snapshots: u32,
     /// How many bytes a watch gets after each value.
     pub padding: usize,
+    pub key: &'static str,
     /// A response with this revision is too large to send whole.
     pub needs_fragments: Option<i64>,
     /// Whether each watch asked for fragments, and the bytes that they all have read.
@@ -164,6 +165,7 @@ impl World {
                 down_until: now,
                 broken_snapshots: 0,
                 padding: 0,
+                key: "key",
                 needs_fragments: None,
                 watches: Vec::new(),
                 sent: 0,
