@@ -40,6 +40,8 @@ pub mod annotation {
     pub const TRUST: &str = "etcd.database.coreos.com/trust";
     /// A change to a pod makes the kubelet refresh its Secrets at once, not a minute later.
     pub const CERTIFICATES: &str = "etcd.database.coreos.com/certificates";
+    /// When its kubelet was last told to look at it, in an outage.
+    pub const WOKEN: &str = "etcd.database.coreos.com/woken";
     pub const PEER_URL: &str = "etcd.database.coreos.com/peer-url";
     pub const CLAIM_SHAPE: &str = "etcd.database.coreos.com/claim-shape";
     /// The class that was asked for. A webhook may have put another in the spec.

@@ -213,7 +213,8 @@ impl ApiWriter<'_> {
             }
             ChildContent::NetworkPolicy(clients) => {
                 let old = over.zip(stored.network_policy.as_ref());
-                self.apply(old, |policy| parent.network_policy(policy, clients.clone())).await
+                self.apply(old, |policy| parent.network_policy(policy, clients.clone(), self.operator.namespace()))
+                    .await
             }
             ChildContent::Budget(min) => {
                 self.apply(over.zip(stored.budget.as_ref()), |old| parent.budget(old, *min)).await

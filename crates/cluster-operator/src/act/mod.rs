@@ -4,9 +4,12 @@ mod apply;
 mod error;
 pub mod etcd;
 mod kubernetes;
+mod outage;
+mod peer_streams;
 mod secrets;
 mod users;
 
 pub use apply::{Requeue, Writer, apply};
 pub use error::WriteError;
 pub use kubernetes::ApiWriter;
+pub use outage::Remedies;

@@ -27,7 +27,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use crate::{
-    act::{ApiWriter, Requeue, WriteError, apply},
+    act::{ApiWriter, Remedies, Requeue, WriteError, apply},
     metrics::{self, Readings},
     names::{METRICS_PORT, label},
     observe::{KnownUsers, SESSION_LIFE, Session, Sources, ZoneCache, observe},
@@ -91,6 +91,7 @@ struct Memory {
     users: Option<KnownUsers>,
     repeats: Repeats,
     health_watch: Option<AbortOnDropHandle<()>>,
+    remedies: Remedies,
     /// Whether an event has said that status cannot be written.
     has_warned: bool,
 }
@@ -171,6 +172,7 @@ impl Clusters {
         let (observed, sources) =
             observe(operator, &self.zones, cluster.clone(), parent, sessions, memory.users.take()).await?;
         memory.users.clone_from(&sources.users);
+        memory.remedies.follow(operator.client(), &observed, &sources);
         let plan = plan(&observed, Checks::default());
         let writes = plan.writes.iter().map(ToString::to_string).collect();
         // If status cannot be written, the metrics are the only place for it.

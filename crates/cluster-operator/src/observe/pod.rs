@@ -32,7 +32,7 @@ const MESSAGE_LIMIT: usize = 300;
 pub fn view(pod: &Pod, owner: Owner) -> PodView {
     let annotation = |key: &str| pod.annotations().get(key).cloned().unwrap_or_default();
     let is_true = |type_: &str| condition(pod, type_).is_some_and(|condition| condition.status == "True");
-    let spec = pod.spec.as_ref();
+    let (spec, state) = (pod.spec.as_ref(), state(pod));
     // The deletion timestamp lies one grace period after the request.
     let grace = SignedDuration::from_secs(pod.metadata.deletion_grace_period_seconds.unwrap_or_default());
     PodView {
@@ -60,8 +60,11 @@ pub fn view(pod: &Pod, owner: Owner) -> PodView {
         labelled: [label::APP, label::CLUSTER, label::MEMBER].iter().all(|key| pod.labels().contains_key(*key)),
         labelled_voter: pod.labels().get(label::VOTER).is_some_and(|voter| voter == "true"),
         seed: seed_state(pod),
-        state: state(pod),
         running_since: etcd(pod).and_then(|etcd| Some(etcd.state.as_ref()?.running.as_ref()?.started_at.as_ref()?.0)),
+        exited: etcd(pod)
+            .and_then(|etcd| Some(exit(etcd)?.finished_at.as_ref()?.0))
+            .filter(|_| matches!(state, PodState::Crashing { .. })),
+        state,
         was_out_of_memory: etcd(pod)
             .and_then(last_exit)
             .is_some_and(|exit| exit.reason.as_deref() == Some("OOMKilled")),

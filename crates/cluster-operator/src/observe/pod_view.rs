@@ -39,6 +39,8 @@ pub struct PodView {
     pub state: PodState,
     /// When its etcd process started, if that is running.
     pub running_since: Option<Timestamp>,
+    /// When its etcd process ended, if the kubelet has yet to start it again.
+    pub exited: Option<Timestamp>,
     /// Whether its etcd was last stopped for want of memory, even if it is running again.
     pub was_out_of_memory: bool,
     /// Whether its etcd last exited on a full disk, even if it is running again.

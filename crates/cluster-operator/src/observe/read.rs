@@ -127,12 +127,11 @@ pub async fn observe(
         load_balancer: load_balancer(&stored),
         running_backups: backups.as_ref().and_then(|all| backups::reading(all, &cluster)),
         operator_namespace: operator.namespace().to_owned(),
-        backup_operators: backups
-            .as_ref()
-            .zip(restores.as_ref())
-            .map(|(backups, restores)| backups::operator_namespaces(backups, restores)),
+        backup_operators: (backups.as_ref())
+            .filter(|_| restores.is_some() || stored.network_policy.is_none())
+            .map(|all| backups::operator_namespaces(all, restores.as_deref().unwrap_or_default())),
         network_policy: child(&parent, &stored.network_policy, clients_of, |policy| {
-            parent.network_policy(policy.clone(), clients_of(&policy))
+            parent.network_policy(policy.clone(), clients_of(&policy), operator.namespace())
         }),
         zones,
         claim_quotas,

@@ -16,7 +16,12 @@ use crate::names::{CLIENT_PORT, METRICS_PORT, PEER_PORT, host_of, label, pod_at}
 pub type ClientPeers = Option<Vec<NetworkPolicyPeer>>;
 
 impl Parent {
-    pub fn network_policy(&self, mut policy: NetworkPolicy, clients: ClientPeers) -> NetworkPolicy {
+    pub fn network_policy(
+        &self,
+        mut policy: NetworkPolicy,
+        clients: ClientPeers,
+        operator_namespace: &str,
+    ) -> NetworkPolicy {
         self.adopt(&mut policy.metadata, &self.names.network_policy());
         // This label is on a restore's seed too, which may serve the data before it is a member.
         let members = matching([(label::PART_OF, &self.names.cluster)]);
@@ -27,7 +32,7 @@ impl Parent {
         let rules = vec![
             NetworkPolicyIngressRule { from: clients, ports: Some(vec![port(CLIENT_PORT), higher_ports]) },
             NetworkPolicyIngressRule {
-                from: Some([peers].into_iter().chain(sources).collect()),
+                from: Some([peers, operators_in(operator_namespace)].into_iter().chain(sources).collect()),
                 ports: Some(vec![port(PEER_PORT)]),
             },
             NetworkPolicyIngressRule { from: None, ports: Some(vec![port(METRICS_PORT)]) },
@@ -47,17 +52,13 @@ impl Parent {
 fn peers_at(host: &str, own_namespace: &str) -> Vec<NetworkPolicyPeer> {
     let block =
         |cidr: String| NetworkPolicyPeer { ip_block: Some(IPBlock { cidr, except: None }), ..Default::default() };
-    let in_namespace = |(_, namespace)| NetworkPolicyPeer {
-        namespace_selector: matching([("kubernetes.io/metadata.name", namespace)]),
-        ..NetworkPolicyPeer::default()
-    };
     if let Ok(address) = host.trim_matches(['[', ']']).parse::<IpAddr>() {
         return vec![block(format!("{address}/{}", if address.is_ipv4() { 32 } else { 128 }))];
     }
     let anywhere = ["0.0.0.0/0", "::/0"].map(|cidr| block(cidr.to_owned()));
     let labels: Vec<_> = host.split('.').collect();
     let may_be_outside = labels.len() != 2 && !labels.contains(&"svc");
-    let pods = pod_at(host, own_namespace).map(in_namespace);
+    let pods = pod_at(host, own_namespace).map(|(_, namespace)| pods_in(namespace));
     pods.into_iter().chain(anywhere.into_iter().filter(|_| may_be_outside)).collect()
 }
 
@@ -74,18 +75,24 @@ pub fn clients(
     backup_operators: &BTreeSet<String>,
     allow_from: &[NetworkPolicyPeer],
 ) -> Vec<NetworkPolicyPeer> {
-    let pods_in = |namespace: &str, pod_selector: Option<LabelSelector>| NetworkPolicyPeer {
-        namespace_selector: matching([("kubernetes.io/metadata.name", namespace)]),
-        pod_selector,
-        ip_block: None,
-    };
     let neighbours = NetworkPolicyPeer { pod_selector: Some(LabelSelector::default()), ..NetworkPolicyPeer::default() };
     let elsewhere = backup_operators.iter().filter(|namespace| *namespace != operator_namespace);
-    [neighbours, pods_in(operator_namespace, None)]
+    [neighbours, pods_in(operator_namespace)]
         .into_iter()
-        .chain(elsewhere.map(|namespace| pods_in(namespace, matching([("app.kubernetes.io/part-of", "quorate")]))))
+        .chain(elsewhere.map(|namespace| operators_in(namespace)))
         .chain(allow_from.iter().cloned().map(as_stored))
         .collect()
+}
+
+fn pods_in(namespace: &str) -> NetworkPolicyPeer {
+    NetworkPolicyPeer {
+        namespace_selector: matching([("kubernetes.io/metadata.name", namespace)]),
+        ..Default::default()
+    }
+}
+
+fn operators_in(namespace: &str) -> NetworkPolicyPeer {
+    NetworkPolicyPeer { pod_selector: matching([("app.kubernetes.io/part-of", "quorate")]), ..pods_in(namespace) }
 }
 
 /// The API server drops empty lists and maps, and the policy would then never seem to be up to date.

@@ -29,9 +29,10 @@ const RULES: &[fn(&ClusterView) -> Option<Step>] = &[
     health::no_access,
     health::revision_dropped,
     corruption::resolve,
-    // These need no quorum, because the edit that they apply may be what brings it back.
+    // These need no quorum, because they may be what brings it back.
     rollout::replace_unused_claim,
     rollout::restart_unhealthy_member,
+    rollout::end_back_off,
     health::no_majority,
     // From here on a majority is healthy.
     health::foreign_member,

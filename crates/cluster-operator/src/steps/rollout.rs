@@ -19,6 +19,9 @@ use crate::{
 /// Time for a node to reboot. In an outage that lasts longer, the new settings may be the cure.
 const PASSING_OUTAGE: Duration = Duration::from_secs(100);
 
+/// A kubelet that has not restarted etcd by now is in a back-off of 40 s or more. A new pod takes less.
+const LONG_BACK_OFF: Duration = Duration::from_secs(25);
+
 /// A first member whose claim never bound holds nothing, so a corrected claim spec simply takes its place.
 pub(super) fn replace_unused_claim(view: &ClusterView) -> Option<Step> {
     let member = view.active().find(|&member| {
@@ -57,6 +60,20 @@ pub(super) fn restart_unhealthy_member(view: &ClusterView) -> Option<Step> {
     // A member that runs may only be waiting for the others, so it goes last.
     let member = candidates.min_by_key(|member| member.pod().is_some_and(|pod| pod.state == PodState::Running))?;
     Some(restart(view, member))
+}
+
+/// Only a pod that has served is deleted, so a member that keeps crashing gets one new pod, and then the back-off.
+pub(super) fn end_back_off(view: &ClusterView) -> Option<Step> {
+    let is_held = |pod: &&PodView| {
+        matches!(pod.state, PodState::Crashing { cause: Crash::Other, .. })
+            && pod.exited.is_some_and(|exited| view.since(exited) >= LONG_BACK_OFF)
+            && pod.gate_open
+            && !pod.was_out_of_memory
+            && !pod.was_out_of_space
+    };
+    let needed = view.voters().filter(|member| view.quorum.is_none() && member.may_run() && member.data_outlives_pod());
+    let pod = needed.filter_map(Member::live_pod).find(is_held)?;
+    Some(Step::from(view.no_majority()).disrupting(Some(Disruption::DeletePod(pod.object.clone()))))
 }
 
 /// Whether it has settings that it was healthy with, in an outage that may pass. A new pod would prolong that, since it

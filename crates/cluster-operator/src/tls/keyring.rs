@@ -195,6 +195,13 @@ impl Keyring {
         ClientTls { certificate: certificate.into(), key: key.into(), ca: ca.into() }
     }
 
+    /// The certificate with which the members reach each other.
+    pub fn peer_tls(&self) -> ClientTls {
+        let Pair { certificate, key } = self.leaves.peer.clone();
+        let ca = self.bundle(&self.view().trust(), |authority| &authority.peer.certificate);
+        ClientTls { certificate: certificate.into(), key: key.into(), ca: ca.into() }
+    }
+
     pub fn has_own_authority(&self) -> bool {
         is_own_authority(&self.installed)
     }

@@ -475,3 +475,26 @@ fn a_bad_edit_can_be_undone_before_any_member_has_restarted_after_a_lost_status(
     scene.model().set_flags("--good");
     scene.until_ready_is(Reason::Settled);
 }
+
+#[test]
+fn a_long_back_off_is_ended_once_if_quorum_waits_for_it_and_the_data_outlives_the_pod() {
+    for (class, crashed, has_served, deleted) in
+        [(VOLUMES, 2, true, 2), (VOLUMES, 1, true, 0), (VOLUMES, 2, false, 0), (None, 2, true, 0)]
+    {
+        let scene = Scene::settled(3, class);
+        for name in (0..crashed).map(|index| scene.member(index)).collect::<Vec<_>>() {
+            let mut model = scene.model();
+            let now = model.now();
+            model.crash(&name, Crash::Other);
+            model.update_pod(&name, |pod| (pod.view.exited, pod.view.gate_open) = (Some(now), has_served));
+            model.refresh();
+        }
+        let deleted_after = |seconds| {
+            scene.model().clock += seconds;
+            (0..3).for_each(|_| scene.reconcile());
+            scene.model().pods.values().filter(|pod| pod.view.terminating_since.is_some()).count()
+        };
+        assert_eq!([deleted_after(24), deleted_after(1)], [0, deleted], "{class:?} {crashed} {has_served}");
+        scene.until_ready_is(Reason::Settled);
+    }
+}

@@ -41,6 +41,28 @@ fn the_ca_and_the_password_last_as_long_as_the_volumes() {
     });
 }
 
+/// Left to itself, etcd keeps these streams, and waits for TCP to retransmit long after the partition has healed.
+#[test]
+fn a_member_that_a_partition_leaves_without_a_leader_gives_up_its_streams() {
+    journey(async |ns| {
+        let etcd = ns.auto_tls_etcd("db");
+        etcd.apply(json!({}), merged(durable(2), json!({"TLS": {"auto": {}}}))).await?;
+        etcd.settled().await?;
+        let (members, written) = (etcd.members().await?, etcd.writer().await?.stop().await?);
+        let cut = ns.testbed.cut_from_peers(&members[0]).await?;
+        eventually("both streams to be given up", async || {
+            let log = ns.kubectl(&["logs", &members[1].name, "--container=etcd"]).await?;
+            let is_lost =
+                |stream| log.lines().any(|line| ["lost", "writer", stream].iter().all(|word| line.contains(word)));
+            holds!(is_lost("stream Message") && is_lost("stream MsgApp"), "one is kept")
+        })
+        .await?;
+        drop(cut);
+        etcd.settled().await?;
+        etcd.check(&written).await
+    });
+}
+
 #[test]
 fn a_policy_is_kept_as_allow_from_says_and_a_huge_spec_stops_no_repair() {
     journey(async |ns| {
