@@ -25,6 +25,8 @@ const PERIOD: Duration = Duration::from_secs(1);
 const SHORTEST: SignedDuration = SignedDuration::from_secs(1);
 const MOST_WITH_MAJORITY: SignedDuration = SignedDuration::from_secs(10);
 const MOST_AFTER_FAULTS: SignedDuration = SignedDuration::from_secs(20);
+/// A pause that takes this share of a limit is shown.
+const NEAR: f64 = 0.8;
 /// The holder renews every second.
 const RENEWAL: SignedDuration = SignedDuration::from_secs(3);
 
@@ -63,8 +65,13 @@ pub struct Account {
     longest: BTreeMap<Cause, SignedDuration>,
     longest_with_majority: SignedDuration,
     longest_after_faults: SignedDuration,
-    /// Each pause that passed a limit, with its course.
-    pub breaches: Vec<String>,
+    /// Each pause that came near a limit, or passed it.
+    pub long_pauses: Vec<Pause>,
+}
+
+pub struct Pause {
+    pub is_too_long: bool,
+    pub course: String,
 }
 
 impl Observer {
@@ -198,10 +205,15 @@ impl Account {
         self.longest_with_majority = self.longest_with_majority.max(with_majority.longest);
         self.longest_after_faults = self.longest_after_faults.max(after_faults.longest);
         let [.., (_, ours)] = streaks;
-        if ours.longest > MOST_WITH_MAJORITY || after_faults.longest > MOST_AFTER_FAULTS {
+        let share = f64::max(
+            ours.longest.div_duration_f64(MOST_WITH_MAJORITY),
+            after_faults.longest.div_duration_f64(MOST_AFTER_FAULTS),
+        );
+        if share > NEAR {
             let [ours, after] = [ours, after_faults].map(|streak| streak.longest.as_secs_f64());
             let until = until.strftime("%T");
-            self.breaches.push(format!("until {until}, {ours:.1} s were ours, and {after:.1} s had no fault:{course}"));
+            let course = format!("until {until}, {ours:.1} s were ours, and {after:.1} s had no fault:{course}");
+            self.long_pauses.push(Pause { is_too_long: share > 1.0, course });
         }
     }
 

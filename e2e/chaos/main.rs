@@ -73,7 +73,7 @@ async fn run(ns: &Namespace, args: &Args) -> Result<()> {
     let setting = Setting { store: &store, key: &key, versions };
     let subjects = try_join_all(Kind::ALL.map(|kind| Subject::create(ns, kind, &mirror, &setting))).await?;
     let storm = Storm { ns, subjects: &subjects, store: &store, versions, ledger: &ledger, had_store_outage };
-    let (mut restores, mut breaches) = (vec![0; subjects.len()], vec![0; subjects.len()]);
+    let (mut restores, mut shown, mut breaches) = (vec![0; subjects.len()], vec![0; subjects.len()], 0);
     for number in 0..args.storms {
         let (seed, goal) = (args.seed << 16 | u64::from(number), ledger.total() + args.faults);
         let rage = async {
@@ -93,11 +93,18 @@ async fn run(ns: &Namespace, args: &Args) -> Result<()> {
             restored = Box::pin(rage) => restored,
             never = backups::note_reported_slots(&schedules) => match never {},
         };
-        for (subject, said) in subjects.iter().zip(&mut breaches) {
+        for (subject, said) in subjects.iter().zip(&mut shown) {
             let account = subject.account(&ledger);
             say(&format!("{}: {}", subject.etcd.name, account.summary()));
-            account.breaches.iter().skip(*said).for_each(|breach| println!("A pause is too long: {breach}"));
-            *said = account.breaches.len();
+            for pause in account.long_pauses.iter().skip(*said) {
+                println!(
+                    "A pause is {}: {}",
+                    if pause.is_too_long { "too long" } else { "near a limit" },
+                    pause.course
+                );
+                breaches += usize::from(pause.is_too_long);
+            }
+            *said = account.long_pauses.len();
         }
         restores.iter_mut().zip(restored?).for_each(|(count, more)| *count += more);
         say(&format!("settled and checked; {}", operators.weigh()?));
@@ -113,7 +120,6 @@ async fn run(ns: &Namespace, args: &Args) -> Result<()> {
         println!("{summary}; {restores} restores");
     }
     operators.check_growth()?;
-    let breaches: usize = breaches.iter().sum();
     ensure!(breaches == 0, "{breaches} pauses were too long");
     println!("seed {}: clean", args.seed);
     Ok(())

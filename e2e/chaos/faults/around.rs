@@ -12,6 +12,8 @@ use crate::{STORE_SPEED, backups::INTERVAL, ledger::Effect, operators::Operators
 
 /// Longer than Kubernetes takes to notice a dead node, and than the clusters' `replaceAfter`.
 const LONG: Duration = Duration::from_secs(75);
+/// Nodes get their power back this far apart, because unlike real ones they share the cores that start their pods.
+const BOOT: Duration = Duration::from_secs(6);
 const LEASE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug)]
@@ -50,7 +52,8 @@ pub async fn platform(draw: &Draw<Platform>, testbed: &Testbed) -> Outcome {
             try_join_all(Testbed::NODES.map(|node| testbed.stop_node(node))).await?;
             try_join_all(Testbed::NODES.map(|node| testbed.lose_unsynced_writes(node))).await?;
             let start_all = async {
-                for node in Testbed::NODES {
+                for (place, node) in Testbed::NODES.into_iter().enumerate() {
+                    sleep(if place == 0 { Duration::ZERO } else { BOOT }).await;
                     testbed.start_node(node).await?;
                 }
                 Ok(())
