@@ -25,6 +25,8 @@ const DATA_CORRUPT: &[&str] = &[
     "bbolt.(*DB).freepages",
     "crc mismatch",
     "max entry size limit exceeded",
+    // A record that cannot be decoded.
+    "proto:",
 ];
 const DISK_FULL: &str = "no space left on device";
 const MESSAGE_LIMIT: usize = 300;
@@ -262,6 +264,8 @@ mod tests {
         let log = "panic: failed to open database\n\ngoroutine 1 [running]:";
         assert_eq!(crash("Error", log, 0).0, Crash::Other);
         assert_eq!(crash("Error", log, 1).0, Crash::DataCorrupt);
+        let undecodable = r#"{"level":"fatal","msg":"discovery failed","error":"proto: integer overflow"}"#;
+        assert_eq!(crash("Error", undecodable, 1).0, Crash::DataCorrupt);
         assert_eq!(crash("Error", &format!("open db: permission denied\n{log}"), 1).0, Crash::Other);
     }
 

@@ -135,7 +135,7 @@ impl<'a> Member<'a> {
         let is_stranded = matches!(pod.state, PodState::Unschedulable { stranded: true, .. });
         let has_worked_before = match &self.healthy_on {
             _ if pod.inherited.is_none() && self.cluster.is_presumed(&pod.settings) => false,
-            Some(settings) => *settings == pod.settings,
+            Some(settings) => *settings == pod.settings || self.crashes_where_another_serves(pod),
             None => self.cluster.is_proven(&pod.settings),
         };
         let would_recur = match pod.state {
@@ -150,6 +150,12 @@ impl<'a> Member<'a> {
         let is_nodes_fault = pod.terminating_since.is_some() || is_stranded;
         let is_own_fault = has_worked_before && self.cluster.observed.secret_problem.is_none() && !would_recur;
         self.cluster.checks.passes(Check::SpecFaultReplacesNobody, is_nodes_fault || is_own_fault).then_some(pod)
+    }
+
+    /// That another voter serves with the same settings shows that a rollout is not why this one exits.
+    fn crashes_where_another_serves(self, pod: &PodView) -> bool {
+        let serves = |voter: Member| voter.healthy && voter.live_pod().is_some_and(|own| own.settings == pod.settings);
+        pod.has_exited && self.cluster.is_proven(&pod.settings) && self.cluster.voters().any(serves)
     }
 
     /// Halfway to `replaceAfter`, a failing member gets a new pod, in case that is all it needs.

@@ -61,7 +61,12 @@ impl Model {
         self.starved.get(name).is_some_and(|until| *until > self.clock)
     }
 
+    pub fn is_damaged(&self, name: &str) -> bool {
+        self.damaged.as_deref() == Some(name)
+    }
+
     pub fn crash(&mut self, name: &str, cause: Crash) {
+        self.pods.get_mut(name).unwrap().view.has_exited |= self.is_damaged(name);
         self.pods.get_mut(name).unwrap().view.was_out_of_memory = self.is_starved(name);
         let restarts = self.pods[name].view.inherited.is_none();
         self.set_state(
@@ -163,7 +168,7 @@ impl Model {
             return Ok(PodState::Blocked("no key in the join list".into()));
         };
         let is_short = self.is_starved(name) || self.pods[name].view.was_out_of_space;
-        if settings.etcd.extra_args.iter().any(|arg| arg == BAD_FLAG) || is_short {
+        if settings.etcd.extra_args.iter().any(|arg| arg == BAD_FLAG) || is_short || self.is_damaged(name) {
             return Err(Crash::Other);
         }
         let ran_as = self.volume(name).and_then(|volume| volume.view.record.ran_as);

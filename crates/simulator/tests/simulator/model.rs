@@ -99,6 +99,8 @@ pub struct Model {
     pub revived: BTreeMap<usize, Timestamp>,
     /// Until when a member is killed for memory at each start.
     pub starved: BTreeMap<String, i64>,
+    /// The member whose etcd exits at every start, with words that the operator does not know.
+    pub damaged: Option<String>,
     pub rafts: BTreeMap<ClusterId, Raft>,
     /// The etcd cluster that clients should be using.
     pub current: Option<ClusterId>,
@@ -143,6 +145,7 @@ impl Model {
             dead_nodes: BTreeMap::new(),
             revived: BTreeMap::new(),
             starved: BTreeMap::new(),
+            damaged: None,
             rafts: BTreeMap::new(),
             current: None,
             admitted: BTreeSet::new(),

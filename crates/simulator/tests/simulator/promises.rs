@@ -230,7 +230,9 @@ impl Model {
             _ if !self.voters().contains(name) => true,
             Some(Departure::Surplus) => true,
             Some(Departure::Failed) if !self.has_lasting_data(name) => down_for >= 30,
-            Some(Departure::Failed) => (is_on_dead_node || was_until_now || hangs) && down_for >= REPLACE_AFTER,
+            Some(Departure::Failed) => {
+                (is_on_dead_node || was_until_now || hangs || self.is_damaged(name)) && down_for >= REPLACE_AFTER
+            }
             _ => !self.keeps_data(name),
         };
         self.require(has_cause, || format!("{name} was replaced as {:?} without cause", member.departure));

@@ -498,3 +498,17 @@ fn a_long_back_off_is_ended_once_if_quorum_waits_for_it_and_the_data_outlives_th
         scene.until_ready_is(Reason::Settled);
     }
 }
+
+#[test]
+fn a_member_that_exits_on_new_settings_with_which_another_serves_is_replaced() {
+    let scene = Scene::settled(3, VOLUMES);
+    scene.model().set_flags("--good");
+    let is_new = |model: &Model, member: &MemberStatus| member.settings == model.status().settings.last().unwrap().hash;
+    scene.until(|model| model.status().members.details.iter().filter(|member| is_new(model, member)).count() == 2);
+    let members = scene.model().status().members.details.clone();
+    let second = members.iter().find(|member| member.healthy_on.as_ref() != Some(&member.settings)).unwrap();
+    scene.model().damaged = Some(second.name.clone());
+    scene.until_ready_is(Reason::RolloutStuck);
+    scene.until_ready_is(Reason::Settled);
+    assert!(!scene.model().pods.contains_key(&second.name));
+}
