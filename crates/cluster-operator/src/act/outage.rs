@@ -1,4 +1,4 @@
-//! What hastens the end of an outage. None of it changes a member or its data, so status does not record it.
+//! What brings members back sooner. None of it changes a member or its data, so status does not record it.
 //!
 //! It runs beside the reconciles, because in an outage each of those waits for members that do not answer.
 
@@ -7,14 +7,15 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Api, Patch};
+use quorate_core::api::{MemberState, MemberStatus};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::peer_streams::PeerStreams;
+use super::peer_streams::{Peer, PeerStreams};
 use crate::{
     names::annotation,
-    observe::{Observed, Sources},
+    observe::{Observed, PodState, Sources},
     tls::keyring::Keyring,
     view::elapsed,
 };
@@ -24,7 +25,7 @@ const BACK_OFFS: [u64; 6] = [10, 20, 40, 80, 160, 300];
 
 #[derive(Clone, PartialEq)]
 enum Remedy {
-    ResetStreams(Box<PeerStreams>),
+    ResetStreams(PeerStreams),
     WakeKubelet { pod: String, exited: Timestamp },
 }
 
@@ -40,7 +41,7 @@ impl Remedies {
         wanted.retain(|remedy| self.0.iter().all(|(running, _)| running != remedy));
         for remedy in wanted {
             let task = match remedy.clone() {
-                Remedy::ResetStreams(streams) => tokio::spawn(streams.reset_while_leaderless().in_current_span()),
+                Remedy::ResetStreams(streams) => tokio::spawn(streams.keep_resetting().in_current_span()),
                 Remedy::WakeKubelet { pod, exited } => {
                     let pods = Api::namespaced(client.clone(), &sources.parent.names.namespace);
                     tokio::spawn(wake_kubelet(pods, pod, exited).in_current_span())
@@ -54,30 +55,30 @@ impl Remedies {
 fn wanted(observed: &Observed, sources: &Sources) -> Option<Vec<Remedy>> {
     let status = observed.cluster.status.as_ref().filter(|_| !observed.cluster.spec.paused)?;
     let cluster = status.cluster_id?;
-    if observed.probes.values().flatten().any(|answer| answer.cluster_id == cluster && answer.quorum.is_ok()) {
-        return None;
+    let has_quorum =
+        |member: &MemberStatus| matches!(observed.probes.get(&member.name), Some(Ok(answer)) if answer.quorum.is_ok());
+    let live_pod =
+        |member: &MemberStatus| observed.pods.get(&member.name).filter(|pod| pod.terminating_since.is_none());
+    let voters = status.members.details.iter().filter(|member| member.started && member.state != MemberState::Joining);
+
+    let mut remedies = Vec::new();
+    if !voters.clone().any(has_quorum) {
+        let wake = |member: &MemberStatus| {
+            Some(Remedy::WakeKubelet { pod: member.name.clone(), exited: live_pod(member)?.exited? })
+        };
+        remedies.extend(voters.clone().filter_map(wake));
     }
-    let members = &status.members.details;
-    let remedies = members.iter().filter_map(|member| {
-        let pod = observed.pods.get(&member.name).filter(|pod| pod.terminating_since.is_none())?;
-        if let Some(exited) = pod.exited {
-            return Some(Remedy::WakeKubelet { pod: member.name.clone(), exited });
-        }
-        Some(Remedy::ResetStreams(Box::new(PeerStreams {
-            cluster,
-            member: member.id?,
-            peer_url: member.peer_url.clone(),
-            address: sources.stored.address(&member.name)?,
-            peers: members.iter().filter(|peer| peer.name != member.name).filter_map(|peer| peer.id).collect(),
-            tls: sources
-                .secrets
-                .keyring
-                .as_ref()
-                .filter(|_| member.peer_url.starts_with("https"))
-                .map(Keyring::peer_tls),
-        })))
-    });
-    Some(remedies.collect())
+    let running = voters.filter(|member| live_pod(member).is_some_and(|pod| pod.state == PodState::Running));
+    if !running.clone().all(has_quorum) {
+        let peer = |member: &MemberStatus| {
+            Some(Peer { id: member.id?, url: member.peer_url.clone(), address: sources.stored.address(&member.name)? })
+        };
+        let members: Vec<_> = running.filter_map(peer).collect();
+        let keyring =
+            sources.secrets.keyring.as_ref().filter(|_| members.iter().any(|peer| peer.url.starts_with("https")));
+        remedies.push(Remedy::ResetStreams(PeerStreams { cluster, members, tls: keyring.map(Keyring::peer_tls) }));
+    }
+    Some(remedies)
 }
 
 /// The kubelet notices that a back-off has ended up to 15 s late, but looks at a pod as soon as that changes.

@@ -207,7 +207,8 @@ fn probes(version: &EtcdVersion) -> (Probe, Probe) {
         tcp_socket: connect.clone().filter(|_| !has_metrics_port),
         period_seconds: Some(1),
         timeout_seconds: Some(2),
-        failure_threshold: Some(3),
+        // `/readyz` waits for a leader, where `/health` fails at once. Either must outlast an election.
+        failure_threshold: Some(if has_readyz { 2 } else { 3 }),
         ..Probe::default()
     };
     let liveness = Probe {

@@ -43,10 +43,10 @@ fn the_ca_and_the_password_last_as_long_as_the_volumes() {
 
 /// Left to itself, etcd keeps these streams, and waits for TCP to retransmit long after the partition has healed.
 #[test]
-fn a_member_that_a_partition_leaves_without_a_leader_gives_up_its_streams() {
+fn streams_to_a_member_that_is_cut_off_are_given_up() {
     journey(async |ns| {
         let etcd = ns.auto_tls_etcd("db");
-        etcd.apply(json!({}), merged(durable(2), json!({"TLS": {"auto": {}}}))).await?;
+        etcd.apply(json!({}), merged(durable(3), json!({"TLS": {"auto": {}}}))).await?;
         etcd.settled().await?;
         let (members, written) = (etcd.members().await?, etcd.writer().await?.stop().await?);
         let cut = ns.testbed.cut_from_peers(&members[0]).await?;
