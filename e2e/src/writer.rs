@@ -55,17 +55,18 @@ impl Written {
 impl Writer {
     /// Returns after the first acknowledgement. A member that takes longer than `attempt` is given up for the next.
     pub async fn start(etcd: Etcd, attempt: Duration) -> Result<Self> {
-        Self::spawn(|log| write(etcd, attempt, PACE, false, log)).await
+        Self::spawn(|log| write(etcd, attempt, PACE, None, log)).await
     }
 
     /// Keeps one connection to the client Service, as an application does, and opens another after an error.
     pub async fn through_service(etcd: Etcd, attempt: Duration) -> Result<Self> {
-        Self::through_service_at(etcd, attempt, PACE).await
+        // A login takes bcrypt's time.
+        Self::spawn(|log| write(etcd, attempt, PACE, Some(attempt * 4), log)).await
     }
 
-    /// The same, with this much time after each write.
+    /// The same, with this much time after each write, and no more time for a login than for a write.
     pub async fn through_service_at(etcd: Etcd, attempt: Duration, pace: Duration) -> Result<Self> {
-        Self::spawn(|log| write(etcd, attempt, pace, true, log)).await
+        Self::spawn(|log| write(etcd, attempt, pace, Some(attempt), log)).await
     }
 
     /// Opens a new connection for each attempt, so that it notices a certificate that has expired or is not trusted.
@@ -110,14 +111,15 @@ impl Drop for Writer {
     }
 }
 
-async fn write(etcd: Etcd, attempt: Duration, pace: Duration, uses_service: bool, log: watch::Sender<Written>) {
+/// With a deadline for its `login` it goes through the client Service, and otherwise to each member in turn.
+async fn write(etcd: Etcd, attempt: Duration, pace: Duration, login: Option<Duration>, log: watch::Sender<Written>) {
     let mut members = Vec::new();
     let mut untried = VecDeque::<Client>::new();
     let mut acknowledged: Option<Instant> = None;
     loop {
         let Some(client) = untried.front_mut() else {
-            if uses_service {
-                match timeout(attempt * 4, etcd.client()).await {
+            if let Some(login) = login {
+                match timeout(login, etcd.client()).await {
                     Ok(Ok(client)) => untried.push_back(client),
                     Ok(Err(error)) => log.send_modify(|written| written.last_error = Some(format!("{error:#}"))),
                     Err(_) => {}

@@ -107,10 +107,12 @@ enter_node() {
 
 isolate_node() {
   local cgroup
-  if cgroup_v2; then
-    cgroup=$(cgroups_of "$1")
+  # As in systemd's system.slice. Otherwise each thread that starts a container would weigh half as much as all pods.
+  for cgroup in $(cgroups_of "$1" | grep -v /cpuset/); do
     mkdir -p "$cgroup/init"
     echo $$ >"$cgroup/init/cgroup.procs"
+  done
+  if cgroup_v2; then
     sed 's/[^ ]\+/+&/g' "$cgroup/cgroup.controllers" >"$cgroup/cgroup.subtree_control"
   fi
   # A PID namespace of its own: killing this one process is a power cut for the whole node.
