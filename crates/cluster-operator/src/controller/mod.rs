@@ -130,7 +130,7 @@ impl Reconciler for Clusters {
         let Some(parent) =
             Parent::of(&cluster).filter(|_| cluster.metadata.deletion_timestamp.is_none() || has_to_leave)
         else {
-            self.metrics.forget(&key);
+            self.forget(&key);
             return Ok(Next::OnChange);
         };
         let mut memory = self.memory().remove(&key).unwrap_or_default();

@@ -26,7 +26,8 @@ const DATA_CORRUPT: &[&str] = &[
     "crc mismatch",
     "max entry size limit exceeded",
     // A record that cannot be decoded.
-    "proto:",
+    r#""error":"proto:"#,
+    "etcdmain: proto:",
 ];
 const DISK_FULL: &str = "no space left on device";
 const MESSAGE_LIMIT: usize = 300;
@@ -48,6 +49,7 @@ pub fn view(pod: &Pod, owner: Owner) -> PodView {
             .map(|due| due.0.checked_sub(grace).unwrap_or(due.0)),
         node: spec.and_then(|spec| spec.node_name.clone()),
         is_on_lost_node: false,
+        is_on_open_node: false,
         scheduled: condition(pod, "PodScheduled")
             .filter(|scheduled| scheduled.status == "True")
             .and_then(|scheduled| Some(scheduled.last_transition_time.as_ref()?.0)),
@@ -66,6 +68,9 @@ pub fn view(pod: &Pod, owner: Owner) -> PodView {
         exited: etcd(pod)
             .and_then(|etcd| Some(exit(etcd)?.finished_at.as_ref()?.0))
             .filter(|_| matches!(state, PodState::Crashing { .. })),
+        is_backed_off: etcd(pod)
+            .and_then(|etcd| etcd.state.as_ref()?.waiting.as_ref()?.reason.as_ref())
+            .is_some_and(|reason| reason == "CrashLoopBackOff"),
         state,
         was_out_of_memory: etcd(pod)
             .and_then(last_exit)
@@ -266,6 +271,7 @@ mod tests {
         assert_eq!(crash("Error", log, 1).0, Crash::DataCorrupt);
         let undecodable = r#"{"level":"fatal","msg":"discovery failed","error":"proto: integer overflow"}"#;
         assert_eq!(crash("Error", undecodable, 1).0, Crash::DataCorrupt);
+        assert_eq!(crash("Error", r#"W | etcdserver: request "key:svc:proto: x" took too long"#, 1).0, Crash::Other);
         assert_eq!(crash("Error", &format!("open db: permission denied\n{log}"), 1).0, Crash::Other);
     }
 

@@ -18,6 +18,8 @@ pub struct PodView {
     pub node: Option<String>,
     /// Read only for a seed that has finished, because Kubernetes no longer updates the status of such a pod.
     pub is_on_lost_node: bool,
+    /// Whether its node is known to be ready and not cordoned. Read only for a pod that is admitted and backed off.
+    pub is_on_open_node: bool,
     pub scheduled: Option<Timestamp>,
     /// Set if coreos/etcd-operator made it. Such a pod is never restarted by its kubelet, and has no gate.
     pub inherited: Option<RanAs>,
@@ -41,6 +43,8 @@ pub struct PodView {
     pub running_since: Option<Timestamp>,
     /// When its etcd process ended, if the kubelet has yet to start it again.
     pub exited: Option<Timestamp>,
+    /// Whether the kubelet says that it holds back its etcd, as opposed to being slow to start it.
+    pub is_backed_off: bool,
     /// Whether its etcd was last stopped for want of memory, even if it is running again.
     pub was_out_of_memory: bool,
     /// Whether its etcd last exited on a full disk, even if it is running again.

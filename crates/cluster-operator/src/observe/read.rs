@@ -33,7 +33,7 @@ use super::{
     secrets::{self, GivenCertificates, Secrets},
     source::{self, Asker},
     stored::{Stored, list_all},
-    stranded::{is_node_lost, is_stranded},
+    stranded::{is_node_lost, is_node_open, is_stranded},
     users::{self, KnownUsers, Question},
     volume,
     zones::ZoneCache,
@@ -166,6 +166,9 @@ async fn pod_views(client: &Client, parent: &Parent, stored: &Stored) -> BTreeMa
         }
         if let (Some(SeedState::Done(_)), PodState::Finished, Some(node)) = (&view.seed, &view.state, &view.node) {
             view.is_on_lost_node = is_node_lost(client, node).await;
+        }
+        if let Some(node) = view.node.as_ref().filter(|_| view.is_backed_off && view.gate_open) {
+            view.is_on_open_node = is_node_open(client, node).await;
         }
         views.insert(name.clone(), view);
     }

@@ -27,6 +27,11 @@ pub(super) async fn is_node_lost(client: &Client, node: &str) -> bool {
     }
 }
 
+/// Whether it would take a new pod. False if that cannot be found out.
+pub(super) async fn is_node_open(client: &Client, node: &str) -> bool {
+    Api::<Node>::all(client.clone()).get(node).await.is_ok_and(|node| is_ready(&node) && !is_cordoned(&node))
+}
+
 async fn has_only_lost_nodes(client: &Client, volume: &str) -> Result<bool, kube::Error> {
     let volume = Api::<PersistentVolume>::all(client.clone()).get(volume).await?;
     let Some(required) = volume.spec.and_then(|spec| spec.node_affinity?.required) else { return Ok(false) };
@@ -48,7 +53,11 @@ async fn has_only_lost_nodes(client: &Client, volume: &str) -> Result<bool, kube
 
 /// A cordoned node is under maintenance, and is expected back.
 fn is_dead(node: &Node) -> bool {
-    !is_ready(node) && node.spec.as_ref().and_then(|spec| spec.unschedulable) != Some(true)
+    !is_ready(node) && !is_cordoned(node)
+}
+
+fn is_cordoned(node: &Node) -> bool {
+    node.spec.as_ref().and_then(|spec| spec.unschedulable) == Some(true)
 }
 
 fn is_ready(node: &Node) -> bool {

@@ -26,13 +26,16 @@ impl Parent {
         // This label is on a restore's seed too, which may serve the data before it is a member.
         let members = matching([(label::PART_OF, &self.names.cluster)]);
         let peers = NetworkPolicyPeer { pod_selector: members.clone(), ..NetworkPolicyPeer::default() };
+        // It resets the members' streams.
+        let named = matching([("app.kubernetes.io/name", "cluster-operator")]);
+        let cluster_operator = NetworkPolicyPeer { pod_selector: named, ..pods_in(operator_namespace) };
         let sources = self.source_peers.iter().flat_map(|url| peers_at(host_of(url), &self.names.namespace));
         // The sidecars and tunnels of a service mesh listen on ports of their own.
         let higher_ports = NetworkPolicyPort { end_port: Some(u16::MAX.into()), ..port(METRICS_PORT + 1) };
         let rules = vec![
             NetworkPolicyIngressRule { from: clients, ports: Some(vec![port(CLIENT_PORT), higher_ports]) },
             NetworkPolicyIngressRule {
-                from: Some([peers, operators_in(operator_namespace)].into_iter().chain(sources).collect()),
+                from: Some([peers, cluster_operator].into_iter().chain(sources).collect()),
                 ports: Some(vec![port(PEER_PORT)]),
             },
             NetworkPolicyIngressRule { from: None, ports: Some(vec![port(METRICS_PORT)]) },

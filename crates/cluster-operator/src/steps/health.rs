@@ -63,7 +63,8 @@ fn explain(view: &ClusterView, member: Member) -> Finding {
     }
     let is_canary =
         !view.is_proven(&member.settings) && member.pod().is_some_and(|pod| pod.settings == member.settings);
-    if member.healthy_on.as_ref().map_or(is_canary, |before| *before != member.settings) {
+    let is_on_new_settings = member.healthy_on.as_ref().map_or(is_canary, |before| *before != member.settings);
+    if is_on_new_settings && !member.failed_pod().is_some_and(|pod| member.crashes_where_another_serves(pod)) {
         return on_new_settings(member);
     }
     let is_starting = member.live_pod().is_none_or(|pod| matches!(pod.state, PodState::Starting | PodState::Running));

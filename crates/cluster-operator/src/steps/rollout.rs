@@ -67,7 +67,10 @@ pub(super) fn end_back_off(view: &ClusterView) -> Option<Step> {
     let is_held = |pod: &&PodView| {
         matches!(pod.state, PodState::Crashing { cause: Crash::Other, .. })
             && pod.exited.is_some_and(|exited| view.since(exited) >= LONG_BACK_OFF)
+            && pod.is_backed_off
             && pod.gate_open
+            // Its volume may tie it to that node.
+            && pod.is_on_open_node
             && !pod.was_out_of_memory
             && !pod.was_out_of_space
     };

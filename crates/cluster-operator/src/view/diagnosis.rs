@@ -153,7 +153,7 @@ impl<'a> Member<'a> {
     }
 
     /// That another voter serves with the same settings shows that a rollout is not why this one exits.
-    fn crashes_where_another_serves(self, pod: &PodView) -> bool {
+    pub fn crashes_where_another_serves(self, pod: &PodView) -> bool {
         let serves = |voter: Member| voter.healthy && voter.live_pod().is_some_and(|own| own.settings == pod.settings);
         pod.has_exited && self.cluster.is_proven(&pod.settings) && self.cluster.voters().any(serves)
     }

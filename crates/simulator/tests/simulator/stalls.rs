@@ -1,7 +1,7 @@
 //! What seeds have found in the planner, each as a script: any change to the model gives a seed another meaning.
 
 use cluster_operator::{
-    observe::{Crash, Password, PodState, SeedState, VolumeView},
+    observe::{Crash, Password, PodState, PodView, SeedState, VolumeView},
     resources::VolumeState,
 };
 use quorate_core::{
@@ -478,15 +478,25 @@ fn a_bad_edit_can_be_undone_before_any_member_has_restarted_after_a_lost_status(
 
 #[test]
 fn a_long_back_off_is_ended_once_if_quorum_waits_for_it_and_the_data_outlives_the_pod() {
-    for (class, crashed, has_served, deleted) in
-        [(VOLUMES, 2, true, 2), (VOLUMES, 1, true, 0), (VOLUMES, 2, false, 0), (None, 2, true, 0)]
-    {
+    type Change = fn(&mut PodView);
+    let cases: [(_, _, Change, _); 6] = [
+        (VOLUMES, 2, |_| (), 2),
+        (VOLUMES, 1, |_| (), 0),
+        (None, 2, |_| (), 0),
+        (VOLUMES, 2, |pod| pod.gate_open = false, 0),
+        (VOLUMES, 2, |pod| pod.is_backed_off = false, 0),
+        (VOLUMES, 2, |pod| pod.is_on_open_node = false, 0),
+    ];
+    for (number, (class, crashed, change, deleted)) in cases.into_iter().enumerate() {
         let scene = Scene::settled(3, class);
         for name in (0..crashed).map(|index| scene.member(index)).collect::<Vec<_>>() {
             let mut model = scene.model();
             let now = model.now();
             model.crash(&name, Crash::Other);
-            model.update_pod(&name, |pod| (pod.view.exited, pod.view.gate_open) = (Some(now), has_served));
+            model.update_pod(&name, |pod| {
+                (pod.view.exited, pod.view.is_backed_off, pod.view.is_on_open_node) = (Some(now), true, true);
+                change(&mut pod.view);
+            });
             model.refresh();
         }
         let deleted_after = |seconds| {
@@ -494,7 +504,7 @@ fn a_long_back_off_is_ended_once_if_quorum_waits_for_it_and_the_data_outlives_th
             (0..3).for_each(|_| scene.reconcile());
             scene.model().pods.values().filter(|pod| pod.view.terminating_since.is_some()).count()
         };
-        assert_eq!([deleted_after(24), deleted_after(1)], [0, deleted], "{class:?} {crashed} {has_served}");
+        assert_eq!([deleted_after(24), deleted_after(1)], [0, deleted], "case {number}");
         scene.until_ready_is(Reason::Settled);
     }
 }
@@ -508,7 +518,8 @@ fn a_member_that_exits_on_new_settings_with_which_another_serves_is_replaced() {
     let members = scene.model().status().members.details.clone();
     let second = members.iter().find(|member| member.healthy_on.as_ref() != Some(&member.settings)).unwrap();
     scene.model().damaged = Some(second.name.clone());
-    scene.until_ready_is(Reason::RolloutStuck);
+    scene.until_ready_is(Reason::MemberUnhealthy);
+    scene.assert_says(READY, Reason::MemberUnhealthy, "it is replaced, at");
     scene.until_ready_is(Reason::Settled);
     assert!(!scene.model().pods.contains_key(&second.name));
 }
