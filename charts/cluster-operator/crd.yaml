@@ -4962,6 +4962,12 @@ spec:
                           - null
                           nullable: true
                           type: string
+                        failedOn:
+                          description: >-
+                            The hash of new settings that it kept exiting on, once it is tried on the
+                            earlier ones to find the cause.
+                          nullable: true
+                          type: string
                         failingSince:
                           description: Since when it has been unhealthy while the others had quorum.
                           format: date-time

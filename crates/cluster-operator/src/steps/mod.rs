@@ -2,6 +2,7 @@
 
 use crate::view::ClusterView;
 
+mod canary;
 mod corruption;
 mod defragment;
 mod health;
@@ -40,6 +41,7 @@ const RULES: &[fn(&ClusterView) -> Option<Step>] = &[
     version::prepare,
     removal::remove_leaving_member,
     removal::remove_failed_member,
+    canary::try_earlier_settings,
     removal::restart_failing_member,
     removal::wait_for_leaving_member,
     join::refuse_unreached_learner,

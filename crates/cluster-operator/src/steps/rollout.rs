@@ -8,7 +8,7 @@ use quorate_core::{
 };
 
 use super::{
-    health,
+    canary, health,
     step::{Action, Disruption, Step, hand_over, pause_warning},
 };
 use crate::{
@@ -56,6 +56,7 @@ pub(super) fn restart_unhealthy_member(view: &ClusterView) -> Option<Step> {
             && member.data_loss().is_none()
             && may_try_settings(view, member)
             && !only_waits_for_quorum(view, member)
+            && !canary::is_on_trial(view, member)
     });
     // A member that runs may only be waiting for the others, so it goes last.
     let member = candidates.min_by_key(|member| member.pod().is_some_and(|pod| pod.state == PodState::Running))?;
@@ -137,7 +138,8 @@ pub(super) fn restart_healthy_member(view: &ClusterView) -> Option<Step> {
         .members()
         .filter(|&member| member.data_outlives_pod() && wanted.needs_restart(member) && !wanted.is_frozen_for(member));
     let member = outdated.min_by_key(|member| {
-        (member.settings != wanted.settings.hash, !member.has_unready_sidecar(), member.leads())
+        let was_canary = member.failed_on.as_ref() == Some(&wanted.settings.hash);
+        (member.settings != wanted.settings.hash, !was_canary, !member.has_unready_sidecar(), member.leads())
     })?;
     let progress = |message: String| Step::from(Reason::RollingOut.because(message));
     let is_budgeted =

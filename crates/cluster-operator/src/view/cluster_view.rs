@@ -40,6 +40,8 @@ pub enum Intent {
     Restart(String),
     /// The same for a member that keeps its pod.
     ChangeImage(String),
+    /// The member is to run the settings that it was last healthy with.
+    TryEarlierSettings(String),
     /// A member that has never run is to get the wanted kind of storage.
     ChangeStorage(String),
     /// The member behind the CORRUPT alarm has been found.
@@ -77,6 +79,13 @@ fn record(cluster: &mut Cluster, wanted: &Wanted, intent: Intent) -> Option<()> 
         Intent::Restart(name) => {
             let member = cluster.record_mut(&name).filter(|member| member.settings != *hash)?;
             (member.settings, member.failing_since) = (hash.clone(), None);
+            // A try of its earlier settings that is cut short has shown nothing.
+            member.failed_on.take_if(|_| !member.healthy);
+        }
+        Intent::TryEarlierSettings(name) => {
+            let member = cluster.record_mut(&name)?;
+            member.failed_on = Some(std::mem::replace(&mut member.settings, member.healthy_on.clone()?));
+            member.failing_since = None;
         }
         Intent::ChangeImage(name) => cluster.record_mut(&name)?.settings.clone_from(hash),
         Intent::ChangeStorage(name) => cluster.record_mut(&name)?.has_volume = wanted.claim.is_some(),

@@ -226,6 +226,9 @@ pub struct MemberStatus {
     /// The hash of the settings that it was last healthy with. A failure under any others is blamed on the spec.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub healthy_on: Option<String>,
+    /// The hash of new settings that it kept exiting on, once it is tried on the earlier ones to find the cause.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failed_on: Option<String>,
 }
 
 impl MemberStatus {

@@ -523,3 +523,32 @@ fn a_member_that_exits_on_new_settings_with_which_another_serves_is_replaced() {
     scene.until_ready_is(Reason::Settled);
     assert!(!scene.model().pods.contains_key(&second.name));
 }
+
+#[test]
+fn a_canary_whose_own_data_is_at_fault_is_replaced() {
+    let scene = Scene::settled(3, VOLUMES);
+    let name = scene.member(0);
+    scene.model().damaged = Some(name.clone());
+    scene.model().crash(&name, Crash::Other);
+    scene.model().refresh();
+    scene.model().set_flags("--good");
+    scene.until_ready_is(Reason::RolloutStuck);
+    scene.until_ready_is(Reason::Settled);
+    assert!(!scene.model().pods.contains_key(&name));
+}
+
+#[test]
+fn a_canary_whose_new_settings_are_at_fault_tries_the_earlier_ones_once() {
+    let scene = Scene::settled(3, VOLUMES);
+    let created = || scene.model().pods.values().map(|pod| pod.view.created).collect::<Vec<_>>();
+    let first = created();
+    scene.model().set_flags(BAD_FLAG);
+    scene.until(|model| model.status().members.details.iter().any(|member| member.failed_on.is_some()));
+    scene.until(|model| model.status().members.details.iter().all(|member| member.healthy));
+    scene.until_ready_is(Reason::RolloutStuck);
+    let stuck = created();
+    (0..3).for_each(|_| scene.let_time_pass());
+    assert_eq!(created(), stuck);
+    assert_eq!(first.iter().zip(&stuck).filter(|(first, now)| first != now).count(), 1);
+    scene.assert_says(READY, Reason::RolloutStuck, "Correct or undo the edit");
+}
