@@ -36,8 +36,14 @@ pub(super) fn try_earlier_settings(view: &ClusterView) -> Option<Step> {
 /// Whether it is to keep its earlier settings until it is healthy or replaced.
 pub(super) fn is_on_trial(view: &ClusterView, member: Member) -> bool {
     let hash = &view.wanted.settings.hash;
+    // The edit may have been made because the earlier settings can no longer start.
+    let shows_nothing =
+        member.live_pod().is_some_and(|pod| pod.settings == member.settings) && member.failed_pod().is_none();
     member.failed_on.as_ref() == Some(hash)
         && member.settings != *hash
+        && member.healthy_on.as_ref() == Some(&member.settings)
+        && !member.healthy
+        && !shows_nothing
         && view.majority_is_healthy()
         && !member.is_locked_out()
 }
@@ -53,6 +59,8 @@ fn is_due_a_trial(view: &ClusterView, member: Member) -> bool {
         && member.failing_since.is_some_and(|since| view.since(since) >= patience)
         && earlier.is_some_and(|earlier| {
             let is_trusted = view.keyring().is_none_or(|ring| earlier.value.tls.trust.contains(&ring.installed));
-            earlier.hash != wanted.hash && earlier.proven && !earlier.presumed && is_trusted
+            // Going back would end the change of version, and no correction of the spec would apply meanwhile.
+            let is_same_minor = earlier.value.version.minor() == wanted.value.version.minor();
+            is_same_minor && earlier.hash != wanted.hash && earlier.proven && !earlier.presumed && is_trusted
         })
 }

@@ -103,6 +103,11 @@ fn outage(view: &ClusterView) -> Duration {
 
 /// A member that is only restarting must not be given settings that another member is already failing with.
 fn may_try_settings(view: &ClusterView, member: Member) -> bool {
+    let hash = &view.wanted.settings.hash;
+    let are_in_doubt = !view.is_proven(hash) && view.active().any(|other| canary::is_on_trial(view, other));
+    if are_in_doubt && member.settings != *hash && !member.is_locked_out() {
+        return false;
+    }
     // A learner that etcd has not taken yet tries no settings, and may be refused until this member is back.
     let canary = view.wanted.canary(view, Some(&member.name)).filter(|canary| canary.is_listed());
     let Some(canary) = canary else { return true };

@@ -77,10 +77,11 @@ fn record(cluster: &mut Cluster, wanted: &Wanted, intent: Intent) -> Option<()> 
             (member.state, member.departure) = (MemberState::Leaving, Some(why));
         }
         Intent::Restart(name) => {
+            let is_cut_short = !cluster.majority_is_healthy() || cluster.member(&name)?.is_locked_out();
             let member = cluster.record_mut(&name).filter(|member| member.settings != *hash)?;
             (member.settings, member.failing_since) = (hash.clone(), None);
             // A try of its earlier settings that is cut short has shown nothing.
-            member.failed_on.take_if(|_| !member.healthy);
+            member.failed_on.take_if(|_| is_cut_short);
         }
         Intent::TryEarlierSettings(name) => {
             let member = cluster.record_mut(&name)?;

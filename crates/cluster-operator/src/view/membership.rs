@@ -168,6 +168,7 @@ fn with_health(member: Member) -> MemberStatus {
         pod.filter(|pod| record.healthy && pod.unready_sidecar.is_none() && has_named_version(&pod.settings))
     {
         record.healthy_on = Some(pod.settings.clone());
+        record.failed_on.take_if(|hash| *hash == pod.settings);
     }
     record.problem = if record.healthy { String::new() } else { cluster.join(&record).describe_problem() };
     if !record.healthy && pod.is_some() && member.has_deleted_claim() {

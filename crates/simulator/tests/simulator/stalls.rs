@@ -539,11 +539,9 @@ fn a_canary_whose_own_data_is_at_fault_is_replaced() {
 
 #[test]
 fn a_canary_whose_new_settings_are_at_fault_tries_the_earlier_ones_once() {
-    let scene = Scene::settled(3, VOLUMES);
+    let (scene, _) = on_trial(3);
     let created = || scene.model().pods.values().map(|pod| pod.view.created).collect::<Vec<_>>();
     let first = created();
-    scene.model().set_flags(BAD_FLAG);
-    scene.until(|model| model.status().members.details.iter().any(|member| member.failed_on.is_some()));
     scene.until(|model| model.status().members.details.iter().all(|member| member.healthy));
     scene.until_ready_is(Reason::RolloutStuck);
     let stuck = created();
@@ -551,4 +549,36 @@ fn a_canary_whose_new_settings_are_at_fault_tries_the_earlier_ones_once() {
     assert_eq!(created(), stuck);
     assert_eq!(first.iter().zip(&stuck).filter(|(first, now)| first != now).count(), 1);
     scene.assert_says(READY, Reason::RolloutStuck, "Correct or undo the edit");
+}
+
+/// Stops once the canary, which fails with the spec's flag, has been given its earlier settings.
+fn on_trial(size: i32) -> (Scene, String) {
+    let scene = Scene::settled(size, VOLUMES);
+    scene.model().set_flags(BAD_FLAG);
+    scene.until(|model| model.status().members.details.iter().any(|member| member.failed_on.is_some()));
+    let members = scene.model().status().members.details.clone();
+    let name = members.into_iter().find(|member| member.failed_on.is_some()).unwrap().name;
+    (scene, name)
+}
+
+#[test]
+fn no_other_member_gets_the_new_settings_while_the_canary_tries_the_earlier_ones() {
+    let (scene, canary) = on_trial(5);
+    let other = (0..2).map(|index| scene.member(index)).find(|name| *name != canary).unwrap();
+    scene.model().crash(&other, Crash::Other);
+    scene.model().refresh();
+    scene.reconcile();
+    let members = scene.model().status().members.details.clone();
+    assert!(members.iter().all(|member| member.healthy_on.as_ref() == Some(&member.settings)));
+}
+
+#[test]
+fn a_canary_that_cannot_start_on_its_earlier_settings_gets_the_new_ones_back() {
+    let (scene, canary) = on_trial(3);
+    let until = scene.model().clock + 10_000;
+    scene.model().starved.insert(canary.clone(), until);
+    scene.until(|model| {
+        model.status().members.details.iter().any(|member| member.failed_on.as_ref() == Some(&member.settings))
+    });
+    scene.until_ready_is(Reason::RolloutStuck);
 }
