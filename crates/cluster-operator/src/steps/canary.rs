@@ -59,8 +59,6 @@ fn is_due_a_trial(view: &ClusterView, member: Member) -> bool {
         && member.failing_since.is_some_and(|since| view.since(since) >= patience)
         && earlier.is_some_and(|earlier| {
             let is_trusted = view.keyring().is_none_or(|ring| earlier.value.tls.trust.contains(&ring.installed));
-            // Going back would end the change of version, and no correction of the spec would apply meanwhile.
-            let is_same_minor = earlier.value.version.minor() == wanted.value.version.minor();
-            is_same_minor && earlier.hash != wanted.hash && earlier.proven && !earlier.presumed && is_trusted
+            earlier.hash != wanted.hash && earlier.proven && !earlier.presumed && is_trusted
         })
 }

@@ -7,8 +7,16 @@ use super::{
 
 pub(super) fn correct(cluster: &mut Cluster, wanted: &Wanted) {
     if !cluster.spec().paused {
+        forget_abandoned_trials(cluster, wanted);
         release_waiting_canary(cluster, wanted);
         align_first_members(cluster, wanted);
+    }
+}
+
+/// A later try of the same upgrade must not count as begun, or it would go without its backup.
+fn forget_abandoned_trials(cluster: &mut Cluster, wanted: &Wanted) {
+    for member in &mut cluster.status.members.details {
+        member.failed_on.take_if(|hash| *hash != wanted.settings.hash);
     }
 }
 

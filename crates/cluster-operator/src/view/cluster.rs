@@ -160,6 +160,13 @@ impl<'a> Cluster<'a> {
         )
     }
 
+    /// The assigned settings, and those that a canary has left only to try its earlier ones.
+    pub fn begun_settings(&self) -> impl Iterator<Item = &SettingsRecord> {
+        let hashes =
+            self.status.members.details.iter().flat_map(|member| member.failed_on.iter().chain([&member.settings]));
+        hashes.filter_map(|hash| self.settings(hash))
+    }
+
     /// Whether the members may hold keys of the v2 API.
     pub fn serves_v2(&self) -> bool {
         let mut assigned = self.members().filter_map(Member::assigned_settings);

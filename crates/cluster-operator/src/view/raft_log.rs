@@ -45,9 +45,8 @@ pub(super) fn pad_before_upgrade(cluster: &mut Cluster, path: Path, target: &Etc
 }
 
 fn is_about_to_be_strict(cluster: &Cluster, target: &EtcdVersion) -> bool {
-    let mut assigned = cluster.members().filter_map(Member::assigned_settings);
     let Some(minor) = target.minor().filter(|minor| *minor >= FIRST_STRICT_MINOR) else { return false };
-    assigned.all(|settings| settings.value.version.minor() != Some(minor))
+    cluster.begun_settings().all(|settings| settings.value.version.minor() != Some(minor))
         && cluster.voters().all(|voter| voter.version.minor() == Some(minor - 1))
 }
 

@@ -74,9 +74,8 @@ pub(super) fn towards(cluster: &Cluster, target: &EtcdVersion) -> Path {
     if !cluster.checks.has(Check::VersionPath) {
         return Path::default();
     }
-    let mut assigned = cluster.members().filter_map(Member::assigned_settings);
     let from = Versions {
-        under_way: assigned.any(|settings| settings.value.version.minor() == Some(target.minor))
+        under_way: cluster.begun_settings().any(|settings| settings.value.version.minor() == Some(target.minor))
             || (target.minor > lowest.minor && sole_voter_crashes(cluster, target.minor)),
         lowest,
         highest,

@@ -9,7 +9,7 @@ use quorate_core::{
 
 use super::{
     checks::Check,
-    cluster::{Cluster, Member},
+    cluster::Cluster,
     upgrade_path::{MEANWHILE, NEWEST_KNOWN_MINOR, OLDEST_MINOR, Path, UPGRADE_FLOORS},
 };
 
@@ -57,10 +57,9 @@ fn plan(cluster: &Cluster, target: &EtcdVersion) -> Vec<EtcdVersion> {
 /// Holds a path that is otherwise clear, and leads to a new minor version, until a schedule has taken a backup.
 pub(super) fn wait_for_backup(cluster: &mut Cluster, path: Path, next: &EtcdVersion) -> Path {
     let Some(asked) = cluster.status.upgrade.as_mut().map(|upgrade| upgrade.backup_after.take()) else { return path };
-    let mut assigned = cluster.members().filter_map(Member::assigned_settings).map(|settings| &settings.value.version);
     let is_earlier = |version: &EtcdVersion| version.minor() < next.minor();
-    let is_new_minor = assigned.all(is_earlier) && cluster.members().all(|member| is_earlier(&member.version));
-    drop(assigned);
+    let is_new_minor = cluster.begun_settings().all(|settings| is_earlier(&settings.value.version))
+        && cluster.members().all(|member| is_earlier(&member.version));
     // Without quorum no backup can be taken, and the version may be what brings it back. A wait that has begun goes on.
     let is_due = if cluster.quorum.is_some() { path == Path::default() } else { asked.is_some() };
     let schedules: Option<Vec<_>> =

@@ -7,7 +7,7 @@ use quorate_core::reason::{
 };
 
 use super::{
-    model::Model,
+    model::{BAD_FLAG, Model},
     scene::{Scene, VOLUMES},
 };
 
@@ -163,4 +163,62 @@ fn an_image_of_the_users_own_is_not_walked() {
     scene.set(|spec| (spec.version, spec.image) = (Some("3.7.1".into()), Some("own.example/etcd:new".into())));
     scene.let_time_pass();
     scene.assert_says(READY, Reason::VersionHeld, "one minor version at a time");
+}
+
+#[test]
+fn a_damaged_canary_of_a_new_minor_version_is_replaced() {
+    for (from, to) in [(OLDER, NEWER), (NEWER, OLDER)] {
+        let scene = Scene::settled(3, VOLUMES);
+        scene.model().set_version(from);
+        until_settled_on(&scene, from);
+        scene.model().set_version(to);
+        let canary = |model: &Model| {
+            let mut members = model.status().members.details.iter();
+            members.find(|member| member.healthy_on.as_ref() != Some(&member.settings)).map(|found| found.name.clone())
+        };
+        scene.until(|model| canary(model).is_some());
+        let name = canary(&scene.model());
+        scene.model().damaged.clone_from(&name);
+        scene.until_ready_is(Reason::RolloutStuck);
+        until_settled_on(&scene, to);
+        assert!(!scene.model().pods.contains_key(&name.unwrap()));
+    }
+}
+
+/// Stops once the canary of 3.6, which fails with the spec's flag, has been given 3.5 again.
+fn trying_the_older_version() -> Scene {
+    let scene = Scene::settled(3, VOLUMES);
+    scene.model().add_schedule();
+    scene.model().set_version(NEWER);
+    scene.model().set_flags(BAD_FLAG);
+    scene.until(|model| model.status().members.details.iter().any(|member| member.failed_on.is_some()));
+    scene.model().schedule.as_mut().unwrap().is_stuck = true;
+    scene
+}
+
+#[test]
+fn a_correction_applies_while_the_canary_tries_the_older_version() {
+    let scene = trying_the_older_version();
+    scene.reconcile();
+    scene.model().set_flags("--good");
+    until_settled_on(&scene, NEWER);
+}
+
+#[test]
+fn a_canary_that_is_healthy_on_the_older_version_gets_the_newer_again_without_a_second_backup() {
+    let scene = trying_the_older_version();
+    scene.until(|model| model.status().members.details.iter().all(|member| member.healthy));
+    scene.until_ready_is(Reason::RolloutStuck);
+    assert!(scene.model().pods.values().any(|pod| pod.view.version == NEWER));
+}
+
+#[test]
+fn an_upgrade_that_was_undone_during_the_canarys_try_waits_for_a_new_backup() {
+    let scene = trying_the_older_version();
+    scene.set(|spec| (spec.version, spec.etcd) = (Some(OLDER.into()), None));
+    until_settled_on(&scene, OLDER);
+    assert!(scene.model().status().members.details.iter().all(|member| member.failed_on.is_none()));
+    scene.model().set_version(NEWER);
+    scene.let_time_pass();
+    scene.assert_says(READY, Reason::PreparingVersionChange, "for a backup by the EtcdBackup hourly");
 }
