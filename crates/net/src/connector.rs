@@ -43,6 +43,7 @@ pub struct Connector {
     proxies: Option<Arc<Proxies>>,
     route: Option<Arc<Route>>,
     avoids_link_local: bool,
+    resets_on_close: bool,
     rejection: Rejection,
 }
 
@@ -55,6 +56,7 @@ impl Connector {
             proxies: None,
             route: None,
             avoids_link_local: false,
+            resets_on_close: false,
             rejection: Rejection::default(),
         }
     }
@@ -66,6 +68,11 @@ impl Connector {
     /// Leaves out the [link-local](is_link_local) addresses of a server's name. A proxy may have one.
     pub fn avoiding_link_local(self) -> Self {
         Self { avoids_link_local: true, ..self }
+    }
+
+    /// Ends connections with a TCP reset, so that the server's very next write fails.
+    pub fn resetting_on_close(self) -> Self {
+        Self { resets_on_close: true, ..self }
     }
 
     /// `route` gives the address to dial for a host and a port, in place of DNS.
@@ -145,6 +152,9 @@ impl Connector {
         // Shared among a name's addresses, so that a silent one leaves time for the next.
         tcp.set_connect_timeout(Some(self.deadline));
         let io = tcp.oneshot(format!("http://{address}").parse()?).await?.into_inner();
+        if self.resets_on_close {
+            io.set_zero_linger()?;
+        }
         Ok(Stream { io: Box::new(io), server: server(url), tls: None, is_forwarded: false, has_answered: false })
     }
 

@@ -1,4 +1,7 @@
-use std::time::{Duration, SystemTime};
+use std::{
+    io::ErrorKind,
+    time::{Duration, SystemTime},
+};
 
 use http_body_util::BodyExt;
 use openssl::ssl::SslVersion;
@@ -7,6 +10,8 @@ use tokio::{
     net::{TcpListener, TcpStream},
     sync::mpsc,
 };
+
+use tower::ServiceExt;
 
 use crate::{
     testing::{KEYS, LOOPBACK, Made, P256, answer},
@@ -221,5 +226,18 @@ fn files_as_people_save_them_read_like_clean_ones() {
     for key in ["ed448", "rsa:512", "ec -pkeyopt ec_paramgen_curve:secp256k1"] {
         let odd = Made::self_signed("odd", key);
         assert_eq!(problem(&odd, &odd.key), Some(Unusable::KeyType), "{key}");
+    }
+}
+
+#[tokio::test]
+async fn a_connection_ends_with_a_reset_only_if_asked() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url: http::Uri = format!("http://{}", listener.local_addr().unwrap()).parse().unwrap();
+    let plain = connector(Tls::default());
+    for (connector, end) in [(plain.clone(), Ok(0)), (plain.resetting_on_close(), Err(ErrorKind::ConnectionReset))] {
+        let client = connector.oneshot(url.clone()).await.unwrap();
+        let (mut server, _) = listener.accept().await.unwrap();
+        drop(client);
+        assert_eq!(server.read(&mut [0]).await.map_err(|error| error.kind()), end);
     }
 }

@@ -15,7 +15,7 @@ use tracing::Instrument;
 use super::peer_streams::{Peer, PeerStreams};
 use crate::{
     names::annotation,
-    observe::{Observed, PodState, Sources},
+    observe::{Objects, Observed, PodState, PodView, Sources},
     tls::keyring::Keyring,
     view::elapsed,
 };
@@ -34,9 +34,18 @@ enum Remedy {
 pub struct Remedies(Vec<(Remedy, AbortOnDropHandle<()>)>);
 
 impl Remedies {
+    /// Members without a leader take seconds to fail a probe. The reset asks them itself, so it need not wait for that.
+    pub fn begin_early(&mut self, objects: Objects) {
+        let is_resetting = self.0.iter().any(|(remedy, _)| matches!(remedy, Remedy::ResetStreams(_)));
+        if let Some(streams) = peer_streams(objects).filter(|_| !is_resetting) {
+            let task = tokio::spawn(streams.clone().keep_resetting().in_current_span());
+            self.0.push((Remedy::ResetStreams(streams), AbortOnDropHandle::new(task)));
+        }
+    }
+
     /// Starts those that the observation calls for, and stops the others.
     pub fn follow(&mut self, client: kube::Client, observed: &Observed, sources: &Sources) {
-        let mut wanted = wanted(observed, sources).unwrap_or_default();
+        let mut wanted = wanted(observed, sources);
         self.0.retain(|(remedy, _)| wanted.contains(remedy));
         wanted.retain(|remedy| self.0.iter().all(|(running, _)| running != remedy));
         for remedy in wanted {
@@ -52,33 +61,53 @@ impl Remedies {
     }
 }
 
-fn wanted(observed: &Observed, sources: &Sources) -> Option<Vec<Remedy>> {
-    let status = observed.cluster.status.as_ref().filter(|_| !observed.cluster.spec.paused)?;
-    let cluster = status.cluster_id?;
+fn wanted(observed: &Observed, sources: &Sources) -> Vec<Remedy> {
+    let objects = Objects {
+        cluster: &observed.cluster,
+        pods: &observed.pods,
+        stored: &sources.stored,
+        secrets: &sources.secrets,
+    };
     let has_quorum =
         |member: &MemberStatus| matches!(observed.probes.get(&member.name), Some(Ok(answer)) if answer.quorum.is_ok());
-    let live_pod =
-        |member: &MemberStatus| observed.pods.get(&member.name).filter(|pod| pod.terminating_since.is_none());
-    let voters = status.members.details.iter().filter(|member| member.started && member.state != MemberState::Joining);
 
     let mut remedies = Vec::new();
-    if !voters.clone().any(has_quorum) {
+    if !voters(objects).any(has_quorum) {
         let wake = |member: &MemberStatus| {
-            Some(Remedy::WakeKubelet { pod: member.name.clone(), exited: live_pod(member)?.exited? })
+            Some(Remedy::WakeKubelet { pod: member.name.clone(), exited: live_pod(objects, member)?.exited? })
         };
-        remedies.extend(voters.clone().filter_map(wake));
+        remedies.extend(voters(objects).filter_map(wake));
     }
-    let running = voters.filter(|member| live_pod(member).is_some_and(|pod| pod.state == PodState::Running));
-    if !running.clone().all(has_quorum) {
-        let peer = |member: &MemberStatus| {
-            Some(Peer { id: member.id?, url: member.peer_url.clone(), address: sources.stored.address(&member.name)? })
-        };
-        let members: Vec<_> = running.filter_map(peer).collect();
-        let keyring =
-            sources.secrets.keyring.as_ref().filter(|_| members.iter().any(|peer| peer.url.starts_with("https")));
-        remedies.push(Remedy::ResetStreams(PeerStreams { cluster, members, tls: keyring.map(Keyring::peer_tls) }));
+    if !running_voters(objects).all(has_quorum) {
+        remedies.extend(peer_streams(objects).map(Remedy::ResetStreams));
     }
-    Some(remedies)
+    remedies
+}
+
+/// None while the cluster is paused, or has yet to form.
+fn voters(objects: Objects<'_>) -> impl Iterator<Item = &MemberStatus> {
+    let cluster = objects.cluster;
+    let status = cluster.status.iter().filter(|status| !cluster.spec.paused && status.cluster_id.is_some());
+    let members = status.flat_map(|status| &status.members.details);
+    members.filter(|member| member.started && member.state != MemberState::Joining)
+}
+
+fn running_voters(objects: Objects<'_>) -> impl Iterator<Item = &MemberStatus> {
+    voters(objects).filter(move |member| live_pod(objects, member).is_some_and(|pod| pod.state == PodState::Running))
+}
+
+fn live_pod<'a>(objects: Objects<'a>, member: &MemberStatus) -> Option<&'a PodView> {
+    objects.pods.get(&member.name).filter(|pod| pod.terminating_since.is_none())
+}
+
+fn peer_streams(objects: Objects) -> Option<PeerStreams> {
+    let cluster = objects.cluster.status.as_ref()?.cluster_id?;
+    let peer = |member: &MemberStatus| {
+        Some(Peer { id: member.id?, url: member.peer_url.clone(), address: objects.stored.address(&member.name)? })
+    };
+    let members: Vec<_> = running_voters(objects).filter_map(peer).collect();
+    let keyring = objects.secrets.keyring.as_ref().filter(|_| members.iter().any(|peer| peer.url.starts_with("https")));
+    Some(PeerStreams { cluster, members, tls: keyring.map(Keyring::peer_tls) })
 }
 
 /// The kubelet notices that a back-off has ended up to 15 s late, but looks at a pod as soon as that changes.

@@ -66,7 +66,9 @@ impl PeerStreams {
 
     async fn reset(&self, writer: &Peer, reader: MemberId, stream: &str) -> Result<(), BoxError> {
         let address = SocketAddr::new(writer.address, PEER_PORT);
-        let connector = Connector::new(tls_of(self.tls.as_ref())?, SPACING).with_route(move |_, _| Some(address));
+        // etcd learns of the close only from a write that fails, and loses the messages up to that one.
+        let connector = Connector::new(tls_of(self.tls.as_ref())?, SPACING).resetting_on_close();
+        let connector = connector.with_route(move |_, _| Some(address));
         let request = Request::get(format!("{}/raft/stream/{stream}/{reader}", writer.url))
             // etcd only checks that it is 3 or later.
             .header("X-Server-Version", "3.5.0")

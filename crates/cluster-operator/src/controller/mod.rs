@@ -30,7 +30,7 @@ use crate::{
     act::{ApiWriter, Remedies, Requeue, WriteError, apply},
     metrics::{self, Readings},
     names::{METRICS_PORT, label},
-    observe::{KnownUsers, SESSION_LIFE, Session, Sources, ZoneCache, observe},
+    observe::{KnownUsers, Objects, SESSION_LIFE, Session, Sources, ZoneCache, observe},
     plan::{idle_time, plan},
     resources::Parent,
     status::set_ready,
@@ -169,8 +169,10 @@ impl Clusters {
         readings: &mut Option<Readings>,
     ) -> Result<Duration, Error> {
         let (operator, sessions) = (&self.operator, std::mem::take(&mut memory.sessions));
+        let (users, remedies) = (memory.users.take(), &mut memory.remedies);
+        let when_slow = |objects: Objects| remedies.begin_early(objects);
         let (observed, sources) =
-            observe(operator, &self.zones, cluster.clone(), parent, sessions, memory.users.take()).await?;
+            observe(operator, &self.zones, cluster.clone(), parent, sessions, users, when_slow).await?;
         memory.users.clone_from(&sources.users);
         memory.remedies.follow(operator.client(), &observed, &sources);
         let plan = plan(&observed, Checks::default());

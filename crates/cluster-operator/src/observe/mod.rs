@@ -39,7 +39,7 @@ pub use manager::Manager;
 pub use object::{Child, ObjectId, Owner};
 pub use observed::Observed;
 pub use pod_view::{Crash, ImageCheck, PodState, PodView, SeedState, UnreadySidecar};
-pub use read::{Sources, observe};
+pub use read::{Objects, Sources, observe};
 pub use restores::{Offer, SurvivorRestore, finished_restore};
 pub use secrets::{GivenCertificates, Password, RestoredPassword, RootPasswords, Secrets};
 pub use source::{Source, client_url};

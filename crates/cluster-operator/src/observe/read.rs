@@ -1,6 +1,6 @@
 //! Makes the calls of one observation, and puts their answers together.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, pin::pin, time::Duration};
 
 use futures::future::join_all;
 use jiff::Timestamp;
@@ -15,6 +15,7 @@ use quorate_core::{
     runtime::Operator,
     schedule::whole_second,
 };
+use tokio::time::timeout;
 
 use super::{
     answer::{Answer, Position},
@@ -44,6 +45,18 @@ use crate::{
     tls::{KeyringView, keyring::Keyring},
 };
 
+/// Members with quorum answer well within this.
+const SLOW_PROBE: Duration = Duration::from_millis(300);
+
+/// What is known of a cluster before its members answer.
+#[derive(Clone, Copy)]
+pub struct Objects<'a> {
+    pub cluster: &'a EtcdCluster,
+    pub pods: &'a BTreeMap<String, PodView>,
+    pub stored: &'a Stored,
+    pub secrets: &'a Secrets,
+}
+
 /// What an observation was made from. Only `act` uses it, to build its writes.
 pub struct Sources {
     pub parent: Parent,
@@ -54,7 +67,8 @@ pub struct Sources {
     pub users: Option<KnownUsers>,
 }
 
-/// `sessions` and `users` are those of the last reconcile, and may still be good.
+/// `sessions` and `users` are those of the last reconcile, and may still be good. `when_slow` is called if the
+/// members keep it waiting.
 pub async fn observe(
     operator: &Operator,
     zones: &ZoneCache,
@@ -62,6 +76,7 @@ pub async fn observe(
     mut parent: Parent,
     sessions: BTreeMap<String, Session>,
     users: Option<KnownUsers>,
+    when_slow: impl FnOnce(Objects),
 ) -> Result<(Observed, Sources), kube::Error> {
     // Taken first, so that a reconcile that stalls does not take what it read to have lasted all that time.
     let now = whole_second(Timestamp::now());
@@ -81,8 +96,16 @@ pub async fn observe(
     let nodes = pods.values().flat_map(|pod| &pod.node).chain(members.flat_map(|member| &member.node)).collect();
     let zones = zones.of(client.clone(), nodes).await;
     let asker = Asker { names, secrets: &secrets, earlier: &sessions };
-    let ((mut probes, no_access), source) =
-        tokio::join!(probe(&cluster, names, &stored, &secrets, &pods, &sessions), asker.observe(client, &cluster));
+    let objects = Objects { cluster: &cluster, pods: &pods, stored: &stored, secrets: &secrets };
+    let probing = async {
+        let mut probing = pin!(probe(objects, names, &sessions));
+        if let Ok(probes) = timeout(SLOW_PROBE, &mut probing).await {
+            return probes;
+        }
+        when_slow(objects);
+        probing.await
+    };
+    let ((mut probes, no_access), source) = tokio::join!(probing, asker.observe(client, &cluster));
     let (source, source_sessions) = source.unzip();
     probes.sessions.extend(source_sessions.into_iter().flatten());
     let users = etcd_users(&cluster, &stored, &secrets, &probes, users).await;
@@ -177,11 +200,8 @@ async fn pod_views(client: &Client, parent: &Parent, stored: &Stored) -> BTreeMa
 
 /// Also returns why the members could not be asked, if that is for want of credentials.
 async fn probe(
-    cluster: &EtcdCluster,
+    Objects { cluster, pods, stored, secrets }: Objects<'_>,
     names: &Names,
-    stored: &Stored,
-    secrets: &Secrets,
-    pods: &BTreeMap<String, PodView>,
     earlier: &BTreeMap<String, Session>,
 ) -> (Probes, Option<Finding>) {
     let keyring = secrets.keyring.as_ref().filter(|_| cluster.spec.secures_clients());
