@@ -218,12 +218,15 @@ impl Promises {
     fn check_slots(&mut self, first: i64) {
         for slot in (first..clock::now().as_second()).step_by(INTERVAL as usize) {
             let [start, end] = [slot, slot + INTERVAL].map(|second| Timestamp::from_second(second).unwrap());
-            let backups: Vec<_> = self.slots.range(start..end).map(|(_, backup)| backup.origin.unscheduled).collect();
+            let backups: Vec<_> = self.slots.range(start..end).map(|(_, backup)| backup).collect();
+            let is_served = !backups.is_empty();
             // A slot that could not be served before the next one is served by that one.
             let faults = self.faults.iter().filter(|time| (start..end).contains(*time)).count();
             let is_excused = faults > 3 || self.outages.iter().any(|(from, to)| *from < end && start < *to);
-            let scheduled = backups.iter().filter(|unscheduled| !**unscheduled).count();
-            self.check(!backups.is_empty() || is_excused, || format!("slots: {start} has no backup"));
+            // A requested backup serves a slot that is still due, and cannot stop a deposed process's upload for it.
+            let counts = |backup: &Manifest| !backup.origin.unscheduled && !self.written_late.contains(&backup.object);
+            let scheduled = backups.into_iter().filter(|backup| counts(backup)).count();
+            self.check(is_served || is_excused, || format!("slots: {start} has no backup"));
             self.check(scheduled <= 1, || format!("slots: {start} has {scheduled} backups"));
         }
     }
