@@ -36,7 +36,7 @@ const PROGRAM: runtime::Program = runtime::Program {
     old_name: "etcd-backup-operator",
     old_port: None,
     rules: include_str!("../../../charts/backup-operator/rules.yaml"),
-    crd: quorate_core::api::crd::<EtcdBackup>,
+    crd: runtime::Crd::of::<EtcdBackup>(),
 };
 
 /// The backup operator's own flags.

@@ -14,7 +14,7 @@ const PROGRAM: Program = Program {
     old_name: "etcd-operator",
     old_port: Some(8080),
     rules: include_str!("../../../charts/cluster-operator/rules.yaml"),
-    crd: quorate_core::api::crd::<EtcdCluster>,
+    crd: runtime::Crd::of::<EtcdCluster>(),
 };
 
 /// Runs the etcd clusters that EtcdCluster objects describe.

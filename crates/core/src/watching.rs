@@ -16,6 +16,8 @@ use crate::api::EtcdCluster;
 const WATCH_TIMEOUT_SECONDS: u32 = 55;
 /// A page of the first list is held whole, and each object in it may take 1.5 MiB.
 const PAGE_OF_OURS: u32 = 20;
+/// Parsed, even a pod's metadata takes tens of KiB, for its `managedFields`.
+const PAGE: u32 = 100;
 
 /// A namespaced Kubernetes kind.
 pub trait Kind:
@@ -48,7 +50,7 @@ impl ObjectKey {
 
 /// A watch that never ends and backs off by itself, so that a failing one delays no other.
 pub(crate) fn watch<K: Kind>(api: Api<K>, config: watcher::Config) -> impl Stream<Item = watcher::Event<K>> + Send {
-    let config = if K::group(&()) == EtcdCluster::group(&()) { config.page_size(PAGE_OF_OURS) } else { config };
+    let config = config.page_size(if K::group(&()) == EtcdCluster::group(&()) { PAGE_OF_OURS } else { PAGE });
     watcher(api, config.timeout(WATCH_TIMEOUT_SECONDS)).default_backoff().filter_map(|event| {
         match &event {
             Err(watcher::Error::InitialListFailed(kube::Error::Api(status))) if status.is_not_found() => {

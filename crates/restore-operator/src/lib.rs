@@ -45,7 +45,7 @@ const PROGRAM: runtime::Program = runtime::Program {
     old_name: "etcd-restore-operator",
     old_port: Some(19999),
     rules: include_str!("../../../charts/restore-operator/rules.yaml"),
-    crd: quorate_core::api::crd::<EtcdRestore>,
+    crd: runtime::Crd::of::<EtcdRestore>(),
 };
 
 /// What the simulator needs to run this operator's reconciles against a model. It is not a stable interface.

@@ -4,15 +4,32 @@ use std::time::Duration;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{
-    Api, Client, ResourceExt,
-    api::{Patch, PatchParams},
+    Api, Client, CustomResourceExt, ResourceExt,
+    api::{ApiResource, Patch, PatchParams},
 };
 
 const RECHECK: Duration = Duration::from_secs(1);
 
+/// Its schema takes megabytes, so it is made only to be installed.
+pub struct Crd {
+    resource: fn() -> ApiResource,
+    definition: fn() -> CustomResourceDefinition,
+}
+
+impl Crd {
+    pub const fn of<K: CustomResourceExt>() -> Self {
+        Self { resource: K::api_resource, definition: crate::api::crd::<K> }
+    }
+
+    pub(super) fn name(&self) -> String {
+        let ApiResource { plural, group, .. } = (self.resource)();
+        format!("{plural}.{group}")
+    }
+}
+
 /// Returns once status can be written, or if the kind is not installed at all: the watches wait for that.
-pub(super) async fn prepare(client: &Client, crd: &CustomResourceDefinition, install: bool) {
-    let name = crd.name_any();
+pub(super) async fn prepare(client: &Client, crd: &Crd, install: bool) {
+    let name = crd.name();
     let mut last_logged = String::new();
     let mut wait = async |why: String| {
         if why != last_logged {
@@ -22,13 +39,13 @@ pub(super) async fn prepare(client: &Client, crd: &CustomResourceDefinition, ins
         tokio::time::sleep(RECHECK).await;
     };
     if install {
-        while let Err(error) = apply(client, crd.clone()).await {
+        while let Err(error) = apply(client, (crd.definition)()).await {
             wait(format!("--create-crd: cannot install the CRD {name}: {error}")).await;
         }
         tracing::info!("the CRD {name} is up to date");
     }
     loop {
-        match has_status(client, crd).await {
+        match has_status(client, &(crd.resource)()).await {
             Ok(Some(true)) => return,
             Ok(None) if !install => return,
             Ok(_) if install => wait(format!("waiting for the API to serve the CRD {name}")).await,
@@ -49,15 +66,14 @@ async fn apply(client: &Client, mut crd: CustomResourceDefinition) -> Result<(),
 }
 
 /// `None` if the kind is not served. Asks discovery, which needs no permission on CRDs.
-async fn has_status(client: &Client, crd: &CustomResourceDefinition) -> Result<Option<bool>, kube::Error> {
-    let version = crd.spec.versions.first().map_or("", |version| &version.name);
-    let served = match client.list_api_group_resources(&format!("{}/{version}", crd.spec.group)).await {
+async fn has_status(client: &Client, kind: &ApiResource) -> Result<Option<bool>, kube::Error> {
+    let served = match client.list_api_group_resources(&kind.api_version).await {
         Ok(list) => list.resources,
         // Match on the code, because this response is plain text and has no reason.
         Err(kube::Error::Api(status)) if status.code == 404 => Vec::new(),
         Err(error) => return Err(error),
     };
     let has = |name: &str| served.iter().any(|resource| resource.name == name);
-    let plural = &crd.spec.names.plural;
+    let plural = &kind.plural;
     Ok(has(plural).then(|| has(&format!("{plural}/status"))))
 }

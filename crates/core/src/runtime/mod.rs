@@ -10,7 +10,7 @@ use std::{
 };
 
 use kube::{
-    Api, Client, Config, ResourceExt,
+    Api, Client, Config,
     client::ClientBuilder,
     config::{KubeConfigOptions, Kubeconfig},
     runtime::events::Reporter,
@@ -41,6 +41,7 @@ mod scope;
 
 use args::LogFormat;
 pub use args::{Args, ClusterArgs};
+pub use crd::Crd;
 use go_flags::Listen;
 pub use go_flags::parse_flags;
 use old_lock::OldLocks;
@@ -142,11 +143,11 @@ async fn serve<F: Future<Output = ()>>(
     tracing::info!(version, install = operator.install, serving, "{} started", program.name);
     args.without_effect().for_each(|flag| tracing::warn!("{flag} has no effect"));
 
-    let (crd, installs_crd) = ((program.crd)(), args.create_crd.unwrap_or_else(|| program.has_old_name()));
+    let (crd, installs_crd) = (&program.crd, args.create_crd.unwrap_or_else(|| program.has_old_name()));
     let mut needed = permissions::listed(program.rules, operator.scope.namespace()).map_err(Error::Rules)?;
     needed.extend(permissions::for_lease(&namespace, &lease));
     if installs_crd {
-        needed.extend(permissions::for_crd(&crd.name_any()));
+        needed.extend(permissions::for_crd(&crd.name()));
     }
     let mut shutdown = pin!(async {
         tokio::select! {
@@ -164,7 +165,7 @@ async fn serve<F: Future<Output = ()>>(
         OldLocks::new(Operator { client: lease_client.clone(), ..operator.clone() }, program.old_name, installs_crd);
     // Do not change the CRD while the old operator runs: the status subresource would discard its status writes.
     let work = || async {
-        crd::prepare(&client, &crd, installs_crd).await;
+        crd::prepare(&client, crd, installs_crd).await;
         term(operator.clone()).await;
     };
     let store = ApiLease { api: Api::namespaced(lease_client, &namespace), name: lease };

@@ -2,7 +2,7 @@
 
 use std::{env, ffi::OsStr, path::Path};
 
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use super::crd::Crd;
 
 pub struct Program {
     pub name: &'static str,
@@ -12,7 +12,7 @@ pub struct Program {
     pub old_port: Option<u16>,
     /// The chart's `rules.yaml`.
     pub rules: &'static str,
-    pub crd: fn() -> CustomResourceDefinition,
+    pub crd: Crd,
 }
 
 impl Program {
