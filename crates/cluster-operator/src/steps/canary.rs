@@ -59,6 +59,10 @@ fn is_due_a_trial(view: &ClusterView, member: Member) -> bool {
         && member.failing_since.is_some_and(|since| view.since(since) >= patience)
         && earlier.is_some_and(|earlier| {
             let is_trusted = view.keyring().is_none_or(|ring| earlier.value.tls.trust.contains(&ring.installed));
-            earlier.hash != wanted.hash && earlier.proven && !earlier.presumed && is_trusted
+            // Once no member runs the older minor version, etcd has moved the data on.
+            let minor = earlier.value.version.minor();
+            let can_start = minor >= wanted.value.version.minor()
+                || view.voters().any(|voter| voter.healthy && voter.version.minor() <= minor);
+            earlier.hash != wanted.hash && earlier.proven && !earlier.presumed && is_trusted && can_start
         })
 }

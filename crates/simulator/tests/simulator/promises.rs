@@ -265,7 +265,8 @@ impl Model {
         });
 
         let target = settings.version.release().unwrap();
-        let Some(cluster_minor) = self.raft().filter(|_| member.healthy).map(|raft| raft.minor) else { return };
+        let is_chosen_freely = member.healthy || member.failed_on.is_some();
+        let Some(cluster_minor) = self.raft().filter(|_| is_chosen_freely).map(|raft| raft.minor) else { return };
         let running = self.voters().into_iter().filter_map(|voter| self.pods.get(&voter)?.view.version.release());
         let is_below_floor = running.min().is_some_and(|lowest| {
             lowest.minor < target.minor && matches!((lowest.minor, lowest.patch), (5, ..32) | (6, ..11))

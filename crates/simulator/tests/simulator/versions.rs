@@ -222,3 +222,23 @@ fn an_upgrade_that_was_undone_during_the_canarys_try_waits_for_a_new_backup() {
     scene.let_time_pass();
     scene.assert_says(READY, Reason::PreparingVersionChange, "for a backup by the EtcdBackup hourly");
 }
+
+#[test]
+fn a_canary_does_not_try_a_minor_version_that_the_cluster_has_left() {
+    let scene = Scene::settled(3, VOLUMES);
+    scene.model().set_version(NEWER);
+    scene.until(|model| model.pods.values().filter(|pod| pod.view.version == NEWER).count() == 3);
+    let last = scene.model().pods.iter().find(|(_, pod)| !pod.view.ready).unwrap().0.clone();
+    // It runs 3.6 just long enough for etcd to notice, and no reconcile sees it.
+    (0..30).for_each(|_| scene.model().tick());
+    assert_eq!(scene.model().raft().unwrap().minor, 6);
+    scene.model().crash(&last, Crash::Other);
+    scene.model().refresh();
+    scene.model().set_flags(BAD_FLAG);
+    scene.reconcile();
+    scene.let_time_pass();
+    scene.assert_says(READY, Reason::RolloutStuck, &format!("{last} does not come up with the new settings"));
+    scene.model().set_flags("--good");
+    until_settled_on(&scene, NEWER);
+    assert!(scene.model().pods.contains_key(&last));
+}
