@@ -247,8 +247,13 @@ bench *arguments: deploy
 
 # Deploy, then inject faults under clients and check that nothing is lost: [--seed N] [--storms N] [--help]
 chaos *arguments: deploy
+    #!/bin/bash
+    set -euo pipefail
     {{ build_chaos }} --no-run
-    @"{{ cluster }}" run {{ build_chaos }} --offline -- "$@"
+    # Real members do not wait for the cores of the control plane and of their clients.
+    trap '"{{ cluster }}" weigh-nodes 1' EXIT
+    "{{ cluster }}" weigh-nodes 8
+    "{{ cluster }}" run {{ build_chaos }} --offline -- "$@"
 
 # Run journeys against the operators as last deployed; takes the test runner's arguments
 rerun *arguments:

@@ -81,6 +81,23 @@ remove_cgroups() {
   done
 }
 
+apply_weight() {
+  local cgroup weight
+  [ -e "$STATE/node-weight" ] || return 0
+  weight=$(<"$STATE/node-weight")
+  for cgroup in $(cgroups_of "$1"); do
+    [ ! -e "$cgroup/cpu.shares" ] || echo $((1024 * weight)) >"$cgroup/cpu.shares"
+    [ ! -e "$cgroup/cpu.weight" ] || echo $((100 * weight)) >"$cgroup/cpu.weight"
+  done
+}
+
+# By default all of a node's pods together get as much of a busy CPU as any one program of the hub.
+weigh_nodes() {
+  local n
+  echo "$1" >"$STATE/node-weight"
+  for n in "${NODES[@]}"; do apply_weight "$n"; done
+}
+
 start_node() {
   heal_node "$1"
   alive "n$1" || spawn "n$1" "$HERE/cluster" _enter "$1"
@@ -102,6 +119,7 @@ enter_node() {
     fi
     echo $$ >"$cgroup/cgroup.procs"
   done
+  apply_weight "$1"
   exec nsenter "--net=/run/netns/$TESTBED-n$1" unshare --cgroup "$HERE/cluster" _isolate "$1"
 }
 

@@ -222,7 +222,8 @@ async fn fill_volume(draw: &Draw<Fault>, ns: &Namespace, claim: String) -> Outco
                 std::fs::remove_file(file.path())?;
             }
         }
-        Ok(())
+        // Or a later power cut would fill it again, for good.
+        Ok(std::fs::File::open(&directory)?.sync_all()?)
     });
     lasting(draw.length, Ok(claim), free).await.map(|claim| filled.and(claim))
 }
