@@ -96,9 +96,10 @@ mod tests {
 
     use super::*;
     use crate::{
+        observe::{Observed, demands::Demands},
         settings, status,
         testing::{at, attempt, backup, plan, success},
-        view::{is_unscheduled, schedule_age},
+        view::{self, is_unscheduled, schedule_age},
     };
 
     const HOUR: i64 = 3600;
@@ -121,6 +122,11 @@ mod tests {
 
         fn ask(&mut self, value: &str) {
             self.backup.annotations_mut().insert(RUN_NOW_ANNOTATION.into(), value.into());
+        }
+
+        fn view(&self, demands: Demands, now: i64) -> BackupView {
+            let backup = EtcdBackup { status: Some(self.status.clone()), ..self.backup.clone() };
+            view::build(&Observed { backup, follower: None, demands, now: at(now) })
         }
 
         fn step(&mut self, now: i64) -> Step {
@@ -353,5 +359,54 @@ mod tests {
         case.edit(every(HOUR));
         assert_eq!(case.step(61), Step::Run { slot: Some(at(60)) });
         assert!(!is_unscheduled(&settings::policy(&case.backup.spec), &case.status, at(60)));
+    }
+
+    #[test]
+    fn an_edit_clears_a_failure_that_has_stalled_and_no_other() {
+        let conditions = |is_edited: bool, types: &[&str]| {
+            let mut case = Case::new(every(60));
+            case.runs([0]);
+            case.status.conditions = types.iter().map(|type_| Condition::new(type_, true, "", "")).collect();
+            case.backup.metadata.generation = Some(2 + i64::from(is_edited));
+            let left = case.view(Demands::default(), 1).status.conditions;
+            left.into_iter().map(|condition| condition.type_).collect::<Vec<_>>()
+        };
+        assert_eq!(conditions(true, &["Ready", "Stalled", "Other"]), ["Other"]);
+        assert_eq!(conditions(false, &["Ready", "Stalled"]), ["Ready", "Stalled"]);
+        assert_eq!(conditions(true, &["Ready"]), ["Ready"]);
+    }
+
+    #[test]
+    fn only_a_backup_with_work_to_do_waits_for_a_hibernation_to_end() {
+        let asleep = Demands { is_hibernated: true, ..Demands::default() };
+        let mut case = Case::new(every(60));
+        assert_eq!(next(&case.view(asleep, 0)), Step::Hibernated);
+        case.edit(json!({"backupIntervalInSecond": 60, "suspend": true}));
+        let suspended = case.view(asleep, 0);
+        assert_eq!((next(&suspended), suspended.status.due_slot), (Step::Suspended, None));
+        case.ask("now");
+        assert_eq!(next(&case.view(asleep, 0)), Step::Hibernated);
+    }
+
+    #[test]
+    fn an_upgrade_gets_one_run_that_begins_no_earlier_than_it_asked() {
+        let mut case = Case::new(every(60));
+        case.runs([0]);
+        let after = |second| Demands { backup_after: Some(at(second)), ..Demands::default() };
+        assert_eq!(next(&case.view(after(0), 10)), Step::Wait { until: at(60) });
+        assert_eq!(next(&case.view(after(10), 10)), Step::Run { slot: Some(at(10)) });
+        let policy = settings::policy(&case.backup.spec);
+        let is_extra = |demands, slot| view::is_for_upgrade(&policy, demands, &case.status, at(slot));
+        assert_eq!([is_extra(after(10), 10), is_extra(after(10), 60), is_extra(after(0), 10)], [true, false, false]);
+    }
+
+    #[test]
+    fn a_run_looks_only_for_earlier_tries_at_its_own_slot() {
+        let mut case = Case::new(every(60));
+        case.runs([0]);
+        case.status.leftovers = [59, 60, 61, 70].map(|slot| attempt(Some(at(slot)), slot)).into();
+        case.status.leftovers[2].unscheduled = true;
+        let found = view::leftovers_for(&settings::policy(&case.backup.spec), &case.status, at(70));
+        assert_eq!(found, case.status.leftovers[1..2]);
     }
 }

@@ -121,7 +121,10 @@ pub fn set_window(log: &mut ChangeLogStatus, ranges: &[RestorableRange]) {
 
 #[cfg(test)]
 mod tests {
-    use quorate_core::api::{ClusterId, Condition, StoredBackup};
+    use quorate_core::{
+        api::{BackupHibernation, ClusterId, Condition, StoredBackup},
+        schedule::Retry,
+    };
     use serde_json::json;
 
     use super::*;
@@ -325,6 +328,70 @@ mod tests {
             (&[], "[], no base"),
         ] {
             assert_eq!(after_finding(found), expected);
+        }
+    }
+
+    #[test]
+    fn a_cluster_that_sleeps_or_has_just_woken_is_no_failure_of_its_log() {
+        let reason = |woke: Option<i64>, failure: Reason, now| {
+            let mut log = Log::based_at(10);
+            log.status.hibernation = Some(BackupHibernation { since: at(20), until: woke.map(at), seconds: 0 });
+            log.report(11, Health::Failing(failure.because("")), now) == failure.name()
+        };
+        let down = crate::log::NOT_SERVING[0];
+        assert!(!reason(None, Reason::StoreError, 30) && reason(Some(30), Reason::StoreError, 31));
+        assert_eq!([89, 90, 91].map(|now| reason(Some(30), down, now)), [false, true, true]);
+    }
+
+    #[test]
+    fn progress_is_written_at_once_if_the_log_stops_fails_anew_or_is_awaited() {
+        let failing = |reason: Reason| Health::Failing(reason.because(""));
+        let logged = |change: fn(&mut Log, &mut Report)| {
+            let mut log = Log::based_at(10);
+            log.report(11, failing(Reason::StoreError), 11);
+            let (chain, progress) = (log.get().chain.clone().unwrap().name, Progress::at(moment(12), at(0)));
+            let mut report = Report { chain, progress, health: failing(Reason::StoreError) };
+            change(&mut log, &mut report);
+            refresh(&mut log.status, &log.spec, Some(report), at(12));
+            log.get().to.unwrap().revision
+        };
+        assert_eq!(logged(|_, _| {}), 11);
+        assert_eq!(logged(|_, report| report.health = Health::Failing(Reason::SecretNotFound.because(""))), 12);
+        assert_eq!(logged(|_, report| report.progress.is_awaited = true), 12);
+        assert_eq!(logged(|log, _| log.spec.backup_policy.as_mut().unwrap().suspend = true), 12);
+    }
+
+    #[test]
+    fn how_far_a_failing_log_is_behind_is_written_only_with_its_progress() {
+        let mut log = Log::based_at(10);
+        let mut behind_since = |since, now| {
+            let progress = Progress { behind_since: Some(at(since)), ..Progress::at(moment(since), at(0)) };
+            let (chain, health) =
+                (log.get().chain.clone().unwrap().name, Health::Failing(Reason::StoreError.because("")));
+            refresh(&mut log.status, &log.spec, Some(Report { chain, progress, health }), at(now));
+            log.get().behind_since
+        };
+        assert_eq!(
+            [behind_since(11, 20), behind_since(12, 21), behind_since(13, 80)],
+            [11, 11, 13].map(|it| Some(at(it)))
+        );
+    }
+
+    #[test]
+    fn the_window_neither_shrinks_nor_moves_without_a_new_revision_and_old_breaks_are_forgotten() {
+        let mut log = Log::based_at(10);
+        let (chain, end) = (log.get().chain.clone().unwrap().name, log.get().to);
+        for revision in [9, 10] {
+            let progress = Progress::at(Moment { revision, time: at(50) }, at(0));
+            let report = Report { chain: chain.clone(), progress, health: Health::Following };
+            refresh(&mut log.status, &log.spec, Some(report), at(100 * revision));
+            assert_eq!(log.get().to, end);
+        }
+        for (now, failures) in [(3 * 3600 - 1, 6), (3 * 3600, 1)] {
+            let mut broken =
+                ChangeLogStatus { breaks: Some(Retry { failures: 5, not_before: at(0) }), ..log.get().clone() };
+            crate::view::log::break_chain(&mut broken, String::new(), at(now));
+            assert_eq!(broken.breaks.unwrap().failures, failures);
         }
     }
 }

@@ -91,7 +91,7 @@ impl Model {
     }
 }
 
-fn scene_with_source(model: Model, size: i32, source: usize, has_auth: bool) -> Scene {
+pub fn scene_with_source(model: Model, size: i32, source: usize, has_auth: bool) -> Scene {
     let scene = Scene::of(model, size, VOLUMES);
     scene.model().start_source(source, has_auth);
     if has_auth {

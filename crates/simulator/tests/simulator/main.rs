@@ -45,6 +45,7 @@ mod promises;
 mod raft;
 mod released;
 mod restores;
+mod rules;
 mod safety;
 mod scene;
 mod schedule;

@@ -85,6 +85,10 @@ fn a_drill_fails_on_data_that_it_does_not_expect_and_waits_for_its_next_slot() {
         })
     };
     assert!(is_ready(&run(expecting(Some(40)), 100, found(5))));
+    let mistyped = |view: &mut RestoreView| {
+        view.restore.spec.drill.as_mut().unwrap().expect = from_value(json!({"maxAge": "soon"})).unwrap()
+    };
+    assert!(!is_ready(&run(expecting(Some(40)).with(mistyped), 100, found(5))));
     for (woke, passes) in [(None, true), (Some(at(60)), true), (Some(at(59)), false)] {
         let status = json!({"hibernation": {"since": at(20), "until": woke, "seconds": 0}});
         let backup = from_value(json!({"metadata": {}, "spec": {"storageType": "S3"}, "status": status})).unwrap();
@@ -94,6 +98,7 @@ fn a_drill_fails_on_data_that_it_does_not_expect_and_waits_for_its_next_slot() {
         (Some(40), found(4), "minKeys is 5, and there are 4 keys"),
         (Some(39), found(5), "maxAge is 1m, and the data is of 1970-01-01T00:00:39Z"),
         (None, found(5), "no manifest"),
+        (Some(40), StagedSnapshot { keys: None, ..found(5) }, "keys cannot be counted"),
         (Some(40), StagedSnapshot { unmatched: vec![1], ..found(5) }, "no key matches \"/b/*\""),
     ] {
         let failed = run(expecting(time), 100, staged.clone())

@@ -3,16 +3,16 @@ use quorate_core::api::{KeysStatus, StagingProgress};
 use super::*;
 use crate::testing::restore_of;
 
-fn keys(dry_run: bool) -> RestoreView {
+pub fn keys(dry_run: bool) -> RestoreView {
     let keys = json!({"match": ["a/*"], "dryRun": dry_run});
     view_of(restore_of(json!({"etcdCluster": {"name": "db"}, "etcdBackup": {"name": "b"}, "keys": keys})), Pending)
 }
 
-fn begin(view: &mut RestoreView) {
+pub fn begin(view: &mut RestoreView) {
     view.status.keys = Some(KeysStatus { since: 9, cluster_id: ClusterId(1), result: None });
 }
 
-fn delete_from_same_cluster(view: &mut RestoreView) {
+pub fn delete_from_same_cluster(view: &mut RestoreView) {
     view.restore.metadata.deletion_timestamp = Some(k8s_openapi::apimachinery::pkg::apis::meta::v1::Time(at(99)));
     view.cluster_status_mut().cluster_id = Some(ClusterId(1));
 }

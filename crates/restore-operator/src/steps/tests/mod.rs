@@ -1,4 +1,5 @@
 mod drill;
+mod edges;
 mod keys;
 mod survivor;
 
