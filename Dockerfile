@@ -14,4 +14,6 @@ RUN ln -s cluster-operator /out/etcd-operator \
 # glibc, libgcc, OpenSSL and a CA bundle, with no shell. Its Debian must not be older than the one that builds.
 FROM gcr.io/distroless/cc-debian12
 COPY --from=build /out/ /usr/local/bin/
+# glibc gives threads heaps of their own, and each would keep its own peak.
+ENV MALLOC_ARENA_MAX=1
 USER 65532:65532

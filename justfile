@@ -292,5 +292,5 @@ _image programs archive name:
       strip -o "$stripped/$operator" "$1/$operator"
       files+=("$stripped/$operator=/usr/local/bin/$operator" "link:$operator=/usr/local/bin/etcd-${operator#cluster-}")
     done
-    e2e/testbed/image "$2" "$3" '"User": "65532:65532"' "${files[@]}"
+    IMAGE_ENV=$(sed -n 's/^ENV //p' Dockerfile) e2e/testbed/image "$2" "$3" '"User": "65532:65532"' "${files[@]}"
     echo "wrote $3 to $2"

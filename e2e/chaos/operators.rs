@@ -27,6 +27,7 @@ impl Operators {
             let mut command = Command::new(programs.join(operator.name()));
             command.args(["--all-namespaces", "--namespace", Install::NAMESPACE, "--listen-addr=127.0.0.1:0"]);
             command.args(LEASE_FLAGS).arg("--kubeconfig").arg(ns.testbed.state.join("kubeconfig"));
+            command.envs(Operator::ENVIRONMENT);
             if operator == Operator::Restore {
                 command.arg("--image=quorate:dev");
             }

@@ -26,6 +26,10 @@ pub async fn keep_restoring(subject: &Subject, goes_on: impl Fn() -> bool) -> Re
         }
         .with_context(|| format!("the restore {name}"))?;
         say(&format!("{name} is restored"));
+        // Each object that stays would take some memory, which could not be told from a leak.
+        let delete = ["delete", KIND, &name, "--ignore-not-found", "--wait=false", "--request-timeout=5s"];
+        within(RECOVERY, "the EtcdRestore to be deleted", async || subject.etcd.namespace.kubectl(&delete).await)
+            .await?;
         count += 1;
     }
     Ok(count)

@@ -28,6 +28,8 @@ pub enum Operator {
 
 impl Operator {
     pub const ALL: [Self; 3] = [Self::Cluster, Self::Backup, Self::Restore];
+    /// What the image sets, for a process that runs outside a pod.
+    pub const ENVIRONMENT: [(&str, &str); 1] = [("MALLOC_ARENA_MAX", "1")];
 
     /// The name of its binary, its chart and its release.
     pub fn name(self) -> &'static str {

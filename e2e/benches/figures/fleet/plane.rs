@@ -92,6 +92,7 @@ impl Plane {
         let child = Command::new(program)
             .args(["--all-namespaces", "--namespace=default", "--listen-addr", OPERATOR_ADDRESS, "--kubeconfig"])
             .arg(self.directory.path().join("kubeconfig"))
+            .envs(quorate_e2e::Operator::ENVIRONMENT)
             .stderr(File::options().create(true).append(true).open(self.logs.join("fleet-operator.log"))?)
             .kill_on_drop(true)
             .spawn()?;
