@@ -201,10 +201,8 @@ impl<'a> Member<'a> {
         let voters =
             self.cluster.members().filter(|member| member.is_voter() || member.state == MemberState::Promoting);
         let counted = voters.clone().filter(|voter| voter.name == self.name || counts(*voter));
-        let source = self.cluster.source_voters();
-        !self.is_copy()
-            && counted.count() + source.clone().filter(|voter| voter.healthy).count()
-                >= majority(voters.count() + source.count())
+        // This is asked without quorum, so none of a source's voters is healthy.
+        !self.is_copy() && counted.count() >= majority(voters.count() + self.cluster.source_voters().count())
     }
 
     /// A member that has started can never start blank, so one that runs has its data.

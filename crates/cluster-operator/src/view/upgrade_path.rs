@@ -291,6 +291,7 @@ mod tests {
         let from = Versions { under_way: true, cluster_minor: Some(5), ..settled("3.6.14", "3.7.1") };
         assert!(towards(&from, "3.7.1").hold.unwrap().message.contains("Set 3.6.14 first"));
         assert_eq!(towards(&from, "3.6.14"), Path::default());
+        assert_eq!(towards(&Versions { downgrading: true, ..from }, "3.7.1").call, Some(VersionCall::CancelDowngrade));
     }
 
     #[test]
@@ -302,6 +303,8 @@ mod tests {
         from.highest_storage_minor = Some(5);
         assert_eq!(towards(&from, "3.5.33"), Path::default());
         assert_eq!(towards(&from, "3.6.14").call, Some(VersionCall::CancelDowngrade));
+        let finished = Versions { downgrading: true, ..settled("3.5.33", "3.5.33") };
+        assert_eq!(towards(&finished, "3.5.33"), Path::default());
     }
 
     #[test]

@@ -146,3 +146,20 @@ fn clients_keep_their_certificates_until_authentication_is_on() {
     optional.answers(|answer| answer.login = Some(Password(1))).says("RollingOut");
     optional.status(|status| status.settings[0].value.tls.server_only = true).does_not_say("Clients need");
 }
+
+#[test]
+fn a_restores_password_is_kept_until_a_login_shows_which_one_holds() {
+    let (sound, records) = (with_auth(), "record root's password");
+    let restored = Some(RestoredPassword { password: Password(2), member: sound.names[0].clone() });
+    let passwords = RootPasswords { password: Some(Password(1)), next: None, restored };
+    let after = sound.with(|moment| moment.auth_secret = present(passwords, true));
+    after.does(records);
+    after.without_quorum().does_not(records).record(0, |member| member.healthy_on = None).does_not(records);
+}
+
+#[test]
+fn a_new_cluster_waits_only_for_a_token_key_that_it_is_given_and_cannot_read() {
+    let (new, written) = (Moment::of(&Scene::new(3, VOLUMES)), "write the token key");
+    let troubled = |moment: &mut Moment| moment.secret_problem = Some("no Secret".into());
+    new.set("auth", json!({"tokenKeySecret": "key"})).does(written).with(troubled).does_not(written);
+}

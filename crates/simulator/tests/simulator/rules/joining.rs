@@ -172,3 +172,20 @@ fn a_cluster_that_has_gone_back_begins_anew_once_nothing_of_it_is_in_use() {
         assert_eq!(phase(&waiting), Some(JoinPhase::Left));
     }
 }
+
+#[test]
+fn a_later_minor_version_waits_for_the_source_without_holding_other_edits() {
+    Moment::joined(3, 3).set("version", json!("3.6.14")).edited().does("evict pod");
+}
+
+#[test]
+fn a_source_is_not_checked_again_for_members_that_have_data() {
+    let lost = Moment::joined(3, 3).with(|moment| moment.cluster.status = None);
+    lost.with(|moment| moment.client_service = Child::Foreign).does_not_say("JoinRefused");
+}
+
+#[test]
+fn the_source_stays_while_a_member_of_ours_cannot_be_added() {
+    let short = taking_over(&Moment::joined(3, 3), Manager::Unknown).set("size", json!(4));
+    short.spec(|spec| crate::faults::set_claim(spec, VOLUMES, 0)).does_not("move raft leadership");
+}

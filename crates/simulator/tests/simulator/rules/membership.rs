@@ -94,3 +94,16 @@ fn a_corrupt_member_is_removed_before_the_alarm_is_cleared_and_only_agreement_cl
     alarmed.answers(hash(1)).down(2, Running).leaving(2, Departure::Corrupt).does("remove member 3");
     Moment::joined(3, 3).alarmed(AlarmKind::Corrupt).says("that is yours to judge");
 }
+
+#[test]
+fn without_quorum_a_late_volume_gets_the_settings_that_have_worked() {
+    let sound = settled();
+    let late = sound.edited().without_quorum().gone(2).status(|status| _ = status.members.details.pop());
+    assert_eq!(late.member(2, |member| member.settings.clone()), sound.newest_settings());
+}
+
+#[test]
+fn a_learner_without_a_record_never_counts_as_a_member_to_keep() {
+    let found = with_listed(&settled().set("size", json!(4)), "http://db-bbbbbbbbbb.db.ns.svc:2380", true);
+    assert_eq!(found.view(|view| view.member("db-bbbbbbbbbb").unwrap().state), MemberState::Leaving);
+}

@@ -197,3 +197,39 @@ fn a_second_seed_gets_half_a_minute() {
     let phases = [withdrawn(29), withdrawn(30), aged(SeedState::Working, 30)].map(|it| progress(&it).unwrap().phase);
     assert_eq!(phases, [SwitchPhase::Switching, SwitchPhase::Failed, SwitchPhase::Switching]);
 }
+
+#[test]
+fn a_restored_pod_joins_no_service_until_it_has_its_data() {
+    let switch = switching(VOLUMES).status(|status| status.restore.as_mut().unwrap().reachable = false);
+    let unlabelled = switch.pod(0, |pod| pod.labelled = false);
+    unlabelled.does("label pod m0").pod(0, |pod| pod.seed = Some(SeedState::Working)).does_not("label pod m0");
+}
+
+#[test]
+fn a_switch_changes_no_membership() {
+    let healthy = restoring(VOLUMES, |model, restore| model.pods.get(&restore.member).is_some_and(|pod| pod.serving));
+    assert!(healthy.view(|view| view.is_switching() && cluster_operator::steps::next(view).finding.is_none()));
+}
+
+#[test]
+fn a_member_without_a_volume_is_seeded_again_if_a_lease_ended_before_any_client_could_renew_it() {
+    let switch = switching(None).status(|status| status.restore.as_mut().unwrap().reachable = false);
+    let at = |revision| {
+        let quorum = Quorum { revision, has_history: false, members: Vec::new() };
+        let answer = Answer::new(ClusterId(9), MemberId(1), Ok(quorum));
+        switch.with(|moment| _ = moment.probes.insert(switch.names[0].clone(), Ok(answer)))
+    };
+    let revision = progress(&switch).unwrap().revision;
+    at(revision).does_not("delete pod");
+    at(revision + 1).says("Leases ran out").does("delete pod m0 at once");
+}
+
+#[test]
+fn a_restored_member_that_trusts_another_ca_is_lost_unless_it_can_restart() {
+    let keyring = Moment::settled_with(|model| model.use_own_certificates()).keyring.clone();
+    let phase = |class| {
+        let locked_out = switching(class).down(0, Running).with(|moment| moment.keyring = keyring.clone());
+        progress(&locked_out).unwrap().phase
+    };
+    assert_eq!([phase(VOLUMES), phase(None)], [SwitchPhase::Switching, SwitchPhase::Failed]);
+}

@@ -176,3 +176,44 @@ fn a_member_is_replaced_for_what_no_restart_can_change() {
     assert!(is_replaced(moved(&sound)) && is_replaced(adopted.edited()) && !is_replaced(adopted));
     assert!(!is_replaced(moved(&sound).set("replaceAfter", json!("soon"))));
 }
+
+#[test]
+fn an_adopted_member_is_the_canary_of_an_edit() {
+    assert_eq!(canary(&Moment::adopted(3, VOLUMES, "3.4.45").edited().assigned(1)).as_deref(), Some("m1"));
+}
+
+#[test]
+fn a_waiting_canary_whose_settings_were_lost_goes_back_only_to_others_that_are_proven() {
+    let sound = settled();
+    let waiting = sound.edited().assigned(1).pod(1, |pod| pod.settings = "lost".into()).down(2, Running);
+    assert_eq!(waiting.member(1, |member| member.settings.clone()), sound.newest_settings());
+    let adopted = Moment::adopted(3, VOLUMES, "3.4.45").down(2, Running);
+    let ours = adopted.pod(1, |pod| (pod.inherited, pod.settings) = (None, "lost".into()));
+    assert_eq!(canary(&ours.pod(2, |pod| pod.state = Blocked("image".into()))), None);
+}
+
+#[test]
+fn a_refused_edit_leaves_the_recorded_settings_as_they_are() {
+    let refused = settled().edited().set("size", json!(10));
+    let hashes = |settings: &[SettingsRecord]| settings.iter().map(|it| it.hash.clone()).collect::<Vec<_>>();
+    let recorded = hashes(&refused.cluster.status.as_ref().unwrap().settings);
+    assert_eq!(refused.view(|view| hashes(&view.status.settings)), recorded);
+    assert_eq!(refused.status(|status| status.settings.clear()).view(|view| view.status.settings.len()), 0);
+}
+
+#[test]
+fn nobody_is_restarted_while_the_members_cannot_be_asked() {
+    let stuck = settled().edited().down(1, Blocked("image".into()));
+    let refused = |moment: &mut Moment| moment.no_access = Some(Reason::CredentialsNeeded.because(""));
+    stuck.does("delete pod m1").with(refused).says("CredentialsNeeded").does_not("delete pod");
+}
+
+#[test]
+fn a_first_member_without_a_volume_restarts_only_while_no_member_has_answered() {
+    let scene = Scene::new(3, None);
+    scene.until(|model| model.pods.len() == 3);
+    let stuck = (0..3).fold(Moment::of(&scene), |moment, index| moment.down(index, Blocked("image".into()))).edited();
+    stuck.does("delete pod");
+    let answer = Answer::new(ClusterId(9), MemberId(1), Err("no leader".into()));
+    stuck.with(|moment| _ = moment.probes.insert(stuck.names[0].clone(), Ok(answer))).does_not("delete pod");
+}

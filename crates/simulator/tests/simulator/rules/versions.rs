@@ -108,3 +108,26 @@ fn a_member_that_died_of_its_upgrade_stays_while_another_could_follow_it() {
         assert!(!has_died(moment), "case {index}");
     }
 }
+
+#[test]
+fn authentication_does_not_hold_a_cluster_on_3_4_whose_settings_were_lost() {
+    let lost = at("3.4.44").answers(|answer| answer.login = Some(Password(1))).status(|status| status.settings.clear());
+    assert!(!lost.view(|view| view.wanted.frozen));
+}
+
+#[test]
+fn first_members_that_have_begun_hold_only_another_minor_version() {
+    let scene = Scene::new(3, VOLUMES);
+    scene.until(|model| model.pods.len() == 3);
+    let in_state = |state: PodState| (0..3).fold(Moment::of(&scene), |moment, index| moment.down(index, state.clone()));
+    let is_held = |state, version: &str| in_state(state).set("version", json!(version)).view(|view| view.wanted.frozen);
+    assert!(is_held(Starting, "3.6.14"));
+    assert!(!is_held(Starting, "3.5.34") && !is_held(Blocked("image".into()), "3.6.14"));
+}
+
+#[test]
+fn a_refused_edit_gives_no_old_pod_another_image() {
+    let old = asked(&Moment::adopted(3, None, "3.3.27"), "3.4.45").stored();
+    let halfway = old.restarted(1).answer(1, |answer| answer.version = "3.4.45".into()).stored();
+    halfway.does("try the image").set("size", json!(10)).does_not("try the image");
+}
