@@ -22,9 +22,9 @@ use quorate_core::{
 use serde::Serialize;
 use serde_json::json;
 
-use super::{apply::Writer, error::WriteError, etcd, secrets as contents, users};
+use super::{apply::Writer, error::WriteError, etcd, gate, secrets as contents, users};
 use crate::{
-    names::{GATE, annotation},
+    names::annotation,
     objects::{ChildContent, Write},
     observe::{ObjectId, Sources},
     resources::{little_resources, volume::set_size},
@@ -142,7 +142,7 @@ impl ApiWriter<'_> {
                 }
             }
             Write::Gate { pod, open } => {
-                Ok(pods.patch_status(&pod.name, &PatchParams::default(), &gate_patch(pod, *open)).await.map(drop)?)
+                Ok(gate::set(&pods, stored.pods.get(&pod.name).ok_or(WriteError::Stale)?, *open).await?)
             }
             Write::RefreshPod { pod: id, certificates } => {
                 self.annotate_pod(id, annotation::CERTIFICATES, certificates).await
@@ -265,17 +265,6 @@ fn only_if_unchanged(id: &ObjectId) -> DeleteParams {
     let preconditions =
         Preconditions { uid: Some(id.uid.clone()), resource_version: Some(id.resource_version.clone()) };
     DeleteParams { preconditions: Some(preconditions), ..DeleteParams::default() }
-}
-
-fn gate_patch(pod: &ObjectId, open: bool) -> Patch<serde_json::Value> {
-    let now = format!("{:.0}", Timestamp::now());
-    let condition =
-        |type_| json!({"type": type_, "status": if open { "True" } else { "False" }, "lastTransitionTime": now});
-    // Only the kubelet derives Ready from the gate, and a dead node's would leave it True for most of a minute.
-    let conditions = if open { vec![condition(GATE)] } else { vec![condition(GATE), condition("Ready")] };
-    Patch::Strategic(
-        json!({"metadata": {"resourceVersion": pod.resource_version}, "status": {"conditions": conditions}}),
-    )
 }
 
 /// The JSON merge patch (RFC 7386) that turns `old` into `new`.

@@ -3,6 +3,7 @@
 mod apply;
 mod error;
 pub mod etcd;
+mod gate;
 mod kubernetes;
 mod outage;
 mod peer_streams;

@@ -6,6 +6,8 @@ use serde_json::{Value, json};
 
 use super::journey;
 
+const GATE: &str = "etcd.database.coreos.com/serving";
+
 fn with_auth(size: usize) -> Value {
     merged(durable(size), json!({"auth": {"rootSecret": "root"}}))
 }
@@ -58,6 +60,32 @@ fn streams_to_a_member_that_is_cut_off_are_given_up() {
         })
         .await?;
         drop(cut);
+        etcd.settled().await?;
+        etcd.check(&written).await
+    });
+}
+
+/// The frozen member makes each reconcile take seconds, in which the pod changes as it does while a member comes up.
+#[test]
+fn a_member_is_admitted_although_its_pod_keeps_changing() {
+    journey(async |ns| {
+        let etcd = ns.cluster("db", durable(3)).await?;
+        let written = etcd.writer().await?.stop().await?;
+        let (leader, followers) = etcd.roles().await?;
+        let report = async |kind: &str, message: String| {
+            let patch = json!({"status": {"conditions": [{"type": kind, "status": "False", "message": message}]}});
+            ns.kubectl(&["patch", "pod", &leader.name, "--subresource=status", "--patch", &patch.to_string()]).await
+        };
+        etcd.signal(&followers[0].name, "SIGSTOP").await?;
+        etcd.says("Ready", "MemberUnhealthy", &followers[0].name).await?;
+        report(GATE, String::new()).await?;
+        eventually("the gate to open", async || {
+            report("Noise", jiff::Timestamp::now().to_string()).await?;
+            let pod: Value = serde_json::from_str(&ns.kubectl(&["get", "pod", &leader.name, "--output=json"]).await?)?;
+            holds!(condition(&pod["status"], GATE)["status"] == "True", "it is closed")
+        })
+        .await?;
+        etcd.signal(&followers[0].name, "SIGCONT").await?;
         etcd.settled().await?;
         etcd.check(&written).await
     });
