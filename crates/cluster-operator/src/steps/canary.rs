@@ -10,7 +10,7 @@ use quorate_core::reason::Reason;
 use super::step::{Disruption, Step};
 use crate::{
     observe::{Crash, PodState},
-    view::{ClusterView, Intent, Member},
+    view::{ClusterView, Intent, Member, is_below_floor_of},
 };
 
 /// However short `replaceAfter` is, status first gets this long to say that the rollout is stuck.
@@ -63,6 +63,7 @@ fn is_due_a_trial(view: &ClusterView, member: Member) -> bool {
             let minor = earlier.value.version.minor();
             let can_start = minor >= wanted.value.version.minor()
                 || view.voters().any(|voter| voter.healthy && voter.version.minor() <= minor);
-            earlier.hash != wanted.hash && earlier.proven && !earlier.presumed && is_trusted && can_start
+            let is_safe = is_trusted && can_start && !is_below_floor_of(view, &earlier.value.version);
+            earlier.hash != wanted.hash && earlier.proven && !earlier.presumed && is_safe
         })
 }

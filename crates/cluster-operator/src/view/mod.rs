@@ -40,7 +40,7 @@ pub use diagnosis::{RESTART_TIME, START_TIME};
 pub use offer::restored_member;
 pub use origin::Obstacle;
 pub use restore::{SeedAction, retired_claims};
-pub use upgrade_path::VersionCall;
+pub use upgrade_path::{VersionCall, is_below_floor_of};
 pub use wanted::{Wanted, certificate_lifetime};
 
 /// A cluster that has no members yet, and may not have any until the obstacle is gone.

@@ -147,12 +147,24 @@ fn path(from: &Versions, target: &Version) -> Path {
     }
 }
 
+fn missed_floor(version: &Version) -> Option<Version> {
+    UPGRADE_FLOORS.into_iter().find(|floor| floor.minor == version.minor && version < floor)
+}
+
+/// Whether a member runs, or has run, a patch that is too old to be followed by this version.
+pub fn is_below_floor_of(cluster: &Cluster, target: &EtcdVersion) -> bool {
+    let in_pods = cluster.members().filter_map(Member::pod).map(|pod| &pod.version);
+    let recorded = cluster.members().map(|member| &member.record.version);
+    let mut releases = in_pods.chain(recorded).filter_map(EtcdVersion::release);
+    releases.any(|release| Some(release.minor) < target.minor() && missed_floor(&release).is_some())
+}
+
 fn upgrade(from: &Versions, target: &Version) -> Path {
     let lowest = &from.lowest;
     if target.minor > NEWEST_KNOWN_MINOR {
         return held(format!("this operator knows no upgrade path beyond 3.{NEWEST_KNOWN_MINOR}"));
     }
-    if let Some(floor) = UPGRADE_FLOORS.iter().find(|floor| floor.minor == lowest.minor && lowest < floor) {
+    if let Some(floor) = missed_floor(lowest) {
         let next = lowest.minor + 1;
         return held(format!("a member runs {lowest}, and 3.{next} needs {floor} or later first. Set that version"));
     }

@@ -72,7 +72,9 @@ impl Model {
             self.require(!had_quorum || self.has_quorum() || is_only_a_pause, || format!("to {write} cost quorum"));
             self.require(!had_copy || self.has_latest_copy(), || format!("to {write} deleted the last copy"));
             let was_serving = stopped.is_some_and(|voter| self.admitted.contains(*voter) && self.was_healthy(voter));
-            let is_second = had_quorum && was_serving && up_before.len() < voters.len();
+            // etcd has no precondition for a removal, so a late one can meet a member that has come back meanwhile.
+            let is_late_removal = !is_current && matches!(write, Write::Etcd { call: EtcdCall::Remove(_), .. });
+            let is_second = had_quorum && was_serving && up_before.len() < voters.len() && !is_late_removal;
             self.require(!is_second, || format!("to {write} was a second disruption"));
         }
         match write {
