@@ -81,21 +81,36 @@ remove_cgroups() {
   done
 }
 
-apply_weight() {
-  local cgroup weight
-  [ -e "$STATE/node-weight" ] || return 0
-  weight=$(<"$STATE/node-weight")
+set_weight() {
+  local cgroup
   for cgroup in $(cgroups_of "$1"); do
-    [ ! -e "$cgroup/cpu.shares" ] || echo $((1024 * weight)) >"$cgroup/cpu.shares"
-    [ ! -e "$cgroup/cpu.weight" ] || echo $((100 * weight)) >"$cgroup/cpu.weight"
+    [ ! -e "$cgroup/cpu.shares" ] || echo $((1024 * $2)) >"$cgroup/cpu.shares"
+    [ ! -e "$cgroup/cpu.weight" ] || echo $((100 * $2)) >"$cgroup/cpu.weight"
   done
+}
+
+apply_weight() { [ ! -e "$STATE/node-weight" ] || set_weight "$1" "$(<"$STATE/node-weight")"; }
+
+# Beside heavy nodes the hub's programs share one weight, as node 0. A kubelet reports its pods one by one, so an API
+# server that starves delays every new address.
+weigh_with_hub() {
+  local cgroup
+  [ -e "$STATE/node-weight" ] || return 0
+  for cgroup in $(cgroups_of 0 | grep -v /cpuset/); do
+    mkdir -p "$cgroup"
+    echo "$1" >"$cgroup/cgroup.procs"
+  done
+  set_weight 0 12
 }
 
 # By default all of a node's pods together get as much of a busy CPU as any one program of the hub.
 weigh_nodes() {
-  local n
+  local n name
   echo "$1" >"$STATE/node-weight"
   for n in "${NODES[@]}"; do apply_weight "$n"; done
+  for name in etcd apiserver controllers scheduler dns minio provisioner; do
+    gone "$name" || weigh_with_hub "$(pid_of "$name")"
+  done
 }
 
 start_node() {
