@@ -92,7 +92,7 @@ set_weight() {
 apply_weight() { [ ! -e "$STATE/node-weight" ] || set_weight "$1" "$(<"$STATE/node-weight")"; }
 
 # Beside heavy nodes the hub's programs share one weight, as node 0. A kubelet reports its pods one by one, so an API
-# server that starves delays every new address.
+# server that starves delays every new address. Apart, they weigh about 4.
 weigh_with_hub() {
   local cgroup
   [ -e "$STATE/node-weight" ] || return 0
@@ -100,7 +100,7 @@ weigh_with_hub() {
     mkdir -p "$cgroup"
     echo "$1" >"$cgroup/cgroup.procs"
   done
-  set_weight 0 12
+  set_weight 0 $(($(<"$STATE/node-weight") + 4))
 }
 
 # By default all of a node's pods together get as much of a busy CPU as any one program of the hub.
