@@ -31,7 +31,8 @@ E
 control_plane() {
   credentials
   spawn etcd "${IN_HUB[@]}" etcd --data-dir etcd --unsafe-no-fsync
-  spawn apiserver "${IN_HUB[@]}" kube-apiserver --etcd-servers=http://127.0.0.1:2379 \
+  # It is the busiest program here, and memory is less scarce than cores.
+  GOGC=400 GOMEMLIMIT=2GiB spawn apiserver "${IN_HUB[@]}" kube-apiserver --etcd-servers=http://127.0.0.1:2379 \
     --advertise-address="$HUB" --bind-address="$HUB" --service-cluster-ip-range="$SERVICES" \
     --authorization-mode=RBAC --enable-admission-plugins=OwnerReferencesPermissionEnforcement \
     --feature-gates=MutatingAdmissionPolicy=true --runtime-config=admissionregistration.k8s.io/v1beta1=true \

@@ -100,7 +100,7 @@ weigh_with_hub() {
     mkdir -p "$cgroup"
     echo "$1" >"$cgroup/cgroup.procs"
   done
-  set_weight 0 $(($(<"$STATE/node-weight") + 4))
+  set_weight 0 $(($(<"$STATE/node-weight") / 2 + 4))
 }
 
 # By default all of a node's pods together get as much of a busy CPU as any one program of the hub.

@@ -6,8 +6,11 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::{Api, Patch};
-use quorate_core::api::{MemberState, MemberStatus};
+use kube::{
+    ResourceExt,
+    api::{Api, Patch},
+};
+use quorate_core::api::{EtcdCluster, MemberState, MemberStatus};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
@@ -31,57 +34,61 @@ enum Remedy {
 
 /// The remedies that are running for one cluster.
 #[derive(Default)]
-pub struct Remedies(Vec<(Remedy, AbortOnDropHandle<()>)>);
+pub struct Remedies {
+    running: Vec<(Remedy, AbortOnDropHandle<()>)>,
+    /// Whether the last observation found no voter with quorum.
+    is_outage: bool,
+}
 
 impl Remedies {
-    /// Members without a leader take seconds to fail a probe. The reset asks them itself, so it need not wait for that.
-    pub fn begin_early(&mut self, objects: Objects) {
-        let is_resetting = self.0.iter().any(|(remedy, _)| matches!(remedy, Remedy::ResetStreams(_)));
-        if let Some(streams) = peer_streams(objects).filter(|_| !is_resetting) {
-            let task = tokio::spawn(streams.clone().keep_resetting().in_current_span());
-            self.0.push((Remedy::ResetStreams(streams), AbortOnDropHandle::new(task)));
-        }
+    /// Members without a leader take seconds to fail a probe, so the remedies do not wait for that.
+    pub fn begin_early(&mut self, client: kube::Client, objects: Objects) {
+        let is_resetting = self.running.iter().any(|(remedy, _)| matches!(remedy, Remedy::ResetStreams(_)));
+        let reset = peer_streams(objects).filter(|_| !is_resetting).map(Remedy::ResetStreams);
+        // With quorum, each wake would make its own reconcile's write to that pod stale.
+        let is_outage = self.is_outage;
+        self.start(client, objects.cluster, wakes(objects).filter(|_| is_outage).chain(reset));
     }
 
     /// Starts those that the observation calls for, and stops the others.
     pub fn follow(&mut self, client: kube::Client, observed: &Observed, sources: &Sources) {
-        let mut wanted = wanted(observed, sources);
-        self.0.retain(|(remedy, _)| wanted.contains(remedy));
-        wanted.retain(|remedy| self.0.iter().all(|(running, _)| running != remedy));
+        let objects = Objects {
+            cluster: &observed.cluster,
+            pods: &observed.pods,
+            stored: &sources.stored,
+            secrets: &sources.secrets,
+        };
+        let has_quorum = |member: &MemberStatus| matches!(observed.probes.get(&member.name), Some(Ok(answer)) if answer.quorum.is_ok());
+        self.is_outage = !voters(objects).any(has_quorum);
+        let mut wanted: Vec<_> = wakes(objects).filter(|_| self.is_outage).collect();
+        if !running_voters(objects).all(has_quorum) {
+            wanted.extend(peer_streams(objects).map(Remedy::ResetStreams));
+        }
+        self.running.retain(|(remedy, _)| wanted.contains(remedy));
+        self.start(client, &observed.cluster, wanted);
+    }
+
+    fn start(&mut self, client: kube::Client, cluster: &EtcdCluster, wanted: impl IntoIterator<Item = Remedy>) {
         for remedy in wanted {
+            if self.running.iter().any(|(running, _)| *running == remedy) {
+                continue;
+            }
             let task = match remedy.clone() {
                 Remedy::ResetStreams(streams) => tokio::spawn(streams.keep_resetting().in_current_span()),
                 Remedy::WakeKubelet { pod, exited } => {
-                    let pods = Api::namespaced(client.clone(), &sources.parent.names.namespace);
+                    let pods = Api::namespaced(client.clone(), &cluster.namespace().unwrap_or_default());
                     tokio::spawn(wake_kubelet(pods, pod, exited).in_current_span())
                 }
             };
-            self.0.push((remedy, AbortOnDropHandle::new(task)));
+            self.running.push((remedy, AbortOnDropHandle::new(task)));
         }
     }
 }
 
-fn wanted(observed: &Observed, sources: &Sources) -> Vec<Remedy> {
-    let objects = Objects {
-        cluster: &observed.cluster,
-        pods: &observed.pods,
-        stored: &sources.stored,
-        secrets: &sources.secrets,
-    };
-    let has_quorum =
-        |member: &MemberStatus| matches!(observed.probes.get(&member.name), Some(Ok(answer)) if answer.quorum.is_ok());
-
-    let mut remedies = Vec::new();
-    if !voters(objects).any(has_quorum) {
-        let wake = |member: &MemberStatus| {
-            Some(Remedy::WakeKubelet { pod: member.name.clone(), exited: live_pod(objects, member)?.exited? })
-        };
-        remedies.extend(voters(objects).filter_map(wake));
-    }
-    if !running_voters(objects).all(has_quorum) {
-        remedies.extend(peer_streams(objects).map(Remedy::ResetStreams));
-    }
-    remedies
+fn wakes(objects: Objects<'_>) -> impl Iterator<Item = Remedy> {
+    voters(objects).filter_map(move |member| {
+        Some(Remedy::WakeKubelet { pod: member.name.clone(), exited: live_pod(objects, member)?.exited? })
+    })
 }
 
 /// None while the cluster is paused, or has yet to form.

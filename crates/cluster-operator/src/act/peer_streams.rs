@@ -18,7 +18,10 @@ use quorate_core::{
     etcd::{ClientTls, tls_of},
 };
 use quorate_net::{BoxError, Client, Connector, Tls};
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::{
+    net::TcpStream,
+    time::{Instant, sleep_until, timeout},
+};
 
 use crate::names::{METRICS_PORT, PEER_PORT};
 
@@ -53,6 +56,9 @@ impl PeerStreams {
             let answers: Vec<_> = join_all(answers).await.into_iter().map(|answer| answer.ok()?.ok()).collect();
             let resets = schedule.due(answers, now).into_iter().map(async |(from, to)| {
                 let (writer, reader) = (&self.members[from], self.members[to].id);
+                // Messages to a reader that is still cut off would hang on the writer's idle connections, and with
+                // those all later ones, since etcd sends four at a time and gives them no timeout either.
+                timeout(PERIOD, TcpStream::connect((self.members[to].address, PEER_PORT))).await.ok()?.ok()?;
                 let resets = try_join_all(STREAMS.map(|stream| self.reset(writer, reader, stream)));
                 // While a peer port is cut off it stays due, so that the reset comes as soon as it can help.
                 let failure = timeout(DEADLINE, resets).await.ok()?.err();

@@ -170,7 +170,7 @@ impl Clusters {
     ) -> Result<Duration, Error> {
         let (operator, sessions) = (&self.operator, std::mem::take(&mut memory.sessions));
         let (users, remedies) = (memory.users.take(), &mut memory.remedies);
-        let when_slow = |objects: Objects| remedies.begin_early(objects);
+        let when_slow = |objects: Objects| remedies.begin_early(operator.client(), objects);
         let (observed, sources) =
             observe(operator, &self.zones, cluster.clone(), parent, sessions, users, when_slow).await?;
         memory.users.clone_from(&sources.users);

@@ -5,6 +5,7 @@ use quorate_core::api::{MemberState, SettingsRecord};
 use super::{
     checks::Check,
     cluster::{Cluster, Member},
+    upgrade_path::is_below_floor_of,
     wanted::Wanted,
 };
 use crate::{observe::PodView, resources::RanAs, settings};
@@ -84,6 +85,7 @@ impl Wanted {
     /// What a canary that has not restarted yet can be given again. Those of its pod may have been lost with the status.
     pub(super) fn settings_to_go_back_to<'a>(&self, canary: Member<'a>) -> Option<&'a SettingsRecord> {
         let other = canary.cluster.last_good_settings().filter(|good| good.proven && good.hash != self.settings.hash);
+        let other = other.filter(|good| !is_below_floor_of(canary.cluster, &good.value.version));
         canary.cluster.settings(&canary.live_pod()?.settings).or(other)
     }
 

@@ -263,6 +263,10 @@ impl Model {
 
     pub fn roll_volumes_back(&mut self) -> String {
         let Some(raft) = self.current.and_then(|current| self.rafts.get_mut(&current)) else { return "nothing".into() };
+        // The snapshot has the cluster's version, so it is not from before the padding for that.
+        if !raft.has_old_log() {
+            raft.old_log_until = None;
+        }
         raft.revision = (raft.revision - 1000).max(1);
         "all volumes are rolled back to a snapshot".into()
     }

@@ -1,7 +1,9 @@
 //! Mistakes that must cost neither data nor clients.
 
 use anyhow::Result;
-use quorate_e2e::{Etcd, Journey, Namespace, Operator, Store, condition, durable, eventually, holds, merged};
+use quorate_e2e::{
+    Etcd, Journey, Namespace, Operator, Store, condition, durable, eventually, holds, member_status, merged,
+};
 use serde_json::{Value, json};
 
 use super::journey;
@@ -43,22 +45,27 @@ fn the_ca_and_the_password_last_as_long_as_the_volumes() {
     });
 }
 
-/// Left to itself, etcd keeps these streams, and waits for TCP to retransmit long after the partition has healed.
+/// Left to itself, etcd keeps these streams, and waits for TCP to retransmit long after a partition has healed. One that
+/// is given up during the partition would make that wait no shorter.
 #[test]
-fn streams_to_a_member_that_is_cut_off_are_given_up() {
+fn a_leaderless_member_gives_up_its_streams_to_the_peers_that_it_can_dial() {
     journey(async |ns| {
         let etcd = ns.auto_tls_etcd("db");
         etcd.apply(json!({}), merged(durable(3), json!({"TLS": {"auto": {}}}))).await?;
-        etcd.settled().await?;
+        let status = etcd.settled().await?;
         let (members, written) = (etcd.members().await?, etcd.writer().await?.stop().await?);
-        let cut = ns.testbed.cut_from_peers(&members[0]).await?;
-        eventually("both streams to be given up", async || {
+        let lost = async |peer: usize| {
+            let id = member_status(&status, &members[peer].name)["id"].as_str().unwrap();
             let log = ns.kubectl(&["logs", &members[1].name, "--container=etcd"]).await?;
             let is_lost =
-                |stream| log.lines().any(|line| ["lost", "writer", stream].iter().all(|word| line.contains(word)));
-            holds!(is_lost("stream Message") && is_lost("stream MsgApp"), "one is kept")
-        })
-        .await?;
+                |stream| log.lines().any(|line| ["lost", "writer", stream, id].iter().all(|word| line.contains(word)));
+            anyhow::Ok(["stream Message", "stream MsgApp"].map(is_lost))
+        };
+        let cut = ns.testbed.cut_from_peers(&members[0]).await?;
+        etcd.signal(&members[2].name, "SIGSTOP").await?;
+        eventually("both streams to be given up", async || holds!(lost(2).await? == [true; 2], "one is kept")).await?;
+        assert_eq!(lost(0).await?, [false; 2]);
+        etcd.signal(&members[2].name, "SIGCONT").await?;
         drop(cut);
         etcd.settled().await?;
         etcd.check(&written).await

@@ -132,19 +132,26 @@ fn a_refused_edit_gives_no_old_pod_another_image() {
     halfway.does("try the image").set("size", json!(10)).does_not("try the image");
 }
 
+/// Member 1 has just been restarted for a downgrade from 3.6.
+fn downgrading_to(version: &str) -> Moment {
+    let converted = at("3.6.14").set("version", json!(version)).answers(|answer| {
+        (answer.downgrading, answer.cluster_minor, answer.storage_minor) = (true, Some(5), Some(5));
+    });
+    converted.stored().restarted(1).pod(1, |pod| pod.version = version.into())
+}
+
 #[test]
 fn the_canary_of_a_downgrade_tries_the_newer_version_only_from_a_patch_that_may_be_upgraded() {
-    let failing = |version: &str| {
-        let converted = at("3.6.14").set("version", json!(version)).answers(|answer| {
-            (answer.downgrading, answer.cluster_minor, answer.storage_minor) = (true, Some(5), Some(5));
-        });
-        converted
-            .stored()
-            .restarted(1)
-            .pod(1, |pod| pod.version = version.into())
-            .down(1, crashing(Crash::Other))
-            .failing(1, 600)
-    };
+    let failing = |version| downgrading_to(version).down(1, crashing(Crash::Other)).failing(1, 600);
     failing("3.5.32").says("Trying its earlier settings");
     failing("3.5.31").does_not_say("Trying its earlier settings").says("does not come up with the new settings");
+}
+
+#[test]
+fn a_waiting_canary_goes_back_to_the_newer_version_only_from_a_patch_that_may_be_upgraded() {
+    let goes_back = |version| {
+        let waiting = downgrading_to(version).pod(1, |pod| pod.settings = "lost".into()).down(2, Running);
+        waiting.member(1, |member| member.settings.clone()) != waiting.newest_settings()
+    };
+    assert!(goes_back("3.5.32") && !goes_back("3.5.31"));
 }
