@@ -50,6 +50,8 @@ struct Versions {
     highest: Version,
     /// Some member has been told to run the target's minor version, or may have.
     under_way: bool,
+    /// The same of a voter. A learner may never have started.
+    has_reached_voter: bool,
     all_healthy: bool,
     has_learner: bool,
     cluster_minor: Option<u64>,
@@ -77,6 +79,8 @@ pub(super) fn towards(cluster: &Cluster, target: &EtcdVersion) -> Path {
     let from = Versions {
         under_way: cluster.begun_settings().any(|settings| settings.value.version.minor() == Some(target.minor))
             || (target.minor > lowest.minor && sole_voter_crashes(cluster, target.minor)),
+        has_reached_voter: (cluster.voters().filter_map(Member::assigned_settings))
+            .any(|settings| settings.value.version.minor() == Some(target.minor)),
         lowest,
         highest,
         all_healthy: cluster.quorum.is_some() && cluster.voters().all(|voter| voter.healthy),
@@ -205,8 +209,8 @@ fn downgrade(from: &Versions, target: &Version) -> Path {
     }
     let is_converted = from.cluster_minor == Some(minor) && from.highest_storage_minor == Some(minor);
     // A cluster of one or two cannot be asked while its first member restarts.
-    let has_begun =
-        from.under_way && from.cluster_minor.max(from.highest_storage_minor).is_none_or(|highest| highest <= minor);
+    let reported = from.cluster_minor.max(from.highest_storage_minor);
+    let has_begun = from.under_way && reported.map_or(from.has_reached_voter, |highest| highest <= minor);
     // After a cancellation for a learner, a cluster whose members all answer is about to return to the newer version.
     let is_returning = !from.downgrading && from.all_healthy && !from.has_learner;
     if (has_begun && !is_returning) || (from.downgrading && from.all_healthy && is_converted) {
@@ -234,6 +238,7 @@ mod tests {
             cluster_minor: Some(lowest.minor),
             highest_storage_minor: Some(lowest.minor),
             under_way: false,
+            has_reached_voter: false,
             all_healthy: true,
             has_learner: false,
             downgrading: false,
@@ -317,6 +322,14 @@ mod tests {
         assert_eq!(towards(&from, "3.6.14").call, Some(VersionCall::CancelDowngrade));
         let finished = Versions { downgrading: true, ..settled("3.5.33", "3.5.33") };
         assert_eq!(towards(&finished, "3.5.33"), Path::default());
+    }
+
+    #[test]
+    fn a_downgrade_goes_on_in_an_outage_only_once_it_has_reached_a_voter() {
+        let silent = Versions { cluster_minor: None, highest_storage_minor: None, ..settled("3.6.14", "3.6.14") };
+        let from = Versions { under_way: true, all_healthy: false, ..silent };
+        assert!(towards(&from, "3.5.33").hold.is_some(), "the cluster may have returned to 3.6");
+        assert_eq!(towards(&Versions { has_reached_voter: true, ..from }, "3.5.33"), Path::default());
     }
 
     #[test]
