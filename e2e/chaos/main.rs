@@ -50,6 +50,9 @@ struct Args {
     /// The faults in one storm
     #[arg(long, default_value_t = 100)]
     faults: usize,
+    /// The most seconds that a fault waits while the cores are overloaded
+    #[arg(long, default_value_t = 4)]
+    patience: u64,
     /// The etcd versions that the clusters go up and down through, lowest first
     #[arg(long, value_delimiter = ',', default_values = [ETCD_OLDER_PATCH, ETCD])]
     versions: Vec<String>,
@@ -72,7 +75,15 @@ async fn run(ns: &Namespace, args: &Args) -> Result<()> {
     let (versions, had_store_outage) = (&args.versions, Cell::new(false));
     let setting = Setting { store: &store, key: &key, versions };
     let subjects = try_join_all(Kind::ALL.map(|kind| Subject::create(ns, kind, &mirror, &setting))).await?;
-    let storm = Storm { ns, subjects: &subjects, store: &store, versions, ledger: &ledger, had_store_outage };
+    let storm = Storm {
+        ns,
+        subjects: &subjects,
+        store: &store,
+        versions,
+        ledger: &ledger,
+        patience: args.patience,
+        had_store_outage,
+    };
     let (mut restores, mut shown, mut breaches) = (vec![0; subjects.len()], vec![0; subjects.len()], 0);
     for number in 0..args.storms {
         let (seed, goal) = (args.seed << 16 | u64::from(number), ledger.total() + args.faults);

@@ -72,7 +72,10 @@ impl Subject {
         };
         let has_users = !spec["auth"].is_null();
         let version = setting.versions.first();
-        etcd.apply(json!({}), merged(spec, json!({"size": 3, "version": version, "replaceAfter": "1m"}))).await?;
+        // With two, a member here takes a quarter more CPU time.
+        let pod = json!({"etcdEnv": [{"name": "GOMAXPROCS", "value": "1"}]});
+        let common = json!({"size": 3, "version": version, "replaceAfter": "1m", "pod": pod});
+        etcd.apply(json!({}), merged(spec, common)).await?;
         etcd.says("Ready", "Settled", "").await?;
         let etcd = Etcd { secrets: Some(mirror.secrets.clone()), ..etcd };
         let (etcd, application) = if has_users {

@@ -30,7 +30,7 @@ E
 
 control_plane() {
   credentials
-  spawn etcd "${IN_HUB[@]}" etcd --data-dir etcd --unsafe-no-fsync
+  spawn etcd "${IN_HUB[@]}" env "${THRIFTY_GO[@]}" etcd --data-dir etcd --unsafe-no-fsync
   # It is the busiest program here, and memory is less scarce than cores.
   GOGC=400 GOMEMLIMIT=2GiB spawn apiserver "${IN_HUB[@]}" kube-apiserver --etcd-servers=http://127.0.0.1:2379 \
     --advertise-address="$HUB" --bind-address="$HUB" --service-cluster-ip-range="$SERVICES" \
@@ -86,7 +86,7 @@ E
 }
 
 start_dns() {
-  alive dns || spawn dns "${IN_HUB[@]}" coredns -conf Corefile
+  alive dns || spawn dns "${IN_HUB[@]}" env "${THRIFTY_GO[@]}" coredns -conf Corefile
   await "$HERE/cluster" run getent hosts kubernetes.default.svc
 }
 

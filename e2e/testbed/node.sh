@@ -178,6 +178,7 @@ run_node() {
   local n=$1 dir=$STATE/n$1 archive
   hostname "n$n"
   node_mounts "$n"
+  export "${THRIFTY_GO[@]}"
   containerd --config "$dir/containerd.toml" >>"$STATE/log/containerd$n.log" 2>&1 &
   await node_ctr "$n" version
   if [ ! -e "$dir/imported" ]; then

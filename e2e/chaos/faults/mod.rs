@@ -4,9 +4,9 @@ mod around;
 mod damage;
 mod members;
 
-use std::{cell::Cell, fmt::Debug, time::Duration};
+use std::{cell::Cell, fmt::Debug, thread::available_parallelism, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use jiff::Timestamp;
 use quorate_e2e::{Link, Namespace, Operator};
@@ -27,6 +27,8 @@ pub struct Storm<'a> {
     pub store: &'a Link,
     pub versions: &'a [String],
     pub ledger: &'a Ledger,
+    /// The seconds that a fault may wait for busy cores.
+    pub patience: u64,
     /// A storm of few faults may end before the store has had its turn.
     pub had_store_outage: Cell<bool>,
 }
@@ -68,6 +70,7 @@ impl Storm<'_> {
         let mut lane = |longest_rest, cluster: Option<&str>| Lane {
             ledger: self.ledger,
             goal,
+            patience: self.patience,
             longest_rest,
             cluster: cluster.map(str::to_owned),
             random: StdRng::from_rng(&mut seeds),
@@ -97,9 +100,24 @@ impl Storm<'_> {
     }
 }
 
+/// Real nodes do not share their cores, so a fault does not add to the queue that earlier ones have left.
+async fn wait_for_cores(patience: u64) -> Result<()> {
+    let longest_queue = 4 * available_parallelism()?.get();
+    for _ in 0..patience {
+        let load = std::fs::read_to_string("/proc/loadavg")?;
+        let runnable = load.split([' ', '/']).nth(3).context("/proc/loadavg is too short")?;
+        if runnable.parse::<usize>()? <= longest_queue {
+            break;
+        }
+        sleep(Duration::from_secs(1)).await;
+    }
+    Ok(())
+}
+
 struct Lane<'a> {
     ledger: &'a Ledger,
     goal: usize,
+    patience: u64,
     /// In seconds, between two faults.
     longest_rest: u64,
     cluster: Option<String>,
@@ -121,6 +139,7 @@ impl Lane<'_> {
                 }
                 sleep(Duration::from_secs(1)).await;
             }
+            wait_for_cores(self.patience).await?;
             let Some(&fault) = faults.as_ref().choose(&mut self.random) else { return Ok(()) };
             let (pick, seconds) = (self.random.random::<u16>().into(), self.random.random_range(3..=20));
             let draw = Draw { fault, pick, length: Duration::from_secs(seconds), began: Cell::new(Timestamp::now()) };
