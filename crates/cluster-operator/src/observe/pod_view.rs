@@ -76,6 +76,12 @@ impl PodView {
     pub fn is_broken(&self) -> bool {
         matches!(self.state, PodState::Blocked(_) | PodState::Crashing { .. })
     }
+
+    /// Whether etcd exits because its data is that of a later minor version.
+    pub fn is_older_than_its_data(&self) -> bool {
+        let signs = [r#".0" is not supported"#, "lower than determined cluster version"];
+        matches!(&self.state, PodState::Crashing { message, .. } if signs.iter().any(|sign| message.contains(sign)))
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -10,6 +10,7 @@ pub(super) fn correct(cluster: &mut Cluster, wanted: &Wanted) {
         forget_abandoned_trials(cluster, wanted);
         release_waiting_canary(cluster, wanted);
         align_first_members(cluster, wanted);
+        recall_from_held_downgrade(cluster, wanted);
     }
 }
 
@@ -42,5 +43,20 @@ fn align_first_members(cluster: &mut Cluster, wanted: &Wanted) {
     drop(assigned);
     if differs {
         cluster.status.members.details.iter_mut().for_each(|member| member.settings.clone_from(&wanted.settings.hash));
+    }
+}
+
+/// While no member runs the older minor version, etcd may convert the data back, and that version could not start.
+fn recall_from_held_downgrade(cluster: &mut Cluster, wanted: &Wanted) {
+    let running = wanted.settings.value.version.minor();
+    let is_ahead = |member: &Member| {
+        member.version.minor() == running
+            && member.assigned_settings().is_some_and(|assigned| assigned.value.version.minor() < running)
+    };
+    let ahead: Vec<_> = cluster.active().filter(is_ahead).map(|member| member.name.clone()).collect();
+    for member in
+        cluster.status.members.details.iter_mut().filter(|member| wanted.frozen && ahead.contains(&member.name))
+    {
+        member.settings.clone_from(&wanted.settings.hash);
     }
 }

@@ -76,11 +76,15 @@ pub(super) fn towards(cluster: &Cluster, target: &EtcdVersion) -> Path {
     if !cluster.checks.has(Check::VersionPath) {
         return Path::default();
     }
+    let is_target = |version: &EtcdVersion| version.minor() == Some(target.minor);
+    // etcd undoes a cancelled downgrade by itself, and in an outage only such an exit tells of that.
+    let is_undone = (cluster.members().filter_map(Member::live_pod))
+        .any(|pod| is_target(&pod.version) && pod.is_older_than_its_data());
     let from = Versions {
-        under_way: cluster.begun_settings().any(|settings| settings.value.version.minor() == Some(target.minor))
+        under_way: (cluster.begun_settings().any(|settings| is_target(&settings.value.version)) && !is_undone)
             || (target.minor > lowest.minor && sole_voter_crashes(cluster, target.minor)),
         has_reached_voter: (cluster.voters().filter_map(Member::assigned_settings))
-            .any(|settings| settings.value.version.minor() == Some(target.minor)),
+            .any(|settings| is_target(&settings.value.version)),
         lowest,
         highest,
         all_healthy: cluster.quorum.is_some() && cluster.voters().all(|voter| voter.healthy),

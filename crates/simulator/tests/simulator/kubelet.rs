@@ -69,10 +69,11 @@ impl Model {
         self.pods.get_mut(name).unwrap().view.has_exited |= self.is_damaged(name);
         self.pods.get_mut(name).unwrap().view.was_out_of_memory = self.is_starved(name);
         let restarts = self.pods[name].view.inherited.is_none();
-        self.set_state(
-            name,
-            if restarts { PodState::Crashing { cause, message: String::new() } } else { PodState::Finished },
-        );
+        let binary = minor(&self.pods[name].spec.settings.value.version);
+        let is_too_old =
+            self.data(name).and_then(|data| self.rafts.get(&data.cluster)).is_some_and(|raft| binary < raft.minor);
+        let message = if is_too_old { "lower than determined cluster version" } else { "" }.to_owned();
+        self.set_state(name, if restarts { PodState::Crashing { cause, message } } else { PodState::Finished });
     }
 
     fn advance_pod(&mut self, name: &str) {

@@ -155,3 +155,25 @@ fn a_waiting_canary_goes_back_to_the_newer_version_only_from_a_patch_that_may_be
     };
     assert!(goes_back("3.5.32") && !goes_back("3.5.31"));
 }
+
+#[test]
+fn a_member_that_has_yet_to_restart_is_recalled_when_a_downgrade_is_held() {
+    let sent = downgrading_to("3.5.33");
+    let earlier = sent.next(0).settings;
+    let waiting = sent.pod(1, |pod| (pod.settings, pod.version) = (earlier.clone(), "3.6.14".into()));
+    assert_ne!(waiting.next(1).settings, earlier);
+    assert_eq!(waiting.answers(|answer| answer.downgrading = false).next(1).settings, earlier);
+}
+
+#[test]
+fn members_go_back_to_the_newer_version_in_an_outage_if_their_data_has() {
+    let sent = downgrading_to("3.5.33");
+    let versions = |message: &str| {
+        let state = PodState::Crashing { cause: Crash::Other, message: message.into() };
+        let outage = sent.assigned(2).down(0, Running).down(2, Running).down(1, state);
+        [1, 2].map(|index| outage.member(index, |member| member.assigned_settings().unwrap().value.version.minor()))
+    };
+    assert_eq!(versions("unknown flag"), [Some(5); 2]);
+    assert_eq!(versions(r#"discovery failed: version "3.6.0" is not supported"#), [Some(6); 2]);
+    assert_eq!(versions("invalid downgrade; server version is lower than determined cluster version"), [Some(6); 2]);
+}
