@@ -50,10 +50,11 @@ fn align_first_members(cluster: &mut Cluster, wanted: &Wanted) {
 fn recall_from_held_downgrade(cluster: &mut Cluster, wanted: &Wanted) {
     let running = wanted.settings.value.version.minor();
     let is_ahead = |member: &Member| {
-        member.version.minor() == running
+        (member.is_active() || member.is_voter())
+            && member.version.minor() == running
             && member.assigned_settings().is_some_and(|assigned| assigned.value.version.minor() < running)
     };
-    let ahead: Vec<_> = cluster.active().filter(is_ahead).map(|member| member.name.clone()).collect();
+    let ahead: Vec<_> = cluster.members().filter(is_ahead).map(|member| member.name.clone()).collect();
     for member in
         cluster.status.members.details.iter_mut().filter(|member| wanted.frozen && ahead.contains(&member.name))
     {

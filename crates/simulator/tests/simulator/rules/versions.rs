@@ -177,3 +177,11 @@ fn members_go_back_to_the_newer_version_in_an_outage_if_their_data_has() {
     assert_eq!(versions(r#"discovery failed: version "3.6.0" is not supported"#), [Some(6); 2]);
     assert_eq!(versions("invalid downgrade; server version is lower than determined cluster version"), [Some(6); 2]);
 }
+
+#[test]
+fn a_leaving_voter_does_not_keep_an_undone_downgrade_going() {
+    let sent = downgrading_to("3.5.33").assigned(2).leaving(2, Departure::Failed).down(0, Running).down(2, Running);
+    let message = "lower than determined cluster version".into();
+    let recalled = sent.down(1, PodState::Crashing { cause: Crash::Other, message }).stored().gone(1);
+    assert_eq!(recalled.view(|view| view.wanted.settings.value.version.minor()), Some(6));
+}
