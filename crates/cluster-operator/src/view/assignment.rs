@@ -2,8 +2,10 @@
 
 use super::{
     cluster::{Cluster, Member},
+    upgrade_path::is_below_floor_of,
     wanted::Wanted,
 };
+use crate::observe::PodView;
 
 pub(super) fn correct(cluster: &mut Cluster, wanted: &Wanted) {
     if !cluster.spec().paused {
@@ -48,6 +50,10 @@ fn align_first_members(cluster: &mut Cluster, wanted: &Wanted) {
 
 /// While no member runs the older minor version, etcd may convert the data back, and that version could not start.
 fn recall_from_held_downgrade(cluster: &mut Cluster, wanted: &Wanted) {
+    let is_undone = cluster.members().filter_map(Member::live_pod).any(PodView::is_older_than_its_data);
+    if !wanted.frozen || (!is_undone && is_below_floor_of(cluster, &wanted.settings.value.version)) {
+        return;
+    }
     let running = wanted.settings.value.version.minor();
     let is_ahead = |member: &Member| {
         (member.is_active() || member.is_voter())
@@ -55,9 +61,7 @@ fn recall_from_held_downgrade(cluster: &mut Cluster, wanted: &Wanted) {
             && member.assigned_settings().is_some_and(|assigned| assigned.value.version.minor() < running)
     };
     let ahead: Vec<_> = cluster.members().filter(is_ahead).map(|member| member.name.clone()).collect();
-    for member in
-        cluster.status.members.details.iter_mut().filter(|member| wanted.frozen && ahead.contains(&member.name))
-    {
+    for member in cluster.status.members.details.iter_mut().filter(|member| ahead.contains(&member.name)) {
         member.settings.clone_from(&wanted.settings.hash);
     }
 }

@@ -159,7 +159,7 @@ fn missed_floor(version: &Version) -> Option<Version> {
     UPGRADE_FLOORS.into_iter().find(|floor| floor.minor == version.minor && version < floor)
 }
 
-/// Whether a member runs, or has run, a patch that is too old to be followed by this version.
+/// Whether a member has a pod with, or was last seen on, a patch that is too old to be followed by this version.
 pub fn is_below_floor_of(cluster: &Cluster, target: &EtcdVersion) -> bool {
     let in_pods = cluster.members().filter_map(Member::pod).map(|pod| &pod.version);
     let recorded = cluster.members().map(|member| &member.record.version);

@@ -166,6 +166,18 @@ fn a_member_that_has_yet_to_restart_is_recalled_when_a_downgrade_is_held() {
 }
 
 #[test]
+fn a_refused_edit_recalls_no_member_from_a_patch_that_may_not_be_upgraded() {
+    let is_recalled = |version| {
+        let held = downgrading_to(version).down(1, Running).set("size", json!(100));
+        held.member(1, |member| member.assigned_settings().unwrap().value.version.minor()) == Some(6)
+    };
+    assert_eq!(["3.5.32", "3.5.31"].map(is_recalled), [true, false]);
+    let exited = PodState::Crashing { cause: Crash::Other, message: "lower than determined cluster version".into() };
+    let undone = downgrading_to("3.5.31").down(0, Running).down(2, Running).down(1, exited);
+    assert_eq!(undone.member(1, |member| member.assigned_settings().unwrap().value.version.minor()), Some(6));
+}
+
+#[test]
 fn members_go_back_to_the_newer_version_in_an_outage_if_their_data_has() {
     let sent = downgrading_to("3.5.33");
     let versions = |message: &str| {
