@@ -9,7 +9,7 @@ use quorate_core::{
 
 use super::error::WriteError;
 use crate::{
-    objects::Write,
+    objects::{Turn, Write},
     observe::Observed,
     plan::Plan,
     status::{Event, events, set_ready},
@@ -62,26 +62,34 @@ async fn write_in_order(
     if !writes.is_empty() && (is_edited || Condition::find(&status.conditions, READY).is_none_or(Condition::is_true)) {
         set_ready(&mut status, waiting.as_ref(), observed.now);
     }
+    let mut news = Vec::new();
     // It is written even if unchanged, since that proves that no other lease holder has acted since we read it.
     if !writes.is_empty() && checks.has(Check::StatusFirst) {
-        store(writer, &stored, &status).await?;
+        writer.write_status(&status).await?;
         if status != *stored {
+            news = events(&stored, &status);
             stored = Cow::Owned(status.clone());
         }
     }
     let (mut wrote, mut failure) = (false, None);
     for write in &writes {
+        // Each event is a request of its own, which clients should not wait for.
+        if write.turn() > Turn::Access {
+            publish(writer, std::mem::take(&mut news)).await;
+        }
         match writer.write(write).await {
             Ok(()) | Err(WriteError::Stale) => wrote = true,
             Err(error) => failure = failure.or(Some((write, error))),
         }
     }
+    publish(writer, news).await;
     if let Some((write, error)) = failure {
         waiting = Some(explain(waiting, write, error, &status.retired_volumes));
     }
     set_ready(&mut status, waiting.as_ref(), observed.now);
     if status != *stored {
-        store(writer, &stored, &status).await?;
+        writer.write_status(&status).await?;
+        publish(writer, events(&stored, &status)).await;
     }
     let updated = Condition::find(&status.conditions, READY).and_then(|ready| ready.last_update_time.parse().ok());
     let is_moving = waiting.is_some() && updated.is_some_and(|updated| elapsed(updated, observed.now) < CLOSE_WATCH);
@@ -92,16 +100,10 @@ async fn write_in_order(
     })
 }
 
-async fn store(
-    writer: &mut impl Writer,
-    stored: &EtcdClusterStatus,
-    status: &EtcdClusterStatus,
-) -> Result<(), WriteError> {
-    writer.write_status(status).await?;
-    for event in events(stored, status) {
+async fn publish(writer: &mut impl Writer, events: Vec<Event>) {
+    for event in events {
         writer.publish(event).await;
     }
-    Ok(())
 }
 
 fn explain(waiting: Option<Finding>, write: &Write, error: WriteError, retired: &[String]) -> Finding {

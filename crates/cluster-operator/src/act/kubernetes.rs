@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use k8s_openapi::api::{
-    core::v1::{PersistentVolumeClaim, Pod, Secret},
+    core::v1::{PersistentVolumeClaim, Pod, Secret, Service},
     networking::v1::NetworkPolicy,
 };
 use kube::{
@@ -203,10 +203,10 @@ impl ApiWriter<'_> {
                 self.apply(over.zip(old), |old| parent.user_secret(old, user, files.clone())).await
             }
             ChildContent::ClientService => {
-                self.apply(over.zip(stored.client_service.as_ref()), |old| parent.client_service(old)).await
+                self.write_service(over.zip(stored.client_service.as_ref()), |old| parent.client_service(old)).await
             }
             ChildContent::PeerService => {
-                self.apply(over.zip(stored.peer_service.as_ref()), |old| parent.peer_service(old)).await
+                self.write_service(over.zip(stored.peer_service.as_ref()), |old| parent.peer_service(old)).await
             }
             ChildContent::JoinList(data) => {
                 self.apply(over.zip(stored.join_list.as_ref()), |old| parent.join_list(old, data.clone())).await
@@ -219,6 +219,21 @@ impl ApiWriter<'_> {
             ChildContent::Budget(min) => {
                 self.apply(over.zip(stored.budget.as_ref()), |old| parent.budget(old, *min)).await
             }
+        }
+    }
+
+    /// A missing one may have been written while the members were asked.
+    async fn write_service(
+        &self,
+        old: Option<(&ObjectId, &Service)>,
+        build: impl Fn(Service) -> Service,
+    ) -> Result<(), WriteError> {
+        if old.is_some() {
+            return self.apply(old, build).await;
+        }
+        match self.api().create(&PostParams::default(), &build(Service::default())).await {
+            Err(kube::Error::Api(status)) if status.is_already_exists() => Err(WriteError::Stale),
+            outcome => Ok(outcome.map(drop)?),
         }
     }
 

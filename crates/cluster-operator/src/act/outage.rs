@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Pod, Service};
 use kube::{
     ResourceExt,
     api::{Api, Patch},
@@ -30,6 +30,7 @@ const BACK_OFFS: [u64; 6] = [10, 20, 40, 80, 160, 300];
 enum Remedy {
     ResetStreams(PeerStreams),
     WakeKubelet { pod: String, exited: Timestamp },
+    CreateService(Box<Service>),
 }
 
 /// The remedies that are running for one cluster.
@@ -47,18 +48,21 @@ impl Remedies {
         let reset = peer_streams(objects).filter(|_| !is_resetting).map(Remedy::ResetStreams);
         // With quorum, each wake would make its own reconcile's write to that pod stale.
         let is_outage = self.is_outage;
-        self.start(client, objects.cluster, wakes(objects).filter(|_| is_outage).chain(reset));
+        let wanted = missing_services(objects).chain(wakes(objects).filter(|_| is_outage)).chain(reset);
+        self.start(client, objects.cluster, wanted);
     }
 
     /// Starts those that the observation calls for, and stops the others.
     pub fn follow(&mut self, client: kube::Client, observed: &Observed, sources: &Sources) {
         let objects = Objects {
             cluster: &observed.cluster,
+            parent: &sources.parent,
             pods: &observed.pods,
             stored: &sources.stored,
             secrets: &sources.secrets,
         };
-        let has_quorum = |member: &MemberStatus| matches!(observed.probes.get(&member.name), Some(Ok(answer)) if answer.quorum.is_ok());
+        let answer = |member: &MemberStatus| observed.probes.get(&member.name)?.as_ref().ok();
+        let has_quorum = |member: &MemberStatus| answer(member).is_some_and(|answer| answer.quorum.is_ok());
         self.is_outage = !voters(objects).any(has_quorum);
         let mut wanted: Vec<_> = wakes(objects).filter(|_| self.is_outage).collect();
         if !running_voters(objects).all(has_quorum) {
@@ -69,6 +73,7 @@ impl Remedies {
     }
 
     fn start(&mut self, client: kube::Client, cluster: &EtcdCluster, wanted: impl IntoIterator<Item = Remedy>) {
+        let namespace = cluster.namespace().unwrap_or_default();
         for remedy in wanted {
             if self.running.iter().any(|(running, _)| *running == remedy) {
                 continue;
@@ -76,13 +81,30 @@ impl Remedies {
             let task = match remedy.clone() {
                 Remedy::ResetStreams(streams) => tokio::spawn(streams.keep_resetting().in_current_span()),
                 Remedy::WakeKubelet { pod, exited } => {
-                    let pods = Api::namespaced(client.clone(), &cluster.namespace().unwrap_or_default());
+                    let pods = Api::namespaced(client.clone(), &namespace);
                     tokio::spawn(wake_kubelet(pods, pod, exited).in_current_span())
+                }
+                Remedy::CreateService(service) => {
+                    let services = Api::namespaced(client.clone(), &namespace);
+                    tokio::spawn(create_service(services, service).in_current_span())
                 }
             };
             self.running.push((remedy, AbortOnDropHandle::new(task)));
         }
     }
+}
+
+/// Members that restart find each other only through the peer Service, so its loss can be why they do not answer.
+fn missing_services(objects: Objects) -> impl Iterator<Item = Remedy> {
+    let (Objects { parent, stored, .. }, has_voters) = (objects, voters(objects).next().is_some());
+    let peer = stored.peer_service.is_none().then(|| parent.peer_service(Service::default()));
+    let client = stored.client_service.is_none().then(|| parent.client_service(Service::default()));
+    // The policy may be all that restricts a Service that is reached from outside.
+    let is_inside = |service: &Service| {
+        service.spec.as_ref().and_then(|spec| spec.type_.as_ref()).is_none_or(|type_| type_ == "ClusterIP")
+    };
+    let client = client.filter(|service| stored.network_policy.is_some() || is_inside(service));
+    peer.into_iter().chain(client).filter(move |_| has_voters).map(|service| Remedy::CreateService(Box::new(service)))
 }
 
 fn wakes(objects: Objects<'_>) -> impl Iterator<Item = Remedy> {
@@ -115,6 +137,14 @@ fn peer_streams(objects: Objects) -> Option<PeerStreams> {
     let members: Vec<_> = running_voters(objects).filter_map(peer).collect();
     let keyring = objects.secrets.keyring.as_ref().filter(|_| members.iter().any(|peer| peer.url.starts_with("https")));
     Some(PeerStreams { cluster, members, tls: keyring.map(Keyring::peer_tls) })
+}
+
+/// If this fails, the reconcile tries too, and reports why.
+async fn create_service(services: Api<Service>, service: Box<Service>) {
+    match services.create(&Default::default(), &service).await {
+        Ok(service) => tracing::info!("did write the Service {} before the members answered", service.name_any()),
+        Err(error) => tracing::debug!(%error, "cannot write a Service"),
+    }
 }
 
 /// The kubelet notices that a back-off has ended up to 15 s late, but looks at a pod as soon as that changes.

@@ -27,7 +27,7 @@ mod users;
 mod volumes;
 mod write;
 
-pub use write::{ChildContent, EtcdCall, UserCall, Write};
+pub use write::{ChildContent, EtcdCall, Turn, UserCall, Write};
 
 #[derive(Default)]
 pub struct Objects {
@@ -71,8 +71,7 @@ pub fn plan(view: &ClusterView, step: &Step) -> Objects {
     objects.secrets = secrets::keep(view, view.wanted.frozen, writes).or(secrets::keep_kit(view, writes));
     objects.departed = cleanup::clean_up(view, writes);
     keep_finalizer(view, writes);
-    // A call to a member that has just been cut off takes its whole deadline. No gate or Service should wait for that.
-    writes.sort_by_key(|write| matches!(write, Write::Etcd { .. } | Write::User { .. }));
+    writes.sort_by_key(Write::turn);
     objects
 }
 

@@ -151,7 +151,29 @@ pub enum EtcdCall {
     Disarm(Alarm),
 }
 
+/// The order of a reconcile's writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Turn {
+    /// It may be all that restricts a Service.
+    Policy,
+    /// Clients wait for it.
+    Access,
+    Other,
+    /// A call to a member that has just been cut off takes its whole deadline.
+    Member,
+}
+
 impl Write {
+    pub fn turn(&self) -> Turn {
+        match self {
+            Self::Child { content: ChildContent::NetworkPolicy(_), .. } => Turn::Policy,
+            Self::Child { content: ChildContent::PeerService | ChildContent::ClientService, .. }
+            | Self::Gate { open: true, .. } => Turn::Access,
+            Self::Etcd { .. } | Self::User { .. } => Turn::Member,
+            _ => Turn::Other,
+        }
+    }
+
     /// The reason that `Ready` gives while this write fails.
     pub fn failure_reason(&self) -> Reason {
         match self {

@@ -52,6 +52,7 @@ const SLOW_PROBE: Duration = Duration::from_millis(300);
 #[derive(Clone, Copy)]
 pub struct Objects<'a> {
     pub cluster: &'a EtcdCluster,
+    pub parent: &'a Parent,
     pub pods: &'a BTreeMap<String, PodView>,
     pub stored: &'a Stored,
     pub secrets: &'a Secrets,
@@ -96,9 +97,9 @@ pub async fn observe(
     let nodes = pods.values().flat_map(|pod| &pod.node).chain(members.flat_map(|member| &member.node)).collect();
     let zones = zones.of(client.clone(), nodes).await;
     let asker = Asker { names, secrets: &secrets, earlier: &sessions };
-    let objects = Objects { cluster: &cluster, pods: &pods, stored: &stored, secrets: &secrets };
+    let objects = Objects { cluster: &cluster, parent: &parent, pods: &pods, stored: &stored, secrets: &secrets };
     let probing = async {
-        let mut probing = pin!(probe(objects, names, &sessions));
+        let mut probing = pin!(probe(objects, &sessions));
         if let Ok(probes) = timeout(SLOW_PROBE, &mut probing).await {
             return probes;
         }
@@ -200,8 +201,7 @@ async fn pod_views(client: &Client, parent: &Parent, stored: &Stored) -> BTreeMa
 
 /// Also returns why the members could not be asked, if that is for want of credentials.
 async fn probe(
-    Objects { cluster, pods, stored, secrets }: Objects<'_>,
-    names: &Names,
+    Objects { cluster, parent: Parent { names, .. }, pods, stored, secrets }: Objects<'_>,
     earlier: &BTreeMap<String, Session>,
 ) -> (Probes, Option<Finding>) {
     let keyring = secrets.keyring.as_ref().filter(|_| cluster.spec.secures_clients());

@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 use quorate_e2e::{
-    Etcd, Journey, Namespace, Operator, Store, condition, durable, eventually, holds, member_status, merged,
+    Etcd, Install, Journey, Namespace, Operator, Store, condition, durable, eventually, holds, kubectl, member_status,
+    merged, throughout,
 };
 use serde_json::{Value, json};
 
-use super::journey;
+use super::{A_WHILE, journey};
 
 const GATE: &str = "etcd.database.coreos.com/serving";
 
@@ -99,6 +100,43 @@ fn a_member_is_admitted_although_its_pod_keeps_changing() {
 }
 
 #[test]
+fn deleted_services_do_not_wait_for_a_member_that_hangs_unless_the_cluster_is_paused() {
+    journey(async |ns| {
+        let etcd = ns.cluster("db", durable(3)).await?;
+        let written = etcd.writer().await?.stop().await?;
+        let frozen = etcd.roles().await?.1.remove(0).name;
+        etcd.edit(json!({"paused": true})).await?;
+        etcd.says("Ready", "Paused", "").await?;
+        etcd.signal(&frozen, "SIGSTOP").await?;
+        ns.kubectl(&["delete", "services", "db", "db-client"]).await?;
+        let services = async || ns.kubectl(&["get", "services", "--output=name"]).await;
+        throughout(A_WHILE, "no Service", async || holds!(services().await?.is_empty(), "there is one")).await?;
+
+        etcd.edit(json!({"paused": false})).await?;
+        eventually("both to be written early", async || {
+            let holder = ns.operator(Operator::Cluster).holder().await?;
+            let log = kubectl(&["logs", "--namespace", Install::NAMESPACE, &holder.name]).await?;
+            let early = log.lines().filter(|line| line.contains(&ns.name) && line.contains("before the members"));
+            let early: Vec<_> = early.collect();
+            if ["db ", "db-client "]
+                .iter()
+                .all(|name| early.iter().any(|line| line.contains(&format!("Service {name}"))))
+            {
+                return Ok(());
+            }
+            // On a slow API server the reconcile can be first.
+            ns.kubectl(&["delete", "services", "db", "db-client"]).await?;
+            anyhow::bail!("they were not")
+        })
+        .await?;
+        etcd.signal(&frozen, "SIGCONT").await?;
+        etcd.settled().await?;
+        assert_eq!(ns.kubectl(&["get", "events", "--field-selector=reason=WriteRefused", "--output=name"]).await?, "");
+        etcd.check(&written).await
+    });
+}
+
+#[test]
 fn a_policy_is_kept_as_allow_from_says_and_a_huge_spec_stops_no_repair() {
     journey(async |ns| {
         let etcd = ns.cluster("db", durable(1)).await?;
@@ -121,9 +159,7 @@ fn a_policy_is_kept_as_allow_from_says_and_a_huge_spec_stops_no_repair() {
 mod slow {
     use std::process::Command;
 
-    use quorate_e2e::{kubectl, throughout};
-
-    use super::{super::A_WHILE, *};
+    use super::*;
     use crate::{
         backup::{reports, spec_for_cluster},
         restore::{RESTORE, back_up, check_restored},
