@@ -22,7 +22,7 @@ use quorate_e2e::{AgeKey, ETCD, ETCD_OLDER_PATCH, Journey, Link, Namespace};
 
 use crate::{
     backups::{KEY_SECRET, Setting},
-    faults::Storm,
+    faults::{Patience, Storm},
     ledger::{Ledger, say},
     mirror::Mirror,
     moving::Move,
@@ -50,9 +50,8 @@ struct Args {
     /// The faults in one storm
     #[arg(long, default_value_t = 100)]
     faults: usize,
-    /// The most seconds that a fault waits while the cores are overloaded
-    #[arg(long, default_value_t = 4)]
-    patience: u64,
+    #[command(flatten)]
+    patience: Patience,
     /// The etcd versions that the clusters go up and down through, lowest first
     #[arg(long, value_delimiter = ',', default_values = [ETCD_OLDER_PATCH, ETCD])]
     versions: Vec<String>,

@@ -27,10 +27,19 @@ pub struct Storm<'a> {
     pub store: &'a Link,
     pub versions: &'a [String],
     pub ledger: &'a Ledger,
-    /// The seconds that a fault may wait for busy cores.
-    pub patience: u64,
+    pub patience: Patience,
     /// A storm of few faults may end before the store has had its turn.
     pub had_store_outage: Cell<bool>,
+}
+
+#[derive(Clone, Copy, clap::Args)]
+pub struct Patience {
+    /// The most seconds that a fault waits while the cores are overloaded
+    #[arg(long, default_value_t = 20)]
+    patience: u32,
+    /// They are overloaded with more than this many runnable threads for each, on average over a second
+    #[arg(long, default_value_t = 3)]
+    queue: u32,
 }
 
 /// The random choices for one fault. All are drawn up front, so the cluster's behaviour cannot shift later draws.
@@ -101,15 +110,20 @@ impl Storm<'_> {
 }
 
 /// Real nodes do not share their cores, so a fault does not add to the queue that earlier ones have left.
-async fn wait_for_cores(patience: u64) -> Result<()> {
-    let longest_queue = 4 * available_parallelism()?.get();
+async fn wait_for_cores(Patience { patience, queue }: Patience) -> Result<()> {
+    // Threads wake in bursts, so one look says little.
+    const LOOKS: u32 = 10;
+    let most = queue * LOOKS * u32::try_from(available_parallelism()?.get())?;
     for _ in 0..patience {
-        let load = std::fs::read_to_string("/proc/loadavg")?;
-        let runnable = load.split([' ', '/']).nth(3).context("/proc/loadavg is too short")?;
-        if runnable.parse::<usize>()? <= longest_queue {
+        let mut sum = 0;
+        for _ in 0..LOOKS {
+            let load = std::fs::read_to_string("/proc/loadavg")?;
+            sum += load.split([' ', '/']).nth(3).context("/proc/loadavg is too short")?.parse::<u32>()?;
+            sleep(Duration::from_secs(1) / LOOKS).await;
+        }
+        if sum <= most {
             break;
         }
-        sleep(Duration::from_secs(1)).await;
     }
     Ok(())
 }
@@ -117,7 +131,7 @@ async fn wait_for_cores(patience: u64) -> Result<()> {
 struct Lane<'a> {
     ledger: &'a Ledger,
     goal: usize,
-    patience: u64,
+    patience: Patience,
     /// In seconds, between two faults.
     longest_rest: u64,
     cluster: Option<String>,
