@@ -86,6 +86,25 @@ fn members_without_volumes_go_to_3_6_and_back_by_giving_way() {
     });
 }
 
+/// The metrics of such a member have no cluster version.
+#[test]
+fn a_cluster_whose_members_all_began_from_a_snapshot_is_upgraded() {
+    Journey::using([Operator::Cluster]).run(async |ns| {
+        let short_log = ["--snapshot-count=5", "--snapshot-catchup-entries=1"];
+        let spec = json!({"size": 1, "ephemeral": true, "etcd": {"extraArgs": short_log}});
+        let etcd = ns.cluster("db", at(ETCD_3_6, spec)).await?;
+        for number in 0..20 {
+            etcd.put("key", &number.to_string()).await?;
+        }
+        let writer = etcd.writer().await?;
+        etcd.change(json!({"pod": {"annotations": {"roll": "1"}}})).await?;
+        let log = ns.kubectl(&["logs", &etcd.serving().await?[0].name, "--container=etcd"]).await?;
+        assert!(log.contains("applied snapshot") && !log.contains("set initial cluster version"));
+        go_to(&etcd, ETCD_3_7).await?;
+        etcd.finish(writer).await
+    });
+}
+
 #[test]
 fn a_cluster_that_names_no_version_takes_the_default_and_a_backup_of_3_5_but_not_of_3_7() {
     Journey::using(Operator::ALL).run(async |ns| {

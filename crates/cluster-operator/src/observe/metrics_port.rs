@@ -1,4 +1,4 @@
-//! What only a member's metrics listener tells: the cluster's version, and the progress of one that serves no client.
+//! What only a member's metrics listener tells: the progress of one that serves no client.
 
 use std::{
     net::{IpAddr, SocketAddr},

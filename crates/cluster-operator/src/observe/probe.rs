@@ -116,18 +116,11 @@ impl Prober<'_> {
             answer.hash = data_hash(&mut session.client).await;
         }
         if self.wanted_version.as_ref().is_some_and(|wanted| wanted.minor() != answer.version.minor()) {
-            let cluster_version = self.cluster_version(pod, address, !answer.version.has_learners()).await;
+            let host = self.dialer.names.short_host(&pod.object.name);
+            let cluster_version = cluster_version(&host, address, self.dialer.tls.as_ref(), DEADLINE).await;
             answer.cluster_minor = cluster_version.as_deref().and_then(minor);
         }
         Ok((answer, session))
-    }
-
-    async fn cluster_version(&self, pod: &PodView, address: IpAddr, is_old: bool) -> Option<String> {
-        if is_old || pod.inherited.is_some() {
-            let host = self.dialer.names.short_host(&pod.object.name);
-            return cluster_version(&host, address, self.dialer.tls.as_ref(), DEADLINE).await;
-        }
-        Some(Metrics::fetch(address, DEADLINE).await?.label("etcd_cluster_version")?.to_owned())
     }
 
     /// The metrics do not name the cluster, but a learner's ID is unique to the one that added it.

@@ -1,4 +1,4 @@
-//! The cluster's version, from a member whose metrics do not tell it.
+//! The cluster's version, as a member has it. Before 3.7, the metrics of one that began from a snapshot lack it.
 
 use std::{
     net::{IpAddr, SocketAddr},

@@ -192,8 +192,8 @@ fn upgrade(from: &Versions, target: &Version) -> Path {
     let may_begin = from.all_healthy && from.cluster_minor == Some(lowest.minor) && !from.downgrading;
     let hold = (!from.under_way && !may_begin).then(|| {
         Reason::PreparingVersionChange.because(format!(
-            "The upgrade to {target} begins once every member is healthy and reports, on its metrics port, that the \
-             cluster is at 3.{}. {MEANWHILE}",
+            "The upgrade to {target} begins once every member is healthy and reports, at /version on its client port, \
+             that the cluster is at 3.{}. {MEANWHILE}",
             lowest.minor
         ))
     });
