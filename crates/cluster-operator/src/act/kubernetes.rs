@@ -1,6 +1,6 @@
 //! Sends a plan's writes to the real Kubernetes and etcd.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Instant};
 
 use jiff::Timestamp;
 use k8s_openapi::api::{
@@ -51,6 +51,8 @@ pub struct ApiWriter<'a> {
     pub operator: &'a Operator,
     pub sources: &'a Sources,
     pub status: StatusWriter<EtcdCluster>,
+    /// The member that let a call run into its deadline. Each further call would hold up the next reconcile as long.
+    pub silent: Option<String>,
 }
 
 impl Writer for ApiWriter<'_> {
@@ -59,7 +61,18 @@ impl Writer for ApiWriter<'_> {
     }
 
     async fn write(&mut self, write: &Write) -> Result<(), WriteError> {
+        let via = match write {
+            Write::Etcd { via, .. } | Write::User { via, .. } => Some(via),
+            _ => None,
+        };
+        if via.is_some() && via == self.silent.as_ref() {
+            return Err(WriteError::Stale);
+        }
+        let start = Instant::now();
         let outcome = self.perform(write).await;
+        if via.is_some() && outcome.is_err() && start.elapsed() >= etcd::DEADLINE {
+            self.silent = via.cloned();
+        }
         match &outcome {
             Ok(()) => tracing::info!("did {write}"),
             Err(error @ WriteError::Failed(_)) => tracing::warn!("cannot {write}: {error}"),

@@ -182,7 +182,7 @@ impl Clusters {
         *readings = Some(Readings::of(&observed));
 
         let status = StatusWriter::new(operator.client(), observed.cluster.clone());
-        let mut writer = ApiWriter { operator, sources: &sources, status };
+        let mut writer = ApiWriter { operator, sources: &sources, status, silent: None };
         let requeue = apply(&mut writer, &observed, plan, Checks::default()).await?;
         cluster.clone_from(writer.status.stored());
 

@@ -10,8 +10,9 @@ use etcd_client::{Client, Error, PermissionType};
 use futures::{StreamExt, TryStreamExt, stream};
 use quorate_core::{
     api::{Access, ClusterId},
-    etcd::within,
+    etcd::{self, linearizable_read, within},
 };
+use tokio::time::sleep;
 
 use super::{login::DEADLINE, metrics_port::Metrics};
 use crate::{
@@ -22,6 +23,7 @@ use crate::{
 /// Trying a password costs the member a bcrypt hash.
 const READ_DEADLINE: Duration = Duration::from_secs(25);
 const AT_ONCE: usize = 4;
+const TERM_CHECK_PERIOD: Duration = Duration::from_millis(500);
 
 pub type EtcdUsers = BTreeMap<String, EtcdUser>;
 
@@ -74,8 +76,32 @@ pub(super) async fn read(
     if let Some(earlier) = earlier.filter(|earlier| revision.is_some() && earlier.revision == revision) {
         return Ok(earlier);
     }
-    let users = within(READ_DEADLINE, ask(client, &question.declared)).await.map_err(|error| error.to_string())?;
-    Ok(KnownUsers { question, revision, users })
+    let term = || {
+        let mut client = client.clone();
+        async move { Ok(linearizable_read(&mut client, DEADLINE).await?.raft_term()) }
+    };
+    let users = in_one_term(term, within(READ_DEADLINE, ask(client.clone(), &question.declared))).await;
+    Ok(KnownUsers { users: users.map_err(|error| error.to_string())?, question, revision })
+}
+
+/// The calls go through raft, which drops them when leadership moves. etcd then waits 7 s, and so would each repair.
+async fn in_one_term<T, Term: Future<Output = Result<u64, etcd::Error>>>(
+    term: impl Fn() -> Term,
+    calls: impl Future<Output = Result<T, etcd::Error>>,
+) -> Result<T, etcd::Error> {
+    let first = term().await?;
+    let end_of_term = async {
+        loop {
+            sleep(TERM_CHECK_PERIOD).await;
+            if term().await? != first {
+                return Err(etcd::Error::Failed("the leader changed".to_owned()));
+            }
+        }
+    };
+    tokio::select! {
+        outcome = calls => outcome,
+        failure = end_of_term => failure,
+    }
 }
 
 async fn ask(mut client: Client, declared: &BTreeMap<String, Option<String>>) -> Result<EtcdUsers, Error> {
@@ -124,4 +150,25 @@ async fn ask_about(
         }
     }
     Ok((name, user))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{cell::RefCell, future::ready};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn slow_calls_are_awaited_only_while_the_member_answers_in_the_same_term() {
+        let silent = || Err(etcd::Error::Timeout(DEADLINE));
+        for (last, expected) in [(Ok(7), "done"), (Ok(8), "the leader changed"), (silent(), "no answer within 3s")] {
+            let terms = RefCell::new([Ok(7), Ok(7), last].into_iter());
+            let calls = async {
+                sleep(READ_DEADLINE).await;
+                Ok("done".to_owned())
+            };
+            let outcome = in_one_term(|| ready(terms.borrow_mut().next().unwrap_or(Ok(7))), calls).await;
+            assert_eq!(outcome.unwrap_or_else(|error| error.to_string()), expected);
+        }
+    }
 }
