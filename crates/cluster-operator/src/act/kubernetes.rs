@@ -70,7 +70,7 @@ impl Writer for ApiWriter<'_> {
         }
         let start = Instant::now();
         let outcome = self.perform(write).await;
-        if via.is_some() && outcome.is_err() && start.elapsed() >= etcd::DEADLINE {
+        if via.is_some() && start.elapsed() >= etcd::DEADLINE {
             self.silent = via.cloned();
         }
         match &outcome {

@@ -13,6 +13,7 @@ mod object;
 mod observed;
 pub mod pod;
 mod pod_view;
+mod position;
 mod probe;
 mod reach;
 mod read;

@@ -15,7 +15,7 @@ use quorate_core::{
 use tokio::time::timeout;
 
 use super::{
-    answer::{Alarm, AlarmKind, Answer, DataHash, EtcdMember, Position, Quorum},
+    answer::{Alarm, AlarmKind, Answer, DataHash, EtcdMember, Quorum},
     login::{DEADLINE, Dialer, Session},
     metrics_port::Metrics,
     pod_view::PodView,
@@ -161,15 +161,6 @@ pub(super) async fn answer(session: &mut Session) -> Result<Answer, etcd::Error>
         downgrading: status.downgrade_info().is_some_and(|downgrade| downgrade.enabled()),
         login: session.login,
         ..Answer::new(ClusterId(header.cluster_id()), MemberId(header.member_id()), quorum)
-    })
-}
-
-/// A member that restarted without quorum serves nothing but its metrics, and with authentication none lets us in.
-pub(super) async fn position(address: IpAddr) -> Option<Position> {
-    let metrics = Metrics::fetch(address, DEADLINE).await?;
-    Some(Position {
-        member_id: metrics.label("etcd_server_id")?.parse().ok()?,
-        applied_index: metrics.value("etcd_server_proposals_applied_total")? as u64,
     })
 }
 

@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeMap, pin::pin, time::Duration};
 
-use futures::future::join_all;
 use jiff::Timestamp;
 use k8s_openapi::{
     api::core::v1::{ConfigMap, ResourceQuota},
@@ -10,15 +9,15 @@ use k8s_openapi::{
 };
 use kube::{Client, Resource, ResourceExt};
 use quorate_core::{
-    api::{Condition, EtcdCluster, EtcdRestore, SwitchPhase},
-    reason::{Finding, Reason, condition::AVAILABLE},
+    api::{EtcdCluster, EtcdRestore, SwitchPhase},
+    reason::{Finding, Reason},
     runtime::Operator,
     schedule::whole_second,
 };
 use tokio::time::timeout;
 
 use super::{
-    answer::{Answer, Position},
+    answer::Answer,
     backups,
     claim_quotas::{self, ClaimQuota},
     credentials::{self, Credentials},
@@ -28,8 +27,8 @@ use super::{
     observed::Observed,
     pod,
     pod_view::{PodState, PodView, SeedState},
-    probe::{Prober, Probes, position},
-    reach::UNREACHABLE,
+    position::Positions,
+    probe::{Prober, Probes},
     restores::{Offer, SurvivorRestore, finished_restore},
     secrets::{self, GivenCertificates, Secrets},
     source::{self, Asker},
@@ -98,6 +97,11 @@ pub async fn observe(
     let zones = zones.of(client.clone(), nodes).await;
     let asker = Asker { names, secrets: &secrets, earlier: &sessions };
     let objects = Objects { cluster: &cluster, parent: &parent, pods: &pods, stored: &stored, secrets: &secrets };
+    let uid = &parent.owner.uid;
+    let survivor_restores: Option<Vec<_>> =
+        restores.as_ref().map(|all| all.iter().filter_map(|restore| SurvivorRestore::of(restore, uid)).collect());
+    let wants_survivor = survivor_restores.as_ref().is_some_and(|all| !all.is_empty());
+    let positions = Positions::ask(&cluster, &stored, wants_survivor);
     let probing = async {
         let mut probing = pin!(probe(objects, &sessions));
         if let Ok(probes) = timeout(SLOW_PROBE, &mut probing).await {
@@ -111,14 +115,10 @@ pub async fn observe(
     probes.sessions.extend(source_sessions.into_iter().flatten());
     let users = etcd_users(&cluster, &stored, &secrets, &probes, users).await;
     let etcd_users = users.clone().map(|known| Ok(known?.users));
-    let uid = &parent.owner.uid;
     let offers: Option<Vec<_>> =
         restores.as_ref().map(|all| all.iter().filter_map(|restore| Offer::of(restore, uid)).collect());
-    let survivor_restores: Option<Vec<_>> =
-        restores.as_ref().map(|all| all.iter().filter_map(|restore| SurvivorRestore::of(restore, uid)).collect());
     let claim_quotas = claim_quotas(client, names, &cluster, offers.as_ref().is_some_and(|all| !all.is_empty())).await;
-    let wants_survivor = survivor_restores.as_ref().is_some_and(|all| !all.is_empty());
-    let positions = positions(&cluster, &stored, &probes.answers, wants_survivor).await;
+    let positions = positions.of_silent(&cluster, &probes.answers).await;
 
     let (keyring, client_secret) = keyring(&parent, &secrets);
     let entries = |list: &ConfigMap| list.data.clone().unwrap_or_default();
@@ -251,30 +251,6 @@ fn credentials_needed(cluster: &EtcdCluster, names: &Names, secrets: &Secrets) -
         _ => format!("{no_password} Name a Secret with the key `password` in spec.auth.rootSecret."),
     };
     Reason::CredentialsNeeded.because(format!("{message} Nothing is restarted."))
-}
-
-/// These calls can be slow, so they wait until status has reported the outage, or a restore needs a survivor.
-async fn positions(
-    cluster: &EtcdCluster,
-    stored: &Stored,
-    probes: &BTreeMap<String, Result<Answer, String>>,
-    wants_survivor: bool,
-) -> BTreeMap<String, Position> {
-    let status = cluster.status.as_ref().filter(|status| status.cluster_id.is_some());
-    let available = status.and_then(|status| Condition::find(&status.conditions, AVAILABLE));
-    let is_wanted = wants_survivor || available.is_some_and(|available| !available.is_true());
-    // A restore's seed has a quorum of its own.
-    let is_ours = |answer: &&Answer| Some(answer.cluster_id) == status.and_then(|status| status.cluster_id);
-    if !is_wanted || probes.values().flatten().filter(is_ours).any(|answer| answer.quorum.is_ok()) {
-        return BTreeMap::new();
-    }
-    let mut asked = Vec::new();
-    // A rebuild from a survivor loses writes, so there every member gets the whole deadline.
-    let is_worth_asking = |error: &String| wants_survivor || error != UNREACHABLE;
-    for (name, _) in probes.iter().filter(|(_, answer)| answer.as_ref().is_err_and(is_worth_asking)) {
-        asked.push(async move { Some((name.clone(), position(stored.address(name)?).await?)) });
-    }
-    join_all(asked).await.into_iter().flatten().collect()
 }
 
 fn load_balancer(stored: &Stored) -> Vec<String> {

@@ -79,8 +79,10 @@ impl Asker<'_> {
         let ours = status.map_or(&[][..], |status| &status.members.details);
         let is_first = ours.iter().all(|member| member.state != MemberState::Active);
         if let Some(learner) = ours.iter().find_map(|member| member.id).filter(|_| is_first) {
-            let reaches = join_all(recorded.iter().map(|member| self.reaches(&member.client_url, learner))).await;
-            let cut_off = recorded.iter().zip(reaches).filter(|(_, reaches)| *reaches == Some(false));
+            // One that has just failed to answer would take another deadline.
+            let asked: Vec<_> = recorded.iter().filter(|member| !source.errors.contains_key(&member.id)).collect();
+            let reaches = join_all(asked.iter().map(|member| self.reaches(&member.client_url, learner))).await;
+            let cut_off = asked.into_iter().zip(reaches).filter(|(_, reaches)| *reaches == Some(false));
             source.cut_off = cut_off.map(|(member, _)| member.id).collect();
         }
         for member in recorded.iter().filter(|_| policy.take_over) {

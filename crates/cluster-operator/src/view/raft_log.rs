@@ -41,7 +41,9 @@ pub(super) fn pad_before_upgrade(cluster: &mut Cluster, path: Path, target: &Etc
     let start = recorded.and_then(|index| u64::try_from(index).ok()).map_or(fastest, |index| index.min(fastest));
     cluster.status.upgrade_log_index = start.try_into().ok();
     let end = start.saturating_add(count).saturating_add(1);
-    if slowest >= end { path } else { padding(target, (fastest < end).then(|| VersionCall::PadLog(end - fastest))) }
+    // A member that caught up by a snapshot reports its old index until the next entry.
+    let left = end.saturating_sub(fastest).max(1);
+    if slowest >= end { path } else { padding(target, Some(VersionCall::PadLog(left))) }
 }
 
 fn is_about_to_be_strict(cluster: &Cluster, target: &EtcdVersion) -> bool {

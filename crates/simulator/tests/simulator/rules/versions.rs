@@ -60,7 +60,7 @@ fn the_log_is_padded_by_what_its_most_advanced_member_lacks() {
     let padding = asked(&at("3.5.33"), "3.6.14").answers(|answer| answer.applied_index = 100).stored();
     let reached = |index| padding.answer(1, |answer| answer.applied_index = index);
     reached(100_100).does("with 1 entries to go");
-    reached(100_101).says("PreparingVersionChange").does_not("pad the raft log");
+    reached(100_101).says("PreparingVersionChange").does("with 1 entries to go");
 }
 
 #[test]
