@@ -43,6 +43,7 @@ const RULES: &[fn(&ClusterView) -> Option<Step>] = &[
     removal::remove_failed_member,
     canary::try_earlier_settings,
     removal::restart_failing_member,
+    removal::restart_deadlocked_member,
     removal::wait_for_leaving_member,
     join::refuse_unreached_learner,
     scaling::tend_learner,

@@ -1,6 +1,8 @@
 //! Takes members out of the cluster. A failed one goes before its replacement comes, because etcd refuses to add a
 //! member while one of three is down.
 
+use std::time::Duration;
+
 use quorate_core::{
     api::{Departure, MemberState},
     reason::{Finding, Reason},
@@ -8,6 +10,9 @@ use quorate_core::{
 
 use super::step::{Disruption, Step, hand_over};
 use crate::view::{ClusterView, Intent, Member, RESTART_TIME};
+
+/// Members that still hang after this much of restarts have another fault, which the usual repairs deal with.
+const DEADLOCK_TIME: Duration = Duration::from_mins(3);
 
 pub(super) fn remove_leaving_member(view: &ClusterView) -> Option<Step> {
     proceed(view).filter(|step| step.disruption.is_some() || !step.actions.is_empty())
@@ -37,6 +42,27 @@ pub(super) fn restart_failing_member(view: &ClusterView) -> Option<Step> {
     let member = view.active().find(|member| member.is_due_a_restart(view.wanted.replace_after))?;
     let finding = Reason::MemberUnhealthy.because(format!("{}: {}. Restarting it.", member.name, member.problem));
     Some(Step::from(finding).disrupting(Some(Disruption::DeletePod(member.pod()?.object.clone()))))
+}
+
+/// Members that join without data ask each other's version before they answer, and before etcd 3.6 wait for ever.
+/// The first is left running, and gets past each of the others when that one stops.
+pub(super) fn restart_deadlocked_member(view: &ClusterView) -> Option<Step> {
+    let is_long_ago = |time| view.since(time) >= RESTART_TIME;
+    let mut hanging = Vec::new();
+    for member in view.active().filter(|member| member.is_surely_unstarted()) {
+        // A member that the last restart has freed needs time to join.
+        let pod = member.live_pod().filter(|pod| is_long_ago(pod.created))?;
+        if pod.version.is_before(6, 0) && member.failing_since.is_some_and(is_long_ago) {
+            hanging.extend(pod.running_since.filter(|since| is_long_ago(*since)).map(|since| (since, member, pod)));
+        }
+    }
+    let (&(first_since, ..), others) = hanging.split_first()?;
+    let &(_, member, pod) = others.iter().min_by_key(|(since, ..)| *since)?;
+    if view.since(first_since.max(member.failing_since?)) >= DEADLOCK_TIME {
+        return None;
+    }
+    let message = format!("Restarting {}, because it and another new member may wait for each other.", member.name);
+    Some(Step::from(Reason::Bootstrapping.because(message)).disrupting(Some(Disruption::DeletePod(pod.object.clone()))))
 }
 
 /// It comes after the repairs, because the removal may be waiting for the member that they mend.

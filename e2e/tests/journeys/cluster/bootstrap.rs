@@ -98,7 +98,41 @@ fn a_missing_tls_secret_is_named_and_its_arrival_starts_the_cluster() {
 }
 
 mod slow {
+    use quorate_e2e::eventually;
+
     use super::*;
+
+    #[test]
+    fn two_late_first_members_that_start_together_both_join() {
+        journey(async |ns| {
+            ns.kubectl(&["create", "quota", "pods", "--hard=pods=3"]).await?;
+            ns.kubectl(&["wait", "quota/pods", "--for=jsonpath={.status.used.pods}=0"]).await?;
+            let etcd = ns.etcd("db");
+            etcd.apply(json!({}), durable(5)).await?;
+            etcd.available().await?;
+
+            // With nobody to answer, neither late member gets ahead of the other.
+            let early = etcd.members().await?;
+            for member in &early {
+                etcd.signal(&member.name, "SIGSTOP").await?;
+            }
+            ns.kubectl(&["delete", "quota", "pods"]).await?;
+            eventually("both late members to listen for peers", async || {
+                let members = etcd.members().await?;
+                ensure!(members.len() == 5, "{} pods have an address", members.len());
+                for member in members {
+                    tokio::net::TcpStream::connect((member.ip, 2380)).await?;
+                }
+                Ok(())
+            })
+            .await?;
+            for member in &early {
+                etcd.signal(&member.name, "SIGCONT").await?;
+            }
+            etcd.settled().await?;
+            etcd.finish(etcd.writer().await?).await
+        });
+    }
 
     #[test]
     fn a_cluster_created_without_dns_names_the_host_and_forms_when_dns_is_back() {

@@ -78,6 +78,34 @@ fn a_member_is_restarted_halfway_to_its_replacement_and_gets_the_other_half_to_r
 }
 
 #[test]
+fn first_members_that_hang_before_they_start_are_restarted_in_turn_except_for_one() {
+    let hang = |moment: Moment, index, seconds| {
+        let since = moment.ago(seconds);
+        let unstarted = moment.record(index, |member| (member.started, member.healthy_on) = (false, None));
+        let silent = unstarted.down(index, Running).pod(index, |pod| pod.running_since = Some(since));
+        silent.failing(index, 100).listing(|members| members.iter_mut().for_each(|member| member.started = false))
+    };
+    for class in [VOLUMES, None] {
+        let one = hang(Moment::settled(7, class).set("replaceAfter", json!("1h")), 4, 90);
+        one.does_not("delete pod");
+        hang(one.clone(), 5, 29).does_not("delete pod");
+        let two = hang(one, 5, 30);
+        two.does("delete pod m5").says("Bootstrapping: Restarting m5");
+        two.failing(5, 29).does_not("delete pod");
+        two.record(5, |member| member.started = true).does_not("delete pod");
+        two.down(4, Starting).does_not("delete pod");
+        two.without_quorum().does_not("delete pod");
+        two.pod(5, |pod| pod.version = "3.6.14".into()).does_not("delete pod");
+        two.after(89).does("delete pod m5");
+        two.after(90).does_not("delete pod");
+        let three = hang(two, 6, 31);
+        three.does("delete pod m6");
+        three.terminating(6, 0).does_not("delete pod");
+        three.pod(6, |pod| pod.created = three.ago(29)).does_not("delete pod");
+    }
+}
+
+#[test]
 fn no_time_counts_against_a_member_while_it_is_defragmented() {
     let sound = settled();
     let is_failing = |index: usize, calls, state| {
