@@ -25,7 +25,7 @@ pub struct Observed {
     pub target: Target,
     /// For a drill: the EtcdBackup of this namespace whose backups it reads.
     pub backup: Option<Box<EtcdBackup>>,
-    /// With `users: Drop`: the EtcdCluster of this namespace that was backed up, unless that is the target.
+    /// For a drill or `users: Drop`: the EtcdCluster of this namespace that was backed up, unless that is the target.
     pub original: Option<Box<EtcdCluster>>,
 }
 
@@ -45,12 +45,18 @@ pub async fn observe(client: &Client, restore: &EtcdRestore, id: &str) -> Result
     let (client, namespace) = (client.clone(), restore.namespace().unwrap_or_default());
     let pods = Api::<Pod>::namespaced(client.clone(), &namespace);
     let pod = pods.get_opt(&pod_name(restore, recorded_id.unwrap_or(id))).await?;
+    let clusters = Api::<Guarded<EtcdCluster>>::namespaced(client.clone(), &namespace);
     let Some(name) = restore.spec.cluster_name() else {
         let mut backup = backup_of(&client, restore).await?;
-        if let Some(backup) = &mut backup {
-            drop_stale_hibernation(&client, &namespace, backup).await?;
+        let original = original_of(&clusters, backup.as_deref()).await?;
+        // A backup operator that is down never records the wake, and its hibernation would excuse data of any age.
+        if !original.as_ref().and_then(|cluster| cluster.status.as_ref()).is_some_and(|status| status.is_hibernated())
+            && let Some(status) = backup.as_mut().and_then(|backup| backup.status.as_mut())
+            && status.is_hibernated()
+        {
+            status.hibernation = None;
         }
-        return Ok(Observed { pod, backup, ..Observed::default() });
+        return Ok(Observed { pod, backup, original, ..Observed::default() });
     };
 
     let restores = Api::<Guarded<EtcdRestore>>::namespaced(client.clone(), &namespace);
@@ -60,7 +66,6 @@ pub async fn observe(client: &Client, restore: &EtcdRestore, id: &str) -> Result
     })
     .await?;
 
-    let clusters = Api::<Guarded<EtcdCluster>>::namespaced(client.clone(), &namespace);
     let target = match clusters.get(name).await {
         Ok(Guarded(Ok(cluster))) if cluster.metadata.deletion_timestamp.is_some() => Target::Missing,
         Ok(Guarded(Ok(cluster))) => Target::Present(Box::new(cluster)),
@@ -76,10 +81,7 @@ pub async fn observe(client: &Client, restore: &EtcdRestore, id: &str) -> Result
         _ => None,
     };
     let backup = if restore.spec.drops_users() { backup_of(&client, restore).await? } else { None };
-    let original = match backup.and_then(|backup| backup.spec.etcd_cluster).filter(|original| original.name != name) {
-        Some(original) => clusters.get_opt(&original.name).await?.and_then(|guard| guard.0.ok()).map(Box::new),
-        None => None,
-    };
+    let original = original_of(&clusters, backup.as_deref()).await?.filter(|original| original.name_any() != name);
     Ok(Observed { pod, seed, others, target, backup: None, original })
 }
 
@@ -97,17 +99,12 @@ async fn backup_of(client: &Client, restore: &EtcdRestore) -> Result<Option<Box<
     }
 }
 
-/// A backup operator that is down never records the wake, and its hibernation would excuse data of any age.
-async fn drop_stale_hibernation(client: &Client, namespace: &str, backup: &mut EtcdBackup) -> Result<(), kube::Error> {
-    let Some(status) = backup.status.as_mut().filter(|status| status.is_hibernated()) else { return Ok(()) };
-    let cluster = match &backup.spec.etcd_cluster {
-        Some(named) => Api::<Guarded<EtcdCluster>>::namespaced(client.clone(), namespace).get_opt(&named.name).await?,
-        None => None,
-    };
-    if !cluster.and_then(|guard| guard.0.ok()?.status).is_some_and(|status| status.is_hibernated()) {
-        status.hibernation = None;
-    }
-    Ok(())
+async fn original_of(
+    clusters: &Api<Guarded<EtcdCluster>>,
+    backup: Option<&EtcdBackup>,
+) -> Result<Option<Box<EtcdCluster>>, kube::Error> {
+    let Some(named) = backup.and_then(|backup| backup.spec.etcd_cluster.as_ref()) else { return Ok(None) };
+    Ok(clusters.get_opt(&named.name).await?.and_then(|guard| guard.0.ok()).map(Box::new))
 }
 
 pub fn pod_name(restore: &EtcdRestore, id: &str) -> String {

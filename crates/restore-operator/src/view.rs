@@ -115,8 +115,10 @@ impl RestoreView {
         if let Some(cluster) = self.cluster() {
             return cluster.restored_version();
         }
-        // This version comes from the bucket and goes into an image's tag, so it must parse.
         let written = self.status.source.as_ref().and_then(|source| source.etcd_version.clone());
+        // A schedule's first snapshot can be found before its manifest is written.
+        let written = written.or_else(|| Some(self.original.as_ref()?.running_version()));
+        // This version comes from the bucket and goes into an image's tag, so it must parse.
         let written = written.filter(|version| version.release().is_some());
         let written = written.map(|version| if version.has_learners() { version } else { STAND_IN_VERSION.into() });
         self.donor().version.as_deref().map(EtcdVersion::from).or(written).unwrap_or_else(EtcdVersion::for_new_clusters)

@@ -161,3 +161,17 @@ fn a_pass_is_withdrawn_when_the_recipients_change_until_a_snapshot_for_them_has_
     assert_eq!(due.step(), "StartDrill");
     assert!(is_ready(&idle(run(due, 60, found(1)))));
 }
+
+#[test]
+fn a_snapshot_without_a_manifest_is_read_by_the_version_of_its_cluster() {
+    let version = |manifest: Option<&str>, running: &str| {
+        let view = drill("@daily", Pending).with(|view| {
+            view.status.source.get_or_insert_default().etcd_version = manifest.map(Into::into);
+            view.original = Some(Box::new(cluster(json!({"size": 1, "version": running}))));
+        });
+        view.version().to_string()
+    };
+    assert_eq!(version(None, "3.7.1"), "3.7.1");
+    assert_eq!(version(None, "3.2.21"), quorate_core::api::STAND_IN_VERSION);
+    assert_eq!(version(Some("3.5.16"), "3.7.1"), "3.5.16");
+}
