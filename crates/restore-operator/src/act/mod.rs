@@ -158,7 +158,7 @@ impl<E: Effects> Actor<'_, E> {
                     let message = format!("{} was taken without quorum, and may lack acknowledged writes", source.path);
                     self.effects.warn(restore, &Reason::PossiblyStale.because(message)).await;
                 }
-                self.builder.status.source = Some(*source);
+                self.builder.resolved(*source);
             }
             Verdict::RetrySoon(finding) => return self.postpone(finding, REQUEUE),
             Verdict::RetryLater(finding) => return self.postpone(finding, LATER),

@@ -4,7 +4,10 @@ mod drill;
 
 use jiff::Timestamp;
 use quorate_core::{
-    api::{DrillStatus, EtcdRestoreStatus, KeysResult, RestorePhase, SeedOffer, StagedSnapshot, StagingProgress},
+    api::{
+        DrillStatus, EtcdRestoreStatus, KeysResult, ResolvedSource, RestorePhase, SeedOffer, StagedSnapshot,
+        StagingProgress,
+    },
     reason::{Finding, Reason, condition::READY},
     schedule::{Cursor, Retry},
 };
@@ -37,6 +40,15 @@ impl StatusBuilder {
             ..EtcdRestoreStatus::default()
         };
         self.progress(Reason::Checking.because("looking for the cluster and the backup"));
+    }
+
+    /// An earlier look's refusal must go at once, or the plugin takes it for the verdict on this source. A failed try
+    /// stays on show until the next one starts.
+    pub fn resolved(&mut self, source: ResolvedSource) {
+        self.status.source = Some(source);
+        if self.status.retry.is_none() && !self.status.reason.is_empty() {
+            self.progress(Reason::Checking.because("the backup has been found"));
+        }
     }
 
     pub fn withdraw(&mut self) {
@@ -151,16 +163,25 @@ impl StatusBuilder {
 
 #[cfg(test)]
 mod tests {
-    use quorate_core::api::{Condition, ResolvedSource};
+    use quorate_core::api::Condition;
 
     use super::*;
     use crate::testing::at;
 
     #[test]
+    fn a_point_that_the_log_has_reached_is_no_longer_called_unreachable() {
+        let mut builder = StatusBuilder { status: EtcdRestoreStatus::default(), now: at(0) };
+        builder.postpone(Reason::PointUnreachable.because("it is after the last point"));
+        builder.resolved(ResolvedSource::default());
+        assert_eq!(Condition::find(&builder.status.conditions, READY).unwrap().reason, "Checking");
+        assert_eq!(builder.status.reason, "");
+    }
+
+    #[test]
     fn a_snapshot_that_has_gone_is_reported_only_after_another_look() {
         let mut builder = StatusBuilder { status: EtcdRestoreStatus::default(), now: at(0) };
         for expected in ["Checking", "ObjectNotFound"] {
-            builder.status.source = Some(ResolvedSource::default());
+            builder.resolved(ResolvedSource::default());
             builder.lose_source(Reason::ObjectNotFound.because("gone"));
             assert!(builder.status.source.is_none());
             assert_eq!(Condition::find(&builder.status.conditions, READY).unwrap().reason, expected);
