@@ -1,7 +1,7 @@
 //! `kubectl quorate report`.
 
 use anyhow::ensure;
-use quorate_e2e::{Journey, Operator, chosen_etcd, durable, eventually, merged};
+use quorate_e2e::{ETCD_3_4, Journey, Operator, chosen_etcd, durable, eventually, merged};
 use serde_json::json;
 
 use crate::shell::Shell;
@@ -26,14 +26,15 @@ fn a_report_has_objects_events_logs_and_metrics_and_no_planted_secret() {
                 {"name": "ETCD_TOKEN", "valueFrom": {"secretKeyRef": {"name": "other", "key": "token"}}},
             ],
         });
-        // etcd logs this flag's value as it starts.
+        // From 3.5 on, etcd logs this flag's value as it starts.
         let flags = json!({"extraArgs": ["--cors=http://planted-in-a-flag:80"]});
         let spec = merged(durable(1), json!({"auth": {"rootSecret": "root"}, "pod": pod, "etcd": flags}));
         etcd.apply(json!({"annotations": {"example.com/note": "planted-on-the-cluster"}}), spec).await?;
         etcd.says("Ready", "Settled", "").await?;
         let member = etcd.members().await?.remove(0).name;
         let log = ns.kubectl(&["logs", &member, "--container=etcd"]).await?;
-        ensure!(["in-a-flag", "in-a-variable", "by-reference"].iter().all(|end| log.contains(&format!("planted-{end}"))), "{log}");
+        ensure!(log.contains("planted-in-a-variable") && log.contains("planted-by-reference"), "{log}");
+        ensure!(log.contains("planted-in-a-flag") || chosen_etcd() == ETCD_3_4, "{log}");
 
         shell.says("$Q report typo", 1, "no EtcdCluster \"typo\"").await?;
         shell.says("$Q report db --file all.tgz && tar -xf all.tgz && stat -c %a all.tgz", 0, "600").await?;

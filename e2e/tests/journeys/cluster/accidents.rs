@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use quorate_e2e::{
-    Etcd, Install, Journey, Namespace, Operator, Store, condition, durable, eventually, holds, kubectl, member_status,
-    merged, throughout,
+    ETCD, ETCD_3_4, Etcd, Install, Journey, Namespace, Operator, Store, chosen_etcd, condition, durable, eventually,
+    holds, kubectl, member_status, merged, throughout,
 };
 use serde_json::{Value, json};
 
@@ -52,7 +52,9 @@ fn the_ca_and_the_password_last_as_long_as_the_volumes() {
 fn a_leaderless_member_gives_up_its_streams_to_the_peers_that_it_can_dial() {
     journey(async |ns| {
         let etcd = ns.auto_tls_etcd("db");
-        etcd.apply(json!({}), merged(durable(3), json!({"TLS": {"auto": {}}}))).await?;
+        // etcd 3.4 times its streams out, and the operator leaves them alone.
+        let version = if chosen_etcd() == ETCD_3_4 { ETCD } else { chosen_etcd() };
+        etcd.apply(json!({}), merged(durable(3), json!({"version": version, "TLS": {"auto": {}}}))).await?;
         let status = etcd.settled().await?;
         let (members, written) = (etcd.members().await?, etcd.writer().await?.stop().await?);
         let lost = async |peer: usize| {
