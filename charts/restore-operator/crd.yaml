@@ -1701,8 +1701,8 @@ spec:
                     type: array
                   version:
                     description: >-
-                      A drill's etcd version. Defaults to the one in a schedule's manifest, or else
-                      to the operator's default.
+                      A drill's etcd version. Defaults to that of a schedule's manifest, of its
+                      cluster, or else of new clusters.
                     maxLength: 4096
                     nullable: true
                     pattern: ^v?[0-9]+\.[0-9]+\.[0-9]+(-[0-9A-Za-z.-]+)?$

@@ -260,7 +260,7 @@ pub struct DrillExpectation {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct DonorPolicy {
-    /// A drill's etcd version. Defaults to the one in a schedule's manifest, or else to the operator's default.
+    /// A drill's etcd version. Defaults to that of a schedule's manifest, of its cluster, or else of new clusters.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(regex(pattern = r"^v?[0-9]+\.[0-9]+\.[0-9]+(-[0-9A-Za-z.-]+)?$"))]
     pub version: Option<String>,
