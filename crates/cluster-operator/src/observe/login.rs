@@ -59,18 +59,28 @@ impl Dialer<'_> {
         earlier.filter(|session| session.is_valid(&pod.object.resource_version, self.passwords)).cloned()
     }
 
-    pub async fn new_session(&self, pod: &PodView, address: IpAddr) -> Result<Session, etcd::Error> {
+    pub async fn new_session(
+        &self,
+        pod: &PodView,
+        address: IpAddr,
+        deadline: Duration,
+    ) -> Result<Session, etcd::Error> {
         let scheme = if self.tls.is_some() { "https" } else { "http" };
         let endpoint = format!("{scheme}://{}", SocketAddr::new(address, CLIENT_PORT));
         let client = etcd::connect_as(&endpoint, self.tls.as_ref(), &self.names.short_host(&pod.object.name)).await?;
-        log_in(client, &pod.object.resource_version, self.passwords).await
+        log_in(client, &pod.object.resource_version, self.passwords, deadline).await
     }
 }
 
-pub(super) async fn log_in(mut client: Client, target: &str, passwords: &[String]) -> Result<Session, etcd::Error> {
+pub(super) async fn log_in(
+    mut client: Client,
+    target: &str,
+    passwords: &[String],
+    deadline: Duration,
+) -> Result<Session, etcd::Error> {
     let (mut login, mut is_learner) = (None, false);
     for (index, password) in passwords.iter().enumerate() {
-        match within(DEADLINE, client.update_user(Some((ROOT.to_owned(), password.clone())))).await {
+        match within(deadline, client.update_user(Some((ROOT.to_owned(), password.clone())))).await {
             Ok(()) => login = Some(Password(index)),
             Err(error) if is_refusal(&error.to_string()) => continue,
             Err(error) if error.to_string().contains("for learner") => is_learner = true,

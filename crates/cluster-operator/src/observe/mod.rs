@@ -39,7 +39,7 @@ pub use login::{SESSION_LIFE, Session};
 pub use manager::Manager;
 pub use object::{Child, ObjectId, Owner};
 pub use observed::Observed;
-pub use pod_view::{Crash, ImageCheck, PodState, PodView, SeedState, UnreadySidecar};
+pub use pod_view::{Crash, ImageCheck, PodState, PodView, STOP_TIME, SeedState, UnreadySidecar};
 pub use read::{Objects, Sources, observe};
 pub use restores::{Offer, SurvivorRestore, finished_restore};
 pub use secrets::{GivenCertificates, Password, RestoredPassword, RootPasswords, Secrets};

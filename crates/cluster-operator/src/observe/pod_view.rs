@@ -1,5 +1,7 @@
 //! What decisions may know of a pod.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use quorate_core::{
     api::{EtcdVersion, StagedSnapshot},
@@ -8,6 +10,9 @@ use quorate_core::{
 
 use super::object::{ObjectId, Owner};
 use crate::resources::RanAs;
+
+/// A pod's grace period, and time for its kubelet to report. A pod that takes longer to stop is stuck.
+pub const STOP_TIME: Duration = Duration::from_secs(45);
 
 #[derive(Clone, Debug, Default)]
 pub struct PodView {

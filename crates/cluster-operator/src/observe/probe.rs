@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 use etcd_client::{AlarmAction, AlarmType, Client, GetOptions, StatusResponse};
 use futures::future::join_all;
 use quorate_core::{
-    api::{ClusterId, EtcdVersion, MemberId},
+    api::{ClusterId, EtcdCluster, EtcdVersion, MemberId, MemberState},
     etcd::{self, is_stale_token, within},
     quorum::is_refusal,
 };
@@ -25,6 +25,8 @@ use super::{
 use crate::names::{CLIENT_PORT, METRICS_PORT, PEER_PORT, host_of};
 
 const HASH_DEADLINE: Duration = Duration::from_secs(20);
+/// Quorum cannot come before new pods do, and those are made only after the probes.
+const DEADLINE_WITHOUT_PODS: Duration = Duration::from_millis(500);
 const LOOKUP_DEADLINE: Duration = Duration::from_millis(500);
 
 pub(super) struct Prober<'a> {
@@ -35,6 +37,8 @@ pub(super) struct Prober<'a> {
     pub seed: Option<String>,
     /// The members that status has as unhealthy.
     pub down: Vec<&'a str>,
+    /// Whether too few members have a pod for quorum.
+    pub lacks_pods: bool,
 }
 
 #[derive(Default)]
@@ -84,6 +88,15 @@ impl Prober<'_> {
         }
     }
 
+    fn deadline(&self, pod: &PodView) -> Duration {
+        // A seed has a quorum of its own, and an adopted pod has no metrics port to tell how advanced it is.
+        if self.lacks_pods && !self.is_seed(pod) && pod.inherited.is_none() { DEADLINE_WITHOUT_PODS } else { DEADLINE }
+    }
+
+    fn is_seed(&self, pod: &PodView) -> bool {
+        self.seed.as_ref() == Some(&pod.object.name)
+    }
+
     async fn log_in_and_ask(&self, pod: &PodView, address: IpAddr) -> Result<(Answer, Session), etcd::Error> {
         if let Some(session) = self.dialer.earlier_session(pod) {
             match self.ask(pod, address, session).await {
@@ -92,7 +105,7 @@ impl Prober<'_> {
                 outcome => return outcome,
             }
         }
-        self.ask(pod, address, self.dialer.new_session(pod, address).await?).await
+        self.ask(pod, address, self.dialer.new_session(pod, address, self.deadline(pod)).await?).await
     }
 
     async fn ask(
@@ -101,7 +114,7 @@ impl Prober<'_> {
         address: IpAddr,
         mut session: Session,
     ) -> Result<(Answer, Session), etcd::Error> {
-        let mut answer = match answer(&mut session).await {
+        let mut answer = match answer(&mut session, self.deadline(pod)).await {
             // Nobody can log in at a learner, and some versions refuse Status to those who have not.
             Err(error) if session.is_learner && is_refusal(&error.to_string()) => {
                 return Ok((self.learner(address).await.ok_or(error)?, session));
@@ -112,7 +125,7 @@ impl Prober<'_> {
             answer.last_known = members(&mut session.client).await.unwrap_or_default();
         }
         let is_stopped = answer.alarms.iter().any(|alarm| alarm.kind == AlarmKind::Corrupt);
-        if answer.quorum.is_ok() && (is_stopped || self.seed.as_ref() == Some(&pod.object.name)) {
+        if answer.quorum.is_ok() && (is_stopped || self.is_seed(pod)) {
             answer.hash = data_hash(&mut session.client).await;
         }
         if self.wanted_version.as_ref().is_some_and(|wanted| wanted.minor() != answer.version.minor()) {
@@ -138,14 +151,26 @@ impl Prober<'_> {
     }
 }
 
+/// It errs towards `false`: a member that joins or leaves counts only if it has a pod, and a source's need none.
+pub(super) fn lacks_pods(cluster: &EtcdCluster, has_pod: impl Fn(&str) -> bool) -> bool {
+    let members = cluster.status.iter().flat_map(|status| &status.members.details);
+    let present = members.clone().filter(|member| has_pod(&member.name)).count();
+    let missing = members.filter(|member| member.state == MemberState::Active && !has_pod(&member.name)).count();
+    missing > 0 && missing >= present && !cluster.is_joined()
+}
+
 /// What any member is asked, whoever manages it.
-pub(super) async fn answer(session: &mut Session) -> Result<Answer, etcd::Error> {
-    let status = within(DEADLINE, session.client.status()).await?;
+pub(super) async fn answer(session: &mut Session, deadline: Duration) -> Result<Answer, etcd::Error> {
+    let status = within(deadline, session.client.status()).await?;
     let header = status.header().ok_or_else(|| etcd::Error::Failed("the answer had no header".to_owned()))?;
     let version = EtcdVersion::from(status.version());
     let (is_old, mut alarms) = (!version.has_learners(), alarms(&status));
     let is_full = alarms.iter().any(|alarm| alarm.kind == AlarmKind::NoSpace);
-    let quorum = if status.is_learner() { Err(LEARNER.to_owned()) } else { quorum(&mut session.client, is_full).await };
+    let quorum = if status.is_learner() {
+        Err(LEARNER.to_owned())
+    } else {
+        quorum(&mut session.client, is_full, deadline).await
+    };
     if is_old && quorum.is_ok() {
         alarms = listed_alarms(&mut session.client).await?;
     }
@@ -202,10 +227,10 @@ async fn members(client: &mut Client) -> Result<Vec<EtcdMember>, etcd::Error> {
 }
 
 /// The member list is served from local state, so it is current only after a linearizable read on the same member.
-async fn quorum(client: &mut Client, is_full: bool) -> Result<Quorum, String> {
-    let header = match etcd::linearizable_read(client, DEADLINE).await {
+async fn quorum(client: &mut Client, is_full: bool, deadline: Duration) -> Result<Quorum, String> {
+    let header = match etcd::linearizable_read(client, deadline).await {
         // etcd fails the reads in flight whenever leadership moves, even if it was handed over.
-        Err(error) if error.to_string().contains("leader changed") => etcd::linearizable_read(client, DEADLINE).await,
+        Err(error) if error.to_string().contains("leader changed") => etcd::linearizable_read(client, deadline).await,
         outcome => outcome,
     };
     let revision = header.map_err(|error| error.to_string())?.revision();
@@ -228,4 +253,35 @@ async fn resolves(host: &str) -> bool {
 /// Of the cluster's version or the storage version, which etcd gives with or without a patch number.
 fn minor(version: &str) -> Option<u64> {
     version.split('.').nth(1)?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use quorate_core::api::{EtcdClusterStatus, MemberStatus};
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn quorum_is_not_waited_for_only_where_it_needs_a_new_pod() {
+        use MemberState::*;
+        let (here, gone) = ((Active, "here"), (Active, "gone"));
+        for (members, is_joined, expected) in [
+            (vec![here, gone], false, true),
+            (vec![here, gone, gone], false, true),
+            (vec![here, here, gone], false, false),
+            (vec![here, gone, (Promoting, "here")], false, false),
+            (vec![here, (Leaving, "gone")], false, false),
+            (vec![here, (Joining, "gone")], false, false),
+            (vec![here, gone], true, false),
+            (vec![], false, false),
+        ] {
+            let join = is_joined.then(|| from_value(json!({"phase": "Joined", "version": "3.5.30"})).unwrap());
+            let mut status = EtcdClusterStatus { join, ..Default::default() };
+            let member = |&(state, name): &(_, &str)| MemberStatus { state, name: name.into(), ..Default::default() };
+            status.members.details = members.iter().map(member).collect();
+            let cluster = EtcdCluster { status: Some(status), ..EtcdCluster::new("db", Default::default()) };
+            assert_eq!(lacks_pods(&cluster, |name| name == "here"), expected, "{members:?}");
+        }
+    }
 }

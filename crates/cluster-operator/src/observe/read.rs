@@ -26,9 +26,9 @@ use super::{
     object::{Child, Owner, child},
     observed::Observed,
     pod,
-    pod_view::{PodState, PodView, SeedState},
+    pod_view::{PodState, PodView, STOP_TIME, SeedState},
     position::Positions,
-    probe::{Prober, Probes},
+    probe::{Prober, Probes, lacks_pods},
     restores::{Offer, SurvivorRestore, finished_restore},
     secrets::{self, GivenCertificates, Secrets},
     source::{self, Asker},
@@ -221,6 +221,8 @@ async fn probe(
     }
     // A terminating pod counts as down whatever it says, and on a dead node asking it would only cost the deadline.
     let running = pods.values().filter(|pod| pod.state == PodState::Running && pod.terminating_since.is_none());
+    // One that is stuck may still vote, and gets no successor.
+    let stays = |pod: &PodView| pod.terminating_since.is_none_or(|since| since < Timestamp::now() - STOP_TIME);
     let prober = Prober {
         dialer: Dialer { names, tls: keyring.map(Keyring::client_tls), passwords: &secrets.passwords, earlier },
         wanted_version: cluster.spec.requested_version(),
@@ -232,6 +234,7 @@ async fn probe(
             .filter(|member| !member.healthy)
             .map(|member| member.name.as_str())
             .collect(),
+        lacks_pods: lacks_pods(cluster, |name| pods.get(name).is_some_and(stays)),
     };
     let probes =
         prober.probe_all(running.filter_map(|pod| Some((pod, stored.address(&pod.object.name)?))).collect()).await;

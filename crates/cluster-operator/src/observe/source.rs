@@ -173,7 +173,7 @@ impl Asker<'_> {
     async fn ask(&self, url: &str, earlier: Option<&Session>) -> Result<(Answer, Session), String> {
         let passwords = &self.secrets.passwords;
         if let Some(mut session) = earlier.filter(|session| session.is_valid(url, passwords)).cloned() {
-            match probe::answer(&mut session).await {
+            match probe::answer(&mut session, DEADLINE).await {
                 Ok(answer) if !answer.quorum.as_ref().is_err_and(|error| is_stale_token(error)) => {
                     return Ok((answer, session));
                 }
@@ -185,8 +185,8 @@ impl Asker<'_> {
         let endpoint = format!("{}://{}", if address.is_https { "https" } else { "http" }, address.socket);
         let asking = async {
             let client = etcd::connect_as(&endpoint, tls, &address.host).await?;
-            let mut session = log_in(client, url, passwords).await?;
-            Ok::<_, etcd::Error>((probe::answer(&mut session).await?, session))
+            let mut session = log_in(client, url, passwords, DEADLINE).await?;
+            Ok::<_, etcd::Error>((probe::answer(&mut session, DEADLINE).await?, session))
         };
         let (answer, session) = asking.await.map_err(|error| describe(&error.to_string()))?;
         match &answer.quorum {

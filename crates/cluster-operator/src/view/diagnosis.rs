@@ -8,14 +8,12 @@ use super::{
     checks::Check,
     cluster::{Cluster, Member, majority},
 };
-use crate::observe::{Binding, Crash, DataHash, PodState, PodView};
+use crate::observe::{Binding, Crash, DataHash, PodState, PodView, STOP_TIME};
 
 /// A member that has been down for less than this may simply be restarting.
 pub const RESTART_TIME: Duration = Duration::from_secs(30);
 /// Time for a node to start, a volume to attach, an image to be pulled and a large database to open.
 pub const START_TIME: Duration = Duration::from_mins(10);
-/// A pod's grace period, and time for its kubelet to report. A pod that takes longer to stop is stuck.
-pub(super) const STOP_TIME: Duration = Duration::from_secs(45);
 
 impl Cluster<'_> {
     /// The hash of the data that a majority of all voters has. Hashes are known only under a CORRUPT alarm.

@@ -10,12 +10,11 @@ use quorate_core::{
 use super::{
     checks::Check,
     cluster::{Cluster, Member},
-    diagnosis::STOP_TIME,
     offer::{self, restored_member},
     survivor::{waiting_for_old_pod, why_quorum_may_return},
     wanted::Wanted,
 };
-use crate::observe::{AlarmKind, Binding, ClaimQuota, Crash, ObjectId, PodState, PodView, SeedState};
+use crate::observe::{AlarmKind, Binding, ClaimQuota, Crash, ObjectId, PodState, PodView, STOP_TIME, SeedState};
 
 /// How long a failed seed stays, with its message in status, before another is tried.
 const RETRY_AFTER: Duration = Duration::from_secs(30);
