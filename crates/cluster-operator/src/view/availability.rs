@@ -8,6 +8,7 @@ use quorate_core::{
 use super::{
     cluster::{Cluster, Member, majority},
     diagnosis::{RESTART_TIME, START_TIME},
+    upgrade_path::minor_left_behind,
 };
 use crate::observe::{AlarmKind, PodState, PodView};
 
@@ -134,6 +135,16 @@ impl Cluster<'_> {
         }
         if self.status.survivor.is_none() && self.voters().all(Member::is_starting_for_the_first_time) {
             return Reason::Bootstrapping.because(format!("Starting the members on their volumes. {problems}."));
+        }
+        let asked = self.spec().requested_version().and_then(|version| version.minor());
+        let is_recorded = |minor: u64| self.voters().any(|voter| voter.version.minor() == Some(minor));
+        if let Some(left) = minor_left_behind(self).filter(|left| asked <= Some(*left) && is_recorded(*left)) {
+            let image = if self.spec().has_own_image() { " and spec.image" } else { "" };
+            return Reason::QuorumLost.because(format!(
+                "etcd has moved the cluster on to 3.{0}, so members exit on 3.{left}. Unless they return by \
+                 themselves, set spec.version{image} to a release of 3.{0}. {problems}.",
+                left + 1
+            ));
         }
         Reason::QuorumLost.because(format!(
             "{} of {voters} voters are healthy, and quorum needs {}. Membership stays as it is until enough are back. \

@@ -82,7 +82,8 @@ pub(super) fn towards(cluster: &Cluster, target: &EtcdVersion) -> Path {
         .any(|pod| is_target(&pod.version) && pod.is_older_than_its_data());
     let from = Versions {
         under_way: (cluster.begun_settings().any(|settings| is_target(&settings.value.version)) && !is_undone)
-            || (target.minor > lowest.minor && sole_voter_crashes(cluster, target.minor)),
+            || (target.minor > lowest.minor && sole_voter_crashes(cluster, target.minor))
+            || (target.minor > lowest.minor && minor_left_behind(cluster) == Some(lowest.minor)),
         has_reached_voter: (cluster.voters().filter_map(Member::assigned_settings))
             .any(|settings| is_target(&settings.value.version)),
         lowest,
@@ -131,6 +132,12 @@ fn first_pod_of_another_minor<'a>(cluster: &'a Cluster, target: u64) -> Option<&
     cluster.status.bootstrap_token.as_ref()?;
     let mut pods = cluster.members().filter_map(Member::pod);
     pods.find(|pod| matches!(pod.state, PodState::Starting | PodState::Running) && pod.version.minor() != Some(target))
+}
+
+/// The minor version on which a voter exits in an outage, because etcd has moved the cluster on from it unseen.
+pub(super) fn minor_left_behind(cluster: &Cluster) -> Option<u64> {
+    let pods = cluster.voters().filter_map(Member::live_pod).filter(|pod| pod.is_older_than_its_data());
+    pods.filter_map(|pod| pod.version.minor()).max().filter(|_| cluster.quorum.is_none())
 }
 
 /// An upgrade that was called off may have gone through unseen, and then only the newer version can start.

@@ -242,3 +242,21 @@ fn a_canary_does_not_try_a_minor_version_that_the_cluster_has_left() {
     until_settled_on(&scene, NEWER);
     assert!(scene.model().pods.contains_key(&last));
 }
+
+#[test]
+fn an_upgrade_that_went_through_unseen_and_was_undone_can_be_asked_for_again() {
+    let scene = Scene::settled(2, VOLUMES);
+    scene.model().set_version(NEWER);
+    scene.until(|model| model.pods.values().filter(|pod| pod.view.version == NEWER).count() == 2);
+    (0..30).for_each(|_| scene.model().tick());
+    assert_eq!(scene.model().raft().unwrap().minor, 6);
+    for name in [scene.member(0), scene.member(1)] {
+        scene.model().pods.remove(&name);
+    }
+    scene.model().refresh();
+    scene.model().set_version(OLDER);
+    scene.until(|model| model.pods.values().filter(|pod| pod.view.is_older_than_its_data()).count() == 2);
+    scene.assert_says(READY, Reason::QuorumLost, "set spec.version to a release of 3.6");
+    scene.model().set_version(NEWER);
+    until_settled_on(&scene, NEWER);
+}
