@@ -45,9 +45,12 @@ impl Authority {
         let in_domain = format!("{members}.{}", namespace.testbed.domain);
         let service = format!("{cluster}-client.{}.svc", namespace.name);
         let [peer, server, client] = ["peer", "server", "client"].map(|role| format!("{cluster}-{role}-tls"));
-        self.issue("peer", &[members.clone(), in_domain])?.store(namespace, &peer, "peer").await?;
-        self.issue("server", &[members, service, "localhost".into()])?.store(namespace, &server, "server").await?;
+        self.issue("server", &[members.clone(), service, "localhost".into()])?
+            .store(namespace, &server, "server")
+            .await?;
         self.issue("client", &[])?.store(namespace, &client, "etcd-client").await?;
+        // Last, because a join begins once this one fits, and then keeps the CAs that it began with.
+        self.issue("peer", &[members, in_domain])?.store(namespace, &peer, "peer").await?;
         Ok(json!({"static": {"member": {"peerSecret": peer, "serverSecret": server}, "operatorSecret": client}}))
     }
 }
