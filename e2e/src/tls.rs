@@ -42,16 +42,20 @@ impl Authority {
     /// that coreos/etcd-operator asked for. Returns the value for `spec.TLS`.
     pub async fn secrets(&self, namespace: &Namespace, cluster: &str) -> Result<Value> {
         let members = format!("*.{cluster}.{}.svc", namespace.name);
-        let in_domain = format!("{members}.{}", namespace.testbed.domain);
         let service = format!("{cluster}-client.{}.svc", namespace.name);
-        let [peer, server, client] = ["peer", "server", "client"].map(|role| format!("{cluster}-{role}-tls"));
-        self.issue("server", &[members.clone(), service, "localhost".into()])?
-            .store(namespace, &server, "server")
-            .await?;
+        let [server, client] = ["server", "client"].map(|role| format!("{cluster}-{role}-tls"));
+        let peer = self.peer_secret(namespace, cluster).await?;
+        self.issue("server", &[members, service, "localhost".into()])?.store(namespace, &server, "server").await?;
         self.issue("client", &[])?.store(namespace, &client, "etcd-client").await?;
-        // Last, because a join begins once this one fits, and then keeps the CAs that it began with.
-        self.issue("peer", &[members, in_domain])?.store(namespace, &peer, "peer").await?;
         Ok(json!({"static": {"member": {"peerSecret": peer, "serverSecret": server}, "operatorSecret": client}}))
+    }
+
+    /// Only the first of [`Self::secrets`]. Returns its name.
+    pub async fn peer_secret(&self, namespace: &Namespace, cluster: &str) -> Result<String> {
+        let (name, members) = (format!("{cluster}-peer-tls"), format!("*.{cluster}.{}.svc", namespace.name));
+        let in_domain = format!("{members}.{}", namespace.testbed.domain);
+        self.issue("peer", &[members, in_domain])?.store(namespace, &name, "peer").await?;
+        Ok(name)
     }
 }
 

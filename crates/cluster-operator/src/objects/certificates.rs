@@ -77,6 +77,8 @@ pub(super) fn keep(cluster: &Cluster, writes: &mut Vec<Write>) -> Option<Finding
             (step.or((!is_tidy).then_some(KeyringStep::Tidy)), Some(object.clone()))
         }
     };
+    let waits =
+        source.as_ref().zip(cluster.keyring()).is_some_and(|(source, ring)| waits_for_source(cluster, ring, source));
     if let Some(step) = step {
         let spec = match source {
             Some(Source::Own(spec)) => Some(spec),
@@ -89,6 +91,10 @@ pub(super) fn keep(cluster: &Cluster, writes: &mut Vec<Write>) -> Option<Finding
         return Some(taken.of("Secret", &cluster.names.client_secret()));
     }
     match ring.stage {
+        _ if waits => Some(Reason::RotatingCA.because(
+            "The source would not trust the new CA for peers, so our members keep all their certificates until it is \
+             out. Go back to the earlier CA, or point clients at our members and set spec.bootstrap.join.takeOver.",
+        )),
         Stage::Steady => None,
         Stage::Introducing(_) => Some(Reason::RotatingCA.because("Step 1 of 3: everyone learns to trust the new CA.")),
         Stage::Retiring(_) => Some(Reason::RotatingCA.because("Step 2 of 3: the new certificates reach everyone.")),
@@ -146,8 +152,8 @@ fn next_step(cluster: &Cluster, ring: &KeyringView, source: &Source) -> Option<K
         // Nobody can connect any more, so there is nothing to keep working.
         _ if needs_new_ca && has_expired => Some(KeyringStep::Start),
         _ if needs_renewal => Some(KeyringStep::Renew),
-        // A joined source would not trust another CA.
-        Stage::Steady => (needs_new_ca && !cluster.is_joined()).then_some(KeyringStep::Introduce),
+        Stage::Steady | Stage::Introducing(_) if waits_for_source(cluster, ring, source) => None,
+        Stage::Steady => needs_new_ca.then_some(KeyringStep::Introduce),
         Stage::Introducing(_) if !needs_new_ca => Some(KeyringStep::Settle),
         Stage::Introducing(next) if !is_wanted(next) => Some(KeyringStep::Introduce),
         Stage::Introducing(next) => {
@@ -155,6 +161,11 @@ fn next_step(cluster: &Cluster, ring: &KeyringView, source: &Source) -> Option<K
         }
         Stage::Retiring(_) => has_waited.then_some(KeyringStep::Settle),
     }
+}
+
+/// A joined source's members meet ours only as peers, so the other CAs may change.
+fn waits_for_source(cluster: &Cluster, ring: &KeyringView, source: &Source) -> bool {
+    cluster.is_joined() && !matches!(source, Source::Given(given) if given.peer_authority == ring.peer_authority)
 }
 
 /// That includes the settings that a member could fall back to.

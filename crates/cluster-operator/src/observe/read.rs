@@ -134,6 +134,7 @@ pub async fn observe(
         secret_problem: secrets.problem.clone(),
         given_certificates: (secrets.given.as_ref()).map(|given| GivenCertificates {
             authority: given.authority.id(),
+            peer_authority: given.authority.peer_id(),
             made_from: given.leaves.made_from.clone(),
         }),
         keyring,

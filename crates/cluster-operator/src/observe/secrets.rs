@@ -58,6 +58,7 @@ pub struct RestoredPassword {
 #[derive(Clone, Debug, PartialEq)]
 pub struct GivenCertificates {
     pub authority: String,
+    pub peer_authority: String,
     pub made_from: String,
 }
 

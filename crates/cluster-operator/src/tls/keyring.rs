@@ -171,6 +171,7 @@ impl Keyring {
         let installed = self.authorities.get(&self.installed);
         KeyringView {
             installed: self.installed.clone(),
+            peer_authority: installed.map(Authority::peer_id).unwrap_or_default(),
             authority_expires: installed.and_then(|authority| authority.expires),
             request: installed.and_then(|authority| authority.request.clone()),
             stage: self.stage.clone(),

@@ -67,6 +67,11 @@ impl Authority {
         };
         format!("{kind}{}", hash(&(&self.peer.certificate, &self.client.certificate, &self.server_ca)))
     }
+
+    /// Tells apart only the CAs that verify peers.
+    pub fn peer_id(&self) -> String {
+        hash(&self.peer.certificate)
+    }
 }
 
 /// What `TLS.auto` issues.

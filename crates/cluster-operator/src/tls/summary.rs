@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 pub struct KeyringView {
     /// The authority of the certificates in use.
     pub installed: String,
+    /// Its CAs for peers.
+    pub peer_authority: String,
     pub authority_expires: Option<Timestamp>,
     /// The request for a rotation that it was made under.
     pub request: Option<String>,

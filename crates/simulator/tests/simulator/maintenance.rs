@@ -72,7 +72,7 @@ impl Model {
         let secrets = json!({"member": {"peerSecret": "p", "serverSecret": "s"}, "operatorSecret": "o"});
         let tls = serde_json::from_value(json!({"static": secrets})).unwrap();
         self.edit(format_args!("certificates of {authority}"), |spec| spec.tls = tls);
-        self.maintenance.given = Some(GivenCertificates { authority, made_from });
+        self.maintenance.given = Some(GivenCertificates { peer_authority: authority.clone(), authority, made_from });
     }
 
     fn change_password(&mut self) {
@@ -163,6 +163,7 @@ impl Model {
         let old = self.maintenance.keyring.value().cloned();
         let anew = |installed: String, stage| KeyringView {
             client_authority: None,
+            peer_authority: installed.clone(),
             authority_expires: spec.map(|_| after(10)),
             request: spec.and_then(|spec| spec.request.clone()),
             since: now,

@@ -36,7 +36,16 @@ fn five_members_with_tls_in_another_namespace_move_in_under_their_own_ca() {
         new.says("Ready", "JoinRefused", "cannot be reached").await?;
 
         let before = Writer::through_service(source.etcd.clone(), ATTEMPT).await?;
+        authority.peer_secret(ns, "example").await?;
+        new.says("Ready", "Joined", "").await?;
+        // The other two Secrets are corrected only now.
         authority.secrets(ns, "example").await?;
+        for (reason, words) in [("RollingOut", ""), ("RotatingCA", "Step 2"), ("RollingOut", ""), ("Joined", "")] {
+            new.says("Ready", reason, words).await?;
+        }
+        Authority::new()?.peer_secret(ns, "example").await?;
+        new.says("Ready", "RotatingCA", "would not trust the new CA for peers").await?;
+        authority.peer_secret(ns, "example").await?;
         new.says("Ready", "Joined", "").await?;
         let (before, holder) = (before.stop().await?, Holder::start(new.clone()).await?);
         let writer = Writer::through_service(new.clone(), ATTEMPT).await?;

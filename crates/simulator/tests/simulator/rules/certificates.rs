@@ -72,6 +72,18 @@ fn a_given_ca_is_replaced_at_once_only_if_the_members_have_failed() {
 }
 
 #[test]
+fn a_joined_cluster_changes_any_ca_but_that_of_its_peers() {
+    let joined = moving_to_given(&Moment::joined(3, 3)).with(|moment| moment.keyring = given().keyring.clone());
+    let of_clients = joined.with(|moment| moment.given_certificates.as_mut().unwrap().authority = "s999999".into());
+    let of_peers = of_clients.with(|moment| moment.given_certificates.as_mut().unwrap().peer_authority = "new".into());
+    let midway = of_peers.ring(|ring| ring.stage = Stage::Introducing("s888888".into()));
+    assert_eq!(step(&of_clients), Some(Introduce));
+    for held in [of_peers, midway] {
+        assert!(matches!(step(&held), None | Some(Tidy)));
+    }
+}
+
+#[test]
 fn our_certificates_are_renewed_on_the_way_to_the_users_while_our_ca_lasts() {
     let moving = moving_to_given(&own());
     let ending = |leaves, authority| {
