@@ -77,6 +77,7 @@ async fn run(ns: &Namespace, args: &Args) -> Result<()> {
     let storm = Storm {
         ns,
         subjects: &subjects,
+        mirror: &mirror,
         store: &store,
         versions,
         ledger: &ledger,

@@ -33,6 +33,16 @@ impl Mirror {
             leases: follow(ns.operator(Operator::Cluster).leases()).await?,
         })
     }
+
+    /// Those that have exited, and that a kubelet will start again.
+    pub fn backed_off_containers(&self) -> usize {
+        let pods = self.pods.state();
+        let live = pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none());
+        let running =
+            live.filter_map(|pod| pod.status.as_ref().filter(|status| status.phase.as_deref() == Some("Running")));
+        let containers = running.flat_map(|status| status.container_statuses.iter().flatten());
+        containers.filter(|container| container.state.as_ref().is_some_and(|state| state.running.is_none())).count()
+    }
 }
 
 async fn follow<K>(api: Api<K>) -> Result<Store<K>>

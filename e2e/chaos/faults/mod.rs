@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep};
 use crate::{
     RECOVERY,
     ledger::{Effect, Entry, Ledger, say},
+    mirror::Mirror,
     moving::Move,
     operators::Operators,
     subject::Subject,
@@ -24,6 +25,7 @@ use crate::{
 pub struct Storm<'a> {
     pub ns: &'a Namespace,
     pub subjects: &'a [Subject],
+    pub mirror: &'a Mirror,
     pub store: &'a Link,
     pub versions: &'a [String],
     pub ledger: &'a Ledger,
@@ -37,7 +39,7 @@ pub struct Patience {
     /// The most seconds that a fault waits while the cores are overloaded
     #[arg(long, default_value_t = 20)]
     patience: u32,
-    /// They are overloaded with more than this many runnable threads for each, on average over a second
+    /// They are overloaded with more than this many runnable threads or backed-off containers for each
     #[arg(long, default_value_t = 3)]
     queue: u32,
 }
@@ -78,6 +80,7 @@ impl Storm<'_> {
         let mut seeds = StdRng::seed_from_u64(seed);
         let mut lane = |longest_rest, cluster: Option<&str>| Lane {
             ledger: self.ledger,
+            mirror: self.mirror,
             goal,
             patience: self.patience,
             longest_rest,
@@ -110,12 +113,13 @@ impl Storm<'_> {
 }
 
 /// Real nodes do not share their cores, so a fault does not add to the queue that earlier ones have left.
-async fn wait_for_cores(Patience { patience, queue }: Patience) -> Result<()> {
+async fn wait_for_cores(Patience { patience, queue }: Patience, mirror: &Mirror) -> Result<()> {
     // Threads wake in bursts, so one look says little.
     const LOOKS: u32 = 10;
     let most = queue * LOOKS * u32::try_from(available_parallelism()?.get())?;
     for _ in 0..patience {
-        let mut sum = 0;
+        // The cores are idle during a back-off, and all its containers start at its end.
+        let mut sum = LOOKS * u32::try_from(mirror.backed_off_containers())?;
         for _ in 0..LOOKS {
             let load = std::fs::read_to_string("/proc/loadavg")?;
             sum += load.split([' ', '/']).nth(3).context("/proc/loadavg is too short")?.parse::<u32>()?;
@@ -130,6 +134,7 @@ async fn wait_for_cores(Patience { patience, queue }: Patience) -> Result<()> {
 
 struct Lane<'a> {
     ledger: &'a Ledger,
+    mirror: &'a Mirror,
     goal: usize,
     patience: Patience,
     /// In seconds, between two faults.
@@ -153,7 +158,7 @@ impl Lane<'_> {
                 }
                 sleep(Duration::from_secs(1)).await;
             }
-            wait_for_cores(self.patience).await?;
+            wait_for_cores(self.patience, self.mirror).await?;
             let Some(&fault) = faults.as_ref().choose(&mut self.random) else { return Ok(()) };
             let (pick, seconds) = (self.random.random::<u16>().into(), self.random.random_range(3..=20));
             let draw = Draw { fault, pick, length: Duration::from_secs(seconds), began: Cell::new(Timestamp::now()) };
