@@ -77,8 +77,7 @@ pub(super) fn keep(cluster: &Cluster, writes: &mut Vec<Write>) -> Option<Finding
             (step.or((!is_tidy).then_some(KeyringStep::Tidy)), Some(object.clone()))
         }
     };
-    let waits =
-        source.as_ref().zip(cluster.keyring()).is_some_and(|(source, ring)| waits_for_source(cluster, ring, source));
+    let hold = source.as_ref().zip(cluster.keyring()).and_then(|(source, ring)| held_by_join(cluster, ring, source));
     if let Some(step) = step {
         let spec = match source {
             Some(Source::Own(spec)) => Some(spec),
@@ -90,11 +89,13 @@ pub(super) fn keep(cluster: &Cluster, writes: &mut Vec<Write>) -> Option<Finding
     if is_own && let Some(taken) = child::keep(&observed.client_secret, (), |()| ChildContent::ClientSecret, writes) {
         return Some(taken.of("Secret", &cluster.names.client_secret()));
     }
+    if let Some(why) = hold {
+        return Some(Reason::RotatingCA.because(format!(
+            "The change of CA waits. {why} To move in, point clients at our members and set \
+             spec.bootstrap.join.takeOver. To leave the source, set spec.size to 0."
+        )));
+    }
     match ring.stage {
-        _ if waits => Some(Reason::RotatingCA.because(
-            "The source would not trust the new CA for peers, so our members keep all their certificates until it is \
-             out. Go back to the earlier CA, or point clients at our members and set spec.bootstrap.join.takeOver.",
-        )),
         Stage::Steady => None,
         Stage::Introducing(_) => Some(Reason::RotatingCA.because("Step 1 of 3: everyone learns to trust the new CA.")),
         Stage::Retiring(_) => Some(Reason::RotatingCA.because("Step 2 of 3: the new certificates reach everyone.")),
@@ -152,7 +153,7 @@ fn next_step(cluster: &Cluster, ring: &KeyringView, source: &Source) -> Option<K
         // Nobody can connect any more, so there is nothing to keep working.
         _ if needs_new_ca && has_expired => Some(KeyringStep::Start),
         _ if needs_renewal => Some(KeyringStep::Renew),
-        Stage::Steady | Stage::Introducing(_) if waits_for_source(cluster, ring, source) => None,
+        _ if held_by_join(cluster, ring, source).is_some() => None,
         Stage::Steady => needs_new_ca.then_some(KeyringStep::Introduce),
         Stage::Introducing(_) if !needs_new_ca => Some(KeyringStep::Settle),
         Stage::Introducing(next) if !is_wanted(next) => Some(KeyringStep::Introduce),
@@ -163,9 +164,24 @@ fn next_step(cluster: &Cluster, ring: &KeyringView, source: &Source) -> Option<K
     }
 }
 
-/// A joined source's members meet ours only as peers, so the other CAs may change.
-fn waits_for_source(cluster: &Cluster, ring: &KeyringView, source: &Source) -> bool {
-    cluster.is_joined() && !matches!(source, Source::Given(given) if given.peer_authority == ring.peer_authority)
+/// A joined source's members meet ours only as peers, so the other CAs may change whenever ours can restart.
+fn held_by_join(cluster: &Cluster, ring: &KeyringView, source: &Source) -> Option<&'static str> {
+    match source {
+        _ if !cluster.is_joined() => None,
+        Source::Given(given) if given.authority == ring.installed && ring.stage == Stage::Steady => None,
+        Source::Given(given) if given.peer_authority == ring.peer_authority => {
+            if cluster.takes_over() {
+                Some("None of our members restarts for it while the source's are being stopped.")
+            } else {
+                (cluster.voters().count() == 1 && cluster.source_voters().count() == 1)
+                    .then_some("Neither of two voters can restart without a loss of quorum, so raise spec.size.")
+            }
+        }
+        _ => Some(
+            "The source may not trust another CA for peers, so no certificate is renewed until it is out, or until \
+             spec.TLS has the earlier one again.",
+        ),
+    }
 }
 
 /// That includes the settings that a member could fall back to.

@@ -44,7 +44,7 @@ fn five_members_with_tls_in_another_namespace_move_in_under_their_own_ca() {
             new.says("Ready", reason, words).await?;
         }
         Authority::new()?.peer_secret(ns, "example").await?;
-        new.says("Ready", "RotatingCA", "would not trust the new CA for peers").await?;
+        new.says("Ready", "RotatingCA", "may not trust another CA for peers").await?;
         authority.peer_secret(ns, "example").await?;
         new.says("Ready", "Joined", "").await?;
         let (before, holder) = (before.stop().await?, Holder::start(new.clone()).await?);

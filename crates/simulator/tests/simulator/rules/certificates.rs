@@ -71,16 +71,39 @@ fn a_given_ca_is_replaced_at_once_only_if_the_members_have_failed() {
     assert_eq!([introducing("s999999"), introducing("s888888")], [None, Some(Introduce)]);
 }
 
+fn joined_with_a_new_client_ca(size: i32, source: usize) -> Moment {
+    moving_to_given(&Moment::joined(size, source)).with(|moment| {
+        moment.keyring = given().keyring.clone();
+        moment.given_certificates.as_mut().unwrap().authority = "s999999".into();
+    })
+}
+
+fn is_held(moment: &Moment) -> bool {
+    matches!(step(moment), None | Some(Tidy))
+}
+
 #[test]
 fn a_joined_cluster_changes_any_ca_but_that_of_its_peers() {
-    let joined = moving_to_given(&Moment::joined(3, 3)).with(|moment| moment.keyring = given().keyring.clone());
-    let of_clients = joined.with(|moment| moment.given_certificates.as_mut().unwrap().authority = "s999999".into());
+    let of_clients = joined_with_a_new_client_ca(3, 3);
     let of_peers = of_clients.with(|moment| moment.given_certificates.as_mut().unwrap().peer_authority = "new".into());
     let midway = of_peers.ring(|ring| ring.stage = Stage::Introducing("s888888".into()));
     assert_eq!(step(&of_clients), Some(Introduce));
-    for held in [of_peers, midway] {
-        assert!(matches!(step(&held), None | Some(Tidy)));
-    }
+    assert_eq!([is_held(&of_peers), is_held(&midway)], [true, true]);
+}
+
+#[test]
+fn a_change_of_ca_restarts_no_member_during_a_take_over_or_beside_a_single_other_voter() {
+    let taking_over =
+        |moment: &Moment| moment.spec(|spec| spec.bootstrap.as_mut().unwrap().join.as_mut().unwrap().take_over = true);
+    let starting = joined_with_a_new_client_ca(3, 3);
+    let ending = starting.ring(|ring| {
+        let old = std::mem::replace(&mut ring.installed, "s999999".into());
+        (ring.stage, ring.since) = (Stage::Retiring(old), starting.ago(120));
+    });
+    assert_eq!(step(&ending), Some(Settle));
+    assert_eq!([is_held(&taking_over(&starting)), is_held(&taking_over(&ending))], [true, true]);
+    let held = [(1, 1), (1, 2), (2, 1)].map(|(size, source)| is_held(&joined_with_a_new_client_ca(size, source)));
+    assert_eq!(held, [true, false, false]);
 }
 
 #[test]
