@@ -91,8 +91,8 @@ pub(super) fn keep(cluster: &Cluster, writes: &mut Vec<Write>) -> Option<Finding
     }
     if let Some(why) = hold {
         return Some(Reason::RotatingCA.because(format!(
-            "The change of CA waits. {why} To move in, point clients at our members and set \
-             spec.bootstrap.join.takeOver. To leave the source, set spec.size to 0."
+            "The change of CA waits, which may hold up renewals. {why} To move in, point clients at our \
+             members and set spec.bootstrap.join.takeOver. To leave the source, set spec.size to 0."
         )));
     }
     match ring.stage {
@@ -151,7 +151,7 @@ fn next_step(cluster: &Cluster, ring: &KeyringView, source: &Source) -> Option<K
     let has_waited = cluster.checks.passes(Check::TrustFirst, cluster.since(ring.since) >= grace);
     match &ring.stage {
         // Nobody can connect any more, so there is nothing to keep working.
-        _ if needs_new_ca && has_expired => Some(KeyringStep::Start),
+        _ if needs_new_ca && (has_expired || is_shut_out_of_source(cluster, ring)) => Some(KeyringStep::Start),
         _ if needs_renewal => Some(KeyringStep::Renew),
         _ if held_by_join(cluster, ring, source).is_some() => None,
         Stage::Steady => needs_new_ca.then_some(KeyringStep::Introduce),
@@ -164,6 +164,17 @@ fn next_step(cluster: &Cluster, ring: &KeyringView, source: &Source) -> Option<K
     }
 }
 
+/// No member of ours has worked with the installed CA, so holding on to it would only keep them from the source.
+fn is_shut_out_of_source(cluster: &Cluster, ring: &KeyringView) -> bool {
+    let has_worked = |voter: Member| {
+        (voter.healthy && !voter.is_locked_out())
+            || voter.healthy_on.as_deref().is_some_and(|hash| is_trusted(cluster, hash, &ring.installed))
+    };
+    // A first learner may be about to get its vote. If it cannot catch up, it is taken out again.
+    let is_trying = cluster.voters().next().is_none() && cluster.members().any(Member::is_listed);
+    cluster.is_joined() && !is_trying && !cluster.voters().any(has_worked)
+}
+
 /// A joined source's members meet ours only as peers, so the other CAs may change whenever ours can restart.
 fn held_by_join(cluster: &Cluster, ring: &KeyringView, source: &Source) -> Option<&'static str> {
     match source {
@@ -173,21 +184,21 @@ fn held_by_join(cluster: &Cluster, ring: &KeyringView, source: &Source) -> Optio
             if cluster.takes_over() {
                 Some("None of our members restarts for it while the source's are being stopped.")
             } else {
-                (cluster.voters().count() == 1 && cluster.source_voters().count() == 1)
+                (cluster.voters().count() <= 1 && cluster.source_voters().count() == 1)
                     .then_some("Neither of two voters can restart without a loss of quorum, so raise spec.size.")
             }
         }
-        _ => Some(
-            "The source may not trust another CA for peers, so no certificate is renewed until it is out, or until \
-             spec.TLS has the earlier one again.",
-        ),
+        _ => Some("The source may not trust another CA for peers, so give spec.TLS the earlier one, or move in first."),
     }
+}
+
+fn is_trusted(cluster: &Cluster, settings: &str, authority: &str) -> bool {
+    cluster.settings(settings).is_some_and(|settings| settings.value.tls.trust.contains(authority))
 }
 
 /// That includes the settings that a member could fall back to.
 fn everyone_trusts(cluster: &Cluster, authority: &str, source: &Source) -> bool {
-    let trusts =
-        |hash: &str| cluster.settings(hash).is_some_and(|settings| settings.value.tls.trust.contains(authority));
+    let trusts = |hash: &str| is_trusted(cluster, hash, authority);
     let is_ready = |member: Member| {
         member.live_pod().is_none_or(|pod| pod.trust.contains(authority))
             && trusts(&member.settings)

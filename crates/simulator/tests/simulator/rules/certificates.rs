@@ -5,7 +5,7 @@ use std::time::Duration;
 use cluster_operator::tls::{KeyringStep, KeyringStep::*, Stage};
 
 use super::*;
-use crate::model::Model;
+use crate::{joining::scene_with_source, model::Model};
 
 fn own() -> Moment {
     Moment::settled_with(Model::use_own_certificates)
@@ -71,11 +71,32 @@ fn a_given_ca_is_replaced_at_once_only_if_the_members_have_failed() {
     assert_eq!([introducing("s999999"), introducing("s888888")], [None, Some(Introduce)]);
 }
 
-fn joined_with_a_new_client_ca(size: i32, source: usize) -> Moment {
-    moving_to_given(&Moment::joined(size, source)).with(|moment| {
-        moment.keyring = given().keyring.clone();
-        moment.given_certificates.as_mut().unwrap().authority = "s999999".into();
-    })
+fn joining(size: i32, source: usize) -> Scene {
+    let scene = scene_with_source(Model::new(0, true), size, source, false);
+    give_new_ca(&scene);
+    scene
+}
+
+/// The model's source has no TLS between peers.
+fn give_new_ca(scene: &Scene) {
+    scene.model().give_certificates(true);
+    let tls = json!({"static": {"member": {"serverSecret": "s"}, "operatorSecret": "o"}});
+    scene.model().update_cluster(|cluster| cluster.spec.tls = serde_json::from_value(tls).unwrap());
+}
+
+fn joined(size: i32, source: usize) -> Moment {
+    let scene = joining(size, source);
+    scene.until_ready_is(Reason::Joined);
+    Moment::of(&scene)
+}
+
+fn with_a_new_client_ca(moment: &Moment) -> Moment {
+    moment.with(|moment| moment.given_certificates.as_mut().unwrap().authority = "s999999".into())
+}
+
+fn with_a_new_peer_ca(moment: &Moment) -> Moment {
+    with_a_new_client_ca(moment)
+        .with(|moment| moment.given_certificates.as_mut().unwrap().peer_authority = "new".into())
 }
 
 fn is_held(moment: &Moment) -> bool {
@@ -84,8 +105,7 @@ fn is_held(moment: &Moment) -> bool {
 
 #[test]
 fn a_joined_cluster_changes_any_ca_but_that_of_its_peers() {
-    let of_clients = joined_with_a_new_client_ca(3, 3);
-    let of_peers = of_clients.with(|moment| moment.given_certificates.as_mut().unwrap().peer_authority = "new".into());
+    let (of_clients, of_peers) = (with_a_new_client_ca(&joined(3, 3)), with_a_new_peer_ca(&joined(3, 3)));
     let midway = of_peers.ring(|ring| ring.stage = Stage::Introducing("s888888".into()));
     assert_eq!(step(&of_clients), Some(Introduce));
     assert_eq!([is_held(&of_peers), is_held(&midway)], [true, true]);
@@ -95,15 +115,47 @@ fn a_joined_cluster_changes_any_ca_but_that_of_its_peers() {
 fn a_change_of_ca_restarts_no_member_during_a_take_over_or_beside_a_single_other_voter() {
     let taking_over =
         |moment: &Moment| moment.spec(|spec| spec.bootstrap.as_mut().unwrap().join.as_mut().unwrap().take_over = true);
-    let starting = joined_with_a_new_client_ca(3, 3);
+    let starting = with_a_new_client_ca(&joined(3, 3));
     let ending = starting.ring(|ring| {
         let old = std::mem::replace(&mut ring.installed, "s999999".into());
         (ring.stage, ring.since) = (Stage::Retiring(old), starting.ago(120));
     });
     assert_eq!(step(&ending), Some(Settle));
     assert_eq!([is_held(&taking_over(&starting)), is_held(&taking_over(&ending))], [true, true]);
-    let held = [(1, 1), (1, 2), (2, 1)].map(|(size, source)| is_held(&joined_with_a_new_client_ca(size, source)));
+    let held = [(1, 1), (1, 2), (2, 1)].map(|(size, source)| is_held(&with_a_new_client_ca(&joined(size, source))));
     assert_eq!(held, [true, false, false]);
+}
+
+#[test]
+fn a_joined_cluster_takes_a_new_ca_at_once_only_if_no_voter_has_worked_with_the_installed_one() {
+    let sound = joined(3, 3);
+    assert!(is_held(&with_a_new_peer_ca(&sound).without_quorum()));
+    // Open connections keep members healthy for a while under certificates that they do not trust.
+    let forced_in = with_a_new_peer_ca(&sound).ring(|ring| ring.installed = "s888888".into());
+    assert_eq!([step(&forced_in), step(&forced_in.without_quorum())], [Some(Start); 2]);
+}
+
+#[test]
+fn a_new_ca_waits_for_a_first_learner_and_is_installed_at_once_before_the_next() {
+    let learner = Moment::with_learner(&joining(1, 1));
+    assert_eq!([is_held(&with_a_new_peer_ca(&learner)), is_held(&with_a_new_client_ca(&learner))], [true, true]);
+    let out = learner.gone(0).with(|moment| moment.volumes.clear()).status(|status| status.members.details.clear());
+    let out = with_a_new_peer_ca(&out.listing(|members| members.retain(|member| !member.is_learner)));
+    assert_eq!((step(&out), out.plan().status.members.details.len()), (Some(Start), 1));
+}
+
+#[test]
+fn a_cluster_that_left_joins_again_under_a_new_ca() {
+    let scene = joining(3, 3);
+    scene.until_ready_is(Reason::Joined);
+    scene.model().update_cluster(|cluster| cluster.spec.size = 0);
+    scene.until(|model| !model.cluster.is_joined());
+    give_new_ca(&scene);
+    scene.model().update_cluster(|cluster| cluster.spec.size = 3);
+    scene.until_ready_is(Reason::Joined);
+    let moment = Moment::of(&scene);
+    let given = &moment.given_certificates.as_ref().unwrap().authority;
+    assert_eq!(moment.pods.values().map(|pod| &pod.trust).collect::<Vec<_>>(), [given; 3]);
 }
 
 #[test]
