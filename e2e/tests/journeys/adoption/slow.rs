@@ -42,7 +42,10 @@ fn adopted_members_go_on_to_3_5_and_to_another_user() {
         assert_eq!(etcd.membership().await?.names(), MEMBERS);
         let user = json!({"runAsUser": 1000, "runAsNonRoot": true, "fsGroup": 1000});
         etcd.change(json!({"pod": {"securityContext": user}})).await?;
-        assert!(etcd.pods().await?.iter().all(|pod| json!(pod)["spec"]["securityContext"] == user));
+        // The pod of the last member to be replaced may still be stopping.
+        let staying = etcd.pods().await?.into_iter().filter(|pod| pod.metadata.deletion_timestamp.is_none());
+        let users: Vec<_> = staying.map(|pod| json!(pod)["spec"]["securityContext"].take()).collect();
+        assert_eq!(users, vec![user; 3]);
         etcd.finish(writer).await?;
         check_old_data(&etcd).await
     });
