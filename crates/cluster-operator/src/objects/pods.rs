@@ -121,7 +121,7 @@ fn gate(member: Member, pod: &PodView) -> Option<bool> {
     if cluster.checks.passes(Check::AdmitOnlyVoters, is_fit) {
         return Some(true);
     }
-    (pod.gate_open && !member.healthy && cluster.majority_is_healthy()).then_some(false)
+    (pod.gate_open && !member.healthy && cluster.sees_a_majority()).then_some(false)
 }
 
 /// A pause must not keep a member from its clients, so this runs even then.

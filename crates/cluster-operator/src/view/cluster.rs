@@ -90,10 +90,21 @@ impl<'a> Cluster<'a> {
 
     /// Stricter than having quorum: a majority of the voters has answered us.
     pub fn majority_is_healthy(&self) -> bool {
+        self.majority_is_healthy_with(0)
+    }
+
+    /// The silence of one voter that is being stopped is no sign that we are cut off.
+    pub fn sees_a_majority(&self) -> bool {
+        let is_stopping =
+            |voter: Member| !voter.healthy && voter.pod().is_some_and(|pod| pod.terminating_since.is_some());
+        self.majority_is_healthy_with(self.voters().any(is_stopping).into())
+    }
+
+    fn majority_is_healthy_with(&self, more: usize) -> bool {
         let Some(quorum) = self.quorum else { return false };
         let voters = quorum.members.iter().filter(|listed| !listed.is_learner).count();
         let of_source = self.source_voters().filter(|voter| voter.healthy).count();
-        self.voters().filter(|voter| voter.healthy).count() + of_source >= majority(voters)
+        self.voters().filter(|voter| voter.healthy).count() + of_source + more >= majority(voters)
     }
 
     pub fn has_alarm(&self, kind: AlarmKind) -> bool {

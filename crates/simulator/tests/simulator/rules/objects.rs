@@ -53,6 +53,15 @@ fn an_unused_claim_of_the_wrong_kind_goes_before_its_pod() {
 }
 
 #[test]
+fn a_silent_member_is_taken_out_beside_one_voter_that_is_being_stopped() {
+    let (out, silent) = ("take m1 out", settled().down(1, Running));
+    silent.terminating(2, 0).does(out).without_quorum().does_not(out);
+    silent.down(2, Running).does_not(out);
+    let of_five = Moment::settled(5, VOLUMES).down(1, Running).down(2, Running);
+    of_five.terminating(3, 0).does(out).terminating(4, 0).does_not(out);
+}
+
+#[test]
 fn clients_are_admitted_to_a_healthy_voter_whose_loss_would_show() {
     let (sound, admits) = (settled(), "admit m1");
     let closed = sound.pod(1, |pod| pod.gate_open = false);
