@@ -34,7 +34,7 @@ pub(super) fn remove_stopped_member(view: &ClusterView) -> Option<Step> {
     let member = view.source_members().iter().find(is_stopped).filter(|_| view.takes_over())?;
     let finding =
         Reason::TakingOver.because(format!("Removing {} of the source, which has been stopped.", member.name));
-    let removal = view.member_to_call(None).map(|via| Disruption::RemoveMember { via, id: member.id });
+    let removal = view.member_to_reconfigure(None).map(|via| Disruption::RemoveMember { via, id: member.id });
     Some(Step::from(finding).disrupting(removal))
 }
 

@@ -90,9 +90,8 @@ pub(super) fn proceed(view: &ClusterView) -> Option<Step> {
     }
     Some(match hand_over(member, |_| ()) {
         Some(moving) => step.doing(Some(moving)),
-        None => {
-            step.disrupting(view.member_to_call(Some(&member.name)).map(|via| Disruption::RemoveMember { via, id }))
-        }
+        None => step
+            .disrupting(view.member_to_reconfigure(Some(&member.name)).map(|via| Disruption::RemoveMember { via, id })),
     })
 }
 

@@ -77,7 +77,9 @@ impl Step {
 
 /// `None` if no voter is healthy.
 pub(super) fn call(view: &ClusterView, call: Call) -> Option<Action> {
-    Some(Action::Call { via: view.member_to_call(None)?, call })
+    let adds = matches!(call, Call::AddLearner { .. });
+    let via = if adds { view.member_to_reconfigure(None) } else { view.member_to_call(None) };
+    Some(Action::Call { via: via?, call })
 }
 
 /// If the member leads, moves leadership to the healthy one that `rank` puts first. Stopping a leader costs an election.

@@ -93,11 +93,14 @@ impl<'a> Cluster<'a> {
         self.majority_is_healthy_with(0)
     }
 
-    /// The silence of one voter that is being stopped is no sign that we are cut off.
+    /// The silence of one voter that is being stopped is no sign that we are cut off, while another can serve.
     pub fn sees_a_majority(&self) -> bool {
         let is_stopping =
             |voter: Member| !voter.healthy && voter.pod().is_some_and(|pod| pod.terminating_since.is_some());
-        self.majority_is_healthy_with(self.voters().any(is_stopping).into())
+        let can_serve = |voter: Member| {
+            voter.healthy && voter.pod().is_some_and(|pod| pod.gate_open && pod.unready_sidecar.is_none())
+        };
+        self.majority_is_healthy_with((self.voters().any(is_stopping) && self.voters().any(can_serve)).into())
     }
 
     fn majority_is_healthy_with(&self, more: usize) -> bool {
@@ -109,13 +112,6 @@ impl<'a> Cluster<'a> {
 
     pub fn has_alarm(&self, kind: AlarmKind) -> bool {
         self.answers().flat_map(|answer| &answer.alarms).any(|alarm| alarm.kind == kind)
-    }
-
-    /// The member to send a call to: the raft leader, or else any healthy voter, but never `avoid`.
-    pub fn member_to_call(&self, avoid: Option<&str>) -> Option<String> {
-        let candidates = self.voters().filter(|voter| voter.healthy && Some(voter.name.as_str()) != avoid);
-        let ours = candidates.map(|voter| (voter.name.clone(), voter.leads()));
-        self.source_voters_to_call().chain(ours).max_by_key(|(_, leads)| *leads).map(|(name, _)| name)
     }
 
     /// A member of an adopted cluster that runs an etcd before 3.4.

@@ -7,6 +7,7 @@ mod assignment;
 mod auth;
 mod availability;
 mod budget;
+mod calls;
 mod checks;
 mod cluster;
 mod cluster_view;
