@@ -166,10 +166,10 @@ fn next_step(cluster: &Cluster, ring: &KeyringView, source: &Source) -> Option<K
 
 /// No member of ours has worked with the installed CA, so holding on to it would only keep them from the source.
 fn is_shut_out_of_source(cluster: &Cluster, ring: &KeyringView) -> bool {
-    let has_worked = |voter: Member| {
-        (voter.healthy && !voter.is_locked_out())
-            || voter.healthy_on.as_deref().is_some_and(|hash| is_trusted(cluster, hash, &ring.installed))
-    };
+    // After a lost status, nobody knows which CAs the settings of a running pod trusted.
+    let may_trust = |hash: &str| cluster.settings(hash).is_none() || is_trusted(cluster, hash, &ring.installed);
+    let has_worked =
+        |voter: Member| (voter.healthy && !voter.is_locked_out()) || voter.healthy_on.as_deref().is_some_and(may_trust);
     // A first learner may be about to get its vote. If it cannot catch up, it is taken out again.
     let is_trying = cluster.voters().next().is_none() && cluster.members().any(Member::is_listed);
     cluster.is_joined() && !is_trying && !cluster.voters().any(has_worked)

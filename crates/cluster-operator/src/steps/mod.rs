@@ -34,6 +34,7 @@ const RULES: &[fn(&ClusterView) -> Option<Step>] = &[
     rollout::replace_unused_claim,
     rollout::restart_unhealthy_member,
     rollout::end_back_off,
+    rollout::wait_for_majority,
     health::no_majority,
     // From here on a majority is healthy.
     health::foreign_member,

@@ -56,6 +56,7 @@ pub(super) fn restart_unhealthy_member(view: &ClusterView) -> Option<Step> {
             && member.data_loss().is_none()
             && may_try_settings(view, member)
             && !only_waits_for_quorum(view, member)
+            && !may_carry_quorum(view, member)
             && !canary::is_on_trial(view, member)
     });
     // A member that runs may only be waiting for the others, so it goes last.
@@ -93,6 +94,33 @@ fn only_waits_for_quorum(view: &ClusterView, member: Member) -> bool {
         && member.live_pod().is_some_and(is_sound)
         && !member.is_locked_out()
         && outage(view) < PASSING_OUTAGE
+}
+
+/// Only a person can tell whether the new settings are worth the risk of a pause.
+pub(super) fn wait_for_majority(view: &ClusterView) -> Option<Step> {
+    let is_held = |member: &Member| view.wanted.needs_restart(*member) && may_carry_quorum(view, *member);
+    let member = view.members().find(|member| member.data_outlives_pod() && is_held(member))?;
+    let finding = view.no_majority();
+    let message = format!(
+        "{} New settings wait, because quorum may rest on {}. To risk a pause for them, delete its pod.",
+        finding.message, member.name
+    );
+    Some(finding.reason.because(message).into())
+}
+
+/// Quorum with no healthy majority rests on a silent voter, and the budget guards only an eviction.
+fn may_carry_quorum(view: &ClusterView, member: Member) -> bool {
+    // Neither of two voters ever restarts without a pause.
+    let can_avoid_pause =
+        view.voters().count() + view.source_voters().count() > 2 || (view.has_learners() && view.wanted.size > 2);
+    view.quorum.is_some()
+        && !view.majority_is_healthy()
+        && can_avoid_pause
+        && !member.healthy
+        && member.is_voter()
+        && member.live_pod().is_some_and(|pod| pod.state == PodState::Running)
+        && (!member.seems_to_serve() || budget_never_allows(view))
+        && !member.is_locked_out()
 }
 
 /// How long `Available` has not been true.
@@ -160,20 +188,21 @@ pub(super) fn restart_healthy_member(view: &ClusterView) -> Option<Step> {
 }
 
 fn restart(view: &ClusterView, member: Member) -> Step {
-    // The budget of two voters allows no eviction if one has no volume, and before etcd 3.4 no third can join.
-    let budget_never_allows =
-        !view.has_learners() && view.voters().count() == 2 && view.voters().any(|voter| !voter.has_volume);
-    let budget_never_allows = budget_never_allows
-        || (view.has_few_joint_voters() && view.voters().count() + view.source_voters().count() > 2);
     // The budget would hold back a pod that is not ready exactly when it needs the repair.
     let may_be_serving = (member.healthy || member.seems_to_serve())
         && !member.is_locked_out()
         && !(member.healthy && member.has_unready_sidecar());
-    let evicts = may_be_serving && !budget_never_allows && view.checks.has(Check::Evict);
+    let evicts = may_be_serving && !budget_never_allows(view) && view.checks.has(Check::Evict);
     let stop = if evicts { Disruption::EvictPod } else { Disruption::DeletePod };
     let outdated_pod = member.live_pod().filter(|pod| pod.settings != view.wanted.settings.hash);
     let message = format!("Restarting {} with the new settings.{}", member.name, pause_warning(view));
     Step::from(Reason::RollingOut.because(message))
         .recording(Intent::Restart(member.name.clone()))
         .disrupting(outdated_pod.map(|pod| stop(pod.object.clone())))
+}
+
+fn budget_never_allows(view: &ClusterView) -> bool {
+    // The budget of two voters allows no eviction if one has no volume, and before etcd 3.4 no third can join.
+    (!view.has_learners() && view.voters().count() == 2 && view.voters().any(|voter| !voter.has_volume))
+        || (view.has_few_joint_voters() && view.voters().count() + view.source_voters().count() > 2)
 }

@@ -77,8 +77,10 @@ impl Step {
 
 /// `None` if no voter is healthy.
 pub(super) fn call(view: &ClusterView, call: Call) -> Option<Action> {
+    // While a voter is down, the leader may be right to refuse a new member.
+    let is_whole = view.voters().all(|voter| voter.healthy) && view.source_is_healthy();
     let adds = matches!(call, Call::AddLearner { .. });
-    let via = if adds { view.member_to_reconfigure(None) } else { view.member_to_call(None) };
+    let via = if adds && is_whole { view.member_to_reconfigure(None) } else { view.member_to_call(None) };
     Some(Action::Call { via: via?, call })
 }
 

@@ -16,12 +16,12 @@ impl Cluster<'_> {
     }
 
     /// The member that adds or removes another goes by its own count of connected peers. A late failure to reach a
-    /// peer's earlier pod can leave that count too low for good, so after a lasting refusal any voter is asked.
+    /// peer's earlier pod can leave that count too low for good, so after a lasting wait any voter is asked.
     pub fn member_to_reconfigure(&self, avoid: Option<&str>) -> Option<String> {
-        let refused = Condition::find(&self.status.conditions, READY)
-            .filter(|ready| ready.message.contains("unhealthy cluster"))
+        let waiting = Condition::find(&self.status.conditions, READY)
+            .filter(|ready| !ready.is_true())
             .and_then(|ready| ready.last_update_time.parse().ok());
-        if refused.is_none_or(|since| self.since(since) < LASTING_REFUSAL) {
+        if waiting.is_none_or(|since| self.since(since) < LASTING_REFUSAL) {
             return self.member_to_call(avoid);
         }
         let turn = self.observed.entropy.checked_rem(self.callable(avoid).count() as u64)?;

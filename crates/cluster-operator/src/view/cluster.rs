@@ -93,14 +93,11 @@ impl<'a> Cluster<'a> {
         self.majority_is_healthy_with(0)
     }
 
-    /// The silence of one voter that is being stopped is no sign that we are cut off, while another can serve.
+    /// The silence of one voter that is being stopped is no sign that we are cut off, while another serves.
     pub fn sees_a_majority(&self) -> bool {
         let is_stopping =
             |voter: Member| !voter.healthy && voter.pod().is_some_and(|pod| pod.terminating_since.is_some());
-        let can_serve = |voter: Member| {
-            voter.healthy && voter.pod().is_some_and(|pod| pod.gate_open && pod.unready_sidecar.is_none())
-        };
-        self.majority_is_healthy_with((self.voters().any(is_stopping) && self.voters().any(can_serve)).into())
+        self.majority_is_healthy_with((self.voters().any(is_stopping) && self.voters().any(Member::is_ready)).into())
     }
 
     fn majority_is_healthy_with(&self, more: usize) -> bool {

@@ -130,6 +130,9 @@ fn a_change_of_ca_restarts_no_member_during_a_take_over_or_beside_a_single_other
 fn a_joined_cluster_takes_a_new_ca_at_once_only_if_no_voter_has_worked_with_the_installed_one() {
     let sound = joined(3, 3);
     assert!(is_held(&with_a_new_peer_ca(&sound).without_quorum()));
+    let forgotten =
+        (0..3).fold(sound.clone(), |moment, index| moment.record(index, |it| it.healthy_on = Some("lost".into())));
+    assert!(is_held(&with_a_new_peer_ca(&forgotten).without_quorum()));
     // Open connections keep members healthy for a while under certificates that they do not trust.
     let forced_in = with_a_new_peer_ca(&sound).ring(|ring| ring.installed = "s888888".into());
     assert_eq!([step(&forced_in), step(&forced_in.without_quorum())], [Some(Start); 2]);

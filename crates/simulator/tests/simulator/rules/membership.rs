@@ -80,23 +80,21 @@ fn calls_go_to_the_leader_and_never_to_the_member_that_is_removed() {
 
 #[test]
 fn a_change_of_members_that_the_leader_goes_on_refusing_is_put_to_every_voter() {
-    let asked = |moment: &Moment, message: &str, seconds| {
-        let refused = moment.status(|status| {
-            let ready = status.conditions.iter_mut().find(|condition| condition.type_ == "Ready").unwrap();
-            (ready.message, ready.last_update_time) = (message.into(), moment.ago(seconds).to_string());
-        });
+    let asked = |moment: &Moment, is_ready: bool, seconds| {
+        let ready = Reason::Reconciling.because("").condition("Ready", is_ready);
+        let waiting = moment.status(|status| ready.set_in(&mut status.conditions, moment.ago(seconds)));
         let via = |entropy| {
-            refused.with(|moment| moment.entropy = entropy).plan().writes.into_iter().find_map(|write| match write {
+            waiting.with(|moment| moment.entropy = entropy).plan().writes.into_iter().find_map(|write| match write {
                 Write::Etcd { via, .. } => Some(via),
                 _ => None,
             })
         };
         (0..6).map(|entropy| via(entropy).unwrap()).collect::<std::collections::BTreeSet<_>>().len()
     };
-    let refusal = "Cannot do so yet: etcdserver: unhealthy cluster";
     let (adding, removing) = (settled().set("size", json!(4)).stored(), settled().leaving(1, Departure::Surplus));
-    assert_eq!([asked(&adding, refusal, 19), asked(&adding, "Other", 20), asked(&adding, refusal, 20)], [1, 1, 3]);
-    assert_eq!([asked(&removing, refusal, 19), asked(&removing, refusal, 20)], [1, 2]);
+    assert_eq!([asked(&adding, false, 19), asked(&adding, true, 20), asked(&adding, false, 20)], [1, 1, 3]);
+    assert_eq!([asked(&removing, false, 19), asked(&removing, false, 20)], [1, 2]);
+    assert_eq!(asked(&adding.down(2, Running), false, 20), 1);
 }
 
 #[test]

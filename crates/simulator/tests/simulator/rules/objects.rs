@@ -58,6 +58,7 @@ fn a_silent_member_is_taken_out_beside_one_voter_that_is_being_stopped() {
     silent.terminating(2, 0).does(out).without_quorum().does_not(out);
     silent.down(2, Running).does_not(out);
     silent.terminating(2, 0).pod(0, |pod| pod.gate_open = false).does_not(out);
+    silent.terminating(2, 0).pod(0, |pod| pod.ready = false).does_not(out);
     let of_five = Moment::settled(5, VOLUMES).down(1, Running).down(2, Running);
     of_five.terminating(3, 0).does(out).terminating(4, 0).does_not(out);
 }

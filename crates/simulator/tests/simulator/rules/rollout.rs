@@ -58,6 +58,31 @@ fn only_a_pod_that_may_serve_is_stopped_through_the_budget() {
 }
 
 #[test]
+fn a_silent_voter_that_quorum_may_rest_on_is_not_deleted() {
+    let silent = settled().edited().restarted(0).down(1, Running);
+    silent.does("delete pod m1");
+    let restarting = silent.restarted(2);
+    for beside in [restarting.terminating(2, 0), restarting.gone(2), restarting.down(2, Running)] {
+        beside.does_not("delete pod m1").says("most voters are not seen to serve").says("quorum may rest on m1");
+        beside.pod(1, |pod| pod.ready = true).does("evict pod m1");
+        beside.down(1, Finished).does("delete pod m1");
+    }
+    settled().down(1, Running).gone(2).does_not_say("New settings");
+}
+
+#[test]
+fn a_silent_voter_of_two_is_deleted_only_if_no_third_is_to_come() {
+    let of_two = Moment::settled(2, VOLUMES).edited().down(1, Running);
+    of_two.does("delete pod m1").set("size", json!(3)).does_not("delete pod m1");
+}
+
+#[test]
+fn a_ready_voter_that_joint_quorum_may_rest_on_is_not_deleted_past_the_budget() {
+    let silent = Moment::joined(3, 1).edited().restarted(0).down(1, Running).pod(1, |pod| pod.ready = true);
+    silent.does("delete pod m1").restarted(2).terminating(2, 0).does_not("delete pod m1");
+}
+
+#[test]
 fn a_canary_is_stuck_once_it_has_had_its_time() {
     let trying = settled().edited().restarted(1);
     let running = trying.down(1, Running);
