@@ -74,7 +74,8 @@ fn a_bad_source_is_named_leaves_the_cluster_alone_and_heals() {
         let data = back_up(&etcd, &bucket, "good").await?;
         let good = bucket.read("good").await?;
         let mut damaged = good.to_vec();
-        damaged[good.len() / 2] ^= 1;
+        // Damage to a page that is read first would be named as that, and etcd's layout varies.
+        damaged[good.len() - 1] ^= 1;
         bucket.write("$(HOME) $$", damaged).await?;
         assert!(says("ObjectDamaged", "$(HOME) $$").await?["reason"].to_string().contains("checksum"));
         etcd.check(&writer.stop().await?).await?;
