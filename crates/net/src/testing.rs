@@ -1,7 +1,12 @@
-//! Certificates made with the `openssl` program, as users make them, and servers on loopback that show them.
+//! Servers for tests: their ports, and their certificates, made with the `openssl` program as users make them.
 #![allow(clippy::unwrap_used, reason = "only tests call this")]
 
-use std::{fs, pin::Pin, process::Command};
+use std::{
+    fs,
+    net::{IpAddr, SocketAddr},
+    pin::Pin,
+    process::Command,
+};
 
 use openssl::{
     pkey::PKey,
@@ -10,7 +15,7 @@ use openssl::{
 };
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
-    net::TcpListener,
+    net::{TcpListener, TcpSocket},
 };
 use tokio_openssl::SslStream;
 
@@ -25,6 +30,20 @@ pub const KEYS: [&str; 6] = [
     "ed25519",
 ];
 pub const LOOPBACK: &str = "subjectAltName=DNS:localhost,IP:127.0.0.1";
+
+/// An address for a server that another program starts.
+///
+/// The port stays bound until this process ends, so Linux gives it to no other test or connection. Go's and Node's
+/// servers can still listen on it, because they set `SO_REUSEADDR` too.
+pub fn reserve(ip: impl Into<IpAddr>) -> SocketAddr {
+    let ip = ip.into();
+    let socket = if ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }.unwrap();
+    socket.set_reuseaddr(true).unwrap();
+    socket.bind((ip, 0).into()).unwrap();
+    let address = socket.local_addr().unwrap();
+    std::mem::forget(socket);
+    address
+}
 
 /// A certificate and its key, in PEM.
 #[derive(Clone)]

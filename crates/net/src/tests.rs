@@ -14,7 +14,7 @@ use tokio::{
 use tower::ServiceExt;
 
 use crate::{
-    testing::{KEYS, LOOPBACK, Made, P256, answer},
+    testing::{KEYS, LOOPBACK, Made, P256, answer, reserve},
     *,
 };
 
@@ -240,4 +240,16 @@ async fn a_connection_ends_with_a_reset_only_if_asked() {
         drop(client);
         assert_eq!(server.read(&mut [0]).await.map_err(|error| error.kind()), end);
     }
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_reserved_port_is_given_out_once_and_a_server_can_listen_on_it() {
+    // Ports that were let go would repeat about nine times among so many.
+    let addresses: std::collections::BTreeSet<_> = (0..500).map(|_| reserve([127, 0, 0, 1])).collect();
+    assert_eq!(addresses.len(), 500);
+    let address = addresses.first().unwrap();
+    assert_eq!(TcpStream::connect(address).await.unwrap_err().kind(), ErrorKind::ConnectionRefused);
+    let _server = TcpListener::bind(address).await.unwrap();
+    TcpStream::connect(address).await.unwrap();
 }

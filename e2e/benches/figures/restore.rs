@@ -1,6 +1,6 @@
 //! How long a restore keeps clients waiting, and how long all of it takes.
 
-use std::{net::TcpListener, process::Stdio, time::Duration};
+use std::{net::Ipv4Addr, process::Stdio, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use etcd_client::DeleteOptions;
@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use quorate_archive::{Archive, Change, Encoding, Revision, Segment};
 use quorate_core::api::REVISION_BUMP;
 use quorate_e2e::{Bucket, ETCD_OLDER_PATCH, Etcd, Journey, Namespace, PATIENCE, Store, durable, merged};
+use quorate_net::testing::reserve;
 use serde_json::{Value, json};
 use tokio::{
     process::Command,
@@ -213,9 +214,7 @@ pub async fn restore_by_hand(bucket: &Bucket, key: &str) -> Result<f64> {
         command.args(args).current_dir(&directory).stdout(Stdio::null()).stderr(Stdio::null()).kill_on_drop(true);
         command
     };
-    let ports = [TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?];
-    let [client, peer] = [ports[0].local_addr()?, ports[1].local_addr()?].map(|address| format!("http://{address}"));
-    drop(ports);
+    let [client, peer] = [(); 2].map(|()| format!("http://{}", reserve(Ipv4Addr::LOCALHOST)));
 
     let start = Instant::now();
     let mut download =

@@ -1,8 +1,8 @@
 //! Certificates of each kind, against every etcd of `ETCD_PROGRAMS`.
 
-use std::{env, fs, net::TcpListener, path::Path, process::Stdio};
+use std::{env, fs, net::Ipv4Addr, path::Path, process::Stdio};
 
-use quorate_net::testing::{KEYS, LOOPBACK, Made, P256};
+use quorate_net::testing::{KEYS, LOOPBACK, Made, P256, reserve};
 use tokio::process::{Child, Command};
 
 use super::*;
@@ -18,8 +18,7 @@ struct Server {
 /// With `tls`, it shows that certificate and demands one that it signed.
 async fn start(program: &Path, tls: Option<&Made>) -> Server {
     let folder = tempfile::tempdir().unwrap();
-    let [address, peer] =
-        [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap()).map(|listener| listener.local_addr().unwrap());
+    let [address, peer] = [(); 2].map(|()| reserve(Ipv4Addr::LOCALHOST));
     let url = format!("{}://{address}", if tls.is_some() { "https" } else { "http" });
     let mut command = Command::new(program);
     command.current_dir(&folder).kill_on_drop(true).stdout(Stdio::null()).stderr(Stdio::null());

@@ -1,12 +1,13 @@
 //! Sources that are further away.
 
-use std::{net::TcpListener, process::Stdio};
+use std::process::Stdio;
 
 use anyhow::{Context, Result};
 use etcd_client::Client;
 use quorate_e2e::{
     Authority, ETCD_3_4, Etcd, Holder, Journey, LocalEtcd, Namespace, Operator, Source, Writer, chosen_etcd, eventually,
 };
+use quorate_net::testing::reserve;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
@@ -100,9 +101,8 @@ fn a_short_name_in_another_namespace_is_refused() {
 
 /// An etcd beside the testbed's control plane, which no Kubernetes object describes.
 async fn start_outside(ns: &Namespace) -> Result<(Child, TempDir, String, Client)> {
-    let listeners = [TcpListener::bind((ns.testbed.hub, 0))?, TcpListener::bind((ns.testbed.hub, 0))?];
-    let [clients, peers] = listeners.map(|listener| listener.local_addr().map(|address| format!("http://{address}")));
-    let (clients, peers, data) = (clients?, peers?, TempDir::new()?);
+    let [clients, peers] = [(); 2].map(|()| format!("http://{}", reserve(ns.testbed.hub)));
+    let data = TempDir::new()?;
     let process = Command::new(LocalEtcd::usual_program()?)
         .args(["--name=outside", "--listen-peer-urls", &peers, "--initial-advertise-peer-urls", &peers])
         .args(["--listen-client-urls", &clients, "--advertise-client-urls", &clients])

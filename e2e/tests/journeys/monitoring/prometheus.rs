@@ -1,17 +1,12 @@
 //! Debian's Prometheus, in the hub, set up as docs/monitoring.md says.
 
-use std::{
-    fs,
-    net::{Ipv4Addr, TcpListener},
-    path::Path,
-    process::Stdio,
-    time::Duration,
-};
+use std::{fs, net::Ipv4Addr, path::Path, process::Stdio, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::ListParams;
 use quorate_e2e::{Namespace, eventually, holds, repository};
+use quorate_net::testing::reserve;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
@@ -44,7 +39,7 @@ impl Prometheus {
         config["rule_files"] = json!(["*.yaml"]);
         fs::write(folder.path().join("config.json"), config.to_string())?;
 
-        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
+        let address = reserve(Ipv4Addr::LOCALHOST);
         let log = folder.path().join("log");
         let process = Command::new(Path::new(&std::env::var("TOOLS")?).join("prometheus/usr/bin/prometheus"))
             .args(["--config.file=config.json", "--storage.tsdb.path=data", &format!("--web.listen-address={address}")])

@@ -3,7 +3,6 @@
 use std::{
     collections::BTreeMap,
     fs::{self, File},
-    net::TcpListener,
     path::Path,
     pin::pin,
 };
@@ -17,6 +16,7 @@ use kube::{
     runtime::{WatchStreamExt, reflector, watcher},
 };
 use quorate_e2e::{Etcd, Journey, Namespace, Operator, PATIENCE, connect, durable, eventually, holds, merged};
+use quorate_net::testing::reserve;
 use serde_json::json;
 use tokio::{
     process::{Child, Command},
@@ -47,7 +47,7 @@ fn program(name: &str, ns: &Namespace, folder: &Path) -> Result<Command> {
 /// kubeconfig.
 pub async fn api_server(ns: &Namespace, folder: &Path, command: &str) -> Result<(Client, Child)> {
     let testbed = &ns.testbed;
-    let port = TcpListener::bind((testbed.hub, 0))?.local_addr()?.port();
+    let port = reserve(testbed.hub).port();
     let kubeconfig = fs::read_to_string(testbed.state.join("kubeconfig"))?.replace(":6443", &format!(":{port}"));
     fs::write(folder.join("guest"), kubeconfig)?;
     let files = [

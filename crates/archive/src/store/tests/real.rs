@@ -1,6 +1,6 @@
 //! MinIO, SeaweedFS and Azurite on loopback. `e2e/run stores` puts their programs on the PATH.
 
-use std::{fs, net::TcpListener, path::Path, process::Stdio, time::Duration};
+use std::{fs, net::Ipv4Addr, path::Path, process::Stdio, time::Duration};
 
 use http::Method;
 use object_store::ObjectStoreExt;
@@ -22,13 +22,8 @@ struct Server {
     home: TempDir,
 }
 
-/// Ports from below the range that the kernel hands out, so that no client takes one before its server starts.
 fn free_port() -> u16 {
-    static NEXT: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(0);
-    let next = || (std::process::id() * 50 + NEXT.fetch_add(1, std::sync::atomic::Ordering::Relaxed)) % 10_000;
-    std::iter::repeat_with(|| 20_000 + next() as u16)
-        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
-        .unwrap()
+    quorate_net::testing::reserve(Ipv4Addr::LOCALHOST).port()
 }
 
 fn command(home: &Path, line: &str) -> Command {

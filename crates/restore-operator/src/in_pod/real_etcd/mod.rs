@@ -6,7 +6,7 @@ mod seed;
 use std::{
     env,
     io::Write,
-    net::TcpListener,
+    net::Ipv4Addr,
     path::{Path, PathBuf},
     process::Stdio,
     time::Duration,
@@ -14,6 +14,7 @@ use std::{
 
 use etcd_client::{Client, GetOptions};
 use quorate_core::etcd;
+use quorate_net::testing::reserve;
 use tokio::{
     process::{Child, Command},
     time::{sleep, timeout},
@@ -29,7 +30,7 @@ fn programs() -> Vec<PathBuf> {
 }
 
 fn free_ports<const N: usize>() -> [u16; N] {
-    [(); N].map(|()| TcpListener::bind("127.0.0.1:0").unwrap()).map(|listener| listener.local_addr().unwrap().port())
+    [(); N].map(|()| reserve(Ipv4Addr::LOCALHOST).port())
 }
 
 fn url(port: u16) -> String {
