@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     observe::{Binding, Crash, PodState, PodView},
-    view::{Check, ClusterView, Intent, Member, RESTART_TIME, START_TIME},
+    view::{Check, ClusterView, Intent, Member, RESTART_TIME, START_TIME, majority},
 };
 
 /// Time for a node to reboot. In an outage that lasts longer, the new settings may be the cure.
@@ -81,46 +81,72 @@ pub(super) fn end_back_off(view: &ClusterView) -> Option<Step> {
     Some(Step::from(view.no_majority()).disrupting(Some(Disruption::DeletePod(pod.object.clone()))))
 }
 
-/// Whether it has settings that it was healthy with, in an outage that may pass. A new pod would prolong that, since it
-/// takes longer than the kubelet's own restart, and must be admitted to the Service again.
+/// In an outage that may pass, a new pod would prolong it: that takes longer than the kubelet's own restart, and must
+/// be admitted to the Service again.
 fn only_waits_for_quorum(view: &ClusterView, member: Member) -> bool {
-    let is_sound = |pod: &PodView| {
+    view.quorum.is_none() && has_sound_pod(member) && !member.is_locked_out() && outage(view) < PASSING_OUTAGE
+}
+
+/// Whether its pod has settings that it was healthy with, and nothing that a restart by the kubelet would not cure.
+fn has_sound_pod(member: Member) -> bool {
+    member.live_pod().is_some_and(|pod| {
         matches!(pod.state, PodState::Starting | PodState::Running | PodState::Crashing { cause: Crash::Other, .. })
             && member.healthy_on.as_ref() == Some(&pod.settings)
             && !pod.was_out_of_memory
             && !pod.was_out_of_space
-    };
-    view.quorum.is_none()
-        && member.live_pod().is_some_and(is_sound)
-        && !member.is_locked_out()
-        && outage(view) < PASSING_OUTAGE
+    })
 }
 
 /// Only a person can tell whether the new settings are worth the risk of a pause.
 pub(super) fn wait_for_majority(view: &ClusterView) -> Option<Step> {
-    let is_held = |member: &Member| view.wanted.needs_restart(*member) && may_carry_quorum(view, *member);
-    let member = view.members().find(|member| member.data_outlives_pod() && is_held(member))?;
+    let is_held = |&member: &Member| {
+        member.data_outlives_pod()
+            && view.wanted.needs_restart(member)
+            && may_try_settings(view, member)
+            && may_carry_quorum(view, member)
+    };
+    let names: Vec<&str> = view.members().filter(is_held).map(|member| member.record.name.as_str()).collect();
+    let whose = match names.len() {
+        0 => return None,
+        1 => "its pod",
+        _ => "the pod of one",
+    };
     let finding = view.no_majority();
     let message = format!(
-        "{} New settings wait, because quorum may rest on {}. To risk a pause for them, delete its pod.",
-        finding.message, member.name
+        "{} New settings wait, because quorum may rest on {}. To risk a pause for them, delete {whose}.",
+        finding.message,
+        names.join(" or ")
     );
     Some(finding.reason.because(message).into())
 }
 
-/// Quorum with no healthy majority rests on a silent voter, and the budget guards only an eviction.
+/// The budget guards only an eviction, and a silent voter is deleted.
 fn may_carry_quorum(view: &ClusterView, member: Member) -> bool {
     // Neither of two voters ever restarts without a pause.
-    let can_avoid_pause =
-        view.voters().count() + view.source_voters().count() > 2 || (view.has_learners() && view.wanted.size > 2);
-    view.quorum.is_some()
-        && !view.majority_is_healthy()
+    let can_avoid_pause = all_voters(view) > 2 || (view.has_learners() && view.wanted.size > 2);
+    // etcd votes before the kubelet has reported its start.
+    let may_vote = member.live_pod().is_some_and(|pod| pod.state == PodState::Running) || has_sound_pod(member);
+    rests_on_silent_voter(view)
         && can_avoid_pause
         && !member.healthy
         && member.is_voter()
-        && member.live_pod().is_some_and(|pod| pod.state == PodState::Running)
+        && may_vote
         && (!member.seems_to_serve() || budget_never_allows(view))
         && !member.is_locked_out()
+}
+
+/// Whether there is a sign of quorum, and too few voters are seen to serve to make it up.
+fn rests_on_silent_voter(view: &ClusterView) -> bool {
+    if view.quorum.is_some() {
+        return !view.majority_is_healthy();
+    }
+    // To an operator that is cut off, the only sign is a pod that stays ready.
+    let ready = view.voters().filter(|voter| voter.seems_to_serve() && voter.answer().is_none()).count();
+    (1..majority(all_voters(view))).contains(&ready)
+}
+
+fn all_voters(view: &ClusterView) -> usize {
+    view.voters().count() + view.source_voters().count()
 }
 
 /// How long `Available` has not been true.
@@ -204,5 +230,5 @@ fn restart(view: &ClusterView, member: Member) -> Step {
 fn budget_never_allows(view: &ClusterView) -> bool {
     // The budget of two voters allows no eviction if one has no volume, and before etcd 3.4 no third can join.
     (!view.has_learners() && view.voters().count() == 2 && view.voters().any(|voter| !voter.has_volume))
-        || (view.has_few_joint_voters() && view.voters().count() + view.source_voters().count() > 2)
+        || (view.has_few_joint_voters() && all_voters(view) > 2)
 }

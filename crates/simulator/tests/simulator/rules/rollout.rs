@@ -71,6 +71,33 @@ fn a_silent_voter_that_quorum_may_rest_on_is_not_deleted() {
 }
 
 #[test]
+fn a_voter_that_may_just_have_brought_quorum_back_is_not_deleted() {
+    for state in [Starting, crashing(Crash::Other)] {
+        let unreported = settled().edited().down(1, state.clone());
+        unreported.does("delete pod m1");
+        for beside in [unreported.down(2, state), unreported.down(2, Running)] {
+            beside.does_not("delete pod").says("quorum may rest on m1 or m2");
+            beside.pod(1, |pod| pod.was_out_of_memory = true).does("delete pod m1");
+        }
+    }
+}
+
+#[test]
+fn an_operator_that_is_cut_off_takes_a_ready_pod_as_a_sign_of_quorum() {
+    let cut_off = in_outage(&settled().edited().restarted(0).down(0, Running).down(1, Running).down(2, Running), 100);
+    cut_off.does("delete pod m1");
+    let one_ready = cut_off.pod(0, |pod| pod.ready = true);
+    one_ready.does_not("delete pod").says("quorum may rest on m1 or m2");
+    one_ready.restarted(2).pod(2, |pod| pod.ready = true).does("delete pod m1");
+}
+
+#[test]
+fn no_pause_is_advised_for_settings_that_the_canary_fails_with() {
+    let failed = settled().edited().restarted(2).down(2, crashing(Crash::Other)).down(1, Running);
+    failed.does_not("delete pod").says("most voters are not seen to serve").does_not_say("delete");
+}
+
+#[test]
 fn a_silent_voter_of_two_is_deleted_only_if_no_third_is_to_come() {
     let of_two = Moment::settled(2, VOLUMES).edited().down(1, Running);
     of_two.does("delete pod m1").set("size", json!(3)).does_not("delete pod m1");
