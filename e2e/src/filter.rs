@@ -45,6 +45,13 @@ impl Testbed {
         filter.run("cut-peers", &[]).await?;
         Ok(filter)
     }
+
+    /// Drops the calls of clients and the operators to a member. It still votes.
+    pub async fn cut_from_clients(&self, member: &Member) -> Result<Filter> {
+        let filter = self.filter_at(member.ip, &member.node);
+        filter.run("cut-clients", &[]).await?;
+        Ok(filter)
+    }
 }
 
 impl Filter {

@@ -63,5 +63,17 @@ table $(filter_table "$2") {
 E
 }
 
+# Drops the calls to an etcd member's client port.
+cut_clients() {
+  node_nft "$1" <<E
+table $(filter_table "$2") {
+  chain clients {
+    type filter hook forward priority filter - 10
+    $(ip_family) daddr $2 tcp dport 2379 drop
+  }
+}
+E
+}
+
 # Adding the table first makes this work whether or not it is there.
 unfilter() { printf '%s table %s\n' add "$(filter_table "$2")" delete "$(filter_table "$2")" | node_nft "$1"; }

@@ -7,9 +7,7 @@ use quorate_e2e::{
 };
 use serde_json::{Value, json};
 
-use super::{A_WHILE, journey};
-
-const GATE: &str = "etcd.database.coreos.com/serving";
+use super::{A_WHILE, GATE, journey};
 
 fn with_auth(size: usize) -> Value {
     merged(durable(size), json!({"auth": {"rootSecret": "root"}}))

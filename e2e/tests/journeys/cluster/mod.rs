@@ -23,6 +23,7 @@ use quorate_e2e::{Etcd, Journey, Namespace, Operator, Store};
 
 /// How long to watch for something that must not happen: more than a probe period.
 const A_WHILE: Duration = Duration::from_secs(6);
+const GATE: &str = "etcd.database.coreos.com/serving";
 
 /// A journey that keeps to its namespace, which has a range of users.
 fn journey(test: impl AsyncFnOnce(&Namespace) -> Result<()>) {

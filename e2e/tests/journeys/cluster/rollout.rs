@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use quorate_e2e::{ETCD, ETCD_3_4, ETCD_OLDER_PATCH, Operator, durable, eventually, holds, merged, throughout};
 use serde_json::json;
 
-use super::{A_WHILE, journey};
+use super::{A_WHILE, GATE, journey};
 
 fn set_mode(data: &Path, mode: u32) -> std::io::Result<()> {
     set_permissions(data.join("member/snap/db"), Permissions::from_mode(mode))
@@ -101,6 +101,42 @@ mod slow {
             }
             etcd.settled().await?;
             assert_eq!(ns.pods("tier=gold").await?.len(), 3);
+            etcd.finish(writer).await
+        });
+    }
+
+    #[test]
+    fn a_silent_voter_that_quorum_rests_on_gets_new_settings_only_when_a_person_deletes_its_pod() {
+        journey(async |ns| {
+            let etcd = ns.cluster("db", durable(3)).await?;
+            let (writer, members) = (etcd.writer().await?, etcd.membership().await?);
+            let (_, followers) = etcd.roles().await?;
+            let (silent, frozen) = (&followers[0], &followers[1]);
+            let lacks = async |name: &str, condition: &str| {
+                ns.kubectl(&["wait", "pod", name, &format!("--for=condition={condition}=false"), "--timeout=90s"]).await
+            };
+            let cut = ns.testbed.cut_from_clients(silent).await?;
+            lacks(&silent.name, GATE).await?;
+            lacks(&silent.name, "Ready").await?;
+            etcd.signal(&frozen.name, "SIGSTOP").await?;
+            lacks(&frozen.name, "Ready").await?;
+
+            let since = Timestamp::now();
+            etcd.edit(json!({"pod": {"labels": {"tier": "gold"}}})).await?;
+            etcd.says("Ready", "MemberUnhealthy", "quorum may rest on").await?;
+            throughout(A_WHILE, "the rollout to wait", async || {
+                let stopped = etcd.stopped_since(since).await?;
+                holds!(stopped.is_empty(), "{stopped:?} were stopped")
+            })
+            .await?;
+            writer.progress().await?;
+
+            etcd.delete_pod(&silent.name).await?;
+            drop(cut);
+            etcd.settled().await?;
+            assert_eq!(ns.pods("tier=gold").await?.len(), 3);
+            assert!(!etcd.stopped_since(since).await?.contains(&silent.name), "it came back with its old settings");
+            assert_eq!(etcd.membership().await?, members);
             etcd.finish(writer).await
         });
     }
