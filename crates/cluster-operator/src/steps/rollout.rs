@@ -22,6 +22,9 @@ const PASSING_OUTAGE: Duration = Duration::from_secs(100);
 /// A kubelet that has not restarted etcd by now is in a back-off of 40 s or more. A new pod takes less.
 const LONG_BACK_OFF: Duration = Duration::from_secs(25);
 
+/// etcd votes before the kubelet has reported its start.
+const REPORT_TIME: Duration = Duration::from_secs(10);
+
 /// A first member whose claim never bound holds nothing, so a corrected claim spec simply takes its place.
 pub(super) fn replace_unused_claim(view: &ClusterView) -> Option<Step> {
     let member = view.active().find(|&member| {
@@ -124,9 +127,9 @@ pub(super) fn wait_for_majority(view: &ClusterView) -> Option<Step> {
 fn may_carry_quorum(view: &ClusterView, member: Member) -> bool {
     // Neither of two voters ever restarts without a pause.
     let can_avoid_pause = all_voters(view) > 2 || (view.has_learners() && view.wanted.size > 2);
-    // etcd votes before the kubelet has reported its start.
-    let may_vote = member.live_pod().is_some_and(|pod| pod.state == PodState::Running) || has_sound_pod(member);
-    rests_on_silent_voter(view)
+    let may_vote = member.live_pod().is_some_and(|pod| pod.state == PodState::Running)
+        || (has_sound_pod(member) && has_just_regained_quorum(view));
+    has_no_vote_to_spare(view, member)
         && can_avoid_pause
         && !member.healthy
         && member.is_voter()
@@ -135,24 +138,34 @@ fn may_carry_quorum(view: &ClusterView, member: Member) -> bool {
         && !member.is_locked_out()
 }
 
-/// Whether there is a sign of quorum, and too few voters are seen to serve to make it up.
-fn rests_on_silent_voter(view: &ClusterView) -> bool {
+/// Whether there is a sign of quorum, and too few other voters are seen to serve to make it up.
+fn has_no_vote_to_spare(view: &ClusterView, member: Member) -> bool {
     if view.quorum.is_some() {
         return !view.majority_is_healthy();
     }
-    // To an operator that is cut off, the only sign is a pod that stays ready.
-    let ready = view.voters().filter(|voter| voter.seems_to_serve() && voter.answer().is_none()).count();
-    (1..majority(all_voters(view))).contains(&ready)
+    // To an operator that reaches no voter, the only sign is a pod that stays ready.
+    let others = view.voters().filter(|voter| voter.name != member.name && voter.seems_to_serve()).count();
+    view.voters().all(|voter| voter.answer().is_none())
+        && view.voters().any(Member::seems_to_serve)
+        && others < majority(all_voters(view))
+}
+
+fn has_just_regained_quorum(view: &ClusterView) -> bool {
+    view.quorum.is_some() && time_in(view, true) < REPORT_TIME
 }
 
 fn all_voters(view: &ClusterView) -> usize {
     view.voters().count() + view.source_voters().count()
 }
 
-/// How long `Available` has not been true.
 fn outage(view: &ClusterView) -> Duration {
-    let outage = Condition::find(&view.status.conditions, AVAILABLE).filter(|available| !available.is_true());
-    outage.and_then(|outage| outage.last_transition_time.parse().ok()).map_or(Duration::ZERO, |since| view.since(since))
+    time_in(view, false)
+}
+
+/// How long `Available` has been true, or how long it has not.
+fn time_in(view: &ClusterView, is_available: bool) -> Duration {
+    let state = Condition::find(&view.status.conditions, AVAILABLE).filter(|found| found.is_true() == is_available);
+    state.and_then(|state| state.last_transition_time.parse().ok()).map_or(Duration::ZERO, |since| view.since(since))
 }
 
 /// A member that is only restarting must not be given settings that another member is already failing with.

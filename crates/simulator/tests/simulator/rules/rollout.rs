@@ -9,6 +9,16 @@ fn in_outage(moment: &Moment, seconds: u64) -> Moment {
     moment.without_quorum().status(|status| lost.set_in(&mut status.conditions, moment.ago(seconds)))
 }
 
+/// Status as it stands that many seconds after an outage, or with `None` still in it.
+fn available_for(moment: &Moment, seconds: Option<u64>) -> Moment {
+    moment.status(|status| {
+        for available in [false, seconds.is_some()] {
+            let condition = Reason::QuorumLost.because("").condition(AVAILABLE, available);
+            condition.set_in(&mut status.conditions, moment.ago(seconds.unwrap_or_default()));
+        }
+    })
+}
+
 fn canary(moment: &Moment) -> Option<String> {
     moment.view(|view| view.wanted.canary(view, None).map(|canary| moment.renamed(canary.name.clone())))
 }
@@ -73,11 +83,13 @@ fn a_silent_voter_that_quorum_may_rest_on_is_not_deleted() {
 #[test]
 fn a_voter_that_may_just_have_brought_quorum_back_is_not_deleted() {
     for state in [Starting, crashing(Crash::Other)] {
-        let unreported = settled().edited().down(1, state.clone());
+        let unreported = available_for(&settled().edited(), None).down(1, state.clone());
         unreported.does("delete pod m1");
         for beside in [unreported.down(2, state), unreported.down(2, Running)] {
             beside.does_not("delete pod").says("quorum may rest on m1 or m2");
             beside.pod(1, |pod| pod.was_out_of_memory = true).does("delete pod m1");
+            available_for(&beside, Some(9)).does_not("delete pod");
+            available_for(&beside, Some(10)).does("delete pod m1");
         }
     }
 }
@@ -89,6 +101,16 @@ fn an_operator_that_is_cut_off_takes_a_ready_pod_as_a_sign_of_quorum() {
     let one_ready = cut_off.pod(0, |pod| pod.ready = true);
     one_ready.does_not("delete pod").says("quorum may rest on m1 or m2");
     one_ready.restarted(2).pod(2, |pod| pod.ready = true).does("delete pod m1");
+    in_outage(&settled().edited().restarted(0), 100).down(0, Running).pod(0, |pod| pod.ready = true).does("delete pod");
+}
+
+#[test]
+fn an_operator_that_is_cut_off_deletes_no_ready_voter_that_joint_quorum_may_need() {
+    let mut cut_off = in_outage(&Moment::joined(2, 1).edited(), 100);
+    for index in 0..2 {
+        cut_off = cut_off.down(index, Running).pod(index, |pod| pod.ready = true);
+    }
+    cut_off.does_not("delete pod").says("quorum may rest on m0 or m1");
 }
 
 #[test]
